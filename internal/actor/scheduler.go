@@ -1,0 +1,186 @@
+package actor
+
+import (
+	"fmt"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/panjf2000/ants/v2"
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/internal/fifo"
+)
+
+// Scheduler is a loop's run queue. Workers drain it or, inline, the reactor does.
+type Scheduler struct {
+	// batch belongs to the reactor.
+	batch    fifo.Queue[*Actor]
+	running  *Actor
+	watchdog *watchdog
+	wake     func()
+
+	pool  *ants.Pool
+	work  func()
+	limit int
+
+	// Workers hammer what follows; keep it off the reactor's cache line.
+	_       [64]byte
+	mu      sync.Mutex
+	queue   fifo.Queue[*Actor]
+	workers int
+	// starting is set while a worker has been asked for and has not yet looked
+	// at the queue. It will ask for the next, so one at a time is enough to
+	// keep an actor from waiting behind a blocked one.
+	starting bool
+	// waiting tells an inline reactor, without the lock, that queue has something.
+	waiting atomic.Bool
+}
+
+// NewPooled makes a scheduler that runs up to workers callbacks at once.
+func NewPooled(workers int) (*Scheduler, error) {
+	// The limit is kept here. In ants it would refuse a Submit while a worker
+	// that has finished is still on its way back.
+	pool, err := ants.NewPool(-1)
+	if err != nil {
+		return nil, fmt.Errorf("start worker pool: %w", err)
+	}
+	s := &Scheduler{pool: pool, limit: workers}
+	s.work = s.drain
+	return s, nil
+}
+
+// NewInline makes a scheduler whose callbacks run inside Dispatch. It calls
+// wake when another goroutine gives it work, and logs callbacks that block.
+func NewInline(wake func(), log *zap.Logger) *Scheduler {
+	return &Scheduler{wake: wake, watchdog: newWatchdog(log)}
+}
+
+func (s *Scheduler) enqueue(a *Actor) {
+	s.mu.Lock()
+	s.queue.Push(a)
+	if s.pool != nil {
+		s.unlockAndHire()
+		return
+	}
+	s.waiting.Store(true)
+	s.mu.Unlock()
+	s.wake()
+}
+
+func (s *Scheduler) unlockAndHire() {
+	hire := !s.starting && s.workers < s.limit && s.queue.Len() > 0
+	if hire {
+		s.starting = true
+		s.workers++
+	}
+	s.mu.Unlock()
+	// Submit fails only after Close, for an actor that outlived its loop.
+	if hire && s.pool.Submit(s.work) != nil {
+		go s.drain()
+	}
+}
+
+func (s *Scheduler) drain() {
+	var current *Actor
+	defer func() {
+		if current == nil {
+			return
+		}
+		current.behaviour.Crashed(recover(), debug.Stack())
+		s.mu.Lock()
+		s.workers--
+		s.queue.Push(current)
+		s.unlockAndHire()
+	}()
+
+	s.mu.Lock()
+	s.starting = false
+	for s.queue.Len() > 0 {
+		current = s.queue.Pop()
+		s.unlockAndHire()
+		more := current.turn()
+		s.mu.Lock()
+		if more {
+			s.queue.Push(current)
+		}
+		current = nil
+	}
+	s.workers--
+	s.mu.Unlock()
+}
+
+// Dispatch starts the actors that were woken in a batch, and reports whether
+// there were any. Only the reactor calls it. Inline, a callback can end the
+// calling goroutine; the caller must then defer Rescue.
+func (s *Scheduler) Dispatch() bool {
+	if s.pool == nil {
+		return s.runInline()
+	}
+	if s.batch.Len() == 0 {
+		return false
+	}
+	s.mu.Lock()
+	for s.batch.Len() > 0 {
+		s.queue.Push(s.batch.Pop())
+	}
+	s.unlockAndHire()
+	return true
+}
+
+// Pending reports whether Dispatch has work. Only the reactor calls it.
+func (s *Scheduler) Pending() bool { return s.batch.Len() > 0 || s.waiting.Load() }
+
+func (s *Scheduler) runInline() bool {
+	if s.waiting.Load() {
+		s.mu.Lock()
+		s.waiting.Store(false)
+		for s.queue.Len() > 0 {
+			s.batch.Push(s.queue.Pop())
+		}
+		s.mu.Unlock()
+	}
+	n := s.batch.Len()
+	for range n {
+		a := s.batch.Pop()
+		s.running = a
+		s.watchdog.enter(a)
+		if a.turn() {
+			s.batch.Push(a)
+		}
+	}
+	if n > 0 {
+		s.running = nil
+		s.watchdog.leave()
+	}
+	return n > 0
+}
+
+// InCallback reports whether an inline callback is, or was, on the reactor's stack.
+func (s *Scheduler) InCallback() bool { return s.running != nil }
+
+// Rescue tells the actor whose inline callback ended the reactor's goroutine.
+func (s *Scheduler) Rescue(value any) {
+	a := s.running
+	s.running = nil
+	s.watchdog.leave()
+	a.behaviour.Crashed(value, debug.Stack())
+	s.batch.Push(a)
+}
+
+// Load returns how many actors wait for a worker, and how many workers are busy.
+func (s *Scheduler) Load() (backlog, workers int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.queue.Len(), s.workers
+}
+
+// Close ends the workers, which must have nothing left to run.
+func (s *Scheduler) Close() error {
+	if s.pool == nil {
+		s.watchdog.stop()
+		return nil
+	}
+	return s.pool.ReleaseTimeout(time.Minute)
+}

@@ -1,0 +1,134 @@
+// Package bufpool holds message buffers: registered ones in slabs outside Go's
+// heap, under a budget, and plain ones for data that waits.
+package bufpool
+
+import (
+	"math/bits"
+	"sync"
+	"sync/atomic"
+)
+
+const (
+	// Headroom precedes every payload, for a protocol or UD header. It also
+	// staggers buffers, which at a power-of-two stride would share cache sets.
+	Headroom = 64
+	// MaxSize is the largest payload.
+	MaxSize = 1 << 30
+
+	smallestShift = 6
+	classCount    = 30 - smallestShift + 1
+	// Larger buffers are sized exactly and never cached: rounding them up would waste too much.
+	largestCached = 1 << 20
+)
+
+// Buffer is Headroom bytes followed by room for a payload.
+type Buffer struct {
+	Mem []byte
+	// Addr and Key describe Mem to the device, if it is registered.
+	Addr uint64
+	Key  uint32
+
+	class uint8
+	slab  *slab
+	// loan is a generation, a count of holds, and in bit 0 whether a user owns the buffer.
+	loan atomic.Uint64
+}
+
+// Payload returns the first n bytes after the headroom.
+func (b *Buffer) Payload(n int) []byte { return b.Mem[Headroom : Headroom+n : Headroom+n] }
+
+// Pool returns the pool of a registered buffer, and nil for a plain one.
+func (b *Buffer) Pool() *Pool {
+	if b.slab == nil {
+		return nil
+	}
+	return b.slab.pool
+}
+
+func classOf(size int) int {
+	return bits.Len(uint(max(size, 1)-1) >> smallestShift)
+}
+
+func classSize(class int) int { return 1 << (class + smallestShift) }
+
+var plain [classCount]sync.Pool
+
+// Plain returns an unregistered buffer for size bytes, which need not be zero.
+func Plain(size int) *Buffer {
+	class := classOf(size)
+	if size <= largestCached {
+		if b, ok := plain[class].Get().(*Buffer); ok {
+			return b
+		}
+		size = classSize(class)
+	}
+	return &Buffer{Mem: make([]byte, Headroom+size), class: uint8(class)}
+}
+
+// Copy returns a plain buffer whose payload starts with data.
+func Copy(data []byte) *Buffer {
+	b := Plain(len(data))
+	copy(b.Mem[Headroom:], data)
+	return b
+}
+
+// Put gives back a buffer that was never lent.
+func (b *Buffer) Put() {
+	Poison(b.Mem)
+	if b.slab != nil {
+		b.slab.pool.put(b)
+	} else if len(b.Mem) <= Headroom+largestCached {
+		plain[b.class].Put(b)
+	}
+}
+
+// Ticket proves ownership of a lent buffer. It goes stale when the loan ends,
+// so a second release cannot free the buffer under its next owner.
+type Ticket uint32
+
+const (
+	owned = 1
+	hold  = 2
+)
+
+// Lend hands the buffer to a user. It goes back once it has been released and every hold dropped.
+func (b *Buffer) Lend() Ticket { return Ticket(b.loan.Add(1<<32|owned) >> 32) }
+
+// Owned reports whether the ticket is still good.
+func (b *Buffer) Owned(t Ticket) bool { return t.matches(b.loan.Load()) }
+
+// Hold keeps the buffer out of its pool until Drop, whatever its owner does.
+func (b *Buffer) Hold(t Ticket) bool { return b.adjust(t, hold) }
+
+// Take turns ownership into a hold.
+func (b *Buffer) Take(t Ticket) bool { return b.adjust(t, hold-owned) }
+
+// Release ends ownership.
+func (b *Buffer) Release(t Ticket) bool {
+	if !b.Take(t) {
+		return false
+	}
+	b.Drop()
+	return true
+}
+
+// Drop ends a hold.
+func (b *Buffer) Drop() {
+	if uint32(b.loan.Add(^uint64(hold-1))) == 0 {
+		b.Put()
+	}
+}
+
+func (t Ticket) matches(loan uint64) bool { return Ticket(loan>>32) == t && loan&owned != 0 }
+
+func (b *Buffer) adjust(t Ticket, by uint64) bool {
+	for {
+		loan := b.loan.Load()
+		if !t.matches(loan) {
+			return false
+		}
+		if b.loan.CompareAndSwap(loan, loan+by) {
+			return true
+		}
+	}
+}

@@ -1,0 +1,6 @@
+//go:build !race
+
+package bufpool
+
+// Poison does nothing outside race builds.
+func Poison([]byte) {}
