@@ -1,0 +1,65 @@
+package iwarp
+
+// Sequence follows one direction of a stream. The zero value is a new stream.
+type Sequence struct {
+	// finished counts each queue's whole messages.
+	finished [queueCount]uint32
+	// send and write are what must continue a message that has begun.
+	send, write     Header
+	inSend, inWrite bool
+}
+
+// Number gives an outgoing untagged segment its MSN.
+func (q *Sequence) Number(h *Header) {
+	if h.Opcode.Tagged() {
+		return
+	}
+	finished := &q.finished[forms[h.Opcode].queue]
+	h.MSN = *finished + 1
+	if h.Last {
+		*finished++
+	}
+}
+
+// Check admits the next incoming segment, or returns the Fault in its order.
+// A Read Response is for the requester to check, which knows what it asked for.
+func (q *Sequence) Check(s *Segment) error {
+	next := s.Header
+	next.Offset += uint64(len(s.Payload))
+	switch s.Opcode {
+	case OpReadResponse, OpTerminate:
+		return nil
+	case OpWrite:
+		switch {
+		case next.Offset < s.Offset:
+			return FaultTaggedWrap
+		case q.inWrite && s.STag != q.write.STag:
+			return FaultTaggedSTag
+		case q.inWrite && s.Offset != q.write.Offset:
+			return FaultTaggedBounds
+		}
+		q.write, q.inWrite = next, !s.Last
+		return nil
+	default:
+	}
+	queue := forms[s.Opcode].queue
+	if s.MSN != q.finished[queue]+1 {
+		return FaultMSN
+	}
+	if queue == queueSend {
+		switch {
+		case q.inSend && s.Opcode != q.send.Opcode:
+			return FaultOpcode
+		case q.inSend && s.Offset != q.send.Offset, !q.inSend && s.Offset != 0:
+			return FaultOffset
+		}
+		q.send, q.inSend = next, !s.Last
+	}
+	if s.Last {
+		q.finished[queue]++
+	}
+	return nil
+}
+
+// MidMessage reports whether an incoming Send or Write has begun and not ended.
+func (q *Sequence) MidMessage() bool { return q.inSend || q.inWrite }

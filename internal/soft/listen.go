@@ -1,0 +1,141 @@
+//go:build linux
+
+package soft
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+const (
+	maxBacklog = 1024
+	// maxHalfOpen bounds the clients whose requests have not arrived. Later ones wait in TCP's queue.
+	maxHalfOpen    = 1024
+	acceptsPerTurn = 16
+	// acceptRetry is the pause after the process has run out of descriptors.
+	acceptRetry = 100 * time.Millisecond
+)
+
+// listener is guarded by the device's cm lock.
+type listener struct {
+	id      *id
+	fd      int
+	backlog int
+	paused  bool
+	retry   alarm
+	// halfOpen is for RC, and lookups for UD.
+	halfOpen map[*id]struct{}
+	lookups  lookupTable
+}
+
+func (i *id) Listen(backlog int) error {
+	return i.locked(func() error {
+		if i.state == idle {
+			if err := i.bind(netip.AddrPortFrom(netip.IPv4Unspecified(), 0)); err != nil {
+				return err
+			}
+		}
+		if i.state != bound {
+			return invalid("the id is in use, and cannot listen")
+		}
+		if backlog <= 0 || backlog > maxBacklog {
+			backlog = maxBacklog
+		}
+		l := &listener{id: i, fd: i.fd, backlog: backlog, halfOpen: map[*id]struct{}{}}
+		if err := l.start(); err != nil {
+			return err
+		}
+		i.state, i.listener, i.fd = listening, l, noSocket
+		return nil
+	})
+}
+
+func (l *listener) start() error {
+	i, serve := l.id, l.accept
+	setTOS(l.fd, i.tos)
+	if i.reliable() {
+		tune(l.fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+		if err := unix.Listen(l.fd, 1<<16); err != nil {
+			return err
+		}
+	} else {
+		prepareDatagramSocket(l.fd)
+		serve = l.readLookups
+	}
+	return i.pump.watch(l.fd, sys.Readable, func() {
+		_ = i.locked(func() error { // A closed listener has nothing to do.
+			serve()
+			l.throttle()
+			return nil
+		})
+	})
+}
+
+func (l *listener) full() bool {
+	return int(l.id.unfetched.Load()) >= l.backlog || len(l.halfOpen) >= maxHalfOpen || l.retry.running()
+}
+
+// throttle leaves newcomers in the kernel's queue while the listener is full.
+func (l *listener) throttle() {
+	if l.paused == l.full() || l.id.closed {
+		return
+	}
+	if l.paused = !l.paused; l.paused {
+		l.id.pump.rewatch(l.fd, 0)
+	} else {
+		l.id.pump.rewatch(l.fd, sys.Readable)
+	}
+}
+
+func (l *listener) accept() {
+	for n := 0; n < acceptsPerTurn && !l.full(); n++ {
+		fd, peer, err := unix.Accept4(l.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+		switch {
+		case errors.Is(err, unix.EAGAIN):
+			return
+		case errors.Is(err, unix.ECONNABORTED), errors.Is(err, unix.EINTR):
+		case err != nil:
+			l.retry.set(acceptRetry, &l.id.dev.cm, l.throttle)
+		default:
+			child := l.newChild(localAddrOf(fd), addrPort(peer))
+			child.fd = fd
+			l.awaitRequest(child)
+		}
+	}
+}
+
+func (l *listener) newChild(local, remote netip.AddrPort) *id {
+	i := l.id
+	child := &id{dev: i.dev, pump: i.pump, space: i.space, fd: noSocket, tos: i.tos, ackTimeout: i.ackTimeout}
+	child.setRoute(local, remote)
+	return child
+}
+
+func (l *listener) announce(child *id, param provider.ConnParam) {
+	child.state = requested
+	l.id.report(provider.Event{Type: provider.EventConnectRequest, ID: child, Listener: l.id, Conn: param})
+}
+
+func (l *listener) close() {
+	l.retry.stop()
+	for child := range l.halfOpen {
+		child.stopAttempt()
+	}
+	l.id.pump.forget(l.fd)
+	l.closeIfUnused()
+}
+
+// closeIfUnused keeps a closed UD listener's socket until its requests are answered through it.
+func (l *listener) closeIfUnused() {
+	if l.id.closed && l.lookups.unanswered == 0 && l.fd != noSocket {
+		l.id.pump.forget(l.fd)
+		closeSocket(l.fd)
+		l.fd = noSocket
+	}
+}

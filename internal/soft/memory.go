@@ -1,0 +1,188 @@
+//go:build linux
+
+package soft
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"fmt"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdmaloop/rdmaloop/internal/iwarp"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+const remoteAccess = provider.AccessRemoteWrite | provider.AccessRemoteRead | provider.AccessRemoteAtomic
+
+type pd struct {
+	dev  *device
+	life lifetime
+}
+
+func (d *device) NewPD() (provider.PD, error) { return &pd{dev: d}, nil }
+
+func (p *pd) Close() error {
+	_, err := p.dev.retire(&p.life, "regions, QPs, SRQs and address handles")
+	return err
+}
+
+type mr struct {
+	pd     *pd
+	mem    []byte
+	base   uint64
+	key    uint32
+	access provider.Access
+	// inUse is read-locked around each access, and locked for good by Close.
+	inUse sync.RWMutex
+	once  sync.Once
+}
+
+type keyTable struct {
+	mu      sync.RWMutex
+	regions map[uint32]*mr
+}
+
+func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
+	switch {
+	case len(mem) == 0:
+		return nil, invalid("a region cannot be empty")
+	case access&^(remoteAccess|provider.AccessLocalWrite) != 0:
+		return nil, invalid("unknown access rights %#x", access)
+	case access&(provider.AccessRemoteWrite|provider.AccessRemoteAtomic) != 0 && access&provider.AccessLocalWrite == 0:
+		return nil, invalid("remote write and atomic access need local write access")
+	}
+	if err := p.dev.use(&p.life); err != nil {
+		return nil, err
+	}
+	m := &mr{pd: p, mem: mem, base: uint64(uintptr(unsafe.Pointer(&mem[0]))), access: access}
+	if !p.dev.keys.add(m) {
+		p.dev.unuse(&p.life)
+		return nil, fmt.Errorf("soft0 allows %d regions: %w", maxObjects, syscall.ENOMEM)
+	}
+	return m, nil
+}
+
+// add gives m a key that says nothing about any other.
+func (t *keyTable) add(m *mr) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.regions) >= maxObjects {
+		return false
+	}
+	if t.regions == nil {
+		t.regions = map[uint32]*mr{}
+	}
+	for m.key <= 0xff || t.regions[m.key] != nil {
+		m.key = uint32(random())
+	}
+	t.regions[m.key] = m
+	return true
+}
+
+func random() uint64 {
+	var b [8]byte
+	_, _ = rand.Read(b[:]) // It never fails.
+	return binary.NativeEndian.Uint64(b[:])
+}
+
+func (m *mr) LKey() uint32 { return m.key }
+func (m *mr) RKey() uint32 { return m.key }
+
+func (m *mr) Close() error {
+	m.once.Do(func() {
+		d := m.pd.dev
+		d.keys.mu.Lock()
+		delete(d.keys.regions, m.key)
+		d.keys.mu.Unlock()
+		m.inUse.Lock()
+		d.unuse(&m.pd.life)
+	})
+	return nil
+}
+
+// borrow returns the bytes that sge names, which stay registered until the
+// region's giveBack. Its errors are Faults.
+func (p *pd) borrow(sge provider.SGE, need provider.Access) ([]byte, *mr, error) {
+	keys := &p.dev.keys
+	keys.mu.RLock()
+	m := keys.regions[sge.LKey]
+	keys.mu.RUnlock()
+	if m == nil || m.pd != p {
+		return nil, nil, iwarp.FaultSTag
+	}
+	offset, size := sge.Addr-m.base, uint64(len(m.mem))
+	switch {
+	case m.access&need != need:
+		return nil, nil, iwarp.FaultAccess
+	case offset > size || uint64(sge.Length) > size-offset:
+		return nil, nil, iwarp.FaultBounds
+	case !m.inUse.TryRLock():
+		return nil, nil, iwarp.FaultSTag
+	}
+	return m.mem[offset:][:sge.Length], m, nil
+}
+
+func (m *mr) giveBack() { m.inUse.RUnlock() }
+
+// check is borrow for a caller that does not need the bytes yet.
+func (p *pd) check(sge provider.SGE, need provider.Access) error {
+	if sge.Length == 0 {
+		return nil
+	}
+	_, m, err := p.borrow(sge, need)
+	if err == nil {
+		m.giveBack()
+	}
+	return err
+}
+
+// buffers is a request's scatter or gather list.
+type buffers struct {
+	sges  [maxSGE]provider.SGE
+	count int
+	size  uint64
+}
+
+func (l *buffers) add(sge provider.SGE) {
+	l.sges[l.count] = sge
+	l.count++
+	l.size += uint64(sge.Length)
+}
+
+// piece returns the first contiguous part of the size bytes at offset, which must lie within l.
+func (l *buffers) piece(offset uint64, size int) provider.SGE {
+	i := 0
+	for ; offset >= uint64(l.sges[i].Length); i++ {
+		offset -= uint64(l.sges[i].Length)
+	}
+	sge := l.sges[i]
+	return provider.SGE{Addr: sge.Addr + offset, Length: min(sge.Length-uint32(offset), uint32(size)), LKey: sge.LKey}
+}
+
+func (l *buffers) allowed(p *pd, need provider.Access) bool {
+	for _, sge := range l.sges[:l.count] {
+		if p.check(sge, need) != nil {
+			return false
+		}
+	}
+	return true
+}
+
+// scatter copies data to offset within l.
+func (l *buffers) scatter(p *pd, offset uint64, data []byte) provider.Status {
+	if offset+uint64(len(data)) > l.size {
+		return provider.StatusLocalLength
+	}
+	for len(data) > 0 {
+		mem, m, err := p.borrow(l.piece(offset, len(data)), provider.AccessLocalWrite)
+		if err != nil {
+			return provider.StatusLocalProtection
+		}
+		n := copy(mem, data)
+		m.giveBack()
+		data, offset = data[n:], offset+uint64(n)
+	}
+	return provider.StatusSuccess
+}
