@@ -42,7 +42,7 @@ func (l *listener) awaitRequest(child *id) {
 			leave()
 		}
 	}
-	if child.watchHandshake(sys.Readable, step) != nil {
+	if child.watchAttempt(sys.Readable, step) != nil {
 		drop()
 		return
 	}

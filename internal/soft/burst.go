@@ -30,6 +30,8 @@ type burst struct {
 	listed, lent int
 	vector       []unix.Iovec
 	regions      []*mr
+	// messages is for datagrams.
+	messages messages
 }
 
 // burstPool holds as many bursts as were ever in use at once.
@@ -109,5 +111,5 @@ func (b *burst) reset() {
 	}
 	clear(b.regions)
 	clear(b.vector)
-	*b = burst{staged: b.staged[:0], vector: b.vector[:0], regions: b.regions[:0]}
+	b.staged, b.vector, b.regions, b.listed, b.lent = b.staged[:0], b.vector[:0], b.regions[:0], 0, 0
 }

@@ -124,7 +124,7 @@ func (i *id) dial(param provider.ConnParam) error {
 	i.state, i.carrier, i.handshake = connecting, q, h
 	if err = unix.Connect(i.fd, sockaddr(i.route.Remote)); err == nil || errors.Is(err, unix.EINPROGRESS) {
 		i.setRoute(localAddrOf(i.fd), i.route.Remote)
-		err = i.watchHandshake(sys.Writable, i.continueDial)
+		err = i.watchAttempt(sys.Writable, i.continueDial)
 	}
 	if err != nil {
 		i.dialFailed(err)
@@ -136,7 +136,7 @@ func (i *id) dial(param provider.ConnParam) error {
 		if h.sent {
 			cause = fmt.Errorf("no MPA reply in %v: the server has not answered the request, or does not speak iWARP", limit)
 		}
-		i.giveUp(provider.Event{Type: provider.EventUnreachable, Status: status(unix.ETIMEDOUT), Cause: cause})
+		i.endAttempt(provider.Event{Type: provider.EventUnreachable, Status: status(unix.ETIMEDOUT), Cause: cause})
 	})
 	i.continueDial()
 	return nil
@@ -154,13 +154,13 @@ func (i *id) ensureSocket() error {
 	return nil
 }
 
-// watchHandshake runs step when the socket is ready, for as long as this handshake lasts.
-func (i *id) watchHandshake(want sys.Readiness, step func()) error {
-	h := i.handshake
+// watchAttempt runs step when the socket is ready, for as long as this handshake or lookup lasts.
+func (i *id) watchAttempt(want sys.Readiness, step func()) error {
+	h, l := i.handshake, i.lookup
 	return i.pump.watch(i.fd, want, func() {
 		i.dev.cm.Lock()
 		defer i.dev.cm.Unlock()
-		if i.handshake == h && i.state != requested {
+		if i.handshake == h && i.lookup == l && i.state != requested {
 			step()
 		}
 	})
@@ -182,7 +182,7 @@ func (i *id) continueDial() {
 		i.dialFailed(err)
 	case !whole:
 	case reply.Reject:
-		i.giveUp(provider.Event{Type: provider.EventRejected, Status: status(unix.ECONNRESET), Conn: provider.ConnParam{PrivateData: reply.PrivateData}})
+		i.endAttempt(provider.Event{Type: provider.EventRejected, Status: status(unix.ECONNRESET), Conn: provider.ConnParam{PrivateData: reply.PrivateData}})
 	case reply.Markers:
 		i.dialFailed(errors.New("the server wants MPA markers, which the soft provider lacks"))
 	case reply.ORD > maxReadDepth:
@@ -245,11 +245,11 @@ func (i *id) dialFailed(err error) {
 	case errno != 0:
 		event.Status = status(errno)
 	}
-	i.giveUp(event)
+	i.endAttempt(event)
 }
 
-// giveUp ends a connection attempt with event, and flushes the QP that awaited it.
-func (i *id) giveUp(event provider.Event) {
+// endAttempt ends a handshake or a lookup with event, and flushes an RC QP that awaited it.
+func (i *id) endAttempt(event provider.Event) {
 	i.stopAttempt()
 	i.state = finished
 	if q := i.carrier; q != nil {
@@ -280,7 +280,7 @@ func (i *id) Disconnect() error {
 		case !i.reliable():
 			return invalid("a UD id has no connection")
 		case i.state == connecting:
-			i.giveUp(provider.Event{Type: provider.EventConnectError, Status: status(unix.ECONNABORTED)})
+			i.endAttempt(provider.Event{Type: provider.EventConnectError, Status: status(unix.ECONNABORTED)})
 		case i.state < connected:
 			return invalid("the id is not connected")
 		}

@@ -39,6 +39,8 @@ type device struct {
 
 	// cm guards the state of every id. Nothing blocks under it.
 	cm sync.Mutex
+	// members are the ids in each group.
+	members map[netip.Addr][]*id
 
 	// mu guards the fields below it, and every object's count of users.
 	mu     sync.Mutex
@@ -49,8 +51,9 @@ type device struct {
 	pump   shared[*pump]
 	polled shared[*engine]
 
-	keys   keyTable
-	bursts burstPool
+	keys    keyTable
+	bursts  burstPool
+	readers readers
 	// heldBytes is what all connections keep for want of receives.
 	heldBytes atomic.Int64
 }
@@ -61,7 +64,7 @@ var processDevice = sync.OnceValue(newDevice)
 func Open() (provider.Provider, error) { return processDevice(), nil }
 
 func newDevice() *device {
-	d := &device{timeouts: defaultTimeouts(), qps: map[uint32]*qp{}}
+	d := &device{timeouts: defaultTimeouts(), qps: map[uint32]*qp{}, members: map[netip.Addr][]*id{}}
 	d.pump.open = newPump
 	d.polled.open = func() (*engine, error) { return newEngine(d) }
 	return d
@@ -118,7 +121,7 @@ func localAddrs() []localAddr {
 		}
 	}
 	if len(found) == 0 {
-		return []localAddr{{loopback4(), 1}}
+		return []localAddr{linkOf(loopback4())}
 	}
 	rank := func(l localAddr) int {
 		if l.addr.IsLoopback() {
@@ -155,6 +158,8 @@ func (d *device) post(b *provider.Batch, list *provider.List) error {
 		return invalid("the list names no queue of soft0")
 	case list.Recv:
 		return q.postRecvs(b, list)
+	case q.ud != nil:
+		return q.postDatagrams(b, list)
 	}
 	return q.postSends(b, list)
 }

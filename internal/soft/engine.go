@@ -34,10 +34,11 @@ type engine struct {
 	// turns counts the owner's drives.
 	turns atomic.Uint32
 
-	driving sync.Mutex
-	closed  bool
-	events  [64]unix.EpollEvent
-	scratch []byte
+	driving  sync.Mutex
+	closed   bool
+	events   [64]unix.EpollEvent
+	scratch  []byte
+	messages *messages
 
 	mu      sync.Mutex
 	sources map[int32]source

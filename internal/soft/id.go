@@ -56,8 +56,7 @@ type id struct {
 	listener  *listener
 	handshake *handshake
 	lookup    *lookup
-	// groups maps each joined group to the QP that was attached for it, if any.
-	groups map[netip.Addr]*qp
+	groups    map[netip.Addr]membership
 
 	unfetched atomic.Int32
 

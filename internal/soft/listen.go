@@ -65,7 +65,7 @@ func (l *listener) start() error {
 			return err
 		}
 	} else {
-		prepareDatagramSocket(l.fd)
+		prepareLookupSocket(l.fd)
 		serve = l.readLookups
 	}
 	return i.pump.watch(l.fd, sys.Readable, func() {

@@ -220,13 +220,13 @@ func (q *qp) reset() {
 func (q *qp) Close() error {
 	d := q.dev
 	d.cm.Lock()
-	first, err := q.shut()
+	first := q.shut()
 	if first && q.owner != nil {
 		q.owner.qp, q.owner = nil, nil
 	}
 	d.cm.Unlock()
 	if !first {
-		return err
+		return nil
 	}
 	if q.srq != nil {
 		q.srq.wake()
@@ -239,14 +239,11 @@ func (q *qp) Close() error {
 	return nil
 }
 
-func (q *qp) shut() (first bool, err error) {
+func (q *qp) shut() (first bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	switch {
-	case q.closed:
-		return false, nil
-	case q.ud != nil && len(q.ud.groups) > 0:
-		return false, fmt.Errorf("leave its multicast groups first: %w", syscall.EBUSY)
+	if q.closed {
+		return false
 	}
 	q.closed = true
 	q.halt(nil)
@@ -254,7 +251,7 @@ func (q *qp) shut() (first bool, err error) {
 	if q.ud != nil {
 		q.ud.close()
 	}
-	return true, nil
+	return true
 }
 
 func (q *qp) Query() (provider.QPAttr, error) {

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -35,6 +36,8 @@ type receiveQueue struct {
 	slots  *atomic.Int32
 	posted fifo.Queue[postedReceive]
 	sges   fifo.Queue[provider.SGE]
+	// emptied is when the last receive was taken.
+	emptied time.Time
 }
 
 func (r *receiveQueue) post(b *provider.Batch, list *provider.List) error {
@@ -69,6 +72,9 @@ func (r *receiveQueue) take(into *receive) bool {
 	into.id, into.count, into.size = next.id, 0, 0
 	for range next.sges {
 		into.add(r.sges.Pop())
+	}
+	if r.posted.Len() == 0 {
+		r.emptied = time.Now()
 	}
 	return true
 }
