@@ -1,0 +1,27 @@
+package cmevents
+
+import "github.com/rdmaloop/rdmaloop/verbs"
+
+// SetTOS sets the IP type of service, or InfiniBand's traffic class. Call it
+// before ResolveRoute, or on a listener before Listen.
+func (id *ID) SetTOS(tos uint8) error { return id.failed("set TOS", id.raw().SetTOS(tos)) }
+
+// SetACKTimeout makes the QP wait 4.096 µs × 2^exponent for an acknowledgement
+// before it retries. Call it before Connect or Accept. iWARP ignores it.
+func (id *ID) SetACKTimeout(exponent uint8) error {
+	const op, most = "set ACK timeout", 31
+	if exponent > most {
+		return id.failed(op, &verbs.LimitError{Field: "the exponent", Value: int64(exponent), Limit: most, Of: "a QP"})
+	}
+	return id.failed(op, inOrder(id.raw().SetACKTimeout(exponent), "only an RC id has one"))
+}
+
+// SetReuseAddr lets ids that do not listen share a local port. Call it before Bind.
+func (id *ID) SetReuseAddr(on bool) error {
+	return id.failed("set address reuse", inOrder(id.raw().SetReuseAddr(on), "set it before Bind"))
+}
+
+// SetIPv6Only decides whether a listener on :: leaves out IPv4. Call it before Bind.
+func (id *ID) SetIPv6Only(on bool) error {
+	return id.failed("set IPv6 only", inOrder(id.raw().SetIPv6Only(on), "set it before Bind"))
+}

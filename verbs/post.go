@@ -1,0 +1,240 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"sync"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+// poster turns work requests into a provider's batch.
+type poster struct {
+	pd *PD
+	mu sync.Mutex
+	// batch is made on first use: most QPs are posted to by a loop, which has its own.
+	batch *provider.Batch
+}
+
+// PostSend posts a list of requests in one call to the device, and returns how
+// many of them, from the first, are now in the queue. If any is invalid, none
+// is posted. A full queue gives [ErrQueueFull]. The requests, unlike the memory
+// of their SGEs, can be reused as soon as it returns.
+func (qp *QP) PostSend(requests ...SendWR) (posted int, err error) {
+	posted, err = qp.postSends(requests)
+	if err != nil {
+		err = qp.postFailed("send", StateRTS, err)
+	}
+	return posted, err
+}
+
+// PostRecv posts receives, with the results that [QP.PostSend] has. Post them
+// before the peer can send: on iWARP a message that finds none ends the connection.
+func (qp *QP) PostRecv(requests ...RecvWR) (posted int, err error) {
+	if qp.srq != nil {
+		return 0, invalid("post receive to %s: it receives from an SRQ; post there", qp)
+	}
+	posted, err = qp.postRecvs(provider.List{QP: qp.raw(), Recv: true}, requests, qp.limits.RecvSGE)
+	if err != nil {
+		err = qp.postFailed("receive", StateInit, err)
+	}
+	return posted, err
+}
+
+func (qp *QP) postFailed(what string, needs QPState, err error) error {
+	err = fmt.Errorf("post %s to %s: %w", what, qp, err)
+	if errors.Is(err, ErrQueueFull) {
+		return err
+	}
+	if attr, queryErr := qp.raw().Query(); queryErr == nil {
+		switch state := QPState(attr.State); {
+		case state < needs:
+			return fmt.Errorf("%w; the QP is in %s, and takes a %s only from %s on", err, state, what, needs)
+		case state > StateRTS:
+			return fmt.Errorf("%w; the QP is in %s", err, state)
+		}
+	}
+	return err
+}
+
+func (p *poster) begin() *provider.Batch {
+	p.mu.Lock()
+	if p.batch == nil {
+		p.batch = new(provider.Batch)
+	}
+	return p.batch
+}
+
+func (p *poster) end() {
+	p.batch.Reset()
+	p.mu.Unlock()
+}
+
+func (p *poster) submit(list provider.List, count int) (int, error) {
+	if count == 0 {
+		return 0, nil
+	}
+	list.Count = int32(count)
+	p.batch.Lists = append(p.batch.Lists, list)
+	p.pd.device.raw().Post(p.batch)
+	result := &p.batch.Lists[0]
+	if errors.Is(result.Err, syscall.ENOMEM) && int(result.Posted) < count {
+		return int(result.Posted), ErrQueueFull
+	}
+	return int(result.Posted), result.Err
+}
+
+func (p *poster) postRecvs(list provider.List, requests []RecvWR, maxSGE int) (int, error) {
+	batch := p.begin()
+	defer p.end()
+	for i := range requests {
+		first := len(batch.SGEs)
+		if _, err := p.addSGEs("len(RecvWR.SGEs)", requests[i].SGEs, maxSGE); err != nil {
+			return 0, fmt.Errorf("request %d: %w", i, err)
+		}
+		if len(batch.SGEs) == first {
+			// Not every driver takes a receive without an SGE.
+			batch.SGEs = append(batch.SGEs, provider.SGE{})
+		}
+		batch.Recvs = append(batch.Recvs, provider.RecvWR{
+			ID: requests[i].ID, First: uint32(first), Count: uint32(len(batch.SGEs) - first),
+		})
+	}
+	return p.submit(list, len(requests))
+}
+
+// addSGEs leaves out empty elements, whose length some NICs read as 2 GiB.
+func (p *poster) addSGEs(field string, sges []SGE, limit int) (total int, err error) {
+	if err := within(field, len(sges), 0, limit, "this queue"); err != nil {
+		return 0, err
+	}
+	for i, s := range sges {
+		if err := s.check(p.pd); err != nil {
+			return 0, fmt.Errorf("SGE %d: %w", i, err)
+		}
+		if total += s.Length; int64(total) > maxMessage {
+			return 0, &LimitError{Field: "the length", Value: int64(total), Limit: maxMessage, Of: "a work request"}
+		}
+		if s.Length > 0 {
+			p.batch.SGEs = append(p.batch.SGEs, provider.SGE{
+				Addr: s.MR.addr + uint64(s.Offset), Length: uint32(s.Length), LKey: s.MR.lkey,
+			})
+		}
+	}
+	return total, nil
+}
+
+func (qp *QP) postSends(requests []SendWR) (int, error) {
+	qp.begin()
+	defer qp.end()
+	for i := range requests {
+		if err := qp.addSend(&requests[i]); err != nil {
+			return 0, fmt.Errorf("request %d: %w", i, err)
+		}
+	}
+	return qp.submit(provider.List{QP: qp.raw()}, len(requests))
+}
+
+func (qp *QP) addSend(wr *SendWR) error {
+	if err := qp.checkOperation(wr.Opcode, wr.Flags); err != nil {
+		return err
+	}
+	raw := provider.SendWR{
+		ID: wr.ID, Opcode: operations[wr.Opcode].raw, Flags: provider.SendFlags(wr.Flags),
+		Immediate: wr.Immediate, RemoteAddr: wr.Remote.Addr, RemoteKey: wr.Remote.Key,
+	}
+	length, err := qp.addPayload(wr, &raw)
+	switch {
+	case err != nil:
+	case qp.kind == UD:
+		err = qp.addDestination(&wr.To, length, &raw)
+	case wr.Opcode == OpFetchAdd:
+		raw.CompareAdd, err = wr.Add, checkAtomic(wr, length)
+	case wr.Opcode == OpCompareSwap:
+		raw.CompareAdd, raw.Swap, err = wr.Compare, wr.Swap, checkAtomic(wr, length)
+	}
+	qp.batch.Sends = append(qp.batch.Sends, raw)
+	return err
+}
+
+func (qp *QP) checkOperation(op Opcode, flags SendFlags) error {
+	switch {
+	case int(op) >= len(operations):
+		return invalid("unknown operation %s", op)
+	case flags&^allSendFlags != 0:
+		return invalid("unknown flags %s", flags&^allSendFlags)
+	case qp.kind == UD && op > OpSendImmediate:
+		return invalid("a UD QP can only SEND, not %s", op)
+	}
+	needs := operations[op].needs
+	if needs == 0 || qp.Capabilities().Has(needs) {
+		return nil
+	}
+	if err := qp.pd.device.need(needs, op.String()); err != nil {
+		return err
+	}
+	return worded(errors.ErrUnsupported, "the peer does not support %s", op)
+}
+
+func (qp *QP) addPayload(wr *SendWR, raw *provider.SendWR) (length int, err error) {
+	batch := qp.batch
+	if len(wr.Inline) == 0 {
+		limit := qp.limits.SendSGE
+		if wr.Opcode == OpRead {
+			limit = min(limit, max(qp.pd.device.info.MaxReadSGE, 1))
+		}
+		raw.First = uint32(len(batch.SGEs))
+		length, err = qp.addSGEs("len(SendWR.SGEs)", wr.SGEs, limit)
+		raw.Count = uint32(len(batch.SGEs)) - raw.First
+		return length, err
+	}
+	switch {
+	case len(wr.SGEs) > 0:
+		return 0, invalid("it has both Inline and SGEs")
+	case wr.Opcode >= OpRead:
+		return 0, invalid("%s needs an SGE for its result, not Inline", wr.Opcode)
+	}
+	if err := within("len(SendWR.Inline)", len(wr.Inline), 0, qp.limits.Inline, "this QP"); err != nil {
+		return 0, err
+	}
+	raw.Flags |= provider.SendInline
+	raw.First, raw.Count = uint32(len(batch.Inline)), uint32(len(wr.Inline))
+	batch.Inline = append(batch.Inline, wr.Inline...)
+	return len(wr.Inline), nil
+}
+
+func checkAtomic(wr *SendWR, length int) error {
+	switch {
+	case len(wr.SGEs) != 1 || length != 8:
+		return invalid("%s needs one SGE of 8 bytes for its result", wr.Opcode)
+	case wr.Remote.Addr%8 != 0:
+		return invalid("%s needs a remote address that is a multiple of 8, not %#x", wr.Opcode, wr.Remote.Addr)
+	}
+	return nil
+}
+
+func (qp *QP) addDestination(to *Destination, length int, raw *provider.SendWR) error {
+	batch := qp.batch
+	switch {
+	case to.AH == nil:
+		return invalid("a datagram needs SendWR.To.AH")
+	case to.AH.closed.Load():
+		return worded(net.ErrClosed, "its AH is closed")
+	case to.AH.pd != qp.pd:
+		return invalid("its AH belongs to another PD")
+	case to.QP > MulticastQP:
+		return within("SendWR.To.QP", int(to.QP), 0, int(MulticastQP), "a datagram")
+	case len(batch.AHs) > math.MaxUint16:
+		return within("the number of datagrams", len(batch.AHs)+1, 0, math.MaxUint16+1, "one post")
+	}
+	// Soft-RoCE would report success for a datagram above the MTU, and send nothing.
+	if err := within("the datagram's length", length, 0, qp.pd.device.mtus.get(to.AH.attr.Port), "the port's MTU"); err != nil {
+		return err
+	}
+	raw.AH, raw.RemoteQP, raw.RemoteKey = uint16(len(batch.AHs)), to.QP, to.QKey
+	batch.AHs = append(batch.AHs, to.AH.raw())
+	return nil
+}

@@ -1,0 +1,112 @@
+package verbs
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strings"
+
+	"github.com/rdmaloop/rdmaloop/internal/bridge"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/rdmacore"
+	"github.com/rdmaloop/rdmaloop/internal/soft"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+// ProviderName selects an RDMA stack.
+type ProviderName string
+
+const (
+	// Auto follows the environment variable RDMALOOP_PROVIDER. If that is unset
+	// or "auto", it takes RDMACore where the machine has an RDMA device, and
+	// Soft where it has none. The name "auto" means the same.
+	Auto ProviderName = ""
+	// RDMACore is the kernel's RDMA stack, through libibverbs and librdmacm.
+	RDMACore ProviderName = "rdmacore"
+	// Soft is the embedded provider, which needs no device, root or cgo.
+	Soft ProviderName = "soft"
+)
+
+const providerVariable = "RDMALOOP_PROVIDER"
+
+func (n ProviderName) isAuto() bool { return n == Auto || n == "auto" }
+
+type (
+	lent           = bridge.Verbs[*Device, *PD, *QP, QPConfig, QPAttr, AHAttr]
+	providerHandle = handle.Of[*lent]
+)
+
+// Provider is an RDMA stack. It holds nothing that needs closing.
+type Provider struct {
+	providerHandle
+	name     ProviderName
+	reason   string
+	fallback bool
+}
+
+// Open returns the named provider. With [Auto], a device that is present but
+// unusable is an error, never a reason to fall back to [Soft].
+func Open(name ProviderName) (*Provider, error) {
+	if runtime.GOOS != "linux" {
+		return nil, sys.ErrNotLinux
+	}
+	p := choose(name)
+	stack, err := openStack(p.name)
+	if err != nil {
+		return nil, fmt.Errorf("open RDMA provider %q, chosen because %s: %w", p.name, p.reason, err)
+	}
+	p.providerHandle = handle.To(&lent{
+		Provider: stack, Device: deviceFor, NewQP: (*PD).newQP, QPAttr: publicQPAttr, AHAttr: publicAHAttr,
+	})
+	return p, nil
+}
+
+func choose(name ProviderName) *Provider {
+	if !name.isAuto() {
+		return &Provider{name: name, reason: "the program asked for it"}
+	}
+	if name := ProviderName(os.Getenv(providerVariable)); !name.isAuto() {
+		return &Provider{name: name, reason: providerVariable + " names it"}
+	}
+	if present := rdmacore.KernelDevices(); len(present) > 0 {
+		return &Provider{name: RDMACore, reason: "this machine has " + strings.Join(present, ", ")}
+	}
+	return &Provider{name: Soft, reason: "this machine has no RDMA device", fallback: true}
+}
+
+func openStack(name ProviderName) (provider.Provider, error) {
+	switch name {
+	case RDMACore:
+		return rdmacore.Open()
+	case Soft:
+		return soft.Open()
+	default:
+		if stack, ok := provider.Lookup(string(name)); ok {
+			return stack, nil
+		}
+		return nil, invalid("no such provider; use auto, %s or %s", RDMACore, Soft)
+	}
+}
+
+// Name returns the provider in use. It is never [Auto].
+func (p *Provider) Name() ProviderName { return p.name }
+
+// Reason says in words why this provider was chosen.
+func (p *Provider) Reason() string { return p.reason }
+
+// Fallback reports whether [Auto] took [Soft] for want of an RDMA device.
+func (p *Provider) Fallback() bool { return p.fallback }
+
+// Devices lists the devices present now.
+func (p *Provider) Devices() ([]*Device, error) {
+	found, err := handle.Get[*lent](p).Provider.Devices()
+	if err != nil {
+		return nil, failed("list RDMA devices", err)
+	}
+	devices := make([]*Device, len(found))
+	for i, device := range found {
+		devices[i] = deviceFor(device)
+	}
+	return devices, nil
+}

@@ -1,0 +1,76 @@
+package verbs
+
+import (
+	"cmp"
+
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+// SRQConfig describes a shared receive queue.
+type SRQConfig struct {
+	// Depth is the least number of receives that it must hold. Zero means 16.
+	Depth int
+	// SGE is how many SGEs one receive may have. Zero means 1.
+	SGE int
+}
+
+type srqHandle = handle.Of[provider.SRQ]
+
+// SRQ is a receive queue that many QPs share. A receive completes on the CQ of
+// the QP that took it, and a QP's failure does not flush the receives left.
+type SRQ struct {
+	srqHandle
+	poster
+	maxSGE int
+}
+
+// NewSRQ makes a shared receive queue.
+func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
+	d := pd.device
+	depth, maxSGE := cmp.Or(config.Depth, defaultDepth), cmp.Or(config.SGE, 1)
+	if err := cmp.Or(
+		d.need(CapSRQ, "shared receive queues"),
+		within("SRQConfig.Depth", depth, 0, d.info.MaxSRQDepth, d.info.Name),
+		within("SRQConfig.SGE", maxSGE, 0, d.info.MaxSRQSGE, d.info.Name),
+	); err != nil {
+		return nil, d.createFailed("SRQ", err)
+	}
+	inner, err := pd.raw().NewSRQ(depth, maxSGE)
+	if err != nil {
+		return nil, d.createFailed("SRQ", err)
+	}
+	srq := &SRQ{srqHandle: handle.To(inner), poster: poster{pd: pd}, maxSGE: maxSGE}
+	d.srqs.put(inner, srq)
+	return srq, nil
+}
+
+func (s *SRQ) raw() provider.SRQ { return handle.Get[provider.SRQ](s) }
+
+// Depth returns the capacity, which may exceed what was asked for.
+func (s *SRQ) Depth() int { return s.raw().Depth() }
+
+// PostRecv posts receives, as [QP.PostRecv] does.
+func (s *SRQ) PostRecv(requests ...RecvWR) (posted int, err error) {
+	posted, err = s.postRecvs(provider.List{SRQ: s.raw(), Recv: true}, requests, s.maxSGE)
+	return posted, failed("post receive to SRQ", err)
+}
+
+// SetLimit asks for one [AsyncSRQLimitReached] when fewer receives than this
+// are left. Call it again after each event.
+func (s *SRQ) SetLimit(receives int) error {
+	err := within("the limit", receives, 0, s.Depth(), "this SRQ")
+	if err == nil {
+		err = s.raw().SetLimit(receives)
+	}
+	return failed("set SRQ limit", err)
+}
+
+// Close releases the SRQ. It fails while QPs use it.
+func (s *SRQ) Close() error {
+	if err := s.raw().Close(); err != nil {
+		return closeFailed("SRQ", "close its QPs", err)
+	}
+	s.pd.device.srqs.remove(s.raw())
+	return nil
+}

@@ -1,0 +1,106 @@
+package verbs
+
+import "github.com/rdmaloop/rdmaloop/internal/provider"
+
+// Opcode is the operation of a [SendWR].
+type Opcode uint8
+
+const (
+	// OpSend delivers a message into the peer's next receive.
+	OpSend Opcode = iota
+	// OpSendImmediate also delivers Immediate in the peer's completion.
+	OpSendImmediate
+	// OpWrite copies to Remote. The peer gets no completion.
+	OpWrite
+	// OpWriteImmediate also completes the peer's next receive, with Immediate.
+	OpWriteImmediate
+	// OpRead copies from Remote into the SGEs.
+	OpRead
+	// OpFetchAdd adds Add to the 8 aligned bytes at Remote. Their old value lands in the one SGE, of 8 bytes.
+	OpFetchAdd
+	// OpCompareSwap is like OpFetchAdd, but stores Swap if the old value equals Compare.
+	OpCompareSwap
+)
+
+var operations = [...]struct {
+	name  string
+	raw   provider.Opcode
+	needs Capabilities
+}{
+	OpSend:           {"SEND", provider.OpSend, 0},
+	OpSendImmediate:  {"SEND with immediate", provider.OpSendImmediate, CapSendImmediate},
+	OpWrite:          {"WRITE", provider.OpWrite, 0},
+	OpWriteImmediate: {"WRITE with immediate", provider.OpWriteImmediate, CapWriteImmediate},
+	OpRead:           {"READ", provider.OpRead, 0},
+	OpFetchAdd:       {"fetch-add", provider.OpFetchAdd, CapAtomics},
+	OpCompareSwap:    {"compare-swap", provider.OpCompareSwap, CapAtomics},
+}
+
+// String names the operation.
+func (o Opcode) String() string {
+	if int(o) < len(operations) {
+		return operations[o].name
+	}
+	return nameOf(o, "Opcode", nil)
+}
+
+// SendFlags are the options of a [SendWR].
+type SendFlags uint8
+
+const (
+	// SendFence holds the request until earlier READs and atomics have completed.
+	SendFence SendFlags = 1 << iota
+	// SendSignaled asks for a completion on success; a failure always has one.
+	// Signal at least once per queue depth, since only that frees a NIC's slots.
+	SendSignaled
+	// SendSolicited marks the message as urgent for a receiver that waits for such.
+	SendSolicited
+
+	allSendFlags = SendFence | SendSignaled | SendSolicited
+)
+
+// String lists the flags.
+func (f SendFlags) String() string { return namesOf(f, []string{"Fence", "Signaled", "Solicited"}) }
+
+// SendWR is a work request for a send queue. Its zero value sends an empty message.
+type SendWR struct {
+	// ID comes back in the completion.
+	ID     uint64
+	Opcode Opcode
+	Flags  SendFlags
+	// SGEs are the local memory. The device owns it until the request completes.
+	SGEs []SGE
+	// Inline, in place of SGEs, is the payload of a SEND or WRITE of up to
+	// QPLimits.Inline bytes. It can be any memory, and is copied during the call.
+	Inline []byte
+	// Immediate is for OpSendImmediate and OpWriteImmediate.
+	Immediate uint32
+	// Remote is the target of a WRITE, READ or atomic.
+	Remote RemoteAddr
+	// Add, Compare and Swap are the operands of the atomics.
+	Add, Compare, Swap uint64
+	// To is where a datagram goes. An RC QP ignores it.
+	To Destination
+}
+
+// Destination is the address of a UD QP or a group.
+type Destination struct {
+	// AH leads to the port or group. Keep it open until the send completes.
+	AH *AH
+	// QP is the number of the receiving QP, or MulticastQP.
+	QP   uint32
+	QKey uint32
+}
+
+// MulticastQP is the QP number of every group.
+const MulticastQP uint32 = 0xFFFFFF
+
+// RecvWR is a work request for a receive queue.
+type RecvWR struct {
+	// ID comes back in the completion.
+	ID uint64
+	// SGEs take the message, in order. Their MRs need AccessLocalWrite, and the
+	// device owns the memory until the request completes. On a UD QP the first
+	// UDHeaderSize bytes take the header.
+	SGEs []SGE
+}
