@@ -1,0 +1,239 @@
+//go:build cgo && linux
+
+package rdmacore
+
+// #include "library.h"
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+// NewQP does the work of rdma_create_qp itself, so that only the moment of
+// handing the QP over excludes Next.
+func (i *id) NewQP(domain provider.PD, config provider.QPConfig) (provider.QP, error) {
+	var q *qp
+	err := i.useDevice(func(d *device) (err error) {
+		p, ok := domain.(*pd)
+		switch {
+		case !ok || p.device != d:
+			return errForeign
+		case i.qp != nil:
+			return invalid("the id already has a QP")
+		case i.datagram != (config.Type == provider.UD):
+			return invalid("the QP's type does not suit the id's port space")
+		}
+		if q, err = p.newQP(config); err != nil {
+			return err
+		}
+		if err := i.initQP(q); err != nil {
+			return errors.Join(err, q.Close())
+		}
+		q.id = i
+		q.publish()
+		return i.betweenEvents(func() error {
+			i.qp = q
+			// The library would attach a UD QP to groups behind our back, so it is not told of one.
+			if !i.datagram {
+				i.c.qp = q.c
+			}
+			return nil
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	return q, nil
+}
+
+func (i *id) initQP(q *qp) error {
+	attr, mask, err := i.qpAttr(provider.StateInit)
+	if err == nil {
+		err = q.modify(&attr, mask)
+	}
+	if err != nil || !i.datagram {
+		return err
+	}
+	if err := q.moveTo(provider.StateRTR, 0); err != nil {
+		return err
+	}
+	return q.moveTo(provider.StateRTS, provider.AttrSendPSN)
+}
+
+// dropQP takes a closing QP off the id, unless a join has attached it.
+func (i *id) dropQP() error {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.betweenEvents(func() error {
+		for _, m := range i.groups {
+			if m.attached {
+				return errAttached
+			}
+		}
+		i.qp, i.c.qp = nil, nil
+		return nil
+	})
+}
+
+func (i *id) qpAttr(state provider.QPState) (C.struct_ibv_qp_attr, provider.QPAttrMask, error) {
+	attr := C.struct_ibv_qp_attr{qp_state: C.uint32_t(state)}
+	var mask C.int
+	result, errno := C.rl_rdma_init_qp_attr(i.c, &attr, &mask)
+	return attr, provider.QPAttrMask(mask) & knownAttrs, check(result, errno)
+}
+
+func (i *id) QPAttr(state provider.QPState) (attr provider.QPAttr, mask provider.QPAttrMask, err error) {
+	err = i.useDevice(func(*device) error {
+		from, needed, err := i.qpAttr(state)
+		if err == nil {
+			attr, mask = fromQPAttr(&from), needed
+		}
+		return err
+	})
+	return attr, mask, err
+}
+
+// dataLimits is how much private data each message carries.
+type dataLimits struct{ connect, accept, reject int }
+
+func (i *id) dataLimits(d *device) dataLimits {
+	switch {
+	case d.info.Transport == provider.TransportIWARP:
+		// The length is one byte, and MPA revision 2 takes four of those bytes.
+		return dataLimits{251, 251, 251}
+	case i.datagram:
+		return dataLimits{180, 136, 136}
+	default:
+		return dataLimits{56, 196, 148}
+	}
+}
+
+func checkData(data []byte, limit int) error {
+	if len(data) > limit {
+		return invalid("%d bytes of private data exceed this transport's limit of %d", len(data), limit)
+	}
+	return nil
+}
+
+// dataPointer copies, because cgo would inspect all of whatever the caller's bytes are part of.
+func dataPointer(data []byte) unsafe.Pointer {
+	return unsafe.Pointer(unsafe.SliceData(append([]byte(nil), data...)))
+}
+
+func (i *id) toConnParam(d *device, param provider.ConnParam, dataLimit int) (C.struct_rdma_conn_param, error) {
+	if i.qp != nil {
+		param.QP, param.SRQ = i.qp.number, i.qp.hasSRQ
+	}
+	depth := func(what string, value uint8, most int) error {
+		const asManyAsPossible = 0xff
+		if i.datagram || value == asManyAsPossible {
+			return nil
+		}
+		return inRange(what, int(value), 0, most)
+	}
+	err := cmp.Or(
+		checkData(param.PrivateData, dataLimit),
+		depth("the number of responder resources", param.ResponderResources, d.info.MaxResponderResources),
+		depth("the initiator depth", param.InitiatorDepth, d.info.MaxInitiatorDepth),
+	)
+	return C.struct_rdma_conn_param{
+		private_data_len:    C.uint8_t(len(param.PrivateData)),
+		responder_resources: C.uint8_t(param.ResponderResources),
+		initiator_depth:     C.uint8_t(param.InitiatorDepth),
+		retry_count:         C.uint8_t(param.RetryCount),
+		rnr_retry_count:     C.uint8_t(param.RNRRetryCount),
+		srq:                 flag(param.SRQ),
+		qp_num:              C.uint32_t(param.QP),
+	}, err
+}
+
+func (i *id) Connect(param provider.ConnParam) error {
+	return i.useDevice(func(d *device) error {
+		if i.datagram {
+			if err := d.require(provider.CapUD, "UD service"); err != nil {
+				return err
+			}
+		}
+		to, err := i.toConnParam(d, param, i.dataLimits(d).connect)
+		if err != nil {
+			return err
+		}
+		result, errno := C.rl_connect(i.c, to, dataPointer(param.PrivateData))
+		return check(result, errno)
+	})
+}
+
+// answer is for the calls that reply to a connect request.
+func (i *id) answer(call func(*device) error) error {
+	return i.useDevice(func(d *device) error {
+		if !i.requested {
+			return invalid("the id has no connect request to answer")
+		}
+		return call(d)
+	})
+}
+
+func (i *id) Accept(param provider.ConnParam) error {
+	return i.answer(func(d *device) error {
+		to, err := i.toConnParam(d, param, i.dataLimits(d).accept)
+		if err != nil {
+			return err
+		}
+		result, errno := C.rl_accept(i.c, to, dataPointer(param.PrivateData))
+		return check(result, errno)
+	})
+}
+
+func (i *id) Reject(privateData []byte) error {
+	return i.answer(func(d *device) error {
+		if err := checkData(privateData, i.dataLimits(d).reject); err != nil {
+			return err
+		}
+		result, errno := C.rl_rdma_reject(i.c, dataPointer(privateData), C.uint8_t(len(privateData)))
+		return check(result, errno)
+	})
+}
+
+func (i *id) Establish() error {
+	return i.useDevice(func(*device) error {
+		if i.requested || i.datagram || i.qp != nil {
+			return invalid("the id has no connect response to answer")
+		}
+		result, errno := C.rl_rdma_establish(i.c)
+		return check(result, errno)
+	})
+}
+
+func (i *id) NotifyEstablished() error {
+	return i.use(func() error {
+		if i.device() == nil || i.datagram {
+			return nil
+		}
+		result, errno := C.rl_rdma_notify(i.c, C.int(provider.AsyncCommEstablished))
+		if err := check(result, errno); !errors.Is(err, syscall.EISCONN) && !errors.Is(err, syscall.EINVAL) {
+			return err
+		}
+		return nil
+	})
+}
+
+func (i *id) Disconnect() error {
+	return i.use(func() error {
+		d := i.device()
+		if d == nil {
+			return errNoDevice
+		}
+		if i.datagram && i.qp != nil {
+			if err := i.qp.moveTo(provider.StateError, 0); err != nil {
+				return d.unlessGone(err)
+			}
+		}
+		result, errno := C.rl_rdma_disconnect(i.c)
+		return d.unlessGone(check(result, errno))
+	})
+}

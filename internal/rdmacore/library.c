@@ -1,0 +1,85 @@
+//go:build cgo && linux
+
+#define _GNU_SOURCE
+#include "library.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+
+#define RL_DEFINE(result, name, parameters, arguments) \
+	static result (*name) parameters; \
+	result rl_##name parameters { return name arguments; }
+RL_VERBS(RL_DEFINE)
+RL_CM(RL_DEFINE)
+
+static long (*query_gid_table)(struct ibv_context *, struct ibv_gid_entry *, size_t, uint32_t, size_t);
+
+// dlsym picks each symbol's default version, which is the one that abi.h describes.
+#define RL_FIND(result, name, parameters, arguments) \
+	if (!(name = symbol = dlsym(handle, #name))) \
+		goto fail;
+
+int rl_load(int library, const char *name, char *text, size_t size)
+{
+	void *symbol, *handle = dlopen(name, RTLD_NOW);
+	const char *complaint;
+	Dl_info info;
+
+	if (!handle)
+		goto fail;
+	if (library == RL_LIBIBVERBS) {
+		query_gid_table = dlsym(handle, "_ibv_query_gid_table");
+		RL_VERBS(RL_FIND)
+	} else {
+		RL_CM(RL_FIND)
+	}
+	snprintf(text, size, "%s", dladdr(symbol, &info) ? info.dli_fname : name);
+	return 0;
+
+fail:
+	complaint = dlerror();
+	snprintf(text, size, "%s", complaint ? complaint : "unknown error");
+	if (handle)
+		dlclose(handle);
+	return -1;
+}
+
+long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t count)
+{
+	return query_gid_table ? query_gid_table(context, entries, count, 0, sizeof *entries) : -ENOSYS;
+}
+
+int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data)
+{
+	param.private_data = data;
+	return rdma_connect(id, &param);
+}
+
+int rl_accept(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data)
+{
+	param.private_data = data;
+	return rdma_accept(id, &param);
+}
+
+int rl_join(struct rdma_cm_id *id, struct sockaddr_storage *group, uint32_t flags, uintptr_t handle)
+{
+	struct rdma_cm_join_mc_attr_ex attr = {
+		.comp_mask = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
+		.join_flags = flags,
+		.addr = group,
+	};
+	return rdma_join_multicast_ex(id, &attr, handle);
+}
+
+uintptr_t rl_next_cq(uintptr_t channel)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	return ibv_get_cq_event((struct ibv_comp_channel *)channel, &cq, &context) ? 0 : (uintptr_t)cq;
+}
+
+void rl_ack_cq(uintptr_t cq, unsigned events)
+{
+	ibv_ack_cq_events((struct ibv_cq *)cq, events);
+}

@@ -1,0 +1,117 @@
+//go:build cgo && linux
+
+package rdmacore
+
+/*
+#cgo LDFLAGS: -ldl -lpthread
+#include <stdlib.h>
+#include "library.h"
+*/
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+var (
+	loadMu sync.Mutex
+	loaded = [...]Library{C.RL_LIBIBVERBS: {Name: verbsLibrary}, C.RL_LIBRDMACM: {Name: cmLibrary}}
+)
+
+func open() (provider.Provider, error) {
+	for _, library := range libraries() {
+		if library.Err != nil {
+			return nil, library.Err
+		}
+	}
+	return &process, nil
+}
+
+func libraries() []Library {
+	loadMu.Lock()
+	defer loadMu.Unlock()
+	for i := range loaded {
+		if library := &loaded[i]; library.Path == "" {
+			library.Path, library.Err = load(i, library.Name)
+		}
+	}
+	return slices.Clone(loaded[:])
+}
+
+func load(library int, name string) (path string, err error) {
+	cName := C.CString(name)
+	defer C.free(unsafe.Pointer(cName))
+	var text [4096]C.char
+	if C.rl_load(C.int(library), cName, &text[0], C.size_t(len(text))) != 0 {
+		return "", fmt.Errorf("load %s: %s; install rdma-core 22 or later "+
+			"(Debian, Ubuntu: apt install libibverbs1 librdmacm1 ibverbs-providers; "+
+			"Fedora, RHEL: dnf install libibverbs librdmacm)", name, C.GoString(&text[0]))
+	}
+	return C.GoString(&text[0]), nil
+}
+
+// failure is the cause of a call that has failed. Not every path sets errno.
+func failure(errno error) error {
+	if errno == nil {
+		return syscall.EIO
+	}
+	return errno
+}
+
+// check reads the result of a call that fails with -1 and errno, as the CM's do.
+func check(result C.int, errno error) error {
+	if result == 0 {
+		return nil
+	}
+	return failure(errno)
+}
+
+// returned reads the result of a call that returns its errno, as most verbs do.
+// Some drivers negate it.
+func returned(result C.int) error {
+	if result == 0 {
+		return nil
+	}
+	return syscall.Errno(max(result, -result))
+}
+
+// made reads the result of a call that returns a new object, or NULL and errno.
+func made[T any](object *T, errno error) error {
+	if object == nil {
+		return failure(errno)
+	}
+	return nil
+}
+
+// drained reports whether a fetch failed only because there is no event now.
+// The descriptors are level-triggered, so an interrupted fetch comes round again.
+func drained(err error) bool {
+	return errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.EINTR)
+}
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
+}
+
+func inRange(what string, value, least, most int) error {
+	if value < least || value > most {
+		return invalid("%s is %d, and the device allows %d to %d", what, value, least, most)
+	}
+	return nil
+}
+
+func address[T any](object *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(object))) }
+
+func flag(on bool) C.uint8_t {
+	if on {
+		return 1
+	}
+	return 0
+}

@@ -1,0 +1,83 @@
+// The library functions that this package calls. Each NAME in the lists below
+// becomes a function rl_NAME, which cgo can call once rl_load has succeeded.
+#pragma once
+
+#include <errno.h>
+
+#include "abi.h"
+
+#define RL_VERBS(X) \
+	X(int, ibv_query_device, (struct ibv_context *a, struct ibv_device_attr *b), (a, b)) \
+	X(int, ibv_query_port, (struct ibv_context *a, uint8_t b, struct ibv_port_attr *c), (a, b, c)) \
+	X(int, ibv_get_async_event, (struct ibv_context *a, struct ibv_async_event *b), (a, b)) \
+	X(void, ibv_ack_async_event, (struct ibv_async_event *a), (a)) \
+	X(struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *a), (a)) \
+	X(int, ibv_dealloc_pd, (struct ibv_pd *a), (a)) \
+	X(struct ibv_mr *, ibv_reg_mr, (struct ibv_pd *a, uintptr_t b, size_t c, int d), (a, b, c, d)) \
+	X(int, ibv_dereg_mr, (struct ibv_mr *a), (a)) \
+	X(struct ibv_comp_channel *, ibv_create_comp_channel, (struct ibv_context *a), (a)) \
+	X(int, ibv_destroy_comp_channel, (struct ibv_comp_channel *a), (a)) \
+	X(struct ibv_cq *, ibv_create_cq, (struct ibv_context *a, int b, void *c, struct ibv_comp_channel *d, int e), (a, b, c, d, e)) \
+	X(int, ibv_destroy_cq, (struct ibv_cq *a), (a)) \
+	X(int, ibv_get_cq_event, (struct ibv_comp_channel *a, struct ibv_cq **b, void **c), (a, b, c)) \
+	X(void, ibv_ack_cq_events, (struct ibv_cq *a, unsigned b), (a, b)) \
+	X(struct ibv_srq *, ibv_create_srq, (struct ibv_pd *a, struct ibv_srq_init_attr *b), (a, b)) \
+	X(int, ibv_modify_srq, (struct ibv_srq *a, struct ibv_srq_attr *b, int c), (a, b, c)) \
+	X(int, ibv_destroy_srq, (struct ibv_srq *a), (a)) \
+	X(struct ibv_qp *, ibv_create_qp, (struct ibv_pd *a, struct ibv_qp_init_attr *b), (a, b)) \
+	X(int, ibv_modify_qp, (struct ibv_qp *a, struct ibv_qp_attr *b, int c), (a, b, c)) \
+	X(int, ibv_query_qp, (struct ibv_qp *a, struct ibv_qp_attr *b, int c, struct ibv_qp_init_attr *d), (a, b, c, d)) \
+	X(int, ibv_destroy_qp, (struct ibv_qp *a), (a)) \
+	X(struct ibv_ah *, ibv_create_ah, (struct ibv_pd *a, struct ibv_ah_attr *b), (a, b)) \
+	X(int, ibv_destroy_ah, (struct ibv_ah *a), (a)) \
+	X(int, ibv_attach_mcast, (struct ibv_qp *a, uint64_t *b, uint16_t c), (a, b, c)) \
+	X(int, ibv_detach_mcast, (struct ibv_qp *a, uint64_t *b, uint16_t c), (a, b, c))
+
+#define RL_CM(X) \
+	X(struct ibv_context **, rdma_get_devices, (int *a), (a)) \
+	X(void, rdma_free_devices, (struct ibv_context **a), (a)) \
+	X(struct rdma_event_channel *, rdma_create_event_channel, (void), ()) \
+	X(void, rdma_destroy_event_channel, (struct rdma_event_channel *a), (a)) \
+	X(int, rdma_get_cm_event, (struct rdma_event_channel *a, struct rdma_cm_event **b), (a, b)) \
+	X(int, rdma_ack_cm_event, (struct rdma_cm_event *a), (a)) \
+	X(int, rdma_create_id, (struct rdma_event_channel *a, struct rdma_cm_id **b, uintptr_t c, int d), (a, b, c, d)) \
+	X(int, rdma_destroy_id, (struct rdma_cm_id *a), (a)) \
+	X(int, rdma_migrate_id, (struct rdma_cm_id *a, struct rdma_event_channel *b), (a, b)) \
+	X(int, rdma_set_option, (struct rdma_cm_id *a, int b, int c, void *d, size_t e), (a, b, c, d, e)) \
+	X(int, rdma_bind_addr, (struct rdma_cm_id *a, struct sockaddr_storage *b), (a, b)) \
+	X(int, rdma_listen, (struct rdma_cm_id *a, int b), (a, b)) \
+	X(int, rdma_resolve_addr, (struct rdma_cm_id *a, struct sockaddr_storage *b, struct sockaddr_storage *c, int d), (a, b, c, d)) \
+	X(int, rdma_resolve_route, (struct rdma_cm_id *a, int b), (a, b)) \
+	X(int, rdma_init_qp_attr, (struct rdma_cm_id *a, struct ibv_qp_attr *b, int *c), (a, b, c)) \
+	X(int, rdma_connect, (struct rdma_cm_id *a, struct rdma_conn_param *b), (a, b)) \
+	X(int, rdma_accept, (struct rdma_cm_id *a, struct rdma_conn_param *b), (a, b)) \
+	X(int, rdma_reject, (struct rdma_cm_id *a, const void *b, uint8_t c), (a, b, c)) \
+	X(int, rdma_establish, (struct rdma_cm_id *a), (a)) \
+	X(int, rdma_notify, (struct rdma_cm_id *a, int b), (a, b)) \
+	X(int, rdma_disconnect, (struct rdma_cm_id *a), (a)) \
+	X(int, rdma_join_multicast_ex, (struct rdma_cm_id *a, struct rdma_cm_join_mc_attr_ex *b, uintptr_t c), (a, b, c)) \
+	X(int, rdma_leave_multicast, (struct rdma_cm_id *a, struct sockaddr_storage *b), (a, b))
+
+#define RL_DECLARE(result, name, parameters, arguments) result rl_##name parameters;
+RL_VERBS(RL_DECLARE)
+RL_CM(RL_DECLARE)
+
+enum { RL_LIBIBVERBS, RL_LIBRDMACM };
+
+// rl_load opens a library and finds its functions. It returns 0 and the file's
+// path in text, or -1 and the loader's complaint.
+int rl_load(int library, const char *name, char *text, size_t size);
+
+// rl_query_gid_table returns how many entries it filled, or a negated errno.
+// Before rdma-core 32 that is always ENOSYS.
+long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t count);
+
+// These take apart what the library wants nested, because cgo forbids passing a
+// Go pointer inside a struct.
+int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);
+int rl_accept(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);
+int rl_join(struct rdma_cm_id *id, struct sockaddr_storage *group, uint32_t flags, uintptr_t handle);
+
+// rl_next_cq returns the address of the CQ that fired, or 0 and errno.
+uintptr_t rl_next_cq(uintptr_t channel);
+void rl_ack_cq(uintptr_t cq, unsigned events);

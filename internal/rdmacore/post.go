@@ -1,0 +1,142 @@
+//go:build cgo && linux
+
+package rdmacore
+
+/*
+#cgo noescape rl_post
+#cgo nocallback rl_post
+#include "datapath.h"
+*/
+import "C"
+
+import (
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+// scratch is what C needs of a batch and cannot read in place.
+type scratch struct {
+	lists []C.struct_rl_list
+	ahs   []C.uintptr_t
+}
+
+var scratchPool = sync.Pool{New: func() any { return new(scratch) }}
+
+var (
+	errListRange  = fmt.Errorf("the list reaches outside its batch: %w", syscall.EINVAL)
+	errUsesSRQ    = fmt.Errorf("the QP receives through its SRQ: %w", syscall.EINVAL)
+	errNoCapacity = fmt.Errorf("the queue was created with depth 0: %w", syscall.ENOMEM)
+	errOpcode     = fmt.Errorf("the device lacks this operation: %w", syscall.EOPNOTSUPP)
+)
+
+func (d *device) Post(b *provider.Batch) {
+	const small = 8
+	if len(b.Lists) <= small && len(b.AHs) <= small {
+		var lists [small]C.struct_rl_list
+		var ahs [small]C.uintptr_t
+		d.post(b, lists[:len(b.Lists)], ahs[:len(b.AHs)])
+		return
+	}
+	s := scratchPool.Get().(*scratch)
+	s.lists, s.ahs = slices.Grow(s.lists, len(b.Lists)), slices.Grow(s.ahs, len(b.AHs))
+	d.post(b, s.lists[:len(b.Lists)], s.ahs[:len(b.AHs)])
+	scratchPool.Put(s)
+}
+
+func (d *device) post(b *provider.Batch, lists []C.struct_rl_list, ahs []C.uintptr_t) {
+	d.gate.RLock()
+	for i := range lists {
+		lists[i] = C.struct_rl_list{}
+		b.Lists[i].Err = d.prepare(b, &b.Lists[i], &lists[i])
+	}
+	for i := range ahs {
+		ahs[i] = 0
+		if a, ok := b.AHs[i].(*ah); ok && a.device == d && !a.closed.Load() {
+			ahs[i] = address(a.c)
+		}
+	}
+	C.rl_post(first[C.struct_rl_list](lists), C.size_t(len(lists)),
+		first[C.struct_rl_send](b.Sends), first[C.struct_rl_recv](b.Recvs),
+		first[C.struct_ibv_sge](b.SGEs), C.size_t(len(b.SGEs)),
+		first[C.uint8_t](b.Inline), C.size_t(len(b.Inline)),
+		first[C.uintptr_t](ahs), C.size_t(len(ahs)))
+	d.gate.RUnlock()
+
+	for i := range lists {
+		list := &b.Lists[i]
+		list.Posted = int32(lists[i].posted)
+		if errno := lists[i].error; errno != 0 {
+			list.Err = d.postError(b, list, syscall.Errno(errno))
+		}
+	}
+}
+
+// prepare describes a list to C. On failure it leaves the count at 0, so that C skips the list.
+func (d *device) prepare(b *provider.Batch, list *provider.List, to *C.struct_rl_list) error {
+	var queue *object
+	var refusal error
+	requests := len(b.Recvs)
+	if list.Recv && list.SRQ != nil {
+		s, ok := list.SRQ.(*srq)
+		if !ok {
+			return errForeign
+		}
+		queue, to.queue, to.kind = &s.object, address(s.c), C.RL_RECV_SRQ
+	} else {
+		q, ok := list.QP.(*qp)
+		if !ok {
+			return errForeign
+		}
+		queue, to.queue = &q.object, address(q.c)
+		if list.Recv {
+			to.kind, refusal = C.RL_RECV_QP, q.recvRefusal
+		} else {
+			to.kind, to.opcodes, refusal, requests = q.sendKind, q.opcodes, q.sendRefusal, len(b.Sends)
+		}
+	}
+	switch {
+	case queue.device != d:
+		return errForeign
+	case queue.closed.Load():
+		return net.ErrClosed
+	case list.First < 0 || list.Count < 0 || int(list.First)+int(list.Count) > requests:
+		return errListRange
+	case refusal != nil && list.Count > 0:
+		return refusal
+	}
+	to.first, to.count = C.int32_t(list.First), C.int32_t(list.Count)
+	return nil
+}
+
+// postError tells apart the causes that C reports as EINVAL.
+func (d *device) postError(b *provider.Batch, list *provider.List, errno syscall.Errno) error {
+	if errno != syscall.EINVAL || list.Recv || list.Posted == list.Count {
+		return errno
+	}
+	wr := &b.Sends[list.First+list.Posted]
+	if wr.Opcode <= provider.OpFetchAdd && d.opcodes(provider.RC)>>wr.Opcode&1 == 0 {
+		return errOpcode
+	}
+	if list.QP.(*qp).sendKind == C.RL_SEND_UD && int(wr.AH) < len(b.AHs) {
+		if a, ok := b.AHs[wr.AH].(*ah); ok && a.closed.Load() {
+			return net.ErrClosed
+		}
+	}
+	return errno
+}
+
+// opcodes has bit n set if a QP of that type may post opcode n.
+func (d *device) opcodes(kind provider.QPType) C.uint8_t {
+	has := func(capability provider.Capabilities) C.uint8_t { return flag(d.info.Capabilities.Has(capability)) }
+	set := 1<<provider.OpSend | has(provider.CapSendImmediate)<<provider.OpSendImmediate
+	if kind == provider.RC {
+		set |= 1<<provider.OpWrite | 1<<provider.OpRead | has(provider.CapWriteImmediate)<<provider.OpWriteImmediate |
+			has(provider.CapAtomics)<<provider.OpCompareSwap | has(provider.CapAtomics)<<provider.OpFetchAdd
+	}
+	return set
+}

@@ -1,0 +1,133 @@
+//go:build cgo && linux
+
+package rdmacore
+
+// #include "library.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+// stack is the provider. There is one, because librdmacm opens each device once
+// for the whole process.
+type stack struct {
+	// listMu is held while devices are listed, adopted or forgotten.
+	listMu  sync.Mutex
+	watcher *watcher
+
+	devices  sync.Map // *C.struct_ibv_context → *device
+	channels sync.Map // *eventChannel → nil
+	handles  atomic.Uintptr
+}
+
+var process stack
+
+// listing is a result of rdma_get_devices. librdmacm frees none of its contexts
+// while we hold it, so it is kept until the devices adopted from it are gone.
+type listing struct {
+	contexts **C.struct_ibv_context
+	users    int
+}
+
+func (l *listing) release() {
+	if l.users--; l.users == 0 {
+		C.rl_rdma_free_devices(l.contexts)
+	}
+}
+
+// newHandle returns a number that has never been used.
+func (s *stack) newHandle() C.uintptr_t { return C.uintptr_t(s.handles.Add(1)) }
+
+func (s *stack) Devices() ([]provider.Device, error) {
+	s.listMu.Lock()
+	defer s.listMu.Unlock()
+	var count C.int
+	contexts, errno := C.rl_rdma_get_devices(&count)
+	if contexts == nil {
+		if errno == nil {
+			errno = syscall.ENODEV
+		}
+		return nil, diagnose("/", errno)
+	}
+	list := &listing{contexts: contexts, users: 1}
+	defer list.release()
+
+	var devices []provider.Device
+	var failures error
+	for _, context := range unsafe.Slice(contexts, count) {
+		d, err := s.adopt(context, list)
+		if err != nil {
+			failures = errors.Join(failures, fmt.Errorf("open %s: %w", C.GoString(&context.device.name[0]), err))
+		} else if !d.removed.Load() {
+			devices = append(devices, d)
+		}
+	}
+	switch {
+	case len(devices) > 0:
+		return devices, nil
+	case failures != nil:
+		return nil, failures
+	default:
+		return nil, diagnose("/", syscall.ENODEV)
+	}
+}
+
+func (s *stack) adopt(context *C.struct_ibv_context, list *listing) (*device, error) {
+	if d := s.known(context); d != nil {
+		return d, nil
+	}
+	if s.watcher == nil {
+		w, err := startWatcher()
+		if err != nil {
+			return nil, err
+		}
+		s.watcher = w
+	}
+	d, err := newDevice(context, list, s.watcher)
+	if err != nil {
+		return nil, err
+	}
+	list.users++
+	s.devices.Store(context, d)
+	if err := s.watcher.add(int(context.async_fd)); err != nil || d.vanished() {
+		go d.remove()
+		return nil, errors.Join(err, d.errRemoved())
+	}
+	return d, nil
+}
+
+func (s *stack) known(context *C.struct_ibv_context) *device {
+	value, _ := s.devices.Load(context)
+	d, _ := value.(*device)
+	return d
+}
+
+// deviceOf is fast, except on first meeting a device added since the last listing.
+func (s *stack) deviceOf(context *C.struct_ibv_context) (*device, error) {
+	if d := s.known(context); d != nil {
+		return d, nil
+	}
+	_, err := s.Devices()
+	if d := s.known(context); d != nil {
+		return d, nil
+	}
+	if err == nil {
+		err = fmt.Errorf("%s cannot be used: %w", C.GoString(&context.device.name[0]), syscall.ENODEV)
+	}
+	return nil, err
+}
+
+func (s *stack) forget(d *device) {
+	s.listMu.Lock()
+	defer s.listMu.Unlock()
+	s.devices.Delete(d.c)
+	d.listing.release()
+}
