@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"go.uber.org/goleak"
+
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // Main is a package's TestMain. It points verbs.Auto at the provider under
@@ -45,6 +47,10 @@ func CheckLeaks(t testing.TB) {
 func leakPatience() time.Duration { return time.Duration(Scale(5, 15)) * time.Second }
 
 func watchLeaks() (check func() error) {
+	// librdmacm opens some descriptors on first use, and keeps them for the life of the process.
+	if p, err := verbs.Open(ProviderName()); err == nil {
+		_, _ = p.Devices()
+	}
 	goroutines, before := goleak.IgnoreCurrent(), Descriptors()
 	find := func() error {
 		// os/signal starts its goroutine once, for good.
@@ -68,8 +74,7 @@ func watchLeaks() (check func() error) {
 	}
 }
 
-// Descriptors lists the open descriptors, each as "number -> target". It leaves
-// out those that librdmacm keeps for the life of the process.
+// Descriptors lists the open descriptors, each as "number -> target".
 func Descriptors() (open []string) {
 	// Opening the folder also starts Go's poller, whose descriptors thus count from the start.
 	dir, err := os.Open("/proc/self/fd")
@@ -80,27 +85,9 @@ func Descriptors() (open []string) {
 	_ = dir.Close()
 	for _, name := range names {
 		target, err := os.Readlink("/proc/self/fd/" + name)
-		if err == nil && !keptByLibrary(name, target) {
+		if err == nil {
 			open = append(open, name+" -> "+target)
 		}
 	}
 	return open
-}
-
-// keptByLibrary matches a device's context and, next to it, the context's async
-// descriptor. A completion channel has the same target but other neighbours.
-func keptByLibrary(name, target string) bool {
-	const context = "/dev/infiniband/uverbs"
-	if target != "anon_inode:[infinibandevent]" {
-		return strings.HasPrefix(target, context)
-	}
-	var fd int
-	_, _ = fmt.Sscan(name, &fd)
-	for fd--; fd >= 0; fd-- {
-		earlier, _ := os.Readlink(fmt.Sprint("/proc/self/fd/", fd))
-		if earlier == target || strings.HasPrefix(earlier, context) {
-			return earlier != target
-		}
-	}
-	return false
 }
