@@ -93,17 +93,18 @@ func (*device) Port(number uint8) (provider.PortInfo, error) {
 	}
 	for i, local := range localAddrs() {
 		info.Addrs = append(info.Addrs, local.addr)
-		if i <= 0xff {
-			info.GIDs = append(info.GIDs, provider.GIDEntry{Index: uint8(i), GID: local.addr.As16(), Type: provider.GIDRoCEv2})
+		if int(local.row) == i {
+			info.GIDs = append(info.GIDs, provider.GIDEntry{Index: local.row, GID: local.addr.As16(), Type: provider.GIDRoCEv2})
 		}
 	}
 	return info, nil
 }
 
-// localAddr is an address of this host, and its interface's index.
+// localAddr is an address of this host, with its interface's index and its row in the GID table.
 type localAddr struct {
 	addr  netip.Addr
 	index int
+	row   uint8
 }
 
 // localAddrs is the GID table: loopback first, and IPv4 before IPv6. Where a
@@ -116,7 +117,7 @@ func localAddrs() []localAddr {
 		for _, a := range addrs {
 			prefix, err := netip.ParsePrefix(a.String())
 			if err == nil && link.Flags&net.FlagUp != 0 && !(prefix.Addr().Is6() && prefix.Addr().IsLinkLocalUnicast()) {
-				found = append(found, localAddr{prefix.Addr(), link.Index})
+				found = append(found, localAddr{addr: prefix.Addr(), index: link.Index})
 			}
 		}
 	}
@@ -130,6 +131,9 @@ func localAddrs() []localAddr {
 		return 128 + l.addr.BitLen()
 	}
 	slices.SortStableFunc(found, func(a, b localAddr) int { return rank(a) - rank(b) })
+	for i := range min(len(found), 0x100) {
+		found[i].row = uint8(i)
+	}
 	return found
 }
 

@@ -97,6 +97,18 @@ func (i *id) Route() provider.Route {
 	return i.route
 }
 
+// link is zero until i has a device. It may ask the kernel, so it is called without the cm lock.
+func (i *id) link() localAddr {
+	switch route := i.Route(); {
+	case route.Device == nil:
+		return localAddr{}
+	case i.reliable():
+		return localAddr{addr: route.Local.Addr()}
+	default:
+		return linkOf(route.Local.Addr())
+	}
+}
+
 func (i *id) setRoute(local, remote netip.AddrPort) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
@@ -212,19 +224,20 @@ func (i *id) ResolveRoute(time.Duration) error {
 }
 
 func (i *id) NewQP(domain provider.PD, config provider.QPConfig) (made provider.QP, err error) {
+	link := i.link()
 	err = i.locked(func() error {
 		p, ok := domain.(*pd)
 		switch {
 		case !ok || p.dev != i.dev:
 			return invalid("the PD is another device's")
-		case i.route.Device == nil:
+		case !link.addr.IsValid():
 			return invalid("the id has no device until it has an address other than the wildcard")
 		case i.qp != nil:
 			return invalid("the id has a QP already")
 		case i.reliable() != (config.Type == provider.RC):
 			return invalid("the QP's type does not suit the id's port space")
 		}
-		q, err := p.newQP(config, i.route.Local.Addr())
+		q, err := p.newQP(config, link)
 		if err != nil {
 			return err
 		}

@@ -31,14 +31,14 @@ type membership struct {
 // linkOf finds the interface that has addr. Its index is 0 if none has.
 func linkOf(addr netip.Addr) localAddr {
 	if addr.IsLoopback() {
-		return localAddr{addr, loopbackIndex}
+		return localAddr{addr: addr, index: loopbackIndex}
 	}
 	for _, link := range localAddrs() {
 		if link.addr == addr {
 			return link
 		}
 	}
-	return localAddr{addr, int(zoneIndex(addr.Zone()))}
+	return localAddr{addr: addr, index: int(zoneIndex(addr.Zone()))}
 }
 
 // overIPv4 reports whether the link's groups travel as IPv4. Loopback has no route for IPv6 groups.
@@ -169,29 +169,27 @@ func (q *qp) DetachMulticast(gid provider.GID, _ uint16) error {
 }
 
 func (i *id) Join(group netip.Addr, sendOnly bool) error {
-	return i.locked(func() error { return i.join(group.Unmap().WithZone(""), sendOnly) })
+	link := i.link()
+	return i.locked(func() error { return i.join(group.Unmap().WithZone(""), link, sendOnly) })
 }
 
-func (i *id) join(group netip.Addr, sendOnly bool) error {
-	local := i.route.Local.Addr()
+func (i *id) join(group netip.Addr, link localAddr, sendOnly bool) error {
+	local := link.addr
 	switch _, joined := i.groups[group]; {
 	case i.reliable():
 		return invalid("only an id of a datagram port space can join a group")
 	case !group.IsMulticast():
 		return invalid("%v is not a multicast address", group)
-	case i.route.Device == nil || i.state != bound && i.state != addrResolved:
+	case !local.IsValid() || i.state != bound && i.state != addrResolved:
 		return invalid("a join needs an id that is bound to an address or has resolved one, and has no route")
 	case group.Is4() != local.Is4() && !local.IsLoopback():
 		return fmt.Errorf("group %v and the id's address %v are of different families: %w", group, local, syscall.EAFNOSUPPORT)
 	case joined:
 		return fmt.Errorf("the id has joined %v already: %w", group, syscall.EADDRINUSE)
 	}
-	member := membership{link: linkOf(local)}
+	member := membership{link: link}
 	event := provider.Event{Type: provider.EventMulticastJoin, Group: group, UD: provider.UDParam{Path: i.path(group), QP: multicastQP, QKey: i.qkey()}}
-	event.UD.Path.HopLimit = 1
-	if !local.IsLoopback() {
-		event.UD.Path.SourceGIDIndex = uint8(max(slices.Index(localAddrs(), member.link), 0))
-	}
+	event.UD.Path.HopLimit, event.UD.Path.SourceGIDIndex = 1, link.row
 	if i.qp != nil && !sendOnly {
 		if err := i.qp.attach(group, member.link); err != nil {
 			event = provider.Event{Type: provider.EventMulticastError, Group: group, Status: status(err), Cause: err}

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,8 +27,9 @@ const (
 // pump is the provider's one lasting goroutine. It runs the connection
 // manager's sockets, and the engines that their owners have left alone.
 type pump struct {
-	epoll *sys.Epoll
-	done  chan struct{}
+	epoll    *sys.Epoll
+	done     chan struct{}
+	stopping atomic.Bool
 
 	mu       sync.Mutex
 	handlers map[int]func()
@@ -47,9 +49,10 @@ func newPump() (*pump, error) {
 }
 
 func (p *pump) close() error {
-	err := p.epoll.Close()
+	p.stopping.Store(true)
+	err := p.epoll.SetDeadline(time.Unix(1, 0))
 	<-p.done
-	return err
+	return errors.Join(err, p.epoll.Close())
 }
 
 // watch has handler called while fd is ready, and perhaps once more after forget.
@@ -88,7 +91,7 @@ func (p *pump) run() {
 			p.dispatch(p.epoll.Poll())
 			next, busy = p.review()
 		}
-		if p.epoll.SetDeadline(next) != nil {
+		if p.epoll.SetDeadline(next) != nil || p.stopping.Load() {
 			return
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -55,15 +54,15 @@ type qp struct {
 }
 
 func (p *pd) NewQP(config provider.QPConfig) (provider.QP, error) {
-	q, err := p.newQP(config, netip.Addr{})
+	q, err := p.newQP(config, localAddr{})
 	if err != nil {
 		return nil, err
 	}
 	return q, nil
 }
 
-// newQP ties a UD QP to local, or if that is zero to every address.
-func (p *pd) newQP(config provider.QPConfig, local netip.Addr) (*qp, error) {
+// newQP ties a UD QP to link, or if that is zero to every address.
+func (p *pd) newQP(config provider.QPConfig, link localAddr) (*qp, error) {
 	d := p.dev
 	q := &qp{dev: d, pd: p, limits: config.Limits, signalAll: config.SignalAll}
 	q.sendCQ, _ = config.SendCQ.(*cq)
@@ -86,7 +85,7 @@ func (p *pd) newQP(config provider.QPConfig, local netip.Addr) (*qp, error) {
 	}
 	var err error
 	if config.Type == provider.UD {
-		q.ud, err = newDatagrams(q, local)
+		q.ud, err = newDatagrams(q, link)
 	}
 	if err == nil {
 		if err = d.addQP(q); err != nil && q.ud != nil {

@@ -111,6 +111,12 @@ func sourceFor(from, to netip.Addr) (netip.Addr, error) {
 		}
 	}
 	if err := unix.Connect(fd, sockaddr(netip.AddrPortFrom(to, 9))); err != nil {
+		// With no route to a group, its members can only be on this host.
+		if to.IsMulticast() && to.Is4() {
+			return loopback4(), nil
+		} else if to.IsMulticast() {
+			return netip.IPv6Loopback(), nil
+		}
 		return netip.Addr{}, err
 	}
 	return localAddrOf(fd).Addr(), nil

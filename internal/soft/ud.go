@@ -85,13 +85,12 @@ func (m *messages) source(i int) netip.Addr {
 	return netip.AddrFrom16(m.names[i].Addr).Unmap()
 }
 
-func newDatagrams(q *qp, local netip.Addr) (*datagrams, error) {
-	u := &datagrams{q: q, salt: uint32(random()), publisher: noSocket}
+func newDatagrams(q *qp, link localAddr) (*datagrams, error) {
+	u := &datagrams{q: q, link: link, salt: uint32(random()), publisher: noSocket}
 	var fd int
 	var err error
-	if local.IsValid() {
-		u.link = linkOf(local)
-		fd, err = boundSocket(netip.AddrPortFrom(local, 0), false)
+	if link.addr.IsValid() {
+		fd, err = boundSocket(netip.AddrPortFrom(link.addr, 0), false)
 	} else if fd, err = boundSocket(netip.AddrPortFrom(netip.IPv6Unspecified(), 0), false); errors.Is(err, unix.EAFNOSUPPORT) {
 		fd, err = boundSocket(netip.AddrPortFrom(netip.IPv4Unspecified(), 0), false)
 	}
