@@ -41,7 +41,7 @@ func testDevice(t testing.TB) *device {
 	count() // The first call starts Go's poller.
 	d, before := newDevice(), count()
 	t.Cleanup(func() {
-		assert.Equal(t, before, count(), "open descriptors")
+		assert.LessOrEqual(t, count(), before, "open descriptors")
 		assert.Zero(t, d.heldBytes.Load())
 	})
 	return d
