@@ -4,6 +4,7 @@ package rdmacore
 
 import (
 	"cmp"
+	_ "embed"
 	"fmt"
 	"os"
 	"os/exec"
@@ -18,6 +19,13 @@ import (
 )
 
 const systemHeaders = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n"
+
+var (
+	//go:embed abi.h
+	abiHeader string
+	//go:embed datapath.h
+	datapathHeader string
+)
 
 // compile only checks the source, so CC may be a cross compiler.
 func compile(t *testing.T, source string) (string, error) {
@@ -44,11 +52,8 @@ func sizeOf(name, member string) string {
 }
 
 // ours renames what a header declares, so that it can stand beside the system's.
-func ours(t *testing.T, header string) string {
-	t.Helper()
-	text, err := os.ReadFile(header)
-	require.NoError(t, err)
-	renamed := regexp.MustCompile(`\b(struct (?:ibv|rdma)_\w+|(?:IBV|RDMA)_\w+)`).ReplaceAllString(string(text), "${1}_ours")
+func ours(header string) string {
+	renamed := regexp.MustCompile(`\b(struct (?:ibv|rdma)_\w+|(?:IBV|RDMA)_\w+)`).ReplaceAllString(header, "${1}_ours")
 	return strings.ReplaceAll(renamed, `#include "abi.h"`, "")
 }
 
@@ -58,7 +63,7 @@ func TestABI(t *testing.T) {
 		t.Skip("needs a C compiler, libibverbs-dev and librdmacm-dev")
 	}
 	var a assertions
-	a.WriteString(systemHeaders + ours(t, "abi.h") + ours(t, "datapath.h"))
+	a.WriteString(systemHeaders + ours(abiHeader) + ours(datapathHeader))
 	assertHeader(t, &a)
 	assertEnums(&a)
 	assertLayout(t, &a, p.SGE{}, "ibv_sge", "addr length lkey")
@@ -77,13 +82,11 @@ func TestABI(t *testing.T) {
 // assertHeader compares each constant, struct and member of abi.h with the system's.
 func assertHeader(t *testing.T, a *assertions) {
 	t.Helper()
-	text, err := os.ReadFile("abi.h")
-	require.NoError(t, err)
-	for _, constant := range regexp.MustCompile(`(?m)^\t(\w+) = `).FindAllStringSubmatch(string(text), -1) {
+	for _, constant := range regexp.MustCompile(`(?m)^\t(\w+) = `).FindAllStringSubmatch(abiHeader, -1) {
 		a.equal(constant[1], constant[1]+"_ours")
 	}
-	structs := regexp.MustCompile(`(?ms)^struct (\w+) \{\n(.*?)\n\};`).FindAllStringSubmatch(string(text), -1)
-	require.Len(t, structs, strings.Count(string(text), "\nstruct "))
+	structs := regexp.MustCompile(`(?ms)^struct (\w+) \{\n(.*?)\n\};`).FindAllStringSubmatch(abiHeader, -1)
+	require.Len(t, structs, strings.Count(abiHeader, "\nstruct "))
 	for _, s := range structs {
 		name := s[1]
 		body, partial := strings.CutSuffix(s[2], "\n\t// ...")

@@ -23,12 +23,15 @@ import (
 func TestDescription(t *testing.T) {
 	r := newRig(t)
 	info, port := r.device.Info(), must(r.device.Port(1))
-	t.Logf("%+v\n%+v\n%+v", info, port, rdmacore.Libraries())
+	for _, library := range rdmacore.Libraries() {
+		require.FileExists(t, library.Path)
+	}
 	require.Contains(t, rdmacore.KernelDevices(), info.Name)
 	require.Equal(t, "eth0", port.Interface)
 	require.Equal(t, r.addr, port.Addrs[0])
 	require.Equal(t, "eth0", port.Addrs[len(port.Addrs)-1].Zone())
 	require.NotEmpty(t, port.GIDs)
+	require.GreaterOrEqual(t, port.MaxMTU, port.ActiveMTU)
 
 	cq := keep(r, must(r.device.NewCQ(8, nil)))
 	config := qpConfig(p.RC, cq, 1)
@@ -38,7 +41,6 @@ func TestDescription(t *testing.T) {
 
 func TestEstablishedDepthsAreInTheReceiversView(t *testing.T) {
 	client, server := newRig(t).connect()
-	t.Logf("server sees %+v", server.established.Conn)
 	require.EqualValues(t, 2, client.established.Conn.ResponderResources)
 	require.EqualValues(t, 4, client.established.Conn.InitiatorDepth)
 	if conn := server.established.Conn; conn.ResponderResources != 0 { // only iWARP tells the acceptor
@@ -70,7 +72,7 @@ func TestFailedListsDoNotStopLaterOnes(t *testing.T) {
 	depth := client.qp.Limits().RecvDepth
 
 	var b p.Batch
-	client.addRecvs(&b, depth+50)
+	client.addRecvs(&b, 2*depth+1) // drivers round up to a power of two, and may not say so
 	server.addRecvs(&b, 2)
 	client.addSends(&b, 3)
 	b.Sends[1].First = 1 << 31
@@ -78,12 +80,16 @@ func TestFailedListsDoNotStopLaterOnes(t *testing.T) {
 		p.List{QP: closed, Count: 1}, p.List{Count: 1}, p.List{QP: client.qp, First: 2, Count: 2},
 		p.List{QP: client.qp, First: 2, Count: 1})
 	r.device.Post(&b)
+	require.ErrorIs(t, b.Lists[0].Err, syscall.ENOMEM)
+	require.GreaterOrEqual(t, int(b.Lists[0].Posted), depth)
+	require.Less(t, b.Lists[0].Posted, b.Lists[0].Count)
+	rest := b.Lists[1:]
 	for i, want := range []struct {
 		posted int
 		err    error
-	}{{depth, syscall.ENOMEM}, {2, nil}, {1, syscall.EINVAL}, {0, net.ErrClosed}, {0, syscall.EINVAL}, {0, syscall.EINVAL}, {1, nil}} {
-		assert.ErrorIs(t, b.Lists[i].Err, want.err, "list %d", i)
-		assert.EqualValues(t, want.posted, b.Lists[i].Posted, "list %d", i)
+	}{{2, nil}, {1, syscall.EINVAL}, {0, net.ErrClosed}, {0, syscall.EINVAL}, {0, syscall.EINVAL}, {1, nil}} {
+		assert.ErrorIs(t, rest[i].Err, want.err, "list %d", i)
+		assert.EqualValues(t, want.posted, rest[i].Posted, "list %d", i)
 	}
 	r.await(server.cq, 2, make([]p.Completion, 2))
 }
@@ -225,6 +231,7 @@ func TestEveryAsyncQueueGetsEveryEvent(t *testing.T) {
 	config := qpConfig(p.RC, keep(r, must(r.device.NewCQ(8, nil))), 2)
 	config.SRQ = keep(r, must(pd.NewSRQ(4, 1)))
 	qp := keep(r, must(pd.NewQP(config)))
+	require.NoError(t, qp.Modify(p.QPAttr{State: p.StateInit, Port: 1}, p.AttrState|p.AttrPort|p.AttrPKeyIndex|p.AttrAccess))
 	require.NoError(t, qp.Modify(p.QPAttr{State: p.StateError}, p.AttrState))
 	for _, queue := range queues {
 		require.Equal(t, p.AsyncEvent{Type: p.AsyncLastWQEReached, QP: qp}, next(r, queue))

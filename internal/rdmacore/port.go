@@ -40,7 +40,7 @@ func (d *device) Port(number uint8) (provider.PortInfo, error) {
 		State:          provider.PortState(attr.state),
 		LinkLayer:      linkLayer(&attr),
 		ActiveMTU:      mtuBytes(attr.active_mtu),
-		MaxMTU:         mtuBytes(attr.max_mtu),
+		MaxMTU:         mtuBytes(max(attr.max_mtu, attr.active_mtu)), // siw can report less than is active
 		MaxMessageSize: uint32(attr.max_msg_sz),
 		LID:            uint16(attr.lid),
 	}

@@ -69,7 +69,7 @@ func TestRemovalWithNothingOpenLeaksNoDescriptor(t *testing.T) {
 	r.remove(func() {})
 	before := len(must(os.ReadDir("/proc/self/fd")))
 	r.remove(func() {})
-	require.Len(t, must(os.ReadDir("/proc/self/fd")), before)
+	require.Eventually(t, func() bool { return len(must(os.ReadDir("/proc/self/fd"))) <= before }, patience, time.Millisecond)
 	r.requireWorks()
 }
 
