@@ -86,7 +86,7 @@ func (c *eventChannel) NewID(space provider.PortSpace) (provider.ID, error) {
 	c.mu.Unlock()
 
 	var made *C.struct_rdma_cm_id
-	result, errno := C.rl_rdma_create_id(c.c, &made, i.handle, C.int(space))
+	result, errno := C.rl_rdma_create_id(c.c, &made, i.handle, C.int(space)) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 	if err := check(result, errno); err != nil {
 		c.dropID(i)
 		return nil, err
@@ -117,7 +117,7 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 	}
 	for {
 		var fetched *C.struct_rdma_cm_event
-		result, errno := C.rl_rdma_get_cm_event(c.c, &fetched)
+		result, errno := C.rl_rdma_get_cm_event(c.c, &fetched) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 		if err := check(result, errno); drained(err) {
 			return c.nextRemoval()
 		} else if err != nil {

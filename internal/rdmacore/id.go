@@ -158,7 +158,7 @@ func (i *id) ResolveRoute(timeout time.Duration) error {
 
 func setOption[T C.uint8_t | C.int](i *id, option C.int, value T) error {
 	return i.use(func() error {
-		result, errno := C.rl_rdma_set_option(i.c, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value)))
+		result, errno := C.rl_rdma_set_option(i.c, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value))) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 		return check(result, errno)
 	})
 }

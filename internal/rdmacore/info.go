@@ -118,7 +118,7 @@ func (d *device) probeInline() int {
 			send_cq: cq, recv_cq: cq, qp_type: C.uint32_t(provider.RC),
 			cap: toCap(provider.QPLimits{SendDepth: 1, RecvDepth: 1, SendSGE: 1, RecvSGE: 1, Inline: size + 1}),
 		}
-		qp := C.rl_ibv_create_qp(pd, &attr)
+		qp := C.rl_ibv_create_qp(pd, &attr) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 		if qp != nil {
 			C.rl_ibv_destroy_qp(qp)
 		}

@@ -76,7 +76,7 @@ func (p *pd) newQP(config provider.QPConfig) (*qp, error) {
 		if err := d.checkQP(config); err != nil {
 			return err
 		}
-		q.c, errno = C.rl_ibv_create_qp(p.c, &init)
+		q.c, errno = C.rl_ibv_create_qp(p.c, &init) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 		return made(q.c, errno)
 	}, parents...); err != nil {
 		return nil, err
@@ -144,7 +144,7 @@ func (q *qp) Query() (provider.QPAttr, error) {
 	var attr C.struct_ibv_qp_attr
 	err := q.use(func() error {
 		var init C.struct_ibv_qp_init_attr
-		return returned(C.rl_ibv_query_qp(q.c, &attr, C.int(knownAttrs), &init))
+		return returned(C.rl_ibv_query_qp(q.c, &attr, C.int(knownAttrs), &init)) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 	})
 	return fromQPAttr(&attr), err
 }
