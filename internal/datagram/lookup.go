@@ -3,8 +3,9 @@ package datagram
 import "encoding/binary"
 
 const (
-	// MaxRequestData and MaxReplyData bound private data, as InfiniBand does.
+	// MaxRequestData bounds a request's private data, as InfiniBand does.
 	MaxRequestData = 180
+	// MaxReplyData does so for a reply.
 	MaxReplyData   = 136
 	// LookupSize is the size of every request and reply, so that a forged sender gains no amplification.
 	LookupSize = lookupHeaderSize + MaxRequestData

@@ -104,7 +104,7 @@ func ParseHandshake(b []byte, reply bool) (h Handshake, missing int, err error) 
 		h.Enhanced, h.PrivateData = true, h.PrivateData[enhancedSize:]
 		h.IRD, h.PeerToPeer, h.RTRSend = in&depthMask, in&highFlag != 0, in&lowFlag != 0
 		h.ORD, h.RTRWrite, h.RTRRead = out&depthMask, out&highFlag != 0, out&lowFlag != 0
-	} else if enhanced && !(reply && h.Reject) {
+	} else if enhanced && (!reply || !h.Reject) {
 		return Handshake{}, 0, errors.New("enhanced MPA frame lacks its READ depths")
 	}
 	return h, 0, nil

@@ -43,7 +43,7 @@ func TestGoldenHandshakes(t *testing.T) {
 		require.NoError(t, err)
 		assert.Zero(t, missing)
 		assert.Equal(t, want, got)
-		for n := range len(wire) {
+		for n := range wire {
 			_, missing, err := iwarp.ParseHandshake(wire[:n], want.Reply)
 			require.NoError(t, err)
 			assert.True(t, missing > 0 && n+missing <= len(wire), "%d bytes ask for %d more", n, missing)

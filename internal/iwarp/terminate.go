@@ -6,9 +6,11 @@ import (
 )
 
 // Fault is the reason in a Terminate message: a layer and a type of four bits each, and a code.
-type Fault uint16
+type Fault uint16 //nolint:errname // Like syscall.Errno, it is a code first.
 
 // The faults that this package or its users raise.
+//
+//nolint:errname // They are codes on the wire.
 const (
 	FaultLocal Fault = 0x0000
 

@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
@@ -40,7 +42,7 @@ func (d *device) NewCompChannel() (provider.CompChannel, error) {
 	if err != nil {
 		return nil, errors.Join(err, signal.Close())
 	}
-	if err := e.change(int(signal), nil, 0, sys.Readable); err != nil {
+	if err := e.control(unix.EPOLL_CTL_ADD, int(signal), sys.Readable); err != nil {
 		return nil, errors.Join(err, signal.Close(), e.close())
 	}
 	return &compChannel{engine: e, signal: signal}, nil
@@ -131,7 +133,12 @@ type cq struct {
 	mu                     sync.Mutex
 	entries                fifo.Queue[entry]
 	armed, overrun, closed bool
+	// undriven counts the polls since one drove the engine.
+	undriven int
 }
+
+// maxUndriven keeps a steady supply of send completions from shutting out the sockets.
+const maxUndriven = 8
 
 var errOverrun = fmt.Errorf("the CQ overran; give it an entry for every request of its QPs: %w", syscall.EOVERFLOW)
 
@@ -165,7 +172,7 @@ func (c *cq) Arm() error {
 		return net.ErrClosed
 	}
 	if c.channel != nil && !c.armed {
-		c.armed = true
+		c.armed, c.undriven = true, 0
 		c.fresh.Store(true)
 	}
 	return nil
@@ -175,7 +182,8 @@ func (c *cq) Poll(into []provider.Completion) (int, error) {
 	fresh := c.fresh.Swap(false)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !fresh && c.entries.Len() < len(into) && !c.closed {
+	if c.undriven++; !fresh && !c.closed && (c.entries.Len() == 0 || c.undriven > maxUndriven) {
+		c.undriven = 0
 		c.mu.Unlock()
 		c.engine.drive()
 		c.mu.Lock()

@@ -116,7 +116,7 @@ func localAddrs() []localAddr {
 		addrs, _ := link.Addrs()
 		for _, a := range addrs {
 			prefix, err := netip.ParsePrefix(a.String())
-			if err == nil && link.Flags&net.FlagUp != 0 && !(prefix.Addr().Is6() && prefix.Addr().IsLinkLocalUnicast()) {
+			if err == nil && link.Flags&net.FlagUp != 0 && (prefix.Addr().Is4() || !prefix.Addr().IsLinkLocalUnicast()) {
 				found = append(found, localAddr{addr: prefix.Addr(), index: link.Index})
 			}
 		}

@@ -23,6 +23,11 @@ type source interface {
 	ready(events sys.Readiness, e *engine)
 }
 
+type member struct {
+	source
+	interest sys.Readiness
+}
+
 // engine is the set of sockets behind a completion channel, or behind all the
 // CQs that have none. Whoever asks for completions drives it, so a message
 // crosses no goroutines; the pump stands in while nobody does.
@@ -41,7 +46,9 @@ type engine struct {
 	messages *messages
 
 	mu      sync.Mutex
-	sources map[int32]source
+	sources map[int32]member
+	// lone is set while the only socket is a connection that waits only to be read. Trying that costs less than asking epoll first.
+	lone source
 
 	// The pump's goroutine owns the rest.
 	seenTurns uint32
@@ -55,7 +62,7 @@ func newEngine(d *device) (*engine, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create epoll set: %w", err)
 	}
-	e := &engine{dev: d, fd: fd, sources: map[int32]source{}}
+	e := &engine{dev: d, fd: fd, sources: map[int32]member{}}
 	if e.pump, err = d.pump.acquire(); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
@@ -77,7 +84,25 @@ func (e *engine) close() error {
 // drive is the owner's turn.
 func (e *engine) drive() {
 	e.turns.Add(1)
-	e.turn()
+	e.mu.Lock()
+	lone := e.lone
+	e.mu.Unlock()
+	if lone == nil {
+		e.turn()
+		return
+	}
+	e.driving.Lock()
+	defer e.driving.Unlock()
+	if !e.closed {
+		e.serve(lone, sys.Readable)
+	}
+}
+
+func (e *engine) serve(owner source, events sys.Readiness) {
+	if e.scratch == nil {
+		e.scratch = make([]byte, scratchSize)
+	}
+	owner.ready(events, e)
 }
 
 // turn serves each ready socket once, and reports whether there was any.
@@ -94,16 +119,12 @@ func (e *engine) turn() (worked bool) {
 	}
 	for _, event := range e.events[:n] {
 		e.mu.Lock()
-		owner := e.sources[event.Fd]
+		owner := e.sources[event.Fd].source
 		e.mu.Unlock()
-		if owner == nil {
-			continue
+		if owner != nil {
+			e.serve(owner, sys.Readiness(event.Events))
+			worked = true
 		}
-		if e.scratch == nil {
-			e.scratch = make([]byte, scratchSize)
-		}
-		owner.ready(sys.Readiness(event.Events), e)
-		worked = true
 	}
 	return worked
 }
@@ -113,13 +134,25 @@ func (e *engine) turn() (worked bool) {
 func (e *engine) change(fd int, owner source, from, to sys.Readiness) error {
 	op := unix.EPOLL_CTL_MOD
 	e.mu.Lock()
+	e.sources[int32(fd)], e.lone = member{owner, to}, nil
 	if from == 0 {
-		op, e.sources[int32(fd)] = unix.EPOLL_CTL_ADD, owner
+		op = unix.EPOLL_CTL_ADD
 	} else if to == 0 {
 		op = unix.EPOLL_CTL_DEL
 		delete(e.sources, int32(fd))
 	}
+	if len(e.sources) == 1 {
+		for _, only := range e.sources {
+			if _, connection := only.source.(*stream); connection && only.interest == sys.Readable {
+				e.lone = only.source
+			}
+		}
+	}
 	e.mu.Unlock()
+	return e.control(op, fd, to)
+}
+
+func (e *engine) control(op, fd int, to sys.Readiness) error {
 	if err := unix.EpollCtl(e.fd, op, fd, &unix.EpollEvent{Events: uint32(to), Fd: int32(fd)}); err != nil {
 		return fmt.Errorf("watch socket: %w", err)
 	}

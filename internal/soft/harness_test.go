@@ -38,7 +38,10 @@ func testDevice(t testing.TB) *device {
 		require.NoError(t, err)
 		return len(fds)
 	}
-	count() // The first call starts Go's poller.
+	// Go's poller takes its descriptors on first use, and keeps them.
+	epoll, err := sys.NewEpoll()
+	require.NoError(t, err)
+	require.NoError(t, epoll.Close())
 	d, before := newDevice(), count()
 	t.Cleanup(func() {
 		assert.LessOrEqual(t, count(), before, "open descriptors")

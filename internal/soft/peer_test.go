@@ -3,7 +3,6 @@
 package soft
 
 import (
-	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -99,7 +98,7 @@ func (p *peer) awaitClose() {
 	p.t.Helper()
 	_, err := p.conn.Read(make([]byte, 1))
 	require.Error(p.t, err)
-	require.False(p.t, errors.Is(err, os.ErrDeadlineExceeded), "the connection is still open")
+	require.NotErrorIs(p.t, err, os.ErrDeadlineExceeded, "the connection is still open")
 }
 
 func untagged(op iwarp.Opcode, msn uint32, payload []byte) []byte {

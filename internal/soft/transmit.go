@@ -19,6 +19,10 @@ const (
 	burstsPerTurn = 4
 	// sinkSTag stands for every READ's destination, so that no real key or address leaves the process.
 	sinkSTag = 1
+	// A write that starts with a large payload sends a short segment first. With
+	// one header alone, the kernel would copy a page-aligned payload to 20 bytes
+	// past a page's start, a distance at which AMD's string copy is many times slower.
+	splitLimit, leadSize = 4096, 128
 )
 
 var errBadRequest = errors.New("a request had a bad local key, address or length")
@@ -147,6 +151,9 @@ func (s *stream) frameBody(b *burst, h iwarp.Header, body []byte) {
 // if that is not nil. It reports whether the message is whole, and whether its memory was there.
 func (s *stream) frameData(b *burst, h iwarp.Header, l *buffers, inline []byte, need provider.Access) (whole, ok bool) {
 	size, start := int(min(l.size-s.offset, uint64(s.segmentSize))), len(b.staged)
+	if b.size() == 0 && size > splitLimit && s.soft {
+		size = leadSize
+	}
 	h.Offset += s.offset
 	h.Last = s.offset+uint64(size) == l.size
 	s.numbers.Number(&h)
