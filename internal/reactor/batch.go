@@ -1,0 +1,104 @@
+package reactor
+
+import (
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/slots"
+)
+
+// A work request's id is its owner's key, its queue, and an index. A failed
+// completion has no valid opcode, so the id must say which queue it is from.
+const (
+	indexBits = 24
+	indexMask = 1<<indexBits - 1
+	keyShift  = 64 - slots.KeyBits
+
+	fromSendQueue   = 0 << indexBits
+	fromRecvQueue   = 1 << indexBits
+	fromSharedQueue = 2 << indexBits
+	queueMask       = 3 << indexBits
+)
+
+// poster is told when a list of its requests was not taken whole.
+type poster interface{ postFailed(list *provider.List) }
+
+func (d *Device) addList(p poster) *provider.List {
+	d.posters = append(d.posters, p)
+	d.batch.Lists = append(d.batch.Lists, provider.List{})
+	return &d.batch.Lists[len(d.batch.Lists)-1]
+}
+
+// submit posts all that this turn has gathered for the device, in one call.
+func (d *Device) submit() {
+	for _, q := range d.sharedQueues {
+		q.gather()
+	}
+	if len(d.batch.Lists) == 0 {
+		return
+	}
+	d.raw.Post(&d.batch)
+	for i := range d.batch.Lists {
+		if list := &d.batch.Lists[i]; list.Err != nil {
+			d.posters[i].postFailed(list)
+		}
+	}
+	clear(d.posters)
+	d.posters = d.posters[:0]
+	d.batch.Reset()
+}
+
+// receives is the buffers of one receive queue. A slot is nil while its buffer is lent out.
+type receives struct {
+	slots  []*bufpool.Buffer
+	id     uint64
+	posted int32
+	// A receive starts at skip in its buffer, and takes length bytes.
+	skip, length uint32
+}
+
+func newReceives(lead, size int) receives {
+	return receives{skip: uint32(bufpool.Headroom - lead), length: uint32(lead + size)}
+}
+
+func (q *receives) add(b *provider.Batch, slot uint32) {
+	buf := q.slots[slot]
+	b.Recvs = append(b.Recvs, provider.RecvWR{ID: q.id | uint64(slot), First: uint32(len(b.SGEs)), Count: 1})
+	b.SGEs = append(b.SGEs, provider.SGE{Addr: buf.Addr + uint64(q.skip), Length: q.length, LKey: buf.Key})
+	q.posted++
+}
+
+// take lends out a completed receive's buffer. It returns nil for a completion seen before.
+func (q *receives) take(slot uint32) *bufpool.Buffer {
+	if int(slot) >= len(q.slots) || q.slots[slot] == nil {
+		return nil
+	}
+	buf := q.slots[slot]
+	q.slots[slot] = nil
+	q.posted--
+	return buf
+}
+
+func (q *receives) release() {
+	putAll(q.slots)
+	q.slots = nil
+}
+
+func putAll(buffers []*bufpool.Buffer) {
+	for _, buf := range buffers {
+		if buf != nil {
+			buf.Put()
+		}
+	}
+}
+
+// receiveBuffers returns up to n buffers, and the error that kept it from more. It is slow.
+func (d *Device) receiveBuffers(n, size int) (buffers []*bufpool.Buffer, err error) {
+	for range n {
+		buf, err := d.Receives.Get(size, bufpool.Newcomer)
+		if err != nil {
+			return buffers, err
+		}
+		buffers = append(buffers, buf)
+	}
+	return buffers, nil
+}

@@ -1,0 +1,225 @@
+package reactor
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/rdmaloop/rdmaloop/internal/fifo"
+	"github.com/rdmaloop/rdmaloop/internal/slots"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// A NIC pins a CQ's ring, so the first is small and each later one doubles.
+const (
+	firstCQEntries   = 2047
+	largestCQEntries = 65535
+)
+
+type completionQueue struct {
+	device *Device
+	verbs  *verbs.CQ
+
+	// The device's lock guards these.
+	room    int
+	charged map[*sharedQueue]bool
+	retired bool
+
+	// These belong to the reactor. A hot CQ is polled every turn.
+	attached, hot, armed bool
+	failure              error
+	polled               uint64
+	barriers             fifo.Queue[barrier]
+}
+
+// barrier is work that waits until all that was in the CQ has been polled.
+type barrier struct {
+	latest uint64
+	then   func()
+}
+
+// reserve finds a CQ with room for n entries and for all of shared, which may be nil. It is slow.
+func (d *Device) reserve(n int, shared *sharedQueue) (*completionQueue, error) {
+	d.making.Lock()
+	defer d.making.Unlock()
+	d.mu.Lock()
+	count := len(d.cqs)
+	found := slices.IndexFunc(d.cqs, func(cq *completionQueue) bool { return cq.reserve(n, shared) })
+	cqs := d.cqs
+	d.mu.Unlock()
+	if found >= 0 {
+		return cqs[found], nil
+	}
+
+	need := n + shared.mostCompletions()
+	if need > d.Info.MaxCQEntries {
+		return nil, fmt.Errorf("these queues need a CQ of %d entries, and %s allows %d; lower the queue depths",
+			need, d.Info.Name, d.Info.MaxCQEntries)
+	}
+	entries := min(max(min((firstCQEntries+1)<<min(count, 8)-1, largestCQEntries), need+need/2), d.Info.MaxCQEntries)
+	made, err := d.Verbs.NewCQ(entries, d.channel)
+	if err != nil {
+		return nil, err
+	}
+	cq := &completionQueue{device: d, verbs: made, room: entries, charged: map[*sharedQueue]bool{}}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	cq.reserve(n, shared)
+	d.cqs = append(d.cqs, cq)
+	return cq, nil
+}
+
+func (cq *completionQueue) reserve(n int, shared *sharedQueue) bool {
+	if !cq.charged[shared] {
+		n += shared.mostCompletions()
+	}
+	if cq.retired || n > cq.room {
+		return false
+	}
+	cq.room -= n
+	cq.charged[shared] = true
+	return true
+}
+
+func (cq *completionQueue) unreserve(n int) {
+	cq.device.mu.Lock()
+	defer cq.device.mu.Unlock()
+	cq.room += n
+}
+
+func (cq *completionQueue) attach() {
+	if !cq.attached {
+		cq.attached = true
+		cq.device.polled = append(cq.device.polled, cq)
+		cq.heat()
+	}
+}
+
+func (cq *completionQueue) heat() {
+	if !cq.hot && cq.failure == nil {
+		cq.hot = true
+		cq.device.Reactor.hot = append(cq.device.Reactor.hot, cq)
+	}
+}
+
+func (d *Device) readChannel(sys.Readiness) {
+	// Each CQ has at most one event outstanding.
+	for range max(len(d.polled), 1) {
+		fired, ok, err := d.channel.Next()
+		if err != nil {
+			d.Fail(fmt.Errorf("device %s: %w", d.Info.Name, err))
+		}
+		if !ok {
+			return
+		}
+		for _, cq := range d.polled {
+			if cq.verbs == fired {
+				cq.armed = false
+				cq.heat()
+			}
+		}
+	}
+}
+
+// armAll arms the hot CQs and lets them cool. It reports false if one still had work.
+func (r *Reactor) armAll() bool {
+	for len(r.hot) > 0 {
+		last := len(r.hot) - 1
+		cq := r.hot[last]
+		if !cq.armed && cq.failure == nil {
+			if err := cq.verbs.Arm(); err != nil {
+				cq.fail(err)
+			}
+			cq.armed = true
+		}
+		// Arming says nothing of entries that came before it.
+		cq.hot, r.hot = false, r.hot[:last]
+		if cq.poll() {
+			cq.heat()
+			r.finishTurn()
+			return false
+		}
+	}
+	return true
+}
+
+func (cq *completionQueue) poll() bool {
+	if cq.failure != nil {
+		return false
+	}
+	r := cq.device.Reactor
+	n, err := cq.verbs.Poll(r.completions[:])
+	for i := range r.completions[:n] {
+		r.complete(&r.completions[i])
+	}
+	cq.polled += uint64(n)
+	if n > 0 && len(cq.device.starving.waiters) > 0 {
+		cq.device.feedStarving()
+	}
+	if err != nil {
+		cq.fail(err)
+		return true
+	}
+	return cq.barriers.Len() > 0 && cq.passBarriers(n < pollBatch) || n > 0
+}
+
+func (r *Reactor) complete(c *verbs.Completion) {
+	key, index := slots.Key(c.ID>>keyShift), uint32(c.ID&indexMask)
+	if c.ID&queueMask == fromSharedQueue {
+		if q, ok := r.shared.Get(key); ok {
+			q.completed(c, index)
+		}
+		return
+	}
+	k, ok := r.links.Get(key)
+	switch {
+	case !ok:
+	case c.ID&queueMask == fromSendQueue:
+		k.sendCompleted(c, index)
+	default:
+		k.recvCompleted(c, index)
+	}
+}
+
+// afterPolling runs then, in a later turn, once what is in the CQ now has been routed.
+func (cq *completionQueue) afterPolling(then func()) {
+	r := cq.device.Reactor
+	// Going through Post puts it behind a poll that may be in progress.
+	r.Post(func() {
+		if cq.failure != nil {
+			then()
+			return
+		}
+		cq.barriers.Push(barrier{cq.polled + uint64(cq.verbs.Entries()), then})
+		cq.heat()
+	})
+}
+
+func (cq *completionQueue) passBarriers(empty bool) (passed bool) {
+	for cq.barriers.Len() > 0 && (empty || cq.barriers.At(0).latest <= cq.polled) {
+		cq.barriers.Pop().then()
+		passed = true
+	}
+	return passed
+}
+
+func (cq *completionQueue) fail(cause error) {
+	if cq.failure != nil {
+		return
+	}
+	d := cq.device
+	cq.failure = fmt.Errorf("a completion queue on %s failed: %w", d.Info.Name, cause)
+	d.mu.Lock()
+	cq.retired = true
+	d.mu.Unlock()
+	for _, k := range d.numbers.all() {
+		if k.cq == cq {
+			k.abandon(cq.failure)
+			if k.shared != nil {
+				// The buffers whose completions were in this CQ will never come back.
+				k.shared.fail(cq.failure)
+			}
+		}
+	}
+	cq.passBarriers(true)
+}

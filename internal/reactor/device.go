@@ -1,0 +1,379 @@
+package reactor
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+const (
+	asyncBudget = 64
+	// Memory that has lain unused for this long is given back.
+	trimEvery = 10 * time.Second
+)
+
+type deviceSet struct {
+	// opening is held across slow calls, and never by the reactor.
+	opening sync.Mutex
+
+	mu     sync.Mutex
+	open   map[*verbs.Device]*Device
+	sealed bool
+}
+
+// Traits is what decides the shape of a loop's queues on a device.
+type Traits struct {
+	Info    provider.DeviceInfo
+	Budgets bufpool.Budgets
+}
+
+// Traits returns those of dev, without opening it.
+func (r *Reactor) Traits(dev *verbs.Device) *Traits {
+	t := &Traits{handle.Get[provider.Device](dev).Info(), bufpool.Budgets{r.budget}}
+	if t.Can(provider.CapPinsMemory) {
+		t.Budgets = append(t.Budgets, bufpool.Process())
+	}
+	return t
+}
+
+// Can reports whether the device has the capabilities.
+func (t *Traits) Can(want provider.Capabilities) bool { return t.Info.Capabilities.Has(want) }
+
+// IsIWARP reports whether the device's transport is iWARP.
+func (t *Traits) IsIWARP() bool { return t.Info.Transport == provider.TransportIWARP }
+
+// Device is what one loop's QPs share on one device.
+type Device struct {
+	Traits
+	Reactor *Reactor
+	Verbs   *verbs.Device
+	PD      *verbs.PD
+	// Sends, Receives and Reads are kept apart so that none can starve another,
+	// and so that only READ destinations are ever open to remote writes.
+	Sends, Receives, Reads *bufpool.Pool
+	// LinkShare is how many bytes of send buffers one link may hold.
+	LinkShare int
+	// MaxTransfer is the most bytes that one request moves.
+	MaxTransfer int
+
+	raw     provider.Device
+	channel *verbs.CompChannel
+	async   *verbs.AsyncQueue
+	sources []*Source
+
+	// making is held while a CQ or SRQ is made, and never by the reactor.
+	making        sync.Mutex
+	growingSpares atomic.Bool
+
+	mu      sync.Mutex
+	users   int
+	failure error
+	retired bool
+	cqs     []*completionQueue
+	shared  map[sharedSpec]*sharedQueue
+	regions map[io.Closer]struct{}
+
+	// These belong to the reactor.
+	batch        provider.Batch
+	posters      []poster
+	polled       []*completionQueue
+	sharedQueues []*sharedQueue
+	numbers      numberTable
+	starving     starvation
+	trimTimer    *time.Timer
+}
+
+// Device returns the loop's state for dev, which the caller must Release. It is slow.
+func (r *Reactor) Device(dev *verbs.Device) (*Device, error) {
+	if dev == nil {
+		return nil, errors.New("no RDMA device is tied to this address")
+	}
+	r.devices.opening.Lock()
+	defer r.devices.opening.Unlock()
+	r.devices.mu.Lock()
+	d, sealed := r.devices.open[dev], r.devices.sealed
+	r.devices.mu.Unlock()
+	if sealed {
+		return nil, ErrClosed
+	}
+	if d != nil && d.Acquire() == nil {
+		return d, nil
+	}
+
+	d = &Device{Reactor: r, Verbs: dev, raw: handle.Get[provider.Device](dev), users: 1}
+	if err := d.open(); err != nil {
+		d.close()
+		return nil, err
+	}
+	r.devices.mu.Lock()
+	if sealed = r.devices.sealed; !sealed {
+		if r.devices.open == nil {
+			r.devices.open = map[*verbs.Device]*Device{}
+		}
+		r.devices.open[dev] = d
+		r.Post(d.attach)
+	}
+	r.devices.mu.Unlock()
+	if sealed {
+		d.close()
+		return nil, ErrClosed
+	}
+	return d, nil
+}
+
+func (s *deviceSet) seal() []*Device {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sealed = true
+	return slices.Collect(maps.Values(s.open))
+}
+
+func (d *Device) open() (err error) {
+	d.Traits = *d.Reactor.Traits(d.Verbs)
+	d.shared, d.regions = map[sharedSpec]*sharedQueue{}, map[io.Closer]struct{}{}
+	d.LinkShare = int(min(max(d.Budgets.Limit()/32, 32<<10), 8<<20))
+	readAccess := verbs.AccessLocalWrite
+	if d.IsIWARP() {
+		readAccess |= verbs.AccessRemoteWrite
+	}
+	d.Sends, d.Receives, d.Reads = d.newPool(0), d.newPool(verbs.AccessLocalWrite), d.newPool(readAccess)
+
+	d.MaxTransfer = bufpool.MaxSize
+	if port, err := d.raw.Port(1); err == nil && port.MaxMessageSize > 0 {
+		d.MaxTransfer = int(min(port.MaxMessageSize, bufpool.MaxSize))
+	}
+	if d.PD, err = d.Verbs.NewPD(); err != nil {
+		return err
+	}
+	if d.channel, err = d.Verbs.NewCompChannel(); err != nil {
+		return err
+	}
+	d.async, err = d.Verbs.NewAsyncQueue()
+	return err
+}
+
+func (d *Device) newPool(access verbs.Access) *bufpool.Pool {
+	return bufpool.NewPool(func(mem []byte) (uint32, io.Closer, error) {
+		mr, err := d.PD.Register(mem, access)
+		if err != nil {
+			return 0, nil, err
+		}
+		return mr.LKey(), mr, nil
+	}, d.Budgets)
+}
+
+func (d *Device) attach() {
+	d.Reactor.attached = append(d.Reactor.attached, d)
+	for fd, ready := range map[int]func(sys.Readiness){d.channel.FD(): d.readChannel, d.async.FD(): d.readAsync} {
+		source, err := d.Reactor.Watch(fd, sys.Readable, ready)
+		if err != nil {
+			d.Fail(fmt.Errorf("watch device %s: %w", d.Info.Name, err))
+			return
+		}
+		d.sources = append(d.sources, source)
+	}
+	d.trimTimer = d.Reactor.After(trimEvery, d.trim)
+}
+
+func (d *Device) trim() {
+	if d.Err() != nil {
+		return
+	}
+	d.dropIdleSharedQueues()
+	d.Reactor.Lanes.Memory.Go(func() {
+		for _, pool := range []*bufpool.Pool{d.Sends, d.Receives, d.Reads} {
+			pool.Trim()
+		}
+	})
+	d.trimTimer.Reset(trimEvery)
+}
+
+func (d *Device) readAsync(sys.Readiness) {
+	for range asyncBudget {
+		event, ok, err := d.async.Next()
+		if err != nil {
+			d.Fail(fmt.Errorf("device %s: %w: %w", d.Info.Name, cmevents.ErrDeviceRemoved, err))
+		}
+		if !ok {
+			return
+		}
+		d.routeAsync(event)
+	}
+}
+
+func (d *Device) routeAsync(e verbs.AsyncEvent) {
+	switch kind := provider.AsyncType(e.Type); {
+	case kind == provider.AsyncDeviceFatal:
+		d.Removed()
+	case kind == provider.AsyncCQError:
+		for _, cq := range d.polled {
+			if cq.verbs == e.CQ {
+				cq.fail(errors.New("the device reported it as overrun or corrupt"))
+			}
+		}
+	case kind == provider.AsyncSRQError:
+		for _, q := range d.sharedQueues {
+			if q.verbs == e.SRQ {
+				q.fail(errors.New("the device reported an error on it"))
+			}
+		}
+	case e.QP != nil:
+		if k := d.numbers.find(e.QP.Number()); k != nil && k.QP == e.QP {
+			k.asyncEvent(e)
+		}
+	case e.Port != 0:
+		d.Reactor.Log.Info("port event", zap.String("device", d.Info.Name), zap.Stringer("event", e.Type))
+	}
+}
+
+// Removed is Fail for a device that is going away. Reactor only.
+func (d *Device) Removed() {
+	d.Fail(fmt.Errorf("%s: %w", d.Info.Name, cmevents.ErrDeviceRemoved))
+}
+
+// Fail ends every link on the device. Later users get fresh state. Reactor only.
+func (d *Device) Fail(cause error) {
+	d.mu.Lock()
+	first, unused := d.failure == nil, d.users == 0
+	if first {
+		d.failure = cause
+	}
+	d.mu.Unlock()
+	if !first {
+		return
+	}
+	d.Reactor.Log.Warn("device failed", zap.String("device", d.Info.Name), zap.Error(cause))
+	d.unwatch()
+	for _, k := range d.numbers.all() {
+		k.abandon(cause)
+	}
+	for _, cq := range d.polled {
+		cq.fail(cause)
+	}
+	if unused {
+		d.retire()
+	}
+}
+
+func (d *Device) unwatch() {
+	for _, source := range d.sources {
+		source.Remove()
+	}
+}
+
+// Err returns why the device can no longer be used, or nil.
+func (d *Device) Err() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.failure
+}
+
+// Acquire keeps the device's queues from being destroyed until Release.
+func (d *Device) Acquire() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.failure == nil {
+		d.users++
+	}
+	return d.failure
+}
+
+// Release undoes Acquire or Reactor.Device.
+func (d *Device) Release() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.users--; d.users == 0 && d.failure != nil {
+		d.Reactor.Post(d.retire)
+	}
+}
+
+// Keep has the device close region before its PD, unless Forget comes first.
+func (d *Device) Keep(region io.Closer) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.failure == nil {
+		d.regions[region] = struct{}{}
+	}
+	return d.failure
+}
+
+// Forget undoes Keep.
+func (d *Device) Forget(region io.Closer) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.regions, region)
+}
+
+// retire takes the device off the reactor and has it destroyed. Reactor only.
+func (d *Device) retire() {
+	r := d.Reactor
+	d.mu.Lock()
+	again := d.retired
+	if d.retired = true; d.failure == nil {
+		d.failure = ErrClosed
+	}
+	d.mu.Unlock()
+	if again {
+		return
+	}
+	r.devices.mu.Lock()
+	if r.devices.open[d.Verbs] == d {
+		delete(r.devices.open, d.Verbs)
+	}
+	r.devices.mu.Unlock()
+	d.unwatch()
+	if d.trimTimer != nil {
+		d.trimTimer.Stop()
+	}
+	for _, q := range slices.Clone(d.sharedQueues) {
+		q.detach()
+	}
+	r.hot = slices.DeleteFunc(slices.Clone(r.hot), func(cq *completionQueue) bool { return cq.device == d })
+	r.attached = slices.DeleteFunc(slices.Clone(r.attached), func(other *Device) bool { return other == d })
+	r.Lanes.Teardown.Go(d.close)
+}
+
+func (d *Device) close() {
+	d.mu.Lock()
+	cqs, shared, regions := d.cqs, slices.Collect(maps.Values(d.shared)), slices.Collect(maps.Keys(d.regions))
+	d.mu.Unlock()
+	var err error
+	for _, q := range shared {
+		err = errors.Join(err, q.destroy())
+	}
+	for _, cq := range cqs {
+		err = errors.Join(err, cq.verbs.Close())
+	}
+	for _, region := range regions {
+		err = errors.Join(err, region.Close())
+	}
+	d.Sends.Close()
+	d.Receives.Close()
+	d.Reads.Close()
+	if d.channel != nil {
+		err = errors.Join(err, d.channel.Close())
+	}
+	if d.PD != nil {
+		err = errors.Join(err, d.PD.Close())
+	}
+	if d.async != nil {
+		err = errors.Join(err, d.async.Close())
+	}
+	if err != nil {
+		d.Reactor.Log.Warn("could not release all of a device", zap.String("device", d.Info.Name), zap.Error(err))
+	}
+}

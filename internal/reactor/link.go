@@ -1,0 +1,312 @@
+package reactor
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/fifo"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/slots"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// drainLimit bounds the wait for flush completions, which some devices never give.
+const drainLimit = 250 * time.Millisecond
+
+// LinkOwner hears, on the reactor, what happens to a link.
+type LinkOwner interface {
+	// Received lends it buf, which it must hand back to Repost with the same slot.
+	Received(c *verbs.Completion, buf *bufpool.Buffer, slot uint32)
+	// Sent says that the send queue has more room.
+	Sent(c *verbs.Completion)
+	// Failed reports a completion that failed or was flushed.
+	Failed(c *verbs.Completion, receive bool)
+	// Broke says that the QP is of no more use. The cause is nil if the peer has just closed.
+	Broke(cause error)
+	// Async reports one of the QP's asynchronous events.
+	Async(e verbs.AsyncEvent)
+	// Fed follows a nil from SendBuffer, when it is worth trying again.
+	Fed()
+}
+
+// LinkSpec is a link's shape, already checked against the device.
+type LinkSpec struct {
+	Type                       verbs.QPType
+	SendDepth, SendSGE, Inline int
+	// RecvDepth is the depth of the link's own receive queue or, with Shared, of the SRQ.
+	RecvDepth int
+	Shared    bool
+	// A receive takes RecvLead bytes of a buffer's headroom and RecvSize of its payload.
+	RecvLead, RecvSize int
+}
+
+// Link is a QP with the accounts of its queues. But for NewLink, InFlight and
+// the exported fields, it is for the reactor only.
+type Link struct {
+	owner  LinkOwner
+	Device *Device
+	raw    provider.QP
+	shared *sharedQueue
+	recv   receives
+	number uint32
+
+	// Sends are numbered. Those below freed have given up their slot, those
+	// below confirmed have succeeded, and those below answered have come back either way.
+	sent, freed, confirmed, answered uint32
+	depth, unsignalled               uint32
+	inFlight                         atomic.Uint32
+	inline, pinned                   int32
+	sendID                           uint64
+	// openList is, plus one, the index of the batch's list that this link is adding sends to.
+	openList int32
+
+	stopped, sendsFailed, starving, recvFlushed, lastWQE bool
+	// unaccounted means that some requests will never complete.
+	unaccounted bool
+	tracked     fifo.Queue[tracked]
+
+	QP       *verbs.QP
+	cq       *completionQueue
+	reserved int
+	key      slots.Key
+	started  bool
+	drained  func()
+}
+
+// NewLink makes id's QP. It is slow. The link must be given to Drain in the end, started or not.
+func (d *Device) NewLink(id *cmevents.ID, spec LinkSpec, owner LinkOwner) (_ *Link, err error) {
+	if err := d.Acquire(); err != nil {
+		return nil, err
+	}
+	k := &Link{owner: owner, Device: d, depth: uint32(spec.SendDepth), inline: int32(spec.Inline)}
+	defer func() {
+		if err != nil {
+			k.release()
+		}
+	}()
+	config := verbs.QPConfig{Type: spec.Type, Limits: verbs.QPLimits{SendDepth: spec.SendDepth, SendSGE: spec.SendSGE, Inline: spec.Inline}}
+	entries := spec.SendDepth
+	if spec.Shared {
+		if k.shared, err = d.useShared(sharedSpec{spec.RecvDepth, spec.RecvLead, spec.RecvSize}); err != nil {
+			return nil, err
+		}
+		config.SRQ = k.shared.verbs
+	} else {
+		k.recv = newReceives(spec.RecvLead, spec.RecvSize)
+		if k.recv.slots, err = d.receiveBuffers(spec.RecvDepth, spec.RecvSize); err != nil {
+			return nil, err
+		}
+		config.Limits.RecvDepth = spec.RecvDepth
+		entries += spec.RecvDepth
+	}
+	if k.cq, err = d.reserve(entries, k.shared); err != nil {
+		return nil, err
+	}
+	k.reserved = entries
+	config.SendCQ, config.RecvCQ = k.cq.verbs, k.cq.verbs
+	if k.QP, err = id.NewQP(d.PD, config); err != nil {
+		return nil, err
+	}
+	k.raw = handle.Get[provider.QP](k.QP)
+	k.number = k.raw.Number()
+	return k, nil
+}
+
+// Start routes the link's completions and posts its receives.
+func (k *Link) Start() error {
+	d := k.Device
+	k.cq.attach()
+	if err := errors.Join(d.Err(), k.cq.failure); err != nil {
+		k.cq.fail(err)
+		return err
+	}
+	var ok bool
+	if k.key, ok = d.Reactor.links.Add(k); !ok {
+		return fmt.Errorf("a loop holds at most %d QPs; use a group of loops", slots.Capacity)
+	}
+	k.started = true
+	k.sendID = uint64(k.key)<<keyShift | fromSendQueue
+	k.recv.id = uint64(k.key)<<keyShift | fromRecvQueue
+	d.numbers.add(k)
+	for slot, buf := range k.recv.slots {
+		k.Repost(uint32(slot), buf)
+	}
+	// The owner is about to let the peer send.
+	d.submit()
+	return nil
+}
+
+// Can reports whether both the device and, as far as is known, the peer have the capabilities.
+// Any goroutine may call it.
+func (k *Link) Can(want provider.Capabilities) bool { return k.raw.Capabilities().Has(want) }
+
+// Repost hands back the buffer lent for slot, or another of its size.
+func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) {
+	bufpool.Poison(buf.Mem)
+	switch {
+	case k.shared != nil:
+		k.shared.repost(slot, buf)
+	case k.stopped:
+		buf.Put()
+	default:
+		d := k.Device
+		last := len(d.posters) - 1
+		if last < 0 || d.posters[last] != poster(k) || !d.batch.Lists[last].Recv {
+			list := d.addList(k)
+			list.QP, list.Recv, list.First = k.raw, true, int32(len(d.batch.Recvs))
+			last++
+		}
+		d.batch.Lists[last].Count++
+		k.recv.slots[slot] = buf
+		k.recv.add(&d.batch, slot)
+	}
+}
+
+// ShortOfReceives reports whether a message just received must be copied, and its buffer reposted at once.
+func (k *Link) ShortOfReceives() bool {
+	if k.shared == nil || !k.shared.short() {
+		return false
+	}
+	k.Device.Reactor.Counters.ReceiveShortages.Add(1)
+	k.shared.grow(min(k.shared.buffers, k.shared.spec.depth-k.shared.buffers))
+	return true
+}
+
+// RanDry reports whether the SRQ has been empty since the last sweep, so that the peer may have gone unheard.
+func (k *Link) RanDry() bool { return k.shared != nil && k.shared.ranDry }
+
+// NoReceiveWasLeft reports, after Drain, whether all the link's own receives had been used when its QP stopped.
+func (k *Link) NoReceiveWasLeft() bool { return k.shared == nil && !k.recvFlushed }
+
+func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) {
+	if buf := k.recv.take(slot); buf != nil {
+		k.received(c, buf, slot)
+		if k.drained != nil {
+			k.checkDrained()
+		}
+	}
+}
+
+func (k *Link) received(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
+	if provider.Status(c.Status) == provider.StatusSuccess {
+		k.owner.Received(c, buf, slot)
+		return
+	}
+	k.recvFlushed = true
+	k.owner.Failed(c, true)
+	k.Repost(slot, buf)
+}
+
+func (k *Link) postFailed(list *provider.List) {
+	k.unaccounted = true
+	var cause error
+	// Kernel iWARP refuses work once the peer has closed; the CM will say so.
+	if !errors.Is(list.Err, syscall.ENOTCONN) && !errors.Is(list.Err, syscall.ECONNRESET) && !errors.Is(list.Err, syscall.EPIPE) {
+		cause = fmt.Errorf("%s refused a work request: %w", k.Device.Info.Name, list.Err)
+	}
+	k.owner.Broke(cause)
+}
+
+func (k *Link) asyncEvent(e verbs.AsyncEvent) {
+	k.owner.Async(e)
+	if provider.AsyncType(e.Type) == provider.AsyncLastWQEReached {
+		k.lastWQE = true
+		k.checkDrained()
+	}
+}
+
+// abandon tells the owner that nothing more will complete.
+func (k *Link) abandon(cause error) {
+	k.unaccounted = true
+	k.owner.Broke(cause)
+	k.checkDrained()
+}
+
+// AfterPolling runs then once the completions that the link has now have been routed.
+func (k *Link) AfterPolling(then func()) { k.cq.afterPolling(then) }
+
+// Stop posts no more receives. The owner must post no more sends.
+func (k *Link) Stop() { k.stopped = true }
+
+// Drain waits for what is outstanding on a QP that is in the error state, and
+// destroys it. It then calls also, off the reactor, and last done, which must call Reclaim.
+func (k *Link) Drain(also, done func()) {
+	k.stopped = true
+	r := k.Device.Reactor
+	destroy := func() {
+		k.unroute()
+		r.Lanes.Teardown.Go(func() {
+			if err := k.QP.Close(); err != nil {
+				r.Log.Warn("could not destroy a QP", zap.Uint32("qp", k.number), zap.Error(err))
+			}
+			also()
+			// Its share of the CQ is free only once its last flushes have been polled.
+			k.cq.afterPolling(done)
+		})
+	}
+	k.cq.attach()
+	limit := r.After(drainLimit, func() {
+		k.unaccounted = true
+		k.checkDrained()
+	})
+	k.drained = func() {
+		limit.Stop()
+		k.cq.afterPolling(destroy)
+	}
+	k.checkDrained()
+}
+
+func (k *Link) checkDrained() {
+	if k.drained == nil {
+		return
+	}
+	receivesOver := k.recv.posted == 0
+	if k.shared != nil {
+		receivesOver = k.lastWQE || !k.Device.Can(provider.CapLastWQEEvent)
+	}
+	if !k.started || k.unaccounted || receivesOver && k.answered == k.sent {
+		drained := k.drained
+		k.drained = nil
+		drained()
+	}
+}
+
+func (k *Link) unroute() {
+	if k.started {
+		k.Device.Reactor.links.Remove(k.key)
+		k.Device.numbers.remove(k)
+	}
+}
+
+// Reclaim frees what a destroyed QP held, and fails its unfinished work with
+// cause. Unless the peer is known to have finished sending, pass midMessage.
+func (k *Link) Reclaim(cause error, midMessage bool) {
+	for k.tracked.Len() > 0 {
+		k.finishOldest(cause)
+	}
+	k.tracked.Trim()
+	k.inFlight.Store(0)
+	if midMessage && k.shared != nil && !k.Device.IsIWARP() {
+		k.shared.addSpare()
+	}
+	k.release()
+}
+
+func (k *Link) release() {
+	k.recv.release()
+	if k.reserved > 0 {
+		k.cq.unreserve(k.reserved)
+	}
+	if k.shared != nil {
+		k.shared.leave()
+	}
+	k.Device.Release()
+}

@@ -1,0 +1,216 @@
+package reactor
+
+import (
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// Work is an operation that awaits its one result, which it gets on the reactor.
+type Work interface{ Finish(err error) }
+
+// Cargo is what a request keeps until the device is done with it. Any part may be nil.
+type Cargo struct {
+	// Own is put back, and Held is dropped.
+	Own, Held *bufpool.Buffer
+	Work      Work
+}
+
+// Discard ends cargo with a result.
+func (c Cargo) Discard(err error) {
+	// The work may read its result from Own, and its owner may reuse Held as soon as it hears.
+	if c.Held != nil {
+		c.Held.Drop()
+	}
+	if c.Work != nil {
+		c.Work.Finish(err)
+	}
+	if c.Own != nil {
+		c.Own.Put()
+	}
+}
+
+type tracked struct {
+	Cargo
+	seq uint32
+	// needsOwn is set until the request's own completion comes, where a later one proves nothing.
+	needsOwn bool
+	err      error
+}
+
+// Room reports whether the send queue can take a request.
+func (k *Link) Room() bool { return k.sent-k.freed < k.depth }
+
+// Idle reports whether every request so far has succeeded.
+func (k *Link) Idle() bool { return k.sent == k.freed }
+
+// Sends counts the requests so far.
+func (k *Link) Sends() uint32 { return k.sent }
+
+// Confirmed reports whether the first n requests have succeeded.
+func (k *Link) Confirmed(n uint32) bool { return k.sent-k.freed <= k.sent-n }
+
+// InFlight returns the number of requests with the device. Any goroutine may call it.
+func (k *Link) InFlight() int { return int(k.inFlight.Load()) }
+
+// FitsInline reports whether n bytes can be sent with no buffer.
+func (k *Link) FitsInline(n int) bool { return n <= int(k.inline) }
+
+// AddSend adds a request to the batch, given Room. The caller completes it,
+// before the next, with either Inline or Gather and Track; after the last it calls EndSends.
+func (k *Link) AddSend(op provider.Opcode) *provider.SendWR {
+	b := &k.Device.batch
+	if k.openList == 0 {
+		list := k.Device.addList(k)
+		list.QP, list.First = k.raw, int32(len(b.Sends))
+		k.openList = int32(len(b.Lists))
+	}
+	b.Sends = append(b.Sends, provider.SendWR{})
+	wr := &b.Sends[len(b.Sends)-1]
+	wr.ID, wr.Opcode = k.sendID|uint64(k.sent&indexMask), op
+	k.sent++
+	if k.unsignalled++; 4*k.unsignalled >= k.depth {
+		wr.Flags, k.unsignalled = provider.SendSignaled, 0
+	}
+	return wr
+}
+
+// Inline gives wr a copy of data after lead bytes, which it returns to be filled in.
+func (k *Link) Inline(wr *provider.SendWR, lead int, data []byte) []byte {
+	b := &k.Device.batch
+	start := len(b.Inline)
+	if end := start + lead; end <= cap(b.Inline) {
+		b.Inline = b.Inline[:end]
+	} else {
+		b.Inline = append(b.Inline, make([]byte, lead)...)
+	}
+	b.Inline = append(b.Inline, data...)
+	wr.Flags |= provider.SendInline
+	wr.First, wr.Count = uint32(start), uint32(lead+len(data))
+	return b.Inline[start : start+lead]
+}
+
+// Gather adds length bytes of buf.Mem, from offset, to wr.
+func (k *Link) Gather(wr *provider.SendWR, buf *bufpool.Buffer, offset, length int) {
+	b := &k.Device.batch
+	if wr.Count == 0 {
+		wr.First = uint32(len(b.SGEs))
+	}
+	// Some NICs read a length of zero as 2 GiB.
+	if length > 0 {
+		wr.Count++
+		b.SGEs = append(b.SGEs, provider.SGE{Addr: buf.Addr + uint64(offset), Length: uint32(length), LKey: buf.Key})
+	}
+}
+
+// Address sends wr, on a UD QP, through ah.
+func (k *Link) Address(wr *provider.SendWR, ah provider.AH) {
+	b := &k.Device.batch
+	if n := len(b.AHs); n == 0 || b.AHs[n-1] != ah {
+		b.AHs = append(b.AHs, ah)
+	}
+	wr.AH = uint16(len(b.AHs) - 1)
+}
+
+// Track keeps cargo until wr, the latest request, is done.
+func (k *Link) Track(wr *provider.SendWR, cargo Cargo) {
+	t := k.tracked.Add()
+	t.Cargo, t.seq = cargo, k.sent-1
+	if cargo.Own != nil {
+		k.pinned += int32(len(cargo.Own.Mem))
+	}
+	// A later completion does not prove that a READ is done nor, on iWARP, that any buffer is free.
+	if wr.Opcode >= provider.OpRead || k.Device.IsIWARP() && wr.Flags&provider.SendInline == 0 {
+		t.needsOwn = true
+		wr.Flags |= provider.SendSignaled
+		k.unsignalled = 0
+	}
+}
+
+// AfterSends finishes work once all requests so far have succeeded. The link must not be Idle.
+func (k *Link) AfterSends(work Work) {
+	k.tracked.Push(tracked{Cargo: Cargo{Work: work}, seq: k.sent - 1})
+}
+
+// EndSends closes a run of AddSend, if there was one.
+func (k *Link) EndSends() {
+	if k.openList == 0 {
+		return
+	}
+	b := &k.Device.batch
+	list := &b.Lists[k.openList-1]
+	list.Count = int32(len(b.Sends)) - list.First
+	b.Sends[len(b.Sends)-1].Flags |= provider.SendSignaled
+	k.openList, k.unsignalled = 0, 0
+	k.inFlight.Store(k.sent - k.freed)
+}
+
+func (k *Link) sendCompleted(c *verbs.Completion, index uint32) {
+	back := (k.sent - index) & indexMask
+	if back == 0 || back > k.sent-k.freed {
+		return
+	}
+	seq, failed := k.sent-back, provider.Status(c.Status) != provider.StatusSuccess
+	if back <= k.sent-k.answered {
+		k.answered = seq + 1
+		if !failed && !k.sendsFailed {
+			k.confirmed = seq + 1
+		}
+	}
+	if k.tracked.Len() > 0 {
+		k.markTracked(seq, c)
+	}
+	k.freed = k.confirmed
+	for k.tracked.Len() > 0 {
+		oldest := k.tracked.At(0)
+		if int32(oldest.seq-k.confirmed) >= 0 {
+			break
+		}
+		if oldest.needsOwn {
+			k.freed = oldest.seq
+			break
+		}
+		k.finishOldest(nil)
+	}
+	k.inFlight.Store(k.sent - k.freed)
+	if failed {
+		k.sendsFailed = true
+		k.owner.Failed(c, false)
+	} else {
+		k.owner.Sent(c)
+	}
+	if k.drained != nil {
+		k.checkDrained()
+	}
+}
+
+func (k *Link) markTracked(seq uint32, c *verbs.Completion) {
+	for i := range k.tracked.Len() {
+		t := k.tracked.At(i)
+		if int32(t.seq-seq) < 0 {
+			continue
+		}
+		switch status := provider.Status(c.Status); {
+		case t.seq != seq || status == provider.StatusFlushed:
+		case status == provider.StatusSuccess:
+			t.needsOwn = false
+		default:
+			t.err = c.Err()
+		}
+		return
+	}
+}
+
+func (k *Link) finishOldest(err error) {
+	t := k.tracked.Pop()
+	if t.Own != nil {
+		k.pinned -= int32(len(t.Own.Mem))
+	}
+	if t.err != nil {
+		err = t.err
+	}
+	t.Discard(err)
+}
+
+// Trim lets go of memory that a burst left behind.
+func (k *Link) Trim() { k.tracked.Trim() }

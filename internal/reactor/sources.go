@@ -1,0 +1,93 @@
+package reactor
+
+import (
+	"errors"
+	"net"
+	"sync"
+
+	"github.com/rdmaloop/rdmaloop/internal/slots"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+type sources struct {
+	mu     sync.Mutex
+	table  slots.Table[*Source]
+	closed bool
+}
+
+// Source is a descriptor in the epoll set. Any goroutine may use it.
+type Source struct {
+	r     *Reactor
+	fd    int
+	key   slots.Key
+	ready func(sys.Readiness)
+}
+
+// Watch adds fd to the epoll set. ready runs on the reactor.
+func (r *Reactor) Watch(fd int, want sys.Readiness, ready func(sys.Readiness)) (*Source, error) {
+	r.sources.mu.Lock()
+	defer r.sources.mu.Unlock()
+	if r.sources.closed {
+		return nil, ErrClosed
+	}
+	s := &Source{r: r, fd: fd, ready: ready}
+	var ok bool
+	if s.key, ok = r.sources.table.Add(s); !ok {
+		return nil, errors.New("too many descriptors in one loop")
+	}
+	if err := r.epoll.Add(fd, want, uint64(s.key)); err != nil {
+		r.sources.table.Remove(s.key)
+		return nil, err
+	}
+	return s, nil
+}
+
+// Want changes what the descriptor is watched for.
+func (s *Source) Want(want sys.Readiness) error {
+	s.r.sources.mu.Lock()
+	defer s.r.sources.mu.Unlock()
+	if !s.live() {
+		return net.ErrClosed
+	}
+	return s.r.epoll.Modify(s.fd, want, uint64(s.key))
+}
+
+// Remove takes the descriptor out of the set. Call it before closing the descriptor.
+func (s *Source) Remove() {
+	s.r.sources.mu.Lock()
+	defer s.r.sources.mu.Unlock()
+	if s.live() {
+		s.r.sources.table.Remove(s.key)
+		_ = s.r.epoll.Remove(s.fd)
+	}
+}
+
+// forget is Remove for a descriptor that is already closed, and whose number may be in use again.
+func (s *Source) forget() {
+	s.r.sources.mu.Lock()
+	defer s.r.sources.mu.Unlock()
+	s.r.sources.table.Remove(s.key)
+}
+
+func (s *Source) live() bool {
+	_, ok := s.r.sources.table.Get(s.key)
+	return ok && !s.r.sources.closed
+}
+
+func (r *Reactor) serve(ready []sys.Ready) {
+	for _, event := range ready {
+		r.sources.mu.Lock()
+		s, ok := r.sources.table.Get(slots.Key(event.Token))
+		r.sources.mu.Unlock()
+		if ok {
+			s.ready(event.Events)
+		}
+	}
+}
+
+func (r *Reactor) closeEpoll() error {
+	r.sources.mu.Lock()
+	defer r.sources.mu.Unlock()
+	r.sources.closed = true
+	return r.epoll.Close()
+}

@@ -1,0 +1,283 @@
+package reactor
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/slots"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+const (
+	firstSharedBuffers = 64
+	growthBackOff      = time.Second
+)
+
+type sharedSpec struct{ depth, lead, size int }
+
+// sharedQueue is an SRQ that starts with few buffers and gains more under load.
+type sharedQueue struct {
+	// These belong to the reactor.
+	receives
+	// buffers counts those in circulation, and lent those that wait in mailboxes.
+	buffers, lent int
+	refill        []uint32
+	vacant        []uint32
+	growing       bool
+	ranDry        bool
+	attached      bool
+	gone          bool
+	key           slots.Key
+
+	device *Device
+	spec   sharedSpec
+	verbs  *verbs.SRQ
+	raw    provider.SRQ
+
+	// The device's lock guards these.
+	users        int
+	idle, broken bool
+}
+
+// mostCompletions allows for a full ring and as many again waiting to be polled.
+func (q *sharedQueue) mostCompletions() int {
+	if q == nil {
+		return 0
+	}
+	return 2 * q.raw.Depth()
+}
+
+// useShared returns the device's SRQ of that shape, which the caller must leave. It is slow.
+func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
+	d.making.Lock()
+	defer d.making.Unlock()
+	d.mu.Lock()
+	q := d.shared[spec]
+	if q != nil {
+		q.users++
+		q.idle = false
+	}
+	d.mu.Unlock()
+	if q != nil {
+		return q, nil
+	}
+
+	buffers, err := d.receiveBuffers(min(spec.depth, firstSharedBuffers), spec.size)
+	if len(buffers) < min(spec.depth, 2) {
+		putAll(buffers)
+		return nil, err
+	}
+	srq, err := d.PD.NewSRQ(verbs.SRQConfig{Depth: spec.depth, SGE: 1})
+	if err != nil {
+		putAll(buffers)
+		return nil, err
+	}
+	q = &sharedQueue{receives: newReceives(spec.lead, spec.size), device: d, spec: spec,
+		verbs: srq, raw: handle.Get[provider.SRQ](srq), users: 1}
+	d.mu.Lock()
+	d.shared[spec] = q
+	d.mu.Unlock()
+	q.adopt(buffers)
+	d.Reactor.Post(q.attach)
+	return q, nil
+}
+
+func (q *sharedQueue) leave() {
+	d := q.device
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if q.users--; q.users == 0 && q.broken {
+		d.Reactor.Post(q.drop)
+	}
+}
+
+func (q *sharedQueue) attach() {
+	// The table holds millions; an SRQ is made per shape and device.
+	q.key, _ = q.device.Reactor.shared.Add(q)
+	q.id, q.attached = uint64(q.key)<<keyShift|fromSharedQueue, true
+	q.device.sharedQueues = append(q.device.sharedQueues, q)
+}
+
+func (q *sharedQueue) adopt(buffers []*bufpool.Buffer) {
+	for _, buf := range buffers {
+		slot := uint32(len(q.slots))
+		if n := len(q.vacant); n > 0 {
+			slot, q.vacant = q.vacant[n-1], q.vacant[:n-1]
+		} else {
+			q.slots = append(q.slots, nil)
+		}
+		q.buffers++
+		q.lent++
+		q.repost(slot, buf)
+	}
+}
+
+func (q *sharedQueue) repost(slot uint32, buf *bufpool.Buffer) {
+	if q.gone {
+		buf.Put()
+		return
+	}
+	q.lent--
+	q.slots[slot] = buf
+	q.refill = append(q.refill, slot)
+}
+
+func (q *sharedQueue) gather() {
+	if len(q.refill) == 0 {
+		return
+	}
+	batch := &q.device.batch
+	list := q.device.addList(q)
+	list.SRQ, list.Recv, list.First, list.Count = q.raw, true, int32(len(batch.Recvs)), int32(len(q.refill))
+	for _, slot := range q.refill {
+		q.add(batch, slot)
+	}
+	q.refill = q.refill[:0]
+}
+
+func (q *sharedQueue) postFailed(list *provider.List) {
+	for _, wr := range q.device.batch.Recvs[list.First+list.Posted : list.First+list.Count] {
+		slot := uint32(wr.ID & indexMask)
+		q.take(slot).Put()
+		q.vacant = append(q.vacant, slot)
+		q.buffers--
+	}
+	// A full ring only means that a spare was not needed.
+	if !errors.Is(list.Err, syscall.ENOMEM) || q.posted == 0 {
+		q.fail(list.Err)
+	}
+}
+
+func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
+	buf := q.take(slot)
+	if buf == nil {
+		return
+	}
+	q.lent++
+	if int(q.posted) <= q.buffers/4 {
+		q.ranDry = q.ranDry || q.posted == 0
+		q.grow(min(q.buffers, q.spec.depth-q.buffers))
+	}
+	k := q.device.numbers.find(c.QP)
+	// A flush says nothing new, and may be left over from an earlier QP of that number.
+	if k == nil || k.shared != q || provider.Status(c.Status) == provider.StatusFlushed {
+		q.repost(slot, buf)
+		return
+	}
+	k.received(c, buf, slot)
+}
+
+// short reports whether mailboxes hold so many buffers that the next message must be copied.
+func (q *sharedQueue) short() bool { return 2*q.lent > min(q.buffers, q.spec.depth) }
+
+func (q *sharedQueue) grow(n int) {
+	if n <= 0 || q.growing {
+		return
+	}
+	q.growing = true
+	q.supply(n, func(err error) {
+		if err == nil {
+			q.growing = false
+		} else {
+			q.device.Reactor.After(growthBackOff, func() { q.growing = false })
+		}
+	})
+}
+
+func (q *sharedQueue) supply(n int, then func(error)) {
+	r := q.device.Reactor
+	r.Lanes.Memory.Go(func() {
+		buffers, err := q.device.receiveBuffers(n, q.spec.size)
+		posted := r.Post(func() {
+			if q.gone {
+				putAll(buffers)
+				return
+			}
+			q.adopt(buffers)
+			then(err)
+		})
+		if !posted {
+			putAll(buffers)
+		}
+	})
+}
+
+// addSpare makes up for a receive that a QP may have taken to its grave:
+// Soft-RoCE never completes one that was half filled when its QP failed.
+func (q *sharedQueue) addSpare() { q.supply(1, func(error) {}) }
+
+func (q *sharedQueue) fail(cause error) {
+	d := q.device
+	d.mu.Lock()
+	first := !q.broken && d.shared[q.spec] == q && d.failure == nil
+	if first {
+		q.broken = true
+		delete(d.shared, q.spec)
+		if q.users == 0 {
+			d.Reactor.Post(q.drop)
+		}
+	}
+	d.mu.Unlock()
+	for _, k := range d.numbers.all() {
+		if k.shared == q {
+			k.abandon(fmt.Errorf("the shared receive queue on %s failed: %w", d.Info.Name, cause))
+		}
+	}
+}
+
+func (d *Device) dropIdleSharedQueues() {
+	for _, q := range slices.Clone(d.sharedQueues) {
+		d.mu.Lock()
+		drop := q.idle && !q.broken
+		if q.idle = q.users == 0; drop {
+			delete(d.shared, q.spec)
+		}
+		d.mu.Unlock()
+		if drop {
+			q.drop()
+		}
+	}
+}
+
+// drop destroys an SRQ that has no users and is no longer on offer.
+func (q *sharedQueue) drop() {
+	d := q.device
+	q.detach()
+	d.mu.Lock()
+	for _, cq := range d.cqs {
+		if cq.charged[q] {
+			delete(cq.charged, q)
+			cq.room += q.mostCompletions()
+		}
+	}
+	d.users++
+	d.mu.Unlock()
+	d.Reactor.Lanes.Teardown.Go(func() {
+		defer d.Release()
+		if err := q.destroy(); err != nil {
+			d.Reactor.Log.Warn("could not destroy a shared receive queue", zap.Error(err))
+		}
+	})
+}
+
+func (q *sharedQueue) detach() {
+	q.gone = true
+	if q.attached {
+		q.device.Reactor.shared.Remove(q.key)
+		q.device.sharedQueues = slices.DeleteFunc(q.device.sharedQueues, func(other *sharedQueue) bool { return other == q })
+	}
+}
+
+func (q *sharedQueue) destroy() error {
+	err := q.verbs.Close()
+	q.release()
+	return err
+}

@@ -1,0 +1,96 @@
+package reactor
+
+import (
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+)
+
+const starvedRetry = 20 * time.Millisecond
+
+// starvation is the links that wait for a buffer while a pool grows off the reactor.
+type starvation struct {
+	waiters []*Link
+	growing bool
+	// err is why the last growth failed.
+	err error
+}
+
+// Buffer returns a buffer from one of the device's pools. Given nil, the owner
+// tries again after its Sent or Fed.
+func (k *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
+	d := k.Device
+	if int(k.pinned) >= d.LinkShare {
+		return nil
+	}
+	if buf := pool.TryGet(size); buf != nil {
+		return buf
+	}
+	s := &d.starving
+	if !k.starving {
+		k.starving = true
+		s.waiters = append(s.waiters, k)
+	}
+	if !s.growing {
+		s.growing = true
+		d.Reactor.Lanes.Memory.Go(func() {
+			err := pool.Grow(size, bufpool.Essential)
+			d.Reactor.Post(func() { d.grown(err) })
+		})
+	}
+	return nil
+}
+
+// Shortage returns why the link has been left waiting for a buffer, or nil.
+func (k *Link) Shortage() error {
+	if !k.starving {
+		return nil
+	}
+	return k.Device.starving.err
+}
+
+func (d *Device) grown(err error) {
+	resume := func() {
+		d.starving.growing = false
+		d.feedStarving()
+	}
+	if d.starving.err = err; err == nil {
+		resume()
+		return
+	}
+	d.Reactor.Counters.SendShortages.Add(1)
+	d.Reactor.After(starvedRetry, resume)
+}
+
+func (d *Device) feedStarving() {
+	waiters := d.starving.waiters
+	for _, k := range waiters {
+		k.starving = false
+		k.owner.Fed()
+	}
+	clear(waiters)
+	d.starving.waiters = waiters[:0]
+}
+
+// Owns reports whether buf is registered with the device.
+func (d *Device) Owns(buf *bufpool.Buffer) bool {
+	pool := buf.Pool()
+	return pool == d.Sends || pool == d.Receives || pool == d.Reads
+}
+
+// SpareReceive returns a receive buffer to replace one that a user keeps, or nil
+// if they are short. Any goroutine may call it, and it never blocks.
+func (d *Device) SpareReceive(size int) *bufpool.Buffer {
+	if !d.Budgets.Roomy() {
+		return nil
+	}
+	buf := d.Receives.TryGet(size)
+	if buf == nil && d.growingSpares.CompareAndSwap(false, true) {
+		d.Reactor.Lanes.Memory.Go(func() {
+			// Failing only means that messages go on being copied.
+			_ = d.Receives.Grow(size, bufpool.Optional)
+			d.growingSpares.Store(false)
+		})
+	}
+	return buf
+}

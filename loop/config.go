@@ -1,0 +1,97 @@
+package loop
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+const (
+	defaultWorkers         = 256
+	defaultSpin            = 30 * time.Microsecond
+	defaultReassemblyLimit = 256 << 20
+)
+
+// Polling is what the reactor does when it runs out of work.
+type Polling uint8
+
+const (
+	// PollDefault leaves the choice to the library. It costs nothing while idle.
+	PollDefault Polling = iota
+	// PollEvents arms the completion queues and sleeps at once.
+	PollEvents
+	// PollAdaptive keeps polling for Config.Spin, then sleeps.
+	PollAdaptive
+	// PollBusy never sleeps, and so takes a whole core.
+	PollBusy
+)
+
+// Config describes a loop. The zero value works.
+type Config struct {
+	// Provider picks the RDMA stack. By default RDMALOOP_PROVIDER does, or
+	// else the kernel's is taken if it has a device, and the embedded one if not.
+	Provider verbs.ProviderName
+	// Logger hears of failures and of connections that open and close, never
+	// of single messages. By default nothing is logged.
+	Logger *zap.Logger
+
+	// Workers is the most callbacks that run at once: 256 by default. Workers
+	// exist only while there is work.
+	Workers int
+	// Inline runs callbacks on the reactor itself, for the lowest latency. They
+	// must not block; one that does for 100 ms is named in the log.
+	Inline bool
+
+	// Polling trades CPU for latency.
+	Polling Polling
+	// Spin is how long PollAdaptive polls after the last work: 30 µs by default.
+	Spin time.Duration
+
+	// MemoryLimit caps the loop's registered memory, in bytes. With or without
+	// it, all loops together stay under the process's locked-memory limit.
+	MemoryLimit int64
+	// ReassemblyLimit caps the bytes held by managed messages that have arrived
+	// in part: 256 MiB by default. Past it one message at a time goes on, so
+	// even one larger than the limit arrives.
+	ReassemblyLimit int64
+}
+
+func (c Config) options() (reactor.Options, error) {
+	for field, value := range map[string]int64{
+		"Workers": int64(c.Workers), "Spin": int64(c.Spin), "MemoryLimit": c.MemoryLimit, "ReassemblyLimit": c.ReassemblyLimit,
+	} {
+		if value < 0 {
+			return reactor.Options{}, fmt.Errorf("loop.Config.%s is negative; leave it 0 for the default", field)
+		}
+	}
+	o := reactor.Options{
+		Log:             cmp.Or(c.Logger, zap.NewNop()),
+		Workers:         cmp.Or(c.Workers, defaultWorkers),
+		MemoryLimit:     cmp.Or(c.MemoryLimit, bufpool.Unlimited),
+		ReassemblyLimit: cmp.Or(c.ReassemblyLimit, defaultReassemblyLimit),
+	}
+	if c.Inline {
+		if c.Workers != 0 {
+			return o, fmt.Errorf("loop.Config.Workers is %d, but an Inline loop has none; set only one of them", c.Workers)
+		}
+		o.Workers = 0
+	}
+	switch c.Polling {
+	case PollDefault, PollEvents:
+	case PollAdaptive:
+		o.Spin = cmp.Or(c.Spin, defaultSpin)
+	case PollBusy:
+		o.Spin = reactor.Forever
+	default:
+		return o, fmt.Errorf("loop.Config.Polling is %d, which is none of the Poll constants", c.Polling)
+	}
+	var err error
+	o.Provider, err = verbs.Open(c.Provider)
+	return o, err
+}

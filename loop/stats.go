@@ -1,0 +1,74 @@
+package loop
+
+import "github.com/rdmaloop/rdmaloop/internal/reactor"
+
+// Stats is a loop's counters, which only rise, and its present levels.
+type Stats struct {
+	// Conns and Endpoints count the RC connections and UD endpoints that have not yet ended.
+	Conns, Endpoints int
+	// Opened counts connections that opened, Refused the requests that a
+	// listener turned away, and FailedDials the dials that gave an error.
+	Opened, Refused, FailedDials uint64
+	// Closed counts the connections that have ended, by cause.
+	Closed CloseCounts
+
+	// The totals cover messages and datagrams, not READs and WRITEs.
+	MessagesReceived, BytesReceived uint64
+	MessagesSent, BytesSent         uint64
+	// Dropped counts datagrams that were seen to be lost. RC drops nothing.
+	Dropped uint64
+	// CMEvents counts events from the connection manager.
+	CMEvents uint64
+	// EventsSkipped counts completions and asynchronous events that were not
+	// shown to a handler because it was thousands behind. They were still acted on.
+	EventsSkipped uint64
+
+	// Backlog is how many actors wait for a worker, and BusyWorkers how many workers are at work.
+	Backlog, BusyWorkers int
+
+	// RegisteredBytes is the memory registered with devices, which the kernel's provider pins.
+	RegisteredBytes int64
+	// FreeBuffers and BuffersInUse count registered buffers. A posted receive is in use.
+	FreeBuffers, BuffersInUse int
+	// ReceiveShortages counts messages copied to the heap because a shared receive queue ran low.
+	ReceiveShortages uint64
+	// SendShortages counts the times that sends had to wait because no more memory could be registered.
+	SendShortages uint64
+	// ReassemblyBytes is what Config.ReassemblyLimit caps.
+	ReassemblyBytes int64
+}
+
+// CloseCounts sorts ended connections by the error given to OnClose. The names
+// are those of package qpactor's errors.
+type CloseCounts struct {
+	// Clean is a nil error, and Aborted a call of Abort or a shutdown's deadline.
+	Clean, Aborted                 uint64
+	Reset, PeerDead, Stalled, Idle uint64
+	Protocol, Panic, DeviceRemoved uint64
+	Other                          uint64
+}
+
+// Stats returns the loop's figures, also after it has ended. It does not wait
+// for the reactor, and the figures are not all of one instant.
+func (l *Loop) Stats() Stats {
+	c, memory := &l.r.Counters, l.r.MemoryUsage()
+	backlog, workers := l.r.Scheduler.Load()
+	closed := func(e reactor.Ending) uint64 { return c.Closed[e].Load() }
+	return Stats{
+		Conns: int(c.Conns.Load()), Endpoints: int(c.Endpoints.Load()),
+		Opened: c.Opened.Load(), Refused: c.Refused.Load(), FailedDials: c.FailedDials.Load(),
+		Closed: CloseCounts{
+			Clean: closed(reactor.EndClean), Aborted: closed(reactor.EndAborted), Reset: closed(reactor.EndReset),
+			PeerDead: closed(reactor.EndPeerDead), Stalled: closed(reactor.EndStalled), Idle: closed(reactor.EndIdle),
+			Protocol: closed(reactor.EndProtocol), Panic: closed(reactor.EndPanic),
+			DeviceRemoved: closed(reactor.EndDeviceRemoved), Other: closed(reactor.EndOther),
+		},
+		MessagesReceived: c.MessagesIn.Load(), BytesReceived: c.BytesIn.Load(),
+		MessagesSent: c.MessagesOut.Load(), BytesSent: c.BytesOut.Load(),
+		Dropped: c.Dropped.Load(), CMEvents: c.CMEvents.Load(), EventsSkipped: c.Unheard.Load(),
+		Backlog: backlog, BusyWorkers: workers,
+		RegisteredBytes: memory.Bytes, FreeBuffers: memory.Free, BuffersInUse: memory.InUse,
+		ReceiveShortages: c.ReceiveShortages.Load(), SendShortages: c.SendShortages.Load(),
+		ReassemblyBytes: l.r.Reassembly.Used(),
+	}
+}
