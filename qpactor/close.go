@@ -1,0 +1,338 @@
+package qpactor
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// disconnectWait is how long a graceful close waits for the peer's CM to answer.
+const disconnectWait = time.Second
+
+// Close ends the connection gracefully, and returns at once; OnClose tells how
+// it went. New sends fail. All that was accepted is still delivered, and so are
+// messages that arrive meanwhile, even if reading was paused. The close is
+// given up after Config.CloseTimeout without progress.
+func (c *Conn) Close() error {
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.closeLocked(true)
+	return nil
+}
+
+// CloseWrite ends only this side's sending: after the last message the peer
+// gets OnEOF. A raw connection cannot, and gives [errors.ErrUnsupported].
+func (c *Conn) CloseWrite() error {
+	if !c.managed {
+		return c.errorOf("close sending to", fmt.Errorf("a raw connection closes both ways at once: %w", errors.ErrUnsupported))
+	}
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.closeLocked(false)
+	return nil
+}
+
+func (c *Conn) closeLocked(leave bool) {
+	c.life.ending = true
+	c.refuseSends()
+	if leave {
+		c.life.leaving, c.in.paused = true, false
+		c.wakeIfDue()
+	}
+	c.changed = true
+	c.touch()
+}
+
+// Abort ends the connection now. Messages not yet sent or delivered are
+// dropped, operations fail, and OnClose gets [ErrAborted] with cause, unless a
+// cause came first. A managed peer gets [ErrReset].
+//
+// Given the error with which this connection refused a send because it was
+// already ending, Abort does nothing, so `if err := c.Send(b); err != nil {
+// c.Abort(err) }` never spoils a graceful close.
+func (c *Conn) Abort(cause error) {
+	c.box.Lock()
+	defer c.box.Unlock()
+	if c.out.refusal == nil || !errors.Is(cause, c.out.refusal) {
+		c.abortLocked(abortedBy(cause))
+	}
+}
+
+func (c *Conn) abort(cause error) {
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.abortLocked(cause)
+}
+
+func (c *Conn) abortLocked(cause error) {
+	if c.life.halted || c.box.Sealed() {
+		return
+	}
+	if c.life.cause == nil {
+		c.life.cause = cause
+	}
+	c.life.halted, c.changed = true, true
+	c.refuseSends()
+	c.touch()
+	c.wakeIfDue()
+}
+
+func (c *Conn) refuseSends() {
+	if c.out.refusal == nil {
+		c.out.refusal = c.errorOf("use connection with", &closedError{c.life.cause})
+		c.out.blocked = false
+		c.out.wakeWaiters()
+	}
+}
+
+func (m *connMember) Shutdown() {
+	c := (*Conn)(m)
+	c.box.Lock()
+	defer c.box.Unlock()
+	// An accepted connection's peer may have begun to send, so let it open first.
+	if c.life.opened || c.life.owesClose {
+		c.closeLocked(true)
+	} else {
+		c.abortLocked(loop.ErrClosed)
+	}
+}
+
+func (m *connMember) Abort(cause error) { (*Conn)(m).abort(abortedBy(cause)) }
+
+// advance acts on what other goroutines have asked for.
+func (c *Conn) advance() {
+	c.box.Lock()
+	halted, over := c.life.halted, c.phase == running && c.closeIsComplete()
+	c.life.settled = c.life.settled || over
+	limit := c.shortestLimit()
+	c.box.Unlock()
+	if halted || over {
+		c.stop(nil)
+	} else if c.phase == running {
+		c.keepLimit(limit)
+	}
+}
+
+func (c *Conn) closeIsComplete() bool {
+	if !c.life.ending || c.life.halted || c.out.items.Len() > 0 || !c.link.Idle() || c.out.muted {
+		return false
+	}
+	return !c.managed || c.flow.endSeen && c.flow.peerEnded && c.flow.signals == 0
+}
+
+func (c *Conn) disconnected() {
+	c.life.disconnected = true
+	if resume := c.life.onDisconnect; resume != nil {
+		resume()
+	}
+	c.peerClosed()
+}
+
+func (c *Conn) peerClosed() {
+	c.life.peerLeft = c.life.peerLeft || c.phase < draining
+	c.stop(nil)
+}
+
+func (c *Conn) deviceRemoved() {
+	c.box.Lock()
+	d := c.device
+	c.box.Unlock()
+	c.stop(fmt.Errorf("%v: %w", c.id.Device(), cmevents.ErrDeviceRemoved))
+	if d != nil {
+		d.Removed()
+	}
+}
+
+// stop begins the teardown. Messages that have arrived are still delivered.
+func (c *Conn) stop(cause error) {
+	c.box.Lock()
+	if c.life.cause == nil && !c.life.settled && c.phase < destroyed {
+		c.life.cause = cause
+	}
+	first := c.phase < draining
+	if first {
+		c.phase = draining
+		if c.life.cause == nil && !c.life.opened && c.life.listener == nil {
+			c.life.cause = fmt.Errorf("%w during the handshake", ErrReset)
+		}
+		c.refuseSends()
+		c.wakeIfDue()
+	}
+	c.box.Unlock()
+	if first {
+		c.endHandshake()
+	}
+	if c.life.busy == 0 && !c.life.tearingDown {
+		c.life.tearingDown = true
+		c.tearDown()
+	}
+}
+
+func (c *Conn) tearDown() {
+	var refusal []byte
+	c.box.Lock()
+	graceful := c.life.settled
+	if c.life.unanswered {
+		refusal = c.set.refusal(c.finalCause(), c.life.reply)
+		c.r.Counters.Refused.Add(1)
+	}
+	c.box.Unlock()
+	if c.link != nil {
+		c.link.Stop()
+	}
+	reject, confirm := c.life.unanswered, !c.life.established
+	connected := c.life.established || c.life.opened || c.life.disconnected
+
+	c.r.Lanes.Teardown.Go(func() {
+		// Each of these fails only if the peer or the device has already gone.
+		if reject {
+			_ = c.id.Reject(refusal)
+		}
+		if c.link == nil {
+			c.r.CloseID(c.id)
+			c.r.Post(c.finish)
+			return
+		}
+		if connected && confirm {
+			_ = c.id.NotifyEstablished()
+		}
+		if !connected || c.id.Disconnect() != nil {
+			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
+		}
+		c.r.Post(func() { c.drain(graceful, connected) })
+	})
+}
+
+func (c *Conn) drain(graceful, connected bool) {
+	if graceful && !c.life.disconnected {
+		// Destroying the id now would keep a lost disconnect request from being repeated.
+		var limit *time.Timer
+		resume := func() {
+			if c.life.onDisconnect != nil {
+				c.life.onDisconnect = nil
+				limit.Stop()
+				c.drain(false, connected)
+			}
+		}
+		c.life.onDisconnect, limit = resume, c.r.After(disconnectWait, resume)
+		return
+	}
+	closeID := func() { c.r.CloseID(c.id) }
+	if slow := c.connectLane(); !connected && slow == c.r.Lanes.Connect {
+		// Kernel iWARP waits here for the handshake to time out.
+		c.link.Drain(func() { slow.Go(closeID) }, c.finish)
+		return
+	}
+	c.link.Drain(closeID, c.finish)
+}
+
+// finalCause is why the connection ended, judged from all that its teardown brought in. The lock must be held.
+func (c *Conn) finalCause() error {
+	switch {
+	case c.life.cause != nil || c.life.settled:
+		return c.life.cause
+	case !c.life.opened:
+		return fmt.Errorf("%w before the connection opened", ErrReset)
+	}
+	lost := c.out.items.Len() > 0 || !c.link.Confirmed(c.out.lastData)
+	switch {
+	case c.managed && c.flow.peerEnded && (c.flow.endSeen || c.flow.peerLeaving && !lost):
+		return nil
+	case c.managed && !c.flow.peerEnded:
+		return fmt.Errorf("%w, which aborted or crashed without closing", ErrReset)
+	case !c.managed && !c.device.Can(provider.CapWaitsForReceive) && c.link.NoReceiveWasLeft():
+		return protocolErrorf("receive overrun: the peer sent more than Config.RecvDepth (%d) messages ahead of the handler, "+
+			"which ends an iWARP connection; raise it, or use the managed protocol", c.shape.window)
+	case c.managed || lost:
+		return fmt.Errorf("%w, which left before it had confirmed all that was sent", ErrReset)
+	}
+	return nil
+}
+
+// finish runs once the QP and the id are gone, and with them the device's hold on any buffer.
+func (c *Conn) finish() {
+	c.box.Lock()
+	c.life.cause = c.finalCause()
+	failure := &closedError{c.life.cause}
+	midMessage, unsent := !c.flow.peerEnded && c.life.asked, c.out.takeAll()
+	c.r.Reassembly.End(&c.flow.partial).Discard()
+	c.box.Unlock()
+
+	c.r.Reassembly.Notify()
+	if c.link != nil {
+		c.link.Reclaim(failure, midMessage)
+	}
+	for _, cargo := range unsent {
+		cargo.Discard(failure)
+	}
+	if c.device != nil {
+		c.device.Release()
+	}
+	if c.life.listener != nil {
+		c.life.listener.conns.Add(-1)
+	}
+
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.phase = destroyed
+	if c.life.owesClose {
+		c.releaseEarlyTasks()
+	} else if c.life.listener == nil {
+		// Nobody has seen a failed dial, so it needs no worker to end.
+		c.box.Seal()
+		c.leave()
+		return
+	}
+	c.box.Wake()
+}
+
+// sayGoodbye runs OnClose. It is called, and returns, with the lock held.
+func (c *Conn) sayGoodbye() {
+	c.box.Seal()
+	c.timers.StopAll()
+	cause, owed := c.life.cause, c.life.owesClose
+	c.box.Unlock()
+	func() {
+		defer c.leave()
+		if !owed {
+			return
+		}
+		ending := endingOf(cause)
+		c.r.Counters.Closed[ending].Add(1)
+		c.logEnd(ending, cause)
+		if cause != nil {
+			cause = c.errorOf("connection with", cause)
+		}
+		if c.set.OnClose != nil {
+			c.set.OnClose(c, cause)
+		}
+	}()
+	c.box.Lock()
+}
+
+func (c *Conn) leave() {
+	c.r.Counters.Conns.Add(-1)
+	c.r.Leave((*connMember)(c))
+}
+
+func (c *Conn) logEnd(ending reactor.Ending, cause error) {
+	level := zap.WarnLevel
+	switch ending {
+	case reactor.EndClean, reactor.EndIdle:
+		level = zap.DebugLevel
+	case reactor.EndAborted, reactor.EndReset:
+		level = zap.InfoLevel
+	default:
+	}
+	if entry := c.r.Log.Check(level, "connection closed"); entry != nil {
+		entry.Write(c.logFields(zap.Error(cause))...)
+	}
+}

@@ -1,0 +1,166 @@
+package qpactor
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// MaxPrivateData is the most private data that a managed connection's request,
+// acceptance or rejection carries. A raw one has the transport's limits: on
+// InfiniBand and RoCE 56, 196 and 148 bytes.
+const MaxPrivateData = wire.MaxUserData
+
+// Config describes connections. The zero value works. Where zero could be
+// meant, it stands for the default and a negative number for none. Defaults
+// shrink to fit the device; a number of yours that does not fit is a [*verbs.LimitError].
+type Config struct {
+	// Raw adds no byte to the wire, and so talks to any verbs program. It gives
+	// up credits, messages larger than RecvSize, keepalive, and telling a peer's
+	// close from its crash. By default connections are managed, and need rdmaloop at both ends.
+	Raw bool
+	// PrivateData goes to the peer with a dial, or with an acceptance that OnRequest did not make.
+	PrivateData []byte
+	// LocalAddr is the address to dial from, and so picks the device.
+	LocalAddr netip.Addr
+
+	// MaxMessageSize is the largest message sent or received: 64 MiB by default, at most 1 GiB.
+	MaxMessageSize int
+	// RecvSize is the size of a receive buffer. On a raw connection that is the
+	// largest message received, 4 KiB by default. A managed one, with 8 KiB, splits larger messages.
+	RecvSize int
+	// RecvDepth is how many messages, or parts of one, the peer may send ahead of the handler: 32, or 16 if raw.
+	RecvDepth int
+	// SharedRecvDepth is the most buffers in the receive queue that a loop's
+	// managed connections share on a device: 1,023 by default. With none, or on
+	// a device that does not wait for a receive, each connection has its own.
+	SharedRecvDepth int
+	// SendDepth is how many requests the device holds at once: 32 by default. More wait in the send queue.
+	SendDepth int
+	// InlineSize is the largest request that is sent without a buffer: 80 bytes by default.
+	InlineSize int
+	// ReadDepth is how many READs and atomics each side serves and issues at
+	// once: 16 by default. The peer may lower it, and more wait their turn.
+	ReadDepth int
+	// HighWater is the bytes in the send queue at which Send gives
+	// [ErrWouldBlock]: 1 MiB by default. See [Conn.Send] for a handler's replies.
+	HighWater int
+
+	// HandshakeTimeout bounds a dial, and a request until it opens: 30 s by default.
+	HandshakeTimeout time.Duration
+	// PeerTimeout is the time within which a managed connection finds its peer
+	// dead or frozen: 30 s by default. A peer silent for a third of it is pinged.
+	PeerTimeout time.Duration
+	// IdleTimeout gracefully closes a connection that has moved no message for that long. There is none by default.
+	IdleTimeout time.Duration
+	// StallTimeout ends a connection whose replies the peer has not taken, or
+	// whose peer has left a message unfinished, for that long: 30 s by default.
+	StallTimeout time.Duration
+	// CloseTimeout ends a graceful close that has made no progress for that long: 10 s by default.
+	CloseTimeout time.Duration
+
+	// MaxConns is the most connections that a listener holds, open or not. There is no limit by default.
+	MaxConns int
+	// MaxHalfOpen is the most of those that have not yet opened: 4,096 by default.
+	MaxHalfOpen int
+
+	// TOS is the IP type of service, or InfiniBand's traffic class.
+	TOS uint8
+	// ACKTimeout is how long a packet waits for its acknowledgement, rounded up
+	// to 4.096 µs times a power of two. By default the path decides. iWARP ignores it.
+	ACKTimeout time.Duration
+	// Retries is how often an unanswered packet is resent, up to 7: 6 by default. The dialler's holds for both.
+	Retries int
+}
+
+// settings is a validated Config with its defaults, and the handler. A listener's connections share one.
+type settings struct {
+	Config
+	Handler
+}
+
+func newSettings(c Config, h Handler) (*settings, error) {
+	err := errors.Join(
+		within("MaxMessageSize", c.MaxMessageSize, 0, bufpool.MaxSize),
+		within("RecvSize", c.RecvSize, 0, bufpool.MaxSize),
+		within("RecvDepth", c.RecvDepth, 0, wire.MaxWindow),
+		within("SendDepth", c.SendDepth, 0, math.MaxInt32),
+		within("HighWater", c.HighWater, 0, math.MaxInt/8),
+		within("ReadDepth", c.ReadDepth, math.MinInt, math.MaxUint8-1),
+		within("Retries", c.Retries, math.MinInt, 7),
+	)
+	if !c.Raw {
+		err = errors.Join(err, checkManagedData("Config.PrivateData", c.PrivateData))
+		if c.RecvSize > 0 {
+			err = errors.Join(err, within("RecvSize", c.RecvSize, wire.MinFrameSize, bufpool.MaxSize))
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	c.PrivateData = bytes.Clone(c.PrivateData)
+	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, 64<<20)
+	c.HighWater = cmp.Or(c.HighWater, 1<<20)
+	c.HandshakeTimeout = orNone(c.HandshakeTimeout, 30*time.Second)
+	c.PeerTimeout = orNone(c.PeerTimeout, 30*time.Second)
+	c.IdleTimeout = orNone(c.IdleTimeout, 0)
+	c.StallTimeout = orNone(c.StallTimeout, 30*time.Second)
+	c.CloseTimeout = orNone(c.CloseTimeout, 10*time.Second)
+	c.MaxConns = orNone(c.MaxConns, 0)
+	c.MaxHalfOpen = orNone(c.MaxHalfOpen, 4096)
+	if c.Raw {
+		c.PeerTimeout = 0
+	}
+	return &settings{c, h}, nil
+}
+
+// orNone turns zero into the default, and "none" into zero.
+func orNone[T ~int | ~int64](value, byDefault T) T { return max(cmp.Or(value, byDefault), 0) }
+
+func within(field string, value, least, most int) error {
+	if value >= least && value <= most {
+		return nil
+	}
+	return &verbs.LimitError{Field: "Config." + field, Value: int64(value), Limit: int64(min(max(value, least), most)), Of: "rdmaloop"}
+}
+
+func checkManagedData(field string, data []byte) error {
+	return checkDataLength(field, data, MaxPrivateData, "a managed connection")
+}
+
+func checkDataLength(field string, data []byte, limit int, of string) error {
+	if len(data) <= limit {
+		return nil
+	}
+	return &verbs.LimitError{Field: "the length of " + field, Value: int64(len(data)), Limit: int64(limit), Of: of}
+}
+
+func (s *settings) setTOS(id *cmevents.ID) error {
+	if s.TOS == 0 {
+		return nil
+	}
+	return id.SetTOS(s.TOS)
+}
+
+func (s *settings) setACKTimeout(id *cmevents.ID) error {
+	if s.ACKTimeout <= 0 {
+		return nil
+	}
+	// An exponent of 0 would mean no timeout at all.
+	exponent := uint8(1)
+	for ; exponent < 31 && 4096*time.Nanosecond<<exponent < s.ACKTimeout; exponent++ {
+	}
+	if err := id.SetACKTimeout(exponent); err != nil {
+		return fmt.Errorf("Config.ACKTimeout: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,160 @@
+package qpactor
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/loop"
+)
+
+// ErrWouldBlock means that a queue is at its cap and took nothing. After a
+// send, OnWritable tells when to try again. It is [loop.ErrWouldBlock].
+var ErrWouldBlock = loop.ErrWouldBlock
+
+// Why a connection ended or a dial failed. See also the errors of package
+// cmevents, which tell a closed port, a rejection, a silent address and a removed device apart.
+var (
+	// ErrAborted means that Abort was called, or that a shutdown's deadline passed. The cause given is wrapped too.
+	ErrAborted = errors.New("aborted")
+	// ErrReset means that the peer went away without a graceful close, or before it had taken all that was sent.
+	ErrReset error = &kindError{"reset by the peer", syscall.ECONNRESET}
+	// ErrPeerDead means that the peer stopped answering.
+	ErrPeerDead error = &kindError{"peer dead", os.ErrDeadlineExceeded}
+	// ErrStalled means that a connection ran into Config.StallTimeout or Config.CloseTimeout.
+	ErrStalled error = &kindError{"stalled", os.ErrDeadlineExceeded}
+	// ErrIdle means that a connection ran into Config.IdleTimeout.
+	ErrIdle error = &kindError{"idle", os.ErrDeadlineExceeded}
+	// ErrProtocol means that the peer broke the protocol's rules or this side's limits.
+	ErrProtocol = errors.New("protocol error")
+	// ErrNotManaged means that one end is managed and the other is not.
+	ErrNotManaged = errors.New("only one end speaks rdmaloop's managed protocol; set Config.Raw on both, or on neither")
+	// ErrOverloaded means that a managed listener was at a limit, out of memory or QPs, or shutting down.
+	ErrOverloaded error = &kindError{"the server cannot take another connection", cmevents.ErrRejected}
+)
+
+// Why an operation was refused. The connection is unharmed.
+var (
+	// ErrTooLarge means that a message is larger than can be sent or received.
+	ErrTooLarge error = &kindError{"message too large", syscall.EMSGSIZE}
+	// ErrOutOfBounds means that an operation would reach outside a [Remote].
+	ErrOutOfBounds = errors.New("outside the remote region")
+	// ErrNoRight means that a [Remote] was not exposed for that operation.
+	ErrNoRight error = &kindError{"the remote region does not allow it", os.ErrPermission}
+	// ErrReleased means that a [Buffer] has already been released or sent.
+	ErrReleased = errors.New("the buffer has already been released or sent")
+)
+
+// kindError is a sentinel that also matches a more general error.
+type kindError struct {
+	text    string
+	general error
+}
+
+func (e *kindError) Error() string { return e.text }
+func (e *kindError) Unwrap() error { return e.general }
+
+// Error names the operation and the address that an error is about.
+type Error struct {
+	// Op is such as "dial", "listen", "send to" or "connection with".
+	Op string
+	// Addr is the peer's, or a listener's own.
+	Addr netip.AddrPort
+	// Err is the cause, with its remedy.
+	Err error
+}
+
+// Error joins the operation, the address and the cause.
+func (e *Error) Error() string {
+	cause := e.Err
+	if step, ok := cause.(*cmevents.Error); ok && step.Addr == e.Addr { //nolint:errorlint // Only a direct cause repeats the address.
+		cause = fmt.Errorf("%s: %w", step.Op, step.Err)
+	}
+	if !e.Addr.IsValid() {
+		return fmt.Sprintf("%s: %v", e.Op, cause)
+	}
+	return fmt.Sprintf("%s %s: %v", e.Op, e.Addr, cause)
+}
+
+// Unwrap returns the cause.
+func (e *Error) Unwrap() error { return e.Err }
+
+// Timeout reports whether a time limit ran out.
+func (e *Error) Timeout() bool { return errors.Is(e.Err, os.ErrDeadlineExceeded) }
+
+// PanicError is the cause with which a callback's panic, or its call of runtime.Goexit, ends its actor.
+type PanicError struct {
+	// Value is what was passed to panic, and nil for runtime.Goexit.
+	Value any
+	// Stack is that of the callback.
+	Stack []byte
+}
+
+// Error gives the value and the stack.
+func (e *PanicError) Error() string {
+	if e.Value == nil {
+		return fmt.Sprintf("a callback called runtime.Goexit\n%s", e.Stack)
+	}
+	return fmt.Sprintf("a callback panicked: %v\n%s", e.Value, e.Stack)
+}
+
+// Unwrap returns the value, if that is an error.
+func (e *PanicError) Unwrap() error {
+	err, _ := e.Value.(error)
+	return err
+}
+
+// closedError refuses work on an actor that is ending. Each has its own, by which Abort knows it.
+type closedError struct{ cause error }
+
+func (e *closedError) Error() string {
+	if e.cause == nil {
+		return "closed"
+	}
+	return "closed: " + e.cause.Error()
+}
+
+func (e *closedError) Unwrap() []error {
+	if e.cause == nil {
+		return []error{net.ErrClosed}
+	}
+	return []error{net.ErrClosed, e.cause}
+}
+
+func abortedBy(cause error) error {
+	if cause == nil {
+		return ErrAborted
+	}
+	return fmt.Errorf("%w: %w", ErrAborted, cause)
+}
+
+func protocolErrorf(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", ErrProtocol, fmt.Errorf(format, args...))
+}
+
+func endingOf(cause error) reactor.Ending {
+	if cause == nil {
+		return reactor.EndClean
+	}
+	if _, ok := errors.AsType[*PanicError](cause); ok {
+		return reactor.EndPanic
+	}
+	for _, known := range []struct {
+		err    error
+		ending reactor.Ending
+	}{
+		{ErrAborted, reactor.EndAborted}, {cmevents.ErrDeviceRemoved, reactor.EndDeviceRemoved},
+		{ErrProtocol, reactor.EndProtocol}, {ErrPeerDead, reactor.EndPeerDead}, {ErrStalled, reactor.EndStalled},
+		{ErrIdle, reactor.EndIdle}, {ErrReset, reactor.EndReset},
+	} {
+		if errors.Is(cause, known.err) {
+			return known.ending
+		}
+	}
+	return reactor.EndOther
+}

@@ -1,0 +1,36 @@
+package qpactor
+
+import (
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// Handler is a connection's callbacks. Any may be nil. Those of one connection
+// run one at a time; those of different connections run at once.
+type Handler struct {
+	// OnRequest decides on a connect request, by calling its Accept or Reject
+	// before it returns; otherwise the request is rejected. If nil, all are accepted.
+	OnRequest func(r *Request)
+	// OnOpen comes before every callback but OnRequest.
+	OnOpen func(c *Conn)
+	// OnMessage gets each message, in order. Its bytes are lent until it returns.
+	OnMessage func(c *Conn, m Message)
+	// OnWrite says, in line with messages, that the peer's WriteImmediate of length bytes has landed.
+	OnWrite func(c *Conn, immediate uint32, length int)
+	// OnWritable follows an ErrWouldBlock, once the send queue has drained to half of Config.HighWater.
+	OnWritable func(c *Conn)
+	// OnEOF follows the last message of a peer that called CloseWrite; the
+	// connection can still send. If nil, the connection closes gracefully instead.
+	OnEOF func(c *Conn)
+	// OnClose is the last callback, and comes exactly once for every connection
+	// that was dialled or accepted, even one that never opened. err is nil
+	// after a graceful close, and otherwise an [*Error] with the first real cause.
+	OnClose func(c *Conn, err error)
+
+	// OnCMEvent shows the connection's CM events; those from before it opened follow OnOpen.
+	OnCMEvent func(c *Conn, e cmevents.Event)
+	// OnCompletion shows its work completions. Not every send asks for one.
+	OnCompletion func(c *Conn, wc verbs.Completion)
+	// OnAsyncEvent shows its QP's asynchronous events.
+	OnAsyncEvent func(c *Conn, e verbs.AsyncEvent)
+}

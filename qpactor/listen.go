@@ -1,0 +1,179 @@
+package qpactor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/loop"
+)
+
+// lookupTimeout bounds the look-up of a host name to listen on.
+const lookupTimeout = 30 * time.Second
+
+// Listener takes connect requests.
+type Listener struct {
+	r    *reactor.Reactor
+	id   *cmevents.ID
+	addr netip.AddrPort
+	// admit runs on the reactor, and owns the request's id.
+	admit func(ln *Listener, request cmevents.Event)
+
+	conns, halfOpen atomic.Int64
+
+	closing sync.Once
+	done    chan struct{}
+	err     error
+}
+
+type listenerMember Listener
+
+// Listen accepts connections at "host:port", until the listener or the loop is
+// closed. An empty host means every device, also those added later, and port 0
+// picks one. Callbacks can begin before Listen returns.
+func Listen(l *loop.Loop, address string, config Config, handler Handler) (*Listener, error) {
+	return listenRC(l, func() *loop.Loop { return l }, address, config, handler)
+}
+
+// ListenGroup is [Listen] with the connections dealt in turn to the group's loops.
+func ListenGroup(g *loop.Group, address string, config Config, handler Handler) (*Listener, error) {
+	return listenRC(g.Loops()[0], g.Next, address, config, handler)
+}
+
+func listenRC(home *loop.Loop, next func() *loop.Loop, address string, config Config, handler Handler) (*Listener, error) {
+	set, err := newSettings(config, handler)
+	if err != nil {
+		return nil, &Error{Op: "listen", Err: err}
+	}
+	prepare := func(id *cmevents.ID) error {
+		if err := set.setTOS(id); err != nil {
+			return err
+		}
+		return set.checkDevices(home, id)
+	}
+	return listen(home, cmevents.SpaceTCP, address, prepare, func(ln *Listener, request cmevents.Event) {
+		ln.admitConn(next(), set, request)
+	})
+}
+
+// checkDevices fails a listener whose Config would fail every request.
+func (s *settings) checkDevices(l *loop.Loop, id *cmevents.ID) error {
+	if s.Raw {
+		if err := checkDataLength("Config.PrivateData", s.PrivateData, id.PrivateDataLimits().Accept, "this transport"); err != nil {
+			return err
+		}
+	}
+	devices, err := l.Provider().Devices()
+	for _, dev := range devices {
+		if bound := id.Device(); bound == nil || bound == dev {
+			if _, err = s.shapeOn(reactorOf(l).Traits(dev)); err == nil {
+				break
+			}
+		}
+	}
+	return err
+}
+
+// listen binds an id, lets prepare see it, and listens.
+func listen(l *loop.Loop, space cmevents.PortSpace, address string,
+	prepare func(*cmevents.ID) error, admit func(*Listener, cmevents.Event),
+) (*Listener, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
+	defer cancel()
+	addr, err := cmevents.Resolve(ctx, address)
+	if err != nil {
+		return nil, &Error{Op: "listen", Err: err}
+	}
+	ln := &Listener{r: reactorOf(l), admit: admit, done: make(chan struct{})}
+	if ln.id, err = ln.r.NewID(space); err != nil {
+		return nil, &Error{"listen", addr, err}
+	}
+	if err = ln.id.Bind(addr); err == nil {
+		ln.addr = ln.id.LocalAddr()
+		err = prepare(ln.id)
+	}
+	if err == nil {
+		err = ln.r.Join((*listenerMember)(ln))
+	}
+	if err != nil {
+		return nil, &Error{"listen", addr, errors.Join(err, ln.id.Close())}
+	}
+	ln.r.Route(ln.id, (*listenerMember)(ln))
+	if err := ln.id.Listen(0); err != nil {
+		ln.end(err)
+		return nil, &Error{"listen", addr, err}
+	}
+	return ln, nil
+}
+
+// Addr returns the address listened on, with the port that was picked.
+func (ln *Listener) Addr() netip.AddrPort { return ln.addr }
+
+// ID returns the CM id below the listener, which the listener closes.
+func (ln *Listener) ID() *cmevents.ID { return ln.id }
+
+// Close stops listening. Connections that it has accepted carry on.
+func (ln *Listener) Close() error {
+	ln.end(net.ErrClosed)
+	return nil
+}
+
+// Done returns a channel that is closed when the listener has stopped.
+func (ln *Listener) Done() <-chan struct{} { return ln.done }
+
+// Err returns nil until the listener has stopped, and then why:
+// [net.ErrClosed], or [cmevents.ErrDeviceRemoved] if it was bound to a device that has gone.
+func (ln *Listener) Err() error {
+	select {
+	case <-ln.done:
+		return ln.err
+	default:
+		return nil
+	}
+}
+
+func (ln *Listener) end(cause error) {
+	ln.closing.Do(func() {
+		ln.err = &Error{"listen", ln.addr, cause}
+		ln.r.CloseID(ln.id)
+		close(ln.done)
+		ln.r.Leave((*listenerMember)(ln))
+	})
+}
+
+func (m *listenerMember) CMEvent(e cmevents.Event) {
+	switch e.Type {
+	case cmevents.EventConnectRequest:
+		m.admit((*Listener)(m), e)
+	case cmevents.EventDeviceRemoval:
+		m.r.Log.Warn("a listener has lost its device", zap.Stringer("address", m.addr))
+		m.Abort(cmevents.ErrDeviceRemoved)
+	default:
+	}
+}
+
+func (m *listenerMember) Shutdown() { m.Abort(loop.ErrClosed) }
+
+func (m *listenerMember) Abort(cause error) {
+	m.r.Lanes.Teardown.Go(func() { (*Listener)(m).end(cause) })
+}
+
+// overLimit returns the admission limit that one more connection would pass. Only the reactor adds connections.
+func (ln *Listener) overLimit(maxConns, maxHalfOpen int) error {
+	if maxConns > 0 && ln.conns.Load() >= int64(maxConns) {
+		return fmt.Errorf("at its limit of %d connections (Config.MaxConns)", maxConns)
+	}
+	if maxHalfOpen > 0 && ln.halfOpen.Load() >= int64(maxHalfOpen) {
+		return fmt.Errorf("at its limit of %d connections being opened (Config.MaxHalfOpen)", maxHalfOpen)
+	}
+	return nil
+}

@@ -1,0 +1,105 @@
+package qpactor
+
+import (
+	"context"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+// Read copies from src, at offset, into all of dst, which must come from this
+// connection's [Memory.NewReadBuffer] and stays the caller's.
+//
+// Operations and messages start in the order in which they were made. Each has
+// a form that waits, which a callback may use unless the loop is inline, and a
+// Func form. If ctx ends first the operation may still happen, so release dst
+// rather than reuse it. Bounds and rights are checked before anything is sent.
+func (c *Conn) Read(ctx context.Context, dst Buffer, src Remote, offset uint64) error {
+	_, err := c.await(ctx, transfer(provider.OpRead, dst, src, offset))
+	return err
+}
+
+// ReadFunc is [Conn.Read] that returns at once. If it returns nil, done runs
+// exactly once, in line with the connection's callbacks and before OnClose. It
+// gives [ErrWouldBlock] as Send does, and while 4,096 results are outstanding.
+func (c *Conn) ReadFunc(dst Buffer, src Remote, offset uint64, done func(error)) error {
+	return c.start(transfer(provider.OpRead, dst, src, offset), withoutValue(done))
+}
+
+// Write copies all of src, which must come from this connection's [Memory] and
+// stays the caller's, to dst at offset. The peer is not told, but a message
+// sent afterwards arrives after the bytes. On iWARP, success means only that they have left.
+func (c *Conn) Write(ctx context.Context, dst Remote, offset uint64, src Buffer) error {
+	_, err := c.await(ctx, transfer(provider.OpWrite, src, dst, offset))
+	return err
+}
+
+// WriteFunc is [Conn.Write] in the manner of [Conn.ReadFunc]. Leave src unchanged until done runs.
+func (c *Conn) WriteFunc(dst Remote, offset uint64, src Buffer, done func(error)) error {
+	return c.start(transfer(provider.OpWrite, src, dst, offset), withoutValue(done))
+}
+
+// WriteImmediate is [Conn.Write] that also runs the peer's OnWrite. Kernel iWARP gives [errors.ErrUnsupported].
+func (c *Conn) WriteImmediate(ctx context.Context, dst Remote, offset uint64, src Buffer, immediate uint32) error {
+	_, err := c.await(ctx, writeImmediate(src, dst, offset, immediate))
+	return err
+}
+
+// WriteImmediateFunc is [Conn.WriteImmediate] in the manner of [Conn.ReadFunc].
+func (c *Conn) WriteImmediateFunc(dst Remote, offset uint64, src Buffer, immediate uint32, done func(error)) error {
+	return c.start(writeImmediate(src, dst, offset, immediate), withoutValue(done))
+}
+
+// FetchAdd atomically adds delta to the 8 aligned bytes at offset in dst, and
+// returns their old value. A device without atomics gives [errors.ErrUnsupported].
+func (c *Conn) FetchAdd(ctx context.Context, dst Remote, offset, delta uint64) (old uint64, err error) {
+	return c.await(ctx, atomicOp(provider.OpFetchAdd, dst, offset, delta, 0))
+}
+
+// FetchAddFunc is [Conn.FetchAdd] in the manner of [Conn.ReadFunc].
+func (c *Conn) FetchAddFunc(dst Remote, offset, delta uint64, done func(old uint64, err error)) error {
+	return c.start(atomicOp(provider.OpFetchAdd, dst, offset, delta, 0), done)
+}
+
+// CompareSwap is like [Conn.FetchAdd], but stores swap if the old value equals compare.
+func (c *Conn) CompareSwap(ctx context.Context, dst Remote, offset, compare, swap uint64) (old uint64, err error) {
+	return c.await(ctx, atomicOp(provider.OpCompareSwap, dst, offset, compare, swap))
+}
+
+// CompareSwapFunc is [Conn.CompareSwap] in the manner of [Conn.ReadFunc].
+func (c *Conn) CompareSwapFunc(dst Remote, offset, compare, swap uint64, done func(old uint64, err error)) error {
+	return c.start(atomicOp(provider.OpCompareSwap, dst, offset, compare, swap), done)
+}
+
+// Flush waits until every message and operation accepted so far has completed.
+// Sends need no Flush to go out. On InfiniBand and RoCE a completed message is
+// in the peer's memory; on iWARP it has only left.
+func (c *Conn) Flush(ctx context.Context) error {
+	_, err := c.await(ctx, &operation{opcode: opFlush})
+	return err
+}
+
+// FlushFunc is [Conn.Flush] in the manner of [Conn.ReadFunc].
+func (c *Conn) FlushFunc(done func(error)) error {
+	return c.start(&operation{opcode: opFlush}, withoutValue(done))
+}
+
+func transfer(opcode provider.Opcode, local Buffer, remote Remote, offset uint64) *operation {
+	return &operation{opcode: opcode, local: local, remote: remote, offset: offset}
+}
+
+func writeImmediate(src Buffer, dst Remote, offset uint64, immediate uint32) *operation {
+	op := transfer(provider.OpWriteImmediate, src, dst, offset)
+	op.immediate = immediate
+	return op
+}
+
+func atomicOp(opcode provider.Opcode, dst Remote, offset, compareAdd, swap uint64) *operation {
+	return &operation{opcode: opcode, remote: dst, offset: offset, compareAdd: compareAdd, swap: swap}
+}
+
+func withoutValue(done func(error)) func(uint64, error) {
+	if done == nil {
+		return nil
+	}
+	return func(_ uint64, err error) { done(err) }
+}

@@ -1,0 +1,112 @@
+package qpactor
+
+import "strconv"
+
+// Wait is what a connection's sending or receiving is waiting for.
+type Wait uint8
+
+const (
+	// WaitNone means that nothing is held up.
+	WaitNone Wait = iota
+	// WaitOpen means that the connection has not opened yet.
+	WaitOpen
+	// WaitCredits means that the peer's handler is slow, paused or held.
+	WaitCredits
+	// WaitDevice means that Config.SendDepth requests have not completed: the
+	// link is slow or down, or a raw peer has no receive posted.
+	WaitDevice
+	// WaitReadDepth means that Config.ReadDepth READs and atomics are under way.
+	WaitReadDepth
+	// WaitMemory means that no more memory can be registered or, when receiving,
+	// that loop.Config.ReassemblyLimit is reached.
+	WaitMemory
+	// WaitResume means that Pause was called.
+	WaitResume
+	// WaitReplies means that OnMessage is held back until the peer takes its earlier replies.
+	WaitReplies
+	// WaitHandler means that messages wait for a callback to return, or for a worker.
+	WaitHandler
+)
+
+// String names what is waited for.
+func (w Wait) String() string {
+	names := [...]string{"nothing", "the connection to open", "the peer's credits", "the device", "earlier READs",
+		"memory", "Resume", "the peer to take replies", "the handler"}
+	if int(w) < len(names) {
+		return names[w]
+	}
+	return "Wait(" + strconv.Itoa(int(w)) + ")"
+}
+
+// ConnStats is a connection's counters and levels at one instant.
+type ConnStats struct {
+	// A message counts as sent when it goes to the device, and as received before OnMessage has it.
+	MessagesSent, BytesSent         uint64
+	MessagesReceived, BytesReceived uint64
+
+	// Sending and Receiving say why the connection is stalled, if it is.
+	Sending, Receiving Wait
+
+	// Queued is the messages and operations in the send queue, and QueuedBytes
+	// what they count against Config.HighWater: their bytes, and 64 more for each.
+	Queued, QueuedBytes int
+	// InFlight is the requests that the device has not completed, Reads of them READs and atomics.
+	InFlight, Reads int
+	// Undelivered is the messages that wait for OnMessage, and Callbacks the timers, funcs and results that wait.
+	Undelivered, Callbacks int
+	// SendCredits is the frames that a managed peer will take, and RecvCredits those that it may send.
+	SendCredits, RecvCredits int
+}
+
+// Stats returns the connection's figures. Keeping them costs next to nothing.
+func (c *Conn) Stats() ConnStats {
+	c.box.Lock()
+	defer c.box.Unlock()
+	s := ConnStats{
+		MessagesSent: c.out.messages, BytesSent: c.out.bytes,
+		MessagesReceived: c.in.messages, BytesReceived: c.in.bytes,
+		Queued: c.out.items.Len(), QueuedBytes: c.out.queued, Reads: int(c.out.reads),
+		Undelivered: c.in.arrivals.Len(), Callbacks: c.box.Tasks(),
+	}
+	if c.link != nil {
+		s.InFlight = c.link.InFlight()
+	}
+	if c.managed {
+		s.SendCredits, s.RecvCredits = int(c.flow.credits), int(c.flow.granted)
+	}
+	s.Sending, s.Receiving = c.sendWait(s.InFlight), c.receiveWait()
+	return s
+}
+
+func (c *Conn) sendWait(inFlight int) Wait {
+	if c.out.items.Len() == 0 {
+		return WaitNone
+	}
+	switch op := c.out.items.At(0).op; {
+	case !c.life.opened:
+		return WaitOpen
+	case op != nil && op.awaitsAnswer() && c.out.reads >= c.out.readDepth:
+		return WaitReadDepth
+	case c.managed && c.flow.credits == 0:
+		return WaitCredits
+	case inFlight > 0:
+		return WaitDevice
+	case !c.marked && c.phase == running:
+		return WaitMemory
+	}
+	return WaitNone
+}
+
+func (c *Conn) receiveWait() Wait {
+	switch {
+	case c.in.paused:
+		return WaitResume
+	case c.held():
+		return WaitReplies
+	case c.in.arrivals.Len() > 0 || c.flow.assembled > 0:
+		return WaitHandler
+	case c.flow.withheld > 0 && !c.marked:
+		return WaitMemory
+	}
+	return WaitNone
+}
