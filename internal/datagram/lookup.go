@@ -6,7 +6,7 @@ const (
 	// MaxRequestData bounds a request's private data, as InfiniBand does.
 	MaxRequestData = 180
 	// MaxReplyData does so for a reply.
-	MaxReplyData   = 136
+	MaxReplyData = 136
 	// LookupSize is the size of every request and reply, so that a forged sender gains no amplification.
 	LookupSize = lookupHeaderSize + MaxRequestData
 

@@ -19,7 +19,9 @@ import (
 // reactor waits for receives as the library's does: parked in Go's poller, on an epoll set that holds the channel.
 type reactor struct {
 	*end
-	epoll   *sys.Epoll
+	epoll *sys.Epoll
+	// spins is how many empty polls come before arming.
+	spins   int
 	results [32]provider.Completion
 }
 
@@ -31,7 +33,7 @@ func newReactor(e *end) *reactor {
 
 // await returns after a receive, and false if a request failed.
 func (r *reactor) await() bool {
-	for armed := false; ; armed = !armed {
+	for armed, spins := false, r.spins; ; {
 		n, err := r.cq.Poll(r.results[:])
 		received := false
 		for _, c := range r.results[:n] {
@@ -43,7 +45,10 @@ func (r *reactor) await() bool {
 		if received || err != nil {
 			return received
 		}
-		if !armed {
+		if spins--; spins >= 0 {
+			continue
+		}
+		if armed = !armed; armed {
 			err = r.cq.Arm()
 		} else if _, err = r.epoll.Wait(); err == nil {
 			for more := true; more; {
@@ -117,14 +122,16 @@ func TestIdleConnectionsAreCheap(t *testing.T) {
 
 func BenchmarkPingPong(b *testing.B) {
 	for _, size := range []int{64, 64 << 10} {
-		b.Run(fmt.Sprintf("%d/soft", size), func(b *testing.B) { softPingPong(b, size) })
+		b.Run(fmt.Sprintf("%d/soft", size), func(b *testing.B) { softPingPong(b, size, 0) })
+		b.Run(fmt.Sprintf("%d/soft-spinning", size), func(b *testing.B) { softPingPong(b, size, 50) })
 		b.Run(fmt.Sprintf("%d/net.Conn", size), func(b *testing.B) { tcpPingPong(b, size) })
 	}
 }
 
-func softPingPong(b *testing.B, size int) {
+func softPingPong(b *testing.B, size, spins int) {
 	client, server := pair(b)
 	asker, echo, done := newReactor(client), newReactor(server), make(chan struct{})
+	asker.spins, echo.spins = spins, spins
 	go func() {
 		defer close(done)
 		for server.receive(0, size); echo.await(); server.receive(0, size) {

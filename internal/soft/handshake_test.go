@@ -171,3 +171,28 @@ func TestEitherSideCanAskForCRC(t *testing.T) {
 		p.segment(iwarp.OpSend)
 	}
 }
+
+func TestAPortIsHeldByAnIDAndNotByItsPastConnections(t *testing.T) {
+	server := newEnd(t, testDevice(t))
+	bind := func(addr netip.AddrPort) (provider.ID, error) {
+		id := own(server.events.NewID(provider.SpaceTCP))(t)
+		return id, id.Bind(addr)
+	}
+	first, err := bind(netip.MustParseAddrPort("127.0.0.9:0"))
+	require.NoError(t, err)
+	addr := first.Route().Local
+	require.NoError(t, first.Close())
+	second, err := bind(addr)
+	require.NoError(t, err)
+	_, err = bind(addr)
+	require.ErrorIs(t, err, syscall.EADDRINUSE)
+
+	require.NoError(t, second.Listen(0))
+	p, request := dialPeer(t, addr), siwRequest()
+	p.write(request.Append(nil))
+	require.NoError(t, server.event(provider.EventConnectRequest).ID.Close())
+	require.NoError(t, second.Close())
+	third, err := bind(addr)
+	require.NoError(t, err)
+	require.NoError(t, third.Listen(0))
+}

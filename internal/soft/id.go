@@ -3,6 +3,7 @@
 package soft
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -152,18 +153,20 @@ func (i *id) openSocket(addr netip.AddrPort) error {
 		tune(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, flag(i.v6Only))
 	}
 	if i.reliable() {
-		// Connections that have ended must not keep the port, but another id must.
-		tune(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, flag(addr.Port() != 0))
+		tune(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, flag(i.reuse))
 		tune(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
 		// A port chosen at connect can serve many destinations.
 		tune(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, flag(i.state != idle))
 	}
-	if err := unix.Bind(fd, sockaddr(addr)); err != nil {
+	if err = unix.Bind(fd, sockaddr(addr)); errors.Is(err, unix.EADDRINUSE) && i.reliable() {
+		// An earlier listener's connections must not keep the port, but another id must.
+		tune(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+		err = unix.Bind(fd, sockaddr(addr))
+		tune(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, flag(i.reuse))
+	}
+	if err != nil {
 		closeSocket(fd)
 		return err
-	}
-	if i.reliable() {
-		tune(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, flag(i.reuse))
 	}
 	i.fd = fd
 	return nil
