@@ -57,7 +57,10 @@ func (id *ID) RemoteAddr() netip.AddrPort {
 	if target := id.target.Load(); target != nil {
 		return *target
 	}
-	return id.raw().Route().Remote
+	if remote := id.raw().Route().Remote; !remote.Addr().IsUnspecified() {
+		return remote
+	}
+	return netip.AddrPort{}
 }
 
 // String gives the id's addresses.

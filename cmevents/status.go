@@ -61,11 +61,11 @@ func (e *Event) handshakeFailure(cause error, detailed bool) error {
 		return rejected(RejectNoQP)
 	case e.Type == EventRejected && e.Status > 0:
 		return rejected(RejectReason(e.Status))
-	case e.Type == EventRejected && (len(e.PrivateData) > 0 || !errors.Is(cause, syscall.ECONNREFUSED)):
-		if detailed {
-			err := rejected(RejectByApplication)
-			return explain(fmt.Sprintf("%v: %v", ErrRejected, cause), err)
-		}
+	case e.Type == EventRejected && len(e.PrivateData) == 0 && errors.Is(cause, e.ID.closedPortErrno()):
+		return e.ID.connectFailure(explain(cause.Error(), cause, syscall.ECONNREFUSED))
+	case e.Type == EventRejected && detailed:
+		return explain(fmt.Sprintf("%v: %v", ErrRejected, cause), rejected(RejectByApplication))
+	case e.Type == EventRejected:
 		return rejected(RejectByApplication)
 	case cause == nil:
 		return explain(fmt.Sprintf("%v (status %d)", ErrUnreachable, e.Status), ErrUnreachable)
@@ -77,6 +77,17 @@ func (e *Event) handshakeFailure(cause error, detailed bool) error {
 	default:
 		return e.ID.connectFailure(cause)
 	}
+}
+
+// closedPortErrno is the status by which an iWARP device rejects a dial to a
+// closed port. NICs say ECONNRESET for that, and ECONNREFUSED for an
+// application's refusal. Devices built on the host's TCP have it the other way round.
+func (id *ID) closedPortErrno() syscall.Errno {
+	const vendorNone, vendorSIW = 0, 0x626d74
+	if device := id.Device(); device != nil && device.Info().VendorID != vendorNone && device.Info().VendorID != vendorSIW {
+		return syscall.ECONNRESET
+	}
+	return syscall.ECONNREFUSED
 }
 
 // connectFailure words an errno of the handshake, from an event or from the call itself.

@@ -62,6 +62,8 @@ type ahHandle = handle.Of[provider.AH]
 // AH is an address handle: a resolved path that datagrams can be sent along.
 type AH struct {
 	ahHandle
+	// inner repeats the handle, whose accessor would move callers' work requests to the heap.
+	inner  provider.AH
 	pd     *PD
 	attr   AHAttr
 	closed atomic.Bool
@@ -85,17 +87,15 @@ func (pd *PD) NewAH(attr AHAttr) (*AH, error) {
 		}
 		return nil, d.createFailed("AH for "+attr.String(), err)
 	}
-	return &AH{ahHandle: handle.To(inner), pd: pd, attr: attr}, nil
+	return &AH{ahHandle: handle.To(inner), inner: inner, pd: pd, attr: attr}, nil
 }
-
-func (ah *AH) raw() provider.AH { return handle.Get[provider.AH](ah) }
 
 // Attr returns the path that the AH was made for.
 func (ah *AH) Attr() AHAttr { return ah.attr }
 
 // Close releases the AH. Wait first for the completions of the sends that use it.
 func (ah *AH) Close() error {
-	if err := ah.raw().Close(); err != nil {
+	if err := ah.inner.Close(); err != nil {
 		return failed("close AH", err)
 	}
 	ah.closed.Store(true)

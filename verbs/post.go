@@ -235,6 +235,6 @@ func (qp *QP) addDestination(to *Destination, length int, raw *provider.SendWR) 
 		return err
 	}
 	raw.AH, raw.RemoteQP, raw.RemoteKey = uint16(len(batch.AHs)), to.QP, to.QKey
-	batch.AHs = append(batch.AHs, to.AH.raw())
+	batch.AHs = append(batch.AHs, to.AH.inner)
 	return nil
 }
