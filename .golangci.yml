@@ -72,6 +72,7 @@ linters:
         - name: unreachable-code
         - name: var-declaration
         - name: var-naming
+          arguments: [["QPS"]] # QPs is a plural here
 
     # The layers, from the bottom. Tests may import any of them.
     depguard:

@@ -184,7 +184,7 @@ func TestNobodyListens(t *testing.T) {
 }
 
 func TestADialToASilentAddressCanBeAbandoned(t *testing.T) {
-	skipOnDriver(t, "siw", "blocks in its TCP connect for minutes")
+	skipOnDriver(t, "siw", "blocks in Connect until its TCP handshake ends")
 	testenv.CheckLeaks(t)
 	silent, client := testenv.SilentAddr(t), newEnd(t)
 	client.dial(silent)
