@@ -204,7 +204,8 @@ func (c *Conn) tearDown() {
 		if connected && confirm {
 			_ = c.id.NotifyEstablished()
 		}
-		if !connected || c.id.Disconnect() != nil {
+		// On iWARP the error state itself drops the connection, and unlike a disconnect never waits for the peer.
+		if !connected || !graceful && c.device.IsIWARP() || c.id.Disconnect() != nil {
 			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
 		c.r.Post(func() { c.drain(graceful, connected) })
