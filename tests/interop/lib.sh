@@ -1,0 +1,110 @@
+# shellcheck shell=bash
+# What the interoperability scripts share. Source it; it runs nothing by itself.
+#
+# A script has a part outside the guest and parts inside, which are functions of the same file:
+#
+#   source "$(dirname "$0")/lib.sh"
+#   ping_pair() { serve rping -s -C 1 && await_listener 7174 && client "$BIN/rping" -c -a "$HOST" -C 1 && served; }
+#   on_rxe()    { check "our client, C server" ping_pair; }
+#   outside()   { build rping; guest on_rxe; }
+#   main "$@"
+#
+# Settings: ONLY, a regular expression that picks checks by name; VERBOSE=1 shows the output of those that pass.
+set -uo pipefail
+
+SCRIPT=$(realpath "$0")
+cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
+export PATH=$PATH:/usr/local/go/bin:/usr/sbin:/sbin
+HOST=${RDMA_GUEST_ADDR:-127.0.0.1}
+HOST6=fd00::${HOST##*.}
+LIMIT=30
+
+# main "$@": runs outside(), and prints the closing line. In a guest it runs the function that guest() named.
+main() {
+  if [[ ${1:-} == --inside ]]; then
+    WORK=$GUEST_SHARE BIN=$GUEST_SHARE/bin ONLY=$3 VERBOSE=$4
+    "$2"
+    exit 0
+  fi
+  WORK=$(mktemp -d) BIN=$WORK/bin
+  trap 'rm -rf "$WORK"' EXIT
+  mkdir "$BIN" "$WORK/results" && touch "$WORK/results/none"
+  outside
+  local passed failed
+  passed=$(cat "$WORK"/results/* | grep -c '^ok') failed=$(cat "$WORK"/results/* | grep -c '^FAIL')
+  echo "$passed passed, $failed failed"
+  ((passed > 0 && failed == 0))
+}
+
+# build EXAMPLE...: builds examples into $BIN.
+build() { go build -o "$BIN/" "${@/#/./examples/}" || exit; }
+
+# guest [--siw] [--peer FUNCTION] FUNCTION: runs a function of the script in a guest, and with --peer another in a second.
+guest() {
+  local options=() inside=(bash "$SCRIPT" --inside) settings=("${ONLY:-}" "${VERBOSE:-}")
+  while [[ $1 == --* ]]; do
+    case $1 in
+      --peer) options+=(--peer "$(printf '%q ' "${inside[@]}" "$2" "${settings[@]}")"); shift 2 ;;
+      *) options+=("$1"); shift ;;
+    esac
+  done
+  GUEST_SHARE=$WORK GUEST_TIMEOUT=${GUEST_TIMEOUT:-150} scripts/rdma-guest "${options[@]}" "${inside[@]}" "$1" "${settings[@]}" ||
+    record FAIL "the guest for $1 did not run to its end"
+}
+
+record() { printf '%-5s %s\n' "$1" "$2" | tee -a "$WORK/results/$HOST"; }
+
+# check NAME COMMAND...: one named check, which passes if COMMAND does. It has an empty folder, $OUT, whose files are
+# shown if it fails. It and all that it started are ended after $LIMIT seconds; write `LIMIT=60 check ...` for more.
+check() {
+  local name=$1 start=$SECONDS verdict=ok job timer first file
+  shift
+  [[ $name =~ ${ONLY:-.} ]] || return 0
+  OUT=$(mktemp -d)
+  set -m # gives the check a process group of its own
+  (set +m; "$@") </dev/null >"$OUT/check" 2>&1 &
+  job=$!
+  set +m
+  sleep "$LIMIT" >/dev/null 2>&1 &
+  timer=$!
+  wait -n -p first "$job" "$timer" || verdict=FAIL
+  [[ $first == "$job" ]] || { verdict=FAIL; echo "not finished after $LIMIT s" >>"$OUT/check"; }
+  { kill -KILL -- "-$job" "$timer"; wait "$job" "$timer"; } 2>/dev/null
+  record $verdict "$name ($((SECONDS - start)) s)"
+  if [[ $verdict == FAIL || -n ${VERBOSE:-} ]]; then
+    for file in "$OUT"/*; do tail -n 25 "$file" | cut -c-300 | sed "s|^|      ${file##*/}: |"; done
+  fi
+  rm -rf "$OUT"
+}
+
+fail() { echo "$*" >&2; return 1; }
+
+# serve COMMAND...: starts a server, with its output in $OUT/server and $OUT/server.err, and its process id in $SERVER.
+serve() {
+  "$@" >"$OUT/server" 2>"$OUT/server.err" &
+  SERVER=$!
+}
+
+# served: waits for that server, which must exit with status 0.
+served() { wait "$SERVER" || fail "the server exited with status $?"; }
+
+# client COMMAND...: runs a client, with its output in $OUT/client and $OUT/client.err. It must exit with status 0.
+client() { "$@" >"$OUT/client" 2>"$OUT/client.err" || fail "the client exited with status $?"; }
+
+# await COMMAND...: repeats COMMAND until it succeeds. The check's time limit bounds that.
+await() { until "$@"; do sleep 0.05; done; }
+
+# await_listener PORT: waits until the server listens, on the kernel's connection manager or, if soft, on TCP.
+await_listener() {
+  until listening "$1"; do
+    [[ -z ${SERVER:-} ]] || kill -0 "$SERVER" 2>/dev/null || fail "the server ended before it listened" || return
+    sleep 0.05
+  done
+}
+
+listening() {
+  [[ $(rdma resource show cm_id 2>/dev/null) =~ state\ LISTEN[^$'\n']*:$1\  || -n $(ss -Hltn "sport = :$1" 2>/dev/null) ]]
+}
+
+# says FILE TEXT: $OUT/FILE must contain TEXT.
+says() { grep -qF -- "$2" "$OUT/$1" || fail "$1 does not say: $2"; }
