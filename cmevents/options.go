@@ -3,7 +3,7 @@ package cmevents
 import "github.com/rdmaloop/rdmaloop/verbs"
 
 // SetTOS sets the IP type of service, or InfiniBand's traffic class. Call it
-// before ResolveRoute, or on a listener before Listen.
+// before ResolveRoute, or on a listener before Listen. The siw driver ignores it.
 func (id *ID) SetTOS(tos uint8) error { return id.failed("set TOS", id.raw().SetTOS(tos)) }
 
 // SetACKTimeout makes the QP wait 4.096 µs × 2^exponent for an acknowledgement
