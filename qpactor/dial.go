@@ -146,7 +146,7 @@ func (c *Conn) setStep(step string) {
 // answered takes the server's acceptance.
 func (c *Conn) answered(e cmevents.Event) {
 	c.box.Lock()
-	c.peerData = e.PrivateData
+	c.local, c.peerData = c.id.LocalAddr(), e.PrivateData
 	c.out.readDepth = uint8(min(c.shape.issues, e.Conn.InitiatorDepth))
 	var err error
 	if c.managed {

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
@@ -73,7 +74,7 @@ type Error struct {
 func (e *Error) Error() string {
 	cause := e.Err
 	if step, ok := cause.(*cmevents.Error); ok && step.Addr == e.Addr { //nolint:errorlint // Only a direct cause repeats the address.
-		cause = fmt.Errorf("%s: %w", step.Op, step.Err)
+		cause = fmt.Errorf("%s: %w", strings.TrimSuffix(step.Op, " to"), step.Err)
 	}
 	if !e.Addr.IsValid() {
 		return fmt.Sprintf("%s: %v", e.Op, cause)

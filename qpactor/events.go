@@ -37,7 +37,7 @@ func (v *connReactor) Failed(wc *verbs.Completion, receive bool) {
 	switch {
 	case wc.Status == verbs.StatusFlushed:
 		// A flush is only ever a consequence. Its cause is known, or comes during the drain.
-		c.peerClosed()
+		c.qpStopped()
 	case wc.Status == verbs.StatusRetryExceeded:
 		if !c.life.peerLeft {
 			c.stop(fmt.Errorf("%w: %w", ErrPeerDead, wc.Err()))
@@ -52,7 +52,7 @@ func (v *connReactor) Failed(wc *verbs.Completion, receive bool) {
 
 func (v *connReactor) Broke(cause error) {
 	if c := (*Conn)(v); cause == nil || c.life.peerLeft && c.device.Err() == nil {
-		c.peerClosed()
+		c.qpStopped()
 	} else {
 		c.stop(cause)
 	}
@@ -73,9 +73,20 @@ func (v *connReactor) Async(e verbs.AsyncEvent) {
 		c.confirm()
 	case verbs.AsyncLastWQEReached:
 		// On an SRQ nothing is flushed, so this may be the only sign that the QP has failed.
-		c.peerClosed()
+		c.qpStopped()
 	default:
 	}
+}
+
+// qpStopped takes a sign, with no cause, that the QP is in the error state.
+func (c *Conn) qpStopped() {
+	if c.phase > connecting || c.life.established {
+		c.peerClosed()
+		return
+	}
+	// The CM has yet to say how the handshake went, and knows more.
+	c.link.Stop()
+	c.life.stash = append(c.life.stash, c.peerClosed)
 }
 
 // confirm makes the CM finish a handshake whose last message was lost.

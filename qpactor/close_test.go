@@ -1,0 +1,217 @@
+package qpactor_test
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+func TestClosingFromEverywhereAtOnceGivesOneCleanClose(t *testing.T) {
+	for name, raw := range map[string]bool{"managed": false, "raw": true} {
+		t.Run(name, func(t *testing.T) {
+			type isClosed bool
+			core, logs := observer.New(zap.WarnLevel)
+			l, ends := newLoop(t, loop.Config{Logger: zap.New(core)}), make(chan error, 4)
+			handler := qpactor.Handler{
+				OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+					assert.False(t, bool(*qpactor.State[isClosed](c)), "a message after OnClose")
+					if echo(c, m); c.Stats().MessagesReceived > 30 {
+						assert.NoError(t, c.Close())
+					}
+				},
+				OnClose: func(c *qpactor.Conn, err error) {
+					*qpactor.State[isClosed](c) = true
+					ends <- err
+				},
+			}
+			for round := range testenv.Scale(100, 10) {
+				client, server := connect(t, l, qpactor.Config{Raw: raw}, handler, handler)
+				for range 4 {
+					_ = client.Send(nil) // The handlers may have closed already.
+				}
+				eventually(t, func() bool { return server.Stats().MessagesReceived >= uint64(min(round, 20)) })
+				var closers sync.WaitGroup
+				for _, c := range []*qpactor.Conn{client, server, client, server} {
+					closers.Go(func() { assert.NoError(t, c.Close()) })
+				}
+				closers.Wait()
+				for range 2 {
+					// Raw ends cannot agree on an end, so one may cut off the other's last sends, and it is told.
+					if err := receive(t, ends); err != nil {
+						require.True(t, raw, "%v", err)
+						require.ErrorIs(t, err, qpactor.ErrReset)
+						require.NotContains(t, err.Error(), "flush")
+					}
+				}
+				require.ErrorIs(t, client.Send(nil), net.ErrClosed)
+			}
+			eventually(t, func() bool { return l.Stats().Conns == 0 })
+			assert.Empty(t, ends)
+			assert.Empty(t, logs.All())
+		})
+	}
+}
+
+func TestAGracefulCloseDeliversBothWays(t *testing.T) {
+	const total = 1000
+	l, replies, complete := newLoop(t, loop.Config{}), newRecorder(), make(chan *qpactor.Conn, 1)
+	client, _ := connect(t, l, qpactor.Config{},
+		qpactor.Handler{OnMessage: inOrder(t, total, complete), OnClose: replies.handler().OnClose},
+		qpactor.Handler{OnMessage: echo, OnClose: replies.handler().OnClose})
+	for i := range total {
+		require.NoError(t, client.Send(numbered(i)))
+	}
+	require.NoError(t, client.Close())
+	require.NoError(t, errors.Join(receive(t, replies.closed), receive(t, replies.closed)))
+	assert.Len(t, complete, 1)
+}
+
+func TestCloseWriteLeavesTheOtherWayOpen(t *testing.T) {
+	l, client, server, eof := newLoop(t, loop.Config{}), newRecorder(), newRecorder(), make(chan int, 1)
+	handler := server.handler()
+	handler.OnEOF = func(*qpactor.Conn) { eof <- len(server.messages) }
+	dialled, accepted := connect(t, l, qpactor.Config{}, client.handler(), handler)
+	require.NoError(t, dialled.Send([]byte("question")))
+	require.NoError(t, dialled.CloseWrite())
+	require.ErrorIs(t, dialled.Send(nil), net.ErrClosed)
+	require.Equal(t, 1, receive(t, eof))
+	require.NoError(t, accepted.Send([]byte("answer")))
+	require.Equal(t, "answer", string(receive(t, client.messages)))
+	require.NoError(t, accepted.Close())
+	require.NoError(t, errors.Join(receive(t, client.closed), receive(t, server.closed)))
+
+	raw, _ := connect(t, l, qpactor.Config{Raw: true}, qpactor.Handler{}, qpactor.Handler{})
+	require.ErrorIs(t, raw.CloseWrite(), errors.ErrUnsupported)
+}
+
+func TestAnAbortAnswersEveryOperationAndLooksLikeACrash(t *testing.T) {
+	l, client, server := newLoop(t, loop.Config{}), newRecorder(), newRecorder()
+	dialled, accepted := connect(t, l, qpactor.Config{HighWater: 4096}, client.handler(), server.handler())
+	accepted.Pause()
+	require.NoError(t, dialled.Send(make([]byte, 100)))
+	eventually(t, func() bool { return accepted.Stats().Undelivered == 1 })
+	for range 31 {
+		require.NoError(t, dialled.SendContext(testenv.Context(t), nil))
+	}
+	require.NoError(t, dialled.SendContext(testenv.Context(t), nil))
+	results := make(chan error, 2)
+	require.NoError(t, dialled.FlushFunc(func(err error) {
+		assert.Empty(t, client.closed, "a result after OnClose")
+		results <- err
+	}))
+	require.NoError(t, dialled.Send(make([]byte, 5000)))
+	go func() { results <- dialled.SendContext(testenv.Context(t), nil) }()
+
+	cause := errors.New("had enough")
+	dialled.Abort(cause)
+	dialled.Abort(errors.New("second thoughts"))
+	for _, err := range []error{receive(t, results), receive(t, results), receive(t, client.closed)} {
+		require.ErrorIs(t, err, cause)
+		require.ErrorIs(t, err, qpactor.ErrAborted)
+	}
+	accepted.Resume()
+	require.ErrorIs(t, receive(t, server.closed), qpactor.ErrReset)
+	assert.NotEmpty(t, server.messages, "what had arrived is still delivered")
+}
+
+func TestACloseThatThePeerBlocksEndsByItself(t *testing.T) {
+	l, client := newLoop(t, loop.Config{}), newRecorder()
+	dialled, accepted := connect(t, l, qpactor.Config{CloseTimeout: 200 * time.Millisecond}, client.handler(), qpactor.Handler{})
+	accepted.Pause()
+	for range 100 {
+		require.NoError(t, dialled.Send(nil))
+	}
+	require.NoError(t, dialled.Close())
+	err := receive(t, client.closed)
+	require.ErrorIs(t, err, qpactor.ErrStalled)
+	assert.ErrorContains(t, err, "Config.CloseTimeout")
+}
+
+func TestIdleConnectionsCloseOnlyWhenAskedTo(t *testing.T) {
+	l, ends, release := newLoop(t, loop.Config{}), newRecorder(), make(chan struct{})
+	defer close(release)
+	timeout := time.Duration(testenv.Scale(400, 2000)) * time.Millisecond
+	stuck := ends.handler()
+	stuck.OnMessage = func(*qpactor.Conn, qpactor.Message) { <-release }
+	healthy, _ := connect(t, l, qpactor.Config{PeerTimeout: timeout}, ends.handler(), stuck)
+	require.NoError(t, healthy.Send(nil))
+
+	idler, server := newRecorder(), newRecorder()
+	dial(t, l, listen(t, l, qpactor.Config{}, server.handler()), qpactor.Config{IdleTimeout: 2 * timeout, PeerTimeout: timeout}, idler.handler())
+	require.ErrorIs(t, receive(t, idler.closed), qpactor.ErrIdle)
+	require.NoError(t, receive(t, server.closed))
+	assert.Empty(t, ends.closed, "pings need neither traffic nor a free handler")
+	require.NoError(t, healthy.Send(nil))
+}
+
+func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
+	clients, conns, address := newLoop(t, loop.Config{}), testenv.Scale(64, 34), testenv.ListenAddr()
+	for round := range testenv.Scale(100, 4) {
+		server, err := loop.New(loop.Config{})
+		require.NoError(t, err)
+		ctx, cancel := context.WithTimeout(t.Context(), testenv.Timeout())
+		var closes, fromHandler atomic.Int32
+		onClose := func(_ *qpactor.Conn, err error) {
+			assert.NoError(t, err)
+			closes.Add(1)
+		}
+		ln, err := qpactor.Listen(server, address, qpactor.Config{SharedRecvDepth: -(round % 2), RecvSize: 256}, qpactor.Handler{
+			OnClose: onClose,
+			OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+				if echo(c, m); fromHandler.CompareAndSwap(1, 2) {
+					server.BeginShutdown(ctx)
+				}
+			},
+		})
+		require.NoError(t, err)
+		address = ln.Addr().String()
+		all := make([]*qpactor.Conn, conns)
+		inParallel(conns, func(i int) {
+			all[i] = dial(t, clients, address, qpactor.Config{}, qpactor.Handler{OnMessage: echo, OnClose: onClose})
+		})
+		for _, c := range all {
+			require.NoError(t, errors.Join(c.Send(nil), c.Send(make([]byte, 600))))
+		}
+		if round%4 < 2 {
+			require.NoError(t, server.Shutdown(ctx))
+		} else {
+			fromHandler.Store(1)
+		}
+		receive(t, server.Done())
+		cancel()
+		eventually(t, func() bool { return int(closes.Load()) == 2*conns })
+		stats := server.Stats()
+		require.EqualValues(t, conns, stats.Closed.Clean)
+		require.Zero(t, stats.BuffersInUse)
+		require.Zero(t, stats.RegisteredBytes)
+		_, err = qpactor.Dial(t.Context(), server, address, qpactor.Config{}, qpactor.Handler{})
+		require.ErrorIs(t, err, loop.ErrClosed)
+	}
+}
+
+func TestShutdownAbortsWhatIsLeftAtItsDeadline(t *testing.T) {
+	server, clients, ends, opened := newLoop(t, loop.Config{}), newLoop(t, loop.Config{}), newRecorder(), make(chan *qpactor.Conn, 1)
+	address := listen(t, server, qpactor.Config{}, qpactor.Handler{OnClose: ends.handler().OnClose, OnOpen: func(c *qpactor.Conn) { opened <- c }})
+	dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Pause()
+	require.NoError(t, receive(t, opened).Send(make([]byte, 8<<20)))
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	if err := server.Shutdown(ctx); assert.ErrorIs(t, err, context.DeadlineExceeded) {
+		err = receive(t, ends.closed)
+		require.ErrorIs(t, err, loop.ErrClosed)
+		require.ErrorIs(t, err, qpactor.ErrAborted)
+	}
+}

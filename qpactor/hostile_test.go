@@ -1,0 +1,91 @@
+package qpactor_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// impostor is a raw connection's Config that makes it pass for a managed one.
+func impostor(oldest, newest uint8) qpactor.Config {
+	hello := wire.Hello{Oldest: oldest, Newest: newest, Window: 4, FrameSize: 1024, MaxMessage: 1024}
+	return qpactor.Config{Raw: true, PrivateData: hello.Encode()}
+}
+
+func frame(h wire.Header, payload int) []byte {
+	b := make([]byte, wire.HeaderSize+payload)
+	h.Put(b)
+	return b
+}
+
+func TestAPeerThatBreaksTheProtocolLosesOnlyItsConnection(t *testing.T) {
+	const window = 4
+	server, clients, ends, replies := newLoop(t, loop.Config{}), newLoop(t, loop.Config{}), newRecorder(), newRecorder()
+	address := listen(t, server, qpactor.Config{
+		RecvDepth: window, HandshakeTimeout: time.Duration(testenv.Scale(500, 2000)) * time.Millisecond, StallTimeout: 300 * time.Millisecond,
+	}, qpactor.Handler{OnMessage: echo, OnClose: ends.handler().OnClose, OnOpen: func(c *qpactor.Conn) {
+		if len(c.PrivateData()) == 0 {
+			c.Pause()
+			c.AfterFunc(time.Duration(testenv.Scale(100, 500))*time.Millisecond, c.Resume)
+		}
+	}})
+	bystander := dial(t, clients, address, qpactor.Config{PrivateData: []byte{1}}, replies.handler())
+	empty, begun := frame(wire.Header{Kind: wire.Begin}, 0), frame(wire.Header{Kind: wire.Begin, Value: 64 << 20}, 10)
+	control := func(signals wire.Signals) []byte {
+		return frame(wire.Header{Kind: wire.Control, Value: uint32(signals)}, 0)
+	}
+	for words, frames := range map[string][][]byte{
+		"shorter than its header":   {{1, 2, 3}},
+		"Config.MaxMessageSize":     {frame(wire.Header{Kind: wire.Begin, Value: 1<<32 - 1}, 10)},
+		"than it had credits for":   {empty, empty, empty, empty, empty},
+		"sent nothing":              {},
+		"unknown kind":              {frame(wire.Header{Kind: 99}, 0)},
+		"more credits than":         {frame(wire.Header{Kind: wire.Control, Credits: 1}, 0)},
+		"continues a message":       {frame(wire.Header{Kind: wire.More}, 1)},
+		"began inside another":      {begun, begun},
+		"where its message lacks":   {frame(wire.Header{Kind: wire.Begin, Value: 5}, 6)},
+		"inside a message":          {begun, control(wire.End)},
+		"after its end":             {control(wire.End), empty},
+		"an end that was never":     {control(wire.EndSeen)},
+		"bytes short for":           {begun},
+		"a control frame with sign": {control(1 << 20)},
+	} {
+		c := dial(t, clients, address, impostor(1, 1), qpactor.Handler{})
+		for _, f := range frames {
+			require.NoError(t, c.Send(f))
+		}
+		eventually(t, func() bool {
+			assert.LessOrEqual(t, server.Stats().ReassemblyBytes, int64(64<<10))
+			return len(ends.closed) > 0
+		})
+		err := <-ends.closed
+		require.ErrorContains(t, err, words)
+		if words != "bytes short for" {
+			require.ErrorIs(t, err, qpactor.ErrProtocol)
+		}
+		require.NoError(t, bystander.Send(nil))
+		receive(t, replies.messages)
+	}
+}
+
+func TestTheHelloAgreesOnAVersion(t *testing.T) {
+	l := newLoop(t, loop.Config{})
+	address := listen(t, l, qpactor.Config{}, qpactor.Handler{})
+	fromTheFuture := dial(t, l, address, impostor(1, 9), qpactor.Handler{})
+	reply, err := wire.ParseHello(fromTheFuture.PrivateData())
+	require.NoError(t, err)
+	assert.EqualValues(t, wire.Version, reply.Newest)
+	fromTheFuture.Abort(nil)
+
+	err = dialError(t, l, address, impostor(8, 9))
+	require.ErrorIs(t, err, cmevents.ErrRejected)
+	assert.ErrorContains(t, err, "upgrade the older side")
+}

@@ -1,0 +1,198 @@
+package qpactor_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+func memoryOn(t testing.TB, l *loop.Loop) qpactor.Memory {
+	t.Helper()
+	memory, err := qpactor.MemoryOn(l, testenv.Device(t))
+	require.NoError(t, err)
+	return memory
+}
+
+func expose(t testing.TB, memory qpactor.Memory, size int, rights qpactor.Rights) *qpactor.Region {
+	t.Helper()
+	region, err := memory.Expose(size, rights)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, region.Close()) })
+	return region
+}
+
+func readBuffer(t testing.TB, c *qpactor.Conn, size int) qpactor.Buffer {
+	t.Helper()
+	b, err := c.Memory().NewReadBuffer(size)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = b.Release() })
+	return b
+}
+
+func TestWriteThenReadThroughASentDescriptor(t *testing.T) {
+	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		ctx, inbox := testenv.Context(t), newRecorder()
+		client, server := connect(t, l, config, inbox.handler(), qpactor.Handler{})
+		region := expose(t, server.Memory(), 200_000, qpactor.AllowRead|qpactor.AllowWrite)
+		encoded, err := region.Remote().MarshalBinary()
+		require.NoError(t, err)
+		require.NoError(t, server.Send(encoded))
+		var remote qpactor.Remote
+		require.NoError(t, remote.UnmarshalBinary(receive(t, inbox.messages)))
+
+		for _, size := range []int{0, 1, 80, 81, 100_000} {
+			src, dst := readBuffer(t, client, size), readBuffer(t, client, size)
+			copy(src.Bytes(), pattern(size, size))
+			require.NoError(t, client.Write(ctx, remote, 7, src))
+			require.NoError(t, client.Read(ctx, dst, remote, 7))
+			require.True(t, bytes.Equal(pattern(size, size), dst.Bytes()), "%d bytes", size)
+			require.True(t, bytes.Equal(pattern(size, size), region.Bytes()[7:7+size]), "%d bytes", size)
+		}
+	})
+}
+
+func TestAtomicsAndImmediatesWorkOrAreUnsupported(t *testing.T) {
+	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		ctx, arrivals, can := testenv.Context(t), make(chan [2]int, 256), testenv.Device(t).Info().Capabilities
+		client, server := connect(t, l, config, qpactor.Handler{}, qpactor.Handler{
+			OnWrite: func(_ *qpactor.Conn, immediate uint32, length int) { arrivals <- [2]int{int(immediate), length} },
+			OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+				assert.True(t, m.HasImmediate)
+				arrivals <- [2]int{int(m.Immediate), len(m.Data)}
+			},
+		})
+		src := readBuffer(t, client, 100)
+		if !can.Has(verbs.CapAtomics | verbs.CapWriteImmediate | verbs.CapSendImmediate) {
+			anywhere := qpactor.Remote{Length: 100, Rights: qpactor.AllowAtomic | qpactor.AllowWrite}
+			_, addErr := client.FetchAdd(ctx, anywhere, 0, 1)
+			_, exposeErr := server.Memory().Expose(8, qpactor.AllowAtomic)
+			for _, err := range []error{addErr, exposeErr, client.WriteImmediate(ctx, anywhere, 0, src, 1), client.SendImmediate(nil, 1)} {
+				require.ErrorIs(t, err, errors.ErrUnsupported)
+			}
+			return
+		}
+		region := expose(t, server.Memory(), 200, qpactor.AllowAtomic|qpactor.AllowWrite)
+		olds := make(chan uint64, 100)
+		for range 100 {
+			require.NoError(t, client.FetchAddFunc(region.Remote(), 8, 2, func(old uint64, err error) {
+				assert.NoError(t, err)
+				olds <- old
+			}))
+		}
+		for i := range 100 {
+			require.EqualValues(t, 2*i, receive(t, olds))
+		}
+		for _, step := range [][3]uint64{{1, 5, 200}, {200, 6, 200}, {0, 0, 6}} {
+			old, err := client.CompareSwap(ctx, region.Remote(), 8, step[0], step[1])
+			require.NoError(t, err)
+			require.Equal(t, step[2], old)
+		}
+		assert.EqualValues(t, 6, binary.NativeEndian.Uint64(region.Bytes()[8:]))
+		_, err := client.FetchAdd(ctx, region.Remote(), 3, 1)
+		require.ErrorContains(t, err, "aligned")
+
+		// More than a window of each, to show that they return their credits.
+		for i := range 50 {
+			require.NoError(t, client.WriteImmediate(ctx, region.Remote(), 100, src, uint32(i)))
+			require.NoError(t, client.SendImmediate([]byte("abc"), uint32(1000+i)))
+			require.Equal(t, [2]int{i, 100}, receive(t, arrivals))
+			require.Equal(t, [2]int{1000 + i, 3}, receive(t, arrivals))
+		}
+	})
+}
+
+func TestBadOperationsAreRefusedLocallyAndTheConnectionLives(t *testing.T) {
+	l, ctx := newLoop(t, loop.Config{}), testenv.Context(t)
+	client, server := connect(t, l, qpactor.Config{MaxMessageSize: 1000}, qpactor.Handler{}, qpactor.Handler{})
+	remote, b := expose(t, server.Memory(), 4096, qpactor.AllowWrite).Remote(), readBuffer(t, client, 4096)
+	require.ErrorIs(t, client.Write(ctx, remote, 1, b), qpactor.ErrOutOfBounds)
+	require.ErrorIs(t, client.Write(ctx, remote, 1<<64-1, b), qpactor.ErrOutOfBounds)
+	require.ErrorIs(t, client.Read(ctx, b, remote, 0), qpactor.ErrNoRight)
+	require.ErrorIs(t, client.Send(make([]byte, 1001)), qpactor.ErrTooLarge)
+	require.ErrorContains(t, client.WriteFunc(remote, 0, b, nil), "done is nil")
+
+	plain, err := client.Memory().NewBuffer(8)
+	require.NoError(t, err)
+	require.ErrorContains(t, client.Read(ctx, plain, remote, 0), "NewReadBuffer")
+	require.NoError(t, plain.Release())
+	next, err := client.Memory().NewBuffer(8)
+	require.NoError(t, err)
+	require.ErrorIs(t, plain.Release(), qpactor.ErrReleased)
+	require.ErrorIs(t, client.Write(ctx, remote, 0, plain), qpactor.ErrReleased)
+	require.ErrorIs(t, client.SendBuffer(plain), qpactor.ErrReleased)
+	assert.Nil(t, plain.Bytes())
+	require.NoError(t, next.Release(), "the stale release must not have freed its successor")
+
+	require.NoError(t, client.Write(ctx, remote, 0, b))
+}
+
+func TestARevokedRegionIsNeverRead(t *testing.T) {
+	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		ends := newRecorder()
+		client, server := connect(t, l, config, ends.handler(), ends.handler())
+		region, dst := expose(t, server.Memory(), 4096, qpactor.AllowRead), readBuffer(t, client, 4096)
+		require.NoError(t, client.Read(testenv.Context(t), dst, region.Remote(), 0))
+		require.NoError(t, region.Revoke())
+		copy(region.Bytes(), "secret")
+		require.Error(t, client.Read(testenv.Context(t), dst, region.Remote(), 0))
+		assert.Equal(t, make([]byte, 4096), dst.Bytes())
+		require.Error(t, errors.Join(receive(t, ends.closed), receive(t, ends.closed)))
+	})
+}
+
+func TestAnAbandonedReadNeverLandsInItsBuffersSuccessor(t *testing.T) {
+	l, size := newLoop(t, loop.Config{}), testenv.Scale(32<<20, 2<<20)
+	client, server := connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
+	remote := expose(t, server.Memory(), size, qpactor.AllowRead).Remote()
+	eventually(t, func() bool {
+		dst := readBuffer(t, client, size)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Duration(testenv.Scale(1, 20))*time.Millisecond)
+		defer cancel()
+		err := client.Read(ctx, dst, remote, 0)
+		underWay := client.Stats().Reads == 1
+		require.NoError(t, dst.Release())
+
+		next := readBuffer(t, client, size)
+		copy(next.Bytes(), bytes.Repeat([]byte{7}, size))
+		require.NoError(t, client.Flush(testenv.Context(t)))
+		require.Equal(t, size, bytes.Count(next.Bytes(), []byte{7}))
+		require.NoError(t, next.Release())
+		return errors.Is(err, context.DeadlineExceeded) && underWay
+	})
+}
+
+func TestReadsBeyondTheAgreedDepthWaitTheirTurn(t *testing.T) {
+	l := newLoop(t, loop.Config{})
+	region := expose(t, memoryOn(t, l), 64*1000, qpactor.AllowRead)
+	copy(region.Bytes(), pattern(1, 64*1000))
+	for _, depths := range [][2]int{{16, 1}, {2, 16}, {3, 5}} {
+		accepted := make(chan *qpactor.Conn, 1)
+		address := listen(t, l, qpactor.Config{ReadDepth: depths[1]}, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { accepted <- c }})
+		client := dial(t, l, address, qpactor.Config{ReadDepth: depths[0]}, qpactor.Handler{})
+		for _, c := range []*qpactor.Conn{client, receive(t, accepted)} {
+			dst, results := readBuffer(t, c, 64*1000), make(chan error, 64)
+			clear(dst.Bytes())
+			for i := range 64 {
+				require.NoError(t, c.ReadFunc(dst.Slice(i*1000, (i+1)*1000), region.Remote(), uint64(i*1000), func(err error) { results <- err }))
+			}
+			assert.LessOrEqual(t, c.Stats().Reads, min(depths[0], depths[1]))
+			for range 64 {
+				require.NoError(t, receive(t, results))
+			}
+			require.True(t, bytes.Equal(region.Bytes(), dst.Bytes()))
+		}
+	}
+	c := dial(t, l, listen(t, l, qpactor.Config{ReadDepth: -1}, qpactor.Handler{}), qpactor.Config{}, qpactor.Handler{})
+	require.ErrorIs(t, c.Read(testenv.Context(t), readBuffer(t, c, 8), region.Remote(), 0), errors.ErrUnsupported)
+}

@@ -1,0 +1,345 @@
+package qpactor_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"runtime"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+func numbered(n int) []byte { return binary.BigEndian.AppendUint64(nil, uint64(n)) }
+
+func numberOf(data []byte) int { return int(binary.BigEndian.Uint64(data)) }
+
+// inParallel runs job for each of n, a few at a time.
+func inParallel(n int, job func(i int)) {
+	var wg sync.WaitGroup
+	var next atomic.Int64
+	for range min(n, 32) {
+		wg.Go(func() {
+			for i := int(next.Add(1)) - 1; i < n; i = int(next.Add(1)) - 1 {
+				job(i)
+			}
+		})
+	}
+	wg.Wait()
+}
+
+func TestTypedEventsReachHandlersOnAntsWorkers(t *testing.T) {
+	l := newLoop(t, loop.Config{})
+	events, completions, stacks := make(chan cmevents.EventType, 16), make(chan verbs.Completion, 16), make(chan string, 32)
+	client := newRecorder()
+	handler := client.handler()
+	handler.OnCMEvent = func(_ *qpactor.Conn, e cmevents.Event) {
+		events <- e.Type
+		stacks <- string(debug.Stack())
+	}
+	handler.OnCompletion = func(_ *qpactor.Conn, wc verbs.Completion) {
+		if wc.Err() == nil {
+			completions <- wc
+			stacks <- string(debug.Stack())
+		}
+	}
+	c, _ := connect(t, l, qpactor.Config{Raw: true}, handler, qpactor.Handler{OnMessage: echo})
+	require.NoError(t, c.Send([]byte("hello")))
+	receive(t, client.messages)
+	require.NoError(t, c.Close())
+	require.NoError(t, receive(t, client.closed))
+
+	for _, want := range []cmevents.EventType{
+		cmevents.EventAddrResolved, cmevents.EventRouteResolved, cmevents.EventEstablished, cmevents.EventDisconnected,
+	} {
+		assert.Equal(t, want, receive(t, events))
+	}
+	assert.ElementsMatch(t, []verbs.CompletionOpcode{verbs.CompletedSend, verbs.CompletedRecv},
+		[]verbs.CompletionOpcode{receive(t, completions).Opcode, receive(t, completions).Opcode})
+	for range 6 {
+		assert.Contains(t, receive(t, stacks), "panjf2000/ants")
+	}
+}
+
+func TestEveryReplyComesWithoutHelpFromLaterTraffic(t *testing.T) {
+	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		const burst = 300
+		config.PeerTimeout, config.RecvDepth, config.SendDepth = -1, burst, burst
+		client := newRecorder()
+		c, _ := connect(t, l, config, client.handler(), qpactor.Handler{OnMessage: echo})
+		random := rand.New(rand.NewPCG(1, 2))
+		// The four modes add up to 200,000 round trips.
+		for i := range testenv.Scale(50_000, 500) {
+			require.NoError(t, c.Send(numbered(i)))
+			require.Equal(t, i, numberOf(receive(t, client.messages)))
+			if random.IntN(8) == 0 {
+				for until := time.Now().Add(time.Duration(random.IntN(200)) * time.Microsecond); time.Now().Before(until); {
+				}
+			}
+		}
+		for range 3 {
+			for i := range burst {
+				require.NoError(t, c.Send(numbered(i)))
+			}
+			for i := range burst {
+				require.Equal(t, i, numberOf(receive(t, client.messages)))
+			}
+		}
+	})
+}
+
+func TestOnOpenComesFirstWhenClientsSendAtOnce(t *testing.T) {
+	for name, raw := range map[string]bool{"managed": false, "raw": true} {
+		t.Run(name, func(t *testing.T) {
+			type greeted bool
+			l, config, clients := newLoop(t, loop.Config{}), qpactor.Config{Raw: raw}, testenv.Scale(500, 40)
+			address := listen(t, l, config, qpactor.Handler{
+				OnOpen: func(c *qpactor.Conn) {
+					time.Sleep(10 * time.Millisecond)
+					*qpactor.State[greeted](c) = true
+				},
+				OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+					assert.True(t, bool(*qpactor.State[greeted](c)))
+					echo(c, m)
+				},
+			})
+			speaker := listen(t, l, config, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { assert.NoError(t, c.Send(numbered(-1))) }})
+			replies := newRecorder()
+			inParallel(clients, func(i int) {
+				c, err := qpactor.Dial(testenv.Context(t), l, address, config, replies.handler())
+				if assert.NoError(t, err) {
+					assert.NoError(t, c.Send(numbered(i)))
+				}
+			})
+			seen := map[int]bool{}
+			for range clients {
+				seen[numberOf(receive(t, replies.messages))] = true
+			}
+			require.Len(t, seen, clients)
+
+			for range clients / 10 {
+				dial(t, l, speaker, config, replies.handler())
+			}
+			for range clients / 10 {
+				require.Equal(t, -1, numberOf(receive(t, replies.messages)))
+			}
+		})
+	}
+}
+
+func TestCallbacksOfOneConnectionNeverOverlap(t *testing.T) {
+	const each = 500
+	l := newLoop(t, loop.Config{})
+	var inside atomic.Int32
+	calls, done := 0, make(chan struct{})
+	visit := func() {
+		assert.EqualValues(t, 1, inside.Add(1))
+		runtime.Gosched()
+		if calls++; calls == 3*each {
+			close(done)
+		}
+		inside.Add(-1)
+	}
+	client, server := connect(t, l, qpactor.Config{}, qpactor.Handler{},
+		qpactor.Handler{OnMessage: func(*qpactor.Conn, qpactor.Message) { visit() }})
+	for i := range each {
+		require.NoError(t, client.Send(nil))
+		require.NoError(t, server.Do(visit))
+		server.AfterFunc(time.Duration(i)*time.Microsecond, visit)
+	}
+	receive(t, done)
+}
+
+func TestTimersStopResetAndEndWithTheirConnection(t *testing.T) {
+	l, client := newLoop(t, loop.Config{}), newRecorder()
+	c, _ := connect(t, l, qpactor.Config{}, client.handler(), qpactor.Handler{})
+	fired := make(chan string, 4)
+	require.NoError(t, c.Do(func() {
+		due := c.AfterFunc(0, func() { fired <- "stopped" })
+		eventually(t, func() bool { return c.Stats().Callbacks == 1 })
+		assert.True(t, due.Stop(), "a timer that is already in the mailbox")
+		assert.True(t, c.AfterFunc(time.Hour, func() { fired <- "reset" }).Reset(time.Millisecond))
+	}))
+	assert.Equal(t, "reset", receive(t, fired))
+	late := c.AfterFunc(time.Hour, func() { fired <- "late" })
+	require.NoError(t, c.Close())
+	require.NoError(t, receive(t, client.closed))
+	assert.False(t, late.Stop())
+	assert.ErrorIs(t, c.Do(func() {}), net.ErrClosed)
+	assert.Empty(t, fired)
+}
+
+func TestAPoolOfOneLetsHandlersWaitForResults(t *testing.T) {
+	for name, raw := range map[string]bool{"managed": false, "raw": true} {
+		t.Run(name, func(t *testing.T) {
+			const clients = 9
+			single, peers, config := newLoop(t, loop.Config{Workers: 1}), newLoop(t, loop.Config{}), qpactor.Config{Raw: raw}
+			sink := newRecorder()
+			sinkAddress := listen(t, peers, config, sink.handler())
+			region := expose(t, memoryOn(t, peers), 8, qpactor.AllowRead)
+			forward := dial(t, single, sinkAddress, config, qpactor.Handler{})
+			address := listen(t, single, config, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+				ctx, to := testenv.Context(t), forward
+				var err error
+				switch numberOf(m.Data) % 3 {
+				case 0:
+					to, err = qpactor.Dial(ctx, single, sinkAddress, config, qpactor.Handler{})
+				case 1:
+					err = to.Read(ctx, readBuffer(t, to, 8), region.Remote(), 0)
+				}
+				if assert.NoError(t, err) {
+					assert.NoError(t, errors.Join(to.SendContext(ctx, m.Data), to.Flush(ctx)))
+				}
+			}})
+			for i := range clients {
+				require.NoError(t, dial(t, peers, address, config, qpactor.Handler{}).Send(numbered(i)))
+			}
+			for range clients {
+				receive(t, sink.messages)
+			}
+		})
+	}
+}
+
+func TestABusyConnectionStarvesNobody(t *testing.T) {
+	quiet := testenv.Scale(1000, 40)
+	server, clients := newLoop(t, loop.Config{Workers: 2}), newLoop(t, loop.Config{})
+	config, handled := qpactor.Config{Raw: true, RecvSize: 64}, make(chan int, 2*quiet)
+	address := listen(t, server, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+		if len(m.Data) == 0 {
+			echo(c, m)
+		} else {
+			handled <- numberOf(m.Data)
+		}
+	}})
+	busy := dial(t, clients, address, config, qpactor.Handler{OnMessage: echo})
+	for range 8 {
+		require.NoError(t, busy.Send(nil))
+	}
+	inParallel(quiet, func(i int) {
+		c, err := qpactor.Dial(testenv.Context(t), clients, address, config, qpactor.Handler{})
+		if assert.NoError(t, err) {
+			assert.NoError(t, c.Send(numbered(i)))
+		}
+	})
+	seen := map[int]bool{}
+	for range quiet {
+		seen[receive(t, handled)] = true
+	}
+	assert.Len(t, seen, quiet)
+	before := busy.Stats().MessagesReceived
+	eventually(t, func() bool { return busy.Stats().MessagesReceived > before })
+	assert.Empty(t, handled)
+}
+
+func TestACrashingCallbackEndsOnlyItsConnection(t *testing.T) {
+	crashes := map[string]func(){"panic": func() { panic("boom") }, "Goexit": func() { runtime.Goexit() }}
+	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		config.HighWater = 128
+		replies := newRecorder()
+		bystander, _ := connect(t, l, config, replies.handler(), qpactor.Handler{OnMessage: echo})
+		for how, crash := range crashes {
+			onOpen := func(f func(c *qpactor.Conn)) qpactor.Handler { return qpactor.Handler{OnOpen: f} }
+			for where, handler := range map[string]qpactor.Handler{
+				"OnOpen":       onOpen(func(*qpactor.Conn) { crash() }),
+				"OnMessage":    {OnMessage: func(*qpactor.Conn, qpactor.Message) { crash() }},
+				"OnCMEvent":    {OnCMEvent: func(*qpactor.Conn, cmevents.Event) { crash() }},
+				"OnCompletion": {OnCompletion: func(*qpactor.Conn, verbs.Completion) { crash() }},
+				"timer":        onOpen(func(c *qpactor.Conn) { c.AfterFunc(0, crash) }),
+				"Do":           onOpen(func(c *qpactor.Conn) { assert.NoError(t, c.Do(crash)) }),
+				"result":       onOpen(func(c *qpactor.Conn) { assert.NoError(t, c.FlushFunc(func(error) { crash() })) }),
+				"OnRequest":    {OnRequest: func(r *qpactor.Request) { _, _ = r.Accept(nil); crash() }},
+				"OnWritable": {OnWritable: func(*qpactor.Conn) { crash() }, OnOpen: func(c *qpactor.Conn) {
+					for c.Send(make([]byte, 200)) == nil {
+					}
+				}},
+			} {
+				closed := make(chan error, 2)
+				handler.OnClose = func(_ *qpactor.Conn, err error) {
+					closed <- err
+					crash()
+				}
+				// The crash can come soon enough to fail the dial or the send.
+				if c, err := qpactor.Dial(testenv.Context(t), l, listen(t, l, config, handler), config, qpactor.Handler{}); err == nil {
+					_ = c.Send([]byte("hello"))
+				}
+				var cause *qpactor.PanicError
+				require.ErrorAs(t, receive(t, closed), &cause, "%s in %s", how, where)
+				assert.True(t, bytes.Contains(cause.Stack, []byte("promises_test.go")), "the stack shows the callback")
+				require.NoError(t, bystander.Send(nil))
+				receive(t, replies.messages)
+				assert.Empty(t, closed)
+			}
+		}
+		eventually(t, func() bool { return l.Stats().Conns == 2 })
+	})
+}
+
+func TestStaleHandlesNeverReachAnotherPeer(t *testing.T) {
+	type identity struct{ number []byte }
+	l, config := newLoop(t, loop.Config{}), qpactor.Config{Raw: true, RecvDepth: 2, RecvSize: 64}
+	address := listen(t, l, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+		own := qpactor.State[identity](c)
+		assert.Nil(t, own.number, "a second message")
+		own.number = append(own.number, m.Data...)
+		echo(c, m)
+	}})
+	var stale sync.Map
+	inParallel(testenv.Scale(5000, 100), func(i int) {
+		messages, closed := make(chan int, 2), make(chan error, 1)
+		c, err := qpactor.Dial(testenv.Context(t), l, address, config, qpactor.Handler{
+			OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { messages <- numberOf(m.Data) },
+			OnClose:   func(_ *qpactor.Conn, err error) { closed <- err },
+		})
+		if !assert.NoError(t, err) {
+			return
+		}
+		for back := 1; back <= i; back *= 2 {
+			if old, ok := stale.Load(i - back); ok {
+				assert.ErrorIs(t, old.(*qpactor.Conn).Send(numbered(-1)), net.ErrClosed)
+			}
+		}
+		assert.NoError(t, c.Send(numbered(i)))
+		assert.Equal(t, i, receive(t, messages))
+		assert.NoError(t, c.Close())
+		assert.NoError(t, receive(t, closed))
+		stale.Store(i, c)
+	})
+}
+
+func TestAnInlineCallbackThatBlocksIsNamedAndCannotWait(t *testing.T) {
+	core, logs := observer.New(zap.WarnLevel)
+	l := newLoop(t, loop.Config{Inline: true, Logger: zap.New(core)})
+	c, _ := connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
+	waited, release := make(chan error, 1), make(chan struct{})
+	defer close(release)
+	require.NoError(t, c.Do(func() {
+		waited <- c.Flush(context.Background())
+		<-release
+	}))
+	require.ErrorContains(t, receive(t, waited), "inline callback cannot wait")
+	eventually(t, func() bool {
+		for _, entry := range logs.FilterMessageSnippet("blocking the reactor").All() {
+			if entry.ContextMap()["actor"] == c.String() {
+				return true
+			}
+		}
+		return false
+	})
+}
