@@ -71,7 +71,7 @@ func TestASilentPeerExhaustsTheRetries(t *testing.T) {
 }
 
 func TestAFailedTransitionIsExplained(t *testing.T) {
-	skipOnDriver(t, "siw", "checks neither the order of states nor their attributes")
+	skipOnDriver(t, "siw", "creates its QPs in INIT, and does not check the attributes of a step")
 	e := manualEnd(t)
 	err := e.qp.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState)
 	assert.ErrorIs(t, err, syscall.EINVAL)
