@@ -34,6 +34,10 @@ type Error struct {
 	Addr netip.AddrPort
 	// Err is the cause, with its remedy.
 	Err error
+	// Event and Status are those of the event that reported the failure. Both
+	// are zero if a call returned it; the zero EventType is never a failure.
+	Event  EventType
+	Status int32
 }
 
 // Error names the step, the address, the cause and the remedy.

@@ -1,6 +1,7 @@
 package cmevents
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -137,5 +138,8 @@ func (c *Channel) decode(raw *provider.Event) Event {
 		}
 	}
 	event.Err = event.failure(raw.Cause)
+	if err, ok := errors.AsType[*Error](event.Err); ok {
+		err.Event, err.Status = event.Type, event.Status
+	}
 	return event
 }

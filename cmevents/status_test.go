@@ -110,6 +110,9 @@ func TestEachFailureIsToldApart(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			event := play(t, c.vendor, provider.Event{Type: c.event, Status: c.status})
 			require.ErrorContains(t, event.Err, c.words)
+			var failure *cmevents.Error
+			require.ErrorAs(t, event.Err, &failure)
+			assert.Equal(t, []any{event.Type, c.status}, []any{failure.Event, failure.Status})
 			var matched []error
 			for _, kind := range all {
 				if errors.Is(event.Err, kind) {
