@@ -1,0 +1,61 @@
+// Package echo is the rdmaloop server that every part measures.
+package echo
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// Polling is a [loop.Polling] that goes by name in flags and tables.
+type Polling loop.Polling
+
+var pollingNames = []string{
+	loop.PollDefault: "default", loop.PollEvents: "events", loop.PollAdaptive: "adaptive", loop.PollBusy: "busy",
+}
+
+// ExplicitPolling lists the modes from which the default is chosen.
+var ExplicitPolling = []Polling{Polling(loop.PollEvents), Polling(loop.PollAdaptive), Polling(loop.PollBusy)}
+
+func (p Polling) String() string { return pollingNames[p] }
+
+// Set parses a flag.
+func (p *Polling) Set(name string) error {
+	index := slices.Index(pollingNames, name)
+	if index < 0 {
+		return fmt.Errorf("want one of %v", pollingNames)
+	}
+	*p = Polling(index)
+	return nil
+}
+
+// Mode is how a loop dispatches and polls. All else in its Config is the default.
+type Mode struct {
+	Inline  bool
+	Polling Polling
+}
+
+// Dispatch is "inline" or "pool".
+func (m Mode) Dispatch() string {
+	if m.Inline {
+		return "inline"
+	}
+	return "pool"
+}
+
+// NewLoop starts a loop in this mode.
+func (m Mode) NewLoop(provider verbs.ProviderName) (*loop.Loop, error) {
+	return loop.New(loop.Config{Provider: provider, Inline: m.Inline, Polling: loop.Polling(m.Polling)})
+}
+
+// Handler sends every message back.
+func Handler() qpactor.Handler {
+	return qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+		if err := c.Send(m.Data); err != nil {
+			c.Abort(err)
+		}
+	}}
+}

@@ -1,0 +1,118 @@
+// Package measure has the sides of a comparison take turns, and prints the outcome as Markdown.
+package measure
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime/pprof"
+	"slices"
+	"time"
+)
+
+// turnLimit ends a turn that hangs.
+const turnLimit = 3 * time.Minute
+
+// Metric is a quantity that a turn yields, named by its unit.
+type Metric string
+
+// Sample is what one turn measured.
+type Sample map[Metric]float64
+
+// Side is one contender under one load. Rows that share a Side share its turns.
+type Side struct {
+	Name string
+	Turn func(context.Context, Window) (Sample, error)
+}
+
+// Window is the measured stretch of a turn.
+type Window struct {
+	Length time.Duration
+	// Profile, if set, is the path of the CPU profile, less its extension.
+	Profile string
+}
+
+// WarmUp is how long the load runs before the window opens.
+func (w Window) WarmUp() time.Duration { return w.Length / 4 }
+
+// StartProfile profiles this process until stop is called, if that was asked for.
+func (w Window) StartProfile(suffix string) (stop func() error, err error) {
+	if w.Profile == "" {
+		return func() error { return nil }, nil
+	}
+	file, err := os.Create(w.Profile + suffix + ".prof")
+	if err != nil {
+		return nil, err
+	}
+	if err := pprof.StartCPUProfile(file); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return func() error {
+		pprof.StopCPUProfile()
+		return file.Close()
+	}, nil
+}
+
+// Row is one line of the table.
+type Row struct {
+	Name, Measure string
+	Metric        Metric
+	Ours          *Side
+	// Baselines may be empty, and the target then applies to our figure itself.
+	// Of several, the one with the best median counts.
+	Baselines      []*Side
+	HigherIsBetter bool
+	Target         Target
+}
+
+// Plan says how to run rows.
+type Plan struct {
+	Turns      int
+	Length     time.Duration
+	ProfileDir string
+	// Progress gets a line for each turn.
+	Progress io.Writer
+}
+
+// Results holds each side's samples, by round.
+type Results map[*Side][]Sample
+
+// Run gives every side of rows one turn in each round. Odd rounds go in reverse,
+// so that a drift in the machine's speed favours nobody.
+func (p Plan) Run(ctx context.Context, rows []Row) (Results, error) {
+	var sides []*Side
+	for _, row := range rows {
+		for _, side := range append([]*Side{row.Ours}, row.Baselines...) {
+			if !slices.Contains(sides, side) {
+				sides = append(sides, side)
+			}
+		}
+	}
+	results := Results{}
+	for round := range p.Turns {
+		for _, side := range sides {
+			sample, err := p.turn(ctx, side)
+			if err != nil {
+				return nil, fmt.Errorf("%s, turn %d: %w", side.Name, round+1, err)
+			}
+			fmt.Fprintf(p.Progress, "%d/%d %-32s %s\n", round+1, p.Turns, side.Name, sample)
+			results[side] = append(results[side], sample)
+		}
+		slices.Reverse(sides)
+	}
+	return results, nil
+}
+
+func (p Plan) turn(ctx context.Context, side *Side) (Sample, error) {
+	window := Window{Length: p.Length}
+	if p.ProfileDir != "" {
+		window.Profile = filepath.Join(p.ProfileDir, side.Name)
+	}
+	limit := turnLimit + 2*p.Length
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the turn did not end within %v", limit))
+	defer cancel()
+	return side.Turn(ctx, window)
+}

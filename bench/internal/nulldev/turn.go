@@ -1,0 +1,128 @@
+//go:build cgo && linux
+
+package nulldev
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
+	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
+	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+const patience = 30 * time.Second
+
+// play takes one turn. The server ends with the process, since the fixture has no teardown.
+func play(j job, parent child.Pipe) error {
+	if err := loadFixture(); err != nil {
+		return err
+	}
+	err := j.takeTurn(parent)
+	if _, fault := readCounters(); fault != nil {
+		time.Sleep(time.Second) // for an OnClose, whose cause says more
+	}
+	return err
+}
+
+func (j job) takeTurn(parent child.Pipe) error {
+	if err := j.startServer(); err != nil {
+		return err
+	}
+	runtime.GC()
+	startTraffic(j.InFlight)
+	// Every connection grows its queues before the window opens, however slow the machine.
+	warm := uint64(4 * j.Conns * j.InFlight)
+	if err := await("the first echoes", func(c counters) bool { return c.echoed >= warm }); err != nil {
+		return err
+	}
+	time.Sleep(j.WarmUp())
+	sample, err := j.observe()
+	if err != nil {
+		return err
+	}
+	stopTraffic()
+	if err := await("the last echoes", func(c counters) bool { return c.echoed == c.offered }); err != nil {
+		return err
+	}
+	return parent.Write(sample)
+}
+
+func (j job) startServer() error {
+	if j.Server == cLoop || j.Server == goLoop {
+		run, err := openBaseline(j.Server, j.Conns)
+		if err == nil {
+			go func() { die(run()) }()
+		}
+		return err
+	}
+	l, err := j.NewLoop(verbs.RDMACore)
+	if err != nil {
+		return err
+	}
+	var open atomic.Int64
+	handler := echo.Handler()
+	handler.OnOpen = func(*qpactor.Conn) { open.Add(1) }
+	handler.OnClose = func(_ *qpactor.Conn, err error) { die(errors.Join(errors.New("a connection ended"), err)) }
+	if _, err := qpactor.Listen(l, "0.0.0.0:7471", qpactor.Config{Raw: j.Server == raw}, handler); err != nil {
+		return err
+	}
+	dial(j.Conns, j.Server == managed)
+	return await("the connections", func(counters) bool { return open.Load() == int64(j.Conns) })
+}
+
+// die ends the turn, with the fixture's account of the cause if it has one.
+func die(err error) {
+	_, fault := readCounters()
+	child.Exit(errors.Join(fault, err))
+}
+
+func await(what string, done func(counters) bool) error {
+	for deadline := time.Now().Add(patience); ; time.Sleep(time.Millisecond) {
+		c, err := readCounters()
+		if err != nil || done(c) {
+			return err
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("%s did not come within %v: %+v", what, patience, c)
+		}
+	}
+}
+
+type reading struct {
+	at              time.Time
+	cpu             time.Duration
+	echoed, mallocs uint64
+}
+
+func read() (reading, error) {
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	var usage syscall.Rusage
+	usageErr := syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	c, err := readCounters()
+	return reading{time.Now(), time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), c.echoed, memory.Mallocs}, errors.Join(err, usageErr)
+}
+
+func (j job) observe() (measure.Sample, error) {
+	stopProfile, err := j.StartProfile("")
+	if err != nil {
+		return nil, err
+	}
+	before, beforeErr := read()
+	time.Sleep(j.Length)
+	progressErr := await("an echo", func(c counters) bool { return c.echoed > before.echoed })
+	after, afterErr := read()
+	messages := float64(after.echoed - before.echoed)
+	return measure.Sample{
+		timePerMessage: float64(after.at.Sub(before.at)) / messages,
+		cpuPerMessage:  float64(after.cpu-before.cpu) / messages,
+		allocations:    float64(after.mallocs-before.mallocs) / messages,
+	}, errors.Join(beforeErr, progressErr, afterErr, stopProfile())
+}
