@@ -1,0 +1,109 @@
+#!/usr/bin/env bash
+# Runs the RC examples against librdmacm's C tools: in one guest on Soft-RoCE, and in another on siw,
+# where the embedded provider also meets the kernel's iWARP. With DRIVER=rxe or siw it boots only that one.
+source "$(dirname "$0")/lib.sh"
+
+# pair PORT SERVER CLIENT: runs a server and then a client, each given as words. Both must exit with status 0.
+# shellcheck disable=SC2086
+pair() { serve $2 && await_listener "$1" && client $3 && served; }
+
+# both_roles PORT OURS THEIRS SERVER-OPTIONS CLIENT-OPTIONS: our tool serves the C client and then calls the C server.
+# In each role it must print what the C tool printed in that role.
+both_roles() {
+  pair "$1" "$2 $4" "$3 $5" || fail "with our server" || return
+  mv "$OUT/server" "$OUT/our-server" && mv "$OUT/client" "$OUT/c-client"
+  pair "$1" "$3 $4" "$2 $5" || fail "with our client" || return
+  diff "$OUT/server" "$OUT/our-server" && diff "$OUT/c-client" "$OUT/client"
+}
+
+# ours EXAMPLE: its command, on the provider $ON.
+ours() { echo "env RDMALOOP_PROVIDER=${ON:-rdmacore} $BIN/$1"; }
+
+# cmatose_roles HOST OPTION...
+cmatose_roles() {
+  local host=$1 bind=
+  shift
+  [[ $host == *:* ]] && bind="-b $host"
+  both_roles 7471 "$(ours cmatose)" ucmatose "$bind $*" "-s $host $*" && says client "data transfers complete"
+}
+
+# cmatose_ends_alike OPTION...: a run that fails gives the C tool's lines and exit status.
+cmatose_ends_alike() {
+  ucmatose "$@" >"$OUT/theirs"
+  local theirs=$?
+  $(ours cmatose) "$@" >"$OUT/ours"
+  ((theirs == $? && theirs != 0)) || fail "the exit statuses differ, or are 0" || return
+  diff "$OUT/theirs" "$OUT/ours"
+}
+
+# rping_roles COUNT SIZE
+rping_roles() {
+  both_roles 7174 "$(ours rping)" rping "-s -vV -S $2" "-c -a $HOST -vV -C $1 -S $2" &&
+    says client "ping data: rdma-ping-$(($1 - 1)): " && says client.err "client DISCONNECT EVENT..."
+}
+
+hello_roles() {
+  pair 7471 "$(ours hello) -listen :7471" "rdma_client -s $HOST" &&
+    says client "rdma_client: end 0" && says server 'says ""' &&
+    pair 7471 rdma_server "$(ours hello) -dial $HOST:7471" &&
+    says server "rdma_server: end 0" && says client "$HOST:7471 says"
+}
+
+echo_alone() { client "$BIN/echo" && says client "provider  rdmacore" && says client "all correct"; }
+
+serve_raw_echo() { serve "$BIN/echo" -listen :7471 -raw "$@" && await_listener 7471; }
+stop_echo() { kill -TERM "$SERVER" && served; }
+
+# rdma_client ends with 0 even if its receive was flushed, but this server closes nothing before it is stopped.
+echo_answers() { serve_raw_echo "$@" && client rdma_client -s "$HOST" && says client "rdma_client: end 0" && stop_echo; }
+
+rc_qps() { rdma resource show qp | grep -c "type RC"; }
+has_qps() { [[ $(rc_qps) != 0 ]]; }
+has_no_qps() { [[ $(rc_qps) == 0 ]]; }
+
+echo_takes_cmtime() {
+  serve_raw_echo || return
+  client cmtime -s "$HOST" -c 1000 &
+  local cmtime=$!
+  await has_qps # proves that the count below can see them
+  wait "$cmtime" && says client "disconnect" || return
+  ! grep -iE "error|fail" "$OUT/client" "$OUT/client.err" || fail "cmtime lost connections" || return
+  await has_no_qps
+  stop_echo
+}
+
+on_rxe() {
+  check "rxe: echo with no arguments" echo_alone
+  LIMIT=60 check "rxe: cmatose and ucmatose, both roles, -c 200" cmatose_roles "$HOST" -c 200
+  check "rxe: cmatose and ucmatose, both roles, IPv6" cmatose_roles "$HOST6" -c4
+  check "rxe: cmatose and ucmatose, both roles, -m" cmatose_roles "$HOST" -mc4
+  check "rxe: cmatose and ucmatose, both roles, -t and -a" cmatose_roles "$HOST" -t 0x20 -a 18
+  check "rxe: cmatose ends as ucmatose does at a closed port" cmatose_ends_alike -s "$HOST" -p 7999
+  check "rxe: rping -V, both roles" rping_roles 60 200
+  check "rxe: rping -V, both roles, the largest ping" rping_roles 2 65535
+  check "rxe: hello, rdma_client and rdma_server" hello_roles
+  check "rxe: echo -raw answers rdma_client" echo_answers
+  check "rxe: echo -raw -inline answers rdma_client" echo_answers -inline -size 64
+  LIMIT=60 check "rxe: echo -raw takes cmtime -c 1000, and keeps no QP" echo_takes_cmtime
+}
+
+on_siw() {
+  check "siw: echo with no arguments" echo_alone
+  check "siw: cmatose and ucmatose, both roles" cmatose_roles "$HOST"
+  check "siw: cmatose ends as ucmatose does at a closed port" cmatose_ends_alike -s "$HOST" -p 7999
+  check "siw: rping -V, both roles" rping_roles 60 200
+  check "siw: hello, rdma_client and rdma_server" hello_roles
+  check "siw: echo -raw answers rdma_client" echo_answers
+  ON=soft check "soft against siw: cmatose and ucmatose, both roles, -c 4 -S 100000" cmatose_roles "$HOST" -c 4 -S 100000
+  ON=soft check "soft against siw: rping -V, both roles" rping_roles 60 200
+  ON=soft check "soft against siw: rping -V, both roles, the largest ping" rping_roles 2 65535
+  ON=soft check "soft against siw: hello, rdma_client and rdma_server" hello_roles
+}
+
+outside() {
+  build echo cmatose rping hello
+  [[ ${DRIVER:-rxe} != rxe ]] || guest on_rxe
+  [[ ${DRIVER:-siw} != siw ]] || guest --siw on_siw
+}
+
+main "$@"
