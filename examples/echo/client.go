@@ -41,7 +41,6 @@ func (ld load) check() error {
 
 // measure dials every connection, lets them all run at once, and prints the figures.
 func (ld load) measure(l *loop.Loop, address string, config qpactor.Config) error {
-	config.HandshakeTimeout = ld.timeout
 	results := make(chan error, ld.conns)
 	var clients []*client
 	for i := range ld.conns {

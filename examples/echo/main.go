@@ -50,7 +50,7 @@ func main() {
 	flag.IntVar(&o.conns, "conns", 4, "connections to dial")
 	flag.IntVar(&o.count, "count", 1000, "messages on each connection, one at a time")
 	flag.IntVar(&o.size, "size", 1024, "`bytes` in a message, and the most that a raw server takes")
-	flag.DurationVar(&o.timeout, "timeout", defaultTimeout, "give up on a server that is silent for this long")
+	flag.DurationVar(&o.timeout, "timeout", defaultTimeout, "give up on an echo after this long")
 	flag.Parse()
 
 	if err := o.check(); err != nil {
