@@ -41,6 +41,8 @@ type device struct {
 	cm sync.Mutex
 	// members are the ids in each group.
 	members map[netip.Addr][]*id
+	// sharers are the bound RC ids that allow their address to be reused.
+	sharers map[*id]struct{}
 
 	// mu guards the fields below it, and every object's count of users.
 	mu     sync.Mutex
@@ -64,7 +66,7 @@ var processDevice = sync.OnceValue(newDevice)
 func Open() (provider.Provider, error) { return processDevice(), nil }
 
 func newDevice() *device {
-	d := &device{timeouts: defaultTimeouts(), qps: map[uint32]*qp{}, members: map[netip.Addr][]*id{}}
+	d := &device{timeouts: defaultTimeouts(), qps: map[uint32]*qp{}, members: map[netip.Addr][]*id{}, sharers: map[*id]struct{}{}}
 	d.pump.open = newPump
 	d.polled.open = func() (*engine, error) { return newEngine(d) }
 	return d

@@ -195,4 +195,10 @@ func TestAPortIsHeldByAnIDAndNotByItsPastConnections(t *testing.T) {
 	third, err := bind(addr)
 	require.NoError(t, err)
 	require.NoError(t, third.Listen(0))
+
+	sharer := own(server.events.NewID(provider.SpaceTCP))(t)
+	require.NoError(t, sharer.SetReuseAddr(true))
+	require.NoError(t, sharer.Bind(netip.AddrPortFrom(addr.Addr(), 0)))
+	_, err = bind(sharer.Route().Local)
+	require.ErrorIs(t, err, syscall.EADDRINUSE)
 }

@@ -200,11 +200,18 @@ func TestDisconnectDeliversWhatCompletedDespiteUnreadInput(t *testing.T) {
 
 	exited := make(chan error)
 	go func() { exited <- errors.Join(server.id.Disconnect(), server.qp.Close(), server.id.Close()) }()
-	frameSize := len(untagged(iwarp.OpSend, 1, make([]byte, maxPayload)))
-	for range completed {
+	var stream bytes.Buffer
+	for err == nil {
 		_, _ = p.conn.Write(tagged(iwarp.OpWrite, 1, 0, "")) // It fails once the server has gone.
-		p.read(frameSize)
+		_, err = io.CopyN(&stream, p.conn, maxPayload)
 	}
+	arrived := 0
+	for frame := iwarp.NextFrame(stream.Bytes()); frame != nil; frame = iwarp.NextFrame(stream.Bytes()) {
+		var segment iwarp.Segment
+		require.NoError(t, segment.Parse(stream.Next(len(frame)), false))
+		arrived += flag(segment.Last)
+	}
+	assert.GreaterOrEqual(t, arrived, completed)
 	require.NoError(t, <-exited)
 }
 

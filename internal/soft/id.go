@@ -135,9 +135,28 @@ func (i *id) bind(addr netip.AddrPort) error {
 	if err := i.openSocket(addr); err != nil {
 		return err
 	}
+	if !i.reliable() {
+		if err := i.refuseLookups(); err != nil {
+			i.closeSocket()
+			return err
+		}
+	} else if i.reuse {
+		i.dev.sharers[i] = struct{}{}
+	}
 	i.state = bound
 	i.setRoute(localAddrOf(i.fd), netip.AddrPort{})
 	return nil
+}
+
+// sharedByOthers reports whether ids that allow reuse hold addr. The kernel cannot tell them from past connections.
+func (d *device) sharedByOthers(addr netip.AddrPort) bool {
+	for other := range d.sharers {
+		held := other.route.Local
+		if held.Port() == addr.Port() && (held == addr || held.Addr().IsUnspecified() || addr.Addr().IsUnspecified()) {
+			return true
+		}
+	}
+	return false
 }
 
 func (i *id) openSocket(addr netip.AddrPort) error {
@@ -158,7 +177,7 @@ func (i *id) openSocket(addr netip.AddrPort) error {
 		// A port chosen at connect can serve many destinations.
 		tune(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, flag(i.state != idle))
 	}
-	if err = unix.Bind(fd, sockaddr(addr)); errors.Is(err, unix.EADDRINUSE) && i.reliable() {
+	if err = unix.Bind(fd, sockaddr(addr)); errors.Is(err, unix.EADDRINUSE) && i.reliable() && !i.dev.sharedByOthers(addr) {
 		// An earlier listener's connections must not keep the port, but another id must.
 		tune(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 		err = unix.Bind(fd, sockaddr(addr))
@@ -334,6 +353,7 @@ func (i *id) destroy() *lingerer {
 	if i.state == requested {
 		i.refuse(nil)
 	}
+	delete(i.dev.sharers, i)
 	i.stopAttempt()
 	i.hangUp()
 	for group := range i.groups {

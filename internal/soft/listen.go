@@ -65,7 +65,7 @@ func (l *listener) start() error {
 			return err
 		}
 	} else {
-		prepareLookupSocket(l.fd)
+		i.pump.forget(l.fd)
 		serve = l.readLookups
 	}
 	return i.pump.watch(l.fd, sys.Readable, func() {

@@ -5,6 +5,7 @@ package soft
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 	"time"
@@ -63,6 +64,7 @@ func (i *id) startLookup(param provider.ConnParam) error {
 	request := datagram.Lookup{Space: uint16(i.space), Token: l.token, PrivateData: param.PrivateData}
 	l.packet = request.Append(nil)
 	i.state, i.lookup = connecting, l
+	i.pump.forget(i.fd)
 	err := unix.Connect(i.fd, sockaddr(i.route.Remote))
 	if err == nil {
 		i.setRoute(localAddrOf(i.fd), i.route.Remote)
@@ -112,6 +114,19 @@ func (i *id) readReply() {
 		event.Type, event.UD = provider.EventEstablished, provider.UDParam{Path: i.path(i.route.Remote.Addr()), QP: reply.QP, QKey: reply.QKey}
 	}
 	i.endAttempt(event)
+}
+
+// refuseLookups has a bound id say that nobody listens, until it listens or connects.
+func (i *id) refuseLookups() error {
+	prepareLookupSocket(i.fd)
+	deaf := &listener{id: i, fd: i.fd, backlog: math.MaxInt}
+	return i.pump.watch(i.fd, sys.Readable, func() {
+		i.dev.cm.Lock()
+		defer i.dev.cm.Unlock()
+		if i.fd == deaf.fd && i.state != connecting {
+			deaf.readLookups()
+		}
+	})
 }
 
 func prepareLookupSocket(fd int) {
@@ -164,7 +179,7 @@ func (l *listener) takeLookup(next *lookup, request *datagram.Lookup, local neti
 	switch earlier := t.known[next.lookupKey]; {
 	case earlier != nil:
 		earlier.sendReply()
-	case provider.PortSpace(request.Space) != l.id.space:
+	case l.id.state != listening || provider.PortSpace(request.Space) != l.id.space:
 		next.reply(datagram.Lookup{Outcome: datagram.NoListener})
 	case len(t.known) < maxLookups:
 		if t.known == nil {

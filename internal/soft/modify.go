@@ -42,8 +42,8 @@ func (q *qp) Modify(attr provider.QPAttr, mask provider.QPAttrMask) error {
 }
 
 func (q *qp) checkModify(attr provider.QPAttr, mask provider.QPAttrMask) error {
-	required, allowed := q.transition(attr.State)
-	switch {
+	required, optional, allowed := q.transition(attr.State)
+	switch extra := mask &^ (provider.AttrState | required | optional); {
 	case attr.State == provider.StateSQD:
 		return fmt.Errorf("soft0 has no SQD state: %w", errors.ErrUnsupported)
 	case !allowed:
@@ -54,27 +54,37 @@ func (q *qp) checkModify(attr provider.QPAttr, mask provider.QPAttrMask) error {
 		return invalid("the change of state lacks the attributes %#x", required&^mask)
 	case mask&provider.AttrPort != 0 && attr.Port != 1:
 		return invalid("soft0 has no port %d", attr.Port)
-	case q.attr.State >= provider.StateRTS && mask&(provider.AttrInitiatorDepth|provider.AttrResponderResources) != 0:
-		return invalid("READ depths cannot change once the QP is in RTS")
+	case extra != 0:
+		return invalid("the change of state does not take the attributes %#x", extra)
 	}
 	return nil
 }
 
 // transition says whether q may enter a state, and with which attributes.
-func (q *qp) transition(to provider.QPState) (required provider.QPAttrMask, allowed bool) {
+func (q *qp) transition(to provider.QPState) (required, optional provider.QPAttrMask, allowed bool) {
+	// Where a UD QP takes a qkey, an RC QP takes access rights.
+	rights, rcOnly := provider.AttrAccess, ^provider.QPAttrMask(0)
+	if q.ud != nil {
+		rights, rcOnly = provider.AttrQKey, 0
+	}
+	const (
+		receiving = provider.AttrPathMTU | provider.AttrRecvPSN | provider.AttrResponderResources | provider.AttrMinRNRTimer
+		sending   = provider.AttrSendPSN | provider.AttrACKTimeout | provider.AttrRetryCount | provider.AttrRNRRetryCount |
+			provider.AttrInitiatorDepth | provider.AttrMinRNRTimer
+	)
 	switch from := q.attr.State; {
 	case to == provider.StateReset, to == provider.StateError:
-		return 0, true
-	case from == provider.StateReset && q.ud != nil:
-		return provider.AttrPKeyIndex | provider.AttrPort | provider.AttrQKey, to == provider.StateInit
+		return 0, 0, true
 	case from == provider.StateReset:
-		return provider.AttrPKeyIndex | provider.AttrPort | provider.AttrAccess, to == provider.StateInit
+		return provider.AttrPKeyIndex | provider.AttrPort | rights, 0, to == provider.StateInit
+	case from == provider.StateInit && to == provider.StateInit:
+		return 0, provider.AttrPKeyIndex | provider.AttrPort | rights, true
 	case from == provider.StateInit:
-		return 0, to == provider.StateInit || to == provider.StateRTR
-	case from == provider.StateRTR && q.ud != nil:
-		return provider.AttrSendPSN, to == provider.StateRTS
+		return 0, provider.AttrPKeyIndex | rights | receiving&rcOnly, to == provider.StateRTR
+	case from == provider.StateRTR:
+		return provider.AttrSendPSN &^ rcOnly, rights | sending&rcOnly, to == provider.StateRTS
 	default:
-		return 0, from != provider.StateError && to == provider.StateRTS
+		return 0, rights | provider.AttrMinRNRTimer&rcOnly, from != provider.StateError && to == provider.StateRTS
 	}
 }
 

@@ -219,13 +219,13 @@ func (q *qp) reset() {
 func (q *qp) Close() error {
 	d := q.dev
 	d.cm.Lock()
-	first := q.shut()
+	first, err := q.shut()
 	if first && q.owner != nil {
 		q.owner.qp, q.owner = nil, nil
 	}
 	d.cm.Unlock()
 	if !first {
-		return nil
+		return err
 	}
 	if q.srq != nil {
 		q.srq.wake()
@@ -238,11 +238,14 @@ func (q *qp) Close() error {
 	return nil
 }
 
-func (q *qp) shut() (first bool) {
+func (q *qp) shut() (first bool, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.closed {
-		return false
+	switch {
+	case q.closed:
+		return false, nil
+	case q.ud != nil && len(q.ud.groups) > 0:
+		return false, fmt.Errorf("leave its multicast groups first: %w", syscall.EBUSY)
 	}
 	q.closed = true
 	q.halt(nil)
@@ -250,7 +253,7 @@ func (q *qp) shut() (first bool) {
 	if q.ud != nil {
 		q.ud.close()
 	}
-	return true
+	return true, nil
 }
 
 func (q *qp) Query() (provider.QPAttr, error) {

@@ -138,7 +138,9 @@ func TestGroupsOnLoopback(t *testing.T) {
 			publisher, member := udEnd(t, d, local), udEnd(t, d, local)
 			join := func(e *end, n int, sendOnly bool) provider.Event {
 				require.NoError(t, e.id.Join(netip.MustParseAddr(fmt.Sprintf(pattern, n)), sendOnly))
-				return e.event(provider.EventMulticastJoin)
+				event := e.event(provider.EventMulticastJoin)
+				t.Cleanup(func() { assert.NoError(t, e.id.Leave(event.Group)) })
+				return event
 			}
 			publisher.receive(1000, 100)
 			for n := 1; n <= 30; n++ {
@@ -184,6 +186,8 @@ func TestLookupOutcomes(t *testing.T) {
 	assert.EqualValues(t, 2, answer.Status)
 	assert.Equal(t, "no", string(answer.Conn.PrivateData))
 
+	ask(provider.SpaceUDP, server.id.Route().Local)
+	assert.EqualValues(t, 1, client.event(provider.EventUnreachable).Status, "bound, and not listening")
 	ask(provider.SpaceIPoIB, addr)
 	assert.EqualValues(t, 1, client.event(provider.EventUnreachable).Status)
 	ask(provider.SpaceUDP, netip.AddrPortFrom(netip.MustParseAddr("127.0.0.3"), addr.Port()))
