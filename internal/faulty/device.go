@@ -1,0 +1,168 @@
+package faulty
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+type device struct {
+	p       *Provider
+	inner   provider.Device
+	info    provider.DeviceInfo
+	removed atomic.Bool
+	qps     atomic.Int64
+}
+
+func (p *Provider) deviceFor(inner provider.Device) *device {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	d := p.devices[inner]
+	if d == nil {
+		d = &device{p: p, inner: inner, info: p.config.restrict(inner.Info())}
+		d.removed.Store(p.removed)
+		p.devices[inner] = d
+	}
+	return d
+}
+
+func (c *Config) restrict(info provider.DeviceInfo) provider.DeviceInfo {
+	info.Capabilities &^= c.Without
+	if c.Without.Has(provider.CapSRQ) {
+		info.MaxSRQ, info.MaxSRQDepth, info.MaxSRQSGE = 0, 0, 0
+	}
+	if c.NoInline {
+		info.MaxInline = 0
+	}
+	if n := c.MaxSGE; n > 0 {
+		info.MaxSGE, info.MaxReadSGE, info.MaxSRQSGE = min(info.MaxSGE, n), min(info.MaxReadSGE, n), min(info.MaxSRQSGE, n)
+	}
+	if c.MaxQP > 0 {
+		info.MaxQP = min(info.MaxQP, c.MaxQP)
+	}
+	return info
+}
+
+// gone may be called on nil.
+func (d *device) gone() bool { return d != nil && d.removed.Load() }
+
+func (d *device) check(call Call) error {
+	if d.gone() {
+		return syscall.EIO
+	}
+	return d.p.fault(call)
+}
+
+func (d *device) require(want provider.Capabilities) error {
+	if d.p.config.Without&want != 0 {
+		return fmt.Errorf("%w: %w", errors.ErrUnsupported, syscall.EOPNOTSUPP)
+	}
+	return nil
+}
+
+func (d *device) Info() provider.DeviceInfo { return d.info }
+
+func (d *device) Port(number uint8) (provider.PortInfo, error) {
+	if err := d.check(QueryPort); err != nil {
+		return provider.PortInfo{}, err
+	}
+	return d.inner.Port(number)
+}
+
+type pd struct {
+	object
+	inner provider.PD
+}
+
+func (d *device) NewPD() (provider.PD, error) {
+	if err := d.check(NewPD); err != nil {
+		return nil, err
+	}
+	inner, err := d.inner.NewPD()
+	if err != nil {
+		return nil, err
+	}
+	made := &pd{inner: inner}
+	made.init(d.p, d, "PD")
+	return made, nil
+}
+
+func (o *pd) Close() error { return o.close(o.inner.Close, nil) }
+
+type mr struct {
+	object
+	provider.MR
+}
+
+func (o *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
+	if err := o.device.check(Register); err != nil {
+		return nil, err
+	}
+	inner, err := o.inner.Register(mem, access)
+	if err != nil {
+		return nil, err
+	}
+	made := &mr{MR: inner}
+	made.init(o.p, o.device, "MR")
+	return made, nil
+}
+
+func (m *mr) Close() error { return m.close(m.MR.Close, nil) }
+
+type ah struct {
+	object
+	inner provider.AH
+}
+
+func (o *pd) NewAH(attr provider.AHAttr) (provider.AH, error) {
+	if err := errors.Join(o.device.require(provider.CapUD), o.device.check(NewAH)); err != nil {
+		return nil, err
+	}
+	inner, err := o.inner.NewAH(attr)
+	if err != nil {
+		return nil, err
+	}
+	made := &ah{inner: inner}
+	made.init(o.p, o.device, "AH")
+	return made, nil
+}
+
+func (a *ah) Close() error { return a.close(a.inner.Close, nil) }
+
+type srq struct {
+	object
+	inner provider.SRQ
+}
+
+func (o *pd) NewSRQ(depth, maxSGE int) (provider.SRQ, error) {
+	if err := errors.Join(o.device.require(provider.CapSRQ), o.device.check(NewSRQ)); err != nil {
+		return nil, err
+	}
+	if maxSGE > o.device.info.MaxSRQSGE {
+		return nil, syscall.EINVAL
+	}
+	inner, err := o.inner.NewSRQ(depth, maxSGE)
+	if err != nil {
+		return nil, err
+	}
+	made := &srq{inner: inner}
+	made.init(o.p, o.device, "SRQ")
+	remember(o.p, o.p.srqs, inner, made)
+	return made, nil
+}
+
+func (s *srq) Depth() int { return s.inner.Depth() }
+
+func (s *srq) SetLimit(receives int) error {
+	if err := s.device.check(SetSRQLimit); err != nil {
+		return err
+	}
+	return s.inner.SetLimit(receives)
+}
+
+func (s *srq) Close() error {
+	return s.close(s.inner.Close, func() { forget(s.p, s.p.srqs, s.inner) })
+}
