@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -213,6 +214,7 @@ func TestMulticastReachesEveryFullMember(t *testing.T) {
 	stays.replyTo(c, "to you alone")
 	sender.gotDatagram("to you alone")
 
+	assert.ErrorIs(t, leaves.qp.Close(), syscall.EBUSY)
 	require.NoError(t, leaves.id.Leave(group))
 	assert.ErrorContains(t, leaves.id.Leave(group), "has not joined")
 	stays.awaitDatagram()

@@ -78,6 +78,7 @@ func TestAFailedTransitionIsExplained(t *testing.T) {
 	assert.ErrorContains(t, err, "from RESET to RTS: there is no such step")
 	init := verbs.QPAttr{State: verbs.StateInit, Port: 1}
 	assert.ErrorContains(t, e.qp.Modify(init, verbs.AttrState|verbs.AttrPort), "from RESET to INIT: the mask lacks Access|PKeyIndex")
+	assert.ErrorContains(t, e.qp.Modify(init, toInit|verbs.AttrSendPSN), "must not have SendPSN")
 	require.NoError(t, e.qp.Modify(init, toInit))
 
 	err = e.qp.Modify(verbs.QPAttr{State: verbs.StateRTR, PathMTU: 1024}, toRTR&^verbs.AttrPath)
