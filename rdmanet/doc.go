@@ -1,0 +1,15 @@
+// Package rdmanet gives a [net.Listener] and a [net.Conn] over RDMA, so that
+// net/http, crypto/tls, gRPC and other stream code run on it unchanged.
+//
+//	ln, err := rdmanet.Listen("tcp", ":8080")
+//	transport := &http.Transport{DialContext: rdmanet.DialContext}
+//
+// Both ends must use rdmaloop. A stream is the messages of a managed
+// [qpactor.Conn], joined end to end.
+//
+// The functions share one loop, which exists only while a listener or a
+// connection uses it. [ListenConfig] and [Dialer] take a loop of your own.
+//
+// Any goroutine may call any method. Errors other than [io.EOF] are
+// [*net.OpError], and match the errors of packages qpactor and cmevents.
+package rdmanet

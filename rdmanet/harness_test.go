@@ -1,0 +1,161 @@
+package rdmanet_test
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"io"
+	seeded "math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/rdmanet"
+)
+
+func TestMain(m *testing.M) {
+	testenv.Main(m,
+		testenv.Role{Name: "write, close and exit", Main: func() {
+			if err := dialAndWrite(farewellSize).Close(); err != nil {
+				panic(err)
+			}
+		}},
+		testenv.Role{Name: "write and hang", Main: func() {
+			dialAndWrite(100)
+			time.Sleep(testenv.Timeout())
+		}},
+	)
+}
+
+const farewellSize = 2<<20 + 1
+
+func dialAndWrite(size int64) net.Conn {
+	c, err := rdmanet.Dial("rdma", os.Args[1])
+	if err == nil {
+		_, err = io.Copy(c, pattern(size))
+	}
+	if err != nil {
+		panic(err)
+	}
+	return c
+}
+
+// period is a prime, so that bytes which are lost, repeated or moved by whole buffers show.
+const period = 65521
+
+var patternBytes = sync.OnceValue(func() []byte {
+	b := make([]byte, period)
+	_, _ = seeded.NewChaCha8([32]byte{}).Read(b)
+	return b
+})
+
+type patternReader struct{ at int }
+
+func (r *patternReader) Read(p []byte) (int, error) {
+	n := copy(p, patternBytes()[r.at:])
+	r.at = (r.at + n) % period
+	return n, nil
+}
+
+func pattern(size int64) io.Reader { return io.LimitReader(&patternReader{}, size) }
+
+// readPattern fails unless r gives exactly pattern(size), and then EOF.
+func readPattern(r io.Reader, size int64) error {
+	buf := make([]byte, period)
+	for total := int64(0); ; {
+		want := patternBytes()[total%period:]
+		n, err := r.Read(buf[:len(want)])
+		if string(buf[:n]) != string(want[:n]) {
+			return fmt.Errorf("wrong bytes after %d", total)
+		}
+		if total += int64(n); err == io.EOF && total == size {
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("after %d of %d bytes: %w", total, size, err)
+		}
+	}
+}
+
+func newLoop(t testing.TB, config loop.Config) *loop.Loop {
+	l, err := loop.New(config)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, l.Close()) })
+	return l
+}
+
+func listen(t testing.TB, config rdmanet.ListenConfig) net.Listener {
+	ln, err := config.Listen(t.Context(), "tcp", testenv.ListenAddr())
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = ln.Close() })
+	return ln
+}
+
+// own bounds c's calls, and closes it with the test.
+func own(t testing.TB, c net.Conn, err error) *rdmanet.Conn {
+	t.Helper()
+	require.NoError(t, err)
+	require.NoError(t, c.SetDeadline(time.Now().Add(2*testenv.Timeout())))
+	// Ends that close together never linger for each other.
+	var closing sync.WaitGroup
+	closing.Go(func() {
+		<-t.Context().Done()
+		_ = c.Close()
+	})
+	t.Cleanup(closing.Wait)
+	return c.(*rdmanet.Conn)
+}
+
+func dial(t testing.TB, dialer rdmanet.Dialer, ln net.Listener) *rdmanet.Conn {
+	t.Helper()
+	c, err := dialer.DialContext(testenv.Context(t), "tcp", ln.Addr().String())
+	return own(t, c, err)
+}
+
+func accept(t testing.TB, ln net.Listener) *rdmanet.Conn {
+	t.Helper()
+	watchdog := time.AfterFunc(testenv.Timeout(), func() { _ = ln.Close() })
+	defer watchdog.Stop()
+	c, err := ln.Accept()
+	return own(t, c, err)
+}
+
+func pair(t testing.TB, dialer rdmanet.Dialer) (client, server *rdmanet.Conn) {
+	t.Helper()
+	ln := listen(t, rdmanet.ListenConfig{})
+	return dial(t, dialer, ln), accept(t, ln)
+}
+
+func eventually(t testing.TB, condition func() bool) {
+	t.Helper()
+	require.Eventually(t, condition, testenv.Timeout(), time.Millisecond)
+}
+
+// inBackground starts f, and returns a func that waits for its result.
+func inBackground(f func() error) func() error {
+	result := make(chan error, 1)
+	go func() { result <- f() }()
+	return func() error { return <-result }
+}
+
+func tlsConfigs(t testing.TB) (client, server *tls.Config) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	require.NoError(t, err)
+	template := &x509.Certificate{DNSNames: []string{"server.test"}, NotAfter: time.Now().Add(time.Hour)}
+	der, err := x509.CreateCertificate(rand.Reader, template, template, &key.PublicKey, key)
+	require.NoError(t, err)
+	certificate, err := x509.ParseCertificate(der)
+	require.NoError(t, err)
+	roots := x509.NewCertPool()
+	roots.AddCert(certificate)
+	return &tls.Config{RootCAs: roots, ServerName: "server.test"},
+		&tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}}
+}

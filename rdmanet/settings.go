@@ -1,0 +1,35 @@
+package rdmanet
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+const (
+	// largestChunk bounds a message, and with it what a peer can make us hold.
+	largestChunk = 64 << 10
+	// defaultChunk fills one of qpactor's receive buffers, so it needs no reassembly.
+	defaultChunk = 8 << 10
+
+	defaultLinger = 3 * time.Second
+	// A reader may rest for longer than the 10 s that qpactor allows a close.
+	defaultCloseTimeout = 2 * time.Minute
+)
+
+// settings is what a Dialer and a ListenConfig have in common, with the defaults filled in.
+type settings struct {
+	config qpactor.Config
+	chunk  int
+	linger time.Duration
+}
+
+func newSettings(config qpactor.Config, linger time.Duration) (settings, error) {
+	if config.Raw {
+		return settings{}, errRaw
+	}
+	config.MaxMessageSize = largestChunk
+	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
+	return settings{config, min(max(config.RecvSize, defaultChunk), largestChunk), cmp.Or(linger, defaultLinger)}, nil
+}
