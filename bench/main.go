@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
+	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/bench/internal/nulldev"
 )
@@ -36,6 +37,8 @@ func main() {
 // playRole returns only in a process that is not one of the benchmark's own children.
 func playRole() {
 	nulldev.Role.PlayIfAsked()
+	loopback.Server.PlayIfAsked()
+	loopback.Client.PlayIfAsked()
 }
 
 type settings struct {
@@ -53,7 +56,7 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	s := &settings{}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(stderr)
-	parts := flags.String("parts", "a", "what to run: a (null device)")
+	parts := flags.String("parts", "a,c", "what to run: a (null device), c (soft against TCP)")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")
@@ -123,6 +126,9 @@ func (s *settings) allParts() []part {
 		name: "a", rows: null.Rows(),
 		title:   fmt.Sprintf("Null device, per 64-byte echo, 64 connections with %d in flight on each", s.inFlight),
 		prepare: func(ctx context.Context) error { return nulldev.Build(ctx, null.Dir) },
+	}, {
+		name: "c", rows: loopback.Options{InFlight: s.inFlight, Polling: s.polling}.Rows(),
+		title: "The soft provider against TCP on loopback, 64-byte messages",
 	}}
 }
 
@@ -152,8 +158,10 @@ func (s *settings) runPart(ctx context.Context, p part, stdout io.Writer) error 
 		}
 		return nil
 	}
-	if err := p.prepare(ctx); err != nil {
-		return err
+	if p.prepare != nil {
+		if err := p.prepare(ctx); err != nil {
+			return err
+		}
 	}
 	results, err := s.Run(ctx, p.rows)
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"runtime/pprof"
 	"slices"
+	"syscall"
 	"time"
 )
 
@@ -56,11 +57,20 @@ func (w Window) StartProfile(suffix string) (stop func() error, err error) {
 	}, nil
 }
 
+// CPUTime is what all of this process's threads have used so far.
+func CPUTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for bad arguments
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
 // Row is one line of the table.
 type Row struct {
 	Name, Measure string
 	Metric        Metric
-	Ours          *Side
+	// Beside lists metrics to show with it, which are not judged.
+	Beside []Metric
+	Ours   *Side
 	// Baselines may be empty, and the target then applies to our figure itself.
 	// Of several, the one with the best median counts.
 	Baselines      []*Side

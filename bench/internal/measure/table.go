@@ -50,18 +50,28 @@ func (r Results) Print(w io.Writer, rows []Row) {
 	PrintHeader(w, "Row", "Measure", "Ours", "Baseline", "Ratio", "Spread", "Target", "Result")
 	for _, row := range rows {
 		judged := r.values(row.Ours, row.Metric)
-		ours, baseline, ratio := figure(median(judged))+" "+string(row.Metric), "", ""
+		ours, baseline, ratio := r.cell(row.Ours, row), "", ""
 		if len(row.Baselines) > 0 {
 			best := r.bestBaseline(row)
 			theirs := r.values(best, row.Metric)
 			for turn := range judged {
 				judged[turn] /= theirs[turn]
 			}
-			baseline, ratio = fmt.Sprintf("%s (%s)", figure(median(theirs)), best.Name), figure(median(judged))
+			baseline, ratio = best.Name+": "+r.cell(best, row), figure(median(judged))
 		}
 		spread := figure(slices.Min(judged)) + " to " + figure(slices.Max(judged))
 		PrintLine(w, row.Name, row.Measure, ours, baseline, ratio, spread, row.Target.String(), row.Target.Verdict(median(judged)))
 	}
+}
+
+func (r Results) cell(side *Side, row Row) string {
+	var figures []string
+	for _, metric := range append([]Metric{row.Metric}, row.Beside...) {
+		if value := median(r.values(side, metric)); !math.IsNaN(value) {
+			figures = append(figures, figure(value)+" "+string(metric))
+		}
+	}
+	return strings.Join(figures, ", ")
 }
 
 // PrintHeader starts a Markdown table.

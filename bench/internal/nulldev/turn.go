@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"runtime"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
@@ -104,10 +103,8 @@ type reading struct {
 func read() (reading, error) {
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
-	var usage syscall.Rusage
-	usageErr := syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
 	c, err := readCounters()
-	return reading{time.Now(), time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), c.echoed, memory.Mallocs}, errors.Join(err, usageErr)
+	return reading{time.Now(), measure.CPUTime(), c.echoed, memory.Mallocs}, err
 }
 
 func (j job) observe() (measure.Sample, error) {
