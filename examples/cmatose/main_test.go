@@ -76,8 +76,14 @@ func TestTOSAndACKTimeoutReachTheQP(t *testing.T) {
 
 func TestClosedPort(t *testing.T) {
 	client := startClient(t, testenv.ClosedAddr(t), "")
-	assert.Contains(t, []int{8, 256 - 111}, client.Wait(), "InfiniBand's reject reason, or iWARP's -ECONNREFUSED")
-	assert.Contains(t, client.Output(), "cmatose: event: RDMA_CM_EVENT_REJECTED, error: ")
+	// As with the C tool, it depends on the transport whether an event reports it, and with which status.
+	want, known := map[int]string{
+		8:   "cmatose: event: RDMA_CM_EVENT_REJECTED, error: 8\n",
+		145: "cmatose: event: RDMA_CM_EVENT_REJECTED, error: -111\n",
+		255: "return status -1\n",
+	}[client.Wait()]
+	assert.True(t, known)
+	assert.Contains(t, client.Output(), want)
 	assert.Contains(t, client.Output(), "nobody listens there")
 }
 

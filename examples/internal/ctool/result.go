@@ -1,6 +1,7 @@
 package ctool
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -14,14 +15,12 @@ import (
 type Tool struct {
 	// Name begins its lines.
 	Name string
-	// Datagram is true for UD, whose refusals come as other events than RC's.
-	Datagram bool
 }
 
 // Finish reports err, if any, prints the closing lines, and returns the exit status.
 // The C tool's line about a failed event goes to stdout, and the cause in words to stderr.
 func (t Tool) Finish(err error) int {
-	event, status := t.Status(err)
+	event, status := result(err)
 	if event != "" {
 		fmt.Printf("%s: event: RDMA_CM_EVENT_%s, error: %d\n", t.Name, event, status)
 	}
@@ -41,52 +40,39 @@ type Exit struct { //nolint:errname // It reads as ctool.Exit{Status: 1}.
 func (e Exit) Error() string { return e.Err.Error() }
 func (e Exit) Unwrap() error { return e.Err }
 
-// The statuses that InfiniBand's connection manager and getaddrinfo give.
 const (
-	rcNoListener = 8
-	udNoListener = 1
-	udRejected   = 2
-	unknownName  = -2
-	failedCall   = -1
+	failedCall = -1
+	// unknownName is getaddrinfo's EAI_NONAME.
+	unknownName = -2
 )
 
-// Status returns the C tool's result for err, and the name of the event behind it, if there was one.
-func (t Tool) Status(err error) (event string, status int) {
-	if err == nil {
-		return "", 0
-	}
+var failureEvents = map[cmevents.EventType]string{
+	cmevents.EventAddrError:      "ADDR_ERROR",
+	cmevents.EventRouteError:     "ROUTE_ERROR",
+	cmevents.EventConnectError:   "CONNECT_ERROR",
+	cmevents.EventUnreachable:    "UNREACHABLE",
+	cmevents.EventRejected:       "REJECTED",
+	cmevents.EventMulticastError: "MULTICAST_ERROR",
+}
+
+// result returns the C tool's status for err, and the name of the event behind it, if there was one.
+func result(err error) (event string, status int) {
 	if exit, ok := errors.AsType[Exit](err); ok {
 		return "", exit.Status
 	}
-	status = failedCall
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
-		status = -int(errno)
+	if step, ok := errors.AsType[*cmevents.Error](err); ok && failureEvents[step.Event] != "" {
+		return failureEvents[step.Event], cmp.Or(int(step.Status), failedCall)
 	}
-	rejection, rejected := errors.AsType[*cmevents.RejectError](err)
-	_, lookup := errors.AsType[*net.DNSError](err)
-	switch {
-	case lookup:
+	if _, ok := errors.AsType[*net.DNSError](err); ok {
 		return "", unknownName
-	case errors.Is(err, cmevents.ErrNoListener) && t.Datagram:
-		return "UNREACHABLE", udNoListener
-	case errors.Is(err, cmevents.ErrNoListener):
-		return "REJECTED", rcNoListener
-	case rejected && t.Datagram:
-		return "UNREACHABLE", udRejected
-	case rejected:
-		return "REJECTED", int(rejection.Reason)
-	case errors.Is(err, cmevents.ErrAddrNotResolved):
-		return "ADDR_ERROR", status
-	case errors.Is(err, cmevents.ErrRouteNotResolved):
-		return "ROUTE_ERROR", status
-	case errors.Is(err, cmevents.ErrUnreachable) && errors.Is(err, os.ErrDeadlineExceeded):
-		return "UNREACHABLE", -int(syscall.ETIMEDOUT)
-	case errors.Is(err, cmevents.ErrUnreachable):
-		return "UNREACHABLE", status
+	}
+	switch {
+	case err == nil:
+		return "", 0
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return "", -int(syscall.ETIMEDOUT)
-	case errors.Is(err, syscall.ENOMEM), errors.Is(err, syscall.ECONNRESET):
-		return "", status
+	case errors.Is(err, syscall.ENOMEM):
+		return "", -int(syscall.ENOMEM)
 	default:
 		return "", failedCall
 	}
