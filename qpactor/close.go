@@ -14,8 +14,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// disconnectWait is how long a graceful close waits for the peer's CM to answer.
-const disconnectWait = time.Second
+const (
+	// disconnectWait is how long a graceful close waits for the peer's CM to answer.
+	disconnectWait = time.Second
+	refusedOp      = "use connection with"
+)
 
 // Close ends the connection gracefully, and returns at once; OnClose tells how
 // it went. New sends fail. All that was accepted is still delivered, and so are
@@ -61,7 +64,7 @@ func (c *Conn) closeLocked(leave bool) {
 func (c *Conn) Abort(cause error) {
 	c.box.Lock()
 	defer c.box.Unlock()
-	if c.out.refusal == nil || !errors.Is(cause, c.out.refusal) {
+	if c.out.refusal == nil || !errors.Is(cause, c.out.refusal) && !errors.Is(cause, c.life.firstRefusal) {
 		c.abortLocked(abortedBy(cause))
 	}
 }
@@ -87,8 +90,8 @@ func (c *Conn) abortLocked(cause error) {
 
 func (c *Conn) refuseSends() {
 	if c.out.refusal == nil {
-		c.out.refusal = c.errorOf("use connection with", &closedError{c.life.cause})
-		c.out.blocked = false
+		c.out.refusal = c.errorOf(refusedOp, &closedError{c.life.cause})
+		c.life.firstRefusal, c.out.blocked = c.out.refusal, false
 		c.out.wakeWaiters()
 	}
 }
@@ -129,15 +132,10 @@ func (c *Conn) closeIsComplete() bool {
 }
 
 func (c *Conn) disconnected() {
-	c.life.disconnected = true
+	c.life.disconnected, c.life.peerLeft = true, c.phase < draining
 	if resume := c.life.onDisconnect; resume != nil {
 		resume()
 	}
-	c.peerClosed()
-}
-
-func (c *Conn) peerClosed() {
-	c.life.peerLeft = c.life.peerLeft || c.phase < draining
 	c.stop(nil)
 }
 
@@ -263,6 +261,7 @@ func (c *Conn) finish() {
 	c.box.Lock()
 	c.life.cause = c.finalCause()
 	failure := &closedError{c.life.cause}
+	c.out.refusal = c.errorOf(refusedOp, failure)
 	midMessage, unsent := !c.flow.peerEnded && c.life.asked, c.out.takeAll()
 	c.r.Reassembly.End(&c.flow.partial).Discard()
 	c.box.Unlock()

@@ -51,7 +51,7 @@ func (v *connReactor) Failed(wc *verbs.Completion, receive bool) {
 }
 
 func (v *connReactor) Broke(cause error) {
-	if c := (*Conn)(v); cause == nil || c.life.peerLeft && c.device.Err() == nil {
+	if c := (*Conn)(v); cause == nil || c.phase >= draining && c.device.Err() == nil {
 		c.qpStopped()
 	} else {
 		c.stop(cause)
@@ -81,12 +81,12 @@ func (v *connReactor) Async(e verbs.AsyncEvent) {
 // qpStopped takes a sign, with no cause, that the QP is in the error state.
 func (c *Conn) qpStopped() {
 	if c.phase > connecting || c.life.established {
-		c.peerClosed()
+		c.stop(nil)
 		return
 	}
 	// The CM has yet to say how the handshake went, and knows more.
 	c.link.Stop()
-	c.life.stash = append(c.life.stash, c.peerClosed)
+	c.life.stash = append(c.life.stash, func() { c.stop(nil) })
 }
 
 // confirm makes the CM finish a handshake whose last message was lost.

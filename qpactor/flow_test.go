@@ -205,7 +205,9 @@ func TestLargeMessagesAllArriveUnderASmallerReassemblyLimit(t *testing.T) {
 	address := listen(t, server, qpactor.Config{}, qpactor.Handler{
 		OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { arrived <- bytes.Equal(sent, m.Data) },
 	})
-	inParallel(senders, func(int) { assert.NoError(t, dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Send(sent)) })
+	inParallel(senders, func(int) {
+		assert.NoError(t, dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Send(sent))
+	})
 	// Beyond the limit: one message, and for each sender what its credits and its last chunk allow.
 	bound := int64(size/4 + size + senders*min(size/2, 2<<20))
 	eventually(t, func() bool {

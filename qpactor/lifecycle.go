@@ -34,6 +34,8 @@ type lifeCycle struct {
 	// settled means that the connection ended well, whatever its teardown stirs up.
 	settled bool
 	cause   error
+	// firstRefusal is what sends got before the cause was known.
+	firstRefusal error
 	// early is the tasks that wait for OnOpen.
 	early []func()
 	step  string

@@ -13,6 +13,9 @@ import (
 // a form that waits, which a callback may use unless the loop is inline, and a
 // Func form. If ctx ends first the operation may still happen, so release dst
 // rather than reuse it. Bounds and rights are checked before anything is sent.
+//
+// A later message or WRITE can overtake a READ, so wait for its result before
+// you change the source or let the peer do so.
 func (c *Conn) Read(ctx context.Context, dst Buffer, src Remote, offset uint64) error {
 	_, err := c.await(ctx, transfer(provider.OpRead, dst, src, offset))
 	return err

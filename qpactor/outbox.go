@@ -136,9 +136,13 @@ func (c *Conn) enqueue(size int, reply bool) *item {
 
 // noteRoom ends a would-block if the queues have drained enough. The lock must be held.
 func (c *Conn) noteRoom() {
-	if c.out.queued <= c.set.HighWater/2 && c.backlog() <= actor.MaxTasks/2 {
+	if c.out.queued > c.set.HighWater/2 {
+		return
+	}
+	// A waiter may be the very callback that the backlog is stuck behind.
+	c.out.wakeWaiters()
+	if c.backlog() <= actor.MaxTasks/2 {
 		c.out.blocked = false
-		c.out.wakeWaiters()
 		c.in.writableDue = c.set.OnWritable != nil
 	}
 }

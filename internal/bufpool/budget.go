@@ -81,9 +81,7 @@ func (b *Budget) charge(n int64, p Priority) error {
 		case reclaimed || p == Optional:
 			return &ExhaustedError{n, used, b.ceiling(p), b.remedy}
 		default:
-			for _, pool := range b.members() {
-				pool.shed(true)
-			}
+			Budgets{b}.Shed()
 			reclaimed = true
 		}
 	}
@@ -128,6 +126,15 @@ func (bs Budgets) Charge(n int, p Priority) error {
 		}
 	}
 	return nil
+}
+
+// Shed frees every slab that is not in use. It is slow.
+func (bs Budgets) Shed() {
+	for _, b := range bs {
+		for _, pool := range b.members() {
+			pool.shed(true)
+		}
+	}
 }
 
 // Refund undoes a Charge.

@@ -1,11 +1,13 @@
 package bufpool
 
 import (
+	"errors"
 	"io"
 	"net"
 	"os"
 	"slices"
 	"sync"
+	"syscall"
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/sys"
@@ -98,11 +100,18 @@ func (p *Pool) Grow(size int, priority Priority) error {
 
 	// Slabs double in size, so that registrations stay few, but stay small beside the budget.
 	length := RoundToPages(max(stride, int(min(16<<10<<min(slabs, 6), p.budgets.Limit()/32))))
-	if p.budgets.Charge(length, min(priority, Newcomer)) != nil {
-		length = RoundToPages(stride)
-		if err := p.budgets.Charge(length, priority); err != nil {
-			return err
-		}
+	err := p.chargeSlab(index, stride, length, min(priority, Newcomer))
+	if errors.Is(err, syscall.ENOMEM) && priority > Optional {
+		// The kernel may run out before the budget does: it also counts a NIC's rings.
+		p.budgets.Shed()
+		err = p.chargeSlab(index, stride, RoundToPages(stride), priority)
+	}
+	return err
+}
+
+func (p *Pool) chargeSlab(index, stride, length int, priority Priority) error {
+	if err := p.budgets.Charge(length, priority); err != nil {
+		return err
 	}
 	err := p.addSlab(index, stride, length)
 	if err != nil {

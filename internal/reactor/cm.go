@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	cmBudget = 64
+	// The budget is a time, because librdmacm moves a dialler's QP to RTS inside the fetch.
+	cmBudget = 500 * time.Microsecond
 	// cmBackOff keeps a channel that only fails from spinning the reactor.
 	cmBackOff = 100 * time.Millisecond
 )
@@ -98,7 +99,7 @@ type channelReader struct {
 }
 
 func (cr *channelReader) read(sys.Readiness) {
-	for range cmBudget {
+	for start := time.Now(); ; {
 		event, ok, err := cr.channel.Next()
 		if err != nil {
 			cr.failed(err)
@@ -107,6 +108,9 @@ func (cr *channelReader) read(sys.Readiness) {
 			return
 		}
 		cr.r.route(event)
+		if time.Since(start) >= cmBudget {
+			return
+		}
 	}
 }
 

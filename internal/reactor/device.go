@@ -248,7 +248,7 @@ func (d *Device) Removed() {
 // Fail ends every link on the device. Later users get fresh state. Reactor only.
 func (d *Device) Fail(cause error) {
 	d.mu.Lock()
-	first, unused := d.failure == nil, d.users == 0
+	first := d.failure == nil
 	if first {
 		d.failure = cause
 	}
@@ -264,6 +264,13 @@ func (d *Device) Fail(cause error) {
 	for _, cq := range d.polled {
 		cq.fail(cause)
 	}
+	d.retireIfUnused()
+}
+
+func (d *Device) retireIfUnused() {
+	d.mu.Lock()
+	unused := d.users == 0
+	d.mu.Unlock()
 	if unused {
 		d.retire()
 	}
@@ -297,7 +304,7 @@ func (d *Device) Release() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.users--; d.users == 0 && d.failure != nil {
-		d.Reactor.Post(d.retire)
+		d.Reactor.Post(d.retireIfUnused)
 	}
 }
 

@@ -68,7 +68,7 @@ type Link struct {
 	// openList is, plus one, the index of the batch's list that this link is adding sends to.
 	openList int32
 
-	stopped, sendsFailed, starving, recvFlushed, lastWQE bool
+	stopped, sendsFailed, starving, recvFlushed, ranOut, lastWQE bool
 	// unaccounted means that some requests will never complete.
 	unaccounted bool
 	tracked     fifo.Queue[tracked]
@@ -112,7 +112,12 @@ func (d *Device) NewLink(id *cmevents.ID, spec LinkSpec, owner LinkOwner) (_ *Li
 	}
 	k.reserved = entries
 	config.SendCQ, config.RecvCQ = k.cq.verbs, k.cq.verbs
-	if k.QP, err = id.NewQP(d.PD, config); err != nil {
+	if k.QP, err = id.NewQP(d.PD, config); errors.Is(err, syscall.ENOMEM) {
+		// A NIC pins its rings under the same limit as our idle slabs.
+		d.Budgets.Shed()
+		k.QP, err = id.NewQP(d.PD, config)
+	}
+	if err != nil {
 		return nil, err
 	}
 	k.raw = handle.Get[provider.QP](k.QP)
@@ -176,7 +181,7 @@ func (k *Link) ShortOfReceives() bool {
 		return false
 	}
 	k.Device.Reactor.Counters.ReceiveShortages.Add(1)
-	k.shared.grow(min(k.shared.buffers, k.shared.spec.depth-k.shared.buffers))
+	k.shared.grow()
 	return true
 }
 
@@ -184,10 +189,11 @@ func (k *Link) ShortOfReceives() bool {
 func (k *Link) RanDry() bool { return k.shared != nil && k.shared.ranDry }
 
 // NoReceiveWasLeft reports, after Drain, whether all the link's own receives had been used when its QP stopped.
-func (k *Link) NoReceiveWasLeft() bool { return k.shared == nil && !k.recvFlushed }
+func (k *Link) NoReceiveWasLeft() bool { return k.ranOut && !k.recvFlushed }
 
 func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) {
 	if buf := k.recv.take(slot); buf != nil {
+		k.ranOut = k.ranOut || k.recv.posted == 0
 		k.received(c, buf, slot)
 		if k.drained != nil {
 			k.checkDrained()
@@ -202,6 +208,8 @@ func (k *Link) received(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
 	}
 	k.recvFlushed = true
 	k.owner.Failed(c, true)
+	// An RC QP has failed for good, and a NIC would flush the receive again at once.
+	k.stopped = k.stopped || k.QP.Type() == verbs.RC
 	k.Repost(slot, buf)
 }
 

@@ -29,13 +29,15 @@ type sharedQueue struct {
 	receives
 	// buffers counts those in circulation, and lent those that wait in mailboxes.
 	buffers, lent int
-	refill        []uint32
-	vacant        []uint32
-	growing       bool
-	ranDry        bool
-	attached      bool
-	gone          bool
-	key           slots.Key
+	// spares counts those that may only stand in for receives that were lost.
+	spares   int
+	refill   []uint32
+	vacant   []uint32
+	growing  bool
+	ranDry   bool
+	attached bool
+	gone     bool
+	key      slots.Key
 
 	device *Device
 	spec   sharedSpec
@@ -148,7 +150,7 @@ func (q *sharedQueue) postFailed(list *provider.List) {
 		slot := uint32(wr.ID & indexMask)
 		q.take(slot).Put()
 		q.vacant = append(q.vacant, slot)
-		q.buffers--
+		q.buffers, q.spares = q.buffers-1, max(q.spares-1, 0)
 	}
 	// A full ring only means that a spare was not needed.
 	if !errors.Is(list.Err, syscall.ENOMEM) || q.posted == 0 {
@@ -162,9 +164,9 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 		return
 	}
 	q.lent++
-	if int(q.posted) <= q.buffers/4 {
-		q.ranDry = q.ranDry || q.posted == 0
-		q.grow(min(q.buffers, q.spec.depth-q.buffers))
+	if 4*q.surelyPosted() <= q.buffers-q.spares {
+		q.ranDry = q.ranDry || q.surelyPosted() <= 0
+		q.grow()
 	}
 	k := q.device.numbers.find(c.QP)
 	// A flush says nothing new, and may be left over from an earlier QP of that number.
@@ -176,9 +178,14 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 }
 
 // short reports whether mailboxes hold so many buffers that the next message must be copied.
-func (q *sharedQueue) short() bool { return 2*q.lent > min(q.buffers, q.spec.depth) }
+func (q *sharedQueue) short() bool { return 2*q.lent > min(q.buffers-q.spares, q.spec.depth) }
 
-func (q *sharedQueue) grow(n int) {
+func (q *sharedQueue) surelyPosted() int { return int(q.posted) - q.spares }
+
+// grow doubles the buffers, up to the depth.
+func (q *sharedQueue) grow() {
+	have := max(q.buffers-q.spares, 1)
+	n := min(have, q.spec.depth-have)
 	if n <= 0 || q.growing {
 		return
 	}
@@ -212,7 +219,13 @@ func (q *sharedQueue) supply(n int, then func(error)) {
 
 // addSpare makes up for a receive that a QP may have taken to its grave:
 // Soft-RoCE never completes one that was half filled when its QP failed.
-func (q *sharedQueue) addSpare() { q.supply(1, func(error) {}) }
+func (q *sharedQueue) addSpare() {
+	q.supply(1, func(err error) {
+		if err == nil {
+			q.spares++
+		}
+	})
+}
 
 func (q *sharedQueue) fail(cause error) {
 	d := q.device

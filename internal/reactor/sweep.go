@@ -66,7 +66,7 @@ func (r *Reactor) runSweep() {
 	s.sweepers = s.sweepers[:kept]
 	for _, d := range r.attached {
 		for _, q := range d.sharedQueues {
-			q.ranDry = q.posted == 0
+			q.ranDry = q.surelyPosted() <= 0
 		}
 	}
 	if kept > 0 {
