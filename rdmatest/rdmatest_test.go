@@ -57,6 +57,12 @@ func TestPairKeepsTheHandlersCallbacks(t *testing.T) {
 	}
 }
 
+func TestPairReportsARejection(t *testing.T) {
+	_, _, err := newFabric(t, rdmatest.Config{}).Pair(testenv.Context(t), qpactor.Config{}, qpactor.Handler{},
+		qpactor.Handler{OnRequest: func(*qpactor.Request) {}})
+	assert.ErrorIs(t, err, cmevents.ErrRejected)
+}
+
 func TestReorderingLeavesMessagesInOrder(t *testing.T) {
 	client, replies, _ := listener()
 	dialled, _, err := newFabric(t, rdmatest.Config{ReorderSeed: 7}).Pair(testenv.Context(t), qpactor.Config{}, client, echo)

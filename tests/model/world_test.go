@@ -1,0 +1,260 @@
+package model
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/faulty"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// promise is what a violation breaks.
+type promise string
+
+const (
+	serial    promise = "Serial"
+	bracketed promise = "Bracketed"
+	isolated  promise = "Isolated"
+	bounded   promise = "Bounded"
+	answered  promise = "Answered"
+	live      promise = "Live"
+	// intact is that messages arrive once, whole and in order.
+	intact promise = "Intact"
+	// returned is that every buffer and provider object comes back.
+	returned promise = "Returned"
+)
+
+// world is two hosts and the connections between them. One goroutine drives it.
+// It gathers violations rather than fail, so that a test can expect them.
+type world struct {
+	t              require.TestingT
+	client, server *host
+	pairs          []*pair
+	// troubled is set from a fault that can hit any connection, until heal.
+	troubled bool
+	sabotage sabotage
+	cleanups []func()
+
+	mu         sync.Mutex
+	violations map[promise][]string
+}
+
+// host has its own devices, so that it can lose them alone.
+type host struct {
+	*faulty.Provider
+	faults     faulty.Config
+	config     loop.Config
+	loop       *loop.Loop
+	past       []*loop.Loop
+	unregister func()
+}
+
+func newWorld(t require.TestingT, config loop.Config, client, server faulty.Config) *world {
+	w := &world{t: t, violations: map[promise][]string{}}
+	w.client, w.server = w.newHost(config, client), w.newHost(config, server)
+	return w
+}
+
+func (w *world) newHost(config loop.Config, faults faulty.Config) *host {
+	below, err := verbs.Open(testenv.ProviderName())
+	require.NoError(w.t, err)
+	h := &host{Provider: faulty.Wrap(below, faults), faults: faults, config: config}
+	h.config.Provider, h.unregister = h.Register()
+	h.loop, err = loop.New(h.config)
+	require.NoError(w.t, err)
+	return h
+}
+
+func (w *world) hosts() []*host { return []*host{w.client, w.server} }
+
+// can reports whether both hosts' devices have the capabilities.
+func (w *world) can(want provider.Capabilities) bool {
+	return verbs.Capabilities(want)&^deviceCapabilities() == 0 && (w.client.faults.Without|w.server.faults.Without)&want == 0
+}
+
+var deviceCapabilities = sync.OnceValue(func() verbs.Capabilities {
+	p, err := verbs.Open(testenv.ProviderName())
+	if err != nil {
+		panic(err)
+	}
+	devices, err := p.Devices()
+	if err != nil {
+		panic(err)
+	}
+	return devices[0].Info().Capabilities
+})
+
+// check records a violation unless ok. Any goroutine may call it.
+func (w *world) check(p promise, ok bool, format string, args ...any) bool {
+	if !ok {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.violations[p] = append(w.violations[p], fmt.Sprintf(format, args...))
+	}
+	return ok
+}
+
+func (w *world) broken() []promise {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Sorted(maps.Keys(w.violations))
+}
+
+func (w *world) requireKept() {
+	var report strings.Builder
+	for _, p := range w.broken() {
+		w.mu.Lock()
+		found := w.violations[p]
+		w.mu.Unlock()
+		fmt.Fprintf(&report, "%s, %d times:\n  %s\n", p, len(found), strings.Join(found[:min(len(found), 5)], "\n  "))
+	}
+	if report.Len() > 0 {
+		require.FailNow(w.t, "promises were broken", report.String())
+	}
+}
+
+// patience is how long a promise has to come true. One that is broken on purpose never will.
+func (w *world) patience(p promise) time.Duration {
+	if p == w.sabotage.breaks {
+		return 50 * time.Millisecond
+	}
+	return testenv.Timeout()
+}
+
+// await records a violation unless condition comes true.
+func (w *world) await(p promise, condition func() bool, format string, args ...any) bool {
+	deadline := time.Now().Add(w.patience(p))
+	for pause := 20 * time.Microsecond; !condition(); pause = min(2*pause, 2*time.Millisecond) {
+		// After one violation, more waiting would only slow the report.
+		if time.Now().After(deadline) || w.sabotage.breaks == "" && len(w.broken()) > 0 {
+			return w.check(p, false, format, args...)
+		}
+		time.Sleep(pause)
+	}
+	return true
+}
+
+// trouble announces a fault that may end any connection, now or later.
+func (w *world) trouble() {
+	w.troubled = true
+	for _, p := range w.pairs {
+		p.harmed.Store(true)
+	}
+}
+
+// heal ends all faults and connections, and checks that both hosts serve again.
+func (w *world) heal() {
+	w.stopFaults()
+	w.closeAll()
+	// The first tries can meet a failure that the loop has yet to hear of.
+	w.await(live, func() bool {
+		p := w.dial(defaultConfig(), false)
+		return p.err == nil && p.client.roundTrip(live)
+	}, "the hosts never served again")
+	w.troubled = false
+}
+
+func (w *world) stopFaults() {
+	for _, h := range w.hosts() {
+		h.SetHook(nil)
+		h.RestoreDevices()
+	}
+}
+
+func (w *world) ends() (all []*end) {
+	for _, p := range w.pairs {
+		all = append(all, p.client, p.server)
+	}
+	return all
+}
+
+// closeAll closes every connection gracefully, from the dialling end, and waits for both.
+func (w *world) closeAll() {
+	for _, e := range w.ends() {
+		e.resume()
+	}
+	for _, p := range w.pairs {
+		p.client.close()
+	}
+	w.awaitEnds()
+}
+
+func (w *world) awaitEnds() {
+	for _, e := range w.ends() {
+		w.await(bracketed, func() bool { return e.conn.Load() == nil || e.closes.Load() > 0 }, "%v never got OnClose", e)
+	}
+}
+
+// restart shuts a host's loop down, with or without time to drain, and starts another.
+func (w *world) restart(h *host, graceful bool) {
+	for _, e := range w.ends() {
+		e.resume()
+		e.pair.closing.Store(true)
+		if !graceful {
+			e.pair.harmed.Store(true)
+		}
+	}
+	w.shutDown(h, graceful)
+	// With a hook set this can fail, but only once.
+	var err error
+	if h.loop, err = loop.New(h.config); err != nil && w.troubled {
+		h.loop, err = loop.New(h.config)
+	}
+	require.NoError(w.t, err)
+}
+
+func (w *world) shutDown(h *host, graceful bool) {
+	ctx, cancel := context.WithTimeout(context.Background(), testenv.Timeout())
+	defer cancel()
+	if !graceful {
+		cancel()
+	}
+	err := h.loop.Shutdown(ctx)
+	w.check(live, ctx.Err() == nil && (err == nil || w.troubled) || !graceful, "graceful shutdown: %v", err)
+	select {
+	case <-h.loop.Done():
+	case <-time.After(w.patience(live)):
+		w.check(live, false, "the loop never ended: %v", err)
+	}
+	h.past = append(h.past, h.loop)
+}
+
+// finish ends the world, and makes the checks that need everything to be over.
+func (w *world) finish() {
+	w.closeAll()
+	for _, h := range w.hosts() {
+		w.shutDown(h, len(w.broken()) == 0)
+	}
+	for _, p := range w.pairs {
+		p.client.audit()
+		p.server.audit()
+	}
+	for _, cleanup := range w.cleanups {
+		cleanup()
+	}
+	for _, h := range w.hosts() {
+		h.unregister()
+		w.check(returned, len(h.Open()) == 0, "still open: %v", h.Open())
+		for _, l := range h.past {
+			s := l.Stats()
+			w.check(returned, s.Conns == 0 && s.Endpoints == 0 && s.BuffersInUse == 0 && s.RegisteredBytes == 0 && s.ReassemblyBytes == 0,
+				"a loop that has ended holds %+v", s)
+		}
+	}
+}
+
+// conclude is finish for a world in which every promise must have been kept.
+func (w *world) conclude() {
+	w.finish()
+	w.requireKept()
+}
