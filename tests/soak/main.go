@@ -1,0 +1,229 @@
+// Command soak churns connections and checks every message, for a long time. It
+// fails if one is lost, repeated, reordered or changed, if a connection ends
+// badly that nothing had harmed, or if memory grows.
+//
+// With no arguments it runs both ends on the soft provider, with faults
+// injected. With -listen or -dial it is one end, on the machine's own provider
+// and with none; tests/soak/roce runs two such ends over a lossy link.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/faulty"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// patience is longer than any of the library's own timeouts.
+const patience = 2 * time.Minute
+
+type options struct {
+	listen, dial      string
+	cycles, messages  uint64
+	duration          time.Duration
+	churners, streams int
+	seed              uint64
+}
+
+func main() {
+	var o options
+	flag.StringVar(&o.listen, "listen", "", "be only the server, at this `address`, until a client has finished")
+	flag.StringVar(&o.dial, "dial", "", "be only the client, of this `address`")
+	flag.Uint64Var(&o.cycles, "cycles", 100_000, "run until this many connections have opened and closed")
+	flag.Uint64Var(&o.messages, "messages", 50_000_000, "and this many messages have been checked")
+	flag.DurationVar(&o.duration, "for", 0, "run for this long instead")
+	flag.IntVar(&o.churners, "churners", 32, "short connections at once")
+	flag.IntVar(&o.streams, "streams", 16, "connections that stay open throughout")
+	flag.Uint64Var(&o.seed, "seed", 1, "seed of the traffic and the faults")
+	flag.Parse()
+	if flag.NArg() > 0 || o.listen != "" && o.dial != "" || o.churners < 1 || o.streams < 0 {
+		flag.Usage()
+		os.Exit(2)
+	}
+	if err := run(o, os.Stdout); err != nil {
+		fmt.Fprintln(os.Stderr, "soak: FAILED:", err)
+		os.Exit(1)
+	}
+	fmt.Println("soak: ok")
+}
+
+// soak is one run.
+type soak struct {
+	options
+	out   io.Writer
+	began time.Time
+	// ctx ends with the first failure.
+	ctx  context.Context
+	fail context.CancelCauseFunc
+
+	loops []*loop.Loop
+	stack *faulty.Provider
+	// over is set when no more traffic should start.
+	over atomic.Bool
+
+	checked, multiFrame, bytes atomic.Uint64
+	ended                      [endings]atomic.Uint64
+	injected, failedDials      atomic.Uint64
+}
+
+func run(o options, out io.Writer) error {
+	s := &soak{options: o, out: out, began: time.Now()}
+	s.ctx, s.fail = context.WithCancelCause(context.Background())
+	defer s.fail(nil)
+	var config loop.Config
+	if o.listen == "" && o.dial == "" {
+		soft, err := verbs.Open(verbs.Soft)
+		if err != nil {
+			return err
+		}
+		s.stack = faulty.Wrap(soft, faulty.Config{Seed: o.seed, MaxDelay: 500 * time.Microsecond, Garbage: true})
+		s.stack.SetHook(s.failHandshakes())
+		var unregister func()
+		config.Provider, unregister = s.stack.Register()
+		defer unregister()
+		s.listen = "127.0.0.1:0"
+	}
+
+	samples, err := s.runEnds(config)
+	err = errors.Join(err, s.shutDown(), context.Cause(s.ctx))
+	s.report()
+	return errors.Join(err, checkFlat(samples, out))
+}
+
+// failHandshakes fails one in 500 of the calls that only a new connection makes.
+func (s *soak) failHandshakes() faulty.Hook {
+	var mu sync.Mutex
+	dice := rand.New(rand.NewPCG(s.seed, 0))
+	return func(call faulty.Call) error {
+		switch call {
+		case faulty.AddrResult, faulty.RouteResult, faulty.NewQP, faulty.Connect, faulty.Accept:
+			mu.Lock()
+			defer mu.Unlock()
+			if dice.IntN(500) == 0 {
+				s.injected.Add(1)
+				return syscall.EIO
+			}
+		default:
+		}
+		return nil
+	}
+}
+
+func (s *soak) newLoop(config loop.Config) (*loop.Loop, error) {
+	l, err := loop.New(config)
+	if err == nil {
+		s.loops = append(s.loops, l)
+	}
+	return l, err
+}
+
+// runEnds returns the samples of memory that were taken under load.
+func (s *soak) runEnds(config loop.Config) ([]sample, error) {
+	if s.listen != "" {
+		l, err := s.newLoop(config)
+		if err != nil {
+			return nil, err
+		}
+		ln, err := qpactor.Listen(l, s.listen, qpactor.Config{}, s.serverHandler())
+		if err != nil {
+			return nil, err
+		}
+		fmt.Fprintf(s.out, "listening at %s on %s\n", ln.Addr(), l.Provider().Name())
+		if s.stack == nil {
+			return s.watch(func() bool { return false }), nil
+		}
+		s.dial = ln.Addr().String()
+	}
+
+	l, err := s.newLoop(config)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.awaitServer(l); err != nil {
+		return nil, err
+	}
+	s.began = time.Now()
+	var clients sync.WaitGroup
+	for i := range s.churners + s.streams {
+		clients.Go(func() { s.runClient(l, rand.New(rand.NewPCG(s.seed, uint64(i+1))), i < s.streams) })
+	}
+	samples := s.watch(s.reachedGoal)
+	s.over.Store(true)
+	clients.Wait()
+	return samples, s.converse(l, plan{ending: goodbye, count: 1})
+}
+
+func (s *soak) lifeCycles() (n uint64) {
+	for i := range s.ended {
+		n += s.ended[i].Load()
+	}
+	return n
+}
+
+func (s *soak) reachedGoal() bool {
+	if s.duration > 0 {
+		return time.Since(s.began) >= s.duration
+	}
+	return s.lifeCycles() >= s.cycles && s.checked.Load() >= s.messages
+}
+
+// watch samples memory and reports progress until the run is over.
+func (s *soak) watch(done func() bool) (samples []sample) {
+	var lastChecked uint64
+	lastProgress, lastReport := time.Now(), time.Now()
+	for !done() && !s.over.Load() {
+		select {
+		case <-s.ctx.Done():
+			return samples
+		case <-time.After(min(max(time.Since(s.began)/50, 10*time.Millisecond), time.Second)):
+		}
+		if checked := s.checked.Load(); checked != lastChecked {
+			lastChecked, lastProgress = checked, time.Now()
+			samples = append(samples, s.sample())
+		} else if time.Since(lastProgress) > patience {
+			s.fail(fmt.Errorf("no message for %v", patience))
+		}
+		if time.Since(lastReport) >= 30*time.Second && len(samples) > 0 {
+			lastReport = time.Now()
+			fmt.Fprintf(s.out, "%v: %d life cycles, %d messages; %v\n",
+				time.Since(s.began).Round(time.Second), s.lifeCycles(), lastChecked, samples[len(samples)-1])
+		}
+	}
+	return samples
+}
+
+func (s *soak) shutDown() (err error) {
+	ctx, cancel := context.WithTimeout(s.ctx, patience)
+	defer cancel()
+	for _, l := range s.loops {
+		err = errors.Join(err, l.Shutdown(ctx))
+		if left := l.Stats(); left.Conns != 0 || left.BuffersInUse != 0 || left.RegisteredBytes != 0 || left.ReassemblyBytes != 0 {
+			err = errors.Join(err, fmt.Errorf("a loop that has ended holds %+v", left))
+		}
+	}
+	if s.stack != nil && len(s.stack.Open()) > 0 {
+		err = errors.Join(err, fmt.Errorf("still open: %v", s.stack.Open()))
+	}
+	return err
+}
+
+func (s *soak) report() {
+	fmt.Fprintf(s.out, "%v: %d life cycles; %d messages checked here, %d of several frames, %d MiB in all\n",
+		time.Since(s.began).Round(time.Second), s.lifeCycles(), s.checked.Load(), s.multiFrame.Load(), s.bytes.Load()>>20)
+	for e, name := range endingNames {
+		fmt.Fprintf(s.out, "  %9d %s\n", s.ended[e].Load(), name)
+	}
+	fmt.Fprintf(s.out, "  %9d dials failed besides, from %d injected errors\n", s.failedDials.Load(), s.injected.Load())
+}
