@@ -1,6 +1,7 @@
 package rdmatest_test
 
 import (
+	"net/netip"
 	"strconv"
 	"testing"
 	"time"
@@ -125,16 +126,19 @@ func TestOwnLoops(t *testing.T) {
 func TestRestoredDeviceServes(t *testing.T) {
 	f := newFabric(t, rdmatest.Config{})
 	client, replies, ended := listener()
-	_, _, err := f.Pair(testenv.Context(t), qpactor.Config{}, client, echo)
+	everywhere, err := qpactor.Listen(f.Loop(), ":0", qpactor.Config{}, echo)
+	require.NoError(t, err)
+	address := netip.AddrPortFrom(testenv.Host(), everywhere.Addr().Port()).String()
+	_, err = qpactor.Dial(testenv.Context(t), f.Loop(), address, qpactor.Config{}, client)
 	require.NoError(t, err)
 
 	f.RemoveDevice()
 	assert.Error(t, receive(t, ended))
-	_, _, err = f.Pair(testenv.Context(t), qpactor.Config{}, client, echo)
+	_, err = qpactor.Dial(testenv.Context(t), f.Loop(), address, qpactor.Config{}, client)
 	require.Error(t, err)
 
 	f.RestoreDevice()
-	dialled, _, err := f.Pair(testenv.Context(t), qpactor.Config{}, client, echo)
+	dialled, err := qpactor.Dial(testenv.Context(t), f.Loop(), address, qpactor.Config{}, client)
 	require.NoError(t, err)
 	require.NoError(t, dialled.Send([]byte("back")))
 	assert.Equal(t, "back", receive(t, replies))
