@@ -1,0 +1,496 @@
+package mcast_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/mcast"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+var groups atomic.Uint32
+
+// newGroup returns an address that no other test, and no other process, uses.
+func newGroup() string {
+	pid := os.Getpid()
+	return netip.AddrFrom4([4]byte{239, byte(pid>>8) & 127, byte(pid), byte(groups.Add(1))}).String()
+}
+
+func newLoop(t testing.TB, config loop.Config) *loop.Loop {
+	t.Helper()
+	testenv.Require(t, verbs.CapMulticast)
+	l, err := loop.New(config)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		require.NoError(t, l.Shutdown(context.Background()))
+		stats := l.Stats()
+		assert.Zero(t, stats.Endpoints)
+		assert.Zero(t, stats.BuffersInUse)
+		assert.Zero(t, stats.RegisteredBytes)
+	})
+	return l
+}
+
+func eachDispatch(t *testing.T, test func(t *testing.T, l *loop.Loop)) {
+	t.Run("pool", func(t *testing.T) { test(t, newLoop(t, loop.Config{})) })
+	t.Run("inline", func(t *testing.T) { test(t, newLoop(t, loop.Config{Inline: true})) })
+}
+
+func open(t testing.TB, l *loop.Loop, config mcast.Config, handler mcast.Handler) *mcast.Endpoint {
+	t.Helper()
+	config.LocalAddr = testenv.Host()
+	e, err := mcast.Open(l, config, handler)
+	require.NoError(t, err)
+	return e
+}
+
+func join(t testing.TB, e *mcast.Endpoint, group string, mode mcast.Mode) *mcast.Group {
+	t.Helper()
+	g, err := e.Join(testenv.Context(t), group, mode)
+	require.NoError(t, err)
+	return g
+}
+
+func receive[T any](t testing.TB, from <-chan T) T {
+	t.Helper()
+	select {
+	case value := <-from:
+		return value
+	case <-time.After(testenv.Timeout()):
+		require.FailNow(t, "nothing came in time")
+		panic("unreachable")
+	}
+}
+
+type inbox chan mcast.Datagram
+
+func newInbox() inbox { return make(inbox, 1<<10) }
+
+func (in inbox) take(_ *mcast.Endpoint, d mcast.Datagram) {
+	d.Data = bytes.Clone(d.Data)
+	in <- d
+}
+
+func (in inbox) handler() mcast.Handler { return mcast.Handler{OnDatagram: in.take} }
+
+func (in inbox) next(t testing.TB) string {
+	t.Helper()
+	return string(receive(t, in).Data)
+}
+
+func TestManyEndpointsInManyGroups(t *testing.T) {
+	testenv.CheckLeaks(t)
+	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
+		events := make(chan cmevents.Event, 16)
+		publisher := open(t, l, mcast.Config{}, mcast.Handler{OnCMEvent: func(_ *mcast.Endpoint, e cmevents.Event) { events <- e }})
+		inboxes := map[*mcast.Endpoint]inbox{}
+		for range 3 {
+			in := newInbox()
+			inboxes[open(t, l, mcast.Config{}, in.handler())] = in
+		}
+		var outlets []*mcast.Group
+		for range 8 {
+			group := newGroup()
+			for e := range inboxes {
+				join(t, e, group, mcast.Full)
+			}
+			outlets = append(outlets, join(t, publisher, group, mcast.SendOnly))
+			event := receive(t, events)
+			assert.Equal(t, cmevents.EventMulticastJoin, event.Type)
+			assert.Equal(t, group, event.Group.String())
+			assert.Equal(t, verbs.MulticastQP, event.UD.QP)
+		}
+		for i, g := range outlets {
+			require.NoError(t, g.PublishImmediate([]byte(g.String()), uint32(i)))
+			for e, in := range inboxes {
+				d := receive(t, in)
+				assert.Equal(t, g.String(), string(d.Data))
+				assert.Equal(t, g.Addr(), d.Group.Addr())
+				assert.Same(t, e, d.Group.Endpoint())
+				assert.EqualValues(t, i, d.Immediate)
+				assert.Equal(t, testenv.Host(), d.From.Addr())
+				assert.Equal(t, publisher.QPNumber(), d.From.QP)
+			}
+		}
+		assert.Zero(t, publisher.Stats().DatagramsReceived, "a send-only member hears nothing")
+	})
+}
+
+func TestOwnDatagrams(t *testing.T) {
+	l, group := newLoop(t, loop.Config{}), newGroup()
+	deafIn, hearingIn := newInbox(), newInbox()
+	deaf := join(t, open(t, l, mcast.Config{IgnoreOwn: true}, deafIn.handler()), group, mcast.Full)
+	hearing := join(t, open(t, l, mcast.Config{}, hearingIn.handler()), group, mcast.Full)
+	require.NoError(t, deaf.Publish([]byte("first")))
+	assert.Equal(t, "first", hearingIn.next(t))
+	b, err := hearing.Endpoint().Memory().NewBuffer(6)
+	require.NoError(t, err)
+	copy(b.Bytes(), "second")
+	require.NoError(t, hearing.PublishBuffer(b))
+	assert.Equal(t, "second", hearingIn.next(t))
+	assert.Equal(t, "second", deafIn.next(t))
+	assert.Zero(t, deaf.Endpoint().Stats().Dropped)
+}
+
+func TestSubscriberCanReply(t *testing.T) {
+	l, group, replies := newLoop(t, loop.Config{}), newGroup(), make(chan string, 1)
+	join(t, open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
+		assert.NoError(t, e.Send(d.From, []byte("heard")))
+	}}), group, mcast.Full)
+	publisher := open(t, l, mcast.Config{}, mcast.Handler{OnUnicast: func(_ *mcast.Endpoint, d qpactor.Datagram) { replies <- string(d.Data) }})
+	require.NoError(t, join(t, publisher, group, mcast.SendOnly).Publish(nil))
+	assert.Equal(t, "heard", receive(t, replies))
+}
+
+func TestRefusals(t *testing.T) {
+	e, group := open(t, newLoop(t, loop.Config{}), mcast.Config{}, mcast.Handler{}), newGroup()
+	_, err := e.Join(t.Context(), testenv.Host().String(), mcast.Full)
+	assert.ErrorIs(t, err, mcast.ErrNotGroup)
+	assert.ErrorContains(t, err, "unicast address")
+	_, err = e.Join(t.Context(), group+":80", mcast.Full)
+	assert.ErrorIs(t, err, mcast.ErrNotGroup)
+	_, err = e.Join(t.Context(), group, 7)
+	assert.ErrorContains(t, err, "mode 7")
+	assert.ErrorIs(t, e.Leave(group), mcast.ErrNotJoined)
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, err = e.Join(cancelled, group, mcast.Full)
+	assert.ErrorIs(t, err, context.Canceled)
+
+	g := join(t, e, group, mcast.Full)
+	_, err = e.Join(t.Context(), group, mcast.SendOnly)
+	assert.ErrorIs(t, err, mcast.ErrJoined)
+	assert.ErrorIs(t, e.JoinFunc(group, mcast.Full, nil), mcast.ErrJoined)
+	assert.ErrorIs(t, g.Publish(make([]byte, e.MTU()+1)), mcast.ErrTooLarge)
+	g.Leave()
+	assert.ErrorIs(t, g.Publish(nil), mcast.ErrNotJoined)
+	again := join(t, e, group, mcast.Full)
+	g.Leave()
+	assert.NoError(t, again.Publish(nil), "an old Group cannot end its successor")
+	require.NoError(t, e.Close())
+	assert.ErrorIs(t, again.Publish(nil), net.ErrClosed)
+	_, err = e.Join(t.Context(), newGroup(), mcast.Full)
+	assert.ErrorIs(t, err, net.ErrClosed)
+}
+
+func TestIPv6Group(t *testing.T) {
+	in := newInbox()
+	e := open(t, newLoop(t, loop.Config{}), mcast.Config{}, in.handler())
+	g, err := e.Join(testenv.Context(t), fmt.Sprintf("ff15::%x", os.Getpid()&0xffff), mcast.Full)
+	if err != nil {
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
+		assert.ErrorContains(t, err, "IPv4")
+		g = join(t, e, newGroup(), mcast.Full)
+	}
+	require.NoError(t, g.Publish(nil))
+	assert.Same(t, g, receive(t, in).Group)
+}
+
+func TestDeviceWithoutMulticast(t *testing.T) {
+	if testenv.Device(t).Info().Capabilities.Has(verbs.CapMulticast) {
+		t.Skip("the device has multicast")
+	}
+	l, err := loop.New(loop.Config{})
+	require.NoError(t, err)
+	defer l.Close()
+	_, err = mcast.Open(l, mcast.Config{}, mcast.Handler{})
+	assert.ErrorIs(t, err, errors.ErrUnsupported)
+	assert.ErrorContains(t, err, "multicast")
+}
+
+func TestGroupThatIsFull(t *testing.T) {
+	if !testenv.InGuest() {
+		t.Skip("only a kernel device limits the QPs in a group")
+	}
+	l, group := newLoop(t, loop.Config{}), newGroup()
+	var first *mcast.Group
+	for range 200 {
+		e := open(t, l, mcast.Config{RecvDepth: 2}, mcast.Handler{})
+		g, err := e.Join(testenv.Context(t), group, mcast.Full)
+		if first == nil {
+			first = g
+		}
+		if err != nil {
+			assert.ErrorContains(t, err, "join group "+group)
+			first.Leave()
+			require.Eventually(t, func() bool {
+				_, err := e.Join(t.Context(), group, mcast.Full)
+				return err == nil
+			}, testenv.Timeout(), time.Millisecond)
+			return
+		}
+	}
+	t.Skip("this device takes more QPs than are tried")
+}
+
+func TestLeaveFromAHandler(t *testing.T) {
+	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
+		in, left, kept := newInbox(), newGroup(), newGroup()
+		e := open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
+			if in.take(e, d); d.Group.String() == left {
+				d.Group.Leave()
+			}
+		}})
+		join(t, e, left, mcast.Full)
+		join(t, e, kept, mcast.Full)
+		publisher := open(t, l, mcast.Config{}, mcast.Handler{})
+		toLeft, toKept := join(t, publisher, left, mcast.SendOnly), join(t, publisher, kept, mcast.SendOnly)
+		for i := range 30 {
+			require.NoError(t, toLeft.Publish([]byte(strconv.Itoa(i))))
+		}
+		assert.Equal(t, "0", in.next(t))
+		require.NoError(t, publisher.Flush(testenv.Context(t)))
+		require.NoError(t, toKept.Publish([]byte("end")))
+		assert.Equal(t, "end", in.next(t))
+	})
+}
+
+func TestPendingJoin(t *testing.T) {
+	in, group, results := newInbox(), newGroup(), make(chan error, 4)
+	e := open(t, newLoop(t, loop.Config{Inline: true}), mcast.Config{}, in.handler())
+	// While an inline callback runs, no join can complete.
+	require.NoError(t, e.Do(func() {
+		_, err := e.Join(t.Context(), group, mcast.Full)
+		assert.ErrorContains(t, err, "inline")
+		assert.NoError(t, e.JoinFunc(group, mcast.Full, func(_ *mcast.Group, err error) { results <- err }))
+		assert.NoError(t, e.Leave(group))
+		assert.NoError(t, e.JoinFunc(group, mcast.Full, func(g *mcast.Group, err error) {
+			if results <- err; err == nil {
+				assert.NoError(t, g.Publish([]byte("in")))
+			}
+		}))
+	}))
+	assert.ErrorIs(t, receive(t, results), mcast.ErrNotJoined)
+	assert.NoError(t, receive(t, results))
+	assert.Equal(t, "in", in.next(t))
+
+	require.NoError(t, e.Do(func() {
+		assert.NoError(t, e.JoinFunc(newGroup(), mcast.Full, func(_ *mcast.Group, err error) { results <- err }))
+		e.Abort(nil)
+	}))
+	assert.ErrorIs(t, receive(t, results), net.ErrClosed)
+}
+
+func TestJoinFromACallbackWithOneWorker(t *testing.T) {
+	done := make(chan error, 1)
+	open(t, newLoop(t, loop.Config{Workers: 1}), mcast.Config{}, mcast.Handler{OnOpen: func(e *mcast.Endpoint) {
+		_, err := e.Join(testenv.Context(t), newGroup(), mcast.Full)
+		done <- err
+	}})
+	assert.NoError(t, receive(t, done))
+}
+
+func TestAcceptedSendsOutliveLeaveAndClose(t *testing.T) {
+	for name, end := range map[string]func(*mcast.Group){
+		"Leave": (*mcast.Group).Leave,
+		"Close": func(g *mcast.Group) { _ = g.Endpoint().Close() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			l, in, group := newLoop(t, loop.Config{}), newInbox(), newGroup()
+			join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.Full)
+			g := join(t, open(t, l, mcast.Config{SendDepth: 2}, mcast.Handler{}), group, mcast.Full)
+			for i := range 100 {
+				require.NoError(t, g.Publish([]byte(strconv.Itoa(i))))
+			}
+			end(g)
+			for i := range 100 {
+				require.Equal(t, strconv.Itoa(i), in.next(t))
+			}
+		})
+	}
+}
+
+func TestPanicEndsOnlyThatMember(t *testing.T) {
+	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
+		in, group, closed := newInbox(), newGroup(), make(chan error, 1)
+		doomed := join(t, open(t, l, mcast.Config{}, mcast.Handler{
+			OnDatagram: func(*mcast.Endpoint, mcast.Datagram) { panic("boom") },
+			OnClose:    func(_ *mcast.Endpoint, err error) { closed <- err },
+		}), group, mcast.Full)
+		g := join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.Full)
+		require.NoError(t, g.Publish([]byte("one")))
+		assert.ErrorAs(t, receive(t, closed), new(*qpactor.PanicError))
+		assert.ErrorIs(t, doomed.Publish(nil), net.ErrClosed)
+		require.NoError(t, g.Publish([]byte("two")))
+		assert.Equal(t, []string{"one", "two"}, []string{in.next(t), in.next(t)})
+	})
+}
+
+func TestMembershipSurvivesAFailedQP(t *testing.T) {
+	in := newInbox()
+	e := open(t, newLoop(t, loop.Config{}), mcast.Config{}, in.handler())
+	g := join(t, e, newGroup(), mcast.Full)
+	require.NoError(t, e.QP().Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
+	require.Eventually(t, func() bool { return e.Stats().Recoveries > 0 }, testenv.Timeout(), time.Millisecond)
+	require.NoError(t, g.Publish([]byte("back")))
+	assert.Equal(t, "back", in.next(t))
+}
+
+func TestMulticastError(t *testing.T) {
+	cause := errors.New("the switch forgot")
+	start := func(t *testing.T, config mcast.Config) (*mcast.Group, inbox, chan string) {
+		in, calls := newInbox(), make(chan string, 16)
+		e := open(t, newLoop(t, loop.Config{Inline: true}), config, mcast.Handler{
+			OnDatagram: in.take,
+			OnError: func(_ *mcast.Endpoint, g *mcast.Group, err error) {
+				assert.ErrorIs(t, err, cause)
+				calls <- fmt.Sprint("error, would block: ", errors.Is(g.Publish(nil), mcast.ErrWouldBlock))
+			},
+			OnRejoin:   func(*mcast.Endpoint, *mcast.Group) { calls <- "rejoin" },
+			OnWritable: func(*mcast.Endpoint) { calls <- "writable" },
+		})
+		g := join(t, e, newGroup(), mcast.Full)
+		e.Raise(cmevents.Event{Type: cmevents.EventMulticastError, Group: g.Addr(), Err: cause})
+		return g, in, calls
+	}
+	t.Run("is followed by a rejoin", func(t *testing.T) {
+		g, in, calls := start(t, mcast.Config{RejoinDelay: 20 * time.Millisecond})
+		assert.Equal(t, "error, would block: true", receive(t, calls))
+		require.NoError(t, g.PublishContext(testenv.Context(t), []byte("back")))
+		assert.Equal(t, "back", in.next(t))
+		assert.Equal(t, []string{"rejoin", "writable"}, []string{receive(t, calls), receive(t, calls)})
+	})
+	t.Run("ends the membership if rejoining is off", func(t *testing.T) {
+		g, _, calls := start(t, mcast.Config{RejoinDelay: -1})
+		assert.Equal(t, "error, would block: false", receive(t, calls))
+		assert.ErrorIs(t, g.Publish(nil), mcast.ErrNotJoined)
+		assert.ErrorIs(t, g.Publish(nil), cause)
+		join(t, g.Endpoint(), g.String(), mcast.Full)
+	})
+	t.Run("leaving ends the wait", func(t *testing.T) {
+		g, _, calls := start(t, mcast.Config{RejoinDelay: time.Hour})
+		receive(t, calls)
+		waited := make(chan error)
+		go func() { waited <- g.PublishContext(t.Context(), nil) }()
+		g.Leave()
+		assert.ErrorIs(t, receive(t, waited), mcast.ErrNotJoined)
+		join(t, g.Endpoint(), g.String(), mcast.Full)
+	})
+}
+
+func TestChurnUnderTraffic(t *testing.T) {
+	testenv.CheckLeaks(t)
+	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
+		var left sync.Map
+		addrs := []string{newGroup(), newGroup(), newGroup()}
+		heard := map[string]chan *mcast.Group{}
+		publisher := open(t, l, mcast.Config{}, mcast.Handler{})
+		for _, addr := range addrs {
+			heard[addr] = make(chan *mcast.Group, 1)
+		}
+		subscriber := open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(_ *mcast.Endpoint, d mcast.Datagram) {
+			_, late := left.Load(d.Group)
+			assert.False(t, late, "a callback started after Leave")
+			assert.Equal(t, d.Group.String(), string(d.Data))
+			select {
+			case heard[d.Group.String()] <- d.Group:
+			default:
+			}
+		}})
+		ctx, stop := context.WithCancel(testenv.Context(t))
+		var traffic, churn sync.WaitGroup
+		for _, addr := range addrs {
+			out := join(t, publisher, addr, mcast.SendOnly)
+			traffic.Go(func() {
+				for ctx.Err() == nil && out.Publish([]byte(addr)) == nil && out.Publish([]byte(addr)) == nil {
+					_ = publisher.Flush(ctx)
+				}
+			})
+			churn.Go(func() {
+				for round := range testenv.Scale(60, 12) {
+					if round%3 == 0 {
+						assert.NoError(t, subscriber.JoinFunc(addr, mcast.Full, nil))
+						time.Sleep(time.Duration(round) * 5 * time.Microsecond)
+						assert.NoError(t, subscriber.Leave(addr))
+					}
+					g, err := subscriber.Join(ctx, addr, mcast.Full)
+					if !assert.NoError(t, err) {
+						return
+					}
+					for from := (*mcast.Group)(nil); from != g; {
+						select {
+						case from = <-heard[addr]:
+						case <-ctx.Done():
+							t.Error("a member heard nothing")
+							return
+						}
+					}
+					g.Leave()
+					left.Store(g, true)
+				}
+			})
+		}
+		churn.Wait()
+		stop()
+		traffic.Wait()
+	})
+}
+
+// relay returns a func that publishes a burst and waits until a subscriber has it all.
+func relay(t testing.TB, l *loop.Loop, size, burst int) func() {
+	group, data, done, count := newGroup(), make([]byte, size), make(chan struct{}, 1), 0
+	join(t, open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(*mcast.Endpoint, mcast.Datagram) {
+		if count++; count%burst == 0 {
+			done <- struct{}{}
+		}
+	}}), group, mcast.Full)
+	g := join(t, open(t, l, mcast.Config{}, mcast.Handler{}), group, mcast.SendOnly)
+	return func() {
+		for range burst {
+			if err := g.Publish(data); err != nil {
+				t.Fatal(err)
+			}
+		}
+		<-done
+	}
+}
+
+func TestAllocatesNothing(t *testing.T) {
+	probe := []byte{0}
+	if bufpool.Poison(probe); probe[0] != 0 {
+		t.Skip("the race detector allocates")
+	}
+	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
+		for _, size := range []int{16, 1000} {
+			burst := relay(t, l, size, 4)
+			for range 20 {
+				burst()
+			}
+			assert.Zero(t, testing.AllocsPerRun(testenv.Scale(300, 50), burst), "%d bytes", size)
+		}
+	})
+}
+
+func BenchmarkPublish(b *testing.B) {
+	const burst = 32
+	for _, size := range []int{64, 1024} {
+		b.Run(strconv.Itoa(size), func(b *testing.B) {
+			run := relay(b, newLoop(b, loop.Config{}), size, burst)
+			b.ReportAllocs()
+			for b.Loop() {
+				run()
+			}
+			b.ReportMetric(float64(b.N*burst)/b.Elapsed().Seconds(), "datagrams/s")
+		})
+	}
+}

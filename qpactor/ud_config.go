@@ -1,0 +1,137 @@
+package qpactor
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// EndpointConfig describes datagram endpoints. The zero value works, and zero
+// and negative numbers mean what they do in [Config].
+type EndpointConfig struct {
+	// LocalAddr is the address to open on or dial from, and so picks the device.
+	// By default a dial follows the route, and OpenEndpoint takes the first
+	// address, IPv4 if there is one, of the first active port that has UD.
+	LocalAddr netip.Addr
+	// Space is [cmevents.SpaceUDP] by default, or [cmevents.SpaceIPoIB].
+	Space cmevents.PortSpace
+	// PrivateData goes to the peer with a dial (up to 180 bytes), or with an acceptance that OnRequest did not make (136).
+	PrivateData []byte
+
+	// PerRequest makes ListenEndpoints open an endpoint for each request, instead of one for all.
+	// UD has no disconnect, so close each yourself, or set IdleTimeout.
+	PerRequest bool
+	// MaxEndpoints is the most endpoints that a listener holds: 4,096 by default.
+	MaxEndpoints int
+
+	// RecvDepth is how many datagrams the device can take before the loop has
+	// looked. It drops more unseen. The default is 256, or fewer if little memory can be registered.
+	RecvDepth int
+	// MailboxSize is how many datagrams may wait for OnDatagram: 4,096 by default. More are dropped and counted.
+	MailboxSize int
+	// SendDepth is how many datagrams the device holds at once: 64 by default. More wait in the send queue.
+	SendDepth int
+	// InlineSize is the largest datagram that is sent without a buffer: 64 bytes by default.
+	InlineSize int
+	// HighWater is the bytes in the send queue at which Send gives [ErrWouldBlock]: 256 KiB by default.
+	HighWater int
+	// MaxHandles is the most address handles that an endpoint keeps, one for each
+	// address that it sends to: 1,024 by default. At that the longest unused is replaced.
+	MaxHandles int
+
+	// HandshakeTimeout bounds a dial or a Resolve: 30 s by default.
+	HandshakeTimeout time.Duration
+	// IdleTimeout gracefully closes an endpoint that has moved no datagram for that long. There is none by default.
+	IdleTimeout time.Duration
+	// CloseTimeout ends a graceful close that has made no progress for that long: 10 s by default.
+	CloseTimeout time.Duration
+
+	// TOS is the IP type of service, or InfiniBand's traffic class.
+	TOS uint8
+}
+
+// EndpointHandler is an endpoint's callbacks. Any may be nil. Those of one
+// endpoint run one at a time; those of different endpoints run at once.
+type EndpointHandler struct {
+	// OnRequest decides on a peer's dial or Resolve, by calling its Accept or
+	// Reject before it returns; otherwise the request is rejected. If nil, all are
+	// accepted. It is a callback of the endpoint that would serve the peer.
+	OnRequest func(r *EndpointRequest)
+	// OnOpen comes before every other callback, except the OnRequest of a PerRequest endpoint.
+	OnOpen func(e *Endpoint)
+	// OnDatagram gets each datagram. Its bytes are lent until it returns.
+	OnDatagram func(e *Endpoint, d Datagram)
+	// OnWritable follows an ErrWouldBlock, once the send queue has drained to half of HighWater.
+	OnWritable func(e *Endpoint)
+	// OnSendError says that one accepted datagram did not leave, because no path
+	// was found or the device failed it. The endpoint carries on.
+	OnSendError func(e *Endpoint, to Peer, err error)
+	// OnClose is the last callback, and comes exactly once for every endpoint
+	// that was opened, dialled or accepted. err is nil after a graceful close,
+	// and otherwise an [*Error] with the first real cause.
+	OnClose func(e *Endpoint, err error)
+
+	// OnCMEvent shows the CM events of the endpoint, its requests and its
+	// Resolves; those from before it opened follow OnOpen.
+	OnCMEvent func(e *Endpoint, event cmevents.Event)
+	// OnCompletion shows its work completions. Not every send asks for one.
+	OnCompletion func(e *Endpoint, wc verbs.Completion)
+	// OnAsyncEvent shows its QP's asynchronous events.
+	OnAsyncEvent func(e *Endpoint, event verbs.AsyncEvent)
+}
+
+// endpointSettings is a validated EndpointConfig with its defaults, and the handler.
+type endpointSettings struct {
+	EndpointConfig
+	EndpointHandler
+}
+
+func newEndpointSettings(c EndpointConfig, h EndpointHandler) (*endpointSettings, error) {
+	err := errors.Join(
+		within("RecvDepth", c.RecvDepth, 0, math.MaxInt32),
+		within("MailboxSize", c.MailboxSize, 0, 1<<24),
+		within("SendDepth", c.SendDepth, 0, math.MaxInt32),
+		within("HighWater", c.HighWater, 0, math.MaxInt/8),
+		within("MaxHandles", c.MaxHandles, 0, math.MaxInt32),
+	)
+	if c.Space = cmp.Or(c.Space, cmevents.SpaceUDP); c.Space != cmevents.SpaceUDP && c.Space != cmevents.SpaceIPoIB {
+		err = errors.Join(err, &kindError{fmt.Sprintf("Config.Space is %s; datagrams need SpaceUDP or SpaceIPoIB", c.Space), syscall.EINVAL})
+	}
+	if err != nil {
+		return nil, err
+	}
+	c.LocalAddr, c.PrivateData = c.LocalAddr.Unmap(), bytes.Clone(c.PrivateData)
+	c.MaxEndpoints = orNone(c.MaxEndpoints, 4096)
+	c.MailboxSize = cmp.Or(c.MailboxSize, 4096)
+	c.HighWater = cmp.Or(c.HighWater, 256<<10)
+	c.MaxHandles = cmp.Or(c.MaxHandles, 1024)
+	c.HandshakeTimeout = orNone(c.HandshakeTimeout, 30*time.Second)
+	c.IdleTimeout = orNone(c.IdleTimeout, 0)
+	c.CloseTimeout = orNone(c.CloseTimeout, 10*time.Second)
+	return &endpointSettings{c, h}, nil
+}
+
+func (s *endpointSettings) shapeOn(d *reactor.Traits, mtu int) (reactor.LinkSpec, error) {
+	info, f := &d.Info, fitter{device: d.Info.Name}
+	if !info.Capabilities.Has(capUD) {
+		return reactor.LinkSpec{}, &kindError{info.Name + " does not support datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
+	}
+	deepest := min(info.MaxQueueDepth, info.MaxCQEntries/2)
+	affordable := int(min(max(d.Budgets.Limit()/64/int64(mtu), 16), 256))
+	spec := reactor.LinkSpec{
+		Type: verbs.UD, SendSGE: 1, RecvLead: verbs.UDHeaderSize, RecvSize: mtu,
+		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 64, deepest),
+		RecvDepth: f.fit("Config.RecvDepth", s.RecvDepth, affordable, deepest),
+		Inline:    f.fit("Config.InlineSize", s.InlineSize, smallMessage, info.MaxInline),
+	}
+	return spec, f.err
+}

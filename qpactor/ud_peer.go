@@ -1,0 +1,179 @@
+package qpactor
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+const (
+	capUD    = provider.CapUD
+	hopLimit = 64
+)
+
+// Peer is the address of a UD QP, as seen from one local port. It is a plain
+// value: keep it, compare it, or key a map with it. An endpoint gives equal
+// values for one peer, whether they come from a datagram, a dial or
+// [Endpoint.PeerAt]. A [cmevents.UDInfo] converts to one.
+type Peer struct {
+	// Path leads to the peer's port. On InfiniBand its DestLID, and beyond the subnet its DestGID, tell which.
+	Path verbs.AHAttr
+	// QP is the number of the peer's QP.
+	QP uint32
+	// QKey must be the peer's, or it drops the datagram. A datagram's sender is taken to have the receiver's.
+	QKey uint32
+}
+
+// Addr returns the peer's IP address on RoCEv2, and elsewhere its GID in that
+// form. It is the zero value for a peer that is known only by its LID.
+func (p Peer) Addr() netip.Addr {
+	if !p.Path.Global {
+		return netip.Addr{}
+	}
+	return p.Path.DestGID.Addr()
+}
+
+// String gives the address and the QP number.
+func (p Peer) String() string {
+	if p.QP == verbs.MulticastQP {
+		return "group " + p.Path.String()
+	}
+	return fmt.Sprintf("%s QP %d", p.Path, p.QP)
+}
+
+// PeerAt addresses a QP by hand. The peer's [Endpoint.LocalAddr],
+// [Endpoint.QPNumber] and [Endpoint.QKey] are the arguments. An InfiniBand link
+// has no IP addresses, and gives [errors.ErrUnsupported]: fill in a [Peer] there.
+func (e *Endpoint) PeerAt(addr netip.Addr, qp, qkey uint32) (Peer, error) {
+	path, err := e.pathTo(addr)
+	peer := Peer{path, qp, qkey}
+	if err == nil {
+		err = e.checkPeer(&peer)
+	}
+	if err != nil {
+		return Peer{}, &Error{Op: "address a peer", Err: err}
+	}
+	return peer, nil
+}
+
+func (e *Endpoint) checkPeer(to *Peer) error {
+	switch {
+	case to.Path.Port != e.portNumber:
+		return &kindError{fmt.Sprintf("the Peer is the zero value, or not for port %d; take one from this endpoint", e.portNumber), syscall.EINVAL}
+	case to.QP < 2 || to.QP > verbs.MulticastQP:
+		return &kindError{fmt.Sprintf("%d is not the number of a UD QP, which is from 2 to %d", to.QP, verbs.MulticastQP), syscall.EINVAL}
+	}
+	return nil
+}
+
+func (e *Endpoint) pathTo(addr netip.Addr) (verbs.AHAttr, error) {
+	port := e.port.Load()
+	path, err := port.PathTo(addr)
+	if err == nil {
+		e.leaveFromHome(port, &path)
+		e.normalize(&path)
+	}
+	return path, err
+}
+
+// leaveFromHome makes a RoCEv2 path start at the endpoint's own address, if it can.
+func (e *Endpoint) leaveFromHome(port *verbs.PortInfo, path *verbs.AHAttr) {
+	if path.DestGID.Addr().Is4() != e.local.Addr().Is4() {
+		return
+	}
+	home := verbs.GID(e.local.Addr().As16())
+	for _, entry := range port.GIDs {
+		if entry.GID == home && entry.Type == verbs.GIDRoCEv2 {
+			path.SourceGIDIndex = entry.Index
+		}
+	}
+}
+
+// normalize drops what varies from packet to packet, so that a peer has one value and one address handle.
+func (e *Endpoint) normalize(path *verbs.AHAttr) {
+	path.FlowLabel, path.StaticRate = 0, 0
+	if path.Global {
+		path.HopLimit, path.TrafficClass = hopLimit, e.set.TOS
+	} else {
+		path.DestGID, path.SourceGIDIndex, path.HopLimit, path.TrafficClass = verbs.GID{}, 0, 0, 0
+	}
+}
+
+// resolvedPeer turns the CM's answer into the value that the peer's datagrams will have.
+func (e *Endpoint) resolvedPeer(peer Peer) Peer {
+	overIP := slices.ContainsFunc(e.port.Load().GIDs, func(entry verbs.GIDEntry) bool {
+		return entry.Index == peer.Path.SourceGIDIndex && entry.Type == verbs.GIDRoCEv2
+	})
+	if path, err := e.pathTo(peer.Addr()); overIP && err == nil {
+		peer.Path = path
+	}
+	e.normalize(&peer.Path)
+	return peer
+}
+
+// sender works out who sent a datagram.
+func (e *Endpoint) sender(wc *verbs.Completion, header *verbs.UDHeader, received []byte) Peer {
+	port := e.port.Load()
+	path, err := port.ReplyPath(*wc, received)
+	if err != nil {
+		// The port has gained an address since it was queried.
+		path = verbs.AHAttr{Port: e.portNumber, Global: true, DestGID: header.Source}
+		e.refreshPort()
+	}
+	if header.Type == verbs.GIDRoCEv2 && header.Destination.IsMulticast() {
+		e.leaveFromHome(port, &path)
+	}
+	e.normalize(&path)
+	return Peer{path, wc.SourceQP, e.qkey}
+}
+
+func (e *Endpoint) refreshPort() {
+	if !e.refreshing.CompareAndSwap(false, true) {
+		return
+	}
+	e.r.Lanes.Setup.Go(func() {
+		if port, err := e.device.Verbs.Port(e.portNumber); err == nil {
+			e.port.Store(&port)
+		}
+		e.refreshing.Store(false)
+	})
+}
+
+// defaultAddr picks the address of an endpoint that was given none. It is slow.
+func defaultAddr(p *verbs.Provider) (netip.Addr, error) {
+	devices, err := p.Devices()
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	var fallback netip.Addr
+	capable := false
+	for _, device := range devices {
+		if !device.Info().Capabilities.Has(verbs.CapUD) {
+			continue
+		}
+		capable = true
+		for number := range device.Info().Ports {
+			port, err := device.Port(uint8(number + 1))
+			if err != nil || port.State != verbs.PortActive || len(port.Addrs) == 0 {
+				continue
+			}
+			if i := slices.IndexFunc(port.Addrs, netip.Addr.Is4); i >= 0 {
+				return port.Addrs[i], nil
+			}
+			fallback = cmp.Or(fallback, port.Addrs[0])
+		}
+	}
+	switch {
+	case !capable:
+		err = &kindError{"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
+	case !fallback.IsValid():
+		err = &kindError{"no RDMA port with UD is up and has an IP address; see `rdma link` and `ip address`", syscall.EADDRNOTAVAIL}
+	}
+	return fallback, err
+}

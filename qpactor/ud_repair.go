@@ -1,0 +1,151 @@
+package qpactor
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// flushWait bounds the wait for a failed QP's sends to come back.
+const flushWait = 250 * time.Millisecond
+
+var errLostInReset = errors.New("the QP had to be reset before the device had answered for this datagram")
+
+// repair is the way of a failed QP back to RTS. Meanwhile nothing is posted.
+// It belongs to the reactor, which changes active and count under the lock.
+type repair struct {
+	active bool
+	// waiting is the time limit on the first step, in which the sends come back.
+	waiting *time.Timer
+	// vacant is the slots of flushed receives, whose buffers have gone back to the pool.
+	vacant []uint32
+	count  uint64
+}
+
+func (v *endpointReactor) Failed(wc *verbs.Completion, receive bool) {
+	e := (*Endpoint)(v)
+	if e.set.OnCompletion != nil {
+		e.showCompletion(wc)
+	}
+	flushed := wc.Status == verbs.StatusFlushed
+	e.box.Lock()
+	if receive && !flushed {
+		e.countDrop()
+	} else if after := e.link.SendsAfter(wc); !receive && e.out.flying.Len() > after {
+		e.landed(after + 1)
+		// A flushed datagram only stood behind the one that failed.
+		if o := e.out.flying.Pop(); flushed {
+			e.out.flushed.Push(o)
+		} else {
+			e.settle(&o, wc.Err())
+		}
+		e.afterResults()
+	}
+	e.box.Unlock()
+	if flushed || !receive {
+		e.beginRepair(wc.Err())
+	}
+	if receive && e.repair.active {
+		e.repair.vacant = append(e.repair.vacant, reactor.SlotOf(wc))
+	}
+}
+
+func (v *endpointReactor) Async(event verbs.AsyncEvent) {
+	e := (*Endpoint)(v)
+	if e.set.OnAsyncEvent != nil {
+		(*endpointHost)(e).Show(func() { e.set.OnAsyncEvent(e, event) })
+	}
+	if event.Type == verbs.AsyncQPFatal {
+		e.beginRepair(fmt.Errorf("the QP failed: %v", event))
+	}
+}
+
+func (v *endpointReactor) Broke(cause error) {
+	(*Endpoint)(v).stop(cmp.Or(cause, errors.New("the device no longer takes the QP's work requests")))
+}
+
+func (e *Endpoint) beginRepair(why error) {
+	if e.phase >= draining {
+		return
+	}
+	if !e.repair.active {
+		e.r.Log.Debug("repairing a UD QP", zap.Stringer("actor", e), zap.Error(why))
+		e.box.Lock()
+		e.repair.active = true
+		e.box.Unlock()
+		e.link.Stop()
+		var limit *time.Timer
+		limit = e.r.After(flushWait, func() {
+			if e.repair.waiting == limit {
+				e.revive()
+			}
+		})
+		e.repair.waiting = limit
+	}
+	e.reviveWhenQuiet()
+}
+
+func (e *Endpoint) reviveWhenQuiet() {
+	if e.repair.waiting != nil && e.out.flying.Len() == 0 {
+		e.revive()
+	}
+}
+
+func (e *Endpoint) revive() {
+	e.repair.waiting.Stop()
+	e.repair.waiting = nil
+	answered, wasReset := e.out.flying.Len() == 0, false
+	// Receives that are still in the batch must reach the QP before it is reset.
+	e.link.AfterPolling(func() {
+		e.slowly(e.r.Lanes.Setup, func() (err error) {
+			if wasReset, err = e.link.Revive(e.portNumber, e.qkey, answered); err != nil {
+				return fmt.Errorf("the QP failed, and could not be brought back: %w", err)
+			}
+			return nil
+		}, func() { e.link.AfterPolling(func() { e.refill(wasReset) }) })
+	})
+}
+
+// refill finds buffers for the vacant slots, and ends the repair.
+func (e *Endpoint) refill(wasReset bool) {
+	vacant := e.repair.vacant
+	e.repair.vacant = nil
+	var spares []*bufpool.Buffer
+	(*endpointHost)(e).Slowly(e.r.Lanes.Setup, func() (err error) {
+		spares, err = e.link.SpareReceives(len(vacant), e.spec.RecvSize)
+		return err
+	}, func(err error) {
+		if err != nil {
+			e.stop(fmt.Errorf("the QP failed, and could not be brought back: %w", err))
+		}
+		if e.phase < draining {
+			e.resume(wasReset)
+		}
+		for i, buf := range spares {
+			e.link.Repost(vacant[i], buf)
+		}
+		if len(e.repair.vacant) > 0 {
+			e.beginRepair(errors.New("the QP failed again"))
+		}
+	})
+}
+
+func (e *Endpoint) resume(wasReset bool) {
+	e.link.Resume(wasReset)
+	e.box.Lock()
+	defer e.box.Unlock()
+	for flying := &e.out.flying; flying.Len() > 0; flying.Drop() {
+		e.settle(flying.At(0), errLostInReset)
+	}
+	e.repair.active = false
+	e.repair.count++
+	e.afterResults()
+	e.touch()
+}
