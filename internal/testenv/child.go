@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -66,10 +67,17 @@ func (o *transcript) Write(p []byte) (int, error) {
 // Start runs the test binary again, in a role. The child is killed when the test ends.
 func Start(t testing.TB, role string, args ...string) *Child {
 	t.Helper()
+	return StartUnder(t, nil, role, args...)
+}
+
+// StartUnder is [Start] through a command, such as env or prlimit, that ends by executing its arguments.
+func StartUnder(t testing.TB, wrapper []string, role string, args ...string) *Child {
+	t.Helper()
 	self, err := os.Executable()
 	require.NoError(t, err)
 	c := &Child{t: t, exited: make(chan struct{}), output: transcript{grew: make(chan struct{}, 1)}}
-	cmd := exec.CommandContext(t.Context(), self, args...)
+	line := slices.Concat(wrapper, []string{self}, args)
+	cmd := exec.CommandContext(t.Context(), line[0], line[1:]...)
 	// The race detector would otherwise sleep for a second at exit.
 	cmd.Env = append(os.Environ(), roleVariable+"="+role, "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
 	cmd.Stdout, cmd.Stderr = &c.output, &c.output

@@ -18,11 +18,12 @@ import (
 // test, runs the tests, and fails if goroutines or descriptors are left. In a
 // process started by [Start] it plays one of the roles instead.
 func Main(m *testing.M, roles ...Role) {
-	if err := os.Setenv("RDMALOOP_PROVIDER", string(ProviderName())); err != nil {
-		panic(err)
-	}
 	if name := os.Getenv(roleVariable); name != "" {
 		os.Exit(play(name, roles))
+	}
+	// Children inherit it, unless their wrapper changes it.
+	if err := os.Setenv("RDMALOOP_PROVIDER", string(ProviderName())); err != nil {
+		panic(err)
 	}
 	leaks := watchLeaks()
 	status := m.Run()

@@ -1,0 +1,61 @@
+package testenv
+
+import (
+	"net/netip"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// RequireGuest skips a test that changes the machine's mounts, links or devices, unless that is the guest.
+func RequireGuest(t testing.TB) {
+	t.Helper()
+	if !InGuest() {
+		t.Skip("needs the kernel's RDMA stack; see scripts/test-kernel")
+	}
+}
+
+// After is a wrapper for [StartUnder]: the child has the default choice of
+// provider, and mounts of its own, which a shell script changes first.
+func After(t testing.TB, script string) []string {
+	t.Helper()
+	RequireGuest(t)
+	return []string{"unshare", "--mount", "sh", "-ec", script + `; unset RDMALOOP_PROVIDER; exec "$@"`, "sh"}
+}
+
+// WithoutDevices is a wrapper for [StartUnder]: the child has the default choice of provider, and sees no RDMA device.
+func WithoutDevices(t testing.TB) []string {
+	t.Helper()
+	if InGuest() {
+		return After(t, "for d in /sys/class/infiniband* /dev/infiniband; do mount -t tmpfs none $d; done")
+	}
+	if present := verbs.Installed().KernelDevices; len(present) > 0 {
+		t.Skipf("this machine has %v", present)
+	}
+	return []string{"env", "-u", "RDMALOOP_PROVIDER"}
+}
+
+// AddDownDevice gives the guest a second device until the test ends, on a dummy
+// link that is down. Use it only from children: a process keeps descriptors for each device that it has seen.
+func AddDownDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
+	t.Helper()
+	RequireGuest(t)
+	driver := strings.TrimSuffix(Device(t).String(), "0")
+	device, netdev, addr = driver+"9", "down9", netip.MustParseAddr("198.51.100.9")
+	run := func(line string) {
+		words := strings.Fields(line)
+		output, err := exec.Command(words[0], words[1:]...).CombinedOutput()
+		require.NoError(t, err, "%s: %s", line, output)
+	}
+	run("ip link add " + netdev + " up type dummy")
+	t.Cleanup(func() { run("ip link del " + netdev) })
+	run("ip address add " + addr.String() + "/24 dev " + netdev)
+	run("rdma link add " + device + " type " + driver + " netdev " + netdev)
+	t.Cleanup(func() { run("rdma link del " + device) })
+	run("ip link set " + netdev + " down")
+	return device, netdev, addr
+}

@@ -1,0 +1,29 @@
+package verbs
+
+import "github.com/rdmaloop/rdmaloop/internal/rdmacore"
+
+// Installation is what this machine has for the provider [RDMACore].
+type Installation struct {
+	// Libraries are the shared libraries that it needs.
+	Libraries []Library
+	// KernelDevices names the kernel's RDMA devices, usable or not.
+	KernelDevices []string
+}
+
+// Library is a shared library that is loaded at run time.
+type Library struct {
+	// Name is what the dynamic loader is asked for, and Path the file that it chose.
+	Name, Path string
+	// Err says why the library cannot be used, and what to do about it.
+	Err error
+}
+
+// Installed tries to load the libraries, and asks the kernel for its devices.
+// It is for diagnosis, and works where [Open] fails.
+func Installed() Installation {
+	found := Installation{KernelDevices: rdmacore.KernelDevices()}
+	for _, library := range rdmacore.Libraries() {
+		found.Libraries = append(found.Libraries, Library(library))
+	}
+	return found
+}
