@@ -1,0 +1,120 @@
+package main
+
+import (
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// consult runs the doctor under wrapper, and checks its status, its first problem and that problem's fix.
+func consult(t *testing.T, wrapper []string, status int, code, fix string) doctorReport {
+	t.Helper()
+	child := testenv.StartUnder(t, wrapper, "rdmaloop", "doctor", "--json", "--timeout", testenv.Timeout().String())
+	assert.Equal(t, status, child.Wait())
+	report := decode[doctorReport](t, child.Output())
+	require.NotEmpty(t, report.Problems)
+	assert.Equal(t, code, report.Problems[0].Code)
+	var text strings.Builder
+	report.print(&text)
+	t.Log("\n" + text.String())
+	assert.Contains(t, text.String(), fix)
+	return report
+}
+
+func TestDoctorFindsAWorkingMachineUsable(t *testing.T) {
+	testenv.CheckLeaks(t)
+	status, out, _ := command(t, "doctor", "--json")
+	require.Equal(t, exitOK, status, out)
+	report := decode[doctorReport](t, out)
+	assert.Equal(t, usable, report.Verdict)
+	assert.Equal(t, testenv.ProviderName(), report.Provider.Name)
+	assert.Empty(t, report.Problems)
+	require.Len(t, report.Devices, 1)
+	assert.Equal(t, "active", report.Devices[0].Ports[0].State)
+	assert.Contains(t, report.Devices[0].Ports[0].Addresses, testenv.Host())
+	require.Len(t, report.Connections, 1)
+	assert.Equal(t, testenv.Host(), report.Connections[0].Address)
+	assert.Positive(t, report.Connections[0].RoundTrip)
+
+	status, out, _ = command(t, "doctor")
+	t.Log("\n" + out)
+	assert.Equal(t, exitOK, status)
+	assert.Contains(t, out, "to "+testenv.Host().String()+": connected in")
+}
+
+func TestDoctorTellsTheEmbeddedProviderFromADevice(t *testing.T) {
+	report := consult(t, testenv.WithoutDevices(t), exitEmbeddedOnly, "no-device", "rdma link add rxe0 type rxe netdev")
+	assert.Equal(t, providerReport{Name: verbs.Soft, Reason: "this machine has no RDMA device"}, report.Provider)
+	require.Len(t, report.Connections, 1)
+	assert.True(t, report.Connections[0].Address.IsLoopback())
+}
+
+func TestDoctorRefusesAProviderThatDoesNotExist(t *testing.T) {
+	consult(t, []string{"env", "RDMALOOP_PROVIDER=fast"}, exitFailed, "provider-unknown", "unset RDMALOOP_PROVIDER")
+}
+
+func TestDoctorFindsHiddenDeviceFiles(t *testing.T) {
+	report := consult(t, testenv.After(t, "mount -t tmpfs none /dev/infiniband"), exitFailed, "device-hidden", "--device /dev/infiniband")
+	assert.Equal(t, []string{testenv.Device(t).String()}, report.KernelDevices)
+}
+
+func TestDoctorFindsAMissingLibrary(t *testing.T) {
+	testenv.RequireGuest(t)
+	hide := "mount --bind /dev/null " + verbs.Installed().Libraries[1].Path
+	report := consult(t, testenv.After(t, hide), exitFailed, "library-missing", "apt install libibverbs1 librdmacm1")
+	assert.Empty(t, report.Libraries[0].Error)
+	assert.Contains(t, report.Libraries[1].Error, "librdmacm")
+}
+
+func TestDoctorFindsAMissingDriver(t *testing.T) {
+	consult(t, testenv.After(t, "mount -t tmpfs none /etc/libibverbs.d"), exitFailed, "device-unusable", "ibverbs-providers")
+}
+
+func asNobody(memlock string) []string {
+	return strings.Fields("prlimit --memlock=" + memlock + " setpriv --reuid 65534 --regid 65534 --clear-groups")
+}
+
+func TestDoctorFindsDeviceFilesThatTheUserMayNotOpen(t *testing.T) {
+	private := testenv.After(t, "cp -a /dev/infiniband /tmp/private; chmod 600 /tmp/private/*; "+
+		"mount --bind /tmp/private /dev/infiniband; mount -o remount,bind,dev /dev/infiniband")
+	t.Cleanup(func() { assert.NoError(t, os.RemoveAll("/tmp/private")) })
+	consult(t, append(private, asNobody("8388608")...), exitFailed, "device-permission", "chmod a+rw")
+}
+
+func TestDoctorFindsALockedMemoryLimitThatIsTooLow(t *testing.T) {
+	testenv.RequireGuest(t)
+	report := consult(t, asNobody("16384"), exitFailed, codeLockedMemory, "ulimit -l unlimited")
+	assert.Equal(t, lockedMemory{Limit: 16384}, report.LockedMemory)
+	assert.Len(t, report.Problems, 1)
+}
+
+func TestDoctorWarnsOfALockedMemoryLimitThatAllowsLittle(t *testing.T) {
+	testenv.RequireGuest(t)
+	consult(t, asNobody("2097152"), exitOK, codeLockedMemory, "ulimit -l unlimited")
+}
+
+func TestDoctorFindsAPortThatIsDown(t *testing.T) {
+	device, netdev, _ := testenv.AddDownDevice(t)
+	report := consult(t, nil, exitOK, "port-down", "ip link set "+netdev+" up")
+	assert.Equal(t, "port 1 of "+device+" is down", report.Problems[0].What)
+	assert.Len(t, report.Connections, 1)
+}
+
+func TestPortsThatNoGuestHasGetTheirOwnFixes(t *testing.T) {
+	for want, port := range map[string]portReport{
+		"sudo systemctl start opensm":                 {state: verbs.PortInit, link: verbs.LinkInfiniBand},
+		"sudo modprobe ib_ipoib":                      {state: verbs.PortActive, link: verbs.LinkInfiniBand},
+		"sudo ip address add ADDRESS/PREFIX dev ens1": {state: verbs.PortActive, link: verbs.LinkEthernet, Interface: "ens1"},
+	} {
+		p, found := portProblem("mlx5_0", port)
+		assert.True(t, found)
+		assert.True(t, slices.ContainsFunc(p.Fixes, func(f fix) bool { return f.Command == want }), "%v", p)
+	}
+}

@@ -1,0 +1,153 @@
+package main
+
+import (
+	"context"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+func newLoop(t *testing.T) *loop.Loop {
+	l, err := loop.New(loop.Config{})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, l.Close()) })
+	return l
+}
+
+func startResponder(t *testing.T) (address string) {
+	ln, err := respond(newLoop(t), testenv.ListenAddr(), nil)
+	require.NoError(t, err)
+	return ln.Addr().String()
+}
+
+func TestPingMeasuresAnotherProcess(t *testing.T) {
+	responder := testenv.Start(t, "rdmaloop", "ping", "--listen", testenv.ListenAddr())
+	address := responder.WaitFor("run: rdmaloop ping")
+	status, out, errs := command(t, "ping", address, "--json", "--duration", "100ms", "--size", "20000")
+	require.Equal(t, exitOK, status, out)
+	assert.Empty(t, errs)
+
+	report := decode[pingReport](t, out)
+	var steps []string
+	for _, step := range report.Steps {
+		assert.Positive(t, step.Took)
+		steps = append(steps, step.Name)
+	}
+	assert.Equal(t, []string{"open provider", "look up", "resolve address", "resolve route", "open device", "connect", "first message", "disconnect"}, steps)
+	assert.Equal(t, testenv.Device(t).String(), report.Device)
+	assert.Positive(t, report.Latency.Min)
+	assert.Positive(t, report.Throughput.BytesPerSecond)
+
+	// The responder's own count bears the report out. Two messages are of one byte.
+	received := 2 + uint64(20000*report.Latency.Count) + report.Throughput.Bytes
+	assert.Equal(t, bytesIn(received), responder.WaitFor("messages,"))
+	require.NoError(t, responder.Process.Signal(os.Interrupt))
+	assert.Zero(t, responder.Wait())
+}
+
+func TestPingPrintsNoControlCodesUnlessOnATerminal(t *testing.T) {
+	status, out, errs := command(t, "ping", "--count", "20", "--duration", "1h", "--bulk-size", "0", startResponder(t))
+	assert.Equal(t, exitOK, status)
+	assert.Contains(t, out, "median of 20 round trips of 64 B")
+	assert.NotContains(t, out, "throughput")
+	assert.NotContains(t, out, "\r")
+	assert.Empty(t, errs)
+}
+
+// interrupter stands for a user who presses Ctrl-C on seeing round trips counted.
+type interrupter struct {
+	strings.Builder
+	interrupt func()
+}
+
+func (w *interrupter) Write(p []byte) (int, error) {
+	if line := string(p); strings.Contains(line, "round trips") && !strings.Contains(line, " 0 round trips") {
+		w.interrupt()
+	}
+	return w.Builder.Write(p)
+}
+
+func TestPingShowsProgressAndKeepsItsFiguresWhenInterrupted(t *testing.T) {
+	ctx, cancel := context.WithCancel(testenv.Context(t))
+	defer cancel()
+	var out strings.Builder
+	terminal := &interrupter{interrupt: cancel}
+	status := run(ctx, []string{"ping", "--duration", "1h", startResponder(t)}, console{out: &out, err: terminal, live: true})
+	assert.Equal(t, exitFailed, status)
+	assert.Contains(t, terminal.String(), eraseLine+"  latency          [")
+	assert.Contains(t, terminal.String(), `ping failed at "latency"`)
+	assert.Contains(t, out.String(), "p99.9")
+}
+
+func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l := newLoop(t)
+	server := func(config qpactor.Config, onMessage func(*qpactor.Conn, qpactor.Message)) string {
+		ln, err := qpactor.Listen(l, testenv.ListenAddr(), config, qpactor.Handler{OnMessage: onMessage})
+		require.NoError(t, err)
+		return ln.Addr().String()
+	}
+	ping := qpactor.Config{PrivateData: []byte(pingHello)}
+	// echoing answers what is one byte long properly, and gives the rest to other.
+	echoing := func(other func(*qpactor.Conn, []byte)) string {
+		return server(ping, func(c *qpactor.Conn, m qpactor.Message) {
+			if len(m.Data) == 1 {
+				_ = c.Send(m.Data)
+			} else {
+				other(c, m.Data)
+			}
+		})
+	}
+	patient, impatient := testenv.Timeout().String(), []string{"500ms", "2s"}[testenv.Scale(0, 1)]
+	for name, c := range map[string]struct{ address, timeout, step, why string }{
+		"bad port":       {testenv.Host().String() + ":99999", patient, "look up", "invalid port"},
+		"closed port":    {testenv.ClosedAddr(t).String(), patient, "connect", `start "rdmaloop ping --listen" there`},
+		"silent address": {testenv.SilentAddr(t).String(), "300ms", "resolve address|connect", "timed out"},
+		"other service":  {server(qpactor.Config{}, nil), patient, "connect", "is not"},
+		"raw service":    {server(qpactor.Config{Raw: true}, nil), patient, "connect", "is not"},
+		"no answer":      {server(ping, nil), impatient, "first message", "no answer for " + impatient},
+		"wrong echo":     {echoing(func(c *qpactor.Conn, b []byte) { _ = c.Send(b[1:]) }), patient, "latency", "echo 1 differs"},
+		"crash":          {echoing(func(c *qpactor.Conn, _ []byte) { c.Abort(nil) }), patient, "latency", "reset by the peer"},
+		"stopped":        {echoing(func(c *qpactor.Conn, _ []byte) { _ = c.Close() }), patient, "latency", "closed the connection"},
+		"wrong total": {echoing(func(c *qpactor.Conn, b []byte) {
+			if b[0] == kindEcho {
+				_ = c.Send(b)
+			}
+		}), patient, "throughput", "did not confirm"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			status, out, _ := command(t, "ping", c.address, "--json", "--duration", "1ms", "--timeout", c.timeout)
+			assert.Equal(t, exitFailed, status)
+			report := decode[pingReport](t, out)
+			assert.Regexp(t, "^("+c.step+")$", report.FailedStep, report.Error)
+			assert.Contains(t, report.Error, c.why)
+		})
+	}
+}
+
+func TestTheResponderDropsAClientThatIsNotPing(t *testing.T) {
+	address, l := startResponder(t), newLoop(t)
+	_, err := qpactor.Dial(testenv.Context(t), l, address, qpactor.Config{}, qpactor.Handler{})
+	assert.ErrorContains(t, err, "rejected")
+	for _, message := range []string{"", "?"} {
+		ended := make(chan error, 1)
+		c, err := qpactor.Dial(testenv.Context(t), l, address, qpactor.Config{PrivateData: []byte(pingHello), IdleTimeout: testenv.Timeout()},
+			qpactor.Handler{OnClose: func(_ *qpactor.Conn, err error) { ended <- err }})
+		require.NoError(t, err)
+		require.NoError(t, c.Send([]byte(message)))
+		assert.ErrorIs(t, <-ended, qpactor.ErrReset)
+	}
+}
+
+func TestListeningOnABusyPortFails(t *testing.T) {
+	status, out, _ := command(t, "ping", "--listen", "--json", startResponder(t))
+	assert.Equal(t, exitFailed, status)
+	assert.Contains(t, decode[listenEvent](t, out).Error, "in use")
+}
