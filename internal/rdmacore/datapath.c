@@ -67,14 +67,15 @@ static inline int build_send(const struct batch *b, const struct rl_list *list, 
 
 // settle records that a driver took some of a chain and returned result.
 //
-// Drivers return an errno of either sign, or -1 and errno. A failed doorbell
-// leaves the whole chain queued. siw can stop part-way and return 0; the caller
-// then offers it the rest, and learns the cause.
+// Drivers return an errno of either sign, or -1 and errno. mlx4 returns a bare
+// -1 for a full SRQ, so the caller clears errno first. A failed doorbell leaves
+// the whole chain queued. siw can stop part-way and return 0; the caller then
+// offers it the rest, and learns the cause.
 static inline void settle(struct rl_list *list, int taken, int result)
 {
 	list->posted += taken;
 	if (result == -1)
-		list->error = errno ? errno : EIO;
+		list->error = errno ? errno : ENOMEM;
 	else if (result)
 		list->error = result < 0 ? -result : result;
 	else if (!taken)
@@ -102,6 +103,7 @@ static inline void post_sends(const struct batch *b, struct rl_list *list)
 		return;
 	}
 	chain[n - 1].next = NULL;
+	errno = 0;
 	int result = qp->context->ops.post_send(qp, chain, &bad);
 	settle(list, bad ? bad - chain : n, result);
 }
@@ -119,6 +121,7 @@ static inline void post_recvs(const struct batch *b, struct rl_list *list)
 		return;
 	}
 	chain[n - 1].next = NULL;
+	errno = 0;
 	if (list->kind == RL_RECV_SRQ) {
 		struct ibv_srq *srq = (struct ibv_srq *)list->queue;
 		result = srq->context->ops.post_srq_recv(srq, chain, &bad);
