@@ -13,6 +13,24 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// explainDenial adds the remedy for a process that has changed its user. The
+// kernel takes RDMA commands only with the very credentials that opened the
+// file, and such a change gives each of Go's threads its own.
+func explainDenial(err error) error {
+	if !errors.Is(err, syscall.EACCES) {
+		return err
+	}
+	const startingUser, startingGroup = 12, 14 // AT_EUID and AT_EGID
+	auxv, _ := unix.Auxv()
+	for _, entry := range auxv {
+		if entry[0] == startingUser && int(entry[1]) != unix.Geteuid() || entry[0] == startingGroup && int(entry[1]) != unix.Getegid() {
+			return fmt.Errorf("%w: this process has changed its user or group, after which the kernel refuses RDMA calls "+
+				"from most of its threads; start it as that user instead, or exec after the change", err)
+		}
+	}
+	return err
+}
+
 // diagnose explains why the libraries found no usable device, or could not open
 // the connection manager. They say ENODEV for nearly everything.
 func diagnose(root string, cause error) error {

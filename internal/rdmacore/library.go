@@ -62,7 +62,7 @@ func failure(errno error) error {
 	if errno == nil {
 		return syscall.EIO
 	}
-	return errno
+	return explainDenial(errno)
 }
 
 // check reads the result of a call that fails with -1 and errno, as the CM's do.
@@ -79,7 +79,7 @@ func returned(result C.int) error {
 	if result == 0 {
 		return nil
 	}
-	return syscall.Errno(max(result, -result))
+	return explainDenial(syscall.Errno(max(result, -result)))
 }
 
 // made reads the result of a call that returns a new object, or NULL and errno.

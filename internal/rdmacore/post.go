@@ -116,7 +116,7 @@ func (d *device) prepare(b *provider.Batch, list *provider.List, to *C.struct_rl
 // postError tells apart the causes that C reports as EINVAL.
 func (d *device) postError(b *provider.Batch, list *provider.List, errno syscall.Errno) error {
 	if errno != syscall.EINVAL || list.Recv || list.Posted == list.Count {
-		return errno
+		return explainDenial(errno)
 	}
 	wr := &b.Sends[list.First+list.Posted]
 	if wr.Opcode <= provider.OpFetchAdd && d.opcodes(provider.RC)>>wr.Opcode&1 == 0 {
