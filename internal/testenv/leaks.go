@@ -58,8 +58,7 @@ func watchLeaks() (check func() error) {
 		if err := goleak.Find(goroutines, goleak.IgnoreAnyFunction("os/signal.loop")); err != nil {
 			return err
 		}
-		left := slices.DeleteFunc(Descriptors(), func(fd string) bool { return slices.Contains(before, fd) })
-		if len(left) > 0 {
+		if left := added(before, Descriptors()); len(left) > 0 {
 			return fmt.Errorf("descriptors left open: %s", strings.Join(left, ", "))
 		}
 		return nil
@@ -73,6 +72,19 @@ func watchLeaks() (check func() error) {
 			time.Sleep(10 * time.Millisecond)
 		}
 	}
+}
+
+// added goes by targets alone, because a device that was deleted and added again has new numbers.
+func added(before, after []string) []string {
+	target := func(fd string) string { return fd[strings.Index(fd, " -> "):] }
+	known := map[string]int{}
+	for _, fd := range before {
+		known[target(fd)]++
+	}
+	return slices.DeleteFunc(after, func(fd string) bool {
+		known[target(fd)]--
+		return known[target(fd)] >= 0
+	})
 }
 
 // Descriptors lists the open descriptors, each as "number -> target".
