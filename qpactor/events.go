@@ -42,7 +42,8 @@ func (v *connReactor) Failed(wc *verbs.Completion, receive bool) {
 		if !c.life.peerLeft {
 			c.stop(fmt.Errorf("%w: %w", ErrPeerDead, wc.Err()))
 		}
-	case wc.Status == verbs.StatusLocalLength && receive:
+	case receive && (wc.Status == verbs.StatusLocalLength || wc.Status == verbs.StatusLocalQPOperation):
+		// The second is how Soft-RoCE reports it.
 		c.stop(protocolErrorf("%w: the peer sent more than Config.RecvSize (%d bytes) at once: %w",
 			ErrTooLarge, c.shape.link.RecvSize, wc.Err()))
 	default:

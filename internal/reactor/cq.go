@@ -148,19 +148,24 @@ func (cq *completionQueue) poll() bool {
 		return false
 	}
 	r := cq.device.Reactor
-	n, err := cq.verbs.Poll(r.completions[:])
-	for i := range r.completions[:n] {
-		r.complete(&r.completions[i])
+	total, n := 0, pollBatch
+	var err error
+	for n == pollBatch && total < pollBudget && err == nil {
+		n, err = cq.verbs.Poll(r.completions[:])
+		for i := range r.completions[:n] {
+			r.complete(&r.completions[i])
+		}
+		total += n
 	}
-	cq.polled += uint64(n)
-	if n > 0 && len(cq.device.starving.waiters) > 0 {
+	cq.polled += uint64(total)
+	if total > 0 && len(cq.device.starving.waiters) > 0 {
 		cq.device.feedStarving()
 	}
 	if err != nil {
 		cq.fail(err)
 		return true
 	}
-	return cq.barriers.Len() > 0 && cq.passBarriers(n < pollBatch) || n > 0
+	return cq.barriers.Len() > 0 && cq.passBarriers(n < pollBatch) || total > 0
 }
 
 func (r *Reactor) complete(c *verbs.Completion) {

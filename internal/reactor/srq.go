@@ -178,7 +178,7 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 }
 
 // short reports whether mailboxes hold so many buffers that the next message must be copied.
-func (q *sharedQueue) short() bool { return 2*q.lent > min(q.buffers-q.spares, q.spec.depth) }
+func (q *sharedQueue) short() bool { return 4*q.lent > 3*min(q.buffers-q.spares, q.spec.depth) }
 
 func (q *sharedQueue) surelyPosted() int { return int(q.posted) - q.spares }
 
