@@ -121,7 +121,12 @@ func (c *Conn) arrived(a *arrival) {
 }
 
 func (c *Conn) queueArrival(a *arrival) {
-	*c.in.arrivals.Add() = *a
+	// Field by field: copying it whole stalls on the stores that have just filled it.
+	into := c.in.arrivals.Add()
+	into.buf, into.size, into.slot, into.kind = a.buf, a.size, a.slot, a.kind
+	if a.parts != nil || a.hasImmediate {
+		into.parts, into.immediate, into.hasImmediate = a.parts, a.immediate, a.hasImmediate
+	}
 	if !c.in.paused || c.life.halted {
 		c.box.WakeInBatch()
 	}
@@ -144,16 +149,17 @@ func (v *connActor) Deliver() bool {
 	c := (*Conn)(v)
 	c.in.deliverer = goroutine.Current()
 	for n := actor.TurnBudget; n > 0 && c.deliverable(); n-- {
-		c.in.current = c.in.arrivals.Pop()
+		a := &c.in.current
+		*a = *c.in.arrivals.At(0)
+		c.in.arrivals.Drop()
 		c.in.delivering = true
 		c.in.serial++
-		a := &c.in.current
 		switch {
 		case c.life.halted:
 		case a.kind <= copied && c.set.OnMessage != nil:
-			m := Message{a.buf.Payload(int(a.size)), a.immediate, a.hasImmediate, c, c.in.serial}
+			data := a.buf.Payload(int(a.size))
 			c.box.Unlock()
-			c.set.OnMessage(c, m)
+			c.set.OnMessage(c, Message{data, a.immediate, a.hasImmediate, c, c.in.serial})
 			c.box.Lock()
 		default:
 			c.deliverOther(a)

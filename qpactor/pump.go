@@ -51,7 +51,11 @@ func (c *Conn) pump() {
 			if it.reply {
 				out.replies -= it.cost()
 			}
-			out.items.Drop()
+			if it.buf == nil && it.op == nil {
+				out.items.Skip()
+			} else {
+				out.items.Drop()
+			}
 		}
 		out.lastData = k.Sends()
 	}

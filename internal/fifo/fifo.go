@@ -10,7 +10,7 @@ type Queue[T any] struct {
 // Len returns the number of queued items.
 func (q *Queue[T]) Len() int { return int(q.tail - q.head) }
 
-// Add appends a zero item and returns it, to be filled in before the next Add.
+// Add appends an item, zero unless Skip is used, and returns it to be filled in before the next Add.
 func (q *Queue[T]) Add() *T {
 	if q.Len() == len(q.ring) {
 		q.grow()
@@ -32,6 +32,10 @@ func (q *Queue[T]) Drop() {
 	q.head++
 }
 
+// Skip is Drop for a hot path, and leaves the item as it is. The caller must
+// clear its pointers, and set all its fields again after Add.
+func (q *Queue[T]) Skip() { q.head++ }
+
 // Pop removes and returns the front item, which must exist.
 func (q *Queue[T]) Pop() T {
 	item := *q.At(0)
@@ -46,6 +50,7 @@ func (q *Queue[T]) Trim() {
 	}
 }
 
+//go:noinline
 func (q *Queue[T]) grow() {
 	ring := make([]T, max(2, 2*len(q.ring)))
 	n := q.Len()

@@ -24,8 +24,15 @@ type poster interface{ postFailed(list *provider.List) }
 
 func (d *Device) addList(p poster) *provider.List {
 	d.posters = append(d.posters, p)
-	d.batch.Lists = append(d.batch.Lists, provider.List{})
-	return &d.batch.Lists[len(d.batch.Lists)-1]
+	return extend(&d.batch.Lists)
+}
+
+// extend appends a zero element, to be filled in place. Appending a filled
+// one builds it on the stack first, and the copy stalls on those fresh stores.
+func extend[T any](s *[]T) *T {
+	var zero T
+	*s = append(*s, zero)
+	return &(*s)[len(*s)-1]
 }
 
 // submit posts all that this turn has gathered for the device, in one call.
@@ -62,8 +69,10 @@ func newReceives(lead, size int) receives {
 
 func (q *receives) add(b *provider.Batch, slot uint32) {
 	buf := q.slots[slot]
-	b.Recvs = append(b.Recvs, provider.RecvWR{ID: q.id | uint64(slot), First: uint32(len(b.SGEs)), Count: 1})
-	b.SGEs = append(b.SGEs, provider.SGE{Addr: buf.Addr + uint64(q.skip), Length: q.length, LKey: buf.Key})
+	wr := extend(&b.Recvs)
+	wr.ID, wr.First, wr.Count = q.id|uint64(slot), uint32(len(b.SGEs)), 1
+	sge := extend(&b.SGEs)
+	sge.Addr, sge.Length, sge.LKey = buf.Addr+uint64(q.skip), q.length, buf.Key
 	q.posted++
 }
 

@@ -65,8 +65,7 @@ func (k *Link) AddSend(op provider.Opcode) *provider.SendWR {
 		list.QP, list.First = k.raw, int32(len(b.Sends))
 		k.openList = int32(len(b.Lists))
 	}
-	b.Sends = append(b.Sends, provider.SendWR{})
-	wr := &b.Sends[len(b.Sends)-1]
+	wr := extend(&b.Sends)
 	wr.ID, wr.Opcode = k.sendID|uint64(k.sent&indexMask), op
 	k.sent++
 	if k.unsignalled++; 4*k.unsignalled >= k.depth {
@@ -99,7 +98,8 @@ func (k *Link) Gather(wr *provider.SendWR, buf *bufpool.Buffer, offset, length i
 	// Some NICs read a length of zero as 2 GiB.
 	if length > 0 {
 		wr.Count++
-		b.SGEs = append(b.SGEs, provider.SGE{Addr: buf.Addr + uint64(offset), Length: uint32(length), LKey: buf.Key})
+		sge := extend(&b.SGEs)
+		sge.Addr, sge.Length, sge.LKey = buf.Addr+uint64(offset), uint32(length), buf.Key
 	}
 }
 
