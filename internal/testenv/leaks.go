@@ -76,7 +76,7 @@ func watchLeaks() (check func() error) {
 
 // added goes by targets alone, because a device that was deleted and added again has new numbers.
 func added(before, after []string) []string {
-	target := func(fd string) string { return fd[strings.Index(fd, " -> "):] }
+	target := func(fd string) string { return strings.TrimLeft(fd, "0123456789") }
 	known := map[string]int{}
 	for _, fd := range before {
 		known[target(fd)]++
