@@ -24,8 +24,9 @@ import (
 func assertOpError(t *testing.T, err error, op string, kind error) {
 	t.Helper()
 	assert.ErrorIs(t, err, kind)
-	if assert.IsType(t, &net.OpError{}, err) {
-		failure, _ := errors.AsType[*net.OpError](err)
+	var failure *net.OpError
+	if assert.ErrorAs(t, err, &failure) {
+		assert.Same(t, failure, err)
 		assert.Equal(t, op+" rdma", failure.Op+" "+failure.Net)
 	}
 }
@@ -159,6 +160,25 @@ func TestAProgramMayExitRightAfterClose(t *testing.T) {
 	child := testenv.Start(t, "write, close and exit", ln.Addr().String())
 	assert.NoError(t, readPattern(accept(t, ln), farewellSize))
 	assert.Zero(t, child.Wait())
+}
+
+func TestAPausedPeerThatHasEverythingReadsItAfterTheWriterHasExited(t *testing.T) {
+	ln := listen(t, rdmanet.ListenConfig{})
+	child := testenv.Start(t, "write a little, close and exit", ln.Addr().String())
+	server := accept(t, ln)
+	require.Zero(t, child.Wait())
+	assert.Equal(t, qpactor.WaitResume, server.Stats().Receiving)
+	assert.NoError(t, readPattern(server, pausingSize))
+}
+
+func TestCloseReportsWhatAFailureKeptItFromSending(t *testing.T) {
+	ln := listen(t, rdmanet.ListenConfig{})
+	client := dial(t, rdmanet.Dialer{Linger: time.Hour}, ln)
+	_, err := io.Copy(client, pattern(900<<10))
+	require.NoError(t, errors.Join(err, ln.Close()))
+	err = client.Close()
+	assertOpError(t, err, "close", rdmanet.ErrUndelivered)
+	assert.ErrorIs(t, err, qpactor.ErrReset)
 }
 
 func TestACrashIsNotEOF(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// ErrUndelivered is in the error of a [Conn.Close] that returns while bytes which Write accepted have not left.
-var ErrUndelivered = errors.New("not all that was written has been sent")
+// ErrUndelivered is in the error of a [Conn.Close] that returns while bytes which Write accepted may not have reached the peer.
+var ErrUndelivered = errors.New("not all that was written has been delivered")
 
 var (
 	errRaw         = fmt.Errorf("a stream needs the managed protocol; leave Config.Raw unset: %w", errors.ErrUnsupported)
@@ -54,7 +54,7 @@ type brokenError struct{ cause error }
 func (e brokenError) Error() string { return e.cause.Error() }
 
 func (e brokenError) Is(target error) bool {
-	return target != os.ErrDeadlineExceeded && target != net.ErrClosed && errors.Is(e.cause, target) //nolint:errorlint // target is compared, not a chain
+	return target != os.ErrDeadlineExceeded && target != net.ErrClosed && errors.Is(e.cause, target)
 }
 
 func (e brokenError) As(target any) bool { return errors.As(e.cause, target) }

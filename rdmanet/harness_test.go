@@ -24,11 +24,8 @@ import (
 
 func TestMain(m *testing.M) {
 	testenv.Main(m,
-		testenv.Role{Name: "write, close and exit", Main: func() {
-			if err := dialAndWrite(farewellSize).Close(); err != nil {
-				panic(err)
-			}
-		}},
+		testenv.Role{Name: "write, close and exit", Main: func() { writeAndClose(farewellSize) }},
+		testenv.Role{Name: "write a little, close and exit", Main: func() { writeAndClose(pausingSize) }},
 		testenv.Role{Name: "write and hang", Main: func() {
 			dialAndWrite(100)
 			time.Sleep(testenv.Timeout())
@@ -36,7 +33,17 @@ func TestMain(m *testing.M) {
 	)
 }
 
-const farewellSize = 2<<20 + 1
+const (
+	farewellSize = 2<<20 + 1
+	// pausingSize is enough to pause a peer that does not read, and little enough to fit its window.
+	pausingSize = 320 << 10
+)
+
+func writeAndClose(size int64) {
+	if err := dialAndWrite(size).Close(); err != nil {
+		panic(err)
+	}
+}
 
 func dialAndWrite(size int64) net.Conn {
 	c, err := rdmanet.Dial("rdma", os.Args[1])

@@ -161,22 +161,31 @@ func TestAPortThatIsDownIsNamedAndTheOthersCarryOn(t *testing.T) {
 }
 
 func TestDatagramsWorkOrAreSaidToBeUnsupported(t *testing.T) {
+	l := newLoop(t)
 	channel, err := cmevents.NewChannel(testenv.Provider(t))
 	require.NoError(t, err)
 	defer channel.Close()
 	own := netip.AddrPortFrom(testenv.Host(), 0)
+	check := func(err error) {
+		t.Helper()
+		if testenv.Device(t).Info().Capabilities.Has(verbs.CapUD) {
+			assert.NoError(t, err)
+		} else {
+			assert.ErrorIs(t, err, errors.ErrUnsupported)
+			assertExplains(t, outcome(err), "datagram", "iWARP")
+		}
+	}
+	_, err = qpactor.OpenEndpoint(l, qpactor.EndpointConfig{LocalAddr: own.Addr()}, qpactor.EndpointHandler{})
+	check(err)
+	_, err = qpactor.ListenEndpoints(l, own.String(), qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+	check(err)
 	for _, use := range []func(*cmevents.ID) error{
 		func(id *cmevents.ID) error { return id.Bind(own) },
 		func(id *cmevents.ID) error { return id.ResolveAddr(netip.AddrPort{}, own, 0) },
 	} {
 		id, err := channel.NewID(cmevents.SpaceUDP)
 		require.NoError(t, err)
-		if err = use(id); testenv.Device(t).Info().Capabilities.Has(verbs.CapUD) {
-			assert.NoError(t, err)
-		} else {
-			assert.ErrorIs(t, err, errors.ErrUnsupported)
-			assertExplains(t, outcome(err), "datagrams (UD)", "iWARP")
-		}
+		check(use(id))
 		assert.NoError(t, id.Close())
 	}
 }
