@@ -25,7 +25,7 @@ var (
 
 func failed(op string, group netip.Addr, cause error) error {
 	if step, ok := cause.(*cmevents.Error); ok && step.Addr.Addr() == group { //nolint:errorlint // Only a direct cause repeats the address.
-		cause = step.Err
+		return cause
 	}
 	return &qpactor.Error{Op: fmt.Sprintf("%s %s", op, group), Err: cause}
 }

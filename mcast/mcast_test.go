@@ -455,7 +455,7 @@ func relay(t testing.TB, l *loop.Loop, size, burst int) func() {
 		}
 	}}), group, mcast.Full)
 	g := join(t, open(t, l, mcast.Config{}, mcast.Handler{}), group, mcast.SendOnly)
-	return func() {
+	run := func() {
 		for range burst {
 			if err := g.Publish(data); err != nil {
 				t.Fatal(err)
@@ -463,6 +463,10 @@ func relay(t testing.TB, l *loop.Loop, size, burst int) func() {
 		}
 		<-done
 	}
+	for range 20 {
+		run()
+	}
+	return run
 }
 
 func TestAllocatesNothing(t *testing.T) {
@@ -473,9 +477,6 @@ func TestAllocatesNothing(t *testing.T) {
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
 		for _, size := range []int{16, 1000} {
 			burst := relay(t, l, size, 4)
-			for range 20 {
-				burst()
-			}
 			assert.Zero(t, testing.AllocsPerRun(testenv.Scale(300, 50), burst), "%d bytes", size)
 		}
 	})

@@ -264,17 +264,21 @@ func TestEndpointsEndWithTheirLoopAtAnyMoment(t *testing.T) {
 	}
 }
 
-// udPingPong returns a func that makes one round trip.
+// udPingPong returns a func that makes one round trip, with the pools and queues already grown.
 func udPingPong(t testing.TB, l *loop.Loop, size int) func() {
 	back, data := make(chan struct{}, 1), make([]byte, size)
 	e := dialUD(t, l, listenUD(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{},
 		udHandler{OnDatagram: func(*qpactor.Endpoint, qpactor.Datagram) { back <- struct{}{} }})
-	return func() {
+	trip := func() {
 		if err := e.Send(e.Peer(), data); err != nil {
 			t.Fatal(err)
 		}
 		<-back
 	}
+	for range 20 {
+		trip()
+	}
+	return trip
 }
 
 func TestEndpointAllocatesNothing(t *testing.T) {
@@ -285,9 +289,6 @@ func TestEndpointAllocatesNothing(t *testing.T) {
 	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {
 		for _, size := range []int{16, 1000} {
 			trip := udPingPong(t, l, size)
-			for range 20 {
-				trip()
-			}
 			assert.Zero(t, testing.AllocsPerRun(testenv.Scale(500, 100), trip), "%d bytes", size)
 		}
 	})

@@ -1,0 +1,54 @@
+// Udaddy is a drop-in for librdmacm's udaddy, and talks to it in either role.
+//
+//	udaddy -c 20             # the server
+//	udaddy -c 20 -s HOST     # the client
+//
+// The client finds -c of the server's UD QPs and sends -C datagrams of -S bytes
+// to each, and the server sends as many back. Both sides need the same -c and
+// -C. Where the C tool would wait for ever for a lost datagram, this one
+// reports after --timeout how many arrived.
+package main
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/examples/internal/ctool"
+	"github.com/rdmaloop/rdmaloop/examples/internal/getopt"
+)
+
+type options struct {
+	ctool.Addressing
+	ctool.Load
+	port  string
+	space int
+}
+
+func main() {
+	o := options{port: "7174", space: int(cmevents.SpaceUDP)}
+	o.Timeout = 10 * time.Second
+	var set getopt.Set
+	o.Addressing.AddOptions(&set)
+	set.Code(&o.space, "p", "port_space", 0, math.MaxUint16, "0x111 for UDP (the default), or 0x2 for IPoIB")
+	set.Func("P", "port_space", "udp or ipoib", o.setSpace)
+	set.Text(&o.port, "port", "port", "the C tool's is always 7174, the default; with 0 the server picks one")
+	o.Load.AddOptions(&set)
+	ctool.Parse("udaddy", &set, 1)
+	os.Exit(ctool.Tool{Name: "udaddy"}.Finish(run(o)))
+}
+
+func (o *options) setSpace(name string) error {
+	switch name = strings.ToLower(name); {
+	case strings.HasPrefix(name, "ipoib"):
+		o.space = int(cmevents.SpaceIPoIB)
+	case strings.HasPrefix(name, "udp"):
+		o.space = int(cmevents.SpaceUDP)
+	default:
+		fmt.Fprintln(os.Stderr, "Warning: unknown port space format")
+	}
+	return nil
+}

@@ -1,0 +1,63 @@
+package ahcache_test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/rdmaloop/rdmaloop/internal/ahcache"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+func TestEvictsOnlyTheLongestUnused(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		limit := rapid.IntRange(1, 4).Draw(t, "limit")
+		cache, live := ahcache.New(limit), map[uint16]*verbs.AH{}
+		var uses []*ahcache.Entry
+		var idle []*verbs.AH
+		t.Repeat(map[string]func(*rapid.T){
+			"use": func(t *rapid.T) {
+				path := verbs.AHAttr{DestLID: rapid.Uint16Range(0, 7).Draw(t, "path")}
+				if entry := cache.Use(&path); entry != nil {
+					require.Same(t, live[path.DestLID], entry.AH)
+					uses, idle = append(uses, entry), slices.DeleteFunc(idle, func(ah *verbs.AH) bool { return ah == entry.AH })
+					return
+				}
+				require.NotContains(t, live, path.DestLID)
+				entry, evicted := cache.Add(path)
+				switch {
+				case len(live) < limit:
+					require.Nil(t, evicted)
+				case len(idle) == 0:
+					require.Nil(t, entry)
+					return
+				default:
+					require.Same(t, idle[0], evicted)
+					idle = idle[1:]
+					for lid, ah := range live {
+						if ah == evicted {
+							delete(live, lid)
+						}
+					}
+				}
+				entry.AH = new(verbs.AH)
+				uses, live[path.DestLID] = append(uses, entry), entry.AH
+			},
+			"release": func(t *rapid.T) {
+				if len(uses) == 0 {
+					t.Skip("nothing is in use")
+				}
+				i := rapid.IntRange(0, len(uses)-1).Draw(t, "use")
+				entry := uses[i]
+				cache.Release(entry)
+				if uses = slices.Delete(uses, i, i+1); !slices.Contains(uses, entry) {
+					idle = append(idle, entry.AH)
+				}
+			},
+			"": func(t *rapid.T) { require.Equal(t, len(live), cache.Len()) },
+		})
+		require.Len(t, cache.TakeAll(), len(live))
+	})
+}
