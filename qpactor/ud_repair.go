@@ -101,6 +101,9 @@ func (e *Endpoint) reviveWhenQuiet() {
 func (e *Endpoint) revive() {
 	e.repair.waiting.Stop()
 	e.repair.waiting = nil
+	if e.phase >= draining {
+		return
+	}
 	answered, wasReset := e.out.flying.Len() == 0, false
 	// Receives that are still in the batch must reach the QP before it is reset.
 	e.link.AfterPolling(func() {

@@ -208,6 +208,22 @@ func TestEndpointRequests(t *testing.T) {
 	}
 }
 
+func TestEndpointsWithNoAddressGiven(t *testing.T) {
+	if !testenv.InGuest() {
+		t.Skip("it would be reachable from beyond loopback")
+	}
+	l, got := udLoop(t, loop.Config{}), newUDRecorder()
+	ln, err := qpactor.ListenEndpoints(l, ":0", udConfig{}, udHandler{OnDatagram: echoDatagram})
+	require.NoError(t, err)
+	e, err := qpactor.OpenEndpoint(l, udConfig{}, got.handler())
+	require.NoError(t, err)
+	assert.Equal(t, testenv.Host(), e.LocalAddr())
+	peer, _, err := e.Resolve(testenv.Context(t), netip.AddrPortFrom(testenv.Host(), ln.Addr().Port()).String(), nil)
+	require.NoError(t, err)
+	require.NoError(t, e.Send(peer, nil))
+	assert.Equal(t, peer, receive(t, got.datagrams).From)
+}
+
 func TestEndpointInIPoIBSpace(t *testing.T) {
 	l, got := udLoop(t, loop.Config{}), newUDRecorder()
 	config := udConfig{Space: cmevents.SpaceIPoIB}
