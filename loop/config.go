@@ -26,7 +26,8 @@ const (
 	PollDefault Polling = iota
 	// PollEvents arms the completion queues and sleeps at once.
 	PollEvents
-	// PollAdaptive keeps polling for Config.Spin, then sleeps.
+	// PollAdaptive keeps polling for Config.Spin, then sleeps. While that finds
+	// no messages it spins more and more rarely.
 	PollAdaptive
 	// PollBusy never sleeps, and so takes a whole core.
 	PollBusy
@@ -83,8 +84,8 @@ func (c Config) options() (reactor.Options, error) {
 		o.Workers = 0
 	}
 	switch c.Polling {
-	case PollDefault, PollEvents:
-	case PollAdaptive:
+	case PollEvents:
+	case PollDefault, PollAdaptive:
 		o.Spin = cmp.Or(c.Spin, defaultSpin)
 	case PollBusy:
 		o.Spin = reactor.Forever

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/bits"
 	"net/netip"
 	"time"
 
@@ -152,12 +153,13 @@ func (s *settings) setTOS(id *cmevents.ID) error {
 }
 
 func (s *settings) setACKTimeout(id *cmevents.ID) error {
-	if s.ACKTimeout <= 0 {
+	if s.ACKTimeout == 0 {
 		return nil
 	}
-	// An exponent of 0 would mean no timeout at all.
-	exponent := uint8(1)
-	for ; exponent < 31 && 4096*time.Nanosecond<<exponent < s.ACKTimeout; exponent++ {
+	// An exponent of 0 means no timeout at all.
+	var exponent uint8
+	if s.ACKTimeout > 0 {
+		exponent = uint8(min(max(bits.Len64(uint64(s.ACKTimeout-1)/4096), 1), 31))
 	}
 	if err := id.SetACKTimeout(exponent); err != nil {
 		return fmt.Errorf("Config.ACKTimeout: %w", err)

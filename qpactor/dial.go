@@ -53,7 +53,8 @@ func startDial(l *loop.Loop, remote netip.AddrPort, config Config, handler Handl
 		c.life.dialed, c.life.step = make(chan struct{}), "resolve address"
 	})
 	if err != nil {
-		return nil, errors.Join(err, id.Close())
+		reactorOf(l).CloseID(id)
+		return nil, err
 	}
 	var source netip.AddrPort
 	if set.LocalAddr.IsValid() {

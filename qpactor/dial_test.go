@@ -255,8 +255,8 @@ func TestIPv6AndAMigratedConnectionWork(t *testing.T) {
 	require.NoError(t, c.ID().Migrate(channel))
 	require.ErrorIs(t, channel.Close(), syscall.EBUSY, "the id is now this channel's")
 	require.NoError(t, c.Send(nil))
-	require.NoError(t, c.Flush(testenv.Context(t)))
 	receive(t, client.closed)
+	assert.Zero(t, l.Stats().Closed.Other)
 }
 
 func TestTOSAndACKTimeoutReachTheQP(t *testing.T) {

@@ -2,7 +2,6 @@ package qpactor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -105,7 +104,8 @@ func listen(l *loop.Loop, space cmevents.PortSpace, address string,
 		err = ln.r.Join((*listenerMember)(ln))
 	}
 	if err != nil {
-		return nil, &Error{"listen", addr, errors.Join(err, ln.id.Close())}
+		ln.r.CloseID(ln.id)
+		return nil, &Error{"listen", addr, err}
 	}
 	ln.r.Route(ln.id, (*listenerMember)(ln))
 	if err := ln.id.Listen(0); err != nil {

@@ -193,6 +193,6 @@ func TestReadsBeyondTheAgreedDepthWaitTheirTurn(t *testing.T) {
 			require.True(t, bytes.Equal(region.Bytes(), dst.Bytes()))
 		}
 	}
-	c := dial(t, l, listen(t, l, qpactor.Config{ReadDepth: -1}, qpactor.Handler{}), qpactor.Config{}, qpactor.Handler{})
+	c := dial(t, l, listen(t, l, qpactor.Config{}, qpactor.Handler{}), qpactor.Config{ReadDepth: -1}, qpactor.Handler{})
 	require.ErrorIs(t, c.Read(testenv.Context(t), readBuffer(t, c, 8), region.Remote(), 0), errors.ErrUnsupported)
 }

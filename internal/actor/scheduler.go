@@ -33,7 +33,7 @@ type Scheduler struct {
 	// starting is set while a worker has been asked for and has not yet looked
 	// at the queue. It will ask for the next, so one at a time is enough to
 	// keep an actor from waiting behind a blocked one.
-	starting bool
+	starting atomic.Bool
 	// waiting tells an inline reactor, without the lock, that queue has something.
 	waiting atomic.Bool
 }
@@ -70,9 +70,9 @@ func (s *Scheduler) enqueue(a *Actor) {
 }
 
 func (s *Scheduler) unlockAndHire() {
-	hire := !s.starting && s.workers < s.limit && s.queue.Len() > 0
+	hire := !s.starting.Load() && s.workers < s.limit && s.queue.Len() > 0
 	if hire {
-		s.starting = true
+		s.starting.Store(true)
 		s.workers++
 	}
 	s.mu.Unlock()
@@ -96,7 +96,7 @@ func (s *Scheduler) drain() {
 	}()
 
 	s.mu.Lock()
-	s.starting = false
+	s.starting.Store(false)
 	for s.queue.Len() > 0 {
 		current = s.queue.Pop()
 		s.unlockAndHire()
@@ -111,28 +111,30 @@ func (s *Scheduler) drain() {
 	s.mu.Unlock()
 }
 
-// Dispatch starts the actors that were woken in a batch, and reports whether
-// there were any. Only the reactor calls it. Inline, a callback can end the
-// calling goroutine; the caller must then defer Rescue.
-func (s *Scheduler) Dispatch() bool {
+// Dispatch starts the actors that were woken in a batch. Only the reactor calls
+// it. Inline, a callback can end the calling goroutine, so the caller must defer Rescue.
+func (s *Scheduler) Dispatch() {
 	if s.pool == nil {
-		return s.runInline()
+		s.runInline()
+		return
 	}
 	if s.batch.Len() == 0 {
-		return false
+		return
 	}
 	s.mu.Lock()
 	for s.batch.Len() > 0 {
 		s.queue.Push(s.batch.Pop())
 	}
 	s.unlockAndHire()
-	return true
 }
+
+// Starting reports whether a worker has been readied and has yet to run.
+func (s *Scheduler) Starting() bool { return s.starting.Load() }
 
 // Pending reports whether Dispatch has work. Only the reactor calls it.
 func (s *Scheduler) Pending() bool { return s.batch.Len() > 0 || s.waiting.Load() }
 
-func (s *Scheduler) runInline() bool {
+func (s *Scheduler) runInline() {
 	if s.waiting.Load() {
 		s.mu.Lock()
 		s.waiting.Store(false)
@@ -154,7 +156,6 @@ func (s *Scheduler) runInline() bool {
 		s.running = nil
 		s.watchdog.leave()
 	}
-	return n > 0
 }
 
 // InCallback reports whether an inline callback is, or was, on the reactor's stack.

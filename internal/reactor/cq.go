@@ -121,9 +121,10 @@ func (d *Device) readChannel(sys.Readiness) {
 	}
 }
 
-// armAll arms the hot CQs and lets them cool. It reports false if one still had work.
+// armAll arms the hot CQs and lets them cool. It reports false if one is too busy for that.
 func (r *Reactor) armAll() bool {
-	for len(r.hot) > 0 {
+	polled := 0
+	for len(r.hot) > 0 && polled <= lightTurn {
 		last := len(r.hot) - 1
 		cq := r.hot[last]
 		if !cq.armed && cq.failure == nil {
@@ -134,38 +135,35 @@ func (r *Reactor) armAll() bool {
 		}
 		// Arming says nothing of entries that came before it.
 		cq.hot, r.hot = false, r.hot[:last]
-		if cq.poll() {
+		if polled += cq.poll(); polled > lightTurn {
 			cq.heat()
-			r.finishTurn()
-			return false
 		}
 	}
-	return true
+	if polled > 0 {
+		r.finishTurn()
+	}
+	return len(r.hot) == 0 && !r.Scheduler.Starting()
 }
 
-func (cq *completionQueue) poll() bool {
-	if cq.failure != nil {
-		return false
-	}
-	r := cq.device.Reactor
-	total, n := 0, pollBatch
-	var err error
-	for n == pollBatch && total < pollBudget && err == nil {
+// poll routes completions until the CQ is empty or its budget spent, and returns how many.
+func (cq *completionQueue) poll() (total int) {
+	r, n := cq.device.Reactor, pollBatch
+	for n == pollBatch && total < pollBudget && cq.failure == nil {
+		var err error
 		n, err = cq.verbs.Poll(r.completions[:])
 		for i := range r.completions[:n] {
 			r.complete(&r.completions[i])
 		}
-		total += n
+		if total += n; err != nil {
+			cq.fail(err)
+		}
 	}
 	cq.polled += uint64(total)
 	if total > 0 && len(cq.device.starving.waiters) > 0 {
 		cq.device.feedStarving()
 	}
-	if err != nil {
-		cq.fail(err)
-		return true
-	}
-	return cq.barriers.Len() > 0 && cq.passBarriers(n < pollBatch) || total > 0
+	cq.passBarriers(n < pollBatch)
+	return total
 }
 
 func (r *Reactor) complete(c *verbs.Completion) {
@@ -200,12 +198,10 @@ func (cq *completionQueue) afterPolling(then func()) {
 	})
 }
 
-func (cq *completionQueue) passBarriers(empty bool) (passed bool) {
+func (cq *completionQueue) passBarriers(empty bool) {
 	for cq.barriers.Len() > 0 && (empty || cq.barriers.At(0).latest <= cq.polled) {
 		cq.barriers.Pop().then()
-		passed = true
 	}
-	return passed
 }
 
 func (cq *completionQueue) fail(cause error) {
