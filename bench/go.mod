@@ -6,6 +6,7 @@ require (
 	github.com/panjf2000/gnet/v2 v2.9.7
 	github.com/rdmaloop/rdmaloop v0.0.0
 	go.uber.org/zap v1.28.0
+	golang.org/x/sys v0.51.0
 )
 
 require (
@@ -13,7 +14,6 @@ require (
 	github.com/valyala/bytebufferpool v1.0.0 // indirect
 	go.uber.org/multierr v1.11.0 // indirect
 	golang.org/x/sync v0.11.0 // indirect
-	golang.org/x/sys v0.51.0 // indirect
 	gopkg.in/natefinch/lumberjack.v2 v2.2.1 // indirect
 )
 

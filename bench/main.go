@@ -12,15 +12,16 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
+	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
 	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/bench/internal/nulldev"
+	"github.com/rdmaloop/rdmaloop/bench/internal/scale"
 )
 
 func main() {
@@ -39,6 +40,9 @@ func playRole() {
 	nulldev.Role.PlayIfAsked()
 	loopback.Server.PlayIfAsked()
 	loopback.Client.PlayIfAsked()
+	kernel.Role.PlayIfAsked()
+	scale.Server.PlayIfAsked()
+	scale.Client.PlayIfAsked()
 }
 
 type settings struct {
@@ -48,15 +52,21 @@ type settings struct {
 	list           bool
 	inFlight, many int
 	polling        echo.Polling
+	// host and remote are RDMA addresses of this host and of an agent's. With neither, guest is booted.
+	host, remote, guest string
+	agent               bool
+	cEcho               string
+	// args is the command line, to pass on to a guest.
+	args []string
 	// dir holds what the run compiles.
 	dir string
 }
 
 func parse(args []string, stderr io.Writer) (*settings, error) {
-	s := &settings{}
+	s := &settings{args: args}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(stderr)
-	parts := flags.String("parts", "a,c", "what to run: a (null device), c (soft against TCP)")
+	parts := flags.String("parts", "a,b,c", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), scale, scale-soft")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")
@@ -64,8 +74,13 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	flags.StringVar(&s.ProfileDir, "cpuprofile", "", "write a CPU profile of each Go side's last turn to this `directory`")
 	quiet := flags.Bool("quiet", false, "do not report each turn on standard error")
 	flags.IntVar(&s.inFlight, "inflight", 8, "messages in flight on each connection under load")
-	flags.IntVar(&s.many, "many", 10000, "connections in the largest runs")
+	flags.IntVar(&s.many, "many", 10000, "connections in the largest runs; b accepts and idles a tenth as many")
 	flags.Var(&s.polling, "polling", "polling `mode` of rows that name none: default, events, adaptive or busy")
+	flags.StringVar(&s.guest, "guest", "../scripts/rdma-guest", "the `script` that boots a Soft-RoCE guest for b and scale, if no address is given")
+	flags.StringVar(&s.host, "host", "", "run both ends of b and scale here, on the RDMA device with this `address`")
+	flags.BoolVar(&s.agent, "agent", false, "only start the servers of b on -host, for another host; it obeys whoever reaches TCP port "+agentPort)
+	flags.StringVar(&s.remote, "server", "", "run the clients of b here, against the agent at this RDMA `address`")
+	flags.StringVar(&s.cEcho, "cecho", "", "use this `program` as the C echo server and client, instead of compiling it")
 	err := flags.Parse(args)
 	switch {
 	case err != nil:
@@ -74,6 +89,8 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 		return nil, fmt.Errorf("unexpected argument %q; -h lists the flags", flags.Arg(0))
 	case s.Turns < 1 || s.Length <= 0 || s.many < 10:
 		return nil, errors.New("-turns and -time must be positive, and -many at least 10")
+	case s.agent && s.host == "", s.host != "" && s.remote != "":
+		return nil, errors.New("use -host alone on one host; on two, -agent -host on the server and -server on the client")
 	case s.inFlight < 1 || s.inFlight > 16:
 		return nil, errors.New("-inflight must be from 1 to 16, the receives of a raw connection")
 	}
@@ -93,6 +110,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		return err
 	}
 	if s.ProfileDir != "" {
+		if s.ProfileDir, err = filepath.Abs(s.ProfileDir); err != nil {
+			return err
+		}
 		if err := os.MkdirAll(s.ProfileDir, 0o755); err != nil {
 			return err
 		}
@@ -102,73 +122,19 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	}
 	defer func() { _ = os.RemoveAll(s.dir) }()
 
+	if s.agent {
+		return s.runAgent(ctx, stderr)
+	}
 	parts, err := s.chosenParts()
 	if err != nil {
 		return err
 	}
 	for _, p := range parts {
-		if err := s.runPart(ctx, p, stdout); err != nil {
+		if s.list {
+			p.list(stdout)
+		} else if err := s.runPart(ctx, p, stdout, stderr); err != nil {
 			return fmt.Errorf("part %s: %w", p.name, err)
 		}
 	}
-	return nil
-}
-
-type part struct {
-	name, title string
-	rows        []measure.Row
-	prepare     func(context.Context) error
-}
-
-func (s *settings) allParts() []part {
-	null := nulldev.Options{Dir: filepath.Join(s.dir, "null"), InFlight: s.inFlight, ManyConns: s.many, Polling: s.polling}
-	return []part{{
-		name: "a", rows: null.Rows(),
-		title:   fmt.Sprintf("Null device, per 64-byte echo, 64 connections with %d in flight on each", s.inFlight),
-		prepare: func(ctx context.Context) error { return nulldev.Build(ctx, null.Dir) },
-	}, {
-		name: "c", rows: loopback.Options{InFlight: s.inFlight, Polling: s.polling}.Rows(),
-		title: "The soft provider against TCP on loopback, 64-byte messages",
-	}}
-}
-
-func (s *settings) chosenParts() (chosen []part, err error) {
-	all := s.allParts()
-	for _, name := range s.parts {
-		index := slices.IndexFunc(all, func(p part) bool { return p.name == name })
-		if index < 0 {
-			return nil, fmt.Errorf("there is no part %q; -h lists them", name)
-		}
-		p := all[index]
-		p.rows = slices.DeleteFunc(slices.Clone(p.rows), func(row measure.Row) bool { return !s.rows.MatchString(row.Name) })
-		if len(p.rows) > 0 {
-			chosen = append(chosen, p)
-		}
-	}
-	if len(chosen) == 0 {
-		return nil, errors.New("-rows matches no row of these parts; -list names them")
-	}
-	return chosen, nil
-}
-
-func (s *settings) runPart(ctx context.Context, p part, stdout io.Writer) error {
-	if s.list {
-		for _, row := range p.rows {
-			fmt.Fprintf(stdout, "%s  %-28s %s\n", p.name, row.Name, row.Measure)
-		}
-		return nil
-	}
-	if p.prepare != nil {
-		if err := p.prepare(ctx); err != nil {
-			return err
-		}
-	}
-	results, err := s.Run(ctx, p.rows)
-	if err != nil {
-		return err
-	}
-	fmt.Fprintf(stdout, "%s. Medians of %d turns of %v, %s polling.\n\n", p.title, s.Turns, s.Length, s.polling)
-	results.Print(stdout, p.rows)
-	fmt.Fprintln(stdout)
 	return nil
 }

@@ -110,6 +110,9 @@ func (r Role[J]) Run(ctx context.Context, job J, answer any, env ...string) erro
 	return p.Close()
 }
 
+// PID is the child's process id.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
 // Read waits for the child's next value. If it fails, the child has ended.
 func (p *Process) Read(value any) error { return p.explain(p.pipe.Read(value)) }
 

@@ -1,0 +1,103 @@
+#include "echo.h"
+
+struct sockaddr *parse_address(const char *host, const char *port)
+{
+	struct addrinfo *found;
+	int error = getaddrinfo(host, port, NULL, &found);
+
+	if (error)
+		die("%s: %s", host, gai_strerror(error));
+	return found->ai_addr;
+}
+
+void open_queues(struct queues *queues, struct ibv_context *device)
+{
+	require(queues->pd = ibv_alloc_pd(device));
+	require(queues->channel = ibv_create_comp_channel(device));
+	require(queues->cq = ibv_create_cq(device, CQ_ENTRIES, NULL, queues->channel, 0));
+	require(!(errno = ibv_req_notify_cq(queues->cq, 0)));
+}
+
+struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t size, int slots, int receives)
+{
+	struct ibv_qp_init_attr init = {.send_cq = queues->cq, .recv_cq = queues->cq, .qp_type = IBV_QPT_RC,
+					.cap = {slots ? SEND_DEPTH : 1, RECV_DEPTH, 1, 1, INLINE_SIZE}};
+	struct conn *conn;
+	struct ibv_mr *mr;
+	void *bytes;
+
+	require(conn = calloc(1, sizeof *conn + slots * sizeof *conn->slots));
+	require(!rdma_create_qp(id, queues->pd, &init));
+	conn->id = id;
+	conn->size = size;
+	id->context = conn;
+	if (!slots)
+		return conn;
+	require(!(errno = posix_memalign(&bytes, 4096, (size_t)slots * size)));
+	require(mr = ibv_reg_mr(queues->pd, bytes, (size_t)slots * size, IBV_ACCESS_LOCAL_WRITE));
+	conn->lkey = mr->lkey;
+	for (int i = 0; i < slots; i++) {
+		conn->slots[i] = (struct slot){conn, (uint8_t *)bytes + (size_t)i * size};
+		if (i < receives)
+			post_receive(&conn->slots[i]);
+	}
+	return conn;
+}
+
+void post_receive(struct slot *slot)
+{
+	struct ibv_sge sge = {(uintptr_t)slot->bytes, slot->conn->size, slot->conn->lkey};
+	struct ibv_recv_wr wr = {.wr_id = (uintptr_t)slot, .sg_list = &sge, .num_sge = 1}, *bad;
+
+	require(!(errno = ibv_post_recv(slot->conn->id->qp, &wr, &bad)));
+}
+
+void post_send(struct slot *slot, uint32_t length, bool signal)
+{
+	struct ibv_sge sge = {(uintptr_t)slot->bytes, length, slot->conn->lkey};
+	struct ibv_send_wr wr = {.wr_id = signal ? (uintptr_t)slot : 0, .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND}, *bad;
+
+	if (length <= INLINE_SIZE)
+		wr.send_flags |= IBV_SEND_INLINE;
+	if (++slot->conn->sends % SIGNAL_EVERY == 0 || signal)
+		wr.send_flags |= IBV_SEND_SIGNALED;
+	require(!(errno = ibv_post_send(slot->conn->id->qp, &wr, &bad)));
+}
+
+static void empty_cq(struct ibv_cq *cq, void (*handle)(const struct ibv_wc *))
+{
+	struct ibv_wc completions[POLL_BATCH];
+	int n;
+
+	while ((n = ibv_poll_cq(cq, POLL_BATCH, completions)) > 0)
+		for (int i = 0; i < n; i++)
+			handle(&completions[i]);
+	require(n == 0);
+}
+
+void take_completions(struct queues *queues, void (*handle)(const struct ibv_wc *))
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	require(!ibv_get_cq_event(queues->channel, &cq, &context));
+	if (++queues->unacked == ACK_EVERY) {
+		ibv_ack_cq_events(cq, ACK_EVERY);
+		queues->unacked = 0;
+	}
+	// Arming late keeps a system call off the reply's path, and spares a busy server most events.
+	empty_cq(cq, handle);
+	require(!(errno = ibv_req_notify_cq(cq, 0)));
+	empty_cq(cq, handle);
+}
+
+int main(int count, char **args)
+{
+	setlinebuf(stdout);
+	if (count == 5 && !strcmp(args[1], "server"))
+		return run_server(args + 2);
+	if (count == 9 && !strcmp(args[1], "client"))
+		return run_client(args + 2);
+	die("usage: echo server HOST PORT SIZE\n"
+	    "       echo client HOST PORT SIZE CONNS IN_FLIGHT WARM_UP_SECONDS SECONDS");
+}

@@ -1,0 +1,59 @@
+// What the C echo server and the C client share.
+#pragma once
+
+#include <errno.h>
+#include <netdb.h>
+#include <rdma/rdma_cma.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	RECV_DEPTH = 16,
+	// Room for unsignalled sends whose acknowledgements lag behind the peer's replies.
+	SEND_DEPTH = 128,
+	SIGNAL_EVERY = 8,
+	INLINE_SIZE = 64,
+	POLL_BATCH = 32,
+	ACK_EVERY = 128,
+	CQ_ENTRIES = 16383,
+};
+
+#define die(...) (fprintf(stderr, __VA_ARGS__), fputc('\n', stderr), exit(1))
+#define require(succeeded) ((succeeded) ? (void)0 : die("%s: %s", #succeeded, strerror(errno)))
+
+// queues is what all connections share.
+struct queues {
+	struct ibv_pd *pd;
+	struct ibv_comp_channel *channel;
+	struct ibv_cq *cq;
+	unsigned unacked;
+};
+
+struct conn;
+
+// A slot is one message's worth of registered memory. Its address is the id of its work requests.
+struct slot {
+	struct conn *conn;
+	uint8_t *bytes;
+};
+
+struct conn {
+	struct rdma_cm_id *id;
+	uint32_t size, lkey, sends, echoes;
+	struct slot slots[];
+};
+
+struct sockaddr *parse_address(const char *host, const char *port);
+void open_queues(struct queues *queues, struct ibv_context *device);
+// new_conn makes a QP and its slots, and posts the first few of them as receives.
+struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t size, int slots, int receives);
+void post_receive(struct slot *slot);
+// post_send signals every few sends, or this one if asked.
+void post_send(struct slot *slot, uint32_t length, bool signal);
+// take_completions answers an event on the channel: it rearms the CQ and empties it.
+void take_completions(struct queues *queues, void (*handle)(const struct ibv_wc *));
+
+int run_server(char **args);
+int run_client(char **args);

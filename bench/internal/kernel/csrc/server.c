@@ -1,0 +1,76 @@
+// An echo server with one thread, one epoll set and one CQ. It serves one turn
+// of the benchmark, so it leaves its connections for the process's end to free.
+#include <sys/epoll.h>
+
+#include "echo.h"
+
+// A small message goes back inline. A large one goes back from the buffer it
+// arrived in, which is reposted when the send completes.
+static void echo(const struct ibv_wc *wc)
+{
+	struct slot *slot = (struct slot *)wc->wr_id;
+
+	if (wc->status != IBV_WC_SUCCESS)
+		return; // the client has left, or will report its missing echo
+	if (wc->opcode == IBV_WC_RECV) {
+		bool lends_buffer = wc->byte_len > INLINE_SIZE;
+
+		post_send(slot, wc->byte_len, lends_buffer);
+		if (lends_buffer)
+			return;
+	}
+	if (slot)
+		post_receive(slot);
+}
+
+static void take_cm_event(struct rdma_event_channel *cm, struct queues *queues, uint32_t size)
+{
+	struct rdma_cm_event *event;
+
+	require(!rdma_get_cm_event(cm, &event));
+	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) {
+		new_conn(queues, event->id, size, RECV_DEPTH, RECV_DEPTH);
+		require(!rdma_accept(event->id, &(struct rdma_conn_param){.rnr_retry_count = 7}));
+	} else if (event->event == RDMA_CM_EVENT_DISCONNECTED) {
+		rdma_disconnect(event->id);
+	}
+	rdma_ack_cm_event(event);
+}
+
+static void watch(int epoll, int fd)
+{
+	require(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
+}
+
+int run_server(char **args)
+{
+	uint32_t size = atoi(args[2]);
+	struct rdma_event_channel *cm;
+	struct rdma_cm_id *listener;
+	struct queues queues = {};
+	int epoll;
+
+	require(cm = rdma_create_event_channel());
+	require(!rdma_create_id(cm, &listener, NULL, RDMA_PS_TCP));
+	require(!rdma_bind_addr(listener, parse_address(args[0], args[1])));
+	if (!listener->verbs)
+		die("%s is not the address of an RDMA device", args[0]);
+	open_queues(&queues, listener->verbs);
+	require(!rdma_listen(listener, 1024));
+	require((epoll = epoll_create1(0)) >= 0);
+	watch(epoll, cm->fd);
+	watch(epoll, queues.channel->fd);
+
+	for (;;) {
+		struct epoll_event ready[2];
+		int n = epoll_wait(epoll, ready, 2, -1);
+
+		require(n >= 0 || errno == EINTR);
+		for (int i = 0; i < n; i++) {
+			if (ready[i].data.fd == cm->fd)
+				take_cm_event(cm, &queues, size);
+			else
+				take_completions(&queues, echo);
+		}
+	}
+}
