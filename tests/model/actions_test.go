@@ -195,7 +195,22 @@ func (e *end) harm(how func(*qpactor.Conn)) {
 	}
 }
 
-func (e *end) abort() { e.harm(func(c *qpactor.Conn) { c.Abort(errPlanned) }) }
+func (e *end) abort() {
+	e.harm(func(c *qpactor.Conn) {
+		e.aborted.Store(true)
+		c.Abort(errPlanned)
+	})
+}
+
+// abortOnPausedPeer leaves the peer with messages that must still come before its OnClose.
+func (e *end) abortOnPausedPeer() {
+	e.peer.pause()
+	if e.send(keep, 100, false) && e.peer.paused && e.pair.healthy() {
+		peer := e.peer.conn.Load()
+		e.w.await(intact, func() bool { return peer.Stats().Undelivered > 0 }, "nothing reached %v", e.peer)
+	}
+	e.abort()
+}
 
 // breakQP does nothing to an accepted connection that has no QP yet.
 func (e *end) breakQP() { e.harm(func(c *qpactor.Conn) { _ = rdmatest.Break(c) }) }

@@ -130,8 +130,19 @@ func (m *machine) drawHandlerWait(t *rapid.T) {
 }
 
 func (m *machine) drawEnding(t *rapid.T) {
-	endings := []func(*end){(*end).close, (*end).abort, (*end).breakQP, (*end).crashPeer}
-	endings[rapid.IntRange(0, len(endings)-1).Draw(t, "close, abort, break or panic")](m.anyEnd(t))
+	endings := []func(*end){(*end).close, (*end).abort, (*end).abortOnPausedPeer, (*end).breakQP, (*end).crashPeer}
+	endings[rapid.IntRange(0, len(endings)-1).Draw(t, "ending")](m.anyEnd(t))
+}
+
+func (m *machine) drawMembership(t *rapid.T) {
+	actions := []func(*member, int){(*member).join, (*member).leave, (*member).publish, (*member).lose, func(e *member, _ int) { e.close() }}
+	for range rapid.IntRange(1, 4).Draw(t, "actions") {
+		h, group := m.anyHost(t), rapid.IntRange(0, len(groups)-1).Draw(t, "group")
+		action := actions[rapid.IntRange(0, len(actions)-1).Draw(t, "join, leave, publish, lose or close")]
+		if e := m.member(h); e != nil {
+			action(e, group)
+		}
+	}
 }
 
 func (m *machine) drawUpheaval(t *rapid.T) {
@@ -180,6 +191,7 @@ func TestModel(t *testing.T) {
 			"drain":             func(t *rapid.T) { m.anyEnd(t).pair.drain() },
 			"wait in a handler": m.drawHandlerWait,
 			"end":               m.drawEnding,
+			"multicast":         m.drawMembership,
 			"upheaval":          m.drawUpheaval,
 		})
 	})

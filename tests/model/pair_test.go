@@ -80,7 +80,9 @@ type end struct {
 	region         *qpactor.Region
 	tasks          uint32
 
-	remote                             atomic.Pointer[qpactor.Remote]
+	remote atomic.Pointer[qpactor.Remote]
+	// aborted is set before the end is told to drop what it has not delivered.
+	aborted                            atomic.Bool
 	gate                               chan struct{}
 	blocked, awaitsWritable, crashed   atomic.Bool
 	inside, opens, closes, outstanding atomic.Int32
@@ -178,6 +180,9 @@ func (e *end) handler() qpactor.Handler {
 			defer e.enter()()
 			e.conn.Store(c)
 			e.w.check(answered, e.outstanding.Load() == 0, "%s: OnClose with %d results to come", e.name, e.outstanding.Load())
+			arrived, delivered := c.Stats().MessagesReceived, e.got.Load()+e.gotReplies.Load()
+			e.w.check(bracketed, arrived == uint64(delivered) || e.aborted.Load() || e.crashed.Load(),
+				"%s: OnClose after %d of the %d messages that had arrived", e.name, delivered, arrived)
 			e.swapRetained(nil)
 			e.cause.Store(&err)
 			e.closes.Add(1)

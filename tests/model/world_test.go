@@ -34,12 +34,19 @@ const (
 	returned promise = "Returned"
 )
 
+// tester is a *testing.T or a *rapid.T.
+type tester interface {
+	require.TestingT
+	Fatalf(format string, args ...any)
+}
+
 // world is two hosts and the connections between them. One goroutine drives it.
 // It gathers violations rather than fail, so that a test can expect them.
 type world struct {
-	t              require.TestingT
+	t              tester
 	client, server *host
 	pairs          []*pair
+	members        []*member
 	// troubled is set from a fault that can hit any connection, until heal.
 	troubled bool
 	sabotage sabotage
@@ -56,10 +63,11 @@ type host struct {
 	config     loop.Config
 	loop       *loop.Loop
 	past       []*loop.Loop
+	member     *member
 	unregister func()
 }
 
-func newWorld(t require.TestingT, config loop.Config, client, server faulty.Config) *world {
+func newWorld(t tester, config loop.Config, client, server faulty.Config) *world {
 	w := &world{t: t, violations: map[promise][]string{}}
 	w.client, w.server = w.newHost(config, client), w.newHost(config, server)
 	return w
@@ -119,7 +127,8 @@ func (w *world) requireKept() {
 		fmt.Fprintf(&report, "%s, %d times:\n  %s\n", p, len(found), strings.Join(found[:min(len(found), 5)], "\n  "))
 	}
 	if report.Len() > 0 {
-		require.FailNow(w.t, "promises were broken", report.String())
+		// Of a failure that it cannot repeat, rapid keeps only this message.
+		w.t.Fatalf("promises were broken:\n%s", &report)
 	}
 }
 
@@ -150,6 +159,9 @@ func (w *world) trouble() {
 	for _, p := range w.pairs {
 		p.harmed.Store(true)
 	}
+	for _, m := range w.members {
+		m.harmed.Store(true)
+	}
 }
 
 // heal ends all faults and connections, and checks that both hosts serve again.
@@ -178,7 +190,7 @@ func (w *world) ends() (all []*end) {
 	return all
 }
 
-// closeAll closes every connection gracefully, from the dialling end, and waits for both.
+// closeAll closes every endpoint and, from the dialling end, every connection, and waits for their ends.
 func (w *world) closeAll() {
 	for _, e := range w.ends() {
 		e.resume()
@@ -186,7 +198,13 @@ func (w *world) closeAll() {
 	for _, p := range w.pairs {
 		p.client.close()
 	}
+	for _, m := range w.members {
+		m.close()
+	}
 	w.awaitEnds()
+	for _, m := range w.members {
+		w.await(bracketed, func() bool { return m.closes.Load() > 0 }, "%v never got OnClose", m.endpoint)
+	}
 }
 
 func (w *world) awaitEnds() {
@@ -202,6 +220,13 @@ func (w *world) restart(h *host, graceful bool) {
 		e.pair.closing.Store(true)
 		if !graceful {
 			e.pair.harmed.Store(true)
+			e.aborted.CompareAndSwap(false, e.host == h)
+		}
+	}
+	for _, m := range w.members {
+		if m.host == h {
+			m.closing.Store(true)
+			m.harmed.CompareAndSwap(false, !graceful)
 		}
 	}
 	w.shutDown(h, graceful)
@@ -238,6 +263,9 @@ func (w *world) finish() {
 	for _, p := range w.pairs {
 		p.client.audit()
 		p.server.audit()
+	}
+	for _, m := range w.members {
+		m.audit()
 	}
 	for _, cleanup := range w.cleanups {
 		cleanup()

@@ -62,8 +62,9 @@ func main() {
 // soak is one run.
 type soak struct {
 	options
-	out   io.Writer
-	began time.Time
+	out io.Writer
+	// began is when the traffic did.
+	born, began time.Time
 	// ctx ends with the first failure.
 	ctx  context.Context
 	fail context.CancelCauseFunc
@@ -79,7 +80,7 @@ type soak struct {
 }
 
 func run(o options, out io.Writer) error {
-	s := &soak{options: o, out: out, began: time.Now()}
+	s := &soak{options: o, out: out, born: time.Now(), began: time.Now()}
 	s.ctx, s.fail = context.WithCancelCause(context.Background())
 	defer s.fail(nil)
 	var config loop.Config
@@ -97,9 +98,17 @@ func run(o options, out io.Writer) error {
 	}
 
 	samples, err := s.runEnds(config)
-	err = errors.Join(err, s.shutDown(), context.Cause(s.ctx))
+	// The first failure is the cause of the others.
+	s.failIf(err)
+	s.failIf(s.shutDown())
 	s.report()
-	return errors.Join(err, checkFlat(samples, out))
+	return errors.Join(context.Cause(s.ctx), checkFlat(samples, out))
+}
+
+func (s *soak) failIf(err error) {
+	if err != nil {
+		s.fail(err)
+	}
 }
 
 // failHandshakes fails one in 500 of the calls that only a new connection makes.

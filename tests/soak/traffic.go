@@ -8,12 +8,14 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmatest"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
@@ -93,6 +95,37 @@ type conversation struct {
 	sent, got uint32
 }
 
+// trail is what a connection's device and CM have reported, to explain a failure.
+type trail []string
+
+// withTrail makes a handler keep the trail.
+func (s *soak) withTrail(h qpactor.Handler) qpactor.Handler {
+	note := func(c *qpactor.Conn, what fmt.Stringer) {
+		t := qpactor.State[trail](c)
+		if text := what.String(); len(*t) == 0 || !strings.HasSuffix((*t)[len(*t)-1], text) {
+			*t = append(*t, fmt.Sprintf("%.2fs %s", time.Since(s.born).Seconds(), text))
+		}
+	}
+	// On soft, seeing every completion would cost more than the messages do.
+	if s.stack == nil {
+		h.OnCMEvent = func(c *qpactor.Conn, e cmevents.Event) { note(c, e.Type) }
+		h.OnAsyncEvent = func(c *qpactor.Conn, e verbs.AsyncEvent) { note(c, e.Type) }
+		h.OnCompletion = func(c *qpactor.Conn, wc verbs.Completion) {
+			if wc.Status != verbs.StatusSuccess {
+				note(c, wc.Status)
+			}
+		}
+	}
+	return h
+}
+
+func explained(c *qpactor.Conn, err error) error {
+	if t := *qpactor.State[trail](c); err != nil && len(t) > 0 {
+		return fmt.Errorf("%w (%s)", err, strings.Join(t, ", "))
+	}
+	return err
+}
+
 func (s *soak) check(c *qpactor.Conn, v *conversation, data []byte) {
 	if want := v.message(v.got); !bytes.Equal(data, want) || v.got >= v.count {
 		s.fail(fmt.Errorf("%v, %+v: the next message should have %d bytes that start %x, and has %d that start %x",
@@ -132,7 +165,7 @@ func (v *conversation) judge(err error) error {
 func (p plan) harmedAt() uint32 { return (p.count + 1) / 2 }
 
 func (s *soak) serverHandler() qpactor.Handler {
-	return qpactor.Handler{
+	return s.withTrail(qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) {
 			v := qpactor.State[conversation](c)
 			if v.plan, v.opened = decodePlan(c.PrivateData()); !v.opened {
@@ -155,7 +188,7 @@ func (s *soak) serverHandler() qpactor.Handler {
 			if !v.opened {
 				return
 			}
-			if err := v.judge(err); err != nil {
+			if err := v.judge(explained(c, err)); err != nil {
 				s.fail(fmt.Errorf("server: %w", err))
 			}
 			if s.stack == nil {
@@ -165,11 +198,11 @@ func (s *soak) serverHandler() qpactor.Handler {
 				s.over.Store(true)
 			}
 		},
-	}
+	})
 }
 
 func (s *soak) clientHandler(p plan, done chan<- error) qpactor.Handler {
-	v, closed := &conversation{plan: p}, false
+	v, closed := &conversation{plan: p, opened: true}, false
 	sendMore := func(c *qpactor.Conn) {
 		for n := window - (v.sent - v.got); n > 0 && v.sent < v.count && !closed; n-- {
 			s.send(c, v, v.message(v.sent))
@@ -180,7 +213,7 @@ func (s *soak) clientHandler(p plan, done chan<- error) qpactor.Handler {
 			_ = c.Close()
 		}
 	}
-	return qpactor.Handler{
+	return s.withTrail(qpactor.Handler{
 		OnOpen: sendMore,
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			s.check(c, v, m.Data)
@@ -193,8 +226,8 @@ func (s *soak) clientHandler(p plan, done chan<- error) qpactor.Handler {
 				}
 			}
 		},
-		OnClose: func(_ *qpactor.Conn, err error) { done <- v.judge(err) },
-	}
+		OnClose: func(c *qpactor.Conn, err error) { done <- v.judge(explained(c, err)) },
+	})
 }
 
 func (s *soak) runClient(l *loop.Loop, dice *rand.Rand, stream bool) {
