@@ -5,7 +5,7 @@ import "sync/atomic"
 // Call is a point at which a [Hook] can inject a failure.
 type Call string
 
-// The provider's methods that can fail. A failed one has done nothing, but for Close.
+// The provider's methods that can fail. A failed one has done nothing, but for Leave and Close.
 const (
 	ListDevices     Call = "list devices"
 	QueryPort       Call = "query port"

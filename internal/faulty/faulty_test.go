@@ -118,7 +118,7 @@ func TestEventsOfDifferentIDsAreReordered(t *testing.T) {
 	for range asked {
 		event, err := channel.Wait(testenv.Context(t))
 		require.NoError(t, err)
-		require.Contains(t, asked, event.ID)
+		require.True(t, slices.Contains(asked, event.ID))
 		answered = append(answered, event.ID)
 	}
 	assert.False(t, slices.Equal(asked, answered))

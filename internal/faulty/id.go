@@ -153,13 +153,10 @@ func (i *id) Join(group netip.Addr, sendOnly bool) error {
 func (i *id) Leave(group netip.Addr) error {
 	i.joining.Lock()
 	defer i.joining.Unlock()
-	// A removed device lets go of everything, so there the wrapped call must still be made.
-	err := i.p.fault(Leave)
-	if member, known := i.groups[group]; err == nil && (member || !known) {
-		err = i.inner.Leave(group)
-	}
-	if err != nil {
-		return err
+	if member, known := i.groups[group]; member || !known {
+		if err := i.inner.Leave(group); err != nil {
+			return err
+		}
 	}
 	delete(i.groups, group)
 	i.p.routing.Lock()
@@ -170,7 +167,8 @@ func (i *id) Leave(group netip.Addr) error {
 		}
 	}
 	i.release()
-	return nil
+	// librdmacm has detached the QP and forgotten the group by the time that the kernel can refuse.
+	return i.check(Leave)
 }
 
 func (i *id) loseGroup(group netip.Addr) bool {

@@ -196,7 +196,7 @@ func (s *soak) watch(done func() bool) (samples []sample) {
 		select {
 		case <-s.ctx.Done():
 			return samples
-		case <-time.After(min(max(time.Since(s.began)/50, 10*time.Millisecond), time.Second)):
+		case <-time.After(min(max(time.Since(s.began)/50, 100*time.Millisecond), time.Second)):
 		}
 		if checked := s.checked.Load(); checked != lastChecked {
 			lastChecked, lastProgress = checked, time.Now()
