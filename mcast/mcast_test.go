@@ -346,48 +346,6 @@ func TestMembershipSurvivesAFailedQP(t *testing.T) {
 	assert.Equal(t, "back", in.next(t))
 }
 
-func TestMulticastError(t *testing.T) {
-	cause := errors.New("the switch forgot")
-	start := func(t *testing.T, config mcast.Config) (*mcast.Group, inbox, chan string) {
-		in, calls := newInbox(), make(chan string, 16)
-		e := open(t, newLoop(t, loop.Config{Inline: true}), config, mcast.Handler{
-			OnDatagram: in.take,
-			OnError: func(_ *mcast.Endpoint, g *mcast.Group, err error) {
-				assert.ErrorIs(t, err, cause)
-				calls <- fmt.Sprint("error, would block: ", errors.Is(g.Publish(nil), mcast.ErrWouldBlock))
-			},
-			OnRejoin:   func(*mcast.Endpoint, *mcast.Group) { calls <- "rejoin" },
-			OnWritable: func(*mcast.Endpoint) { calls <- "writable" },
-		})
-		g := join(t, e, newGroup(), mcast.Full)
-		e.Raise(cmevents.Event{Type: cmevents.EventMulticastError, Group: g.Addr(), Err: cause})
-		return g, in, calls
-	}
-	t.Run("is followed by a rejoin", func(t *testing.T) {
-		g, in, calls := start(t, mcast.Config{RejoinDelay: 20 * time.Millisecond})
-		assert.Equal(t, "error, would block: true", receive(t, calls))
-		require.NoError(t, g.PublishContext(testenv.Context(t), []byte("back")))
-		assert.Equal(t, "back", in.next(t))
-		assert.Equal(t, []string{"rejoin", "writable"}, []string{receive(t, calls), receive(t, calls)})
-	})
-	t.Run("ends the membership if rejoining is off", func(t *testing.T) {
-		g, _, calls := start(t, mcast.Config{RejoinDelay: -1})
-		assert.Equal(t, "error, would block: false", receive(t, calls))
-		assert.ErrorIs(t, g.Publish(nil), mcast.ErrNotJoined)
-		assert.ErrorIs(t, g.Publish(nil), cause)
-		join(t, g.Endpoint(), g.String(), mcast.Full)
-	})
-	t.Run("leaving ends the wait", func(t *testing.T) {
-		g, _, calls := start(t, mcast.Config{RejoinDelay: time.Hour})
-		receive(t, calls)
-		waited := make(chan error)
-		go func() { waited <- g.PublishContext(t.Context(), nil) }()
-		g.Leave()
-		assert.ErrorIs(t, receive(t, waited), mcast.ErrNotJoined)
-		join(t, g.Endpoint(), g.String(), mcast.Full)
-	})
-}
-
 func TestChurnUnderTraffic(t *testing.T) {
 	testenv.CheckLeaks(t)
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {

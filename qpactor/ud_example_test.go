@@ -24,7 +24,9 @@ func ExampleListenEndpoints() {
 
 	reply := make(chan string)
 	e := must(qpactor.DialEndpoint(context.Background(), l, ln.Addr().String(), qpactor.EndpointConfig{}, qpactor.EndpointHandler{
-		OnDatagram: func(_ *qpactor.Endpoint, d qpactor.Datagram) { reply <- fmt.Sprintf("%q from %s", d.Data, d.From.Addr()) },
+		OnDatagram: func(_ *qpactor.Endpoint, d qpactor.Datagram) {
+			reply <- fmt.Sprintf("%q from %s", d.Data, d.From.Addr())
+		},
 	}))
 	if err := e.Send(e.Peer(), []byte("hello")); err == nil {
 		fmt.Println(<-reply)

@@ -9,3 +9,6 @@ func SpoilKey(b Buffer) (mend func()) {
 		b.raw.Drop()
 	}
 }
+
+// IsStopping reports whether the endpoint has given up on what it has not yet sent.
+func IsStopping(e *Endpoint) bool { return e.isStopping() }

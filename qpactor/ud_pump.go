@@ -23,6 +23,7 @@ func (v *endpointReactor) Flush() {
 	e.repostSpent()
 	if e.phase == running && !e.life.halted && !e.repair.active {
 		e.pump()
+		e.link.EndSends()
 	}
 	halted, closing := e.life.halted, e.life.closing && e.phase == running
 	over := closing && e.out.outstanding() == 0
@@ -40,18 +41,18 @@ func (e *Endpoint) pump() {
 	for from := q.next(); from != nil && k.Room(); from = q.next() {
 		o := from.At(0)
 		if o.handle == nil && !e.findHandle(o) {
-			break
+			return
 		}
-		if o.handle.AH == nil {
+		switch {
+		case o.handle.AH == nil:
 			q.parked[o.handle].Push(*o)
-		} else if e.postDatagram(o) {
+		case e.postDatagram(o):
 			q.flying.Push(*o)
-		} else {
-			break
+		default:
+			return
 		}
 		from.Drop()
 	}
-	k.EndSends()
 }
 
 // findHandle reports false if o must wait until a handle is no longer in use.

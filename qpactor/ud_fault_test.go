@@ -1,0 +1,191 @@
+package qpactor_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/faulty"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// faultyUDLoop starts a loop that must leave nothing open on its provider.
+func faultyUDLoop(t *testing.T, config faulty.Config) (*loop.Loop, *faulty.Provider) {
+	stack := faulty.Wrap(testenv.Provider(t), config)
+	name, unregister := stack.Register()
+	t.Cleanup(func() {
+		unregister()
+		assert.Empty(t, stack.Open())
+	})
+	return udLoop(t, loop.Config{Provider: name}), stack
+}
+
+func TestEndpointCarriesOnAfterAFailedPath(t *testing.T) {
+	l, got, failures := udLoop(t, loop.Config{}), newUDRecorder(), make(chan qpactor.Peer, 4)
+	e := openUD(t, l, udConfig{MaxHandles: 1}, udHandler{OnSendError: func(_ *qpactor.Endpoint, to qpactor.Peer, err error) {
+		assert.ErrorContains(t, err, "send to")
+		failures <- to
+	}})
+	good := peerOf(t, e, openUD(t, l, udConfig{}, got.handler()))
+	bad := good
+	bad.Path.Global = false
+	require.NoError(t, errors.Join(e.Send(bad, nil), e.Send(bad, make([]byte, 200)), e.Send(good, []byte("after"))))
+	assert.Equal(t, "after", string(receive(t, got.datagrams).Data))
+	assert.Equal(t, bad, receive(t, failures))
+	assert.Equal(t, bad, receive(t, failures))
+	assert.Error(t, e.Flush(testenv.Context(t)))
+	assert.NoError(t, e.Flush(testenv.Context(t)), "a failure is reported once")
+	assert.EqualValues(t, 2, e.Stats().Unsent)
+	assert.EqualValues(t, 2, l.Stats().Dropped)
+}
+
+func TestEndpointRecoversFromTheErrorState(t *testing.T) {
+	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {
+		got := newUDRecorder()
+		e := dialUD(t, l, listenUD(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{RecvDepth: 8}, got.handler())
+		for round := range uint64(3) {
+			require.NoError(t, e.QP().Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
+			eventually(t, func() bool { return e.Stats().Recoveries > round })
+			for i := range 20 {
+				require.NoError(t, e.Send(e.Peer(), pattern(i, 100)))
+				require.Equal(t, pattern(i, 100), receive(t, got.datagrams).Data)
+			}
+			require.NoError(t, e.Flush(testenv.Context(t)))
+		}
+	})
+}
+
+func TestEndpointCarriesOnAfterAFailedSend(t *testing.T) {
+	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {
+		got, failures := newUDRecorder(), make(chan error, 8)
+		handler := got.handler()
+		handler.OnSendError = func(_ *qpactor.Endpoint, _ qpactor.Peer, err error) { failures <- err }
+		e, target := openUD(t, l, udConfig{}, handler), openUD(t, l, udConfig{}, got.handler())
+		to := peerOf(t, e, target)
+		for round := range 3 {
+			broken, err := e.Memory().NewBuffer(300)
+			require.NoError(t, err)
+			mend := qpactor.SpoilKey(broken)
+			require.NoError(t, errors.Join(e.Send(to, []byte{0}), e.SendBuffer(to, broken), e.Send(to, []byte{1}), e.Send(to, pattern(2, 100))))
+			assert.ErrorAs(t, receive(t, failures), new(*verbs.CompletionError))
+			mend()
+			for _, want := range [][]byte{{0}, {1}, pattern(2, 100)} {
+				assert.Equal(t, want, receive(t, got.datagrams).Data)
+			}
+			assert.Error(t, e.Flush(testenv.Context(t)))
+			assert.EqualValues(t, round+1, e.Stats().Unsent)
+		}
+		require.NoError(t, target.Send(peerOf(t, target, e), []byte("back")))
+		assert.Equal(t, "back", string(receive(t, got.datagrams).Data))
+		assert.EqualValues(t, 3, e.Stats().Recoveries)
+	})
+}
+
+func TestEndpointIsNotHeldUpByASlowHandle(t *testing.T) {
+	l, stack := faultyUDLoop(t, faulty.Config{})
+	got, closed := newUDRecorder(), newUDRecorder()
+	e := openUD(t, l, udConfig{CloseTimeout: 20 * time.Millisecond}, closed.handler())
+	near := peerOf(t, e, openUD(t, l, udConfig{}, got.handler()))
+	far := near
+	far.Path.HopLimit++
+
+	var calls atomic.Int32
+	release := make(chan struct{})
+	stack.SetHook(func(call faulty.Call) error {
+		if call == faulty.NewAH && calls.Add(1) == 1 {
+			<-release
+		}
+		return nil
+	})
+	require.NoError(t, e.Send(far, []byte("far")))
+	eventually(t, func() bool { return calls.Load() == 1 })
+	require.NoError(t, e.Send(near, []byte("near")))
+	assert.Equal(t, "near", string(receive(t, got.datagrams).Data))
+
+	require.NoError(t, e.Close())
+	eventually(t, func() bool { return qpactor.IsStopping(e) })
+	close(release)
+	assert.ErrorIs(t, receive(t, closed.closed), qpactor.ErrStalled)
+	assert.EqualValues(t, 1, e.Stats().Unsent)
+}
+
+func TestEndpointOnAnUnrulyDevice(t *testing.T) {
+	for seed := range uint64(testenv.Scale(4, 1)) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			l, _ := faultyUDLoop(t, faulty.Config{Seed: seed, MaxDelay: time.Millisecond, Garbage: true, NoInline: true, WithholdFlushes: seed == 1})
+			got := newUDRecorder()
+			e := dialUD(t, l, listenUD(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{SendDepth: 4}, got.handler())
+			for i := range 50 {
+				require.NoError(t, e.Send(e.Peer(), pattern(i, 4*i)))
+			}
+			for i := range 50 {
+				require.Equal(t, pattern(i, 4*i), receive(t, got.datagrams).Data)
+			}
+		})
+	}
+}
+
+func TestEndpointEndsWithItsDevice(t *testing.T) {
+	l, stack := faultyUDLoop(t, faulty.Config{})
+	client, server := newUDRecorder(), newUDRecorder()
+	e := dialUD(t, l, listenUD(t, l, udConfig{}, server.handler()), udConfig{}, client.handler())
+	require.NoError(t, e.Send(e.Peer(), make([]byte, 200)))
+	stack.RemoveDevices()
+	assert.ErrorIs(t, receive(t, client.closed), cmevents.ErrDeviceRemoved)
+	assert.ErrorIs(t, receive(t, server.closed), cmevents.ErrDeviceRemoved)
+	assert.ErrorIs(t, e.Send(e.Peer(), nil), net.ErrClosed)
+}
+
+func TestEndpointThatCannotBeRepairedSaysSo(t *testing.T) {
+	l, stack := faultyUDLoop(t, faulty.Config{})
+	got := newUDRecorder()
+	e := openUD(t, l, udConfig{}, got.handler())
+	stack.FailNth(faulty.ModifyQP, 3, syscall.EIO)
+	require.NoError(t, e.QP().Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
+	err := receive(t, got.closed)
+	assert.ErrorIs(t, err, syscall.EIO)
+	assert.ErrorContains(t, err, "could not be brought back")
+}
+
+func TestEndpointSetUpFailsCleanlyAtEveryStep(t *testing.T) {
+	calls := []faulty.Call{
+		faulty.NewID, faulty.Bind, faulty.AddrResult, faulty.RouteResult, faulty.Connect,
+		faulty.Accept, faulty.InitQPAttr, faulty.Register, faulty.NewCQ, faulty.NewQP,
+	}
+	for i, call := range calls {
+		for n := 1; n <= testenv.Scale(4, 1); n++ {
+			t.Run(fmt.Sprint(call, " ", n), func(t *testing.T) {
+				l, stack := faultyUDLoop(t, faulty.Config{})
+				var open atomic.Int32
+				handler := udHandler{
+					OnOpen:    func(*qpactor.Endpoint) { open.Add(1) },
+					OnCMEvent: func(*qpactor.Endpoint, cmevents.Event) {},
+				}
+				config := udConfig{PerRequest: (i+n)%2 == 0, RecvDepth: 4}
+				address := listenUD(t, l, config, handler)
+				failed := stack.FailNth(call, n, syscall.EIO)
+				ctx, cancel := context.WithTimeout(t.Context(), testenv.Timeout())
+				defer cancel()
+				if _, err := qpactor.DialEndpoint(ctx, l, address, config, handler); err != nil {
+					assert.True(t, failed(), "%v", err)
+					assert.NoError(t, ctx.Err())
+				}
+				stack.SetHook(nil)
+				dialUD(t, l, address, config, handler)
+				eventually(t, func() bool { return open.Load() >= 2 })
+			})
+		}
+	}
+}
