@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	// disconnectWait is how long a graceful close waits for the peer's CM to answer.
-	disconnectWait = time.Second
-	refusedOp      = "use connection with"
+	// handshakeLinger is how long an abandoned handshake's id waits for an answer that is already on its way.
+	handshakeLinger = 50 * time.Millisecond
+	refusedOp       = "use connection with"
 )
 
 // Close ends the connection gracefully, and returns at once; OnClose tells how
@@ -206,31 +206,53 @@ func (c *Conn) tearDown() {
 		if !connected || !graceful && c.device.IsIWARP() || c.id.Disconnect() != nil {
 			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
-		c.r.Post(func() { c.drain(graceful, connected) })
+		c.r.Post(func() {
+			if graceful && !c.life.disconnected {
+				c.awaitDisconnect()
+			} else {
+				c.drain(connected)
+			}
+		})
 	})
 }
 
-func (c *Conn) drain(graceful, connected bool) {
-	if graceful && !c.life.disconnected {
-		// Destroying the id now would keep a lost disconnect request from being repeated.
-		var limit *time.Timer
-		resume := func() {
-			if c.life.onDisconnect != nil {
-				c.life.onDisconnect = nil
-				limit.Stop()
-				c.drain(false, connected)
-			}
+// awaitDisconnect lets a graceful close end with the CM's last word.
+func (c *Conn) awaitDisconnect() {
+	var limit *time.Timer
+	resume := func() {
+		if c.life.onDisconnect != nil {
+			c.life.onDisconnect = nil
+			limit.Stop()
+			c.drain(true)
 		}
-		c.life.onDisconnect, limit = resume, c.r.After(disconnectWait, resume)
-		return
 	}
-	closeID := func() { c.r.CloseID(c.id) }
-	if slow := c.connectLane(); !connected && slow == c.r.Lanes.Connect {
+	c.life.onDisconnect, limit = resume, c.r.After(reactor.DisconnectWait, resume)
+}
+
+func (c *Conn) drain(connected bool) {
+	switch {
+	case c.device.IsIWARP() && !connected:
 		// Kernel iWARP waits here for the handshake to time out.
-		c.link.Drain(func() { slow.Go(closeID) }, c.finish)
-		return
+		c.link.Drain(func() { c.connectLane().Go(func() { c.r.CloseID(c.id) }) }, c.finish)
+	case c.device.IsIWARP() || c.life.disconnected || c.life.refused || !c.life.asked:
+		c.link.Drain(func() { c.r.CloseID(c.id) }, c.finish)
+	default:
+		c.link.Drain(func() {}, func() {
+			limit := handshakeLinger
+			if c.life.established && !connected {
+				// The handshake finished during the drain.
+				c.r.Lanes.Teardown.Go(func() { _ = c.id.Disconnect() })
+			}
+			if connected || c.life.established {
+				limit = reactor.DisconnectWait
+			}
+			if c.life.disconnected || c.life.refused || c.device.Err() != nil {
+				limit = 0
+			}
+			c.r.Linger(c.id, limit)
+			c.finish()
+		})
 	}
-	c.link.Drain(closeID, c.finish)
 }
 
 // finalCause is why the connection ended, judged from all that its teardown brought in. The lock must be held.

@@ -44,9 +44,10 @@ type lifeCycle struct {
 	// These belong to the reactor.
 	busy int32
 	// unanswered is a request not yet accepted; asked is set once Connect or Accept has been called.
-	unanswered, asked         bool
-	established, disconnected bool
-	halfOpen, tearingDown     bool
+	unanswered, asked bool
+	// refused means that the CM has ended the handshake with an error.
+	established, disconnected, refused bool
+	halfOpen, tearingDown              bool
 	// peerLeft is set if the peer ended the connection before this side did.
 	peerLeft     bool
 	onDisconnect func()
@@ -168,6 +169,7 @@ func (v *connReactor) CMEvent(e cmevents.Event) {
 	case e.Type == cmevents.EventDeviceRemoval:
 		c.deviceRemoved()
 	case e.Err != nil:
+		c.life.refused = true
 		c.stop(c.dialError(e.Err))
 	case e.Type == cmevents.EventEstablished:
 		c.established(e)
