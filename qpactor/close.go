@@ -131,7 +131,8 @@ func (c *Conn) closeIsComplete() bool {
 	return !c.managed || c.flow.endSeen && c.flow.peerEnded && c.flow.signals == 0
 }
 
-func (c *Conn) disconnected() {
+func (c *Conn) disconnected(detail error) {
+	c.life.lastWord = detail
 	c.life.disconnected, c.life.peerLeft = true, c.phase < draining
 	if resume := c.life.onDisconnect; resume != nil {
 		resume()
@@ -177,7 +178,8 @@ func (c *Conn) stop(cause error) {
 func (c *Conn) tearDown() {
 	var refusal []byte
 	c.box.Lock()
-	graceful := c.life.settled
+	// With no cause so far, the CM's word may bring one.
+	graceful, awaitCM := c.life.settled, c.life.settled || c.life.cause == nil && c.life.established
 	if c.life.unanswered {
 		refusal = c.set.refusal(c.finalCause(), c.life.reply)
 		c.r.Counters.Refused.Add(1)
@@ -207,7 +209,7 @@ func (c *Conn) tearDown() {
 			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
 		c.r.Post(func() {
-			if graceful && !c.life.disconnected {
+			if awaitCM && !c.life.disconnected {
 				c.awaitDisconnect()
 			} else {
 				c.drain(connected)
@@ -216,7 +218,7 @@ func (c *Conn) tearDown() {
 	})
 }
 
-// awaitDisconnect lets a graceful close end with the CM's last word.
+// awaitDisconnect lets a connection end with the CM's last word.
 func (c *Conn) awaitDisconnect() {
 	var limit *time.Timer
 	resume := func() {
@@ -267,6 +269,8 @@ func (c *Conn) finalCause() error {
 	switch {
 	case c.managed && c.flow.peerEnded && (c.flow.endSeen || c.flow.peerLeaving && !lost):
 		return nil
+	case c.life.lastWord != nil:
+		return fmt.Errorf("%w: %w", ErrReset, c.life.lastWord)
 	case c.managed && !c.flow.peerEnded:
 		return fmt.Errorf("%w, which aborted or crashed without closing", ErrReset)
 	case !c.managed && !c.device.Can(provider.CapWaitsForReceive) && c.link.NoReceiveWasLeft():

@@ -49,7 +49,9 @@ type lifeCycle struct {
 	established, disconnected, refused bool
 	halfOpen, tearingDown              bool
 	// peerLeft is set if the peer ended the connection before this side did.
-	peerLeft     bool
+	peerLeft bool
+	// lastWord is what the CM knew of why the connection ended.
+	lastWord     error
 	onDisconnect func()
 	timer        *time.Timer
 	stash        []func()
@@ -165,7 +167,7 @@ func (v *connReactor) CMEvent(e cmevents.Event) {
 	c.showCMEvent(e)
 	switch {
 	case e.Type == cmevents.EventDisconnected:
-		c.disconnected()
+		c.disconnected(e.Err)
 	case e.Type == cmevents.EventDeviceRemoval:
 		c.deviceRemoved()
 	case e.Err != nil:

@@ -9,7 +9,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// Queue's descriptor is readable exactly while it holds an item. Any goroutine may use it.
+// Queue has a descriptor that is readable exactly while it holds an item. Any goroutine may use it.
 type Queue[T any] struct {
 	mu     sync.Mutex
 	items  fifo.Queue[T]

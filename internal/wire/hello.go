@@ -10,8 +10,10 @@ import (
 )
 
 const (
-	// Version is the newest version of the managed protocol, and OldestVersion the oldest still spoken.
-	Version, OldestVersion = 1, 1
+	// Version is the newest version of the managed protocol.
+	Version = 1
+	// OldestVersion is the oldest that is still spoken.
+	OldestVersion = 1
 	// MaxUserData is how much of the CM's private data is left to the user.
 	MaxUserData = 32
 	// MinFrameSize is the smallest receive buffer that a peer may announce.
