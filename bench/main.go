@@ -129,12 +129,13 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	if err != nil {
 		return err
 	}
+	var failures error
 	for _, p := range parts {
 		if s.list {
 			p.list(stdout)
 		} else if err := s.runPart(ctx, p, stdout, stderr); err != nil {
-			return fmt.Errorf("part %s: %w", p.name, err)
+			failures = errors.Join(failures, fmt.Errorf("part %s: %w", p.name, err))
 		}
 	}
-	return nil
+	return failures
 }

@@ -103,13 +103,13 @@ func (s *settings) runPart(ctx context.Context, p part, stdout, stderr io.Writer
 		}
 	}
 	results, err := s.Run(ctx, p.rows)
-	if err != nil {
+	if results == nil {
 		return err
 	}
 	fmt.Fprintf(stdout, "%s. Medians of %d turns of %v, %s polling.\n\n", p.title, s.Turns, s.Length, s.polling)
 	results.Print(stdout, p.rows)
 	fmt.Fprintln(stdout)
-	return nil
+	return err
 }
 
 func (s *settings) buildEcho(ctx context.Context) (err error) {
@@ -176,12 +176,13 @@ func (s *settings) runInGuest(ctx context.Context, p part, stdout, stderr io.Wri
 	cmd.Env = append(os.Environ(), "GUEST_SHARE="+share, "GUEST_TIMEOUT="+cmp.Or(os.Getenv("GUEST_TIMEOUT"), "1800"))
 	cmd.Stdout, cmd.Stderr = stderr, stderr
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
-	if err := cmd.Run(); err != nil {
-		return fmt.Errorf("in the guest (with an RDMA device, use -host instead): %w", err)
-	}
+	runErr := cmd.Run()
 	text, err := os.ReadFile(table)
 	if err == nil {
 		_, err = stdout.Write(text)
+	}
+	if runErr != nil {
+		return fmt.Errorf("in the guest (with an RDMA device, use -host instead): %w", runErr)
 	}
 	return err
 }

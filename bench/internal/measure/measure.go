@@ -78,6 +78,8 @@ type Row struct {
 	Target         Target
 }
 
+func (r Row) sides() []*Side { return append([]*Side{r.Ours}, r.Baselines...) }
+
 // Plan says how to run rows.
 type Plan struct {
 	Turns      int
@@ -91,29 +93,40 @@ type Plan struct {
 type Results map[*Side][]Sample
 
 // Run gives every side of rows one turn in each round. Odd rounds go in reverse,
-// so that a drift in the machine's speed favours nobody.
+// so that a drift in the machine's speed favours nobody. A side that fails is left
+// out of the results, and the others carry on.
 func (p Plan) Run(ctx context.Context, rows []Row) (Results, error) {
 	var sides []*Side
 	for _, row := range rows {
-		for _, side := range append([]*Side{row.Ours}, row.Baselines...) {
+		for _, side := range row.sides() {
 			if !slices.Contains(sides, side) {
 				sides = append(sides, side)
 			}
 		}
 	}
-	results := Results{}
+	results, failed := Results{}, map[*Side]bool{}
+	var failures error
 	for round := range p.Turns {
 		for _, side := range sides {
+			if failed[side] {
+				continue
+			}
 			sample, err := p.turn(ctx, side)
+			if ctx.Err() != nil {
+				return nil, context.Cause(ctx)
+			}
 			if err != nil {
-				return nil, fmt.Errorf("%s, turn %d: %w", side.Name, round+1, err)
+				fmt.Fprintf(p.Progress, "%d/%d %-32s failed: %v\n", round+1, p.Turns, side.Name, err)
+				failed[side], failures = true, errors.Join(failures, fmt.Errorf("%s, turn %d: %w", side.Name, round+1, err))
+				delete(results, side)
+				continue
 			}
 			fmt.Fprintf(p.Progress, "%d/%d %-32s %s\n", round+1, p.Turns, side.Name, sample)
 			results[side] = append(results[side], sample)
 		}
 		slices.Reverse(sides)
 	}
-	return results, nil
+	return results, failures
 }
 
 func (p Plan) turn(ctx context.Context, side *Side) (Sample, error) {

@@ -49,6 +49,10 @@ func (t Target) Verdict(value float64) string {
 func (r Results) Print(w io.Writer, rows []Row) {
 	PrintHeader(w, "Row", "Measure", "Ours", "Baseline", "Ratio", "Spread", "Target", "Result")
 	for _, row := range rows {
+		if slices.ContainsFunc(row.sides(), func(side *Side) bool { return r[side] == nil }) {
+			PrintLine(w, row.Name, row.Measure, "", "", "", "", row.Target.String(), "**failed**")
+			continue
+		}
 		judged := r.values(row.Ours, row.Metric)
 		ours, baseline, ratio := r.cell(row.Ours, row), "", ""
 		if len(row.Baselines) > 0 {

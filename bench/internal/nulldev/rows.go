@@ -113,5 +113,7 @@ func (o Options) Rows() []measure.Row {
 		crowded("many-c", "The C loop itself", cLoop, inline, c, none),
 		allocating("allocs-raw", "raw, inline", rawInline),
 		allocating("allocs-managed", "managed, pool", managedPool),
+		allocating("allocs-ud", "UD, pool, one peer", o.side(unicast, pool, 1)),
+		allocating("allocs-multicast", "multicast, pool, one group", o.side(multicast, pool, 1)),
 	}
 }

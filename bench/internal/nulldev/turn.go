@@ -6,14 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"sync/atomic"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
-	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
-	"github.com/rdmaloop/rdmaloop/qpactor"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const patience = 30 * time.Second
@@ -51,29 +47,6 @@ func (j job) takeTurn(parent child.Pipe) error {
 		return err
 	}
 	return parent.Write(sample)
-}
-
-func (j job) startServer() error {
-	if j.Server == cLoop || j.Server == goLoop {
-		run, err := openBaseline(j.Server, j.Conns)
-		if err == nil {
-			go func() { die(run()) }()
-		}
-		return err
-	}
-	l, err := j.NewLoop(verbs.RDMACore)
-	if err != nil {
-		return err
-	}
-	var open atomic.Int64
-	handler := echo.Handler()
-	handler.OnOpen = func(*qpactor.Conn) { open.Add(1) }
-	handler.OnClose = func(_ *qpactor.Conn, err error) { die(errors.Join(errors.New("a connection ended"), err)) }
-	if _, err := qpactor.Listen(l, "0.0.0.0:7471", qpactor.Config{Raw: j.Server == raw}, handler); err != nil {
-		return err
-	}
-	dial(j.Conns, j.Server == managed)
-	return await("the connections", func(counters) bool { return open.Load() == int64(j.Conns) })
 }
 
 // die ends the turn, with the fixture's account of the cause if it has one.

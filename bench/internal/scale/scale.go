@@ -58,7 +58,10 @@ func (o Options) Run(ctx context.Context, w io.Writer) (err error) {
 	var readings [3]usage
 	began := time.Now()
 	for i, conns := range []int{0, o.Conns / 10, o.Conns} {
-		u, idle := &readings[i], min(time.Duration(i), 1)*o.Idle
+		u, idle := &readings[i], o.Idle
+		if conns == 0 {
+			idle = 0
+		}
 		if err := errors.Join(client.Write(conns), client.Read(&u.dialling)); err != nil {
 			return err
 		}
