@@ -22,6 +22,8 @@ var errLostInReset = errors.New("the QP had to be reset before the device had an
 // It belongs to the reactor, which changes active and count under the lock.
 type repair struct {
 	active bool
+	// blamed is set once a datagram has been given the failure.
+	blamed bool
 	// waiting is the time limit on the first step, in which the sends come back.
 	waiting *time.Timer
 	// vacant is the slots of flushed receives, whose buffers have gone back to the pool.
@@ -40,10 +42,12 @@ func (v *endpointReactor) Failed(wc *verbs.Completion, receive bool) {
 		e.countDrop()
 	} else if after := e.link.SendsAfter(wc); !receive && e.out.flying.Len() > after {
 		e.landed(after + 1)
-		// A flushed datagram only stood behind the one that failed.
-		if o := e.out.flying.Pop(); flushed {
+		// A flushed datagram only stood behind the one that failed. But Soft-RoCE
+		// calls that one flushed too, and posting it again would never end.
+		if o := e.out.flying.Pop(); flushed && (e.repair.blamed || e.phase >= draining) {
 			e.out.flushed.Push(o)
 		} else {
+			e.repair.blamed = true
 			e.settle(&o, wc.Err())
 		}
 		e.afterResults()
@@ -147,7 +151,7 @@ func (e *Endpoint) resume(wasReset bool) {
 	for flying := &e.out.flying; flying.Len() > 0; flying.Drop() {
 		e.settle(flying.At(0), errLostInReset)
 	}
-	e.repair.active = false
+	e.repair.active, e.repair.blamed = false, false
 	e.repair.count++
 	e.afterResults()
 	e.touch()
