@@ -1,0 +1,154 @@
+package faults
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/rpc"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// The second guest's addresses.
+const (
+	farControl = "192.0.2.2:7470"
+	farManaged = "192.0.2.2:7471"
+	farRaw     = "192.0.2.2:7472"
+)
+
+// netem sets the faults of what this guest sends. With none it mends the link.
+func netem(faults string) error {
+	if faults == "" {
+		return run("tc", "qdisc", "del", "dev", "eth0", "root")
+	}
+	return run(append([]string{"tc", "qdisc", "add", "dev", "eth0", "root", "netem"}, strings.Fields(faults)...)...)
+}
+
+// FarSide is what the first guest can ask of the second.
+type FarSide struct{ loop *loop.Loop }
+
+func (*FarSide) Netem(faults string, _ *struct{}) error { return netem(faults) }
+
+func (f *FarSide) Stats(_ struct{}, stats *loop.Stats) error {
+	*stats = f.loop.Stats()
+	return nil
+}
+
+// farSideMain serves in the second guest, until the first hangs up.
+func farSideMain() {
+	l, err := loop.New(loop.Config{})
+	must(err)
+	var s server
+	for address, config := range map[string]qpactor.Config{farManaged: {PeerTimeout: peerTimeout()}, farRaw: {Raw: true}} {
+		_, err := qpactor.Listen(l, address, config, s.handler())
+		must(err)
+	}
+	must(rpc.Register(&FarSide{l}))
+	listener, err := net.Listen("tcp", farControl)
+	must(err)
+	control, err := listener.Accept()
+	must(err)
+	rpc.ServeConn(control)
+	must(errors.Join(l.Close(), s.close()))
+}
+
+func TestBetweenTwoGuests(t *testing.T) {
+	if !testenv.InGuest() || os.Getenv("RDMALOOP_TEST_TWO_GUESTS") == "" {
+		t.Skip("run tests/interop/link-faults.sh")
+	}
+	var far *rpc.Client
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		var err error
+		far, err = rpc.Dial("tcp", farControl)
+		assert.NoError(t, err)
+	}, testenv.Timeout(), 100*time.Millisecond)
+	defer far.Close()
+
+	for _, fault := range []struct{ name, netem string }{
+		{"loss", "loss 2%"},
+		{"delay", "delay 20ms"},
+		{"reordering", "delay 5ms reorder 10%"},
+	} {
+		t.Run("NothingIsLostOrReorderedUnder/"+fault.name, func(t *testing.T) {
+			require.NoError(t, errors.Join(netem(fault.netem), far.Call("FarSide.Netem", fault.netem, nil)))
+			defer func() { assert.NoError(t, errors.Join(netem(""), far.Call("FarSide.Netem", "", nil))) }()
+			requireTrafficIsIntact(t, far)
+		})
+	}
+	t.Run("PeerIsFoundDeadUnder/total_loss", func(t *testing.T) {
+		requireCutLinkIsFoundDead(t, far, func() error { return netem("loss 100%") }, func() error { return netem("") })
+	})
+	t.Run("PeerIsFoundDeadUnder/link_down", func(t *testing.T) {
+		requireCutLinkIsFoundDead(t, far,
+			func() error { return run("ip", "link", "set", "eth0", "down") },
+			func() error { return run("ip", "link", "set", "eth0", "up") })
+	})
+}
+
+// farEndings waits until the far side has no connection, and returns how all of them have ended.
+func farEndings(t *testing.T, far *rpc.Client) loop.CloseCounts {
+	t.Helper()
+	var stats loop.Stats
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		stats = loop.Stats{}
+		require.NoError(t, far.Call("FarSide.Stats", struct{}{}, &stats))
+		assert.Zero(t, stats.Conns)
+	}, testenv.Timeout(), 50*time.Millisecond)
+	return stats.Closed
+}
+
+func requireTrafficIsIntact(t *testing.T, far *rpc.Client) {
+	l, ctx, want := newLoop(t), testenv.Context(t), farEndings(t, far)
+	results := map[*client]<-chan error{}
+	for address, config := range map[string]qpactor.Config{farManaged: {}, farRaw: {Raw: true}} {
+		// Soft-RoCE spends a retry on each packet out of order, and with 7 never runs out.
+		config.Retries = 7
+		c := dial(t, l, address, config)
+		results[c] = inBackground(func() error { return mixMessagesAndReads(ctx, c) })
+	}
+	for c, result := range results {
+		require.NoError(t, <-result, protocolName(c.raw))
+		c.requireClosesCleanly(t)
+	}
+	want.Clean += 2
+	assert.Equal(t, want, farEndings(t, far))
+}
+
+// mixMessagesAndReads sends more messages than any queue is deep, with READs among those in flight.
+func mixMessagesAndReads(ctx context.Context, c *client) error {
+	for i := range 48 {
+		err := c.send(ctx, c.nextSize())
+		if err == nil && i%window == window-1 {
+			err = c.checkRead(ctx, i, 100*i)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return c.settle(ctx)
+}
+
+func requireCutLinkIsFoundDead(t *testing.T, far *rpc.Client, cut, mend func() error) {
+	l, before := newLoop(t), farEndings(t, far)
+	func() {
+		defer func() { require.NoError(t, mend()) }()
+		requireFoundDead(t, l, farManaged, func() { require.NoError(t, cut()) })
+	}()
+	fresh := dial(t, l, farManaged, qpactor.Config{})
+	fresh.requireWorks(t)
+	fresh.requireClosesCleanly(t)
+
+	// The far side either timed out too, or heard of the end once the link was back.
+	after := farEndings(t, far)
+	assert.EqualValues(t, 2, after.PeerDead+after.Reset-before.PeerDead-before.Reset, "%+v", after)
+	assert.Equal(t, before.Clean+1, after.Clean)
+}
