@@ -128,9 +128,7 @@ func (id *ID) bindFailure(addr netip.AddrPort, err error) error {
 	})
 	switch {
 	case owner >= 0 && ports[owner].State != verbs.PortActive:
-		port := ports[owner]
-		return explain(fmt.Sprintf("port %d of %s is %s; bring its link up; %s", port.Number, port.device, port.State, usableAddrs(ports)),
-			syscall.ENETDOWN, err)
+		return ports[owner].notActive(ports, err)
 	case owner < 0 && !addr.Addr().IsUnspecified():
 		return explain("no RDMA device has that address; "+usableAddrs(ports), syscall.EADDRNOTAVAIL, err)
 	case errors.Is(err, syscall.EADDRNOTAVAIL) && addr.Port() != 0:
@@ -138,4 +136,20 @@ func (id *ID) bindFailure(addr netip.AddrPort, err error) error {
 		return inUse
 	}
 	return err
+}
+
+// routeFailure names the id's port, if that is the cause.
+func (id *ID) routeFailure(err error) error {
+	ports := id.channel.Load().ports()
+	for _, port := range ports {
+		if port.device == id.Device() && port.Number == id.Port() && port.State != verbs.PortActive {
+			return port.notActive(ports, routeNotResolved(err))
+		}
+	}
+	return routeNotResolved(err)
+}
+
+func (p localPort) notActive(all []localPort, cause error) error {
+	return explain(fmt.Sprintf("port %d of %s is %s; bring its link up; %s", p.Number, p.device, p.State, usableAddrs(all)),
+		syscall.ENETDOWN, cause)
 }

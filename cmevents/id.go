@@ -164,7 +164,7 @@ func resolveTimeout(timeout time.Duration) time.Duration {
 func (id *ID) ResolveRoute(timeout time.Duration) error {
 	err := id.raw().ResolveRoute(resolveTimeout(timeout))
 	if isAny(err, syscall.ENETUNREACH, syscall.EHOSTUNREACH, syscall.ENETDOWN, syscall.ENODEV) {
-		err = routeNotResolved(err)
+		err = id.routeFailure(err)
 	}
 	return id.failed(opResolveRoute, inOrder(err, "call it once, after EventAddrResolved"))
 }

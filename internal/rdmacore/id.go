@@ -150,7 +150,11 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
 }
 
 func (i *id) ResolveRoute(timeout time.Duration) error {
-	return i.useDevice(func(*device) error {
+	return i.useDevice(func(d *device) error {
+		// The kernel finds a route over a port that is down, and lets the connect time out.
+		if attr, err := d.queryPort(uint8(i.c.port_num)); err == nil && provider.PortState(attr.state) == provider.PortDown {
+			return syscall.ENETDOWN
+		}
 		result, errno := C.rl_rdma_resolve_route(i.c, milliseconds(timeout))
 		return check(result, errno)
 	})

@@ -152,9 +152,12 @@ func TestAHostReachesItselfAtItsDevicesOwnAddress(t *testing.T) {
 func TestAPortThatIsDownIsNamedAndTheOthersCarryOn(t *testing.T) {
 	device, _, addr := testenv.AddDownDevice(t)
 	child := testenv.Start(t, "program", addr.String(), testenv.Host().String())
-	for _, call := range []string{"Listen:", "Dial:"} {
-		assertExplains(t, child.WaitFor(call), "[ENETDOWN]", device+" is down", "link up", testenv.Host().String())
+	explanation := []string{"[ENETDOWN]", device + " is down", "link up", testenv.Host().String()}
+	// As with TCP, a listener may be started before its link is up.
+	if listen := child.WaitFor("Listen:"); listen != "ok" {
+		assertExplains(t, listen, explanation...)
 	}
+	assertExplains(t, child.WaitFor("Dial:"), explanation...)
 	assert.Equal(t, "ok", child.WaitFor("Listen:"))
 	assert.Equal(t, "ok", child.WaitFor("Dial:"))
 	assert.Zero(t, child.Wait())
