@@ -39,7 +39,13 @@ func connect(ctx context.Context, l *loop.Loop, address string, timeout time.Dur
 	defer cancel()
 	var err error
 	s.conn, err = qpactor.Dial(ctx, l, address, config, qpactor.Handler{
-		OnMessage:  func(_ *qpactor.Conn, m qpactor.Message) { s.onReply(m.Data) },
+		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+			if s.onReply == nil {
+				c.Abort(errors.New("the responder sent a message that nobody asked for"))
+				return
+			}
+			s.onReply(m.Data)
+		},
 		OnWritable: func(*qpactor.Conn) { s.onWritable() },
 		OnClose: func(_ *qpactor.Conn, err error) {
 			s.cause = err
@@ -65,10 +71,7 @@ func withTimeout(ctx context.Context, timeout time.Duration) (context.Context, c
 	return context.WithTimeoutCause(ctx, timeout, fmt.Errorf("waited %v", timeout))
 }
 
-func (s *session) rest() {
-	s.onReply = func([]byte) { s.conn.Abort(errors.New("the responder sent a message that nobody asked for")) }
-	s.onWritable = func() {}
-}
+func (s *session) rest() { s.onReply, s.onWritable = nil, func() {} }
 
 func (s *session) finish() {
 	s.rest()
