@@ -175,7 +175,12 @@ func TestCloseReportsWhatAFailureKeptItFromSending(t *testing.T) {
 	ln := listen(t, rdmanet.ListenConfig{})
 	client := dial(t, rdmanet.Dialer{Linger: time.Hour}, ln)
 	_, err := io.Copy(client, pattern(900<<10))
-	require.NoError(t, errors.Join(err, ln.Close()))
+	require.NoError(t, err)
+	eventually(t, func() bool {
+		stats := client.Stats()
+		return stats.Sending == qpactor.WaitCredits && stats.InFlight == 0 && stats.BytesSent > 400<<10
+	})
+	require.NoError(t, ln.Close())
 	err = client.Close()
 	assertOpError(t, err, "close", rdmanet.ErrUndelivered)
 	assert.ErrorIs(t, err, qpactor.ErrReset)

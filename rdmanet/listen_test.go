@@ -100,9 +100,13 @@ func TestFailedDialsLookLikeThoseOfNet(t *testing.T) {
 	assert.ErrorContains(t, err, "dial rdma "+closed.String()+": ")
 	assert.False(t, os.IsTimeout(err))
 
+	silent, err := qpactor.Listen(newLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{
+		OnRequest: func(*qpactor.Request) { <-t.Context().Done() },
+	})
+	require.NoError(t, err)
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
-	_, err = rdmanet.DialContext(ctx, "tcp", testenv.SilentAddr(t).String())
+	_, err = rdmanet.DialContext(ctx, "tcp", silent.Addr().String())
 	assertOpError(t, err, "dial", context.DeadlineExceeded)
 	assert.True(t, os.IsTimeout(err))
 }

@@ -179,6 +179,9 @@ func (r *doctorReport) libraryLines() (lines []string) {
 }
 
 func (r *doctorReport) deviceLines() (lines []string) {
+	if len(r.Devices) == 0 && len(r.KernelDevices) > 0 {
+		return []string{"none can be opened"}
+	}
 	for _, device := range r.Devices {
 		for _, port := range device.Ports {
 			line := fmt.Sprintf("%s port %d: ", device.Name, port.Number)

@@ -18,7 +18,9 @@ func consult(t *testing.T, wrapper []string, status int, code, fix string) docto
 	t.Helper()
 	child := testenv.StartUnder(t, wrapper, "rdmaloop", "doctor", "--json", "--timeout", testenv.Timeout().String())
 	assert.Equal(t, status, child.Wait())
-	report := decode[doctorReport](t, child.Output())
+	// libibverbs may have warned on stderr first.
+	_, body, _ := strings.Cut(child.Output(), "{")
+	report := decode[doctorReport](t, "{"+body)
 	require.NotEmpty(t, report.Problems)
 	assert.Equal(t, code, report.Problems[0].Code)
 	var text strings.Builder

@@ -94,6 +94,8 @@ func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 		require.NoError(t, err)
 		return ln.Addr().String()
 	}
+	silent, err := qpactor.Listen(l, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{OnRequest: func(*qpactor.Request) { <-t.Context().Done() }})
+	require.NoError(t, err)
 	ping := qpactor.Config{PrivateData: []byte(pingHello)}
 	// echoing answers what is one byte long properly, and gives the rest to other.
 	echoing := func(other func(*qpactor.Conn, []byte)) string {
@@ -107,15 +109,15 @@ func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 	}
 	patient, impatient := testenv.Timeout().String(), []string{"500ms", "2s"}[testenv.Scale(0, 1)]
 	for name, c := range map[string]struct{ address, timeout, step, why string }{
-		"bad port":       {testenv.Host().String() + ":99999", patient, "look up", "invalid port"},
-		"closed port":    {testenv.ClosedAddr(t).String(), patient, "connect", `start "rdmaloop ping --listen" there`},
-		"silent address": {testenv.SilentAddr(t).String(), "300ms", "resolve address|connect", "timed out"},
-		"other service":  {server(qpactor.Config{}, nil), patient, "connect", "is not"},
-		"raw service":    {server(qpactor.Config{Raw: true}, nil), patient, "connect", "is not"},
-		"no answer":      {server(ping, nil), impatient, "first message", "no answer for " + impatient},
-		"wrong echo":     {echoing(func(c *qpactor.Conn, b []byte) { _ = c.Send(b[1:]) }), patient, "latency", "echo 1 differs"},
-		"crash":          {echoing(func(c *qpactor.Conn, _ []byte) { c.Abort(nil) }), patient, "latency", "reset by the peer"},
-		"stopped":        {echoing(func(c *qpactor.Conn, _ []byte) { _ = c.Close() }), patient, "latency", "closed the connection"},
+		"bad port":      {testenv.Host().String() + ":99999", patient, "look up", "invalid port"},
+		"closed port":   {testenv.ClosedAddr(t).String(), patient, "connect", `start "rdmaloop ping --listen" there`},
+		"silent server": {silent.Addr().String(), impatient, "connect", "timed out"},
+		"other service": {server(qpactor.Config{}, nil), patient, "connect", "is not"},
+		"raw service":   {server(qpactor.Config{Raw: true}, nil), patient, "connect", "is not"},
+		"no answer":     {server(ping, nil), impatient, "first message", "no answer for " + impatient},
+		"wrong echo":    {echoing(func(c *qpactor.Conn, b []byte) { _ = c.Send(b[1:]) }), patient, "latency", "echo 1 differs"},
+		"crash":         {echoing(func(c *qpactor.Conn, _ []byte) { c.Abort(nil) }), patient, "latency", "reset by the peer"},
+		"stopped":       {echoing(func(c *qpactor.Conn, _ []byte) { _ = c.Close() }), patient, "latency", "closed the connection"},
 		"wrong total": {echoing(func(c *qpactor.Conn, b []byte) {
 			if b[0] == kindEcho {
 				_ = c.Send(b)
@@ -126,7 +128,7 @@ func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 			status, out, _ := command(t, "ping", c.address, "--json", "--duration", "1ms", "--timeout", c.timeout)
 			assert.Equal(t, exitFailed, status)
 			report := decode[pingReport](t, out)
-			assert.Regexp(t, "^("+c.step+")$", report.FailedStep, report.Error)
+			assert.Equal(t, c.step, report.FailedStep, report.Error)
 			assert.Contains(t, report.Error, c.why)
 		})
 	}

@@ -129,7 +129,8 @@ func (p *pinger) run(ctx context.Context) {
 	}) {
 		return
 	}
-	defer l.Close()
+	// A ping that worked has disconnected, and one that failed should say so now: kernel iWARP takes minutes to give up a dial.
+	defer l.BeginShutdown(context.Background())
 
 	remote, device := p.findRoute(ctx, l.Provider())
 	p.step("open device", func() (string, error) {
