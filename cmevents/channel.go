@@ -127,7 +127,7 @@ const (
 	SpaceIPoIB PortSpace = 0x0002
 )
 
-// DefaultQKey is the qkey of QPs and groups in [SpaceUDP].
+// DefaultQKey is the qkey of QPs and groups in [SpaceUDP]: 0x01234567.
 const DefaultQKey uint32 = provider.DefaultQKey
 
 func (s PortSpace) datagram() bool { return s == SpaceUDP || s == SpaceIPoIB }

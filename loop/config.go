@@ -22,7 +22,7 @@ const (
 type Polling uint8
 
 const (
-	// PollDefault leaves the choice to the library. It costs nothing while idle.
+	// PollDefault leaves the choice to the library, which takes PollAdaptive. It costs nothing while idle.
 	PollDefault Polling = iota
 	// PollEvents arms the completion queues and sleeps at once.
 	PollEvents
@@ -43,7 +43,7 @@ type Config struct {
 	Logger *zap.Logger
 
 	// Workers is the most callbacks that run at once: 256 by default. Workers
-	// exist only while there is work.
+	// exist only while there is work. Setting it with Inline is an error.
 	Workers int
 	// Inline runs callbacks on the reactor itself, for the lowest latency. They
 	// must not block; one that does for 100 ms is named in the log.

@@ -68,7 +68,8 @@ func (l *Loop) Provider() *verbs.Provider { return l.r.Provider }
 func (l *Loop) NewChannel() (*cmevents.Channel, error) { return l.r.NewChannel() }
 
 // BeginShutdown is [Loop.Shutdown] without the wait, and so may be called from
-// a callback. [Loop.Done] tells when it is over. ctx must outlive the call.
+// a callback. [Loop.Done] tells when it is over. The shutdown goes on using
+// ctx, so cancelling it, as a deferred cancel would, aborts what is left.
 func (l *Loop) BeginShutdown(ctx context.Context) { l.r.BeginShutdown(ctx) }
 
 // Shutdown stops accepting and dialling, closes every connection and endpoint
@@ -78,6 +79,8 @@ func (l *Loop) BeginShutdown(ctx context.Context) { l.r.BeginShutdown(ctx) }
 // If it had to abort any, the error wraps ctx's. If a callback is then still
 // stuck, Shutdown gives up after some 3 seconds without progress, and the loop
 // ends when the callback does. It may be called more than once.
+//
+// A callback that called it would wait for itself: use [Loop.BeginShutdown] there.
 func (l *Loop) Shutdown(ctx context.Context) error {
 	l.r.BeginShutdown(ctx)
 	if err := l.r.MayWait(); err != nil {

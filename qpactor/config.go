@@ -17,12 +17,12 @@ import (
 )
 
 // MaxPrivateData is the most private data that a managed connection's request,
-// acceptance or rejection carries. A raw one has the transport's limits: on
-// InfiniBand and RoCE 56, 196 and 148 bytes.
+// acceptance or rejection carries: 32 bytes. A raw one has the transport's
+// limits: on InfiniBand and RoCE 56, 196 and 148 bytes.
 const MaxPrivateData = wire.MaxUserData
 
-// Config describes connections. The zero value works. Where zero could be
-// meant, it stands for the default and a negative number for none. Defaults
+// Config describes connections. The zero value works. Zero stands for the default
+// and, where a setting can be done without, a negative number for none. Defaults
 // shrink to fit the device; a number of yours that does not fit is a [*verbs.LimitError].
 type Config struct {
 	// Raw adds no byte to the wire, and so talks to any verbs program. It gives
@@ -35,15 +35,19 @@ type Config struct {
 	LocalAddr netip.Addr
 
 	// MaxMessageSize is the largest message sent or received: 64 MiB by default, at most 1 GiB.
+	// The lower of a managed connection's two ends holds in both directions.
 	MaxMessageSize int
 	// RecvSize is the size of a receive buffer. On a raw connection that is the
 	// largest message received, 4 KiB by default. A managed one, with 8 KiB, splits larger messages.
+	// If it has no shared receive queue and under 64 MiB can be registered, its
+	// defaults drop to 1 KiB and a RecvDepth of 8.
 	RecvSize int
 	// RecvDepth is how many messages, or parts of one, the peer may send ahead of the handler: 32, or 16 if raw.
 	RecvDepth int
 	// SharedRecvDepth is the most buffers in the receive queue that a loop's
-	// managed connections share on a device: 1,023 by default. With none, or on
-	// a device that does not wait for a receive, each connection has its own.
+	// managed connections share on a device: 1,023 by default, or as many as fit a
+	// quarter of the memory limit. With none, or on a device that does not wait
+	// for a receive, each connection has its own.
 	SharedRecvDepth int
 	// SendDepth is how many requests the device holds at once: 32 by default. More wait in the send queue.
 	SendDepth int

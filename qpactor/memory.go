@@ -12,7 +12,8 @@ import (
 
 // Memory is one loop's registered memory on one device. What comes from it
 // works with every connection that has the same Memory. It is comparable, so a
-// server with several loops or devices can key its regions by it.
+// server with several loops or devices can key its regions by it. The zero value
+// is unusable: get one from a connection, an endpoint or [MemoryOn].
 //
 // Its methods can take a moment, when they have to register more memory. At a
 // limit they fail with [syscall.ENOMEM] and the remedy.
@@ -31,11 +32,13 @@ func MemoryOn(l *loop.Loop, dev *verbs.Device) (Memory, error) {
 // Device returns the device.
 func (m Memory) Device() *verbs.Device { return m.device.Verbs }
 
-// NewBuffer returns size bytes to send or WRITE from. They hold whatever the buffer last held.
+// NewBuffer returns size bytes to send or WRITE from. They hold whatever
+// the buffer last held. The caller must release or send the buffer.
 func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(m.device.Sends, size) }
 
 // NewReadBuffer returns size bytes to READ into, which can also be sent on. On
-// iWARP such buffers, and only they, must be open to remote writes.
+// iWARP such buffers, and only they, must be open to remote writes. The caller
+// must release or send the buffer.
 func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(m.device.Reads, size) }
 
 func (m Memory) newBuffer(pool *bufpool.Pool, size int) (Buffer, error) {

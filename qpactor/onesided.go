@@ -31,6 +31,7 @@ func (c *Conn) ReadFunc(dst Buffer, src Remote, offset uint64, done func(error))
 // Write copies all of src, which must come from this connection's [Memory] and
 // stays the caller's, to dst at offset. The peer is not told, but a message
 // sent afterwards arrives after the bytes. On iWARP, success means only that they have left.
+// It waits as [Conn.Read] does, so if ctx ends first, release src rather than change it.
 func (c *Conn) Write(ctx context.Context, dst Remote, offset uint64, src Buffer) error {
 	_, err := c.await(ctx, transfer(provider.OpWrite, src, dst, offset))
 	return err
@@ -75,7 +76,8 @@ func (c *Conn) CompareSwapFunc(dst Remote, offset, compare, swap uint64, done fu
 
 // Flush waits until every message and operation accepted so far has completed.
 // Sends need no Flush to go out. On InfiniBand and RoCE a completed message is
-// in the peer's memory; on iWARP it has only left.
+// in the peer's memory; on iWARP it has only left. A callback may call it,
+// unless the loop is inline.
 func (c *Conn) Flush(ctx context.Context) error {
 	_, err := c.await(ctx, &operation{opcode: opFlush})
 	return err

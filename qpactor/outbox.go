@@ -238,6 +238,7 @@ func (c *Conn) SendBuffer(b Buffer) error {
 
 // SendContext is [Conn.Send] that waits for room instead of giving
 // [ErrWouldBlock]. If ctx ends first, nothing has been sent.
+// An inline callback cannot wait, and gets an error where it would have to.
 func (c *Conn) SendContext(ctx context.Context, data []byte) error {
 	for {
 		err := c.Send(data)

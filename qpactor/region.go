@@ -56,6 +56,9 @@ type revoker Region
 func (r *revoker) Close() error { return (*Region)(r).Revoke() }
 
 // Expose makes a region of size zeroed bytes. It outlives any connection; the caller must close it.
+//
+// Each call maps and registers whole pages, which count against the memory
+// limit until the region is revoked. So put many small values in one region.
 func (m Memory) Expose(size int, rights Rights) (*Region, error) {
 	r, err := m.expose(size, rights)
 	if err != nil {
@@ -125,6 +128,8 @@ func (r *Region) Revoke() error {
 }
 
 // Close revokes the region and unmaps its bytes, which nothing may touch afterwards.
+// A peer that is still using it loses its connection, so wait until each has said
+// that it is done, or its OnClose has come. A second Close does nothing.
 func (r *Region) Close() error {
 	if err := r.Revoke(); err != nil {
 		return err
@@ -138,7 +143,7 @@ func (r *Region) Close() error {
 	return sys.Unmap(mem)
 }
 
-// RemoteSize is the length of an encoded [Remote].
+// RemoteSize is the length of an encoded [Remote]: 24 bytes.
 const RemoteSize = wire.DescriptorSize
 
 // Remote describes a peer's region. Fill one in by hand for a peer that has its own encoding.
