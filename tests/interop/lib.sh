@@ -22,7 +22,8 @@ LIMIT=30
 # main "$@": runs outside(), and prints the closing line. In a guest it runs the function that guest() named.
 main() {
   if [[ ${1:-} == --inside ]]; then
-    WORK=$GUEST_SHARE BIN=$GUEST_SHARE/bin ONLY=$3 VERBOSE=$4
+    WORK=$GUEST_SHARE BIN=/tmp/bin ONLY=$3 VERBOSE=$4
+    cp -r "$WORK/bin" "$BIN" || exit # a shared folder would be read afresh at every start
     "$2"
     exit 0
   fi
@@ -37,7 +38,7 @@ main() {
 }
 
 # build EXAMPLE...: builds examples into $BIN.
-build() { go build -o "$BIN/" "${@/#/./examples/}" || exit; }
+build() { go build -ldflags=-w -o "$BIN/" "${@/#/./examples/}" || exit; }
 
 # guest [--siw] [--peer FUNCTION] FUNCTION: runs a function of the script in a guest, and with --peer another in a second.
 guest() {

@@ -54,7 +54,7 @@ echo_alone() { client "$BIN/echo" && says client "provider  rdmacore" && says cl
 serve_raw_echo() { serve "$BIN/echo" -listen :7471 -raw "$@" && await_listener 7471; }
 stop_echo() { kill -TERM "$SERVER" && served; }
 
-# rdma_client ends with 0 even if its receive was flushed, but this server closes nothing before it is stopped.
+# The server closes nothing until it is stopped, so only a reply can end rdma_client's wait.
 echo_answers() { serve_raw_echo "$@" && client rdma_client -s "$HOST" && says client "rdma_client: end 0" && stop_echo; }
 
 rc_qps() { rdma resource show qp | grep -c "type RC"; }
