@@ -36,12 +36,12 @@ func main() {
 
 // flags sets the defaults, and returns the options that change them.
 func (o *options) flags() *getopt.Set {
-	o.port, o.Timeout = "7471", 10*time.Second
+	o.port, o.ackExponent, o.Timeout = "7471", -1, 10*time.Second
 	var set getopt.Set
 	o.Addressing.AddOptions(&set)
 	set.Text(&o.port, "p", "port", "a number or a service name (default 7471); with 0 the server picks one")
 	set.Func("P", "port_space", "tcp", checkPortSpace)
-	set.Code(&o.ackExponent, "a", "ack_timeout", 1, 31, "wait 4.096 µs times 2 to this power for an acknowledgement")
+	set.Code(&o.ackExponent, "a", "ack_timeout", 0, 31, "wait 4.096 µs times 2 to this power for an acknowledgement")
 	set.Bool(&o.migrate, "m", "migrate the ids to a new event channel after the transfer")
 	o.Load.AddOptions(&set)
 	return &set
@@ -65,7 +65,10 @@ func (o *options) config() qpactor.Config {
 		// --timeout watches the progress of all handshakes together instead.
 		HandshakeTimeout: -1,
 	}
-	if o.ackExponent > 0 {
+	switch {
+	case o.ackExponent == 0:
+		config.ACKTimeout = -1 // As in C, 0 waits for ever.
+	case o.ackExponent > 0:
 		config.ACKTimeout = 4096 * time.Nanosecond << o.ackExponent
 	}
 	return config
