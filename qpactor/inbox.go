@@ -5,7 +5,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/internal/reassembly"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -43,15 +45,10 @@ type arrival struct {
 	hasImmediate bool
 }
 
-type spentReceive struct {
-	buf  *bufpool.Buffer
-	slot uint32
-}
-
 // inbox is bounded by the window: a peer sends only into receives, or credits, that were handed back.
 type inbox struct {
 	arrivals fifo.Queue[arrival]
-	spent    []spentReceive
+	spent    []reactor.Spent
 	current  arrival
 	// deliverer is the goroutine in OnMessage, while delivering.
 	deliverer       goroutine.ID
@@ -60,12 +57,37 @@ type inbox struct {
 	delivering      bool
 	greeted, paused bool
 	writableDue     bool
+	// plain belongs to the reactor. It is set once a receive needs no more than queueing.
+	plain bool
 
 	messages, bytes uint64
 }
 
 func (v *connReactor) Received(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
 	c := (*Conn)(v)
+	if !c.in.plain || wc.Flags&verbs.WithImmediate != 0 {
+		c.receivedWithMore(wc, buf, slot)
+		return
+	}
+	size := wc.Length
+	c.box.Lock()
+	if c.managed {
+		size -= wire.HeaderSize
+		if !c.takeWholeMessage(buf, wc.Length) {
+			c.box.Unlock()
+			c.receivedWithMore(wc, buf, slot)
+			return
+		}
+	}
+	a := c.in.arrivals.Add()
+	a.buf, a.size, a.slot = buf, size, slot
+	c.countReceived(size)
+	c.wakeForArrival()
+	c.box.Unlock()
+}
+
+// receivedWithMore takes any receive. Received spares the usual ones its checks.
+func (c *Conn) receivedWithMore(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
 	if !c.life.opened && !c.openOnData(wc, buf, slot) {
 		return
 	}
@@ -75,6 +97,7 @@ func (v *connReactor) Received(wc *verbs.Completion, buf *bufpool.Buffer, slot u
 	if c.out.muted {
 		c.unmute()
 	}
+	c.in.plain = c.set.OnCompletion == nil
 	a := arrival{buf: buf, slot: slot, size: wc.Length}
 	if wc.Flags&verbs.WithImmediate != 0 {
 		a.immediate, a.hasImmediate = wc.Immediate, true
@@ -110,23 +133,26 @@ func (c *Conn) openOnData(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32
 
 // arrived queues a message. It runs on the reactor with the lock held.
 func (c *Conn) arrived(a *arrival) {
-	if a.kind != written {
-		c.in.messages++
-		c.in.bytes += uint64(a.size)
-		c.r.Traffic.MessagesIn++
-		c.r.Traffic.BytesIn += uint64(a.size)
+	if c.clock.active = true; a.kind != written {
+		c.countReceived(a.size)
 	}
-	c.clock.active = true
 	c.queueArrival(a)
 }
 
+func (c *Conn) countReceived(size uint32) {
+	c.clock.active = true
+	c.in.messages++
+	c.in.bytes += uint64(size)
+	c.r.Traffic.MessagesIn++
+	c.r.Traffic.BytesIn += uint64(size)
+}
+
 func (c *Conn) queueArrival(a *arrival) {
-	// Field by field: copying it whole stalls on the stores that have just filled it.
-	into := c.in.arrivals.Add()
-	into.buf, into.size, into.slot, into.kind = a.buf, a.size, a.slot, a.kind
-	if a.parts != nil || a.hasImmediate {
-		into.parts, into.immediate, into.hasImmediate = a.parts, a.immediate, a.hasImmediate
-	}
+	c.in.arrivals.Push(*a)
+	c.wakeForArrival()
+}
+
+func (c *Conn) wakeForArrival() {
 	if !c.in.paused || c.life.halted {
 		c.box.WakeInBatch()
 	}
@@ -164,7 +190,11 @@ func (v *connActor) Deliver() bool {
 		default:
 			c.deliverOther(a)
 		}
-		c.consumed()
+		if a.kind == inReceive {
+			c.consumedReceive()
+		} else {
+			c.consumed()
+		}
 	}
 	if c.out.blocked {
 		c.noteRoom()
@@ -210,6 +240,14 @@ func (c *Conn) deliverOther(a *arrival) {
 	}
 }
 
+// consumedReceive is consumed for an arrival that has kept its receive buffer.
+func (c *Conn) consumedReceive() {
+	c.in.delivering = false
+	c.in.spent = append(c.in.spent, reactor.Spent{Buf: c.in.current.buf, Slot: c.in.current.slot})
+	c.flow.owed++
+	c.touch()
+}
+
 // consumed frees what the current arrival holds. The lock must be held.
 func (c *Conn) consumed() {
 	a := &c.in.current
@@ -218,7 +256,8 @@ func (c *Conn) consumed() {
 	case a.kind >= peerEnd:
 		return
 	case a.kind == inReceive || a.kind == written && a.buf != nil:
-		c.in.spent = append(c.in.spent, spentReceive{a.buf, a.slot})
+		c.consumedReceive()
+		return
 	case a.parts != nil:
 		a.parts.Discard()
 	case a.buf != nil:

@@ -128,6 +128,22 @@ func (c *Conn) addControlFrame() (header []byte) {
 	return frame.Mem
 }
 
+// takeWholeMessage accounts for the usual frame: a whole message within its
+// credits, which can stay in its buffer. Any other it leaves to receivedFrame.
+func (c *Conn) takeWholeMessage(buf *bufpool.Buffer, length uint32) bool {
+	f := &c.flow
+	h, _ := wire.ParseHeader(buf.Mem[bufpool.Headroom-wire.HeaderSize:])
+	if h.Kind != wire.Begin || uint64(h.Value)+wire.HeaderSize != uint64(length) || int(h.Value) > c.set.MaxMessageSize ||
+		h.ControlCredits != 0 || int32(h.Credits) > f.peerWindow-f.credits || f.credits == 0 ||
+		f.granted == 0 || f.peerEnded || f.broken || f.partial.Missing() > 0 || c.link.ReceivesAreLow() {
+		return false
+	}
+	f.credits += int32(h.Credits)
+	f.granted--
+	f.heard = true
+	return true
+}
+
 // receivedFrame takes a receive on a managed connection. Only a whole message keeps its buffer.
 func (c *Conn) receivedFrame(a *arrival) {
 	buf, assembling := a.buf, c.flow.partial.Missing() > 0

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	smallMessage = 64
+	smallMessage = len(reactor.Small{})
 	// itemOverhead is what an entry costs besides its bytes, so that empty messages are bounded too.
 	itemOverhead = 64
 	// A handler's replies may reach this many times the high-water mark.
@@ -31,7 +31,7 @@ type item struct {
 	hasImmediate bool
 	// held means that buf came from the user, and reply that OnMessage queued it.
 	held, reply bool
-	small       [smallMessage]byte
+	small       reactor.Small
 }
 
 func (it *item) cost() int { return int(it.size) + itemOverhead }
@@ -97,21 +97,32 @@ func (o *outbox) takeAll() (all []reactor.Cargo) {
 
 // admit decides whether a message of size bytes may be queued. The lock must be held.
 func (c *Conn) admit(size int) (reply bool, err error) {
-	if c.out.refusal != nil {
-		return false, c.out.refusal
+	if reply = c.isReply(); !c.hasRoom(size, reply) {
+		return false, c.refusal(size)
 	}
-	if size > c.out.limit {
-		return false, c.tooLarge(size)
+	return reply, nil
+}
+
+func (c *Conn) isReply() bool { return c.in.delivering && c.in.deliverer == goroutine.Current() }
+
+func (c *Conn) hasRoom(size int, reply bool) bool {
+	used := c.out.queued
+	if reply {
+		used = c.out.replies / replyCapFactor
 	}
-	if c.in.delivering && c.in.deliverer == goroutine.Current() {
-		if c.out.replies < replyCapFactor*c.set.HighWater {
-			return true, nil
-		}
-	} else if c.out.queued < c.set.HighWater {
-		return false, nil
+	return used < c.set.HighWater && size <= c.out.limit && c.out.refusal == nil
+}
+
+// refusal says why there is no room.
+func (c *Conn) refusal(size int) error {
+	switch {
+	case c.out.refusal != nil:
+		return c.out.refusal
+	case size > c.out.limit:
+		return c.tooLarge(size)
 	}
 	c.out.blocked = true
-	return false, ErrWouldBlock
+	return ErrWouldBlock
 }
 
 func (c *Conn) tooLarge(size int) error {
@@ -160,12 +171,15 @@ func (c *Conn) Send(data []byte) error {
 		return c.sendCopy(data, 0, false)
 	}
 	c.box.Lock()
-	reply, err := c.admit(len(data))
-	if err == nil {
-		copy(c.enqueue(len(data), reply).small[:], data)
+	reply := c.isReply()
+	if !c.hasRoom(len(data), reply) {
+		err := c.refusal(len(data))
+		c.box.Unlock()
+		return err
 	}
+	copy(c.enqueue(len(data), reply).small[:], data)
 	c.box.Unlock()
-	return err
+	return nil
 }
 
 // SendImmediate is [Conn.Send] with 32 bits of immediate data. Kernel iWARP gives [errors.ErrUnsupported].

@@ -16,11 +16,10 @@ func (v *connReactor) Flush() {
 	c.box.Lock()
 	c.marked = false
 	// Receives go first: a frame below may tell the peer about them.
-	for i, spent := range c.in.spent {
-		c.link.Repost(spent.slot, spent.buf)
-		c.in.spent[i].buf = nil
+	if len(c.in.spent) > 0 {
+		c.link.RepostAll(c.in.spent)
+		c.in.spent = c.in.spent[:0]
 	}
-	c.in.spent = c.in.spent[:0]
 	if c.phase == running && !c.life.halted && !c.out.muted {
 		c.pump()
 	}
@@ -41,7 +40,7 @@ func (c *Conn) pump() {
 	if c.managed {
 		c.beforeMessages()
 	}
-	for out.items.Len() > 0 && k.Room() {
+	for c.postSmallMessages(); out.items.Len() > 0 && k.Room(); c.postSmallMessages() {
 		it := out.items.At(0)
 		if it.op != nil && !c.postOperation(it) || it.op == nil && !c.postMessage(it) {
 			break
@@ -51,11 +50,7 @@ func (c *Conn) pump() {
 			if it.reply {
 				out.replies -= it.cost()
 			}
-			if it.buf == nil && it.op == nil {
-				out.items.Skip()
-			} else {
-				out.items.Drop()
-			}
+			out.items.Drop()
 		}
 		out.lastData = k.Sends()
 	}
@@ -74,6 +69,46 @@ func (c *Conn) pump() {
 	if wasHeld && c.deliverable() || c.in.writableDue {
 		c.box.WakeInBatch()
 	}
+}
+
+// postSmallMessages posts the run of small messages at the front of the queue.
+// postMessage would do the same, at twice the cost.
+func (c *Conn) postSmallMessages() {
+	out, k := &c.out, c.link
+	lead, most := 0, min(out.items.Len(), k.Slots())
+	if c.managed {
+		lead, most = wire.HeaderSize, min(most, int(c.flow.credits))
+	}
+	n, bytes := 0, 0
+	for ; n < most; n++ {
+		it := out.items.At(0)
+		if it.buf != nil || it.op != nil || !k.FitsInline(lead+int(it.size)) {
+			break
+		}
+		if frame := k.AddSmall(lead, &it.small, it.size); lead > 0 {
+			c.flow.stamp(frame, wire.Begin, it.size)
+		}
+		if bytes += int(it.size); it.reply {
+			out.replies -= it.cost()
+		}
+		out.items.Skip()
+	}
+	if n > 0 {
+		out.queued -= bytes + n*itemOverhead
+		out.lastData = k.Sends()
+		if c.managed {
+			c.flow.credits -= int32(n)
+		}
+		c.countSent(n, bytes)
+	}
+}
+
+func (c *Conn) countSent(messages, bytes int) {
+	c.clock.active = true
+	c.out.messages += uint64(messages)
+	c.out.bytes += uint64(bytes)
+	c.r.Traffic.MessagesOut += uint64(messages)
+	c.r.Traffic.BytesOut += uint64(bytes)
 }
 
 // postMessage posts the next frame of a message, and reports false if it must
@@ -116,11 +151,7 @@ func (c *Conn) postMessage(it *item) bool {
 	c.out.posted = from + size
 	if last {
 		c.out.posted = 0
-		c.clock.active = true
-		c.out.messages++
-		c.out.bytes += uint64(it.size)
-		c.r.Traffic.MessagesOut++
-		c.r.Traffic.BytesOut += uint64(it.size)
+		c.countSent(1, int(it.size))
 	}
 	return true
 }

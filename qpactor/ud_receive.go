@@ -5,6 +5,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -48,7 +49,7 @@ func parseHeader(wc *verbs.Completion, buf *bufpool.Buffer) (header verbs.UDHead
 
 type mailbox struct {
 	arrivals fifo.Queue[delivery]
-	spent    []spentReceive
+	spent    []reactor.Spent
 	// lent counts the receives that are not with the device.
 	lent    int
 	current delivery
@@ -104,7 +105,7 @@ func (v *endpointReactor) Received(wc *verbs.Completion, buf *bufpool.Buffer, sl
 // repost runs on the reactor, with the lock held.
 func (e *Endpoint) repost(slot uint32, buf *bufpool.Buffer) {
 	if e.repair.active && e.phase < draining {
-		e.in.spent = append(e.in.spent, spentReceive{buf, slot})
+		e.in.spent = append(e.in.spent, reactor.Spent{Buf: buf, Slot: slot})
 		return
 	}
 	e.in.lent--
@@ -117,7 +118,7 @@ func (e *Endpoint) repostSpent() {
 		return
 	}
 	for _, spent := range e.in.spent {
-		e.repost(spent.slot, spent.buf)
+		e.repost(spent.Slot, spent.Buf)
 	}
 	clear(e.in.spent)
 	e.in.spent = e.in.spent[:0]
@@ -189,7 +190,7 @@ func (e *Endpoint) consumed() {
 	case d.copied || e.phase == destroyed:
 		d.buf.Put()
 	default:
-		e.in.spent = append(e.in.spent, spentReceive{d.buf, d.slot})
+		e.in.spent = append(e.in.spent, reactor.Spent{Buf: d.buf, Slot: d.slot})
 		e.touch()
 	}
 	d.buf, e.in.delivering = nil, false

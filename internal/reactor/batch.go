@@ -1,6 +1,8 @@
 package reactor
 
 import (
+	"slices"
+
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/slots"
@@ -67,13 +69,17 @@ func newReceives(lead, size int) receives {
 	return receives{skip: uint32(bufpool.Headroom - lead), length: uint32(lead + size)}
 }
 
-func (q *receives) add(b *provider.Batch, slot uint32) {
-	buf := q.slots[slot]
-	wr := extend(&b.Recvs)
-	wr.ID, wr.First, wr.Count = q.id|uint64(slot), uint32(len(b.SGEs)), 1
-	sge := extend(&b.SGEs)
+// reserve adds n receives to the batch, each of which the caller must describe.
+func (q *receives) reserve(b *provider.Batch, n int) ([]provider.RecvWR, []provider.SGE) {
+	wrs, sges := len(b.Recvs), len(b.SGEs)
+	b.Recvs, b.SGEs = slices.Grow(b.Recvs, n)[:wrs+n], slices.Grow(b.SGEs, n)[:sges+n]
+	q.posted += int32(n)
+	return b.Recvs[wrs:][:n], b.SGEs[sges:][:n]
+}
+
+func (q *receives) describe(wr *provider.RecvWR, sge *provider.SGE, sgeIndex, slot uint32, buf *bufpool.Buffer) {
+	wr.ID, wr.First, wr.Count = q.id|uint64(slot), sgeIndex, 1
 	sge.Addr, sge.Length, sge.LKey = buf.Addr+uint64(q.skip), q.length, buf.Key
-	q.posted++
 }
 
 // take lends out a completed receive's buffer. It returns nil for a completion seen before.

@@ -141,8 +141,12 @@ func (k *Link) Start() error {
 	k.sendID = uint64(k.key)<<keyShift | fromSendQueue
 	k.recv.id = uint64(k.key)<<keyShift | fromRecvQueue
 	d.numbers.add(k)
-	for slot, buf := range k.recv.slots {
-		k.Repost(uint32(slot), buf)
+	if k.shared == nil {
+		all := make([]Spent, len(k.recv.slots))
+		for slot, buf := range k.recv.slots {
+			all[slot] = Spent{buf, uint32(slot)}
+		}
+		k.RepostAll(all)
 	}
 	// The owner is about to let the peer send.
 	d.submit()
@@ -154,30 +158,47 @@ func (k *Link) Start() error {
 func (k *Link) Can(want provider.Capabilities) bool { return k.raw.Capabilities().Has(want) }
 
 // Repost hands back the buffer lent for slot, or another of its size.
-func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) {
-	bufpool.Poison(buf.Mem)
-	switch {
-	case k.shared != nil:
-		k.shared.repost(slot, buf)
-	case k.stopped:
-		buf.Put()
-	default:
-		d := k.Device
-		last := len(d.posters) - 1
-		if last < 0 || d.posters[last] != poster(k) || !d.batch.Lists[last].Recv {
-			list := d.addList(k)
-			list.QP, list.Recv, list.First = k.raw, true, int32(len(d.batch.Recvs))
-			last++
+func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) { k.RepostAll([]Spent{{buf, slot}}) }
+
+// Spent is a receive buffer that is ready to be reposted.
+type Spent struct {
+	Buf  *bufpool.Buffer
+	Slot uint32
+}
+
+// RepostAll is Repost for many, at less cost for each.
+func (k *Link) RepostAll(spent []Spent) {
+	if k.shared != nil && !k.shared.gone {
+		for _, s := range spent {
+			bufpool.Poison(s.Buf.Mem)
+			k.shared.refilled(s.Slot, s.Buf)
 		}
-		d.batch.Lists[last].Count++
-		k.recv.slots[slot] = buf
-		k.recv.add(&d.batch, slot)
+		return
+	}
+	if k.stopped || k.shared != nil {
+		for _, s := range spent {
+			s.Buf.Put()
+		}
+		return
+	}
+	b := &k.Device.batch
+	list := k.Device.addList(k)
+	list.QP, list.Recv, list.First, list.Count = k.raw, true, int32(len(b.Recvs)), int32(len(spent))
+	wrs, sges := k.recv.reserve(b, len(spent))
+	first := uint32(len(b.SGEs) - len(spent))
+	for i, s := range spent {
+		bufpool.Poison(s.Buf.Mem)
+		k.recv.slots[s.Slot] = s.Buf
+		k.recv.describe(&wrs[i], &sges[i], first+uint32(i), s.Slot, s.Buf)
 	}
 }
 
+// ReceivesAreLow reports whether mailboxes hold most of the SRQ's buffers.
+func (k *Link) ReceivesAreLow() bool { return k.shared != nil && k.shared.short() }
+
 // ShortOfReceives reports whether a message just received must be copied, and its buffer reposted at once.
 func (k *Link) ShortOfReceives() bool {
-	if k.shared == nil || !k.shared.short() {
+	if !k.ReceivesAreLow() {
 		return false
 	}
 	k.Device.Reactor.Counters.ReceiveShortages.Add(1)
@@ -192,20 +213,24 @@ func (k *Link) RanDry() bool { return k.shared != nil && k.shared.ranDry }
 func (k *Link) NoReceiveWasLeft() bool { return k.ranOut && !k.recvFlushed }
 
 func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) {
-	if buf := k.recv.take(slot); buf != nil {
-		k.ranOut = k.ranOut || k.recv.posted == 0
-		k.received(c, buf, slot)
-		if k.drained != nil {
-			k.checkDrained()
-		}
+	buf := k.recv.take(slot)
+	if buf == nil {
+		return
+	}
+	if k.recv.posted == 0 {
+		k.ranOut = true
+	}
+	if c.Status == verbs.StatusSuccess {
+		k.owner.Received(c, buf, slot)
+	} else {
+		k.recvFailed(c, buf, slot)
+	}
+	if k.drained != nil {
+		k.checkDrained()
 	}
 }
 
-func (k *Link) received(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
-	if provider.Status(c.Status) == provider.StatusSuccess {
-		k.owner.Received(c, buf, slot)
-		return
-	}
+func (k *Link) recvFailed(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
 	k.recvFlushed = true
 	k.owner.Failed(c, true)
 	// An RC QP has failed for good, and a NIC would flush the receive again at once.

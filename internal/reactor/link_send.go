@@ -1,6 +1,8 @@
 package reactor
 
 import (
+	"slices"
+
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -41,6 +43,9 @@ type tracked struct {
 // Room reports whether the send queue can take a request.
 func (k *Link) Room() bool { return k.sent-k.freed < k.depth }
 
+// Slots returns how many more requests the send queue can take.
+func (k *Link) Slots() int { return int(k.depth - (k.sent - k.freed)) }
+
 // Idle reports whether every request so far has succeeded.
 func (k *Link) Idle() bool { return k.sent == k.freed }
 
@@ -59,19 +64,52 @@ func (k *Link) FitsInline(n int) bool { return n <= int(k.inline) }
 // AddSend adds a request to the batch, given Room. The caller completes it,
 // before the next, with either Inline or Gather and Track; after the last it calls EndSends.
 func (k *Link) AddSend(op provider.Opcode) *provider.SendWR {
-	b := &k.Device.batch
 	if k.openList == 0 {
-		list := k.Device.addList(k)
-		list.QP, list.First = k.raw, int32(len(b.Sends))
-		k.openList = int32(len(b.Lists))
+		k.openSends()
 	}
-	wr := extend(&b.Sends)
-	wr.ID, wr.Opcode = k.sendID|uint64(k.sent&indexMask), op
+	wr := extend(&k.Device.batch.Sends)
+	wr.Opcode = op
+	k.enumerate(wr)
+	return wr
+}
+
+func (k *Link) openSends() {
+	b := &k.Device.batch
+	list := k.Device.addList(k)
+	list.QP, list.First = k.raw, int32(len(b.Sends))
+	k.openList = int32(len(b.Lists))
+}
+
+func (k *Link) enumerate(wr *provider.SendWR) {
+	wr.ID = k.sendID | uint64(k.sent&indexMask)
 	k.sent++
 	if k.unsignalled++; 4*k.unsignalled >= k.depth {
-		wr.Flags, k.unsignalled = provider.SendSignaled, 0
+		wr.Flags |= provider.SendSignaled
+		k.unsignalled = 0
 	}
-	return wr
+}
+
+// Small holds a short payload. Copying all of it takes less time than copying just the part in use.
+type Small [64]byte
+
+// AddSmall is AddSend and Inline in one, for a SEND of the first size bytes of data.
+func (k *Link) AddSmall(lead int, data *Small, size uint32) []byte {
+	if k.openList == 0 {
+		k.openSends()
+	}
+	b := &k.Device.batch
+	start := len(b.Inline)
+	if start+lead+len(data) > cap(b.Inline) {
+		b.Inline = slices.Grow(b.Inline, lead+len(data))
+	}
+	frame := b.Inline[start : start+lead+len(data)]
+	*(*Small)(frame[lead:]) = *data
+	b.Inline = b.Inline[:start+lead+int(size)]
+
+	wr := extend(&b.Sends)
+	wr.First, wr.Count, wr.Opcode, wr.Flags = uint32(start), uint32(lead)+size, provider.OpSend, provider.SendInline
+	k.enumerate(wr)
+	return frame
 }
 
 // Inline gives wr a copy of data after lead bytes, which it returns to be filled in.

@@ -118,15 +118,11 @@ func (q *sharedQueue) adopt(buffers []*bufpool.Buffer) {
 		}
 		q.buffers++
 		q.lent++
-		q.repost(slot, buf)
+		q.refilled(slot, buf)
 	}
 }
 
-func (q *sharedQueue) repost(slot uint32, buf *bufpool.Buffer) {
-	if q.gone {
-		buf.Put()
-		return
-	}
+func (q *sharedQueue) refilled(slot uint32, buf *bufpool.Buffer) {
 	q.lent--
 	q.slots[slot] = buf
 	q.refill = append(q.refill, slot)
@@ -139,8 +135,10 @@ func (q *sharedQueue) gather() {
 	batch := &q.device.batch
 	list := q.device.addList(q)
 	list.SRQ, list.Recv, list.First, list.Count = q.raw, true, int32(len(batch.Recvs)), int32(len(q.refill))
-	for _, slot := range q.refill {
-		q.add(batch, slot)
+	wrs, sges := q.reserve(batch, len(q.refill))
+	first := uint32(len(batch.SGEs) - len(q.refill))
+	for i, slot := range q.refill {
+		q.describe(&wrs[i], &sges[i], first+uint32(i), slot, q.slots[slot])
 	}
 	q.refill = q.refill[:0]
 }
@@ -169,12 +167,15 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 		q.grow()
 	}
 	k := q.device.numbers.find(c.QP)
+	switch {
 	// A flush says nothing new, and may be left over from an earlier QP of that number.
-	if k == nil || k.shared != q || provider.Status(c.Status) == provider.StatusFlushed {
-		q.repost(slot, buf)
-		return
+	case k == nil || k.shared != q || c.Status == verbs.StatusFlushed:
+		q.refilled(slot, buf)
+	case c.Status == verbs.StatusSuccess:
+		k.owner.Received(c, buf, slot)
+	default:
+		k.recvFailed(c, buf, slot)
 	}
-	k.received(c, buf, slot)
 }
 
 // short reports whether mailboxes hold so many buffers that the next message must be copied.
