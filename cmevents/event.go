@@ -92,16 +92,16 @@ type ConnInfo struct {
 	ResponderResources, InitiatorDepth int
 	// RetryCount and RNRRetryCount are what the peer chose for this side's QP. iWARP has neither.
 	RetryCount, RNRRetryCount int
-	// QP is the number of the peer's QP, and SRQ whether it has one. iWARP tells neither.
-	QP  uint32
-	SRQ bool
+	// QPNumber is the number of the peer's QP, and SRQ whether it has one. iWARP tells neither.
+	QPNumber uint32
+	SRQ      bool
 }
 
 // UDInfo is the address of a UD QP or a group. Make an AH from Path to send there.
 type UDInfo struct {
-	Path verbs.AHAttr
-	QP   uint32
-	QKey uint32
+	Path     verbs.AHAttr
+	QPNumber uint32
+	QKey     uint32
 }
 
 // String describes the event.
@@ -129,12 +129,12 @@ func (c *Channel) decode(raw *provider.Event) Event {
 		return event
 	}
 	if event.ID.space.datagram() {
-		event.UD = UDInfo{Path: c.verbs.AHAttr(raw.UD.Path), QP: raw.UD.QP, QKey: raw.UD.QKey}
+		event.UD = UDInfo{Path: c.verbs.AHAttr(raw.UD.Path), QPNumber: raw.UD.QP, QKey: raw.UD.QKey}
 	} else {
 		event.Conn = ConnInfo{
 			ResponderResources: int(raw.Conn.ResponderResources), InitiatorDepth: int(raw.Conn.InitiatorDepth),
 			RetryCount: int(raw.Conn.RetryCount), RNRRetryCount: int(raw.Conn.RNRRetryCount),
-			QP: raw.Conn.QP, SRQ: raw.Conn.SRQ,
+			QPNumber: raw.Conn.QP, SRQ: raw.Conn.SRQ,
 		}
 	}
 	event.Err = event.failure(raw.Cause)

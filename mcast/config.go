@@ -41,9 +41,9 @@ type Handler struct {
 	OnUnicast func(e *Endpoint, d qpactor.Datagram)
 	// OnWritable follows an ErrWouldBlock, when it is worth publishing again.
 	OnWritable func(e *Endpoint)
-	// OnError says that a membership was lost, or that joining it again has failed.
+	// OnGroupError says that a membership was lost, or that joining it again has failed.
 	// Another try follows, unless Config.RejoinDelay is negative or the group is left.
-	OnError func(e *Endpoint, g *Group, err error)
+	OnGroupError func(e *Endpoint, g *Group, err error)
 	// OnRejoin says that a lost membership is back. What was published meanwhile was missed.
 	OnRejoin func(e *Endpoint, g *Group)
 	// OnSendError says that one accepted datagram did not leave. The endpoint carries on.
@@ -66,12 +66,8 @@ type Datagram struct {
 	Group *Group
 }
 
-// Mode is a kind of membership.
-type Mode uint8
-
-const (
-	// Full publishes and receives.
-	Full Mode = iota
-	// SendOnly publishes, and spares the network from bringing the group's traffic here.
-	SendOnly
-)
+// JoinConfig describes a membership. The zero value publishes and receives.
+type JoinConfig struct {
+	// SendOnly only publishes, and spares the network from bringing the group's traffic here.
+	SendOnly bool
+}

@@ -6,7 +6,7 @@
 //		OnDatagram: func(_ *mcast.Endpoint, d mcast.Datagram) { fmt.Printf("%s: %q\n", d.Group, d.Data) },
 //	})
 //	...
-//	g, err := e.Join(ctx, "239.1.2.3", mcast.Full)
+//	g, err := e.Join(ctx, "239.1.2.3", mcast.JoinConfig{})
 //	...
 //	err = g.Publish([]byte("hello"))
 //

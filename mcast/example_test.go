@@ -26,10 +26,10 @@ func Example() {
 	subscriber := must(mcast.Open(l, config, mcast.Handler{
 		OnDatagram: func(_ *mcast.Endpoint, d mcast.Datagram) { heard <- fmt.Sprintf("%s: %q", d.Group, d.Data) },
 	}))
-	must(subscriber.Join(context.Background(), "239.255.1.2", mcast.Full))
+	must(subscriber.Join(context.Background(), "239.255.1.2", mcast.JoinConfig{}))
 
 	publisher := must(mcast.Open(l, config, mcast.Handler{}))
-	group := must(publisher.Join(context.Background(), "239.255.1.2", mcast.SendOnly))
+	group := must(publisher.Join(context.Background(), "239.255.1.2", mcast.JoinConfig{SendOnly: true}))
 	if err := group.Publish([]byte("hello")); err == nil {
 		fmt.Println(<-heard)
 	}
@@ -43,7 +43,7 @@ func ExampleEndpoint_JoinFunc() {
 	closed := make(chan error, 1)
 	must(mcast.Open(l, mcast.Config{LocalAddr: netip.MustParseAddr("127.0.0.1")}, mcast.Handler{
 		OnOpen: func(e *mcast.Endpoint) {
-			err := e.JoinFunc("239.255.1.3", mcast.Full, func(g *mcast.Group, err error) {
+			err := e.JoinFunc("239.255.1.3", mcast.JoinConfig{}, func(g *mcast.Group, err error) {
 				fmt.Println("joined", g, err)
 				_ = e.Close()
 			})

@@ -39,10 +39,10 @@ func newMember(t *testing.T, config mcast.Config) *member {
 		unregister()
 		assert.Empty(t, m.stack.Open())
 	})
-	// Inline, OnError runs before the rejoin can.
+	// Inline, OnGroupError runs before the rejoin can.
 	e := open(t, newLoop(t, loop.Config{Provider: name, Inline: true}), config, mcast.Handler{
 		OnDatagram: m.in.take,
-		OnError: func(_ *mcast.Endpoint, g *mcast.Group, err error) {
+		OnGroupError: func(_ *mcast.Endpoint, g *mcast.Group, err error) {
 			assert.ErrorContains(t, err, g.String())
 			m.calls <- fmt.Sprint("error, would block: ", errors.Is(g.Publish(nil), mcast.ErrWouldBlock))
 		},
@@ -51,7 +51,7 @@ func newMember(t *testing.T, config mcast.Config) *member {
 		OnCMEvent:  func(_ *mcast.Endpoint, event cmevents.Event) { m.events <- event.Type },
 		OnClose:    func(_ *mcast.Endpoint, err error) { m.closed <- err },
 	})
-	m.Group = join(t, e, newGroup(), mcast.Full)
+	m.Group = join(t, e, newGroup(), mcast.JoinConfig{})
 	require.Equal(t, cmevents.EventMulticastJoin, receive(t, m.events))
 	return m
 }
@@ -95,7 +95,7 @@ func TestRejoinCanBeTurnedOff(t *testing.T) {
 	m.stack.DropGroup(m.Addr())
 	assert.Equal(t, "error, would block: false", receive(t, m.calls))
 	assert.ErrorIs(t, m.Publish(nil), mcast.ErrNotJoined)
-	require.NoError(t, join(t, m.Endpoint(), m.String(), mcast.Full).Publish([]byte("by hand")))
+	require.NoError(t, join(t, m.Endpoint(), m.String(), mcast.JoinConfig{}).Publish([]byte("by hand")))
 	assert.Equal(t, "by hand", m.in.next(t))
 }
 
@@ -117,11 +117,11 @@ func TestFailedFirstJoinIsOnlyItsError(t *testing.T) {
 	m, group := newMember(t, mcast.Config{}), newGroup()
 	for _, call := range []faulty.Call{faulty.Join, faulty.JoinResult} {
 		m.stack.FailNth(call, 1, syscall.ENOMEM)
-		_, err := m.Endpoint().Join(testenv.Context(t), group, mcast.Full)
+		_, err := m.Endpoint().Join(testenv.Context(t), group, mcast.JoinConfig{})
 		assert.ErrorIs(t, err, syscall.ENOMEM)
 		assert.ErrorContains(t, err, "join group "+group)
 	}
-	require.NoError(t, join(t, m.Endpoint(), group, mcast.Full).Publish([]byte("in")))
+	require.NoError(t, join(t, m.Endpoint(), group, mcast.JoinConfig{}).Publish([]byte("in")))
 	assert.Equal(t, "in", m.in.next(t))
 	assert.Empty(t, m.calls)
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/netip"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
@@ -21,7 +20,7 @@ const leaveWait = 250 * time.Millisecond
 type Group struct {
 	endpoint *Endpoint
 	addr     netip.Addr
-	mode     Mode
+	config   JoinConfig
 	// to is set while the group can be published to.
 	to atomic.Pointer[qpactor.Peer]
 
@@ -41,8 +40,8 @@ type Group struct {
 // Join joins a group, given by its IP address, and waits until that is done or
 // ctx ends. Datagrams can reach OnDatagram before it returns. A callback may
 // call it, unless the loop is inline. RoCEv2 has only IPv4 groups.
-func (e *Endpoint) Join(ctx context.Context, group string, mode Mode) (*Group, error) {
-	g, err := e.newGroup(group, mode)
+func (e *Endpoint) Join(ctx context.Context, group string, config JoinConfig) (*Group, error) {
+	g, err := e.newGroup(group, config)
 	if err != nil {
 		return nil, err
 	}
@@ -66,8 +65,8 @@ func (e *Endpoint) Join(ctx context.Context, group string, mode Mode) (*Group, e
 
 // JoinFunc is [Endpoint.Join] that returns at once. Unless it gives an error, done gets
 // the result exactly once, in line with the endpoint's callbacks. [Endpoint.Leave] gives it up.
-func (e *Endpoint) JoinFunc(group string, mode Mode, done func(*Group, error)) error {
-	g, err := e.newGroup(group, mode)
+func (e *Endpoint) JoinFunc(group string, config JoinConfig, done func(*Group, error)) error {
+	g, err := e.newGroup(group, config)
 	if err != nil {
 		return err
 	}
@@ -90,12 +89,9 @@ func (e *Endpoint) JoinFunc(group string, mode Mode, done func(*Group, error)) e
 	return nil
 }
 
-func (e *Endpoint) newGroup(group string, mode Mode) (*Group, error) {
+func (e *Endpoint) newGroup(group string, config JoinConfig) (*Group, error) {
 	addr, err := parseGroup("join group", group)
-	if err == nil && mode > SendOnly {
-		err = failed("join group", addr, fmt.Errorf("mode %d is neither Full nor SendOnly: %w", mode, syscall.EINVAL))
-	}
-	return &Group{endpoint: e, addr: addr, mode: mode}, err
+	return &Group{endpoint: e, addr: addr, config: config}, err
 }
 
 // Leave is [Group.Leave] by address, and also ends a join that is pending,

@@ -64,7 +64,7 @@ func open(t testing.TB, l *loop.Loop, config mcast.Config, handler mcast.Handler
 	return e
 }
 
-func join(t testing.TB, e *mcast.Endpoint, group string, mode mcast.Mode) *mcast.Group {
+func join(t testing.TB, e *mcast.Endpoint, group string, mode mcast.JoinConfig) *mcast.Group {
 	t.Helper()
 	g, err := e.Join(testenv.Context(t), group, mode)
 	require.NoError(t, err)
@@ -112,13 +112,13 @@ func TestManyEndpointsInManyGroups(t *testing.T) {
 		for range 8 {
 			group := newGroup()
 			for e := range inboxes {
-				join(t, e, group, mcast.Full)
+				join(t, e, group, mcast.JoinConfig{})
 			}
-			outlets = append(outlets, join(t, publisher, group, mcast.SendOnly))
+			outlets = append(outlets, join(t, publisher, group, mcast.JoinConfig{SendOnly: true}))
 			event := receive(t, events)
 			assert.Equal(t, cmevents.EventMulticastJoin, event.Type)
 			assert.Equal(t, group, event.Group.String())
-			assert.Equal(t, verbs.MulticastQP, event.UD.QP)
+			assert.Equal(t, verbs.MulticastQP, event.UD.QPNumber)
 		}
 		for i, g := range outlets {
 			require.NoError(t, g.PublishImmediate([]byte(g.String()), uint32(i)))
@@ -129,7 +129,7 @@ func TestManyEndpointsInManyGroups(t *testing.T) {
 				assert.Same(t, e, d.Group.Endpoint())
 				assert.EqualValues(t, i, d.Immediate)
 				assert.Equal(t, testenv.Host(), d.From.Addr())
-				assert.Equal(t, publisher.QPNumber(), d.From.QP)
+				assert.Equal(t, publisher.QPNumber(), d.From.QPNumber)
 			}
 		}
 		assert.Zero(t, publisher.Stats().DatagramsReceived, "a send-only member hears nothing")
@@ -139,8 +139,8 @@ func TestManyEndpointsInManyGroups(t *testing.T) {
 func TestOwnDatagrams(t *testing.T) {
 	l, group := newLoop(t, loop.Config{}), newGroup()
 	deafIn, hearingIn := newInbox(), newInbox()
-	deaf := join(t, open(t, l, mcast.Config{IgnoreOwn: true}, deafIn.handler()), group, mcast.Full)
-	hearing := join(t, open(t, l, mcast.Config{}, hearingIn.handler()), group, mcast.Full)
+	deaf := join(t, open(t, l, mcast.Config{IgnoreOwn: true}, deafIn.handler()), group, mcast.JoinConfig{})
+	hearing := join(t, open(t, l, mcast.Config{}, hearingIn.handler()), group, mcast.JoinConfig{})
 	require.NoError(t, deaf.Publish([]byte("first")))
 	assert.Equal(t, "first", hearingIn.next(t))
 	b, err := hearing.Endpoint().Memory().NewBuffer(6)
@@ -156,51 +156,49 @@ func TestSubscriberCanReply(t *testing.T) {
 	l, group, replies := newLoop(t, loop.Config{}), newGroup(), make(chan string, 1)
 	join(t, open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
 		assert.NoError(t, e.Send(d.From, []byte("heard")))
-	}}), group, mcast.Full)
+	}}), group, mcast.JoinConfig{})
 	publisher := open(t, l, mcast.Config{}, mcast.Handler{OnUnicast: func(_ *mcast.Endpoint, d qpactor.Datagram) { replies <- string(d.Data) }})
-	require.NoError(t, join(t, publisher, group, mcast.SendOnly).Publish(nil))
+	require.NoError(t, join(t, publisher, group, mcast.JoinConfig{SendOnly: true}).Publish(nil))
 	assert.Equal(t, "heard", receive(t, replies))
 }
 
 func TestRefusals(t *testing.T) {
 	e, group := open(t, newLoop(t, loop.Config{}), mcast.Config{}, mcast.Handler{}), newGroup()
-	_, err := e.Join(t.Context(), testenv.Host().String(), mcast.Full)
+	_, err := e.Join(t.Context(), testenv.Host().String(), mcast.JoinConfig{})
 	assert.ErrorIs(t, err, mcast.ErrNotGroup)
 	assert.ErrorContains(t, err, "unicast address")
-	_, err = e.Join(t.Context(), group+":80", mcast.Full)
+	_, err = e.Join(t.Context(), group+":80", mcast.JoinConfig{})
 	assert.ErrorIs(t, err, mcast.ErrNotGroup)
-	_, err = e.Join(t.Context(), group, 7)
-	assert.ErrorContains(t, err, "mode 7")
 	assert.ErrorIs(t, e.Leave(group), mcast.ErrNotJoined)
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	_, err = e.Join(cancelled, group, mcast.Full)
+	_, err = e.Join(cancelled, group, mcast.JoinConfig{})
 	assert.ErrorIs(t, err, context.Canceled)
 
-	g := join(t, e, group, mcast.Full)
-	_, err = e.Join(t.Context(), group, mcast.SendOnly)
+	g := join(t, e, group, mcast.JoinConfig{})
+	_, err = e.Join(t.Context(), group, mcast.JoinConfig{SendOnly: true})
 	assert.ErrorIs(t, err, mcast.ErrJoined)
-	assert.ErrorIs(t, e.JoinFunc(group, mcast.Full, nil), mcast.ErrJoined)
+	assert.ErrorIs(t, e.JoinFunc(group, mcast.JoinConfig{}, nil), mcast.ErrJoined)
 	assert.ErrorIs(t, g.Publish(make([]byte, e.MTU()+1)), mcast.ErrTooLarge)
 	g.Leave()
 	assert.ErrorIs(t, g.Publish(nil), mcast.ErrNotJoined)
-	again := join(t, e, group, mcast.Full)
+	again := join(t, e, group, mcast.JoinConfig{})
 	g.Leave()
 	assert.NoError(t, again.Publish(nil), "an old Group cannot end its successor")
 	require.NoError(t, e.Close())
 	assert.ErrorIs(t, again.Publish(nil), net.ErrClosed)
-	_, err = e.Join(t.Context(), newGroup(), mcast.Full)
+	_, err = e.Join(t.Context(), newGroup(), mcast.JoinConfig{})
 	assert.ErrorIs(t, err, net.ErrClosed)
 }
 
 func TestIPv6Group(t *testing.T) {
 	in := newInbox()
 	e := open(t, newLoop(t, loop.Config{}), mcast.Config{}, in.handler())
-	g, err := e.Join(testenv.Context(t), fmt.Sprintf("ff15::%x", os.Getpid()&0xffff), mcast.Full)
+	g, err := e.Join(testenv.Context(t), fmt.Sprintf("ff15::%x", os.Getpid()&0xffff), mcast.JoinConfig{})
 	if err != nil {
 		assert.ErrorIs(t, err, errors.ErrUnsupported)
 		assert.ErrorContains(t, err, "IPv4")
-		g = join(t, e, newGroup(), mcast.Full)
+		g = join(t, e, newGroup(), mcast.JoinConfig{})
 	}
 	require.NoError(t, g.Publish(nil))
 	assert.Same(t, g, receive(t, in).Group)
@@ -226,7 +224,7 @@ func TestGroupThatIsFull(t *testing.T) {
 	var first *mcast.Group
 	for range 200 {
 		e := open(t, l, mcast.Config{RecvDepth: 2}, mcast.Handler{})
-		g, err := e.Join(testenv.Context(t), group, mcast.Full)
+		g, err := e.Join(testenv.Context(t), group, mcast.JoinConfig{})
 		if first == nil {
 			first = g
 		}
@@ -234,7 +232,7 @@ func TestGroupThatIsFull(t *testing.T) {
 			assert.ErrorContains(t, err, "join group "+group)
 			first.Leave()
 			require.Eventually(t, func() bool {
-				_, err := e.Join(t.Context(), group, mcast.Full)
+				_, err := e.Join(t.Context(), group, mcast.JoinConfig{})
 				return err == nil
 			}, testenv.Timeout(), time.Millisecond)
 			return
@@ -251,10 +249,10 @@ func TestLeaveFromAHandler(t *testing.T) {
 				d.Group.Leave()
 			}
 		}})
-		join(t, e, left, mcast.Full)
-		join(t, e, kept, mcast.Full)
+		join(t, e, left, mcast.JoinConfig{})
+		join(t, e, kept, mcast.JoinConfig{})
 		publisher := open(t, l, mcast.Config{}, mcast.Handler{})
-		toLeft, toKept := join(t, publisher, left, mcast.SendOnly), join(t, publisher, kept, mcast.SendOnly)
+		toLeft, toKept := join(t, publisher, left, mcast.JoinConfig{SendOnly: true}), join(t, publisher, kept, mcast.JoinConfig{SendOnly: true})
 		for i := range 30 {
 			require.NoError(t, toLeft.Publish([]byte(strconv.Itoa(i))))
 		}
@@ -270,11 +268,11 @@ func TestPendingJoin(t *testing.T) {
 	e := open(t, newLoop(t, loop.Config{Inline: true}), mcast.Config{}, in.handler())
 	// While an inline callback runs, no join can complete.
 	require.NoError(t, e.Do(func() {
-		_, err := e.Join(t.Context(), group, mcast.Full)
+		_, err := e.Join(t.Context(), group, mcast.JoinConfig{})
 		assert.ErrorContains(t, err, "inline")
-		assert.NoError(t, e.JoinFunc(group, mcast.Full, func(_ *mcast.Group, err error) { results <- err }))
+		assert.NoError(t, e.JoinFunc(group, mcast.JoinConfig{}, func(_ *mcast.Group, err error) { results <- err }))
 		assert.NoError(t, e.Leave(group))
-		assert.NoError(t, e.JoinFunc(group, mcast.Full, func(g *mcast.Group, err error) {
+		assert.NoError(t, e.JoinFunc(group, mcast.JoinConfig{}, func(g *mcast.Group, err error) {
 			if results <- err; err == nil {
 				assert.NoError(t, g.Publish([]byte("in")))
 			}
@@ -285,7 +283,7 @@ func TestPendingJoin(t *testing.T) {
 	assert.Equal(t, "in", in.next(t))
 
 	require.NoError(t, e.Do(func() {
-		assert.NoError(t, e.JoinFunc(newGroup(), mcast.Full, func(_ *mcast.Group, err error) { results <- err }))
+		assert.NoError(t, e.JoinFunc(newGroup(), mcast.JoinConfig{}, func(_ *mcast.Group, err error) { results <- err }))
 		e.Abort(nil)
 	}))
 	assert.ErrorIs(t, receive(t, results), net.ErrClosed)
@@ -294,7 +292,7 @@ func TestPendingJoin(t *testing.T) {
 func TestJoinFromACallbackWithOneWorker(t *testing.T) {
 	done := make(chan error, 1)
 	open(t, newLoop(t, loop.Config{Workers: 1}), mcast.Config{}, mcast.Handler{OnOpen: func(e *mcast.Endpoint) {
-		_, err := e.Join(testenv.Context(t), newGroup(), mcast.Full)
+		_, err := e.Join(testenv.Context(t), newGroup(), mcast.JoinConfig{})
 		done <- err
 	}})
 	assert.NoError(t, receive(t, done))
@@ -307,8 +305,8 @@ func TestAcceptedSendsOutliveLeaveAndClose(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			l, in, group := newLoop(t, loop.Config{}), newInbox(), newGroup()
-			join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.Full)
-			g := join(t, open(t, l, mcast.Config{SendDepth: 2}, mcast.Handler{}), group, mcast.Full)
+			join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.JoinConfig{})
+			g := join(t, open(t, l, mcast.Config{SendDepth: 2}, mcast.Handler{}), group, mcast.JoinConfig{})
 			for i := range 100 {
 				require.NoError(t, g.Publish([]byte(strconv.Itoa(i))))
 			}
@@ -326,8 +324,8 @@ func TestPanicEndsOnlyThatMember(t *testing.T) {
 		doomed := join(t, open(t, l, mcast.Config{}, mcast.Handler{
 			OnDatagram: func(*mcast.Endpoint, mcast.Datagram) { panic("boom") },
 			OnClose:    func(_ *mcast.Endpoint, err error) { closed <- err },
-		}), group, mcast.Full)
-		g := join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.Full)
+		}), group, mcast.JoinConfig{})
+		g := join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.JoinConfig{})
 		require.NoError(t, g.Publish([]byte("one")))
 		assert.ErrorAs(t, receive(t, closed), new(*qpactor.PanicError))
 		assert.ErrorIs(t, doomed.Publish(nil), net.ErrClosed)
@@ -339,7 +337,7 @@ func TestPanicEndsOnlyThatMember(t *testing.T) {
 func TestMembershipSurvivesAFailedQP(t *testing.T) {
 	in := newInbox()
 	e := open(t, newLoop(t, loop.Config{}), mcast.Config{}, in.handler())
-	g := join(t, e, newGroup(), mcast.Full)
+	g := join(t, e, newGroup(), mcast.JoinConfig{})
 	require.NoError(t, e.QP().Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
 	require.Eventually(t, func() bool { return e.Stats().Recoveries > 0 }, testenv.Timeout(), time.Millisecond)
 	require.NoError(t, g.Publish([]byte("back")))
@@ -368,7 +366,7 @@ func TestChurnUnderTraffic(t *testing.T) {
 		ctx, stop := context.WithCancel(testenv.Context(t))
 		var traffic, churn sync.WaitGroup
 		for _, addr := range addrs {
-			out := join(t, publisher, addr, mcast.SendOnly)
+			out := join(t, publisher, addr, mcast.JoinConfig{SendOnly: true})
 			traffic.Go(func() {
 				for ctx.Err() == nil && out.Publish([]byte(addr)) == nil && out.Publish([]byte(addr)) == nil {
 					_ = publisher.Flush(ctx)
@@ -377,11 +375,11 @@ func TestChurnUnderTraffic(t *testing.T) {
 			churn.Go(func() {
 				for round := range testenv.Scale(60, 12) {
 					if round%3 == 0 {
-						assert.NoError(t, subscriber.JoinFunc(addr, mcast.Full, nil))
+						assert.NoError(t, subscriber.JoinFunc(addr, mcast.JoinConfig{}, nil))
 						time.Sleep(time.Duration(round) * 5 * time.Microsecond)
 						assert.NoError(t, subscriber.Leave(addr))
 					}
-					g, err := subscriber.Join(ctx, addr, mcast.Full)
+					g, err := subscriber.Join(ctx, addr, mcast.JoinConfig{})
 					if !assert.NoError(t, err) {
 						return
 					}
@@ -411,8 +409,8 @@ func relay(t testing.TB, l *loop.Loop, size, burst int) func() {
 		if count++; count%burst == 0 {
 			done <- struct{}{}
 		}
-	}}), group, mcast.Full)
-	g := join(t, open(t, l, mcast.Config{}, mcast.Handler{}), group, mcast.SendOnly)
+	}}), group, mcast.JoinConfig{})
+	g := join(t, open(t, l, mcast.Config{}, mcast.Handler{}), group, mcast.JoinConfig{SendOnly: true})
 	run := func() {
 		for range burst {
 			if err := g.Publish(data); err != nil {

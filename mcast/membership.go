@@ -109,7 +109,7 @@ func (e *Endpoint) step(m *membership) {
 
 func (e *Endpoint) join(m *membership, g *Group) {
 	e.host.Slowly(e.r.Lanes.Setup, func() error {
-		return e.ud.ID().Join(m.addr, cmevents.JoinConfig{SendOnly: g.mode == SendOnly})
+		return e.ud.ID().Join(m.addr, cmevents.JoinConfig{SendOnly: g.config.SendOnly})
 	}, func(err error) {
 		if err != nil {
 			e.mu.Lock()
@@ -140,7 +140,7 @@ func (e *Endpoint) joined(m *membership, to qpactor.Peer) {
 		to.Path.TrafficClass = e.config.TOS
 	}
 	e.unhear(g)
-	if g.gid = to.Path.DestGID; g.mode == Full {
+	if g.gid = to.Path.DestGID; !g.config.SendOnly {
 		if other := e.heard[g.gid]; other != nil && other.cause == nil {
 			// InfiniBand maps several IP groups to one of its own.
 			e.end(g, fmt.Errorf("%w under the address %s", ErrJoined, other.addr))
@@ -171,8 +171,8 @@ func (e *Endpoint) lost(m *membership, cause error) {
 		return
 	}
 	e.r.Log.Warn("lost a multicast membership", zap.Stringer("group", g), zap.Error(cause))
-	if e.handler.OnError != nil {
-		e.tell(g, func() { e.handler.OnError(e, g, failed("stay in group", g.addr, cause)) })
+	if e.handler.OnGroupError != nil {
+		e.tell(g, func() { e.handler.OnGroupError(e, g, failed("stay in group", g.addr, cause)) })
 	}
 	if e.config.RejoinDelay < 0 {
 		e.end(g, fmt.Errorf("%w: %w", ErrNotJoined, cause))

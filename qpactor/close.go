@@ -20,6 +20,8 @@ const (
 	refusedOp       = "use connection with"
 )
 
+var errPeerClosed = errors.New("the peer has closed the connection")
+
 // Close ends the connection gracefully, and returns at once; OnClose tells how
 // it went. New sends fail. All that was accepted is still delivered, and so are
 // messages that arrive meanwhile, even if reading was paused. The close is
@@ -88,9 +90,11 @@ func (c *Conn) abortLocked(cause error) {
 	c.wakeIfDue()
 }
 
-func (c *Conn) refuseSends() {
+func (c *Conn) refuseSends() { c.refuseSendsWith(c.life.cause) }
+
+func (c *Conn) refuseSendsWith(cause error) {
 	if c.out.refusal == nil {
-		c.out.refusal = c.errorOf(refusedOp, &closedError{c.life.cause})
+		c.out.refusal = c.errorOf(refusedOp, &closedError{cause})
 		c.life.firstRefusal, c.out.blocked = c.out.refusal, false
 		c.out.wakeWaiters()
 	}
@@ -287,7 +291,9 @@ func (c *Conn) finish() {
 	c.box.Lock()
 	c.life.cause = c.finalCause()
 	failure := &closedError{c.life.cause}
-	c.out.refusal = c.errorOf(refusedOp, failure)
+	if c.life.cause != nil {
+		c.out.refusal = c.errorOf(refusedOp, failure)
+	}
 	midMessage, unsent := !c.flow.peerEnded && c.life.asked, c.out.takeAll()
 	c.r.Reassembly.End(&c.flow.partial).Discard()
 	c.box.Unlock()

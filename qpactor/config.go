@@ -83,8 +83,8 @@ type Config struct {
 	// ACKTimeout is how long a packet waits for its acknowledgement, rounded up
 	// to 4.096 µs times a power of two. By default the path decides. iWARP ignores it.
 	ACKTimeout time.Duration
-	// Retries is how often an unanswered packet is resent, up to 7: 6 by default. The dialler's holds for both.
-	Retries int
+	// RetryCount is how often an unanswered packet is resent, up to 7: 6 by default. The dialler's holds for both.
+	RetryCount int
 }
 
 // settings is a validated Config with its defaults, and the handler. A listener's connections share one.
@@ -101,7 +101,7 @@ func newSettings(c Config, h Handler) (*settings, error) {
 		within("SendDepth", c.SendDepth, 0, math.MaxInt32),
 		within("HighWater", c.HighWater, 0, math.MaxInt/8),
 		within("ReadDepth", c.ReadDepth, math.MinInt, math.MaxUint8-1),
-		within("Retries", c.Retries, math.MinInt, 7),
+		within("RetryCount", c.RetryCount, math.MinInt, 7),
 	)
 	if !c.Raw {
 		err = errors.Join(err, checkManagedData("Config.PrivateData", c.PrivateData))

@@ -263,7 +263,7 @@ func TestIPv6AndAMigratedConnectionWork(t *testing.T) {
 
 func TestTOSAndACKTimeoutReachTheQP(t *testing.T) {
 	testenv.Require(t, verbs.CapManualConnect)
-	client, server := connect(t, newLoop(t, loop.Config{}), qpactor.Config{TOS: 0x68, ACKTimeout: 4 * time.Second, Retries: 3},
+	client, server := connect(t, newLoop(t, loop.Config{}), qpactor.Config{TOS: 0x68, ACKTimeout: 4 * time.Second, RetryCount: 3},
 		qpactor.Handler{}, qpactor.Handler{})
 	for _, c := range []*qpactor.Conn{client, server} {
 		attr, err := c.QP().Query()

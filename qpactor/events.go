@@ -38,6 +38,9 @@ func (v *connReactor) Failed(wc *verbs.Completion, receive bool) {
 	case wc.Status == verbs.StatusFlushed:
 		// A flush is only ever a consequence. Its cause is known, or comes during the drain.
 		c.qpStopped()
+	case !receive && wc.Status == verbs.StatusLocalQPOperation && c.device.IsIWARP():
+		// This is how siw reports a socket that the peer has reset.
+		c.qpStopped()
 	case wc.Status == verbs.StatusRetryExceeded:
 		if !c.life.peerLeft {
 			c.stop(fmt.Errorf("%w: %w", ErrPeerDead, wc.Err()))

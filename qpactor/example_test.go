@@ -79,10 +79,10 @@ func ExampleConn_Read() {
 	c := must(qpactor.Dial(ctx, l, ln.Addr().String(), qpactor.Config{}, qpactor.Handler{}))
 	var remote qpactor.Remote
 	dst := must(c.Memory().NewReadBuffer(30))
+	defer dst.Release()
 	if err := errors.Join(remote.UnmarshalBinary(c.PrivateData()), c.Read(ctx, dst, remote, 0)); err != nil {
 		fmt.Println(err)
 	}
 	fmt.Printf("%s\n", dst.Bytes())
-	_ = dst.Release()
 	// Output: read without the server's help
 }

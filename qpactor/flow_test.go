@@ -240,7 +240,7 @@ func TestRetainedMessagesOutliveTheirCallbackAndTheirLoop(t *testing.T) {
 		assert.Panics(t, func() { (<-late).Retain() })
 		for i, b := range all[:99] {
 			require.Equal(t, pattern(i, 10*i), b.Bytes())
-			require.NoError(t, b.Release())
+			require.True(t, b.Release())
 		}
 		assert.Zero(t, l.Stats().BuffersInUse)
 	})

@@ -5,6 +5,13 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
+// WriteNotice tells of a peer's WRITE with immediate data. It does not say where the bytes went.
+type WriteNotice struct {
+	Immediate uint32
+	// Length is the number of bytes written.
+	Length int
+}
+
 // Handler is a connection's callbacks. Any may be nil. Those of one connection
 // run one at a time; those of different connections run at once.
 type Handler struct {
@@ -15,8 +22,8 @@ type Handler struct {
 	OnOpen func(c *Conn)
 	// OnMessage gets each message, in order. Its bytes are lent until it returns.
 	OnMessage func(c *Conn, m Message)
-	// OnWrite says, in line with messages, that the peer's WriteImmediate of length bytes has landed.
-	OnWrite func(c *Conn, immediate uint32, length int)
+	// OnWriteImmediate says, in line with messages, that the peer's WriteImmediate has landed.
+	OnWriteImmediate func(c *Conn, w WriteNotice)
 	// OnWritable follows an ErrWouldBlock, once the send queue has drained to half of Config.HighWater.
 	OnWritable func(c *Conn)
 	// OnEOF follows the last message of a peer that called CloseWrite; the

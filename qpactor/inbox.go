@@ -227,15 +227,16 @@ func (c *Conn) deliverOther(a *arrival) {
 		c.box.Unlock()
 		c.set.OnMessage(c, m)
 		c.box.Lock()
-	case a.kind == written && c.set.OnWrite != nil:
+	case a.kind == written && c.set.OnWriteImmediate != nil:
 		c.box.Unlock()
-		c.set.OnWrite(c, a.immediate, int(a.size))
+		c.set.OnWriteImmediate(c, WriteNotice{a.immediate, int(a.size)})
 		c.box.Lock()
 	case a.kind == peerEnd && c.set.OnEOF != nil:
 		c.box.Unlock()
 		c.set.OnEOF(c)
 		c.box.Lock()
 	case a.kind >= peerEnd:
+		c.refuseSendsWith(errPeerClosed)
 		c.closeLocked(true)
 	}
 }
@@ -316,7 +317,7 @@ func (c *Conn) detachCurrent(data []byte) *bufpool.Buffer {
 	return kept
 }
 
-// Pause stops OnMessage, OnWrite and OnEOF until Resume. The peer is soon held
+// Pause stops OnMessage, OnWriteImmediate and OnEOF until Resume. The peer is soon held
 // back too; on a raw kernel iWARP connection it overruns instead. If the
 // connection ends meanwhile, OnClose waits behind the messages that are left.
 // After Close it does nothing.

@@ -150,7 +150,7 @@ func (c *Conn) connParam(userData []byte, oldest, newest uint8) cmevents.ConnPar
 		return n
 	}
 	param := cmevents.ConnParam{
-		PrivateData: userData, RetryCount: c.set.Retries,
+		PrivateData: userData, RetryCount: c.set.RetryCount,
 		ResponderResources: noneIfZero(c.shape.serves), InitiatorDepth: noneIfZero(c.shape.issues),
 	}
 	if c.managed {

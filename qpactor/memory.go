@@ -86,10 +86,5 @@ func (b Buffer) Slice(start, end int) Buffer {
 }
 
 // Release gives the buffer up. If an operation still uses it, it is reused only
-// after that. A second Release does no harm, and gives [ErrReleased].
-func (b Buffer) Release() error {
-	if b.raw == nil || !b.raw.Release(b.ticket) {
-		return ErrReleased
-	}
-	return nil
-}
+// after that. It reports false, and does no harm, if the buffer was no longer the caller's.
+func (b Buffer) Release() bool { return b.raw != nil && b.raw.Release(b.ticket) }

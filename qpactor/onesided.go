@@ -42,7 +42,7 @@ func (c *Conn) WriteFunc(dst Remote, offset uint64, src Buffer, done func(error)
 	return c.start(transfer(provider.OpWrite, src, dst, offset), withoutValue(done))
 }
 
-// WriteImmediate is [Conn.Write] that also runs the peer's OnWrite. Kernel iWARP gives [errors.ErrUnsupported].
+// WriteImmediate is [Conn.Write] that also runs the peer's OnWriteImmediate. Kernel iWARP gives [errors.ErrUnsupported].
 func (c *Conn) WriteImmediate(ctx context.Context, dst Remote, offset uint64, src Buffer, immediate uint32) error {
 	_, err := c.await(ctx, writeImmediate(src, dst, offset, immediate))
 	return err

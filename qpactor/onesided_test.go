@@ -36,7 +36,7 @@ func readBuffer(t testing.TB, c *qpactor.Conn, size int) qpactor.Buffer {
 	t.Helper()
 	b, err := c.Memory().NewReadBuffer(size)
 	require.NoError(t, err)
-	t.Cleanup(func() { _ = b.Release() })
+	t.Cleanup(func() { b.Release() })
 	return b
 }
 
@@ -66,7 +66,7 @@ func TestAtomicsAndImmediatesWorkOrAreUnsupported(t *testing.T) {
 	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		ctx, arrivals, can := testenv.Context(t), make(chan [2]int, 256), testenv.Device(t).Info().Capabilities
 		client, server := connect(t, l, config, qpactor.Handler{}, qpactor.Handler{
-			OnWrite: func(_ *qpactor.Conn, immediate uint32, length int) { arrivals <- [2]int{int(immediate), length} },
+			OnWriteImmediate: func(_ *qpactor.Conn, w qpactor.WriteNotice) { arrivals <- [2]int{int(w.Immediate), w.Length} },
 			OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
 				assert.True(t, m.HasImmediate)
 				arrivals <- [2]int{int(m.Immediate), len(m.Data)}
@@ -125,14 +125,14 @@ func TestBadOperationsAreRefusedLocallyAndTheConnectionLives(t *testing.T) {
 	plain, err := client.Memory().NewBuffer(8)
 	require.NoError(t, err)
 	require.ErrorContains(t, client.Read(ctx, plain, remote, 0), "NewReadBuffer")
-	require.NoError(t, plain.Release())
+	require.True(t, plain.Release())
 	next, err := client.Memory().NewBuffer(8)
 	require.NoError(t, err)
-	require.ErrorIs(t, plain.Release(), qpactor.ErrReleased)
+	require.False(t, plain.Release())
 	require.ErrorIs(t, client.Write(ctx, remote, 0, plain), qpactor.ErrReleased)
 	require.ErrorIs(t, client.SendBuffer(plain), qpactor.ErrReleased)
 	assert.Nil(t, plain.Bytes())
-	require.NoError(t, next.Release(), "the stale release must not have freed its successor")
+	require.True(t, next.Release(), "the stale release must not have freed its successor")
 
 	require.NoError(t, client.Write(ctx, remote, 0, b))
 }
@@ -161,13 +161,13 @@ func TestAnAbandonedReadNeverLandsInItsBuffersSuccessor(t *testing.T) {
 		defer cancel()
 		err := client.Read(ctx, dst, remote, 0)
 		underWay := client.Stats().Reads == 1
-		require.NoError(t, dst.Release())
+		require.True(t, dst.Release())
 
 		next := readBuffer(t, client, size)
 		copy(next.Bytes(), bytes.Repeat([]byte{7}, size))
 		require.NoError(t, client.Flush(testenv.Context(t)))
 		require.Equal(t, size, bytes.Count(next.Bytes(), []byte{7}))
-		require.NoError(t, next.Release())
+		require.True(t, next.Release())
 		return errors.Is(err, context.DeadlineExceeded) && underWay
 	})
 }

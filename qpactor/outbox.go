@@ -162,7 +162,7 @@ func (c *Conn) noteRoom() {
 // in order, or the connection ends with an error.
 //
 // Once Config.HighWater bytes are queued it gives [ErrWouldBlock], and
-// OnWritable follows. Replies, which the connection's own OnMessage or OnWrite
+// OnWritable follows. Replies, which the connection's own OnMessage or OnWriteImmediate
 // sends, are taken until they alone reach four times that; while they exceed
 // it, the next OnMessage is held back. So a handler that replies need not
 // expect ErrWouldBlock. A connection that is ending gives [net.ErrClosed].

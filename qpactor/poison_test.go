@@ -17,6 +17,6 @@ func TestRaceBuildsPoisonReleasedBuffers(t *testing.T) {
 	require.NoError(t, err)
 	stale := b.Bytes()
 	clear(stale)
-	require.NoError(t, b.Release())
+	require.True(t, b.Release())
 	assert.Equal(t, bytes.Repeat([]byte{0xDB}, 100), stale)
 }

@@ -122,7 +122,7 @@ func TestEndpointMailboxIsBounded(t *testing.T) {
 	for i := range mailbox {
 		d := <-got.datagrams
 		assert.Equal(t, pattern(i, 100), d.Data)
-		assert.Equal(t, sender.QPNumber(), d.From.QP)
+		assert.Equal(t, sender.QPNumber(), d.From.QPNumber)
 	}
 }
 

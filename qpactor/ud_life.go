@@ -118,7 +118,7 @@ func (e *Endpoint) takeDevice() error {
 	}
 	attr, _, err := e.id.QPAttr(verbs.StateInit)
 	e.qkey = attr.QKey
-	if e.peer.QP != 0 {
+	if e.peer.QPNumber != 0 {
 		e.peer = e.resolvedPeer(e.peer)
 	}
 	return err

@@ -24,8 +24,8 @@ const (
 type Peer struct {
 	// Path leads to the peer's port. On InfiniBand its DestLID, and beyond the subnet its DestGID, tell which.
 	Path verbs.AHAttr
-	// QP is the number of the peer's QP.
-	QP uint32
+	// QPNumber is the number of the peer's QP.
+	QPNumber uint32
 	// QKey must be the peer's, or it drops the datagram. A datagram's sender is taken to have the receiver's.
 	QKey uint32
 }
@@ -41,10 +41,10 @@ func (p Peer) Addr() netip.Addr {
 
 // String gives the address and the QP number.
 func (p Peer) String() string {
-	if p.QP == verbs.MulticastQP {
+	if p.QPNumber == verbs.MulticastQP {
 		return "group " + p.Path.String()
 	}
-	return fmt.Sprintf("%s QP %d", p.Path, p.QP)
+	return fmt.Sprintf("%s QP %d", p.Path, p.QPNumber)
 }
 
 // PeerAt addresses a QP by hand. The peer's [Endpoint.LocalAddr],
@@ -66,8 +66,8 @@ func (e *Endpoint) checkPeer(to *Peer) error {
 	switch {
 	case to.Path.Port != e.portNumber:
 		return &kindError{fmt.Sprintf("the Peer is the zero value, or not for port %d; take one from this endpoint", e.portNumber), syscall.EINVAL}
-	case to.QP < 2 || to.QP > verbs.MulticastQP:
-		return &kindError{fmt.Sprintf("%d is not the number of a UD QP, which is from 2 to %d", to.QP, verbs.MulticastQP), syscall.EINVAL}
+	case to.QPNumber < 2 || to.QPNumber > verbs.MulticastQP:
+		return &kindError{fmt.Sprintf("%d is not the number of a UD QP, which is from 2 to %d", to.QPNumber, verbs.MulticastQP), syscall.EINVAL}
 	}
 	return nil
 }

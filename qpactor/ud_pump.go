@@ -134,7 +134,7 @@ func (e *Endpoint) postDatagram(o *outgoing) bool {
 		op = provider.OpSendImmediate
 	}
 	wr := k.AddSend(op)
-	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.immediate, o.to.QP, o.to.QKey
+	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.immediate, o.to.QPNumber, o.to.QKey
 	k.Address(wr, handle.Get[provider.AH](o.handle.AH))
 	if inline {
 		k.Inline(wr, 0, o.bytes())

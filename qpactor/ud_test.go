@@ -138,7 +138,7 @@ func TestEndpointPeers(t *testing.T) {
 			assert.True(t, d.HasImmediate)
 			assert.EqualValues(t, 0x01020304, d.Immediate)
 			assert.Equal(t, host, d.From.Addr())
-			assert.Equal(t, a.QPNumber(), d.From.QP)
+			assert.Equal(t, a.QPNumber(), d.From.QPNumber)
 			assert.Equal(t, cmevents.DefaultQKey, d.From.QKey)
 			assert.Equal(t, peerOf(t, b, a), d.From)
 
@@ -187,7 +187,7 @@ func TestEndpointRequests(t *testing.T) {
 			second := dialUD(t, l, address, udConfig{PrivateData: []byte("friend")}, udHandler{})
 			assert.Equal(t, perRequest, first.Peer() != second.Peer())
 			require.NoError(t, second.Send(second.Peer(), []byte("x")))
-			assert.Equal(t, second.QPNumber(), receive(t, server.datagrams).From.QP)
+			assert.Equal(t, second.QPNumber(), receive(t, server.datagrams).From.QPNumber)
 
 			_, _, err := first.Resolve(testenv.Context(t), address, []byte("foe"))
 			rejection, ok := errors.AsType[*cmevents.RejectError](err)
@@ -397,7 +397,7 @@ func TestEndpointBuffers(t *testing.T) {
 		copy(b.Bytes(), pattern(i, 50*i))
 		require.Error(t, sender.SendBuffer(qpactor.Peer{}, b))
 		require.NoError(t, sender.SendBuffer(peerOf(t, sender, receiver), b), "a refused buffer is still the caller's")
-		assert.ErrorIs(t, b.Release(), qpactor.ErrReleased)
+		assert.False(t, b.Release())
 		buffers = append(buffers, receive(t, kept))
 	}
 	for i, b := range buffers {

@@ -69,6 +69,6 @@ func (u *unread) dropFirst() {
 	if first := u.segments.Pop(); first.page != nil {
 		pages.Put(first.page)
 	} else {
-		_ = first.retained.Release() // It fails only when repeated.
+		first.retained.Release() // It fails only when repeated.
 	}
 }

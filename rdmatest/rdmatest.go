@@ -94,9 +94,9 @@ func usableAddr(p *verbs.Provider) (netip.Addr, error) {
 // Loop returns the fabric's loop, which the fabric closes.
 func (f *Fabric) Loop() *loop.Loop { return f.loop }
 
-// Provider names the fabric in loop.Config and verbs.Open, for code that starts
+// ProviderName names the fabric in loop.Config and verbs.Open, for code that starts
 // loops of its own. Close those before the fabric.
-func (f *Fabric) Provider() verbs.ProviderName { return f.name }
+func (f *Fabric) ProviderName() verbs.ProviderName { return f.name }
 
 // ListenAddr returns an address of the fabric's device with port 0, as "host:port".
 func (f *Fabric) ListenAddr() string { return netip.AddrPortFrom(f.host, 0).String() }

@@ -104,7 +104,7 @@ func TestOwnLoops(t *testing.T) {
 	outside, err := loop.New(loop.Config{})
 	require.NoError(t, err)
 	defer outside.Close()
-	inside, err := loop.New(loop.Config{Provider: f.Provider()})
+	inside, err := loop.New(loop.Config{Provider: f.ProviderName()})
 	require.NoError(t, err)
 	defer inside.Close()
 

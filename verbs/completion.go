@@ -3,7 +3,7 @@ package verbs
 import "fmt"
 
 // Completion is the result of a work request. If Status is not [StatusSuccess],
-// only ID, Status, VendorError and QP mean anything.
+// only ID, Status, VendorError and QPNumber mean anything.
 type Completion struct {
 	// ID is the work request's.
 	ID          uint64
@@ -14,8 +14,8 @@ type Completion struct {
 	Length uint32
 	// Immediate is valid if Flags has [WithImmediate].
 	Immediate uint32
-	// QP is the local QP's number.
-	QP uint32
+	// QPNumber is the local QP's number.
+	QPNumber uint32
 	// SourceQP is the number of the QP that sent a datagram.
 	SourceQP uint32
 	Flags    CompletionFlags
@@ -31,7 +31,7 @@ func (c Completion) Err() error {
 	if c.Status == StatusSuccess {
 		return nil
 	}
-	return &CompletionError{ID: c.ID, Status: c.Status, VendorError: c.VendorError, QP: c.QP}
+	return &CompletionError{ID: c.ID, Status: c.Status, VendorError: c.VendorError, QPNumber: c.QPNumber}
 }
 
 // CompletionError is a failed work request. After one, an RC QP is in
@@ -40,12 +40,12 @@ type CompletionError struct {
 	ID          uint64
 	Status      Status
 	VendorError uint32
-	QP          uint32
+	QPNumber    uint32
 }
 
 // Error gives the status and its likely cause.
 func (e *CompletionError) Error() string {
-	text := fmt.Sprintf("work request on QP %d failed: %s", e.QP, e.Status)
+	text := fmt.Sprintf("work request on QP %d failed: %s", e.QPNumber, e.Status)
 	if e.VendorError != 0 {
 		text += fmt.Sprintf(" (vendor error %#x)", e.VendorError)
 	}

@@ -43,7 +43,7 @@ func Example() {
 	check(qp.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState|verbs.AttrSendPSN))
 
 	must(qp.PostRecv(verbs.RecvWR{SGEs: []verbs.SGE{mr.SGE(0, mr.Len())}}))
-	must(qp.PostSend(verbs.SendWR{Inline: []byte("hello"), To: verbs.Destination{AH: ah, QP: qp.Number(), QKey: qkey}}))
+	must(qp.PostSend(verbs.SendWR{Inline: []byte("hello"), To: verbs.Destination{AH: ah, QPNumber: qp.Number(), QKey: qkey}}))
 
 	var done [1]verbs.Completion
 	must(cq.Wait(context.Background(), done[:]))
@@ -54,7 +54,7 @@ func Example() {
 }
 
 func ExampleCompletion_Err() {
-	completion := verbs.Completion{QP: 17, Status: verbs.StatusRNRRetryExceeded}
+	completion := verbs.Completion{QPNumber: 17, Status: verbs.StatusRNRRetryExceeded}
 	fmt.Println(completion.Err())
 	// Output: work request on QP 17 failed: receiver-not-ready retries exceeded: the peer had no receive posted; post receives earlier, or raise the RNR retry count
 }

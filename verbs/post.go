@@ -225,8 +225,8 @@ func (qp *QP) addDestination(to *Destination, length int, raw *provider.SendWR) 
 		return worded(net.ErrClosed, "its AH is closed")
 	case to.AH.pd != qp.pd:
 		return invalid("its AH belongs to another PD")
-	case to.QP > MulticastQP:
-		return within("SendWR.To.QP", int(to.QP), 0, int(MulticastQP), "a datagram")
+	case to.QPNumber > MulticastQP:
+		return within("SendWR.To.QP", int(to.QPNumber), 0, int(MulticastQP), "a datagram")
 	case len(batch.AHs) > math.MaxUint16:
 		return within("the number of datagrams", len(batch.AHs)+1, 0, math.MaxUint16+1, "one post")
 	}
@@ -234,7 +234,7 @@ func (qp *QP) addDestination(to *Destination, length int, raw *provider.SendWR) 
 	if err := within("the datagram's length", length, 0, qp.pd.device.mtus.get(to.AH.attr.Port), "the port's MTU"); err != nil {
 		return err
 	}
-	raw.AH, raw.RemoteQP, raw.RemoteKey = uint16(len(batch.AHs)), to.QP, to.QKey
+	raw.AH, raw.RemoteQP, raw.RemoteKey = uint16(len(batch.AHs)), to.QPNumber, to.QKey
 	batch.AHs = append(batch.AHs, to.AH.inner)
 	return nil
 }

@@ -87,9 +87,9 @@ type SendWR struct {
 type Destination struct {
 	// AH leads to the port or group. Keep it open until the send completes.
 	AH *AH
-	// QP is the number of the receiving QP, or MulticastQP.
-	QP   uint32
-	QKey uint32
+	// QPNumber is the number of the receiving QP, or MulticastQP.
+	QPNumber uint32
+	QKey     uint32
 }
 
 // MulticastQP is the QP number of every group.

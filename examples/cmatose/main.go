@@ -59,7 +59,7 @@ func checkPortSpace(name string) error {
 
 func (o *options) config() qpactor.Config {
 	config := qpactor.Config{
-		Raw: true, TOS: uint8(o.TOS), Retries: 5,
+		Raw: true, TOS: uint8(o.TOS), RetryCount: 5,
 		// The C tool sends all its messages at once, and does not retry one that finds no receive.
 		RecvDepth: max(o.Messages(), 1), RecvSize: max(o.Size, 1), MaxMessageSize: max(o.Size, 1),
 		// --timeout watches the progress of all handshakes together instead.

@@ -81,7 +81,7 @@ func (c *client) subscribe(ctx context.Context, w welcome) error {
 	if err != nil {
 		return err
 	}
-	if _, err := e.Join(ctx, w.group.String(), mcast.Full); err != nil {
+	if _, err := e.Join(ctx, w.group.String(), mcast.JoinConfig{}); err != nil {
 		return errors.Join(err, e.Close())
 	}
 	return nil
@@ -167,7 +167,7 @@ func (c *client) read(ctx context.Context, descriptor []byte) (data []byte, err 
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = buffer.Release() }()
+	defer buffer.Release()
 	if err := c.conn.Read(ctx, buffer, remote, 0); err != nil {
 		return nil, err
 	}

@@ -85,7 +85,7 @@ func (s *server) publishTo(ctx context.Context, l *loop.Loop, local, group netip
 	if err != nil {
 		return err
 	}
-	g, err := e.Join(ctx, group.String(), mcast.SendOnly)
+	g, err := e.Join(ctx, group.String(), mcast.JoinConfig{SendOnly: true})
 	if err != nil {
 		return errors.Join(err, e.Close())
 	}

@@ -85,10 +85,7 @@ func (x *exchange) join(l *loop.Loop) error {
 	if err != nil {
 		return err
 	}
-	mode := mcast.Full
-	if x.sendOnly {
-		mode = mcast.SendOnly
-	}
+	mode := mcast.JoinConfig{SendOnly: x.sendOnly}
 
 	fmt.Println("mckey: joining")
 	for range x.Connections {

@@ -39,7 +39,7 @@ func serve(l *loop.Loop, address string, config qpactor.Config, o options) error
 			}
 		},
 		OnClose: func(c *qpactor.Conn, err error) {
-			_ = qpactor.State[session](c).ping.Release() // Between rounds there is none, which does no harm.
+			qpactor.State[session](c).ping.Release() // Between rounds there is none, which does no harm.
 			fmt.Fprintln(os.Stderr, "server DISCONNECT EVENT...")
 			if !o.persistent {
 				select {
@@ -92,7 +92,8 @@ func (s *session) writeBack(c *qpactor.Conn, message []byte) error {
 	}
 	s.busy = true
 	return c.WriteFunc(sink, 0, s.ping, func(err error) {
-		s.goAhead(c, errors.Join(err, s.ping.Release()))
+		s.ping.Release()
+		s.goAhead(c, err)
 	})
 }
 

@@ -183,7 +183,7 @@ func (x *exchange) onDatagram(e *qpactor.Endpoint, d qpactor.Datagram) {
 	if x.Server == "" && n.received == 0 {
 		// The C tool is answered at the QP that its immediate data names.
 		if n.peer = d.From; d.HasImmediate {
-			n.peer.QP = d.Immediate
+			n.peer.QPNumber = d.Immediate
 		}
 	}
 	if n.received++; n.received <= x.Messages() {

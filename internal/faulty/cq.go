@@ -163,7 +163,7 @@ func (c *cq) spoil(wc *provider.Completion) {
 	opcodes := [...]provider.CompletionOpcode{provider.CompletedSend, provider.CompletedRead, provider.CompletedRecv, provider.CompletedWriteImmediate}
 	noise := c.p.random()
 	*wc = provider.Completion{
-		ID: wc.ID, Status: wc.Status, VendorError: wc.VendorError, QP: wc.QP,
+		ID: wc.ID, Status: wc.Status, VendorError: wc.VendorError, QPNumber: wc.QPNumber,
 		Opcode: opcodes[noise%4], Flags: provider.CompletionFlags(noise >> 2 & 3),
 		Length: uint32(noise >> 32), Immediate: uint32(noise >> 16), SourceQP: uint32(noise >> 8),
 		PKeyIndex: uint16(noise >> 4), SourceLID: uint16(noise >> 20), ServiceLevel: uint8(noise >> 36), PathBits: uint8(noise >> 44),

@@ -166,7 +166,7 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 		q.ranDry = q.ranDry || q.surelyPosted() <= 0
 		q.grow()
 	}
-	k := q.device.numbers.find(c.QP)
+	k := q.device.numbers.find(c.QPNumber)
 	switch {
 	// A flush says nothing new, and may be left over from an earlier QP of that number.
 	case k == nil || k.shared != q || c.Status == verbs.StatusFlushed:

@@ -85,13 +85,13 @@ func TestAViolationEndsOnlyThatConnection(t *testing.T) {
 			if c.fault == iwarp.FaultTooLong {
 				want = provider.StatusLocalLength
 			}
-			assert.Equal(t, provider.Completion{Status: want, QP: victim.qp.Number()}, victim.completion(want))
+			assert.Equal(t, provider.Completion{Status: want, QPNumber: victim.qp.Number()}, victim.completion(want))
 			assert.Equal(t, make([]byte, 256), server.mem[:256])
 		})
 	}
 	server.receive(0, 1)
 	bystander.send(0, 1)
-	assert.Equal(t, healthy.Number(), server.success().QP)
+	assert.Equal(t, healthy.Number(), server.success().QPNumber)
 }
 
 func TestReadsBeyondTheAgreedDepth(t *testing.T) {

@@ -31,7 +31,7 @@ func TestEveryOperationAcrossFrameBoundaries(t *testing.T) {
 				} {
 					clear(b.mem[:size])
 					b.receive(0, size)
-					remote.Opcode, want.Length, want.QP = op, uint32(size), b.qp.Number()
+					remote.Opcode, want.Length, want.QPNumber = op, uint32(size), b.qp.Number()
 					a.post(remote, source...)
 					a.success()
 					require.Equal(t, want, b.success())

@@ -248,7 +248,7 @@ func (q *qp) fill(offset uint64, data []byte) provider.Status {
 
 // completeReceive ends the current receive.
 func (q *qp) completeReceive(c provider.Completion) {
-	c.ID, c.QP, q.receiving = q.current.id, q.number, false
+	c.ID, c.QPNumber, q.receiving = q.current.id, q.number, false
 	if !q.recvCQ.push(entry{c, q.receiveSlots(), 1}) {
 		q.overrun = true
 	}

@@ -139,7 +139,7 @@ func (q *qp) completeSend(result provider.Status) {
 	w := q.sends.At(0)
 	q.unsignalled++
 	if result != provider.StatusSuccess || q.signalAll || w.Flags&provider.SendSignaled != 0 {
-		c := provider.Completion{ID: w.ID, Status: result, QP: q.number}
+		c := provider.Completion{ID: w.ID, Status: result, QPNumber: q.number}
 		if result == provider.StatusSuccess {
 			c.Opcode, c.Length = operations[w.Opcode].completed, uint32(w.size)
 		}

@@ -73,7 +73,7 @@ func TestDatagramsCarryTheirTrueAddresses(t *testing.T) {
 			a.success()
 			require.Equal(t, provider.Completion{
 				Opcode: provider.CompletedRecv, Length: provider.GRHSize + mtu, Immediate: 7,
-				QP: b.qp.Number(), SourceQP: a.qp.Number(), Flags: provider.WithGRH | provider.WithImmediate,
+				QPNumber: b.qp.Number(), SourceQP: a.qp.Number(), Flags: provider.WithGRH | provider.WithImmediate,
 			}, b.success(), "the first found no receive")
 			source, dest := grhAddrs(b.mem)
 			assert.Equal(t, []string{from, to}, []string{source, dest})

@@ -251,7 +251,7 @@ func TestAQPThatTheIDDoesNotOwn(t *testing.T) {
 	if isIWARP(t) {
 		client.expect(cmevents.EventEstablished)
 	} else {
-		assert.Equal(t, server.qp.Number(), client.expect(cmevents.EventConnectResponse).Conn.QP)
+		assert.Equal(t, server.qp.Number(), client.expect(cmevents.EventConnectResponse).Conn.QPNumber)
 		step(verbs.StateInit)
 		step(verbs.StateRTR)
 		step(verbs.StateRTS)

@@ -29,13 +29,13 @@ func boundUD(t *testing.T, host netip.Addr) *end {
 }
 
 func (e *end) destination(info cmevents.UDInfo) verbs.Destination {
-	return verbs.Destination{AH: own(e.pd.NewAH(info.Path)).in(e.t), QP: info.QP, QKey: info.QKey}
+	return verbs.Destination{AH: own(e.pd.NewAH(info.Path)).in(e.t), QPNumber: info.QPNumber, QKey: info.QKey}
 }
 
 func (e *end) addressOf(peer *end) verbs.Destination {
 	path, err := e.port().PathTo(peer.id.LocalAddr().Addr())
 	require.NoError(e.t, err)
-	return e.destination(cmevents.UDInfo{Path: path, QP: peer.qp.Number(), QKey: cmevents.DefaultQKey})
+	return e.destination(cmevents.UDInfo{Path: path, QPNumber: peer.qp.Number(), QKey: cmevents.DefaultQKey})
 }
 
 func (e *end) awaitDatagram() { e.postRecv(1, e.span(0, datagramRoom)) }
@@ -60,7 +60,7 @@ func (e *end) replyTo(c verbs.Completion, text string) {
 	e.t.Helper()
 	path, err := e.port().ReplyPath(c, e.mr.Bytes())
 	require.NoError(e.t, err)
-	e.sendDatagram(e.destination(cmevents.UDInfo{Path: path, QP: c.SourceQP, QKey: cmevents.DefaultQKey}), text)
+	e.sendDatagram(e.destination(cmevents.UDInfo{Path: path, QPNumber: c.SourceQP, QKey: cmevents.DefaultQKey}), text)
 }
 
 func TestLookUpSendAndReply(t *testing.T) {
@@ -75,7 +75,7 @@ func TestLookUpSendAndReply(t *testing.T) {
 			client.dial(server.listen(cmevents.SpaceUDP, host).LocalAddr())
 			server.takeRequest()
 			found := server.accept(client).UD
-			assert.Equal(t, server.qp.Number(), found.QP)
+			assert.Equal(t, server.qp.Number(), found.QPNumber)
 			assert.Equal(t, cmevents.DefaultQKey, found.QKey)
 			assert.Equal(t, verbs.UD, client.qp.Type())
 
@@ -192,7 +192,7 @@ func (e *end) join(group netip.Addr, config cmevents.JoinConfig) cmevents.UDInfo
 	event := e.expect(cmevents.EventMulticastJoin)
 	require.Equal(e.t, group, event.Group)
 	require.Equal(e.t, group, event.UD.Path.DestGID.Addr())
-	require.Equal(e.t, verbs.MulticastQP, event.UD.QP)
+	require.Equal(e.t, verbs.MulticastQP, event.UD.QPNumber)
 	require.Empty(e.t, event.PrivateData)
 	return event.UD
 }

@@ -216,7 +216,7 @@ func (e *end) succeeds(id uint64, opcode verbs.CompletionOpcode) verbs.Completio
 	require.NoError(e.t, c.Err())
 	require.Equal(e.t, id, c.ID)
 	require.Equal(e.t, opcode, c.Opcode)
-	require.Equal(e.t, e.qp.Number(), c.QP)
+	require.Equal(e.t, e.qp.Number(), c.QPNumber)
 	return c
 }
 
@@ -227,7 +227,7 @@ func (e *end) fails(id uint64, statuses ...verbs.Status) {
 	require.Contains(e.t, statuses, c.Status, "%v", c.Err())
 	var failure *verbs.CompletionError
 	require.ErrorAs(e.t, c.Err(), &failure)
-	require.Equal(e.t, e.qp.Number(), failure.QP)
+	require.Equal(e.t, e.qp.Number(), failure.QPNumber)
 }
 
 func (e *end) hasNoCompletion() {

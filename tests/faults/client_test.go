@@ -165,7 +165,8 @@ func (c *client) checkRead(ctx context.Context, offset, size int) error {
 	if err = c.Read(ctx, buffer, c.region, uint64(offset)); err == nil {
 		err = compare("a READ", message(0, offset+size)[offset:], buffer.Bytes())
 	}
-	return errors.Join(err, buffer.Release())
+	buffer.Release()
+	return err
 }
 
 func (c *client) requireWorks(t *testing.T) {

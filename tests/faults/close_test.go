@@ -100,7 +100,7 @@ func TestCloseTowardsStoppedPeerFailsWaitersAndEndsAlone(t *testing.T) {
 	for range 2 {
 		assert.ErrorIs(t, <-accepted, qpactor.ErrStalled)
 	}
-	require.NoError(t, buffer.Release())
+	require.True(t, buffer.Release())
 	require.NoError(t, l.Close())
 	assert.Zero(t, l.Stats().BuffersInUse)
 }

@@ -134,7 +134,7 @@ func TestDeviceDeletedUnderTrafficThenAddedAgain(t *testing.T) {
 	require.ErrorIs(t, bound.Err(), cmevents.ErrDeviceRemoved)
 	require.NoError(t, wildcard.Err())
 	assert.Equal(t, message(1, 100), held.Bytes())
-	require.NoError(t, held.Release())
+	require.True(t, held.Release())
 	requireNothingSpins(t)
 	assert.Zero(t, l.Stats().RegisteredBytes+s.loop.Stats().RegisteredBytes)
 	_, err = tryDial(testenv.Context(t), l, bound.Addr().String(), raw)

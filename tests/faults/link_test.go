@@ -111,7 +111,7 @@ func requireTrafficIsIntact(t *testing.T, far *rpc.Client) {
 	results := map[*client]<-chan error{}
 	for address, config := range map[string]qpactor.Config{farManaged: {}, farRaw: {Raw: true}} {
 		// Soft-RoCE spends a retry on each packet out of order, and with 7 never runs out.
-		config.Retries = 7
+		config.RetryCount = 7
 		c := dial(t, l, address, config)
 		results[c] = inBackground(func() error { return mixMessagesAndReads(ctx, c) })
 	}

@@ -50,7 +50,7 @@ func sendInBuffer(c *qpactor.Conn, data []byte) error {
 	}
 	copy(buf.Bytes(), data)
 	if err = c.SendBuffer(buf); err != nil {
-		_ = buf.Release()
+		buf.Release()
 	}
 	return err
 }
@@ -138,9 +138,9 @@ func (e *end) read(offset, size int) {
 		return c.ReadFunc(dst, e.peer.region.Remote(), uint64(offset), done)
 	}, func(err error) {
 		e.readEnded(dst, offset, err)
-		_ = dst.Release()
+		dst.Release()
 	}) != nil {
-		_ = dst.Release()
+		dst.Release()
 	}
 }
 

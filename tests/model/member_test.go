@@ -94,7 +94,7 @@ func (w *world) member(h *host) *member {
 			w.check(intact, bytes.Equal(d.Data, datagram(index)), "a datagram of %v is corrupt, or another group's", d.Group)
 			m.heard[index].Add(1)
 		},
-		OnError: func(_ *mcast.Endpoint, g *mcast.Group, _ error) {
+		OnGroupError: func(_ *mcast.Endpoint, g *mcast.Group, _ error) {
 			defer m.enterFor(g)()
 			m.losses.Add(1)
 		},
@@ -128,7 +128,7 @@ func (m *member) join(index int) {
 	}
 	j, accepted := &join{}, make(chan struct{})
 	defer close(accepted)
-	err := m.endpoint.JoinFunc(groups[index].String(), mcast.Full, func(g *mcast.Group, err error) {
+	err := m.endpoint.JoinFunc(groups[index].String(), mcast.JoinConfig{}, func(g *mcast.Group, err error) {
 		defer m.enter()()
 		<-accepted
 		if !j.givenUp.Load() {

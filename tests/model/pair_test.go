@@ -230,7 +230,7 @@ func (e *end) receive(c *qpactor.Conn, m qpactor.Message) {
 func (e *end) swapRetained(next *qpactor.Buffer) {
 	if old := e.retained.Swap(next); old != nil {
 		e.w.check(intact, wellFormed(old.Bytes()), "%s: a retained message changed", e.name)
-		e.w.check(returned, old.Release() == nil, "%s: a retained buffer was released behind its holder's back", e.name)
+		e.w.check(returned, old.Release(), "%s: a retained buffer was released behind its holder's back", e.name)
 	}
 }
 
@@ -250,7 +250,7 @@ func (e *end) readAndWait(c *qpactor.Conn) {
 	if e.w.check(live, ctx.Err() == nil, "%s: a handler waited in vain for a READ: %v", e.name, err) {
 		e.readEnded(dst, 0, err)
 	}
-	_ = dst.Release()
+	dst.Release()
 }
 
 func (e *end) readEnded(dst qpactor.Buffer, offset int, err error) {

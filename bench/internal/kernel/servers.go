@@ -128,7 +128,8 @@ func serve(j job, parent child.Pipe) error {
 		handler.OnMessage = func(c *qpactor.Conn, m qpactor.Message) {
 			buffer := m.Retain()
 			if err := c.SendBuffer(buffer); err != nil {
-				c.Abort(errors.Join(err, buffer.Release()))
+				buffer.Release()
+				c.Abort(err)
 			}
 		}
 	}

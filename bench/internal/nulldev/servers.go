@@ -84,6 +84,6 @@ func echoToGroup(l *loop.Loop) error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	_, err = e.Join(ctx, groupAddr, mcast.Full)
+	_, err = e.Join(ctx, groupAddr, mcast.JoinConfig{})
 	return err
 }
