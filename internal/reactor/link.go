@@ -133,6 +133,9 @@ func (k *Link) Start() error {
 		k.cq.fail(err)
 		return err
 	}
+	if k.shared != nil && k.shared.failure != nil {
+		return k.shared.failure
+	}
 	var ok bool
 	if k.key, ok = d.Reactor.links.Add(k); !ok {
 		return fmt.Errorf("a loop holds at most %d QPs; use a group of loops", slots.Capacity)

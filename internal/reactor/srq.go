@@ -38,6 +38,7 @@ type sharedQueue struct {
 	attached bool
 	gone     bool
 	key      slots.Key
+	failure  error
 
 	device *Device
 	spec   sharedSpec
@@ -240,9 +241,10 @@ func (q *sharedQueue) fail(cause error) {
 		}
 	}
 	d.mu.Unlock()
+	q.failure = fmt.Errorf("the shared receive queue on %s failed: %w", d.Info.Name, cause)
 	for _, k := range d.numbers.all() {
 		if k.shared == q {
-			k.abandon(fmt.Errorf("the shared receive queue on %s failed: %w", d.Info.Name, cause))
+			k.abandon(q.failure)
 		}
 	}
 }

@@ -1,0 +1,270 @@
+package qpactor
+
+import (
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// handshakeLinger is how long an abandoned handshake's id waits for an answer that is already on its way.
+const handshakeLinger = 50 * time.Millisecond
+
+func (c *Conn) disconnected(detail error) {
+	c.life.lastWord = detail
+	c.life.disconnected, c.life.peerLeft = true, c.phase < draining
+	if resume := c.life.onDisconnect; resume != nil {
+		resume()
+	}
+	c.stop(nil)
+}
+
+func (c *Conn) deviceRemoved() {
+	c.box.Lock()
+	d := c.device
+	c.box.Unlock()
+	c.stop(fmt.Errorf("%v: %w", c.id.Device(), cmevents.ErrDeviceRemoved))
+	if d != nil {
+		d.Removed()
+	}
+}
+
+// stop begins the teardown. Messages that have arrived are still delivered.
+func (c *Conn) stop(cause error) {
+	c.box.Lock()
+	if c.life.cause == nil && !c.life.settled && c.phase < destroyed {
+		c.life.cause = cause
+	}
+	first := c.phase < draining
+	if first {
+		c.phase = draining
+		if c.life.cause == nil && !c.life.opened && c.life.listener == nil {
+			c.life.cause = fmt.Errorf("%w during the handshake", ErrReset)
+		}
+		c.refuseSends()
+		c.wakeIfDue()
+	}
+	c.box.Unlock()
+	if first {
+		c.endHandshake()
+	}
+	if c.life.busy == 0 && !c.life.tearingDown {
+		c.life.tearingDown = true
+		c.tearDown()
+	}
+}
+
+func (c *Conn) tearDown() {
+	var refusal []byte
+	c.box.Lock()
+	// With no cause so far, the CM's word may bring one.
+	graceful, awaitCM := c.life.settled, c.life.settled || c.life.cause == nil && c.life.established
+	if c.life.unanswered {
+		refusal = c.set.refusal(c.finalCause(), c.life.reply)
+		c.r.Counters.Refused.Add(1)
+	}
+	c.box.Unlock()
+	if c.link != nil {
+		c.link.Stop()
+	}
+	reject, confirm := c.life.unanswered, !c.life.established
+	connected := c.life.established || c.life.opened || c.life.disconnected
+	unexplained := awaitCM && !graceful && !c.life.disconnected
+
+	c.r.Lanes.Teardown.Go(func() {
+		// Each of these fails only if the peer or the device has already gone.
+		if reject {
+			_ = c.id.Reject(refusal)
+		}
+		if c.link == nil {
+			c.r.CloseID(c.id)
+			c.r.Post(c.finish)
+			return
+		}
+		if connected && confirm {
+			_ = c.id.NotifyEstablished()
+		}
+		// On iWARP the error state itself drops the connection, and unlike a disconnect never waits for the peer.
+		if !connected || !graceful && c.device.IsIWARP() || c.id.Disconnect() != nil {
+			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
+		}
+		var linkDown error
+		if unexplained {
+			linkDown = c.checkPort()
+		}
+		c.r.Post(func() {
+			if linkDown != nil {
+				c.stop(linkDown)
+			}
+			if awaitCM && !c.life.disconnected {
+				c.awaitDisconnect()
+			} else {
+				c.drain(connected)
+			}
+		})
+	})
+}
+
+// checkPort is slow. Soft-RoCE only flushes a QP whose link is down, which would pass for the peer's doing.
+func (c *Conn) checkPort() error {
+	if c.device.IsIWARP() {
+		return nil
+	}
+	port, err := c.device.Verbs.Port(c.id.Port())
+	if err == nil && port.State != verbs.PortActive {
+		return fmt.Errorf("%w: port %d of %v is %v; check the link", ErrPeerDead, port.Number, c.device.Verbs, port.State)
+	}
+	return nil
+}
+
+// awaitDisconnect lets a connection end with the CM's last word.
+func (c *Conn) awaitDisconnect() {
+	var limit *time.Timer
+	resume := func() {
+		if c.life.onDisconnect != nil {
+			c.life.onDisconnect = nil
+			limit.Stop()
+			c.drain(true)
+		}
+	}
+	c.life.onDisconnect, limit = resume, c.r.After(reactor.DisconnectWait, resume)
+}
+
+func (c *Conn) drain(connected bool) {
+	switch {
+	case c.device.IsIWARP() && !connected:
+		// Kernel iWARP waits here for the handshake to time out.
+		c.link.Drain(func() { c.connectLane().Go(func() { c.r.CloseID(c.id) }) }, c.finish)
+	case c.device.IsIWARP() || c.life.disconnected || c.life.refused || !c.life.asked:
+		c.link.Drain(func() { c.r.CloseID(c.id) }, c.finish)
+	default:
+		c.link.Drain(func() {}, func() {
+			limit := handshakeLinger
+			if c.life.established && !connected {
+				// The handshake finished during the drain.
+				c.r.Lanes.Teardown.Go(func() { _ = c.id.Disconnect() })
+			}
+			if connected || c.life.established {
+				limit = reactor.DisconnectWait
+			}
+			if c.life.disconnected || c.life.refused || c.device.Err() != nil {
+				limit = 0
+			}
+			c.r.Linger(c.id, limit)
+			c.finish()
+		})
+	}
+}
+
+// finalCause is why the connection ended, judged from all that its teardown brought in. The lock must be held.
+func (c *Conn) finalCause() error {
+	switch {
+	case c.life.cause != nil || c.life.settled:
+		return c.life.cause
+	case !c.life.opened:
+		return fmt.Errorf("%w before the connection opened", ErrReset)
+	}
+	lost := c.out.items.Len() > 0 || !c.link.Confirmed(c.out.lastData)
+	switch {
+	case c.managed && c.flow.peerEnded && (c.flow.endSeen || c.flow.peerLeaving && !lost):
+		return nil
+	case c.life.lastWord != nil:
+		return fmt.Errorf("%w: %w", ErrReset, c.life.lastWord)
+	case c.managed && !c.flow.peerEnded:
+		return fmt.Errorf("%w, which aborted or crashed without closing", ErrReset)
+	case !c.managed && !c.device.Can(provider.CapWaitsForReceive) && c.link.NoReceiveWasLeft():
+		return protocolErrorf("receive overrun: the peer sent more than Config.RecvDepth (%d) messages ahead of the handler, "+
+			"which ends an iWARP connection; raise it, or use the managed protocol", c.shape.window)
+	case c.managed || lost:
+		return fmt.Errorf("%w, which left before it had confirmed all that was sent", ErrReset)
+	}
+	return nil
+}
+
+// finish runs once the QP and the id are gone, and with them the device's hold on any buffer.
+func (c *Conn) finish() {
+	c.box.Lock()
+	c.life.cause = c.finalCause()
+	failure := &closedError{c.life.cause}
+	if c.life.cause != nil {
+		c.out.refusal = c.errorOf(refusedOp, failure)
+	}
+	midMessage, unsent := !c.flow.peerEnded && c.life.asked, c.out.takeAll()
+	c.r.Reassembly.End(&c.flow.partial).Discard()
+	c.box.Unlock()
+
+	c.r.Reassembly.Notify()
+	if c.link != nil {
+		c.link.Reclaim(failure, midMessage)
+	}
+	for _, cargo := range unsent {
+		cargo.Discard(failure)
+	}
+	if c.device != nil {
+		c.device.Release()
+	}
+	if c.life.listener != nil {
+		c.life.listener.conns.Add(-1)
+	}
+
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.phase = destroyed
+	if c.life.owesClose {
+		c.releaseEarlyTasks()
+	} else if c.life.listener == nil {
+		// Nobody has seen a failed dial, so it needs no worker to end.
+		c.box.Seal()
+		c.leave()
+		return
+	}
+	c.box.Wake()
+}
+
+// sayGoodbye runs OnClose. It is called, and returns, with the lock held.
+func (c *Conn) sayGoodbye() {
+	c.box.Seal()
+	c.timers.StopAll()
+	cause, owed := c.life.cause, c.life.owesClose
+	c.box.Unlock()
+	func() {
+		defer c.leave()
+		if !owed {
+			return
+		}
+		ending := endingOf(cause)
+		c.r.Counters.Closed[ending].Add(1)
+		c.logEnd(ending, cause)
+		if cause != nil {
+			cause = c.errorOf("connection with", cause)
+		}
+		if c.set.OnClose != nil {
+			c.set.OnClose(c, cause)
+		}
+	}()
+	c.box.Lock()
+}
+
+func (c *Conn) leave() {
+	c.r.Counters.Conns.Add(-1)
+	c.r.Leave((*connMember)(c))
+}
+
+func (c *Conn) logEnd(ending reactor.Ending, cause error) {
+	level := zap.WarnLevel
+	switch ending {
+	case reactor.EndClean, reactor.EndIdle:
+		level = zap.DebugLevel
+	case reactor.EndAborted, reactor.EndReset:
+		level = zap.InfoLevel
+	default:
+	}
+	if entry := c.r.Log.Check(level, "connection closed"); entry != nil {
+		entry.Write(c.logFields(zap.Error(cause))...)
+	}
+}
