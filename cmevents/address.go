@@ -114,6 +114,9 @@ func (id *ID) bindFailure(addr netip.AddrPort, err error) error {
 	if errors.Is(err, syscall.EACCES) && addr.Port() != 0 && addr.Port() < 1024 {
 		return explain("ports below 1024 need privilege; choose a higher one, or grant CAP_NET_BIND_SERVICE", err)
 	}
+	if id.space == SpaceIPoIB && errors.Is(err, syscall.EINVAL) && !id.LocalAddr().IsValid() {
+		return explain("the IPoIB port space needs an address on an InfiniBand link; on RoCE use SpaceUDP", errors.ErrUnsupported, err)
+	}
 	inUse := explain("the port is in use; stop its owner (see `rdma resource show cm_id` and `ss -tulp`) or choose another",
 		syscall.EADDRINUSE)
 	if errors.Is(err, syscall.EADDRINUSE) {

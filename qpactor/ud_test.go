@@ -227,7 +227,13 @@ func TestEndpointsWithNoAddressGiven(t *testing.T) {
 func TestEndpointInIPoIBSpace(t *testing.T) {
 	l, got := udLoop(t, loop.Config{}), newUDRecorder()
 	config := udConfig{Space: cmevents.SpaceIPoIB}
-	e := dialUD(t, l, listenUD(t, l, config, udHandler{OnDatagram: echoDatagram}), config, got.handler())
+	ln, err := qpactor.ListenEndpoints(l, testenv.ListenAddr(), config, udHandler{OnDatagram: echoDatagram})
+	if err != nil && testenv.InGuest() {
+		assert.ErrorContains(t, err, "InfiniBand link")
+		return
+	}
+	require.NoError(t, err)
+	e := dialUD(t, l, ln.Addr().String(), config, got.handler())
 	require.NoError(t, e.Send(e.Peer(), []byte("x")))
 	assert.Equal(t, e.Peer(), receive(t, got.datagrams).From)
 	assert.Equal(t, cmevents.SpaceIPoIB, e.ID().Space())

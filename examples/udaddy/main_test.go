@@ -43,9 +43,9 @@ func TestTwoProcesses(t *testing.T) {
 		closing        = "test complete\nreturn status 0\n"
 	)
 	for flags, want := range map[string]struct{ server, client string }{
-		"-c20":                 {serverTransfer, clientTransfer},
-		"-C50 -S1024 -P ipoib": {serverTransfer, clientTransfer},
-		"-S0":                  {},
+		"-c20":               {serverTransfer, clientTransfer},
+		"-C50 -S1024 -P udp": {serverTransfer, clientTransfer},
+		"-S0":                {},
 	} {
 		t.Run(flags, func(t *testing.T) {
 			server := start(t, flags, "-b", testenv.Host().String(), "--port=0")

@@ -29,7 +29,7 @@ on_rxe() {
   export RDMALOOP_PROVIDER=rdmacore
   check "udaddy, both roles, -c 20" roles "$HOST" -c 20
   check "udaddy, both roles, IPv6 and a full MTU" roles "$HOST6" -C 50 -S 1024
-  check "udaddy, both roles, the IPoIB port space" roles "$HOST" -p 0x2 -t 0x20
+  check "udaddy, both roles, -p and -t" roles "$HOST" -p 0x111 -t 0x20
   check "udaddy ends as the C tool does when nobody listens" ends_alike -s "$HOST"
 }
 
