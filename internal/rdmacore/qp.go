@@ -190,11 +190,19 @@ func (g group) words() *C.uint64_t {
 	}[0]
 }
 
+// attaching keeps attaches apart from detaches. Soft-RoCE can free a group as its last QP leaves
+// while another is being attached, and that one can then be neither detached nor destroyed.
+var attaching sync.Mutex
+
 func (q *qp) attach(g group) error {
+	attaching.Lock()
+	defer attaching.Unlock()
 	return returned(C.rl_ibv_attach_mcast(q.c, g.words(), C.uint16_t(g.lid)))
 }
 
 func (q *qp) detach(g group) error {
+	attaching.Lock()
+	defer attaching.Unlock()
 	err := returned(C.rl_ibv_detach_mcast(q.c, g.words(), C.uint16_t(g.lid)))
 	if errors.Is(err, syscall.EINVAL) {
 		// The kernel does not count attachments, so the first of two to end took both.
