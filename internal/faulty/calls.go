@@ -58,7 +58,7 @@ const (
 )
 
 // Hook returns the error with which a call fails, or nil. It runs on the
-// caller's goroutine, and must neither block nor use the provider.
+// caller's goroutine, must not use the provider, and may block only in a slow call.
 type Hook func(Call) error
 
 // SetHook replaces the hook. Nil means none.

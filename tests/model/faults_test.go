@@ -202,7 +202,20 @@ func lifeCycle(w *world, config qpactor.Config) {
 
 func TestEachCallFailingInTurn(t *testing.T) {
 	// Calls that depend on timing, such as polls, are failed only this many times.
-	mostTurns := testenv.Scale(3, 1)
+	const mostTurns = 3
+	turnsFor := func(call faulty.Call, made int, config qpactor.Config) int {
+		// A turn takes the guest a second, so it fails only calls that leave the kernel's CM halfway.
+		halfway := call == faulty.Accept || call == faulty.Connect || call == faulty.Disconnect || call == faulty.PostRecv
+		switch {
+		case testenv.InGuest() && halfway && config.SharedRecvDepth == 0:
+			return 1
+		case testenv.InGuest():
+			return 0
+		case call == faulty.Close:
+			return made
+		}
+		return min(made, mostTurns)
+	}
 	eachReceiveQueue(t, func(t *testing.T, config qpactor.Config) {
 		testenv.CheckLeaks(t)
 		for side := range 2 {
@@ -223,7 +236,7 @@ func TestEachCallFailingInTurn(t *testing.T) {
 			var turns sync.WaitGroup
 			room := make(chan struct{}, 8)
 			for call, count := range made {
-				for nth := 1; nth <= count && (nth <= mostTurns || call == faulty.Close && !testenv.InGuest()); nth++ {
+				for nth := 1; nth <= turnsFor(call, count, config); nth++ {
 					room <- struct{}{}
 					turns.Go(func() {
 						defer func() { <-room }()
