@@ -124,27 +124,32 @@ func (o *Options) accepting(name string, srv server) *measure.Side {
 	})
 }
 
-var (
-	perftestLatency = regexp.MustCompile(`t_avg\[usec\].*\n\s*\d+\s+\d+\s+([\d.]+)`)
-	perftestRate    = regexp.MustCompile(`MsgRate\[Mpps\].*\n\s*\d+\s+\d+\s+[\d.]+\s+[\d.]+\s+([\d.]+)`)
-)
+// perftest's own rates are 0 when it cannot calibrate the CPU's clock, as on a busy guest. Its count holds.
+var perftestIterations = regexp.MustCompile(`#iterations.*\n\s*\d+\s+(\d+)`)
 
 func (o *Options) perftest(tool program, size int) *measure.Side {
 	srv := server{Program: tool, Size: size}
 	return o.side(fmt.Sprintf("%s-%d", tool, size), srv, func(ctx context.Context, s *session, w measure.Window) (measure.Sample, error) {
 		cmd := command(ctx, string(tool), append(perftestArgs(s.port, size, w.Length), o.Host)...)
+		iterations, _, err := figureFrom(cmd, perftestIterations)
+		_, counted := perftestSeconds(w.Length)
+		rate := iterations / float64(counted)
 		if tool == sendLatency {
-			oneWay, _, err := figureFrom(cmd, perftestLatency)
-			return measure.Sample{roundTrips: 1e6 / (2 * oneWay)}, err
+			return measure.Sample{roundTrips: rate}, err
 		}
-		millions, _, err := figureFrom(cmd, perftestRate)
-		return measure.Sample{messageRate: millions * 1e6, byteRate: millions * float64(size)}, err
+		return measure.Sample{messageRate: rate, byteRate: rate * float64(size) / 1e6}, err
 	})
 }
 
-// perftest counts whole seconds.
+// perftest runs for whole seconds, and does not count the first and last quarter, rounded down.
+func perftestSeconds(length time.Duration) (run, counted int) {
+	run = max(1, int(length.Seconds()))
+	return run, run - 2*(run/4)
+}
+
 func perftestArgs(port, size int, length time.Duration) []any {
-	return []any{"-R", "-F", "-p", port, "-s", size, "-D", max(1, int(length.Seconds()))}
+	seconds, _ := perftestSeconds(length)
+	return []any{"-R", "-F", "-p", port, "-s", size, "-D", seconds}
 }
 
 // figureFrom runs a tool and returns the positive number that pattern captures in its output.

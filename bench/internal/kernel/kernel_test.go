@@ -40,3 +40,14 @@ func TestAgentStartsOnlyItsOwnServers(t *testing.T) {
 	cancel()
 	assert.ErrorIs(t, <-served, context.Canceled)
 }
+
+func TestPerftestCountSurvivesAFailedCalibration(t *testing.T) {
+	const printed = " #bytes     #iterations    BW peak[MB/sec]    BW average[MB/sec]   MsgRate[Mpps]\n" +
+		" 65536      463              0.00               0.00   \t\t   0.000000\n"
+	count, _, err := figureFrom(command(t.Context(), "printf", "%s", printed), perftestIterations)
+	require.NoError(t, err)
+	assert.Equal(t, 463.0, count)
+
+	_, _, err = figureFrom(command(t.Context(), "printf", "Unable to connect"), perftestIterations)
+	assert.ErrorContains(t, err, "Unable to connect")
+}
