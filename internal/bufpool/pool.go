@@ -98,8 +98,8 @@ func (p *Pool) Grow(size int, priority Priority) error {
 	slabs := len(p.classes[index].slabs)
 	p.mu.Unlock()
 
-	// Slabs double in size, so that registrations stay few, but stay small beside the budget.
-	length := RoundToPages(max(stride, int(min(16<<10<<min(slabs, 6), p.budgets.Limit()/32))))
+	// Slabs grow fast, so that registrations stay few, but stay small beside the budget.
+	length := RoundToPages(max(stride, int(min(16<<10<<(2*min(slabs, 4)), sys.HugePage, p.budgets.Limit()/32))))
 	err := p.chargeSlab(index, stride, length, min(priority, Newcomer))
 	if errors.Is(err, syscall.ENOMEM) && priority > Optional {
 		// The kernel may run out before the budget does: it also counts a NIC's rings.

@@ -11,6 +11,9 @@ import (
 // ErrNotLinux is what every entry point returns on another operating system.
 var ErrNotLinux = fmt.Errorf("rdmaloop runs only on Linux: %w", errors.ErrUnsupported)
 
+// HugePage is the size from which Map asks for huge pages.
+const HugePage = 2 << 20
+
 // Readiness is a set of epoll conditions.
 type Readiness uint32
 

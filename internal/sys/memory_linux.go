@@ -13,6 +13,10 @@ func Map(size int) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("map %d bytes: %w", size, err)
 	}
+	if size >= HugePage {
+		// Buffers a page or more apart would each cost a TLB miss. It is only advice.
+		_ = unix.Madvise(mem, unix.MADV_HUGEPAGE)
+	}
 	return mem, nil
 }
 
