@@ -28,6 +28,7 @@ type Handler struct {
 	OnWritable func(c *Conn)
 	// OnEOF follows the last message of a peer that called CloseWrite; the
 	// connection can still send. If nil, the connection closes gracefully instead.
+	// It does not come once this side has begun to close.
 	OnEOF func(c *Conn)
 	// OnClose is the last callback, and comes exactly once for every connection
 	// that was dialled or accepted, even one that never opened. err is nil

@@ -231,7 +231,8 @@ func (c *Conn) deliverOther(a *arrival) {
 		c.box.Unlock()
 		c.set.OnWriteImmediate(c, WriteNotice{a.immediate, int(a.size)})
 		c.box.Lock()
-	case a.kind == peerEnd && c.set.OnEOF != nil:
+	case a.kind == peerEnd && c.set.OnEOF != nil && !c.life.leaving:
+		// After our own close, the peer's end is only its answer.
 		c.box.Unlock()
 		c.set.OnEOF(c)
 		c.box.Lock()

@@ -212,6 +212,12 @@ func TestAFrozenPeerIsNotADeadlineToRetry(t *testing.T) {
 	assert.False(t, os.IsTimeout(err))
 }
 
+func TestAnIdleTimeoutIsNotEOF(t *testing.T) {
+	client, server := pair(t, rdmanet.Dialer{Config: qpactor.Config{IdleTimeout: 100 * time.Millisecond}})
+	assertOpError(t, readByte(client), "read", qpactor.ErrIdle)
+	assert.ErrorIs(t, readByte(server), io.EOF)
+}
+
 func TestShuttingDownTheLoopIsNotEOF(t *testing.T) {
 	l := newLoop(t, loop.Config{})
 	client, _ := pair(t, rdmanet.Dialer{Loop: l})
