@@ -73,21 +73,41 @@ func TestBetweenTwoGuests(t *testing.T) {
 	}, testenv.Timeout(), 100*time.Millisecond)
 	defer far.Close()
 
-	for _, fault := range []struct{ name, netem string }{
-		{"loss", "loss 2%"},
-		{"delay", "delay 20ms"},
-		{"reordering", "delay 5ms reorder 10%"},
+	// When Soft-RoCE repeats a READ of several packets, it can fail the QP and yet complete the READ as a success, with bytes missing.
+	const readSize = 5000
+	repeatedReadSize := readSize
+	if guestLink(t).driver == "rxe" {
+		repeatedReadSize = 1000
+	}
+	for _, fault := range []struct {
+		name, netem string
+		readSize    int
+	}{
+		{"loss", "loss 2%", repeatedReadSize},
+		{"delay", "delay 20ms", readSize},
+		{"reordering", "delay 5ms reorder 10%", repeatedReadSize},
 	} {
 		t.Run("NothingIsLostOrReorderedUnder/"+fault.name, func(t *testing.T) {
 			require.NoError(t, errors.Join(netem(fault.netem), far.Call("FarSide.Netem", fault.netem, nil)))
 			defer func() { assert.NoError(t, errors.Join(netem(""), far.Call("FarSide.Netem", "", nil))) }()
-			requireTrafficIsIntact(t, far)
+			requireTrafficIsIntact(t, far, fault.readSize)
 		})
 	}
 	t.Run("PeerIsFoundDeadUnder/total_loss", func(t *testing.T) {
-		requireCutLinkIsFoundDead(t, far, func() error { return netem("loss 100%") }, func() error { return netem("") })
+		// The far side's answer comes only once the link is mended.
+		var farCut *rpc.Call
+		requireCutLinkIsFoundDead(t, far, func() error {
+			farCut = far.Go("FarSide.Netem", "loss 100%", nil, nil)
+			return netem("loss 100%")
+		}, func() error {
+			return errors.Join(netem(""), far.Call("FarSide.Netem", "", nil), (<-farCut.Done).Error)
+		})
 	})
 	t.Run("PeerIsFoundDeadUnder/link_down", func(t *testing.T) {
+		if guestLink(t).driver == "rxe" {
+			t.Skip("Soft-RoCE flushes, with no cause, each QP that sends while its link is down; " +
+				"that includes the connection manager's own, so no dial works until the device is added again")
+		}
 		requireCutLinkIsFoundDead(t, far,
 			func() error { return run("ip", "link", "set", "eth0", "down") },
 			func() error { return run("ip", "link", "set", "eth0", "up") })
@@ -106,14 +126,14 @@ func farEndings(t *testing.T, far *rpc.Client) loop.CloseCounts {
 	return stats.Closed
 }
 
-func requireTrafficIsIntact(t *testing.T, far *rpc.Client) {
+func requireTrafficIsIntact(t *testing.T, far *rpc.Client, readSize int) {
 	l, ctx, want := newLoop(t), testenv.Context(t), farEndings(t, far)
 	results := map[*client]<-chan error{}
 	for address, config := range map[string]qpactor.Config{farManaged: {}, farRaw: {Raw: true}} {
 		// Soft-RoCE spends a retry on each packet out of order, and with 7 never runs out.
 		config.RetryCount = 7
 		c := dial(t, l, address, config)
-		results[c] = inBackground(func() error { return mixMessagesAndReads(ctx, c) })
+		results[c] = inBackground(func() error { return mixMessagesAndReads(ctx, c, readSize) })
 	}
 	for c, result := range results {
 		require.NoError(t, <-result, protocolName(c.raw))
@@ -124,11 +144,11 @@ func requireTrafficIsIntact(t *testing.T, far *rpc.Client) {
 }
 
 // mixMessagesAndReads sends more messages than any queue is deep, with READs among those in flight.
-func mixMessagesAndReads(ctx context.Context, c *client) error {
+func mixMessagesAndReads(ctx context.Context, c *client, readSize int) error {
 	for i := range 48 {
 		err := c.send(ctx, c.nextSize())
 		if err == nil && i%window == window-1 {
-			err = c.checkRead(ctx, i, 100*i)
+			err = c.checkRead(ctx, i, readSize)
 		}
 		if err != nil {
 			return err
@@ -140,8 +160,16 @@ func mixMessagesAndReads(ctx context.Context, c *client) error {
 func requireCutLinkIsFoundDead(t *testing.T, far *rpc.Client, cut, mend func() error) {
 	l, before := newLoop(t), farEndings(t, far)
 	func() {
-		defer func() { require.NoError(t, mend()) }()
-		requireFoundDead(t, l, farManaged, func() { require.NoError(t, cut()) })
+		isCut := false
+		defer func() {
+			if isCut {
+				require.NoError(t, mend())
+			}
+		}()
+		requireFoundDead(t, l, farManaged, func() {
+			isCut = true
+			require.NoError(t, cut())
+		})
 	}()
 	fresh := dial(t, l, farManaged, qpactor.Config{})
 	fresh.requireWorks(t)
