@@ -266,6 +266,26 @@ func failCall(t *testing.T, config qpactor.Config, side int, call faulty.Call, n
 	}
 }
 
+// The SRQ fails after a connection has chosen it, and before that connection is known to the reactor.
+func TestSRQThatFailsDuringTheHandshake(t *testing.T) {
+	testenv.Require(t, verbs.CapSRQ|verbs.CapWaitsForReceive)
+	w := start(t, faulty.Config{}, faulty.Config{})
+	var failed atomic.Bool
+	w.server.SetHook(func(call faulty.Call) error {
+		if call == faulty.PostRecv && !failed.Swap(true) {
+			return syscall.EIO
+		}
+		if call == faulty.NewQP {
+			w.await(live, failed.Load, "no receive was posted")
+		}
+		return nil
+	})
+	w.trouble()
+	assert.ErrorContains(t, w.dial(defaultConfig(), false).err, "shared receive queue")
+	w.troubled = false
+	assert.True(t, w.dial(defaultConfig(), false).client.roundTrip(live))
+}
+
 func TestOutOfQPsRefusesOnlyTheNewcomer(t *testing.T) {
 	const limit = 3
 	for _, side := range []string{"client", "server"} {
