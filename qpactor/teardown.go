@@ -74,7 +74,6 @@ func (c *Conn) tearDown() {
 	}
 	reject, confirm := c.life.unanswered, !c.life.established
 	connected := c.life.established || c.life.opened || c.life.disconnected
-	unexplained := awaitCM && !graceful && !c.life.disconnected
 
 	c.r.Lanes.Teardown.Go(func() {
 		// Each of these fails only if the peer or the device has already gone.
@@ -93,14 +92,7 @@ func (c *Conn) tearDown() {
 		if !connected || !graceful && c.device.IsIWARP() || c.id.Disconnect() != nil {
 			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
-		var linkDown error
-		if unexplained {
-			linkDown = c.checkPort()
-		}
 		c.r.Post(func() {
-			if linkDown != nil {
-				c.stop(linkDown)
-			}
 			if awaitCM && !c.life.disconnected {
 				c.awaitDisconnect()
 			} else {
@@ -108,18 +100,6 @@ func (c *Conn) tearDown() {
 			}
 		})
 	})
-}
-
-// checkPort is slow. Soft-RoCE only flushes a QP whose link is down, which would pass for the peer's doing.
-func (c *Conn) checkPort() error {
-	if c.device.IsIWARP() {
-		return nil
-	}
-	port, err := c.device.Verbs.Port(c.id.Port())
-	if err == nil && port.State != verbs.PortActive {
-		return fmt.Errorf("%w: port %d of %v is %v; check the link", ErrPeerDead, port.Number, c.device.Verbs, port.State)
-	}
-	return nil
 }
 
 // awaitDisconnect lets a connection end with the CM's last word.
@@ -173,6 +153,10 @@ func (c *Conn) finalCause() error {
 	switch {
 	case c.managed && c.flow.peerEnded && (c.flow.endSeen || c.flow.peerLeaving && !lost):
 		return nil
+	case !c.life.peerLeft && !c.device.IsIWARP():
+		// Here a peer's disconnect flushes nothing, so the QP stopped by itself. Soft-RoCE's does when it cannot transmit.
+		return fmt.Errorf("%w: the QP on %v stopped without giving a reason; is the link down, or dropping packets?",
+			ErrPeerDead, c.device.Verbs)
 	case c.life.lastWord != nil:
 		return fmt.Errorf("%w: %w", ErrReset, c.life.lastWord)
 	case c.managed && !c.flow.peerEnded:

@@ -190,8 +190,8 @@ func (g group) words() *C.uint64_t {
 	}[0]
 }
 
-// attaching keeps attaches apart from detaches. Soft-RoCE can free a group as its last QP leaves
-// while another is being attached, and that one can then be neither detached nor destroyed.
+// attaching keeps attaches apart from detaches. With the two at once, Soft-RoCE was seen
+// to leave a QP that could not be destroyed; the likely cause is a group freed under the attach.
 var attaching sync.Mutex
 
 func (q *qp) attach(g group) error {

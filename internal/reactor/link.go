@@ -246,9 +246,17 @@ func (k *Link) postFailed(list *provider.List) {
 	var cause error
 	// Kernel iWARP refuses work once the peer has closed; the CM will say so.
 	if !errors.Is(list.Err, syscall.ENOTCONN) && !errors.Is(list.Err, syscall.ECONNRESET) && !errors.Is(list.Err, syscall.EPIPE) {
-		cause = fmt.Errorf("%s refused a work request: %w", k.Device.Info.Name, list.Err)
+		cause = fmt.Errorf("%s refused a work request: %w", k.Device.Info.Name, postError(list.Err))
 	}
 	k.owner.Broke(cause)
+}
+
+// postError explains a failed post. A doorbell can fail this way before the device's removal has been reported.
+func postError(err error) error {
+	if errors.Is(err, syscall.EIO) {
+		return fmt.Errorf("%w: %w", cmevents.ErrDeviceRemoved, err)
+	}
+	return err
 }
 
 func (k *Link) asyncEvent(e verbs.AsyncEvent) {

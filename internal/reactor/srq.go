@@ -153,7 +153,7 @@ func (q *sharedQueue) postFailed(list *provider.List) {
 	}
 	// A full ring only means that a spare was not needed.
 	if !errors.Is(list.Err, syscall.ENOMEM) || q.posted == 0 {
-		q.fail(list.Err)
+		q.fail(postError(list.Err))
 	}
 }
 

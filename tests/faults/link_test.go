@@ -104,13 +104,17 @@ func TestBetweenTwoGuests(t *testing.T) {
 		})
 	})
 	t.Run("PeerIsFoundDeadUnder/link_down", func(t *testing.T) {
-		if guestLink(t).driver == "rxe" {
-			t.Skip("Soft-RoCE flushes, with no cause, each QP that sends while its link is down; " +
-				"that includes the connection manager's own, so no dial works until the device is added again")
-		}
+		link := guestLink(t)
 		requireCutLinkIsFoundDead(t, far,
 			func() error { return run("ip", "link", "set", "eth0", "down") },
-			func() error { return run("ip", "link", "set", "eth0", "up") })
+			func() error {
+				err := run("ip", "link", "set", "eth0", "up")
+				if link.driver == "rxe" {
+					// Soft-RoCE fails each QP that sends while its link is down, the connection manager's own too.
+					link.remove(t)()
+				}
+				return err
+			})
 	})
 }
 
