@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strings"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -16,43 +16,37 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// epollSetWith returns what the members of the epoll set that holds the pipe are, as the kernel names them.
-func epollSetWith(t *testing.T, pipe *os.File) (members []string) {
-	t.Helper()
-	info, err := pipe.Stat()
-	require.NoError(t, err)
-	paths, err := filepath.Glob("/proc/self/fdinfo/*")
-	require.NoError(t, err)
-	for _, path := range paths {
-		text, _ := os.ReadFile(path) // The listing's own descriptor has gone.
-		found := false
-		members = nil
-		for _, match := range regexp.MustCompile(`tfd:\s+(\d+)`).FindAllSubmatch(text, -1) {
-			link := "/proc/self/fd/" + string(match[1])
-			target, _ := os.Readlink(link)
-			other, err := os.Stat(link)
-			found = found || err == nil && os.SameFile(info, other)
-			members = append(members, target)
-		}
-		// Go's own poller holds both ends of the pipe, and the loop's set only one.
-		if found && len(slices.DeleteFunc(slices.Clone(members), func(m string) bool { return !strings.HasPrefix(m, "pipe:") })) == 1 {
-			return members
-		}
+// membersOf returns the descriptors in an epoll set, and none for anything else.
+func membersOf(fd string) (members []string) {
+	info, _ := os.ReadFile("/proc/self/fdinfo/" + fd)
+	for _, match := range regexp.MustCompile(`tfd:\s+(\d+)`).FindAllSubmatch(info, -1) {
+		members = append(members, string(match[1]))
 	}
-	require.FailNow(t, "no epoll set holds the watched descriptor")
-	return nil
+	return members
+}
+
+// filesIn names the files that wake an epoll set. A provider may put a set of
+// its own around one, to add events such as a device's removal.
+func filesIn(fd string) (files []string) {
+	for _, member := range membersOf(fd) {
+		name, _ := os.Readlink("/proc/self/fd/" + member)
+		files = append(append(files, name), filesIn(member)...)
+	}
+	return files
 }
 
 func TestOneEpollSetHoldsTheCMAndTheCompletionChannel(t *testing.T) {
-	r, w, err := os.Pipe()
-	require.NoError(t, err)
-	defer r.Close()
-	defer w.Close()
 	l := newLoop(t, loop.Config{})
-	watcher, err := l.Watch(int(r.Fd()), loop.Readable, func(loop.Readiness) {})
+	channel, err := l.NewChannel()
 	require.NoError(t, err)
-	defer watcher.Close()
-	require.Len(t, epollSetWith(t, r), 2, "the pipe and the CM channel")
+	open, err := filepath.Glob("/proc/self/fd/*")
+	require.NoError(t, err)
+	found := slices.IndexFunc(open, func(path string) bool {
+		return slices.Contains(membersOf(filepath.Base(path)), strconv.Itoa(channel.FD()))
+	})
+	require.GreaterOrEqual(t, found, 0, "no epoll set holds the CM channel")
+	set := filepath.Base(open[found])
+	require.Len(t, membersOf(set), 2, "the loop's own CM channel and the added one")
 
 	ln, err := qpactor.Listen(l, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{})
 	require.NoError(t, err)
@@ -60,10 +54,8 @@ func TestOneEpollSetHoldsTheCMAndTheCompletionChannel(t *testing.T) {
 		_, err := qpactor.Dial(testenv.Context(t), l, ln.Addr().String(), qpactor.Config{}, qpactor.Handler{})
 		require.NoError(t, err)
 	}
-	members := epollSetWith(t, r)
-	require.Len(t, members, 4, "and for all the connections, one completion channel and one source of async events")
+	require.Len(t, membersOf(set), 4, "and for all the connections, one completion channel and one source of async events")
 	if testenv.InGuest() {
-		assert.Contains(t, members, "/dev/infiniband/rdma_cm")
-		assert.Contains(t, members, "anon_inode:[infinibandevent]")
+		assert.Subset(t, filesIn(set), []string{"/dev/infiniband/rdma_cm", "anon_inode:[infinibandevent]"})
 	}
 }

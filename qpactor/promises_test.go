@@ -190,11 +190,12 @@ func TestAPoolOfOneLetsHandlersWaitForResults(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			const clients = 9
 			single, peers, config := newLoop(t, loop.Config{Workers: 1}), newLoop(t, loop.Config{}), qpactor.Config{Raw: raw}
-			sink := newRecorder()
+			sink, finished := newRecorder(), make(chan struct{}, clients)
 			sinkAddress := listen(t, peers, config, sink.handler())
 			region := expose(t, memoryOn(t, peers), 8, qpactor.AllowRead)
 			forward := dial(t, single, sinkAddress, config, qpactor.Handler{})
 			address := listen(t, single, config, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+				defer func() { finished <- struct{}{} }()
 				ctx, to := testenv.Context(t), forward
 				var err error
 				switch numberOf(m.Data) % 3 {
@@ -212,6 +213,7 @@ func TestAPoolOfOneLetsHandlersWaitForResults(t *testing.T) {
 			}
 			for range clients {
 				receive(t, sink.messages)
+				receive(t, finished)
 			}
 		})
 	}
