@@ -180,13 +180,17 @@ func TestReadsBeyondTheAgreedDepthWaitTheirTurn(t *testing.T) {
 		accepted := make(chan *qpactor.Conn, 1)
 		address := listen(t, l, qpactor.Config{ReadDepth: depths[1]}, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { accepted <- c }})
 		client := dial(t, l, address, qpactor.Config{ReadDepth: depths[0]}, qpactor.Handler{})
+		agreed := min(depths[0], depths[1])
+		if !testenv.Device(t).Info().Capabilities.Has(verbs.CapWaitsForReceive) {
+			agreed = depths[0] // siw raises the acceptor's depth to what the dialler asks for.
+		}
 		for _, c := range []*qpactor.Conn{client, receive(t, accepted)} {
 			dst, results := readBuffer(t, c, 64*1000), make(chan error, 64)
 			clear(dst.Bytes())
 			for i := range 64 {
 				require.NoError(t, c.ReadFunc(dst.Slice(i*1000, (i+1)*1000), region.Remote(), uint64(i*1000), func(err error) { results <- err }))
 			}
-			assert.LessOrEqual(t, c.Stats().Reads, min(depths[0], depths[1]))
+			assert.LessOrEqual(t, c.Stats().Reads, agreed)
 			for range 64 {
 				require.NoError(t, receive(t, results))
 			}
