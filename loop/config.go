@@ -14,7 +14,7 @@ import (
 
 const (
 	defaultWorkers         = 256
-	defaultSpin            = 30 * time.Microsecond
+	defaultSpin            = 100 * time.Microsecond
 	defaultReassemblyLimit = 256 << 20
 )
 
@@ -51,7 +51,7 @@ type Config struct {
 
 	// Polling trades CPU for latency.
 	Polling Polling
-	// Spin is how long PollAdaptive polls after the last work: 30 µs by default.
+	// Spin is how long PollAdaptive polls after the last work: 100 µs by default.
 	Spin time.Duration
 
 	// MemoryLimit caps the loop's registered memory, in bytes. With or without

@@ -121,6 +121,28 @@ func (d *Device) readChannel(sys.Readiness) {
 	}
 }
 
+// muteChannels stops watching the channels whose CQs are all being polled anyway.
+// One that stays readable under load would wake a thread in Go's poller again and again.
+func (r *Reactor) muteChannels() {
+	for _, d := range r.attached {
+		if !d.muted && d.channelSource != nil && !slices.ContainsFunc(d.polled, func(cq *completionQueue) bool { return !cq.hot }) {
+			d.muted = d.channelSource.Want(0) == nil
+		}
+	}
+}
+
+func (r *Reactor) unmuteChannels() {
+	for _, d := range r.attached {
+		if !d.muted {
+			continue
+		}
+		d.muted = false
+		if err := d.channelSource.Want(sys.Readable); err != nil {
+			d.Fail(fmt.Errorf("watch device %s: %w", d.Info.Name, err))
+		}
+	}
+}
+
 // armAll arms the hot CQs and lets them cool. It reports false if one is too busy for that.
 func (r *Reactor) armAll() bool {
 	polled := 0

@@ -73,7 +73,6 @@ type Device struct {
 	raw     provider.Device
 	channel *verbs.CompChannel
 	async   *verbs.AsyncQueue
-	sources []*Source
 
 	// making is held while a CQ or SRQ is made, and never by the reactor.
 	making        sync.Mutex
@@ -88,13 +87,15 @@ type Device struct {
 	regions map[io.Closer]struct{}
 
 	// These belong to the reactor.
-	batch        provider.Batch
-	posters      []poster
-	polled       []*completionQueue
-	sharedQueues []*sharedQueue
-	numbers      numberTable
-	starving     starvation
-	trimTimer    *time.Timer
+	batch                      provider.Batch
+	posters                    []poster
+	polled                     []*completionQueue
+	sharedQueues               []*sharedQueue
+	numbers                    numberTable
+	starving                   starvation
+	channelSource, asyncSource *Source
+	muted                      bool
+	trimTimer                  *time.Timer
 }
 
 // Device returns the loop's state for dev, which the caller must Release. It is slow.
@@ -178,13 +179,12 @@ func (d *Device) newPool(access verbs.Access) *bufpool.Pool {
 
 func (d *Device) attach() {
 	d.Reactor.attached = append(d.Reactor.attached, d)
-	for fd, ready := range map[int]func(sys.Readiness){d.channel.FD(): d.readChannel, d.async.FD(): d.readAsync} {
-		source, err := d.Reactor.Watch(fd, sys.Readable, ready)
-		if err != nil {
-			d.Fail(fmt.Errorf("watch device %s: %w", d.Info.Name, err))
-			return
-		}
-		d.sources = append(d.sources, source)
+	var channelErr, asyncErr error
+	d.channelSource, channelErr = d.Reactor.Watch(d.channel.FD(), sys.Readable, d.readChannel)
+	d.asyncSource, asyncErr = d.Reactor.Watch(d.async.FD(), sys.Readable, d.readAsync)
+	if err := errors.Join(channelErr, asyncErr); err != nil {
+		d.Fail(fmt.Errorf("watch device %s: %w", d.Info.Name, err))
+		return
 	}
 	d.trimTimer = d.Reactor.After(trimEvery, d.trim)
 }
@@ -277,9 +277,12 @@ func (d *Device) retireIfUnused() {
 }
 
 func (d *Device) unwatch() {
-	for _, source := range d.sources {
-		source.Remove()
+	for _, source := range []*Source{d.channelSource, d.asyncSource} {
+		if source != nil {
+			source.Remove()
+		}
 	}
+	d.channelSource, d.asyncSource, d.muted = nil, nil, false
 }
 
 // Err returns why the device can no longer be used, or nil.
