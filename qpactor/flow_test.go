@@ -246,6 +246,14 @@ func TestRetainedMessagesOutliveTheirCallbackAndTheirLoop(t *testing.T) {
 	})
 }
 
+func TestAMessageMadeByHandCanBeRetained(t *testing.T) {
+	data := []byte("for a unit test")
+	for _, b := range []qpactor.Buffer{qpactor.Message{Data: data}.Retain(), qpactor.Datagram{Data: data}.Retain()} {
+		assert.Equal(t, data, b.Bytes())
+		assert.True(t, b.Release())
+	}
+}
+
 func TestARawPeerIsHeldBackOrToldOfItsOverrun(t *testing.T) {
 	const total = 100
 	l, complete, ends := newLoop(t, loop.Config{}), make(chan *qpactor.Conn, 1), newRecorder()

@@ -283,6 +283,10 @@ const retainByCopy = 512
 // It panics unless OnMessage is still running for this message.
 func (m Message) Retain() Buffer {
 	c := m.conn
+	if c == nil {
+		// A message made by hand, as in a handler's unit test.
+		return lend(bufpool.Copy(m.Data), len(m.Data))
+	}
 	c.box.Lock()
 	live := c.in.delivering && c.in.serial == m.serial
 	var kept *bufpool.Buffer

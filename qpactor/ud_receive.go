@@ -200,6 +200,9 @@ func (e *Endpoint) consumed() {
 // It panics unless OnDatagram is still running for this datagram.
 func (d Datagram) Retain() Buffer {
 	e := d.endpoint
+	if e == nil {
+		return Message{Data: d.Data}.Retain()
+	}
 	e.box.Lock()
 	live := e.in.delivering && e.in.serial == d.serial
 	var kept *bufpool.Buffer
