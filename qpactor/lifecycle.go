@@ -51,10 +51,10 @@ type lifeCycle struct {
 	// peerLeft is set if the peer ended the connection before this side did.
 	peerLeft bool
 	// lastWord is what the CM knew of why the connection ended.
-	lastWord     error
-	onDisconnect func()
-	timer        *time.Timer
-	stash        []func()
+	lastWord error
+	onCMWord func()
+	timer    *time.Timer
+	stash    []func()
 
 	// These never change.
 	dialed   chan struct{}
@@ -165,6 +165,7 @@ func (c *Conn) connParam(userData []byte, oldest, newest uint8) cmevents.ConnPar
 func (v *connReactor) CMEvent(e cmevents.Event) {
 	c := (*Conn)(v)
 	c.showCMEvent(e)
+	resume := c.life.onCMWord
 	switch {
 	case e.Type == cmevents.EventDisconnected:
 		c.disconnected(e.Err)
@@ -179,6 +180,12 @@ func (v *connReactor) CMEvent(e cmevents.Event) {
 		c.addrResolved()
 	case e.Type == cmevents.EventRouteResolved:
 		c.routeResolved()
+	default:
+		return
+	}
+	// On iWARP a late ESTABLISHED can come between a graceful close and its DISCONNECTED.
+	if resume != nil && (e.Type != cmevents.EventEstablished || !c.life.tearingDown) {
+		resume()
 	}
 }
 

@@ -18,9 +18,6 @@ const handshakeLinger = 50 * time.Millisecond
 func (c *Conn) disconnected(detail error) {
 	c.life.lastWord = detail
 	c.life.disconnected, c.life.peerLeft = true, c.phase < draining
-	if resume := c.life.onDisconnect; resume != nil {
-		resume()
-	}
 	c.stop(nil)
 }
 
@@ -52,6 +49,9 @@ func (c *Conn) stop(cause error) {
 	c.box.Unlock()
 	if first {
 		c.endHandshake()
+		if c.life.opened && !c.life.established && !c.life.disconnected && !c.life.refused && !c.device.IsIWARP() {
+			c.awaitEstablished()
+		}
 	}
 	if c.life.busy == 0 && !c.life.tearingDown {
 		c.life.tearingDown = true
@@ -59,11 +59,37 @@ func (c *Conn) stop(cause error) {
 	}
 }
 
+// awaitEstablished holds the teardown of a connection that data opened until the
+// CM has caught up. Before that a disconnect sends nothing, and one right behind
+// a notify leaves Linux repeating the acceptance, and the id's destroy blocked, for a minute.
+func (c *Conn) awaitEstablished() {
+	c.life.busy++
+	notify := c.r.After(reactor.DisconnectWait/2, c.confirm)
+	c.awaitCM(func() {
+		notify.Stop()
+		c.stepDone(nil)
+	})
+}
+
+// awaitCM runs then after the CM's next word on the connection's state, or after a second without one.
+func (c *Conn) awaitCM(then func()) {
+	var limit *time.Timer
+	waiting := true
+	resume := func() {
+		if waiting {
+			waiting, c.life.onCMWord = false, nil
+			limit.Stop()
+			then()
+		}
+	}
+	c.life.onCMWord, limit = resume, c.r.After(reactor.DisconnectWait, resume)
+}
+
 func (c *Conn) tearDown() {
 	var refusal []byte
 	c.box.Lock()
 	// With no cause so far, the CM's word may bring one.
-	graceful, awaitCM := c.life.settled, c.life.settled || c.life.cause == nil && c.life.established
+	graceful, lastWordIsDue := c.life.settled, c.life.settled || c.life.cause == nil && c.life.established
 	if c.life.unanswered {
 		refusal = c.set.refusal(c.finalCause(), c.life.reply)
 		c.r.Counters.Refused.Add(1)
@@ -72,7 +98,7 @@ func (c *Conn) tearDown() {
 	if c.link != nil {
 		c.link.Stop()
 	}
-	reject, confirm := c.life.unanswered, !c.life.established
+	reject := c.life.unanswered
 	connected := c.life.established || c.life.opened || c.life.disconnected
 
 	c.r.Lanes.Teardown.Go(func() {
@@ -85,34 +111,18 @@ func (c *Conn) tearDown() {
 			c.r.Post(c.finish)
 			return
 		}
-		if connected && confirm {
-			_ = c.id.NotifyEstablished()
-		}
 		// On iWARP the error state itself drops the connection, and unlike a disconnect never waits for the peer.
 		if !connected || !graceful && c.device.IsIWARP() || c.id.Disconnect() != nil {
 			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
 		c.r.Post(func() {
-			if awaitCM && !c.life.disconnected {
-				c.awaitDisconnect()
+			if lastWordIsDue && !c.life.disconnected {
+				c.awaitCM(func() { c.drain(true) })
 			} else {
 				c.drain(connected)
 			}
 		})
 	})
-}
-
-// awaitDisconnect lets a connection end with the CM's last word.
-func (c *Conn) awaitDisconnect() {
-	var limit *time.Timer
-	resume := func() {
-		if c.life.onDisconnect != nil {
-			c.life.onDisconnect = nil
-			limit.Stop()
-			c.drain(true)
-		}
-	}
-	c.life.onDisconnect, limit = resume, c.r.After(reactor.DisconnectWait, resume)
 }
 
 func (c *Conn) drain(connected bool) {
