@@ -17,8 +17,8 @@ type lingerer struct {
 }
 
 // Linger takes over id and destroys it at its next final event, or after limit.
-// Destroyed with a disconnect request on its way, an InfiniBand or RoCE id
-// does not repeat the request, and Linux 6.12 can block the call for over a minute.
+// An InfiniBand or RoCE id that is destroyed no longer repeats a disconnect
+// request that was lost, and its peer would never hear of the end.
 //
 // Reactor only, and only from a member that has not left.
 func (r *Reactor) Linger(id *cmevents.ID, limit time.Duration) {
