@@ -34,7 +34,9 @@ func (c *Conn) deviceRemoved() {
 // stop begins the teardown. Messages that have arrived are still delivered.
 func (c *Conn) stop(cause error) {
 	c.box.Lock()
-	if c.life.cause == nil && !c.life.settled && c.phase < destroyed {
+	// Once each side has confirmed the other's end, a last frame whose acknowledgement is lost is no failure.
+	confirmed := c.flow.peerEnded && c.flow.endSeen
+	if c.life.cause == nil && !c.life.settled && !confirmed && c.phase < destroyed {
 		c.life.cause = cause
 	}
 	first := c.phase < draining
