@@ -55,7 +55,7 @@ func (v *connReactor) Failed(wc *verbs.Completion, receive bool) {
 }
 
 func (v *connReactor) Broke(cause error) {
-	if c := (*Conn)(v); cause == nil || c.phase >= draining && c.device.Err() == nil {
+	if c := (*Conn)(v); cause == nil {
 		c.qpStopped()
 	} else {
 		c.stop(cause)

@@ -245,7 +245,8 @@ func (k *Link) postFailed(list *provider.List) {
 	k.unaccounted = true
 	var cause error
 	// Kernel iWARP refuses work once the peer has closed; the CM will say so.
-	if !errors.Is(list.Err, syscall.ENOTCONN) && !errors.Is(list.Err, syscall.ECONNRESET) && !errors.Is(list.Err, syscall.EPIPE) {
+	ending := k.QP.Type() == verbs.RC && (k.stopped || k.sendsFailed)
+	if !ending && !errors.Is(list.Err, syscall.ENOTCONN) && !errors.Is(list.Err, syscall.ECONNRESET) && !errors.Is(list.Err, syscall.EPIPE) {
 		cause = fmt.Errorf("%s refused a work request: %w", k.Device.Info.Name, postError(list.Err))
 	}
 	k.owner.Broke(cause)
