@@ -46,7 +46,7 @@ func TestOneEpollSetHoldsTheCMAndTheCompletionChannel(t *testing.T) {
 	})
 	require.GreaterOrEqual(t, found, 0, "no epoll set holds the CM channel")
 	set := filepath.Base(open[found])
-	require.Len(t, membersOf(set), 2, "the loop's own CM channel and the added one")
+	require.Len(t, membersOf(set), 3, "the loop's wake-up, its own CM channel and the added one")
 
 	ln, err := qpactor.Listen(l, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{})
 	require.NoError(t, err)
@@ -54,7 +54,7 @@ func TestOneEpollSetHoldsTheCMAndTheCompletionChannel(t *testing.T) {
 		_, err := qpactor.Dial(testenv.Context(t), l, ln.Addr().String(), qpactor.Config{}, qpactor.Handler{})
 		require.NoError(t, err)
 	}
-	require.Len(t, membersOf(set), 4, "and for all the connections, one completion channel and one source of async events")
+	require.Len(t, membersOf(set), 5, "and for all the connections, one completion channel and one source of async events")
 	if testenv.InGuest() {
 		assert.Subset(t, filesIn(set), []string{"/dev/infiniband/rdma_cm", "anon_inode:[infinibandevent]"})
 	}

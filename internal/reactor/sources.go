@@ -35,7 +35,7 @@ func (r *Reactor) Watch(fd int, want sys.Readiness, ready func(sys.Readiness)) (
 	if s.key, ok = r.sources.table.Add(s); !ok {
 		return nil, errors.New("too many descriptors in one loop")
 	}
-	if err := r.epoll.Add(fd, want, uint64(s.key)); err != nil {
+	if err := r.sleeper.set.Add(fd, want, uint64(s.key)); err != nil {
 		r.sources.table.Remove(s.key)
 		return nil, err
 	}
@@ -49,7 +49,7 @@ func (s *Source) Want(want sys.Readiness) error {
 	if !s.live() {
 		return net.ErrClosed
 	}
-	return s.r.epoll.Modify(s.fd, want, uint64(s.key))
+	return s.r.sleeper.set.Modify(s.fd, want, uint64(s.key))
 }
 
 // Remove takes the descriptor out of the set. Call it before closing the descriptor.
@@ -58,7 +58,7 @@ func (s *Source) Remove() {
 	defer s.r.sources.mu.Unlock()
 	if s.live() {
 		s.r.sources.table.Remove(s.key)
-		_ = s.r.epoll.Remove(s.fd)
+		_ = s.r.sleeper.set.Remove(s.fd)
 	}
 }
 
@@ -89,5 +89,5 @@ func (r *Reactor) closeEpoll() error {
 	r.sources.mu.Lock()
 	defer r.sources.mu.Unlock()
 	r.sources.closed = true
-	return r.epoll.Close()
+	return r.sleeper.close()
 }

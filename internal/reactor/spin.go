@@ -2,7 +2,7 @@ package reactor
 
 import "time"
 
-// Forever is the Spin of a reactor that never parks.
+// Forever is the Spin of a reactor that never sleeps.
 const Forever = time.Duration(1<<63 - 1)
 
 // mostSkipped bounds how long spinning stays off after it has stopped paying.
@@ -22,18 +22,27 @@ type spinner struct {
 	skip, penalty int
 }
 
-// goOn reports whether to poll again. messages counts all that were ever received.
+// found reports whether a spin has met a message. messages counts all that were ever received.
+func (s *spinner) found(messages uint64) bool { return s.active && messages != s.messages }
+
+// judge ends a spin. One that overran its limit has failed even if it found a
+// message: the thread was most likely preempted, by the work that it was holding up.
+func (s *spinner) judge(now time.Duration) {
+	if s.active = false; now-s.began < s.limit {
+		s.penalty /= 2
+		return
+	}
+	s.penalty = min(2*s.penalty+1, mostSkipped)
+	s.skip = s.penalty
+}
+
+// goOn reports whether to poll again.
 func (s *spinner) goOn(now time.Duration, messages uint64) bool {
-	if s.limit == 0 || s.limit == Forever {
-		return s.limit == Forever
-	}
-	if s.active && messages != s.messages {
-		s.active, s.penalty = false, s.penalty/2
-	}
 	switch {
+	case s.limit == 0 || s.limit == Forever:
+		return s.limit == Forever
 	case s.active && now-s.began >= s.limit:
-		s.penalty = min(2*s.penalty+1, mostSkipped)
-		s.active, s.skip = false, s.penalty
+		s.judge(now)
 	case s.active:
 	case s.skip == 0:
 		s.active, s.began, s.messages = true, now, messages

@@ -4,35 +4,47 @@ package sys
 
 import "time"
 
+// Set cannot be made on this system.
+type Set struct{}
+
+// NewSet fails.
+func NewSet() (*Set, error) { return nil, ErrNotLinux }
+
+// FD returns no descriptor.
+func (*Set) FD() int { return -1 }
+
+// Add fails.
+func (*Set) Add(int, Readiness, uint64) error { return ErrNotLinux }
+
+// Modify fails.
+func (*Set) Modify(int, Readiness, uint64) error { return ErrNotLinux }
+
+// Remove fails.
+func (*Set) Remove(int) error { return ErrNotLinux }
+
+// Poll reports nothing.
+func (*Set) Poll() []Ready { return nil }
+
+// Block reports nothing.
+func (*Set) Block() []Ready { return nil }
+
+// InPoller fails.
+func (*Set) InPoller() (*Epoll, error) { return nil, ErrNotLinux }
+
+// Close fails.
+func (*Set) Close() error { return ErrNotLinux }
+
 // Epoll cannot be made on this system.
-type Epoll struct{}
+type Epoll struct{ Set }
 
 // NewEpoll fails.
 func NewEpoll() (*Epoll, error) { return nil, ErrNotLinux }
-
-// FD returns no descriptor.
-func (*Epoll) FD() int { return -1 }
-
-// Add fails.
-func (*Epoll) Add(int, Readiness, uint64) error { return ErrNotLinux }
-
-// Modify fails.
-func (*Epoll) Modify(int, Readiness, uint64) error { return ErrNotLinux }
-
-// Remove fails.
-func (*Epoll) Remove(int) error { return ErrNotLinux }
-
-// Poll reports nothing.
-func (*Epoll) Poll() []Ready { return nil }
 
 // SetDeadline fails.
 func (*Epoll) SetDeadline(time.Time) error { return ErrNotLinux }
 
 // Wait fails.
 func (*Epoll) Wait() ([]Ready, error) { return nil, ErrNotLinux }
-
-// Close fails.
-func (*Epoll) Close() error { return ErrNotLinux }
 
 // EventFD cannot be made on this system.
 type EventFD int

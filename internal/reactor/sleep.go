@@ -1,0 +1,111 @@
+package reactor
+
+import (
+	"errors"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+// blockers counts the reactors of this process that sleep by blocking. Each holds a P meanwhile.
+var blockers atomic.Int32
+
+// sleeper waits for the epoll set in one of two ways. Parking, in Go's poller,
+// frees the P for the goroutines that the reactor has readied. Blocking, in the
+// kernel, spares each wake-up two system calls and the stirring of two other threads.
+type sleeper struct {
+	set    *sys.Set
+	asleep atomic.Bool
+
+	// The reactor changes these under mu, and reads them without.
+	mu sync.Mutex
+	// parking is nil while the reactor blocks. Otherwise each event would wake Go's poller too.
+	parking *sys.Epoll
+	bell    sys.EventFD
+	closed  bool
+}
+
+func (r *Reactor) openEpoll() (err error) {
+	s := &r.sleeper
+	if s.set, err = sys.NewSet(); err != nil {
+		return err
+	}
+	if s.parking, err = s.set.InPoller(); err != nil {
+		return errors.Join(err, s.set.Close())
+	}
+	if s.bell, err = sys.NewEventFD(); err != nil {
+		return errors.Join(err, s.parking.Close(), s.set.Close())
+	}
+	if _, err = r.Watch(int(s.bell), sys.Readable, func(sys.Readiness) { s.bell.Clear() }); err != nil {
+		return errors.Join(err, s.close())
+	}
+	return nil
+}
+
+// choose sets the way of later sleeps, as far as it can. Blockers get at most half of the Ps.
+func (s *sleeper) choose(block bool) {
+	if block == (s.parking == nil) {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !block {
+		// Out of descriptors, it goes on blocking.
+		if s.parking, _ = s.set.InPoller(); s.parking != nil {
+			blockers.Add(-1)
+		}
+	} else if int(blockers.Add(1)) > runtime.GOMAXPROCS(0)/2 {
+		blockers.Add(-1)
+	} else {
+		_ = s.parking.Close()
+		s.parking = nil
+	}
+}
+
+// sleep returns what is ready, or nothing after a wake. The caller sets asleep first.
+func (s *sleeper) sleep() []sys.Ready {
+	defer s.asleep.Store(false)
+	if s.parking == nil {
+		return s.set.Block()
+	}
+	ready, err := s.parking.Wait()
+	if err != nil {
+		_ = s.parking.SetDeadline(time.Time{})
+	}
+	return ready
+}
+
+// wake ends a sleep. Any goroutine may call it.
+func (s *sleeper) wake() {
+	if s.asleep.Load() && s.asleep.CompareAndSwap(true, false) {
+		s.ring()
+	}
+}
+
+func (s *sleeper) ring() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.closed:
+	case s.parking == nil:
+		s.bell.Raise()
+	default:
+		// This readies the reactor with no system call, even when every P is busy and none is in Go's poller.
+		_ = s.parking.SetDeadline(time.Unix(1, 0))
+	}
+}
+
+func (s *sleeper) close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closed = true
+	err := errors.Join(s.bell.Close(), s.set.Close())
+	if s.parking == nil {
+		blockers.Add(-1)
+		return err
+	}
+	return errors.Join(err, s.parking.Close())
+}
