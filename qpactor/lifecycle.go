@@ -229,7 +229,9 @@ func (c *Conn) open() {
 	}
 	c.phase = max(c.phase, running)
 	c.life.opened, c.life.owesClose, c.life.reply = true, true, nil
-	c.box.Post(c.greet)
+	if c.in.greeted = c.set.OnOpen == nil && len(c.life.early) == 0; !c.in.greeted {
+		c.box.Post(c.greet)
+	}
 	c.releaseEarlyTasks()
 	c.changed = true
 	c.touch()
