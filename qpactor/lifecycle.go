@@ -4,11 +4,13 @@ import (
 	"fmt"
 	"os"
 	"time"
+	"unsafe"
 
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/lane"
+	"github.com/rdmaloop/rdmaloop/internal/prefetch"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -129,6 +131,7 @@ func (c *Conn) makeLink() error {
 }
 
 func (c *Conn) startLink() bool {
+	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.life))
 	if err := c.link.Start(); err != nil {
 		c.stop(err)
 	}

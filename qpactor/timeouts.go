@@ -158,11 +158,7 @@ func (c *Conn) checkClose(elapsed time.Duration, moved, active bool) (over bool,
 
 func (c *Conn) trim() {
 	c.clock.bloated = false
-	c.out.items.Trim()
-	c.in.arrivals.Trim()
+	c.shrinkQueues()
 	c.box.Trim()
 	c.link.Trim()
-	if len(c.in.spent) == 0 {
-		c.in.spent = nil
-	}
 }

@@ -7,6 +7,9 @@ type Queue[T any] struct {
 	head, tail uint32
 }
 
+// Over returns an empty queue that starts in ring, whose length is a power of two.
+func Over[T any](ring []T) Queue[T] { return Queue[T]{ring: ring} }
+
 // Len returns the number of queued items.
 func (q *Queue[T]) Len() int { return int(q.tail - q.head) }
 
@@ -57,5 +60,6 @@ func (q *Queue[T]) grow() {
 	for i := range n {
 		ring[i] = *q.At(i)
 	}
+	clear(q.ring) // one given to Over lives on
 	q.ring, q.head, q.tail = ring, 0, uint32(n)
 }

@@ -169,10 +169,17 @@ func (r *Reactor) armAll() bool {
 
 // poll routes completions until the CQ is empty or its budget spent, and returns how many.
 func (cq *completionQueue) poll() (total int) {
-	r, n := cq.device.Reactor, pollBatch
-	for n == pollBatch && total < pollBudget && cq.failure == nil {
+	r, n, budget, crowded := cq.device.Reactor, pollBatch, pollBudget, cq.device.crowded()
+	if crowded {
+		// Each connection must still be in the cache when its turn comes.
+		budget = pollBatch
+	}
+	for n == pollBatch && total < budget && cq.failure == nil {
 		var err error
 		n, err = cq.verbs.Poll(r.completions[:])
+		if crowded {
+			cq.device.warm(r.completions[:n])
+		}
 		for i := range r.completions[:n] {
 			r.complete(&r.completions[i])
 		}

@@ -13,6 +13,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/prefetch"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/slots"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -48,10 +49,12 @@ type LinkSpec struct {
 	RecvLead, RecvSize int
 }
 
-// Link is a QP with the accounts of its queues. But for NewLink, InFlight and
-// the exported fields, it is for the reactor only.
+// Link is a QP with the accounts of its queues. But for NewLink, InFlight,
+// Device and QP, it is for the reactor only.
 type Link struct {
-	owner  LinkOwner
+	owner LinkOwner
+	// Hot is the part of the owner that a message touches. It may be left zero.
+	Hot    prefetch.Span
 	Device *Device
 	raw    provider.QP
 	shared *sharedQueue
