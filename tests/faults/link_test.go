@@ -26,11 +26,11 @@ const (
 )
 
 // netem sets the faults of what this guest sends. With none it mends the link.
+//
+// After the first call this changes the qdisc in place. While one is being added or deleted the link
+// refuses packets, and Soft-RoCE fails a QP for that, the connection manager's own too.
 func netem(faults string) error {
-	if faults == "" {
-		return run("tc", "qdisc", "del", "dev", "eth0", "root")
-	}
-	return run(append([]string{"tc", "qdisc", "add", "dev", "eth0", "root", "netem"}, strings.Fields(faults)...)...)
+	return run(append([]string{"tc", "qdisc", "replace", "dev", "eth0", "root", "netem"}, strings.Fields(faults)...)...)
 }
 
 // FarSide is what the first guest can ask of the second.
