@@ -54,9 +54,9 @@ func (h *rhythm) handedOff(t *Traffic) (likely bool) {
 // weighLoad is for a pooled reactor that is about to sleep. It blocks under load, where Go's poller
 // would wake a thread for events that the reactor has already seen. A lone message is quicker through the poller.
 func (h *rhythm) weighLoad(t *Traffic) {
-	if received := t.MessagesIn - h.in; received >= burst {
+	if t.MessagesIn-h.in >= burst {
 		h.add(4)
-	} else if received > 0 {
+	} else {
 		h.add(-1)
 	}
 	h.in = t.MessagesIn

@@ -11,6 +11,7 @@ import (
 )
 
 // blockers counts the reactors of this process that sleep by blocking. Each holds a P meanwhile.
+// One that falls idle stays counted until something wakes it, at the latest its device's trim.
 var blockers atomic.Int32
 
 // sleeper waits for the epoll set in one of two ways. Parking, in Go's poller,
