@@ -4,6 +4,8 @@
 #include "library.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 
 #define RL_DEFINE(result, name, parameters, arguments) \
@@ -69,6 +71,19 @@ int rl_join(struct rdma_cm_id *id, struct sockaddr_storage *group, uint32_t flag
 		.addr = group,
 	};
 	return rdma_join_multicast_ex(id, &attr, handle);
+}
+
+int rl_start_thread(void *(*run)(void *), void *argument)
+{
+	sigset_t all, before;
+	pthread_t thread;
+
+	// The thread inherits this mask, and so leaves the process's signals to Go.
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	int error = pthread_create(&thread, NULL, run, argument);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return error ? error : pthread_detach(thread);
 }
 
 uintptr_t rl_next_cq(uintptr_t channel)

@@ -7,6 +7,8 @@
 #include "abi.h"
 
 #define RL_VERBS(X) \
+	X(struct ibv_device **, ibv_get_device_list, (int *a), (a)) \
+	X(void, ibv_free_device_list, (struct ibv_device **a), (a)) \
 	X(int, ibv_query_device, (struct ibv_context *a, struct ibv_device_attr *b), (a, b)) \
 	X(int, ibv_query_port, (struct ibv_context *a, uint8_t b, struct ibv_port_attr *c), (a, b, c)) \
 	X(int, ibv_get_async_event, (struct ibv_context *a, struct ibv_async_event *b), (a, b)) \
@@ -77,6 +79,12 @@ long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entri
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);
 int rl_accept(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);
 int rl_join(struct rdma_cm_id *id, struct sockaddr_storage *group, uint32_t flags, uintptr_t handle);
+
+// rl_start_thread starts a thread that lasts, and takes no signals. It returns 0 or an errno.
+int rl_start_thread(void *(*run)(void *), void *argument);
+
+// rl_discover returns once libibverbs knows the devices that exist now. discovery.c says why.
+void rl_discover(void);
 
 // rl_next_cq returns the address of the CQ that fired, or 0 and errno.
 uintptr_t rl_next_cq(uintptr_t channel);

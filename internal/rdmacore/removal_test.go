@@ -9,16 +9,20 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"runtime"
 	"slices"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	p "github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/rdmacore"
 )
+
+var drivers = map[p.Transport]string{p.TransportIB: "rxe", p.TransportIWARP: "siw"}
 
 func rdmaLink(args ...string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
@@ -32,7 +36,7 @@ func rdmaLink(args ...string) error {
 // remove deletes the device, runs react meanwhile, and adds the device again.
 func (r *rig) remove(react func()) {
 	old, info, netdev := r.device, r.device.Info(), must(r.device.Port(1)).Interface
-	driver := map[p.Transport]string{p.TransportIB: "rxe", p.TransportIWARP: "siw"}[info.Transport]
+	driver := drivers[info.Transport]
 	restore := func() {
 		if !slices.Contains(rdmacore.KernelDevices(), info.Name) {
 			require.NoError(r, rdmaLink("add", info.Name, "type", driver, "netdev", netdev))
@@ -70,6 +74,35 @@ func TestRemovalWithNothingOpenLeaksNoDescriptor(t *testing.T) {
 	before := len(must(os.ReadDir("/proc/self/fd")))
 	r.remove(func() {})
 	require.Eventually(t, func() bool { return len(must(os.ReadDir("/proc/self/fd"))) <= before }, patience, time.Millisecond)
+	r.requireWorks()
+}
+
+// Each listing comes from a new thread, and so from another of malloc's arenas.
+func TestADeviceOutlivesOthersThatComeAndGo(t *testing.T) {
+	r := newRig(t)
+	driver := drivers[r.device.Info().Transport]
+	require.NoError(t, exec.Command("ip", "link", "add", "other", "up", "type", "dummy").Run())
+	defer func() { require.NoError(t, exec.Command("ip", "link", "del", "other").Run()) }()
+	list := func() []p.Device {
+		listed := make(chan []p.Device)
+		go func() {
+			runtime.LockOSThread()
+			devices, err := r.stack.Devices()
+			assert.NoError(t, err)
+			listed <- devices
+			<-t.Context().Done()
+		}()
+		return <-listed
+	}
+	for range 4 {
+		// Arenas that are made after this lie far from those before.
+		gap := must(syscall.Mmap(-1, 0, 3<<30, syscall.PROT_NONE, syscall.MAP_PRIVATE|syscall.MAP_ANON))
+		defer func() { require.NoError(t, syscall.Munmap(gap)) }()
+		require.NoError(t, rdmaLink("add", "other", "type", driver, "netdev", "other"))
+		assert.Len(t, list(), 2)
+		require.NoError(t, rdmaLink("del", "other"))
+		require.Equal(t, []p.Device{r.device}, list())
+	}
 	r.requireWorks()
 }
 

@@ -49,6 +49,7 @@ func (s *stack) newHandle() C.uintptr_t { return C.uintptr_t(s.handles.Add(1)) }
 func (s *stack) Devices() ([]provider.Device, error) {
 	s.listMu.Lock()
 	defer s.listMu.Unlock()
+	C.rl_discover()
 	var count C.int
 	contexts, errno := C.rl_rdma_get_devices(&count)
 	if contexts == nil {

@@ -3,11 +3,11 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdint.h>
 #include <sys/epoll.h>
 
 #include "_cgo_export.h"
+#include "library.h"
 
 static void *watch(void *epoll)
 {
@@ -22,15 +22,4 @@ static void *watch(void *epoll)
 	}
 }
 
-int rl_start_watcher(int epoll)
-{
-	sigset_t all, before;
-	pthread_t thread;
-
-	// The thread inherits this mask, and so leaves the process's signals to Go.
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	int error = pthread_create(&thread, NULL, watch, (void *)(intptr_t)epoll);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	return error ? error : pthread_detach(thread);
-}
+int rl_start_watcher(int epoll) { return rl_start_thread(watch, (void *)(intptr_t)epoll); }

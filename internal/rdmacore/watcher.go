@@ -3,6 +3,7 @@
 package rdmacore
 
 // int rl_start_watcher(int epoll);
+// void rl_discover(void);
 import "C"
 
 import (
@@ -82,29 +83,34 @@ func watchReadable(epoll, fd int) error {
 	return unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN})
 }
 
-// sawRemoval empties the socket, and reports whether a device may have gone.
-func (w *watcher) sawRemoval() (saw bool) {
-	var message [16]byte
+// readUevents empties the socket, and reports whether a device may have come, and whether one may have gone.
+func (w *watcher) readUevents() (added, removed bool) {
+	var message [512]byte
 	for {
 		n, _, err := unix.Recvfrom(w.uevents, message[:], unix.MSG_DONTWAIT)
 		switch {
 		case err == nil:
-			saw = saw || bytes.HasPrefix(message[:n], []byte("remove@"))
+			added = added || bytes.HasPrefix(message[:n], []byte("add@")) && bytes.Contains(message[:n], []byte("/infiniband"))
+			removed = removed || bytes.HasPrefix(message[:n], []byte("remove@"))
 		case errors.Is(err, unix.ENOBUFS): // messages were lost
-			saw = true
+			added, removed = true, true
 		default:
-			return saw
+			return added, removed
 		}
 	}
 }
 
 //export rdmaloopWatcherWoke
 func rdmaloopWatcherWoke() {
-	sawRemoval := running.Load().sawRemoval()
+	added, removed := running.Load().readUevents()
+	if added {
+		// Otherwise librdmacm finds it by itself, on the thread that fetches its first event.
+		C.rl_discover()
+	}
 	for _, value := range process.devices.Range {
 		d := value.(*device)
 		d.readAsyncEvents()
-		if sawRemoval && d.vanished() {
+		if removed && d.vanished() {
 			d.remove()
 		}
 	}
