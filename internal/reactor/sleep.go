@@ -53,14 +53,15 @@ func (s *sleeper) choose(block bool) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !block {
+	switch {
+	case !block:
 		// Out of descriptors, it goes on blocking.
 		if s.parking, _ = s.set.InPoller(); s.parking != nil {
 			blockers.Add(-1)
 		}
-	} else if int(blockers.Add(1)) > runtime.GOMAXPROCS(0)/2 {
+	case int(blockers.Add(1)) > runtime.GOMAXPROCS(0)/2:
 		blockers.Add(-1)
-	} else {
+	default:
 		_ = s.parking.Close()
 		s.parking = nil
 	}
