@@ -83,7 +83,7 @@ linters:
             - { pkg: github.com/rdmaloop/rdmaloop, desc: this is the bottom layer }
         providers:
           list-mode: lax
-          files: ["**/internal/rdmacore/**", "**/internal/soft/**", "**/internal/iwarp/**", "!$test"]
+          files: ["**/internal/provider/rdmacore/**", "**/internal/provider/soft/**", "!$test"]
           allow: [github.com/rdmaloop/rdmaloop/internal/]
           deny:
             - { pkg: github.com/rdmaloop/rdmaloop, desc: a provider imports no public package }
@@ -97,8 +97,8 @@ linters:
           files:
             - "${config-path}/verbs/*.go"
             - "${config-path}/cmevents/*.go"
-            - "**/internal/rdmacore/**"
-            - "**/internal/soft/**"
+            - "**/internal/provider/rdmacore/**"
+            - "**/internal/provider/soft/**"
             - "**/internal/testenv/**"
             - "!$test"
           deny:
@@ -144,8 +144,8 @@ linters:
             - "**/internal/actor/**"
             - "!$test"
           deny:
-            - { pkg: github.com/rdmaloop/rdmaloop/internal/soft, desc: "ask what the device can do, not which provider it is" }
-            - { pkg: github.com/rdmaloop/rdmaloop/internal/rdmacore, desc: "ask what the device can do, not which provider it is" }
+            - { pkg: github.com/rdmaloop/rdmaloop/internal/provider/soft, desc: "ask what the device can do, not which provider it is" }
+            - { pkg: github.com/rdmaloop/rdmaloop/internal/provider/rdmacore, desc: "ask what the device can do, not which provider it is" }
         programs:
           files: ["${config-path}/examples/**", "${config-path}/cmd/**", "!**/examples/internal/**", "!$test"]
           deny:

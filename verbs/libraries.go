@@ -1,6 +1,6 @@
 package verbs
 
-import "github.com/rdmaloop/rdmaloop/internal/rdmacore"
+import "github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
 
 // Installation is what this machine has for the provider [RDMACore].
 type Installation struct {

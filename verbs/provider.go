@@ -9,8 +9,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bridge"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/rdmacore"
-	"github.com/rdmaloop/rdmaloop/internal/soft"
+	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 

@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/rdmacore"
-	"github.com/rdmaloop/rdmaloop/internal/soft"
+	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 

@@ -20,7 +20,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/faulty"
+	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"

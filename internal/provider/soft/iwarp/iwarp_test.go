@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaloop/rdmaloop/internal/iwarp"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 )
 
 const (

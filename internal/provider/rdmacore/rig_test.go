@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	p "github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/rdmacore"
+	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 

@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	p "github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/rdmacore"
+	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
 )
 
 var drivers = map[p.Transport]string{p.TransportIB: "rxe", p.TransportIWARP: "siw"}

@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"unsafe"
 
-	"github.com/rdmaloop/rdmaloop/internal/fdqueue"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/fdqueue"
 )
 
 // subject is an async event and the object that it names, if any.

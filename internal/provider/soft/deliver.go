@@ -9,8 +9,8 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/rdmaloop/rdmaloop/internal/iwarp"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 )
 
 // errNoReceive makes a segment wait.

@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdmaloop/rdmaloop/internal/datagram"
-	"github.com/rdmaloop/rdmaloop/internal/iwarp"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/datagram"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 

@@ -6,8 +6,8 @@ import (
 	"errors"
 	"net"
 
-	"github.com/rdmaloop/rdmaloop/internal/fdqueue"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/fdqueue"
 )
 
 type eventChannel struct {

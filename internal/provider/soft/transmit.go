@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
-	"github.com/rdmaloop/rdmaloop/internal/iwarp"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 )
 
 const (

@@ -3,7 +3,7 @@ package faulty
 import (
 	"errors"
 
-	"github.com/rdmaloop/rdmaloop/internal/fdqueue"
+	"github.com/rdmaloop/rdmaloop/internal/provider/fdqueue"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	p "github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/rdmacore"
+	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
 )
 
 func TestDescription(t *testing.T) {

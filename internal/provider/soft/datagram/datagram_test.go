@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaloop/rdmaloop/internal/datagram"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/datagram"
 )
 
 func spaceless(text string) string { return strings.ReplaceAll(text, " ", "") }
