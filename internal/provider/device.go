@@ -60,7 +60,9 @@ func (c Capabilities) Has(want Capabilities) bool { return c&want == want }
 
 // DeviceInfo is what never changes about a device.
 type DeviceInfo struct {
-	Name         string
+	Name string
+	// Driver is the kernel driver's name, such as mlx5 or rxe, or DriverSoft.
+	Driver       string
 	Firmware     string
 	GUID         uint64
 	VendorID     uint32

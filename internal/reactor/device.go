@@ -39,11 +39,13 @@ type deviceSet struct {
 type Traits struct {
 	Info    provider.DeviceInfo
 	Budgets bufpool.Budgets
+	quirks  provider.Quirks
 }
 
 // Traits returns those of dev, without opening it.
 func (r *Reactor) Traits(dev *verbs.Device) *Traits {
-	t := &Traits{handle.Get[provider.Device](dev).Info(), bufpool.Budgets{r.budget}}
+	t := &Traits{Info: handle.Get[provider.Device](dev).Info(), Budgets: bufpool.Budgets{r.budget}}
+	t.quirks = t.Info.Quirks()
 	if t.Can(provider.CapPinsMemory) {
 		t.Budgets = append(t.Budgets, bufpool.Process())
 	}
@@ -52,6 +54,9 @@ func (r *Reactor) Traits(dev *verbs.Device) *Traits {
 
 // Can reports whether the device has the capabilities.
 func (t *Traits) Can(want provider.Capabilities) bool { return t.Info.Capabilities.Has(want) }
+
+// Has reports whether the device has the quirk.
+func (t *Traits) Has(quirk provider.Quirks) bool { return t.quirks.Has(quirk) }
 
 // IsIWARP reports whether the device's transport is iWARP.
 func (t *Traits) IsIWARP() bool { return t.Info.Transport == provider.TransportIWARP }

@@ -76,7 +76,7 @@ func (d *device) Devices() ([]provider.Device, error) { return []provider.Device
 
 func (*device) Info() provider.DeviceInfo {
 	return provider.DeviceInfo{
-		Name: "soft0", GUID: 0x0200_736f_6674_3000, Transport: provider.TransportIWARP, Capabilities: capabilities, Ports: 1,
+		Name: "soft0", Driver: provider.DriverSoft, GUID: 0x0200_736f_6674_3000, Transport: provider.TransportIWARP, Capabilities: capabilities, Ports: 1,
 		MaxQP: maxObjects, MaxQueueDepth: maxQueueDepth, MaxSGE: maxSGE, MaxReadSGE: maxSGE, MaxInline: maxInline,
 		MaxCQ: maxObjects, MaxCQEntries: maxCQEntries, MaxMR: maxObjects, MaxPD: maxObjects, MaxAH: maxObjects,
 		MaxMRSize: 1 << 47, MaxSRQ: maxObjects, MaxSRQDepth: maxQueueDepth, MaxSRQSGE: maxSGE,
