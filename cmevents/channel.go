@@ -7,20 +7,26 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/rdmaloop/rdmaloop/internal/bridge"
 	"github.com/rdmaloop/rdmaloop/internal/fdwait"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-type lent = bridge.Verbs[*verbs.Device, *verbs.PD, *verbs.QP, verbs.QPConfig, verbs.QPAttr, verbs.AHAttr]
+// stack is the handle of a [verbs.Provider]: the provider, and the ways to make its objects public.
+type stack interface {
+	provider.Provider
+	PublicDevice(provider.Device) *verbs.Device
+	PublicQP(*verbs.PD, verbs.QPConfig, func(provider.PD, provider.QPConfig) (provider.QP, error)) (*verbs.QP, error)
+	PublicQPAttr(provider.QPAttr) verbs.QPAttr
+	PublicAHAttr(provider.AHAttr) verbs.AHAttr
+}
 
 // Channel carries the events of any number of ids.
 type Channel struct {
 	inner    provider.EventChannel
 	provider *verbs.Provider
-	verbs    *lent
+	stack    stack
 	waiter   fdwait.Waiter
 	// fetching spans an event's fetch and the lookup of its ids.
 	fetching sync.Mutex
@@ -40,9 +46,10 @@ func NewChannel(p *verbs.Provider) (*Channel, error) {
 	if p == nil {
 		return nil, &Error{Op: "open CM channel", Err: invalid("the provider is nil; get one from verbs.Open")}
 	}
-	c := &Channel{provider: p, verbs: handle.Get[*lent](p)}
+	c := &Channel{provider: p}
+	c.stack, _ = handle.Get[provider.Provider](p).(stack)
 	var err error
-	if c.inner, err = c.verbs.Provider.NewEventChannel(); err != nil {
+	if c.inner, err = c.stack.NewEventChannel(); err != nil {
 		return nil, &Error{Op: "open CM channel", Err: err}
 	}
 	return c, nil
@@ -61,7 +68,7 @@ func (c *Channel) NewID(space PortSpace) (*ID, error) {
 }
 
 func (c *Channel) adopt(inner provider.ID, space PortSpace, request *depths) *ID {
-	id := &ID{idHandle: handle.To(inner), space: space, request: request}
+	id := &ID{inner: inner, space: space, request: request}
 	id.channel.Store(c)
 	openIDs.Store(inner, id)
 	return id

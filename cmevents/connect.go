@@ -81,7 +81,7 @@ func (id *ID) handshake() string {
 func (id *ID) Connect(param ConnParam) error {
 	raw, err := id.connParam(&param, id.PrivateDataLimits().Connect)
 	if err == nil {
-		err = inOrder(id.connectFailure(id.raw().Connect(raw)), "call it once, after EventRouteResolved")
+		err = inOrder(id.connectFailure(id.inner.Connect(raw)), "call it once, after EventRouteResolved")
 	}
 	return id.failed("connect to", err)
 }
@@ -94,7 +94,7 @@ func (id *ID) Accept(param ConnParam) error {
 	}
 	raw, err := id.connParam(&param, id.PrivateDataLimits().Accept)
 	if err == nil {
-		err = inOrder(id.raw().Accept(raw), answerRule)
+		err = inOrder(id.inner.Accept(raw), answerRule)
 	}
 	return id.failed("accept", err)
 }
@@ -106,7 +106,7 @@ func (id *ID) Reject(privateData []byte) error {
 	}
 	err := id.checkPrivateData(privateData, id.PrivateDataLimits().Reject)
 	if err == nil {
-		err = inOrder(id.raw().Reject(privateData), answerRule)
+		err = inOrder(id.inner.Reject(privateData), answerRule)
 	}
 	return id.failed("reject", err)
 }
@@ -164,29 +164,29 @@ func setting(field string, value int, usual uint8, limit int, of string) (uint8,
 // QPAttr returns what [verbs.QP.Modify] needs to move a QP that the id does not
 // own into state: INIT, then RTR and RTS once the peer's request or response has come.
 func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error) {
-	attr, mask, err := id.raw().QPAttr(provider.QPState(state))
+	attr, mask, err := id.inner.QPAttr(provider.QPState(state))
 	if err != nil {
 		return verbs.QPAttr{}, 0, id.failed(fmt.Sprintf("get QP attributes for %s", state),
 			inOrder(err, "INIT needs a device, and RTR and RTS the peer's request or response"))
 	}
-	return id.channel.Load().verbs.QPAttr(attr), verbs.QPAttrMask(mask), nil
+	return id.channel.Load().stack.PublicQPAttr(attr), verbs.QPAttrMask(mask), nil
 }
 
 // Establish completes the handshake after [EventConnectResponse]. No event follows on this side.
 func (id *ID) Establish() error {
-	return id.failed("establish connection to", inOrder(id.raw().Establish(), "call it once, after EventConnectResponse"))
+	return id.failed("establish connection to", inOrder(id.inner.Establish(), "call it once, after EventConnectResponse"))
 }
 
 // NotifyEstablished tells the connection manager that a message has arrived on
 // an accepted id, so that [EventEstablished] comes even if the peer's
 // confirmation was lost. It succeeds if there is nothing to do.
 func (id *ID) NotifyEstablished() error {
-	return id.failed("confirm connection from", id.raw().NotifyEstablished())
+	return id.failed("confirm connection from", id.inner.NotifyEstablished())
 }
 
 // Disconnect ends the connection and flushes the QP, so wait first for the sends
 // that matter. Both sides must call it, and each gets [EventDisconnected] once.
 // Repeating it is harmless. To abort a handshake, close the id instead.
 func (id *ID) Disconnect() error {
-	return id.failed("disconnect from", inOrder(id.raw().Disconnect(), "the id is not connected"))
+	return id.failed("disconnect from", inOrder(id.inner.Disconnect(), "the id is not connected"))
 }

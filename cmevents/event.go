@@ -129,7 +129,7 @@ func (c *Channel) decode(raw *provider.Event) Event {
 		return event
 	}
 	if event.ID.space.datagram() {
-		event.UD = UDInfo{Path: c.verbs.AHAttr(raw.UD.Path), QPNumber: raw.UD.QP, QKey: raw.UD.QKey}
+		event.UD = UDInfo{Path: c.stack.PublicAHAttr(raw.UD.Path), QPNumber: raw.UD.QP, QKey: raw.UD.QKey}
 	} else {
 		event.Conn = ConnInfo{
 			ResponderResources: int(raw.Conn.ResponderResources), InitiatorDepth: int(raw.Conn.InitiatorDepth),

@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -22,12 +21,10 @@ const (
 	defaultResolveTimeout = 2 * time.Second
 )
 
-type idHandle = handle.Of[provider.ID]
-
 // ID is a listener, one end of a connection, or a member of multicast groups.
 // It is the same pointer in all its events, so it can key a map.
 type ID struct {
-	idHandle
+	inner   provider.ID
 	channel atomic.Pointer[Channel]
 	// target is kept because the provider reports no peer until it is resolved.
 	target atomic.Pointer[netip.AddrPort]
@@ -37,27 +34,27 @@ type ID struct {
 	space   PortSpace
 }
 
-func (id *ID) raw() provider.ID { return handle.Get[provider.ID](id) }
-
 // Space returns the id's port space.
 func (id *ID) Space() PortSpace { return id.space }
 
 // Device returns the device that the id is tied to. It is nil until the id is
 // bound to a device's own address or has resolved one, and for a wildcard listener.
-func (id *ID) Device() *verbs.Device { return id.channel.Load().verbs.Device(id.raw().Route().Device) }
+func (id *ID) Device() *verbs.Device {
+	return id.channel.Load().stack.PublicDevice(id.inner.Route().Device)
+}
 
 // Port returns the number of the id's port on its device, or 0.
-func (id *ID) Port() uint8 { return id.raw().Route().Port }
+func (id *ID) Port() uint8 { return id.inner.Route().Port }
 
 // LocalAddr returns the id's own address, with the port that was picked for it.
-func (id *ID) LocalAddr() netip.AddrPort { return id.raw().Route().Local }
+func (id *ID) LocalAddr() netip.AddrPort { return id.inner.Route().Local }
 
 // RemoteAddr returns the peer's address, or the zero value if there is no peer.
 func (id *ID) RemoteAddr() netip.AddrPort {
 	if target := id.target.Load(); target != nil {
 		return *target
 	}
-	if remote := id.raw().Route().Remote; !remote.Addr().IsUnspecified() {
+	if remote := id.inner.Route().Remote; !remote.Addr().IsUnspecified() {
 		return remote
 	}
 	return netip.AddrPort{}
@@ -98,7 +95,7 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 	addr = unmap(addr)
 	err := id.checkAddr(addr.Addr())
 	if err == nil {
-		if err = id.raw().Bind(addr); err != nil {
+		if err = id.inner.Bind(addr); err != nil {
 			err = inOrder(id.bindFailure(addr, err), "an id is bound once, before anything else")
 		}
 	}
@@ -111,7 +108,7 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 // Listen makes a bound id take connect requests. The backlog bounds those not
 // yet fetched from the channel; zero means the system's maximum.
 func (id *ID) Listen(backlog int) error {
-	if err := id.raw().Listen(backlog); err != nil {
+	if err := id.inner.Listen(backlog); err != nil {
 		addr := id.LocalAddr()
 		return &Error{Op: "listen on", Addr: addr, Err: inOrder(id.bindFailure(addr, err), "only an id that is just bound can listen")}
 	}
@@ -133,7 +130,7 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error 
 	default:
 		// The event can be fetched before the call returns, and names the target.
 		previous := id.target.Swap(&dst)
-		if err = id.raw().ResolveAddr(src, dst, resolveTimeout(timeout)); err != nil {
+		if err = id.inner.ResolveAddr(src, dst, resolveTimeout(timeout)); err != nil {
 			id.target.Store(previous)
 			err = id.resolveFailure(src, err)
 		}
@@ -162,7 +159,7 @@ func resolveTimeout(timeout time.Duration) time.Duration {
 // ResolveRoute starts to find the path to the resolved address. A zero timeout
 // means 2 s. [EventRouteResolved] or [EventRouteError] follows.
 func (id *ID) ResolveRoute(timeout time.Duration) error {
-	err := id.raw().ResolveRoute(resolveTimeout(timeout))
+	err := id.inner.ResolveRoute(resolveTimeout(timeout))
 	if isAny(err, syscall.ENETUNREACH, syscall.EHOSTUNREACH, syscall.ENETDOWN, syscall.ENODEV) {
 		err = id.routeFailure(err)
 	}
@@ -185,7 +182,7 @@ func (id *ID) NewQP(pd *verbs.PD, config verbs.QPConfig) (*verbs.QP, error) {
 		err = invalid("the PD belongs to %s, but the id to %s; make one from ID.Device", pd.Device(), device)
 	default:
 		var qp *verbs.QP
-		if qp, err = id.channel.Load().verbs.NewQP(pd, config, id.createQP); err == nil {
+		if qp, err = id.channel.Load().stack.PublicQP(pd, config, id.createQP); err == nil {
 			id.hasQP.Store(true)
 			return qp, nil
 		}
@@ -194,7 +191,7 @@ func (id *ID) NewQP(pd *verbs.PD, config verbs.QPConfig) (*verbs.QP, error) {
 }
 
 func (id *ID) createQP(pd provider.PD, config provider.QPConfig) (provider.QP, error) {
-	qp, err := id.raw().NewQP(pd, config)
+	qp, err := id.inner.NewQP(pd, config)
 	return qp, inOrder(err, "an id takes one QP, once it has a device")
 }
 
@@ -207,10 +204,10 @@ func (id *ID) qpType() verbs.QPType {
 
 // Migrate moves the id, and its events not yet fetched, to another channel of the same provider.
 func (id *ID) Migrate(to *Channel) error {
-	if to == nil || to.verbs.Provider != id.channel.Load().verbs.Provider {
+	if to == nil || to.stack != id.channel.Load().stack {
 		return id.failed("migrate CM id", invalid("the channel is nil, or of another provider"))
 	}
-	if err := id.raw().Migrate(to.inner); err != nil {
+	if err := id.inner.Migrate(to.inner); err != nil {
 		return id.failed("migrate CM id", err)
 	}
 	id.channel.Swap(to).settle()
@@ -221,7 +218,7 @@ func (id *ID) Migrate(to *Channel) error {
 // aborts a connection and leaves groups. Events not yet fetched are dropped. It
 // fails while the id's QP is open.
 func (id *ID) Close() error {
-	err := id.raw().Close()
+	err := id.inner.Close()
 	if errors.Is(err, syscall.EBUSY) {
 		err = explain("it still has a QP; close that first", err)
 	}
@@ -230,6 +227,6 @@ func (id *ID) Close() error {
 	}
 	// A request that is being fetched must still find its listener, or its new id would be lost.
 	id.channel.Load().settle()
-	openIDs.Delete(id.raw())
+	openIDs.Delete(id.inner)
 	return nil
 }

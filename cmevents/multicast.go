@@ -30,7 +30,7 @@ func (id *ID) Join(group netip.Addr, config JoinConfig) error {
 	case device != nil && !device.Info().Capabilities.Has(verbs.CapMulticast):
 		err = explain(fmt.Sprintf("%s (%s) does not support multicast", device, device.Info().Transport), errors.ErrUnsupported)
 	default:
-		if err = id.raw().Join(group, config.SendOnly); err == nil {
+		if err = id.inner.Join(group, config.SendOnly); err == nil {
 			return nil
 		}
 		err = inOrder(joinFailure(group, err), "join after Bind to a device's address or EventAddrResolved, and before ResolveRoute")
@@ -42,7 +42,7 @@ func (id *ID) Join(group netip.Addr, config JoinConfig) error {
 // Datagrams that have already arrived still complete.
 func (id *ID) Leave(group netip.Addr) error {
 	group = group.Unmap()
-	err := id.raw().Leave(group)
+	err := id.inner.Leave(group)
 	if errors.Is(err, syscall.EADDRNOTAVAIL) {
 		err = explain("the id has not joined it", err)
 	}

@@ -80,7 +80,7 @@ func (pd *PD) NewAH(attr AHAttr) (*AH, error) {
 	if err != nil {
 		return nil, d.createFailed("AH for "+attr.String(), err)
 	}
-	inner, err := pd.raw().NewAH(attr.raw())
+	inner, err := pd.inner.NewAH(attr.raw())
 	if err != nil {
 		if !errors.Is(err, net.ErrClosed) {
 			err = fmt.Errorf("%w; %s", err, pathAdvice)

@@ -5,18 +5,12 @@ import (
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/fdwait"
-	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
-)
-
-type (
-	compChannelHandle = handle.Of[provider.CompChannel]
-	cqHandle          = handle.Of[provider.CQ]
 )
 
 // CompChannel reports which of its armed CQs have gained a completion.
 type CompChannel struct {
-	compChannelHandle
+	inner  provider.CompChannel
 	device *Device
 	waiter fdwait.Waiter
 }
@@ -27,20 +21,18 @@ func (d *Device) NewCompChannel() (*CompChannel, error) {
 	if err != nil {
 		return nil, d.createFailed("completion channel", err)
 	}
-	return &CompChannel{compChannelHandle: handle.To(inner), device: d}, nil
+	return &CompChannel{inner: inner, device: d}, nil
 }
-
-func (c *CompChannel) raw() provider.CompChannel { return handle.Get[provider.CompChannel](c) }
 
 // FD returns a descriptor that is readable while [CompChannel.Next] may have an
 // event, or -1 after Close. Watch it, but do not read or close it.
-func (c *CompChannel) FD() int { return c.waiter.FD(c.raw()) }
+func (c *CompChannel) FD() int { return c.waiter.FD(c.inner) }
 
 // Next returns a CQ that has fired, or false if there is none now. It never
 // blocks. Arm that CQ again and then poll it until it is empty; it may be empty already.
 func (c *CompChannel) Next() (*CQ, bool, error) {
 	for {
-		raw, ok, err := c.raw().Next()
+		raw, ok, err := c.inner.Next()
 		if !ok || err != nil {
 			return nil, false, failed("get completion event", err)
 		}
@@ -52,17 +44,17 @@ func (c *CompChannel) Next() (*CQ, bool, error) {
 
 // Wait returns the next CQ that fires. It holds no thread while it waits, and ends with ctx or Close.
 func (c *CompChannel) Wait(ctx context.Context) (*CQ, error) {
-	return fdwait.Next(ctx, &c.waiter, c.raw(), c.Next)
+	return fdwait.Next(ctx, &c.waiter, c.inner, c.Next)
 }
 
 // Close releases the channel and ends every Wait. It fails while the channel has CQs.
 func (c *CompChannel) Close() error {
-	return closeFailed("completion channel", "close its CQs", c.waiter.Close(c.raw()))
+	return closeFailed("completion channel", "close its CQs", c.waiter.Close(c.inner))
 }
 
 // CQ is a completion queue.
 type CQ struct {
-	cqHandle
+	inner   provider.CQ
 	device  *Device
 	channel *CompChannel
 }
@@ -79,21 +71,19 @@ func (d *Device) NewCQ(entries int, channel *CompChannel) (*CQ, error) {
 		if channel.device != d {
 			return nil, d.createFailed("CQ", invalid("the completion channel belongs to %s", channel.device))
 		}
-		rawChannel = channel.raw()
+		rawChannel = channel.inner
 	}
 	inner, err := d.raw().NewCQ(entries, rawChannel)
 	if err != nil {
 		return nil, d.createFailed("CQ", err)
 	}
-	cq := &CQ{cqHandle: handle.To(inner), device: d, channel: channel}
+	cq := &CQ{inner: inner, device: d, channel: channel}
 	d.cqs.put(inner, cq)
 	return cq, nil
 }
 
-func (cq *CQ) raw() provider.CQ { return handle.Get[provider.CQ](cq) }
-
 // Entries returns the capacity, which may exceed what was asked for.
-func (cq *CQ) Entries() int { return cq.raw().Entries() }
+func (cq *CQ) Entries() int { return cq.inner.Entries() }
 
 // Arm asks for one event on the CQ's channel, for the next completion added.
 // Those already in the queue raise none, so poll after arming.
@@ -101,7 +91,7 @@ func (cq *CQ) Arm() error {
 	if cq.channel == nil {
 		return invalid("arm CQ: it was created without a completion channel")
 	}
-	return failed("arm CQ", cq.raw().Arm())
+	return failed("arm CQ", cq.inner.Arm())
 }
 
 // Poll moves the oldest completions into the slice, and returns how many. Fewer
@@ -110,7 +100,7 @@ func (cq *CQ) Arm() error {
 func (cq *CQ) Poll(into []Completion) (int, error) {
 	// The two types have one layout, which a test holds.
 	raw := unsafe.Slice((*provider.Completion)(unsafe.Pointer(unsafe.SliceData(into))), len(into))
-	n, err := cq.raw().Poll(raw)
+	n, err := cq.inner.Poll(raw)
 	return n, failed("poll CQ", err)
 }
 
@@ -139,9 +129,9 @@ func (cq *CQ) Wait(ctx context.Context, into []Completion) (int, error) {
 
 // Close releases the CQ and the completions in it. It fails while QPs use the CQ.
 func (cq *CQ) Close() error {
-	if err := cq.raw().Close(); err != nil {
+	if err := cq.inner.Close(); err != nil {
 		return closeFailed("CQ", "close its QPs", err)
 	}
-	cq.device.cqs.remove(cq.raw())
+	cq.device.cqs.remove(cq.inner)
 	return nil
 }

@@ -10,19 +10,13 @@ import (
 	"syscall"
 	"unsafe"
 
-	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-type (
-	pdHandle = handle.Of[provider.PD]
-	mrHandle = handle.Of[provider.MR]
-)
-
 // PD is a protection domain: a QP can use only the MRs, AHs and SRQs of its own.
 type PD struct {
-	pdHandle
+	inner  provider.PD
 	device *Device
 }
 
@@ -32,17 +26,15 @@ func (d *Device) NewPD() (*PD, error) {
 	if err != nil {
 		return nil, d.createFailed("PD", err)
 	}
-	return &PD{pdHandle: handle.To(inner), device: d}, nil
+	return &PD{inner: inner, device: d}, nil
 }
-
-func (pd *PD) raw() provider.PD { return handle.Get[provider.PD](pd) }
 
 // Device returns the PD's device.
 func (pd *PD) Device() *Device { return pd.device }
 
 // Close releases the PD. It fails while anything made from it is open.
 func (pd *PD) Close() error {
-	return closeFailed("PD", "close its QPs, SRQs, AHs and MRs", pd.raw().Close())
+	return closeFailed("PD", "close its QPs, SRQs, AHs and MRs", pd.inner.Close())
 }
 
 // Access is a set of rights to an MR, or through a QP. Local reading is always allowed.
@@ -69,7 +61,7 @@ func (a Access) String() string {
 
 // MR is memory that the device may use.
 type MR struct {
-	mrHandle
+	inner      provider.MR
 	pd         *PD
 	mem        []byte
 	addr       uint64
@@ -126,12 +118,12 @@ func (pd *PD) checkMR(size int, access Access) error {
 }
 
 func (pd *PD) register(mem []byte, access Access) (*MR, error) {
-	inner, err := pd.raw().Register(mem, provider.Access(access))
+	inner, err := pd.inner.Register(mem, provider.Access(access))
 	if err != nil {
 		return nil, pd.registerFailed(len(mem), err)
 	}
 	return &MR{
-		mrHandle: handle.To(inner), pd: pd, mem: mem, access: access,
+		inner: inner, pd: pd, mem: mem, access: access,
 		addr: uint64(uintptr(unsafe.Pointer(&mem[0]))), lkey: inner.LKey(), rkey: inner.RKey(),
 	}, nil
 }
@@ -186,7 +178,7 @@ func (mr *MR) Close() error {
 	if mr.closed.Load() {
 		return nil
 	}
-	if err := handle.Get[provider.MR](mr).Close(); err != nil {
+	if err := mr.inner.Close(); err != nil {
 		return failed("close MR", err)
 	}
 	mr.closed.Store(true)

@@ -6,7 +6,6 @@ import (
 	"runtime"
 	"strings"
 
-	"github.com/rdmaloop/rdmaloop/internal/bridge"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
@@ -32,10 +31,7 @@ const providerVariable = "RDMALOOP_PROVIDER"
 
 func (n ProviderName) isAuto() bool { return n == Auto || n == "auto" }
 
-type (
-	lent           = bridge.Verbs[*Device, *PD, *QP, QPConfig, QPAttr, AHAttr]
-	providerHandle = handle.Of[*lent]
-)
+type providerHandle = handle.Of[provider.Provider]
 
 // Provider is an RDMA stack. It holds nothing that needs closing.
 type Provider struct {
@@ -52,13 +48,11 @@ func Open(name ProviderName) (*Provider, error) {
 		return nil, sys.ErrNotLinux
 	}
 	p := choose(name)
-	stack, err := openStack(p.name)
+	inner, err := openStack(p.name)
 	if err != nil {
 		return nil, fmt.Errorf("open RDMA provider %q, chosen because %s: %w", p.name, p.reason, err)
 	}
-	p.providerHandle = handle.To(&lent{
-		Provider: stack, Device: deviceFor, NewQP: (*PD).newQP, QPAttr: publicQPAttr, AHAttr: publicAHAttr,
-	})
+	p.providerHandle = handle.To[provider.Provider](stack{inner})
 	return p, nil
 }
 
@@ -82,8 +76,8 @@ func openStack(name ProviderName) (provider.Provider, error) {
 	case Soft:
 		return soft.Open()
 	default:
-		if stack, ok := provider.Lookup(string(name)); ok {
-			return stack, nil
+		if registered, ok := provider.Lookup(string(name)); ok {
+			return registered, nil
 		}
 		return nil, invalid("no such provider; use auto, %s or %s", RDMACore, Soft)
 	}
@@ -100,7 +94,7 @@ func (p *Provider) Fallback() bool { return p.fallback }
 
 // Devices lists the devices present now.
 func (p *Provider) Devices() ([]*Device, error) {
-	found, err := handle.Get[*lent](p).Provider.Devices()
+	found, err := handle.Get[provider.Provider](p).Devices()
 	if err != nil {
 		return nil, failed("list RDMA devices", err)
 	}

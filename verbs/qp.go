@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/rdmaloop/rdmaloop/internal/bridge"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
@@ -64,19 +63,21 @@ type QP struct {
 // the connection manager drives, see package cmevents.
 func (pd *PD) NewQP(config QPConfig) (*QP, error) { return pd.newQP(config, provider.PD.NewQP) }
 
-func (pd *PD) newQP(config QPConfig, create bridge.CreateQP) (*QP, error) {
+type createQP = func(provider.PD, provider.QPConfig) (provider.QP, error)
+
+func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {
 	config = config.withDefaults()
 	if err := config.check(pd); err != nil {
 		return nil, pd.device.createFailed("QP", err)
 	}
 	raw := provider.QPConfig{
-		Type: provider.QPType(config.Type), SendCQ: config.SendCQ.raw(), RecvCQ: config.RecvCQ.raw(),
+		Type: provider.QPType(config.Type), SendCQ: config.SendCQ.inner, RecvCQ: config.RecvCQ.inner,
 		Limits: provider.QPLimits(config.Limits), SignalAll: config.SignalAll,
 	}
 	if config.SRQ != nil {
 		raw.SRQ = config.SRQ.raw()
 	}
-	inner, err := create(pd.raw(), raw)
+	inner, err := create(pd.inner, raw)
 	if err != nil {
 		return nil, pd.device.createFailed("QP", err)
 	}

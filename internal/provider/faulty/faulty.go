@@ -12,7 +12,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/bridge"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -62,7 +61,7 @@ type Provider struct {
 
 // Wrap returns a provider with faults.
 func Wrap(below *verbs.Provider, config Config) *Provider {
-	inner := handle.Get[*bridge.Verbs[*verbs.Device, *verbs.PD, *verbs.QP, verbs.QPConfig, verbs.QPAttr, verbs.AHAttr]](below).Provider
+	inner := handle.Get[provider.Provider](below)
 	return &Provider{
 		inner: inner, config: config, dice: rand.New(rand.NewPCG(config.Seed, 0)),
 		devices: map[provider.Device]*device{}, open: map[*object]struct{}{},
