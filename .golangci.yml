@@ -99,7 +99,7 @@ linters:
             - "${config-path}/cmevents/*.go"
             - "**/internal/provider/rdmacore/**"
             - "**/internal/provider/soft/**"
-            - "**/internal/testenv/**"
+            - "**/internal/testenv/*.go"
             - "!$test"
           deny:
             - { pkg: github.com/rdmaloop/rdmaloop/internal/reactor, desc: imports point down only }
@@ -112,6 +112,7 @@ linters:
             - "${config-path}/cmevents/*.go"
             - "${config-path}/loop/*.go"
             - "${config-path}/internal/**"
+            - "!**/internal/testenv/rig/**"
             - "!$test"
           deny:
             - { pkg: github.com/rdmaloop/rdmaloop/qpactor, desc: imports point down only }

@@ -34,7 +34,7 @@ func play(name string, roles []Role) (status int) {
 	return 2
 }
 
-// Child is a running copy of the test binary.
+// Child is a process that a test has started.
 type Child struct {
 	// Process takes signals.
 	Process *os.Process
@@ -75,8 +75,18 @@ func StartUnder(t testing.TB, wrapper []string, role string, args ...string) *Ch
 	t.Helper()
 	self, err := os.Executable()
 	require.NoError(t, err)
+	return start(t, role, slices.Concat(wrapper, []string{self}, args))
+}
+
+// StartProgram is [Start] for a program other than the test binary.
+func StartProgram(t testing.TB, path string, args ...string) *Child {
+	t.Helper()
+	return start(t, "", append([]string{path}, args...))
+}
+
+func start(t testing.TB, role string, line []string) *Child {
+	t.Helper()
 	c := &Child{t: t, exited: make(chan struct{}), output: transcript{grew: make(chan struct{}, 1)}}
-	line := slices.Concat(wrapper, []string{self}, args)
 	cmd := exec.CommandContext(t.Context(), line[0], line[1:]...)
 	// The race detector would otherwise sleep for a second at exit.
 	cmd.Env = append(os.Environ(), roleVariable+"="+role, "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
@@ -91,7 +101,7 @@ func StartUnder(t testing.TB, wrapper []string, role string, args ...string) *Ch
 	t.Cleanup(func() {
 		<-c.exited
 		if t.Failed() {
-			t.Logf("output of %s %q:\n%s", role, args, c.Output())
+			t.Logf("output of %s %q:\n%s", role, line, c.Output())
 		}
 	})
 	return c

@@ -1,0 +1,95 @@
+package testenv
+
+import (
+	"net"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// relayChunk is the most that a relay holds of one stream, in each direction and in its socket.
+const relayChunk = 64 << 10
+
+// Relay stands for the link in front of a listener: it forwards TCP streams, slowly or not at all.
+type Relay struct {
+	// Addr is what to dial in place of the listener.
+	Addr string
+
+	rate     atomic.Int64
+	silences atomic.Int64
+}
+
+// CanRelay reports whether the device's traffic is TCP, as that of the embedded provider and of siw is.
+func CanRelay(t testing.TB) bool { return Device(t).Info().Transport == verbs.TransportIWARP }
+
+// NewRelay forwards to target until the test ends. It skips the test unless [CanRelay].
+func NewRelay(t testing.TB, target string) *Relay {
+	t.Helper()
+	if !CanRelay(t) {
+		t.Skip("only iWARP passes through a TCP relay")
+	}
+	listener, err := net.Listen("tcp", ListenAddr())
+	require.NoError(t, err)
+	r := &Relay{Addr: listener.Addr().String()}
+	var running sync.WaitGroup
+	running.Go(func() {
+		var sockets []net.Conn
+		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
+			sockets = append(sockets, near)
+			if far, err := net.Dial("tcp", target); assert.NoError(t, err) {
+				sockets = append(sockets, far)
+				born := r.silences.Load()
+				running.Go(func() { r.forward(near, far, born) })
+				running.Go(func() { r.forward(far, near, born) })
+			}
+		}
+		for _, socket := range sockets {
+			_ = socket.Close()
+		}
+	})
+	t.Cleanup(func() {
+		assert.NoError(t, listener.Close())
+		running.Wait()
+	})
+	return r
+}
+
+// Silence makes the streams so far pass nothing more, not even their end. Later ones work.
+func (r *Relay) Silence() { r.silences.Add(1) }
+
+// Throttle limits each direction of each stream to so many bytes a second.
+func (r *Relay) Throttle(rate int) { r.rate.Store(int64(rate)) }
+
+func (r *Relay) forward(from, to net.Conn, born int64) {
+	// Left to itself the kernel would queue megabytes here, which no link does.
+	_ = from.(*net.TCPConn).SetReadBuffer(4 * relayChunk)
+	buffer := make([]byte, relayChunk)
+	var due time.Time
+	for {
+		n, err := from.Read(buffer)
+		if r.silences.Load() != born {
+			return
+		}
+		if err == nil {
+			_, err = to.Write(buffer[:n])
+		}
+		if err != nil {
+			_ = to.Close()
+			return
+		}
+		if rate := r.rate.Load(); rate > 0 {
+			// A late wake-up is made good, but a pause earns no burst.
+			if earliest := time.Now().Add(-50 * time.Millisecond); due.Before(earliest) {
+				due = earliest
+			}
+			due = due.Add(time.Duration(n) * time.Second / time.Duration(rate))
+			time.Sleep(time.Until(due))
+		}
+	}
+}
