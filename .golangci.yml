@@ -103,6 +103,7 @@ linters:
             - "!$test"
           deny:
             - { pkg: github.com/rdmaloop/rdmaloop/internal/reactor, desc: imports point down only }
+            - { pkg: github.com/rdmaloop/rdmaloop/internal/queues, desc: imports point down only }
             - { pkg: github.com/rdmaloop/rdmaloop/internal/actor, desc: imports point down only }
             - { pkg: github.com/rdmaloop/rdmaloop/internal/bufpool, desc: imports point down only }
             - { pkg: github.com/rdmaloop/rdmaloop/internal/wire, desc: imports point down only }
@@ -120,9 +121,13 @@ linters:
             - { pkg: github.com/rdmaloop/rdmaloop/rdmanet, desc: imports point down only }
             - { pkg: github.com/rdmaloop/rdmaloop/rdmatest, desc: imports point down only }
         below-loop:
-          files: ["**/internal/reactor/**", "**/internal/actor/**", "**/internal/bufpool/**", "**/internal/wire/**", "!$test"]
+          files: ["**/internal/reactor/**", "**/internal/queues/**", "**/internal/actor/**", "**/internal/bufpool/**", "**/internal/wire/**", "!$test"]
           deny:
             - { pkg: github.com/rdmaloop/rdmaloop/loop, desc: imports point down only }
+        queues:
+          files: ["**/internal/queues/**", "!$test"]
+          deny:
+            - { pkg: github.com/rdmaloop/rdmaloop/internal/reactor, desc: the queues know only their Host }
         qpactor:
           files: ["${config-path}/qpactor/*.go", "!$test"]
           deny:
@@ -142,6 +147,7 @@ linters:
             - "${config-path}/mcast/*.go"
             - "${config-path}/rdmanet/*.go"
             - "**/internal/reactor/**"
+            - "**/internal/queues/**"
             - "**/internal/actor/**"
             - "!$test"
           deny:

@@ -100,3 +100,6 @@ func closeWith(shutdown func(context.Context) error) error {
 
 // Done returns a channel that is closed when the loop has shut down and released everything.
 func (l *Loop) Done() <-chan struct{} { return l.r.Done() }
+
+// Closing returns a channel that is closed when a shutdown begins, before it closes any connection.
+func (l *Loop) Closing() <-chan struct{} { return l.r.ShutdownBegun() }

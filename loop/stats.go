@@ -22,9 +22,17 @@ type Stats struct {
 	// EventsSkipped counts completions and asynchronous events that were not
 	// shown to a handler because it was thousands behind. They were still acted on.
 	EventsSkipped uint64
+	// Panics counts callbacks that panicked or called runtime.Goexit.
+	Panics uint64
 
 	// Backlog is how many actors wait for a worker, and BusyWorkers how many workers are at work.
 	Backlog, BusyWorkers int
+	// BlockingCalls is how many calls that may wait for a peer in the kernel are under way. Each has
+	// a goroutine, up to 1,024, and BlockingShortages counts the calls that found them all taken.
+	BlockingCalls     int
+	BlockingShortages uint64
+	// SlowCallBacklog is how many calls that set up, tear down or register wait for their turn.
+	SlowCallBacklog int
 
 	// RegisteredBytes is the memory registered with devices, which the kernel's provider pins.
 	RegisteredBytes int64
@@ -51,8 +59,9 @@ type CloseCounts struct {
 // Stats returns the loop's figures, also after it has ended. It does not wait
 // for the reactor, and the figures are not all of one instant.
 func (l *Loop) Stats() Stats {
-	c, memory := &l.r.Counters, l.r.MemoryUsage()
+	c, memory := &l.r.Counters, l.r.Queues.MemoryUsage()
 	backlog, workers := l.r.Scheduler.Load()
+	short, blocking := &l.r.Queues.Shortages, l.r.Lanes.Blocking.Load()
 	closed := func(e reactor.Ending) uint64 { return c.Closed[e].Load() }
 	return Stats{
 		Conns: int(c.Conns.Load()), Endpoints: int(c.Endpoints.Load()),
@@ -68,7 +77,8 @@ func (l *Loop) Stats() Stats {
 		Dropped: c.Dropped.Load(), CMEvents: c.CMEvents.Load(), EventsSkipped: c.Unheard.Load(),
 		Backlog: backlog, BusyWorkers: workers,
 		RegisteredBytes: memory.Bytes, FreeBuffers: memory.Free, BuffersInUse: memory.InUse,
-		ReceiveShortages: c.ReceiveShortages.Load(), SendShortages: c.SendShortages.Load(),
+		ReceiveShortages: short.Receives.Load(), SendShortages: short.Sends.Load(),
+		Panics: c.Panics.Load(), BlockingCalls: blocking.Running, BlockingShortages: blocking.Delayed, SlowCallBacklog: l.r.Lanes.Backlog(),
 		ReassemblyBytes: l.r.Reassembly.Used(),
 	}
 }

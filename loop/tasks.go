@@ -4,8 +4,6 @@ import (
 	"errors"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 )
@@ -14,7 +12,8 @@ import (
 var ErrWouldBlock = errors.New("the queue is full; try again when it has drained")
 
 // Do runs f as a callback of the loop. Such funcs, and the loop's timers, run
-// one at a time and in order; a panic in one is logged. Do fails with
+// one at a time and in order. A panic in one is counted and logged, or with no
+// logger written to standard error. Do fails with
 // [ErrWouldBlock] while 4,096 are waiting, and with [ErrClosed] once a shutdown has begun.
 func (l *Loop) Do(f func()) error {
 	t := l.tasks
@@ -70,9 +69,7 @@ func (t *tasks) Deliver() bool {
 	return false
 }
 
-func (t *tasks) Crashed(value any, stack []byte) {
-	t.r.Log.Error("a loop callback panicked or called runtime.Goexit", zap.Any("panic", value), zap.ByteString("stack", stack))
-}
+func (t *tasks) Crashed(value any, stack []byte) { t.r.ReportPanic(t, value, stack, false) }
 
 func (t *tasks) String() string { return "a func given to the loop's Do, AfterFunc or Watch" }
 

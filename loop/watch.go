@@ -3,7 +3,7 @@ package loop
 import (
 	"fmt"
 
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
@@ -24,14 +24,14 @@ const (
 // Watcher is a descriptor of yours in a loop's epoll set.
 type Watcher struct {
 	tasks  *tasks
-	source *reactor.Source
+	source queues.Source
 	want   sys.Readiness
 	ready  func(Readiness)
 }
 
 // Watch calls ready, as a callback of the loop, whenever fd is in one of the
 // wanted conditions. Calls never overlap, and go on while the condition lasts. A
-// panic in one is logged and ends the watch, as does a shutdown.
+// panic in one is reported as for [Loop.Do] and ends the watch, as does a shutdown.
 //
 // The descriptor stays yours: close the Watcher before you close it.
 func (l *Loop) Watch(fd int, want Readiness, ready func(Readiness)) (*Watcher, error) {

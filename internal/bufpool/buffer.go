@@ -112,9 +112,9 @@ func (b *Buffer) Release(t Ticket) bool {
 	return true
 }
 
-// Drop ends a hold.
+// Drop ends a hold. On a nil buffer it does nothing.
 func (b *Buffer) Drop() {
-	if uint32(b.loan.Add(^uint64(hold-1))) == 0 {
+	if b != nil && uint32(b.loan.Add(^uint64(hold-1))) == 0 {
 		b.Put()
 	}
 }

@@ -16,6 +16,7 @@ type Lane struct {
 	jobs    fifo.Queue[func()]
 	running int
 	width   int
+	delayed uint64
 }
 
 // New makes a lane that runs up to width jobs at once.
@@ -29,11 +30,27 @@ func New(width int) *Lane {
 func (l *Lane) Go(job func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.jobs.Push(job)
 	if l.running < l.width {
 		l.running++
-		go l.work()
+		go l.work(job)
+		return
 	}
+	l.delayed++
+	l.jobs.Push(job)
+}
+
+// Load is a lane's present state.
+type Load struct {
+	Running, Queued int
+	// Delayed counts the jobs that have ever found the lane full.
+	Delayed uint64
+}
+
+// Load returns the lane's present state.
+func (l *Lane) Load() Load {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return Load{l.running, l.jobs.Len(), l.delayed}
 }
 
 // Wait returns once no job is queued or running.
@@ -45,7 +62,8 @@ func (l *Lane) Wait() {
 	}
 }
 
-func (l *Lane) work() {
+func (l *Lane) work(first func()) {
+	first()
 	l.mu.Lock()
 	for l.jobs.Len() > 0 {
 		job := l.jobs.Pop()

@@ -58,8 +58,8 @@ func (r *Reactor) NewChannel() (*cmevents.Channel, error) {
 	r.cm.mu.Lock()
 	defer r.cm.mu.Unlock()
 	reader := &channelReader{r: r, channel: channel}
-	// The reader takes the lock before it looks at its source.
-	if reader.source, err = r.Watch(channel.FD(), sys.Readable, reader.read); err != nil {
+	reader.source = &source{r: r, fd: channel.FD(), ready: reader.read}
+	if err := reader.source.add(sys.Readable); err != nil {
 		return nil, errors.Join(fmt.Errorf("watch CM channel: %w", err), channel.Close())
 	}
 	r.cm.channels = append(r.cm.channels, channel)
@@ -73,7 +73,7 @@ func (r *Reactor) Route(id *cmevents.ID, h CMHandler) {
 	r.cm.routes[id] = h
 }
 
-// CloseID stops routing id's events and destroys it. It is slow.
+// CloseID stops routing id's events and destroys it. That can wait for the peer, so call it on the Blocking lane.
 func (r *Reactor) CloseID(id *cmevents.ID) {
 	r.cm.mu.Lock()
 	delete(r.cm.routes, id)
@@ -85,7 +85,7 @@ func (r *Reactor) CloseID(id *cmevents.ID) {
 
 // Refuse rejects a connect request and destroys its id, off the reactor.
 func (r *Reactor) Refuse(id *cmevents.ID, privateData []byte) {
-	r.Lanes.Teardown.Go(func() {
+	r.Lanes.Blocking.Go(func() {
 		// The peer may have left already; destroying the id refuses it in any case.
 		_ = id.Reject(privateData)
 		r.CloseID(id)
@@ -95,7 +95,7 @@ func (r *Reactor) Refuse(id *cmevents.ID, privateData []byte) {
 type channelReader struct {
 	r       *Reactor
 	channel *cmevents.Channel
-	source  *Source
+	source  *source
 }
 
 func (cr *channelReader) read(sys.Readiness) {
@@ -115,9 +115,7 @@ func (cr *channelReader) read(sys.Readiness) {
 }
 
 func (cr *channelReader) failed(err error) {
-	cr.r.cm.mu.Lock()
 	source := cr.source
-	cr.r.cm.mu.Unlock()
 	if errors.Is(err, net.ErrClosed) {
 		source.forget()
 		return

@@ -45,7 +45,7 @@ func (l *lingerer) end() {
 	}
 	l.timer.Stop()
 	l.timer = nil
-	l.r.Lanes.Connect.Go(func() {
+	l.r.Lanes.Blocking.Go(func() {
 		l.r.CloseID(l.id)
 		l.r.Leave(l)
 	})

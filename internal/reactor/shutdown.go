@@ -5,21 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/lane"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 )
 
 // ErrClosed is the error of a loop that is shutting down, or has.
-var ErrClosed error = closedError{}
-
-type closedError struct{}
-
-func (closedError) Error() string { return "the loop is shut down" }
-func (closedError) Unwrap() error { return net.ErrClosed }
+var ErrClosed = queues.ErrClosed
 
 // Member is something that must end before its loop does. Its methods may be
 // called from any goroutine, more than once, and must not block.
@@ -37,11 +31,14 @@ type members struct {
 	// aborted is the cause with which a deadline cut members short.
 	aborted error
 
-	done chan struct{}
-	err  error
+	// begun is closed when closing is set, and done when everything is released.
+	begun, done chan struct{}
+	err         error
 }
 
-func (m *members) init() { m.all, m.done = map[Member]struct{}{}, make(chan struct{}) }
+func (m *members) init() {
+	m.all, m.begun, m.done = map[Member]struct{}{}, make(chan struct{}), make(chan struct{})
+}
 
 // Join keeps the reactor running until m leaves. It fails once a shutdown has begun.
 func (r *Reactor) Join(m Member) error {
@@ -72,6 +69,9 @@ func (r *Reactor) Closing() bool {
 	return r.members.closing
 }
 
+// ShutdownBegun is closed when a shutdown begins, before any member is told.
+func (r *Reactor) ShutdownBegun() <-chan struct{} { return r.members.begun }
+
 // Members returns how many members are left.
 func (r *Reactor) Members() int {
 	r.members.mu.Lock()
@@ -83,7 +83,10 @@ func (r *Reactor) Members() int {
 func (r *Reactor) BeginShutdown(ctx context.Context) {
 	r.members.mu.Lock()
 	first := !r.members.closing
-	r.members.closing = true
+	if first {
+		r.members.closing = true
+		close(r.members.begun)
+	}
 	all := slices.Collect(maps.Keys(r.members.all))
 	r.members.mu.Unlock()
 	if first {
@@ -128,31 +131,23 @@ func (r *Reactor) Err() error { return r.members.err }
 // until the lanes, which post their results to it, are empty.
 func (r *Reactor) windDown() {
 	go func() {
-		r.waitForLanes()
+		r.Lanes.Wait()
 		r.Post(func() { r.stopping = true })
 	}()
-}
-
-func (r *Reactor) waitForLanes() {
-	for _, l := range []*lane.Lane{r.Lanes.Setup, r.Lanes.Connect, r.Lanes.Address, r.Lanes.Teardown, r.Lanes.Memory} {
-		l.Wait()
-	}
 }
 
 // stop is the last thing that the reactor's goroutine does.
 func (r *Reactor) stop() {
 	r.sweep.stop()
-	devices := r.devices.seal()
+	r.Queues.Seal()
 	r.postMu.Lock()
 	r.stopped = true
 	r.postMu.Unlock()
 	for r.runPosted() || r.flushDirty() {
 	}
 	r.publishTraffic()
-	for _, d := range devices {
-		d.retire()
-	}
-	r.waitForLanes()
+	r.Queues.Close()
+	r.Lanes.Wait()
 	err := errors.Join(r.closeEpoll(), r.closeCM(), r.Scheduler.Close())
 
 	r.members.mu.Lock()

@@ -5,18 +5,19 @@ import (
 	"net"
 	"sync"
 
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/slots"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 type sources struct {
 	mu     sync.Mutex
-	table  slots.Table[*Source]
+	table  slots.Table[*source]
 	closed bool
 }
 
-// Source is a descriptor in the epoll set. Any goroutine may use it.
-type Source struct {
+// source is a descriptor in the epoll set.
+type source struct {
 	r     *Reactor
 	fd    int
 	key   slots.Key
@@ -24,26 +25,34 @@ type Source struct {
 }
 
 // Watch adds fd to the epoll set. ready runs on the reactor.
-func (r *Reactor) Watch(fd int, want sys.Readiness, ready func(sys.Readiness)) (*Source, error) {
-	r.sources.mu.Lock()
-	defer r.sources.mu.Unlock()
-	if r.sources.closed {
-		return nil, ErrClosed
-	}
-	s := &Source{r: r, fd: fd, ready: ready}
-	var ok bool
-	if s.key, ok = r.sources.table.Add(s); !ok {
-		return nil, errors.New("too many descriptors in one loop")
-	}
-	if err := r.sleeper.set.Add(fd, want, uint64(s.key)); err != nil {
-		r.sources.table.Remove(s.key)
+func (r *Reactor) Watch(fd int, want sys.Readiness, ready func(sys.Readiness)) (queues.Source, error) {
+	s := &source{r: r, fd: fd, ready: ready}
+	if err := s.add(want); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
+func (s *source) add(want sys.Readiness) error {
+	r := s.r
+	r.sources.mu.Lock()
+	defer r.sources.mu.Unlock()
+	if r.sources.closed {
+		return ErrClosed
+	}
+	var ok bool
+	if s.key, ok = r.sources.table.Add(s); !ok {
+		return errors.New("too many descriptors in one loop")
+	}
+	if err := r.sleeper.set.Add(s.fd, want, uint64(s.key)); err != nil {
+		r.sources.table.Remove(s.key)
+		return err
+	}
+	return nil
+}
+
 // Want changes what the descriptor is watched for.
-func (s *Source) Want(want sys.Readiness) error {
+func (s *source) Want(want sys.Readiness) error {
 	s.r.sources.mu.Lock()
 	defer s.r.sources.mu.Unlock()
 	if !s.live() {
@@ -53,7 +62,7 @@ func (s *Source) Want(want sys.Readiness) error {
 }
 
 // Remove takes the descriptor out of the set. Call it before closing the descriptor.
-func (s *Source) Remove() {
+func (s *source) Remove() {
 	s.r.sources.mu.Lock()
 	defer s.r.sources.mu.Unlock()
 	if s.live() {
@@ -63,13 +72,13 @@ func (s *Source) Remove() {
 }
 
 // forget is Remove for a descriptor that is already closed, and whose number may be in use again.
-func (s *Source) forget() {
+func (s *source) forget() {
 	s.r.sources.mu.Lock()
 	defer s.r.sources.mu.Unlock()
 	s.r.sources.table.Remove(s.key)
 }
 
-func (s *Source) live() bool {
+func (s *source) live() bool {
 	_, ok := s.r.sources.table.Get(s.key)
 	return ok && !s.r.sources.closed
 }

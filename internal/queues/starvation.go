@@ -1,4 +1,4 @@
-package reactor
+package queues
 
 import (
 	"time"
@@ -33,9 +33,9 @@ func (k *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 	}
 	if !s.growing {
 		s.growing = true
-		d.Reactor.Lanes.Memory.Go(func() {
+		d.set.lanes.Memory.Go(func() {
 			err := pool.Grow(size, bufpool.Essential)
-			d.Reactor.Post(func() { d.grown(err) })
+			d.set.host.Post(func() { d.grown(err) })
 		})
 	}
 	return nil
@@ -58,8 +58,8 @@ func (d *Device) grown(err error) {
 		resume()
 		return
 	}
-	d.Reactor.Counters.SendShortages.Add(1)
-	d.Reactor.After(starvedRetry, resume)
+	d.set.Shortages.Sends.Add(1)
+	d.set.host.After(starvedRetry, resume)
 }
 
 func (d *Device) feedStarving() {
@@ -86,7 +86,7 @@ func (d *Device) SpareReceive(size int) *bufpool.Buffer {
 	}
 	buf := d.Receives.TryGet(size)
 	if buf == nil && d.growingSpares.CompareAndSwap(false, true) {
-		d.Reactor.Lanes.Memory.Go(func() {
+		d.set.lanes.Memory.Go(func() {
 			// Failing only means that messages go on being copied.
 			_ = d.Receives.Grow(size, bufpool.Optional)
 			d.growingSpares.Store(false)

@@ -1,4 +1,4 @@
-package reactor
+package queues
 
 import (
 	"errors"
@@ -14,7 +14,6 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -26,47 +25,11 @@ const (
 	trimEvery = 10 * time.Second
 )
 
-type deviceSet struct {
-	// opening is held across slow calls, and never by the reactor.
-	opening sync.Mutex
-
-	mu     sync.Mutex
-	open   map[*verbs.Device]*Device
-	sealed bool
-}
-
-// Traits is what decides the shape of a loop's queues on a device.
-type Traits struct {
-	Info    provider.DeviceInfo
-	Budgets bufpool.Budgets
-	quirks  provider.Quirks
-}
-
-// Traits returns those of dev, without opening it.
-func (r *Reactor) Traits(dev *verbs.Device) *Traits {
-	t := &Traits{Info: handle.Get[provider.Device](dev).Info(), Budgets: bufpool.Budgets{r.budget}}
-	t.quirks = t.Info.Quirks()
-	if t.Can(provider.CapPinsMemory) {
-		t.Budgets = append(t.Budgets, bufpool.Process())
-	}
-	return t
-}
-
-// Can reports whether the device has the capabilities.
-func (t *Traits) Can(want provider.Capabilities) bool { return t.Info.Capabilities.Has(want) }
-
-// Has reports whether the device has the quirk.
-func (t *Traits) Has(quirk provider.Quirks) bool { return t.quirks.Has(quirk) }
-
-// IsIWARP reports whether the device's transport is iWARP.
-func (t *Traits) IsIWARP() bool { return t.Info.Transport == provider.TransportIWARP }
-
 // Device is what one loop's QPs share on one device.
 type Device struct {
 	Traits
-	Reactor *Reactor
-	Verbs   *verbs.Device
-	PD      *verbs.PD
+	Verbs *verbs.Device
+	PD    *verbs.PD
 	// Sends, Receives and Reads are kept apart so that none can starve another,
 	// and so that only READ destinations are ever open to remote writes.
 	Sends, Receives, Reads *bufpool.Pool
@@ -75,6 +38,7 @@ type Device struct {
 	// MaxTransfer is the most bytes that one request moves.
 	MaxTransfer int
 
+	set     *Set
 	raw     provider.Device
 	channel *verbs.CompChannel
 	async   *verbs.AsyncQueue
@@ -98,62 +62,17 @@ type Device struct {
 	sharedQueues               []*sharedQueue
 	numbers                    numberTable
 	starving                   starvation
-	channelSource, asyncSource *Source
+	channelSource, asyncSource Source
 	muted                      bool
 	trimTimer                  *time.Timer
 }
 
-// Device returns the loop's state for dev, which the caller must Release. It is slow.
-func (r *Reactor) Device(dev *verbs.Device) (*Device, error) {
-	if dev == nil {
-		return nil, errors.New("no RDMA device is tied to this address")
-	}
-	r.devices.opening.Lock()
-	defer r.devices.opening.Unlock()
-	r.devices.mu.Lock()
-	d, sealed := r.devices.open[dev], r.devices.sealed
-	r.devices.mu.Unlock()
-	if sealed {
-		return nil, ErrClosed
-	}
-	if d != nil && d.Acquire() == nil {
-		return d, nil
-	}
-
-	d = &Device{Reactor: r, Verbs: dev, raw: handle.Get[provider.Device](dev), users: 1}
-	if err := d.open(); err != nil {
-		d.close()
-		return nil, err
-	}
-	r.devices.mu.Lock()
-	if sealed = r.devices.sealed; !sealed {
-		if r.devices.open == nil {
-			r.devices.open = map[*verbs.Device]*Device{}
-		}
-		r.devices.open[dev] = d
-		r.Post(d.attach)
-	}
-	r.devices.mu.Unlock()
-	if sealed {
-		d.close()
-		return nil, ErrClosed
-	}
-	return d, nil
-}
-
-func (s *deviceSet) seal() []*Device {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.sealed = true
-	return slices.Collect(maps.Values(s.open))
-}
-
 func (d *Device) open() (err error) {
-	d.Traits = *d.Reactor.Traits(d.Verbs)
+	d.Traits = *d.set.Traits(d.Verbs)
 	d.shared, d.regions = map[sharedSpec]*sharedQueue{}, map[io.Closer]struct{}{}
 	d.LinkShare = int(min(max(d.Budgets.Limit()/32, 32<<10), 8<<20))
 	readAccess := verbs.AccessLocalWrite
-	if d.IsIWARP() {
+	if d.Has(provider.QuirkReadNeedsRemoteWrite) {
 		readAccess |= verbs.AccessRemoteWrite
 	}
 	d.Sends, d.Receives, d.Reads = d.newPool(0), d.newPool(verbs.AccessLocalWrite), d.newPool(readAccess)
@@ -183,15 +102,15 @@ func (d *Device) newPool(access verbs.Access) *bufpool.Pool {
 }
 
 func (d *Device) attach() {
-	d.Reactor.attached = append(d.Reactor.attached, d)
+	d.set.attached = append(d.set.attached, d)
 	var channelErr, asyncErr error
-	d.channelSource, channelErr = d.Reactor.Watch(d.channel.FD(), sys.Readable, d.readChannel)
-	d.asyncSource, asyncErr = d.Reactor.Watch(d.async.FD(), sys.Readable, d.readAsync)
+	d.channelSource, channelErr = d.set.host.Watch(d.channel.FD(), sys.Readable, d.readChannel)
+	d.asyncSource, asyncErr = d.set.host.Watch(d.async.FD(), sys.Readable, d.readAsync)
 	if err := errors.Join(channelErr, asyncErr); err != nil {
 		d.Fail(fmt.Errorf("watch device %s: %w", d.Info.Name, err))
 		return
 	}
-	d.trimTimer = d.Reactor.After(trimEvery, d.trim)
+	d.trimTimer = d.set.host.After(trimEvery, d.trim)
 }
 
 func (d *Device) trim() {
@@ -199,7 +118,7 @@ func (d *Device) trim() {
 		return
 	}
 	d.dropIdleSharedQueues()
-	d.Reactor.Lanes.Memory.Go(func() {
+	d.set.lanes.Memory.Go(func() {
 		for _, pool := range []*bufpool.Pool{d.Sends, d.Receives, d.Reads} {
 			pool.Trim()
 		}
@@ -241,7 +160,7 @@ func (d *Device) routeAsync(e verbs.AsyncEvent) {
 			k.asyncEvent(e)
 		}
 	case e.Port != 0:
-		d.Reactor.Log.Info("port event", zap.String("device", d.Info.Name), zap.Stringer("event", e.Type))
+		d.set.log.Info("port event", zap.String("device", d.Info.Name), zap.Stringer("event", e.Type))
 	}
 }
 
@@ -261,7 +180,7 @@ func (d *Device) Fail(cause error) {
 	if !first {
 		return
 	}
-	d.Reactor.Log.Warn("device failed", zap.String("device", d.Info.Name), zap.Error(cause))
+	d.set.log.Warn("device failed", zap.String("device", d.Info.Name), zap.Error(cause))
 	d.unwatch()
 	for _, k := range d.numbers.all() {
 		k.abandon(cause)
@@ -282,7 +201,7 @@ func (d *Device) retireIfUnused() {
 }
 
 func (d *Device) unwatch() {
-	for _, source := range []*Source{d.channelSource, d.asyncSource} {
+	for _, source := range []Source{d.channelSource, d.asyncSource} {
 		if source != nil {
 			source.Remove()
 		}
@@ -307,12 +226,12 @@ func (d *Device) Acquire() error {
 	return d.failure
 }
 
-// Release undoes Acquire or Reactor.Device.
+// Release undoes Acquire or Set.Device.
 func (d *Device) Release() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.users--; d.users == 0 && d.failure != nil {
-		d.Reactor.Post(d.retireIfUnused)
+		d.set.host.Post(d.retireIfUnused)
 	}
 }
 
@@ -335,7 +254,7 @@ func (d *Device) Forget(region io.Closer) {
 
 // retire takes the device off the reactor and has it destroyed. Reactor only.
 func (d *Device) retire() {
-	r := d.Reactor
+	s := d.set
 	d.mu.Lock()
 	again := d.retired
 	if d.retired = true; d.failure == nil {
@@ -345,11 +264,11 @@ func (d *Device) retire() {
 	if again {
 		return
 	}
-	r.devices.mu.Lock()
-	if r.devices.open[d.Verbs] == d {
-		delete(r.devices.open, d.Verbs)
+	s.mu.Lock()
+	if s.open[d.Verbs] == d {
+		delete(s.open, d.Verbs)
 	}
-	r.devices.mu.Unlock()
+	s.mu.Unlock()
 	d.unwatch()
 	if d.trimTimer != nil {
 		d.trimTimer.Stop()
@@ -357,9 +276,9 @@ func (d *Device) retire() {
 	for _, q := range slices.Clone(d.sharedQueues) {
 		q.detach()
 	}
-	r.hot = slices.DeleteFunc(slices.Clone(r.hot), func(cq *completionQueue) bool { return cq.device == d })
-	r.attached = slices.DeleteFunc(slices.Clone(r.attached), func(other *Device) bool { return other == d })
-	r.Lanes.Teardown.Go(d.close)
+	s.hot = slices.DeleteFunc(slices.Clone(s.hot), func(cq *completionQueue) bool { return cq.device == d })
+	s.attached = slices.DeleteFunc(slices.Clone(s.attached), func(other *Device) bool { return other == d })
+	s.lanes.Teardown.Go(d.close)
 }
 
 func (d *Device) close() {
@@ -389,6 +308,6 @@ func (d *Device) close() {
 		err = errors.Join(err, d.async.Close())
 	}
 	if err != nil {
-		d.Reactor.Log.Warn("could not release all of a device", zap.String("device", d.Info.Name), zap.Error(err))
+		d.set.log.Warn("could not release all of a device", zap.String("device", d.Info.Name), zap.Error(err))
 	}
 }

@@ -1,4 +1,4 @@
-package reactor
+package queues
 
 import (
 	"unsafe"
@@ -22,7 +22,7 @@ func (d *Device) warm(completions []verbs.Completion) {
 		case fromSharedQueue:
 			k = *d.numbers.cached(c.QPNumber)
 		case fromRecvQueue:
-			k, _ = d.Reactor.links.Get(slots.Key(c.ID >> keyShift))
+			k, _ = d.set.links.Get(slots.Key(c.ID >> keyShift))
 		}
 		if k != nil {
 			prefetch.Of(k, unsafe.Offsetof(k.QP)).Fetch()

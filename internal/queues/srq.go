@@ -1,4 +1,4 @@
-package reactor
+package queues
 
 import (
 	"errors"
@@ -30,11 +30,12 @@ type sharedQueue struct {
 	// buffers counts those in circulation, and lent those that wait in mailboxes.
 	buffers, lent int
 	// spares counts those that may only stand in for receives that were lost.
-	spares   int
-	refill   []uint32
-	vacant   []uint32
-	growing  bool
-	ranDry   bool
+	spares  int
+	refill  []uint32
+	vacant  []uint32
+	growing bool
+	// dryUntil is when the queue was last refilled from empty.
+	dryUntil time.Time
 	attached bool
 	gone     bool
 	key      slots.Key
@@ -89,7 +90,7 @@ func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
 	d.shared[spec] = q
 	d.mu.Unlock()
 	q.adopt(buffers)
-	d.Reactor.Post(q.attach)
+	d.set.host.Post(q.attach)
 	return q, nil
 }
 
@@ -98,13 +99,13 @@ func (q *sharedQueue) leave() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if q.users--; q.users == 0 && q.broken {
-		d.Reactor.Post(q.drop)
+		d.set.host.Post(q.drop)
 	}
 }
 
 func (q *sharedQueue) attach() {
 	// The table holds millions; an SRQ is made per shape and device.
-	q.key, _ = q.device.Reactor.shared.Add(q)
+	q.key, _ = q.device.set.shared.Add(q)
 	q.id, q.attached = uint64(q.key)<<keyShift|fromSharedQueue, true
 	q.device.sharedQueues = append(q.device.sharedQueues, q)
 }
@@ -132,6 +133,9 @@ func (q *sharedQueue) refilled(slot uint32, buf *bufpool.Buffer) {
 func (q *sharedQueue) gather() {
 	if len(q.refill) == 0 {
 		return
+	}
+	if q.surelyPosted() <= 0 {
+		q.dryUntil = time.Now()
 	}
 	batch := &q.device.batch
 	list := q.device.addList(q)
@@ -164,7 +168,6 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 	}
 	q.lent++
 	if 4*q.surelyPosted() <= q.buffers-q.spares {
-		q.ranDry = q.ranDry || q.surelyPosted() <= 0
 		q.grow()
 	}
 	k := q.device.numbers.find(c.QPNumber)
@@ -196,16 +199,16 @@ func (q *sharedQueue) grow() {
 		if err == nil {
 			q.growing = false
 		} else {
-			q.device.Reactor.After(growthBackOff, func() { q.growing = false })
+			q.device.set.host.After(growthBackOff, func() { q.growing = false })
 		}
 	})
 }
 
 func (q *sharedQueue) supply(n int, then func(error)) {
-	r := q.device.Reactor
-	r.Lanes.Memory.Go(func() {
+	s := q.device.set
+	s.lanes.Memory.Go(func() {
 		buffers, err := q.device.receiveBuffers(n, q.spec.size)
-		posted := r.Post(func() {
+		posted := s.host.Post(func() {
 			if q.gone {
 				putAll(buffers)
 				return
@@ -237,7 +240,7 @@ func (q *sharedQueue) fail(cause error) {
 		q.broken = true
 		delete(d.shared, q.spec)
 		if q.users == 0 {
-			d.Reactor.Post(q.drop)
+			d.set.host.Post(q.drop)
 		}
 	}
 	d.mu.Unlock()
@@ -276,10 +279,10 @@ func (q *sharedQueue) drop() {
 	}
 	d.users++
 	d.mu.Unlock()
-	d.Reactor.Lanes.Teardown.Go(func() {
+	d.set.lanes.Teardown.Go(func() {
 		defer d.Release()
 		if err := q.destroy(); err != nil {
-			d.Reactor.Log.Warn("could not destroy a shared receive queue", zap.Error(err))
+			d.set.log.Warn("could not destroy a shared receive queue", zap.Error(err))
 		}
 	})
 }
@@ -287,7 +290,7 @@ func (q *sharedQueue) drop() {
 func (q *sharedQueue) detach() {
 	q.gone = true
 	if q.attached {
-		q.device.Reactor.shared.Remove(q.key)
+		q.device.set.shared.Remove(q.key)
 		q.device.sharedQueues = slices.DeleteFunc(q.device.sharedQueues, func(other *sharedQueue) bool { return other == q })
 	}
 }

@@ -1,0 +1,164 @@
+// Package queues keeps the accounts of one loop's queues: for each device a PD,
+// buffer pools, CQs and SRQs, and for each QP a Link. It turns completions into
+// calls on a link's owner, and gathers work requests into one post for each device.
+//
+// It has no goroutine of its own. Its Host, the reactor, calls it, and a method
+// marked "reactor only" touches state that has no lock. One marked "slow" may
+// block, and belongs on a lane.
+package queues
+
+import (
+	"errors"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/lane"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/slots"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// ErrClosed is the error of a loop that is shutting down, or has.
+var ErrClosed error = closedError{}
+
+type closedError struct{}
+
+func (closedError) Error() string { return "the loop is shut down" }
+func (closedError) Unwrap() error { return net.ErrClosed }
+
+// Host is the event loop that drives a Set.
+type Host interface {
+	// Post runs f on the reactor, and reports false once that has stopped.
+	Post(f func()) bool
+	// After runs f on the reactor after d.
+	After(d time.Duration, f func()) *time.Timer
+	// Watch runs ready on the reactor while fd is in a wanted condition.
+	Watch(fd int, want sys.Readiness, ready func(sys.Readiness)) (Source, error)
+}
+
+// Source is a descriptor that a Host watches. Any goroutine may use it.
+type Source interface {
+	// Want changes what the descriptor is watched for.
+	Want(sys.Readiness) error
+	// Remove ends the watch. Call it before closing the descriptor.
+	Remove()
+}
+
+// Shortages counts the times that something shared ran short.
+type Shortages struct {
+	// Receives counts messages that were copied to free their receive buffer,
+	// and Sends the failures to register more send buffers.
+	Receives, Sends atomic.Uint64
+}
+
+// Set is one loop's queues, on all its devices.
+type Set struct {
+	Shortages Shortages
+
+	host   Host
+	log    *zap.Logger
+	lanes  lane.Set
+	budget *bufpool.Budget
+
+	// opening is held across slow calls, and never by the reactor.
+	opening sync.Mutex
+	mu      sync.Mutex
+	open    map[*verbs.Device]*Device
+	sealed  bool
+
+	// These belong to the reactor.
+	links    slots.Table[*Link]
+	shared   slots.Table[*sharedQueue]
+	attached []*Device
+	// hot is the CQs that are polled every turn. The others are armed.
+	hot         []*completionQueue
+	sweptSince  time.Time
+	completions [pollBatch]verbs.Completion
+}
+
+// NewSet makes a set that registers at most memoryLimit bytes.
+func NewSet(host Host, lanes lane.Set, log *zap.Logger, memoryLimit int64) *Set {
+	return &Set{
+		host: host, log: log, lanes: lanes, open: map[*verbs.Device]*Device{},
+		budget: bufpool.NewBudget(memoryLimit, "raise loop.Config.MemoryLimit"),
+	}
+}
+
+// MemoryUsage returns the state of the loop's registered memory.
+func (s *Set) MemoryUsage() bufpool.Usage { return s.budget.Usage() }
+
+// Device returns the loop's state for dev, which the caller must Release. It is slow.
+func (s *Set) Device(dev *verbs.Device) (*Device, error) {
+	if dev == nil {
+		return nil, errors.New("no RDMA device is tied to this address")
+	}
+	s.opening.Lock()
+	defer s.opening.Unlock()
+	s.mu.Lock()
+	d, sealed := s.open[dev], s.sealed
+	s.mu.Unlock()
+	if sealed {
+		return nil, ErrClosed
+	}
+	if d != nil && d.Acquire() == nil {
+		return d, nil
+	}
+
+	d = &Device{set: s, Verbs: dev, raw: handle.Get[provider.Device](dev), users: 1}
+	err := d.open()
+	if err == nil {
+		err = s.add(d)
+	}
+	if err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func (s *Set) add(d *Device) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.sealed {
+		return ErrClosed
+	}
+	s.open[d.Verbs] = d
+	s.host.Post(d.attach)
+	return nil
+}
+
+// Seal refuses to open any more devices.
+func (s *Set) Seal() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sealed = true
+}
+
+// Close has every device destroyed, on a lane. It follows Seal and the end of every link. Reactor only.
+func (s *Set) Close() {
+	s.mu.Lock()
+	devices := slices.Collect(maps.Values(s.open))
+	s.mu.Unlock()
+	for _, d := range devices {
+		d.retire()
+	}
+}
+
+// Submit posts all that has been gathered since the last call. Reactor only.
+func (s *Set) Submit() {
+	for _, d := range s.attached {
+		d.submit()
+	}
+}
+
+// SweepingSince sets the start of the period that Link.RanDry speaks of. Reactor only.
+func (s *Set) SweepingSince(t time.Time) { s.sweptSince = t }

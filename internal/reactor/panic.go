@@ -1,0 +1,24 @@
+package reactor
+
+import (
+	"fmt"
+	"os"
+
+	"go.uber.org/zap"
+)
+
+// ReportPanic counts and logs a callback of who that panicked or, with a nil value, called
+// runtime.Goexit. If neither a log nor an OnClose will show it, it goes to standard error.
+// Any goroutine may call it, holding no lock that who.String takes.
+func (r *Reactor) ReportPanic(who fmt.Stringer, value any, stack []byte, takenByOnClose bool) {
+	r.Counters.Panics.Add(1)
+	if value == nil {
+		value = "runtime.Goexit was called"
+	}
+	if entry := r.Log.Check(zap.ErrorLevel, "a callback panicked"); entry != nil {
+		entry.Write(zap.Stringer("actor", who), zap.Any("panic", value), zap.ByteString("stack", stack))
+	} else if !takenByOnClose {
+		// The value may hold a peer's bytes, so it is quoted.
+		fmt.Fprintf(os.Stderr, "rdmaloop: a callback panicked (%v): %q\n%s\n", who, fmt.Sprint(value), stack)
+	}
+}
