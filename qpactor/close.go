@@ -67,7 +67,7 @@ func (c *Conn) abort(cause error) {
 }
 
 func (c *Conn) abortLocked(cause error) {
-	if c.life.halted || c.box.Sealed() {
+	if c.life.halted || c.life.over {
 		return
 	}
 	if c.life.cause == nil {

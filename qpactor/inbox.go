@@ -50,6 +50,8 @@ type inbox struct {
 	arrivals fifo.Queue[arrival]
 	spent    []reactor.Spent
 	current  arrival
+	// retained is the buffer that Retain gave away, held until OnMessage has returned.
+	retained *bufpool.Buffer
 	// deliverer is the goroutine in OnMessage, while delivering.
 	deliverer       goroutine.ID
 	serial          uint32
@@ -207,10 +209,13 @@ func (v *connActor) Deliver() bool {
 			c.box.Lock()
 		}
 	}
-	if c.phase == destroyed && c.in.arrivals.Len() == 0 && c.box.Tasks() == 0 && !c.box.Sealed() {
-		c.sayGoodbye()
+	if c.phase == destroyed && c.in.arrivals.Len() == 0 && !c.life.over {
+		// Tasks that renew themselves must not keep OnClose away.
+		if c.box.Seal(); c.box.Tasks() == 0 {
+			c.sayGoodbye()
+		}
 	}
-	return c.deliverable() || c.in.writableDue && c.in.greeted || c.phase == destroyed && c.in.arrivals.Len() == 0 && !c.box.Sealed()
+	return c.deliverable() || c.in.writableDue && c.in.greeted
 }
 
 // deliverOther is called, and returns, with the lock held.
@@ -244,6 +249,7 @@ func (c *Conn) deliverOther(a *arrival) {
 
 // consumedReceive is consumed for an arrival that has kept its receive buffer.
 func (c *Conn) consumedReceive() {
+	dropRetained(&c.in.retained)
 	c.in.delivering = false
 	c.in.spent = append(c.in.spent, reactor.Spent{Buf: c.in.current.buf, Slot: c.in.current.slot})
 	c.flow.owed++
@@ -254,6 +260,7 @@ func (c *Conn) consumedReceive() {
 func (c *Conn) consumed() {
 	a := &c.in.current
 	c.in.delivering = false
+	dropRetained(&c.in.retained)
 	switch {
 	case a.kind >= peerEnd:
 		return
@@ -298,9 +305,23 @@ func (m Message) Retain() Buffer {
 		panic("qpactor: Message.Retain was called after OnMessage had returned")
 	}
 	if kept == nil {
-		kept = bufpool.Copy(m.Data)
+		return lend(bufpool.Copy(m.Data), len(m.Data))
 	}
-	return lend(kept, len(m.Data))
+	return lendAndHold(kept, len(m.Data), &c.in.retained)
+}
+
+func lendAndHold(kept *bufpool.Buffer, size int, holder **bufpool.Buffer) Buffer {
+	b := lend(kept, size)
+	kept.Hold(b.ticket)
+	*holder = kept
+	return b
+}
+
+func dropRetained(holder **bufpool.Buffer) {
+	if *holder != nil {
+		(*holder).Drop()
+		*holder = nil
+	}
 }
 
 // detachCurrent takes the current message's buffer, if data is its payload and it can be spared.

@@ -35,7 +35,9 @@ type lifeCycle struct {
 	halted bool
 	// settled means that the connection ended well, whatever its teardown stirs up.
 	settled bool
-	cause   error
+	// over is set once OnClose has begun.
+	over  bool
+	cause error
 	// firstRefusal is what sends got before the cause was known.
 	firstRefusal error
 	// early is the tasks that wait for OnOpen.
@@ -262,7 +264,7 @@ func (c *Conn) endHandshake() {
 		c.life.timer.Stop()
 		c.life.timer = nil
 	}
-	if c.life.halfOpen {
+	if c.life.halfOpen && c.life.opened {
 		c.life.halfOpen = false
 		c.life.listener.halfOpen.Add(-1)
 	}

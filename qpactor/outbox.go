@@ -204,7 +204,7 @@ func (c *Conn) sendCopy(data []byte, immediate uint32, hasImmediate bool) error 
 	c.box.Lock()
 	_, err := c.admit(len(data))
 	// A message that will go out soon, and in one piece, is copied just once: into registered memory.
-	direct := c.out.queued < c.device.LinkShare && (!c.managed || len(data) <= int(c.flow.frameSize))
+	direct := err == nil && c.out.queued < c.device.LinkShare && (!c.managed || len(data) <= int(c.flow.frameSize))
 	c.box.Unlock()
 	if err != nil {
 		return err

@@ -204,9 +204,6 @@ func (c *Conn) finish() {
 	if c.device != nil {
 		c.device.Release()
 	}
-	if c.life.listener != nil {
-		c.life.listener.conns.Add(-1)
-	}
 
 	c.box.Lock()
 	defer c.box.Unlock()
@@ -216,6 +213,7 @@ func (c *Conn) finish() {
 	} else if c.life.listener == nil {
 		// Nobody has seen a failed dial, so it needs no worker to end.
 		c.box.Seal()
+		c.life.over = true
 		c.leave()
 		return
 	}
@@ -224,7 +222,7 @@ func (c *Conn) finish() {
 
 // sayGoodbye runs OnClose. It is called, and returns, with the lock held.
 func (c *Conn) sayGoodbye() {
-	c.box.Seal()
+	c.life.over = true
 	c.timers.StopAll()
 	cause, owed := c.life.cause, c.life.owesClose
 	c.box.Unlock()
@@ -247,6 +245,12 @@ func (c *Conn) sayGoodbye() {
 }
 
 func (c *Conn) leave() {
+	if ln := c.life.listener; ln != nil {
+		if !c.life.opened {
+			ln.halfOpen.Add(-1)
+		}
+		ln.conns.Add(-1)
+	}
 	c.r.Counters.Conns.Add(-1)
 	c.r.Leave((*connMember)(c))
 }

@@ -1,6 +1,7 @@
 package qpactor
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -111,7 +112,7 @@ func (c *Conn) checkLimits(elapsed time.Duration) (over bool, cause error) {
 	}
 	idle := count(&t.idle, !active, elapsed)
 	if limit := c.set.IdleTimeout; limit > 0 && idle >= limit && !c.life.leaving {
-		c.life.cause = fmt.Errorf("%w for %v (Config.IdleTimeout)", ErrIdle, limit)
+		c.life.cause = cmp.Or(c.life.cause, fmt.Errorf("%w for %v (Config.IdleTimeout)", ErrIdle, limit))
 		c.closeLocked(true)
 	}
 	if idle >= trimAfter {

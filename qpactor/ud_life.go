@@ -18,7 +18,7 @@ import (
 // endpointLife is how far an endpoint has got with opening and closing.
 type endpointLife struct {
 	// The endpoint's lock guards these.
-	opened, owesClose bool
+	opened, owesClose, over bool
 	// closing is set by Close, and halted by an abort, after which nothing is sent or delivered.
 	closing, halted bool
 	cause           error
@@ -229,7 +229,7 @@ func (e *Endpoint) Abort(cause error) {
 }
 
 func (e *Endpoint) abortLocked(cause error) {
-	if e.life.halted || e.box.Sealed() {
+	if e.life.halted || e.life.over {
 		return
 	}
 	e.life.cause, e.life.halted = cmp.Or(e.life.cause, cause), true
@@ -367,9 +367,6 @@ func (e *Endpoint) tearDown() {
 
 // finish runs once the QP and the id are gone, and with them the device's hold on any buffer.
 func (e *Endpoint) finish() {
-	if e.life.forget != nil {
-		e.life.forget()
-	}
 	e.box.Lock()
 	defer e.box.Unlock()
 	failure := &closedError{e.life.cause}
@@ -387,6 +384,7 @@ func (e *Endpoint) finish() {
 	} else if e.life.early = nil; !e.life.owesReply && e.in.arrivals.Len() == 0 {
 		// Nobody has seen an endpoint that failed to open, so it needs no worker to end.
 		e.box.Seal()
+		e.life.over = true
 		e.leave()
 		return
 	}
@@ -395,7 +393,7 @@ func (e *Endpoint) finish() {
 
 // sayGoodbye runs OnClose. It is called, and returns, with the lock held.
 func (e *Endpoint) sayGoodbye() {
-	e.box.Seal()
+	e.life.over = true
 	e.timers.StopAll()
 	e.in.arrivals.Trim()
 	cause, owed := e.life.cause, e.life.owesClose
@@ -421,6 +419,9 @@ func (e *Endpoint) sayGoodbye() {
 }
 
 func (e *Endpoint) leave() {
+	if e.life.forget != nil {
+		e.r.Post(e.life.forget)
+	}
 	e.r.Counters.Endpoints.Add(-1)
 	e.r.Leave((*endpointMember)(e))
 }

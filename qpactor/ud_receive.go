@@ -53,6 +53,8 @@ type mailbox struct {
 	// lent counts the receives that are not with the device.
 	lent    int
 	current delivery
+	// retained is the buffer that Retain gave away, held until OnDatagram has returned.
+	retained *bufpool.Buffer
 	// destination is current's, and belongs to the actor. header belongs to the reactor.
 	destination verbs.GID
 	header      verbs.UDHeader
@@ -166,8 +168,10 @@ func (v *endpointActor) Deliver() bool {
 			e.box.Lock()
 		}
 	}
-	if e.phase == destroyed && e.in.arrivals.Len() == 0 && e.backlog() == 0 && !e.box.Sealed() {
-		e.sayGoodbye()
+	if e.phase == destroyed && e.in.arrivals.Len() == 0 && e.life.unanswered == 0 && !e.life.over {
+		if e.box.Seal(); e.box.Tasks() == 0 {
+			e.sayGoodbye()
+		}
 	}
 	return e.deliverable() || e.in.writableDue && e.in.greeted
 }
@@ -185,6 +189,7 @@ func (e *Endpoint) deliver(d *delivery, serial uint32) {
 // consumed frees what the current datagram holds. The lock must be held.
 func (e *Endpoint) consumed() {
 	d := &e.in.current
+	dropRetained(&e.in.retained)
 	switch {
 	case d.buf == nil:
 	case d.copied || e.phase == destroyed:
@@ -218,7 +223,7 @@ func (d Datagram) Retain() Buffer {
 		panic("qpactor: Datagram.Retain was called after OnDatagram had returned")
 	}
 	if kept == nil {
-		kept = bufpool.Copy(d.Data)
+		return lend(bufpool.Copy(d.Data), len(d.Data))
 	}
-	return lend(kept, len(d.Data))
+	return lendAndHold(kept, len(d.Data), &e.in.retained)
 }
