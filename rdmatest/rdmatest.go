@@ -1,6 +1,6 @@
 // Package rdmatest helps you test your own handlers. [Pair] gives a connected
 // pair in one call, and [Break] fails a connection. A [Fabric] can also lose its
-// device, and reorder events as real hardware may.
+// device, drop datagrams, and reorder events as real hardware may.
 //
 // On a machine with no RDMA device it runs on the embedded provider, over
 // loopback. Its faults are simulated inside the process: they need no root, and
@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -158,6 +159,19 @@ func (f *Fabric) RemoveDevice() { f.stack.RemoveDevices() }
 // RestoreDevice adds the device again, as a new one. Listeners with an empty host serve on it at once.
 func (f *Fabric) RestoreDevice() { f.stack.RestoreDevices() }
 
+// DropDatagrams loses the datagrams for which drop returns true, multicast ones
+// too. Their senders see success, as on a real network. drop gets the number of
+// each datagram that is sent on the fabric from now on, counting from 1. It can run
+// on any goroutine, and must not block or use the fabric. Nil ends the losses.
+func (f *Fabric) DropDatagrams(drop func(n int) bool) {
+	if drop == nil {
+		f.stack.DropDatagrams(nil)
+		return
+	}
+	var sent atomic.Int64
+	f.stack.DropDatagrams(func() bool { return drop(int(sent.Add(1))) })
+}
+
 // Close shuts the loop down, aborting the connections that have not ended after
 // a second. It fails if a callback is stuck, or if anything else made on the fabric is still open.
 func (f *Fabric) Close() error {
@@ -203,7 +217,7 @@ func Break(c *qpactor.Conn) error {
 		return fmt.Errorf("break %v: it has no QP yet; wait for OnOpen", c)
 	}
 	if !faulty.BreakQP(handle.Get[provider.QP](qp)) {
-		return fmt.Errorf("break %v: its loop is not on a test fabric; put Fabric.Provider in its loop.Config", c)
+		return fmt.Errorf("break %v: its loop is not on a test fabric; put Fabric.ProviderName in its loop.Config", c)
 	}
 	return nil
 }

@@ -41,6 +41,7 @@ type Provider struct {
 	inner  provider.Provider
 	config Config
 	hook   atomic.Pointer[Hook]
+	drop   atomic.Pointer[func() bool]
 
 	// routing spans an event's fetch and its queueing, which keeps each id's
 	// events in order. It is taken before mu.

@@ -13,6 +13,7 @@ type qp struct {
 	sendCQ, recvCQ *cq
 	srq            *srq
 	limits         provider.QPLimits
+	datagrams      bool
 }
 
 func (o *pd) NewQP(config provider.QPConfig) (provider.QP, error) {
@@ -24,7 +25,7 @@ func (o *pd) NewQP(config provider.QPConfig) (provider.QP, error) {
 }
 
 func (o *pd) newQP(config provider.QPConfig, create func(provider.QPConfig) (provider.QP, error)) (_ *qp, err error) {
-	d, q := o.device, &qp{}
+	d, q := o.device, &qp{datagrams: config.Type == provider.UD}
 	if err := d.check(NewQP); err != nil {
 		return nil, err
 	}
@@ -134,7 +135,7 @@ var scratch = sync.Pool{New: func() any { return new(unwrapped) }}
 
 func (d *device) Post(b *provider.Batch) {
 	u := scratch.Get().(*unwrapped)
-	u.Sends, u.Recvs, u.SGEs, u.Inline = b.Sends, b.Recvs, b.SGEs, b.Inline
+	u.Sends, u.Recvs, u.SGEs, u.Inline = d.p.withLosses(b), b.Recvs, b.SGEs, b.Inline
 	for _, address := range b.AHs {
 		if wrapper, ok := address.(*ah); ok {
 			address = wrapper.inner
