@@ -18,13 +18,15 @@ type Source interface {
 	Close() error
 }
 
-// Waiter tracks the goroutines that wait on one source. The zero value is
-// ready, and holds no descriptor until somebody has to block.
+// Waiter tracks the goroutines that wait on one source. They take turns at one
+// epoll set, because Linux lets only some hundreds of nested sets watch a descriptor.
+// The zero value is ready, and holds no descriptor until somebody has to block.
 type Waiter struct {
 	mu     sync.Mutex
 	closed bool
-	parked map[*sys.Epoll]struct{}
-	spare  *sys.Epoll
+	set    *sys.Epoll
+	// turn holds a token while a goroutine is parked on the set.
+	turn chan struct{}
 }
 
 // FD returns the source's descriptor, or -1 once it is closed.
@@ -39,21 +41,17 @@ func (w *Waiter) FD(source Source) int {
 
 // Close closes the source and, if that succeeds, ends every wait.
 func (w *Waiter) Close(source Source) error {
-	err := source.Close()
-	if err != nil {
+	if err := source.Close(); err != nil {
 		return err
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.closed = true
-	for set := range w.parked {
-		err = errors.Join(err, set.Close())
+	set := w.set
+	w.closed, w.set = true, nil
+	if set == nil {
+		return nil
 	}
-	if w.spare != nil {
-		err = errors.Join(err, w.spare.Close())
-	}
-	w.parked, w.spare = nil, nil
-	return err
+	return set.Close()
 }
 
 // Next calls next until it yields an item or fails, and parks in between.
@@ -77,53 +75,46 @@ func Next[T any](ctx context.Context, w *Waiter, source Source, next func() (T, 
 }
 
 func (w *Waiter) park(ctx context.Context, source Source) error {
-	set, err := w.acquire(source)
+	set, turn, err := w.open(source)
 	if err != nil {
 		return err
 	}
-	stop := context.AfterFunc(ctx, func() { _ = set.SetDeadline(time.Unix(1, 0)) })
-	_, err = set.Wait()
-	w.release(set, stop() && err == nil)
-	if err != nil && ctx.Err() != nil {
+	select {
+	case turn <- struct{}{}:
+		defer func() { <-turn }()
+	case <-ctx.Done():
 		return ctx.Err()
 	}
-	return err
+	// Setting a deadline fails only once the set is closed, which ends the wait too.
+	interrupted := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		_ = set.SetDeadline(time.Unix(1, 0))
+		close(interrupted)
+	})
+	_, err = set.Wait()
+	if stop() {
+		return err
+	}
+	<-interrupted
+	_ = set.SetDeadline(time.Time{})
+	return ctx.Err()
 }
 
-func (w *Waiter) acquire(source Source) (*sys.Epoll, error) {
+func (w *Waiter) open(source Source) (*sys.Epoll, chan struct{}, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.closed {
-		return nil, net.ErrClosed
+		return nil, nil, net.ErrClosed
 	}
-	set := w.spare
-	w.spare = nil
-	if set == nil {
-		var err error
-		if set, err = sys.NewEpoll(); err != nil {
-			return nil, err
+	if w.set == nil {
+		set, err := sys.NewEpoll()
+		if err != nil {
+			return nil, nil, err
 		}
 		if err := set.Add(source.FD(), sys.Readable, 0); err != nil {
-			return nil, errors.Join(err, set.Close())
+			return nil, nil, errors.Join(err, set.Close())
 		}
+		w.set, w.turn = set, make(chan struct{}, 1)
 	}
-	if w.parked == nil {
-		w.parked = map[*sys.Epoll]struct{}{}
-	}
-	w.parked[set] = struct{}{}
-	return set, nil
-}
-
-func (w *Waiter) release(set *sys.Epoll, reusable bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.closed {
-		return
-	}
-	delete(w.parked, set)
-	if reusable && w.spare == nil {
-		w.spare = set
-		return
-	}
-	_ = set.Close()
+	return w.set, w.turn, nil
 }

@@ -93,15 +93,13 @@ func TestCloseEndsEveryWait(t *testing.T) {
 	testenv.CheckLeaks(t)
 	e, ctx := newEnd(t), testenv.Context(t)
 	async := own(e.device.NewAsyncQueue()).in(t)
-	before := len(testenv.Descriptors())
 	var waiters sync.WaitGroup
 	for range 2 {
 		waiters.Go(func() { assert.ErrorIs(t, errOf(e.channel.Wait(ctx)), net.ErrClosed) })
 		waiters.Go(func() { assert.ErrorIs(t, errOf(e.events.Wait(ctx)), net.ErrClosed) })
 		waiters.Go(func() { assert.ErrorIs(t, errOf(async.Wait(ctx)), net.ErrClosed) })
 	}
-	// Each parked waiter holds one descriptor.
-	assert.Eventually(t, func() bool { return len(testenv.Descriptors()) >= before+6 }, testenv.Timeout(), time.Millisecond)
+	assert.Eventually(t, func() bool { return parkedWaiters() == 6 }, testenv.Timeout(), time.Millisecond)
 	assert.NoError(t, errors.Join(e.cq.Close(), e.channel.Close(), e.events.Close(), async.Close()))
 	waiters.Wait()
 }
