@@ -66,19 +66,25 @@ func (b *burst) gather(p *pd, l *buffers, offset uint64, size int, need provider
 	listed, lent, pieces := b.listed, b.lent, len(b.vector)
 	for size > 0 {
 		mem, region, err := p.borrow(l.piece(offset, size), need)
-		if err != nil {
+		if err != nil || !b.add(mem, region, mustCopy) {
 			b.staged, b.listed, b.lent, b.vector = b.staged[:start], listed, lent, b.vector[:pieces]
 			return false
 		}
-		if mustCopy || len(mem) <= copyLimit {
-			b.staged = append(b.staged, mem...)
-			region.giveBack()
-		} else {
-			b.list()
-			b.vector, b.regions, b.lent = append(b.vector, iovec(mem)), append(b.regions, region), b.lent+len(mem)
-		}
 		offset, size = offset+uint64(len(mem)), size-len(mem)
 	}
+	return true
+}
+
+// add takes over the loan of mem.
+func (b *burst) add(mem []byte, region *mr, mustCopy bool) bool {
+	if mustCopy || len(mem) <= copyLimit {
+		defer region.giveBack()
+		start := len(b.staged)
+		b.staged = b.staged[:start+len(mem)]
+		return copyUser(b.staged[start:], mem)
+	}
+	b.list()
+	b.vector, b.regions, b.lent = append(b.vector, iovec(mem)), append(b.regions, region), b.lent+len(mem)
 	return true
 }
 
@@ -97,10 +103,15 @@ func (b *burst) write(fd int, flags uintptr, rest *spool) syscall.Errno {
 	}
 	b.list()
 	n, errno := rawSendVector(fd, b.vector)
-	for _, v := range b.vector {
-		skip := min(n, int(v.Len))
-		rest.add(unsafe.Slice(v.Base, v.Len)[skip:])
-		n -= skip
+	kept := guarded(func() {
+		for _, v := range b.vector {
+			skip := min(n, int(v.Len))
+			rest.add(unsafe.Slice(v.Base, v.Len)[skip:])
+			n -= skip
+		}
+	})
+	if !kept {
+		return unix.EFAULT
 	}
 	return errno
 }

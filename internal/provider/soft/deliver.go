@@ -5,9 +5,8 @@ package soft
 import (
 	"encoding/binary"
 	"errors"
-	"sync/atomic"
+	"fmt"
 	"time"
-	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
@@ -201,8 +200,10 @@ func (s *stream) placeWrite(segment *iwarp.Segment) error {
 	} else if err != nil {
 		return iwarp.FaultTaggedSTag
 	}
-	copy(mem, segment.Payload)
-	region.giveBack()
+	defer region.giveBack()
+	if !copyUser(mem, segment.Payload) {
+		return fmt.Errorf("%w: %w", iwarp.FaultTaggedSTag, errMemoryGone)
+	}
 	return nil
 }
 
@@ -264,11 +265,11 @@ func (s *stream) applyAtomic(r iwarp.AtomicRequest) (iwarp.AtomicResponse, error
 		return iwarp.AtomicResponse{}, err
 	}
 	defer region.giveBack()
-	for word := (*atomic.Uint64)(unsafe.Pointer(&mem[0])); ; {
-		if old := word.Load(); word.CompareAndSwap(old, r.Apply(old)) {
-			return iwarp.AtomicResponse{ID: r.ID, Original: old}, nil
-		}
+	old, ok := updateUser(mem, r.Apply)
+	if !ok {
+		return iwarp.AtomicResponse{}, fmt.Errorf("%w: %w", iwarp.FaultSTag, errMemoryGone)
 	}
+	return iwarp.AtomicResponse{ID: r.ID, Original: old}, nil
 }
 
 // takeResponse places a segment that must answer the oldest unanswered request.

@@ -53,6 +53,9 @@ func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 	case access&(provider.AccessRemoteWrite|provider.AccessRemoteAtomic) != 0 && access&provider.AccessLocalWrite == 0:
 		return nil, invalid("remote write and atomic access need local write access")
 	}
+	if err := checkMapped(mem, access&provider.AccessLocalWrite != 0); err != nil {
+		return nil, err
+	}
 	if err := p.dev.use(&p.life); err != nil {
 		return nil, err
 	}
@@ -180,9 +183,11 @@ func (l *buffers) scatter(p *pd, offset uint64, data []byte) provider.Status {
 		if err != nil {
 			return provider.StatusLocalProtection
 		}
-		n := copy(mem, data)
-		m.giveBack()
-		data, offset = data[n:], offset+uint64(n)
+		ok := copyUser(mem, data)
+		if m.giveBack(); !ok {
+			return provider.StatusLocalProtection
+		}
+		data, offset = data[len(mem):], offset+uint64(len(mem))
 	}
 	return provider.StatusSuccess
 }

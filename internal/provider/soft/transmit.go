@@ -52,6 +52,8 @@ type transmitter struct {
 	responses   fifo.Queue[response]
 	// torn says that a region went away under the present message.
 	torn bool
+	// faulted says that its pages did, in the middle of a frame.
+	faulted bool
 
 	// offset is how much of the present message is framed. Messages never interleave.
 	offset     uint64
@@ -97,6 +99,8 @@ func (s *stream) writeUnsent() bool {
 // wrote takes a write's outcome. After a failure the reader goes on, since the peer's last words may be unread.
 func (s *stream) wrote(errno syscall.Errno) {
 	switch {
+	case errno == unix.EFAULT:
+		s.broken, s.faulted = true, true
 	case errno != 0 && !transient(errno):
 		s.broken = true
 		if errno != unix.EPIPE {
@@ -252,9 +256,13 @@ func (s *stream) frameQuestion(b *burst, w *send) {
 func (s *stream) retire() {
 	s.completeWritten()
 	q := s.q
-	if s.torn && s.responding {
+	switch {
+	case s.faulted:
+		q.raise(provider.AsyncQPFatal)
+		q.fail(errMemoryGone)
+	case s.torn && s.responding:
 		s.violated(iwarp.FaultSTag, nil)
-	} else if s.torn || q.sends.Len() > 0 && q.sends.At(0).status != provider.StatusSuccess {
+	case s.torn || q.sends.Len() > 0 && q.sends.At(0).status != provider.StatusSuccess:
 		s.terminate(iwarp.FaultLocal, nil)
 		q.fail(errBadRequest)
 	}

@@ -1,0 +1,115 @@
+//go:build linux
+
+package soft
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"os"
+	"runtime/debug"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+)
+
+// A kernel pins the pages of a region, and this provider cannot. So it checks
+// them when they are registered, and survives their going away afterwards.
+
+var errMemoryGone = fmt.Errorf("registered memory was unmapped, protected or cut from its file while in use: %w", syscall.EFAULT)
+
+// checkMapped refuses what a kernel could not pin. It reads the process's map,
+// since trying each page would make all of a large region resident.
+func checkMapped(mem []byte, write bool) error {
+	base := uintptr(unsafe.Pointer(&mem[0]))
+	maps, err := os.Open("/proc/self/maps")
+	if err != nil {
+		return checkReadable(mem, len(mem)-1)
+	}
+	defer maps.Close()
+	lines := bufio.NewScanner(maps)
+	for checked := 0; checked < len(mem); {
+		if !lines.Scan() {
+			return checkReadable(mem, checked)
+		}
+		m, next := parseMapping(lines.Text()), base+uintptr(checked)
+		switch {
+		case m.end <= next:
+			continue
+		case m.start > next || !m.readable:
+			return unreadable(checked)
+		case write && !m.writable:
+			return fmt.Errorf("the memory at offset %d is read-only: %w", checked, syscall.EFAULT)
+		}
+		checked = int(min(m.end-base, uintptr(len(mem))))
+		// A mapping can reach past the end of its file.
+		if m.file {
+			if err := checkReadable(mem, checked-1); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// mapping is a line of /proc/self/maps.
+type mapping struct {
+	start, end               uintptr
+	readable, writable, file bool
+}
+
+// parseMapping gives the zero value for a line that it does not understand.
+func parseMapping(line string) mapping {
+	span, rest, _ := strings.Cut(line, " ")
+	from, to, _ := strings.Cut(span, "-")
+	start, startErr := strconv.ParseUint(from, 16, 64)
+	end, endErr := strconv.ParseUint(to, 16, 64)
+	if errors.Join(startErr, endErr) != nil || len(rest) < 2 {
+		return mapping{}
+	}
+	return mapping{uintptr(start), uintptr(end), rest[0] == 'r', rest[1] == 'w', strings.Contains(rest, "/")}
+}
+
+func checkReadable(mem []byte, offset int) error {
+	if !copyUser(make([]byte, 1), mem[offset:]) {
+		return unreadable(offset)
+	}
+	return nil
+}
+
+func unreadable(offset int) error {
+	return fmt.Errorf("the memory at offset %d is not mapped, cannot be read, or lies past the end of its file: %w", offset, syscall.EFAULT)
+}
+
+// guarded runs access, and reports false if that met a page that is not there.
+func guarded(access func()) (ok bool) {
+	before := debug.SetPanicOnFault(true)
+	defer func() {
+		debug.SetPanicOnFault(before)
+		if ok {
+			return
+		}
+		failure := recover()
+		if _, fault := failure.(interface{ Addr() uintptr }); !fault {
+			panic(failure)
+		}
+	}()
+	access()
+	return true
+}
+
+// copyUser is copy, where either side is registered memory.
+func copyUser(to, from []byte) bool { return guarded(func() { copy(to, from) }) }
+
+// updateUser changes the word at the start of mem atomically, and returns what it held.
+func updateUser(mem []byte, change func(uint64) uint64) (old uint64, ok bool) {
+	word := (*atomic.Uint64)(unsafe.Pointer(&mem[0]))
+	ok = guarded(func() {
+		for old = word.Load(); !word.CompareAndSwap(old, change(old)); {
+			old = word.Load()
+		}
+	})
+	return old, ok
+}
