@@ -29,7 +29,8 @@ type Channel struct {
 	stack    stack
 	waiter   fdwait.Waiter
 	// fetching spans an event's fetch and the lookup of its ids.
-	fetching sync.Mutex
+	fetching        sync.Mutex
+	onAcceptFailure func(AcceptFailure)
 }
 
 // openIDs maps a provider.ID to its *ID. Ids move between channels, so there is one for all.
@@ -91,7 +92,9 @@ func (c *Channel) Next() (Event, bool, error) {
 		if !ok {
 			return Event{}, false, nil
 		}
-		if event := c.decode(&raw); event.ID != nil {
+		if raw.Type == provider.EventAcceptFailure {
+			c.acceptFailed(&raw)
+		} else if event := c.decode(&raw); event.ID != nil {
 			return event, true, nil
 		}
 	}

@@ -186,7 +186,9 @@ func (id *ID) NotifyEstablished() error {
 
 // Disconnect ends the connection and flushes the QP, so wait first for the sends
 // that matter. Both sides must call it, and each gets [EventDisconnected] once.
-// Repeating it is harmless. To abort a handshake, close the id instead.
+// On the embedded provider, wait for that event before the process exits: it
+// says that the peer has what had completed. Repeating the call is harmless.
+// To abort a handshake, close the id instead.
 func (id *ID) Disconnect() error {
 	return id.failed("disconnect from", inOrder(id.inner.Disconnect(), "the id is not connected"))
 }

@@ -22,5 +22,5 @@
 // [net.ErrClosed], and closing it again does nothing. Close the QP, then the
 // ID, then the Channel; out of order, Close fails with [syscall.EBUSY] and
 // changes nothing. [Channel.Next] and an ID's accessors never block. Other
-// calls can: on iWARP, Connect, Disconnect and Close may wait for the peer.
+// calls can: on the kernel's iWARP, Connect, Disconnect and Close may wait for the peer.
 package cmevents

@@ -10,44 +10,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/datagram"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
-	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
-
-// awaitRequest reads a new client's request. One that errs or dawdles is dropped unannounced.
-func (l *listener) awaitRequest(child *id) {
-	h := &handshake{}
-	child.handshake, l.halfOpen[child] = h, struct{}{}
-	leave := func() {
-		delete(l.halfOpen, child)
-		l.throttle()
-	}
-	drop := func() {
-		child.stopAttempt()
-		leave()
-	}
-	step := func() {
-		request, whole, err := h.read(child.fd, false)
-		switch h.request = request; {
-		case err != nil:
-			drop()
-		case !whole:
-		case request.Markers:
-			child.refuse(nil)
-			leave()
-		default:
-			h.deadline.stop()
-			child.pump.forget(child.fd)
-			ird, ord := h.clientDepths()
-			l.announce(child, peerParam(ord, ird, request.PrivateData))
-			leave()
-		}
-	}
-	if child.watchAttempt(sys.Readable, step) != nil {
-		drop()
-		return
-	}
-	h.deadline.set(child.dev.timeouts.request, &child.dev.cm, drop)
-}
 
 // clientDepths gives the device's limit for a client too old to state its own.
 func (h *handshake) clientDepths() (ird, ord uint8) {
@@ -57,11 +20,21 @@ func (h *handshake) clientDepths() (ird, ord uint8) {
 	return uint8(min(h.request.IRD, maxReadDepth)), uint8(min(h.request.ORD, maxReadDepth))
 }
 
+// reply chooses the client's opening message in a rejection too: Intel's NICs
+// discard a reply that does not, before they look at its verdict.
 func (h *handshake) reply(privateData []byte) iwarp.Handshake {
-	return iwarp.Handshake{
-		Reply: true, Revision: h.request.Revision, Enhanced: h.request.Enhanced, CRC: h.request.CRC || wantCRC(),
-		Extension: min(h.request.Extension, iwarp.ExtensionVersion), PrivateData: privateData,
+	request := &h.request
+	reply := iwarp.Handshake{
+		Reply: true, Revision: request.Revision, Enhanced: request.Enhanced, CRC: request.CRC || wantCRC(),
+		Extension: min(request.Extension, iwarp.ExtensionVersion), PrivateData: privateData,
 	}
+	if request.PeerToPeer && reply.Extension == 0 {
+		reply.PeerToPeer = true
+		reply.RTRRead = request.RTRRead && !request.RTRWrite
+		reply.RTRSend = request.RTRSend && !request.RTRWrite && !request.RTRRead
+		reply.RTRWrite = !reply.RTRRead && !reply.RTRSend
+	}
+	return reply
 }
 
 func (i *id) Accept(param provider.ConnParam) error {
@@ -99,11 +72,7 @@ func (i *id) accept(param provider.ConnParam) error {
 	case !request.PeerToPeer:
 		t.silence = i.dev.timeouts.firstWord
 	default:
-		reply.PeerToPeer, t.silence = true, i.dev.timeouts.request
-		reply.RTRRead = request.RTRRead && !request.RTRWrite
-		reply.RTRSend = request.RTRSend && !request.RTRWrite && !request.RTRRead
-		reply.RTRWrite = !reply.RTRRead && !reply.RTRSend
-		t.skipRTR, t.ird = reply.RTRSend, max(t.ird, uint8(flag(reply.RTRRead)))
+		t.silence, t.skipRTR, t.ird = i.dev.timeouts.request, reply.RTRSend, max(t.ird, uint8(flag(reply.RTRRead)))
 	}
 	reply.IRD, reply.ORD = uint16(t.ird), uint16(t.ord)
 	if i.tos != 0 {
@@ -135,7 +104,7 @@ func (i *id) Reject(privateData []byte) error {
 func (i *id) refuse(privateData []byte) {
 	if i.reliable() {
 		reply := i.handshake.reply(privateData)
-		reply.Reject = true
+		reply.Reject, reply.IRD = true, uint16(flag(reply.PeerToPeer))
 		_ = sendHandshake(i.fd, &reply) // A client that has left needs no answer.
 	} else {
 		i.answerLookup(datagram.Lookup{Outcome: datagram.Rejected, PrivateData: privateData})

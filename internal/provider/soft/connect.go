@@ -185,7 +185,7 @@ func (i *id) continueDial() {
 		i.endAttempt(provider.Event{Type: provider.EventRejected, Status: status(unix.ECONNRESET), Conn: provider.ConnParam{PrivateData: reply.PrivateData}})
 	case reply.Markers:
 		i.dialFailed(errors.New("the server wants MPA markers, which the soft provider lacks"))
-	case reply.ORD > maxReadDepth:
+	case reply.ORD > maxReadDepth && reply.ORD != iwarp.DepthNotNegotiated:
 		i.dialFailed(fmt.Errorf("the server wants %d READs at once, and soft0 serves %d", reply.ORD, maxReadDepth))
 	default:
 		i.finishDial(&reply)
@@ -198,7 +198,9 @@ func (i *id) finishDial(reply *iwarp.Handshake) {
 	t.crc, t.soft = reply.CRC, reply.Extension == iwarp.ExtensionVersion
 	t.sendRTR = !t.soft
 	if reply.Enhanced {
-		t.ird, t.ord = uint8(reply.ORD), uint8(min(reply.IRD, uint16(t.ord)))
+		if t.ord = uint8(min(reply.IRD, uint16(t.ord))); reply.ORD != iwarp.DepthNotNegotiated {
+			t.ird = uint8(reply.ORD)
+		}
 	}
 	if h.request.CRC && !reply.CRC {
 		i.dialFailed(fmt.Errorf("the server declined the CRC that %s asks for", crcVariable))
@@ -239,7 +241,7 @@ func (i *id) dialFailed(err error) {
 		event = provider.Event{Type: provider.EventRejected, Status: status(errno)}
 	case errors.Is(err, io.EOF), errno == unix.ECONNRESET, errno == unix.EPIPE:
 		event.Type, event.Status = provider.EventRejected, status(unix.ECONNRESET)
-		event.Cause = errors.New("the server closed the connection with no MPA reply: it is shutting down, or does not speak iWARP")
+		event.Cause = errors.New("the server closed the connection with no MPA reply: it is shutting down, is out of descriptors, or does not speak iWARP")
 	case errno == unix.ETIMEDOUT, errno == unix.EHOSTUNREACH, errno == unix.ENETUNREACH:
 		event.Type, event.Status = provider.EventUnreachable, status(errno)
 	case errno != 0:
@@ -275,7 +277,7 @@ func (i *id) stopAttempt() {
 }
 
 func (i *id) Disconnect() error {
-	err := i.locked(func() error {
+	return i.locked(func() error {
 		switch {
 		case !i.reliable():
 			return invalid("a UD id has no connection")
@@ -284,16 +286,12 @@ func (i *id) Disconnect() error {
 		case i.state < connected:
 			return invalid("the id is not connected")
 		}
+		i.mu.Lock()
+		i.parting = true
+		i.mu.Unlock()
 		i.hangUp()
 		return nil
 	})
-	i.mu.Lock()
-	l := i.lingerer
-	i.mu.Unlock()
-	if l != nil {
-		l.wait(i.dev.timeouts.patience)
-	}
-	return err
 }
 
 func (i *id) hangUp() {
@@ -306,11 +304,19 @@ func (i *id) hangUp() {
 	}
 }
 
-// disconnected takes back the socket of a stream that has ended. The QP's lock is held.
+// disconnected takes back the socket of a stream that has ended. After
+// Disconnect, the event waits until the last bytes are out. The QP's lock is held.
 func (i *id) disconnected(fd int, cause error) {
 	i.mu.Lock()
-	local, remote := i.route.Local.Addr(), i.route.Remote.Addr()
-	i.lingerer = closeGently(fd, local == remote || remote.IsLoopback(), i.dev.timeouts.linger)
+	local, remote, parting := i.route.Local.Addr(), i.route.Remote.Addr(), i.parting
 	i.mu.Unlock()
-	i.report(provider.Event{Type: provider.EventDisconnected, Cause: cause})
+	announce := func() { i.report(provider.Event{Type: provider.EventDisconnected, Cause: cause}) }
+	if !parting {
+		defer announce()
+		announce = nil
+	}
+	l := i.pump.lingerers.start(fd, local == remote || remote.IsLoopback(), &i.dev.timeouts, announce)
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	i.lingerer = l
 }

@@ -43,6 +43,8 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 	if child, _ := event.ID.(*id); child != subject {
 		// A request joins a channel only now, so it follows a listener that migrates.
 		child.channel, err = c, c.dev.use(&c.life)
+	}
+	if subject.listener != nil {
 		subject.listener.throttle()
 	}
 	return event, true, err

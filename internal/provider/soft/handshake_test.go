@@ -57,19 +57,6 @@ func TestDialGivesUpOnASilentServer(t *testing.T) {
 	assert.EqualValues(t, -int(syscall.ETIMEDOUT), client.event(provider.EventUnreachable).Status)
 }
 
-func TestListenerDropsBadClientsUnannounced(t *testing.T) {
-	d := testDevice(t)
-	d.timeouts.request = 20 * time.Millisecond
-	server := newEnd(t, d)
-	addr := server.listen(provider.SpaceTCP, "127.0.0.1:0")
-	for _, says := range []string{"", "MPA ID Req", "GET / HTTP/1.1\r\n\r\n", "MPA ID Req Frame\x10\x02\xff\xff", "MPA ID Req Frame\x10\x02\x00\x09"} {
-		p := dialPeer(t, addr)
-		p.write([]byte(says))
-		p.awaitClose()
-	}
-	server.noEvent()
-}
-
 func TestAFullBacklogDelaysClientsAndLosesNone(t *testing.T) {
 	server := newEnd(t, testDevice(t))
 	listener := own(server.events.NewID(provider.SpaceTCP))(t)

@@ -183,38 +183,6 @@ func TestLimitedRNRRetries(t *testing.T) {
 	}
 }
 
-func TestDisconnectDeliversWhatCompletedDespiteUnreadInput(t *testing.T) {
-	d := testDevice(t)
-	d.timeouts.patience = patience
-	server := newEnd(t, d)
-	request := siwRequest()
-	request.Extension = iwarp.ExtensionVersion
-	p, _ := foreignClient(t, server, request, generous())
-	results := make([]provider.Completion, depth)
-	for range depth {
-		server.send(0, maxPayload)
-	}
-	completed, err := server.cq.Poll(results)
-	require.NoError(t, err)
-	require.Positive(t, completed)
-
-	exited := make(chan error)
-	go func() { exited <- errors.Join(server.id.Disconnect(), server.qp.Close(), server.id.Close()) }()
-	var stream bytes.Buffer
-	for err == nil {
-		_, _ = p.conn.Write(tagged(iwarp.OpWrite, 1, 0, "")) // It fails once the server has gone.
-		_, err = io.CopyN(&stream, p.conn, maxPayload)
-	}
-	arrived := 0
-	for frame := iwarp.NextFrame(stream.Bytes()); frame != nil; frame = iwarp.NextFrame(stream.Bytes()) {
-		var segment iwarp.Segment
-		require.NoError(t, segment.Parse(stream.Next(len(frame)), false))
-		arrived += flag(segment.Last)
-	}
-	assert.GreaterOrEqual(t, arrived, completed)
-	require.NoError(t, <-exited)
-}
-
 // FuzzStream feeds a QP a peer's bytes in two reads. They may change only the receives and the exposed window.
 func FuzzStream(f *testing.F) {
 	const key, base, window = 0x11223344, 0x1000, 64

@@ -67,6 +67,8 @@ type id struct {
 	closed   bool
 	route    provider.Route
 	lingerer *lingerer
+	// parting says that Disconnect was called.
+	parting bool
 }
 
 func (c *eventChannel) NewID(space provider.PortSpace) (provider.ID, error) {
@@ -342,7 +344,7 @@ func (i *id) Close() error {
 	l := i.destroy()
 	i.dev.cm.Unlock()
 	if l != nil {
-		l.abort()
+		l.disown()
 	}
 	i.dev.unuse(&i.channel.life)
 	return nil

@@ -3,9 +3,7 @@
 package soft
 
 import (
-	"errors"
 	"net/netip"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -13,14 +11,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-const (
-	maxBacklog = 1024
-	// maxHalfOpen bounds the clients whose requests have not arrived. Later ones wait in TCP's queue.
-	maxHalfOpen    = 1024
-	acceptsPerTurn = 16
-	// acceptRetry is the pause after the process has run out of descriptors.
-	acceptRetry = 100 * time.Millisecond
-)
+const maxBacklog = 1024
 
 // listener is guarded by the device's cm lock.
 type listener struct {
@@ -29,9 +20,9 @@ type listener struct {
 	backlog int
 	paused  bool
 	retry   alarm
-	// halfOpen is for RC, and lookups for UD.
-	halfOpen map[*id]struct{}
-	lookups  lookupTable
+	// lobby is for RC, and lookups for UD.
+	lobby   lobby
+	lookups lookupTable
 }
 
 func (i *id) Listen(backlog int) error {
@@ -47,9 +38,12 @@ func (i *id) Listen(backlog int) error {
 		if backlog <= 0 || backlog > maxBacklog {
 			backlog = maxBacklog
 		}
-		l := &listener{id: i, fd: i.fd, backlog: backlog, halfOpen: map[*id]struct{}{}}
+		l := &listener{id: i, fd: i.fd, backlog: backlog, lobby: lobby{spare: noSocket}}
 		if err := l.start(); err != nil {
 			return err
+		}
+		if i.reliable() {
+			l.lobby.open()
 		}
 		i.state, i.listener, i.fd = listening, l, noSocket
 		return nil
@@ -78,7 +72,7 @@ func (l *listener) start() error {
 }
 
 func (l *listener) full() bool {
-	return int(l.id.unfetched.Load()) >= l.backlog || len(l.halfOpen) >= maxHalfOpen || l.retry.running()
+	return int(l.id.unfetched.Load()) >= l.backlog || l.retry.running()
 }
 
 // throttle leaves newcomers in the kernel's queue while the listener is full.
@@ -90,23 +84,6 @@ func (l *listener) throttle() {
 		l.id.pump.rewatch(l.fd, 0)
 	} else {
 		l.id.pump.rewatch(l.fd, sys.Readable)
-	}
-}
-
-func (l *listener) accept() {
-	for n := 0; n < acceptsPerTurn && !l.full(); n++ {
-		fd, peer, err := unix.Accept4(l.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
-		switch {
-		case errors.Is(err, unix.EAGAIN):
-			return
-		case errors.Is(err, unix.ECONNABORTED), errors.Is(err, unix.EINTR):
-		case err != nil:
-			l.retry.set(acceptRetry, &l.id.dev.cm, l.throttle)
-		default:
-			child := l.newChild(localAddrOf(fd), addrPort(peer))
-			child.fd = fd
-			l.awaitRequest(child)
-		}
 	}
 }
 
@@ -124,9 +101,7 @@ func (l *listener) announce(child *id, param provider.ConnParam) {
 
 func (l *listener) close() {
 	l.retry.stop()
-	for child := range l.halfOpen {
-		child.stopAttempt()
-	}
+	l.lobby.close()
 	l.id.pump.forget(l.fd)
 	l.closeIfUnused()
 }

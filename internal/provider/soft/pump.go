@@ -34,6 +34,9 @@ type pump struct {
 	mu       sync.Mutex
 	handlers map[int]func()
 
+	// lingerers need no goroutine, but the provider leaves nothing running once its last channel has closed.
+	lingerers lingerers
+
 	// pending are the engines to look at again. The goroutine owns it.
 	pending []*engine
 }
@@ -49,6 +52,7 @@ func newPump() (*pump, error) {
 }
 
 func (p *pump) close() error {
+	p.lingerers.endAll()
 	p.stopping.Store(true)
 	err := p.epoll.SetDeadline(time.Unix(1, 0))
 	<-p.done

@@ -11,6 +11,12 @@ import (
 type timeouts struct {
 	// request and reply bound the two halves of a handshake, as siw does.
 	request, reply time.Duration
+	// crowded replaces request while other clients need the place.
+	crowded time.Duration
+	// shortage is how long clients wait for the listener's process to have a descriptor again.
+	shortage time.Duration
+	// report is the least interval between a listener's reports of failures.
+	report time.Duration
 	// stall is how long a message may stay unfinished with no new segment.
 	stall time.Duration
 	// firstWord is how long an acceptor stays silent for a foreign client:
@@ -22,7 +28,7 @@ type timeouts struct {
 	// rnr is the length of one receiver-not-ready retry, as the CM sets it on InfiniBand.
 	rnr time.Duration
 	// linger is how long a closed connection keeps sending what had completed.
-	// Disconnect waits for that, unless the peer takes nothing for patience.
+	// The event of a Disconnect waits for that, unless the peer takes nothing for patience.
 	linger, patience time.Duration
 	// repost is how long datagrams wait after a receive queue has run dry.
 	repost time.Duration
@@ -33,6 +39,7 @@ type timeouts struct {
 func defaultTimeouts() timeouts {
 	return timeouts{
 		request: 5 * time.Second, reply: 10 * time.Second, stall: 30 * time.Second,
+		crowded: 250 * time.Millisecond, shortage: time.Second, report: time.Second,
 		firstWord: 300 * time.Millisecond, nudge: 200 * time.Millisecond, rnr: 655 * time.Millisecond,
 		linger: 30 * time.Second, patience: 2 * time.Second,
 		repost: 100 * time.Millisecond, resend: 100 * time.Millisecond,

@@ -15,6 +15,8 @@ const (
 	MaxPrivateData = 251
 	// ExtensionVersion is the newest version of rdmaloop's extensions.
 	ExtensionVersion = 1
+	// DepthNotNegotiated, as an IRD or ORD, leaves the depth to the applications.
+	DepthNotNegotiated = depthMask
 
 	requestKey = "MPA ID Req Frame"
 	replyKey   = "MPA ID Rep Frame"
