@@ -21,19 +21,28 @@ func (Addr) Network() string { return networkName }
 // String returns "host:port", which can be dialled.
 func (a Addr) String() string { return a.AddrPort.String() }
 
+// tcpNetwork checks a network's name, and returns that of TCP with the same IP version.
+func tcpNetwork(network string) (string, error) {
+	switch network {
+	case networkName, networkName + "4", networkName + "6":
+		return "tcp" + network[len(networkName):], nil
+	case "tcp", "tcp4", "tcp6":
+		return network, nil
+	}
+	return "", fmt.Errorf(`%w; use "rdma" or "tcp", which mean the same here`, net.UnknownNetworkError(network))
+}
+
 // withinNetwork checks the network's name, and holds address to its IP version if it has one.
 func withinNetwork(ctx context.Context, network, address string) (string, error) {
 	var family string
 	var wildcard netip.Addr
-	switch network {
-	case networkName, "tcp":
-		return address, nil
-	case networkName + "4", "tcp4":
+	switch network, err := tcpNetwork(network); network {
+	case "tcp4":
 		family, wildcard = "ip4", netip.IPv4Unspecified()
-	case networkName + "6", "tcp6":
+	case "tcp6":
 		family, wildcard = "ip6", netip.IPv6Unspecified()
 	default:
-		return "", fmt.Errorf(`%w; use "rdma" or "tcp", which mean the same here`, net.UnknownNetworkError(network))
+		return address, err
 	}
 	host, port, err := net.SplitHostPort(address)
 	if err != nil {

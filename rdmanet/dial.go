@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // Dialer holds the options for dialling. The zero value works.
@@ -21,8 +22,13 @@ type Dialer struct {
 	// Config describes the connections below the streams. Raw is refused,
 	// MaxMessageSize is ignored, and CloseTimeout is 2 minutes by default.
 	Config qpactor.Config
-	// Linger is how long [Conn.Close] waits without progress: 3 s by default. If negative, it does not wait.
+	// Linger is how long [Conn.Close] waits without progress: 3 s by default. If negative, it
+	// does not wait. If positive, it waits for the peer's word even where by default it would not.
 	Linger time.Duration
+	// Fallback, if set, lets a dial end in plain TCP. It then returns a [*net.TCPConn].
+	Fallback *Fallback
+	// TCPAddrs makes connections give their addresses as [*net.TCPAddr], for code that insists on that type.
+	TCPAddrs bool
 }
 
 var errLoopAndGroup = errors.New("both Loop and Group are set; set at most one")
@@ -48,39 +54,75 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 
 // DialContext is the function [DialContext] with d's options.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	c, err := d.dial(ctx, network, address)
+	set, err := newSettings(d.Config, d.Linger, d.TCPAddrs)
+	if err == nil && d.Loop != nil && d.Group != nil {
+		err = errLoopAndGroup
+	}
+	if err == nil {
+		_, err = tcpNetwork(network)
+	}
 	if err != nil {
 		return nil, setupFailed("dial", err)
+	}
+	to := route{set, d.Loop, network, address}
+	if d.Group != nil {
+		to.own = d.Group.Next()
+	}
+	if d.Fallback != nil {
+		return d.Fallback.dial(ctx, to)
+	}
+	c, err := to.dialRDMA(ctx)
+	if err != nil {
+		return nil, setupFailed("dial", to.suspectUnlikeHosts(err))
 	}
 	return c, nil
 }
 
-func (d *Dialer) dial(ctx context.Context, network, address string) (*Conn, error) {
-	set, err := newSettings(d.Config, d.Linger)
+// route is what one dial connects from and to.
+type route struct {
+	set *settings
+	// own is nil on the shared loop.
+	own              *loop.Loop
+	network, address string
+}
+
+func (r route) provider() (*verbs.Provider, error) {
+	if r.own != nil {
+		return r.own.Provider(), nil
+	}
+	return verbs.Open(verbs.Auto)
+}
+
+func (r route) dialRDMA(ctx context.Context) (*Conn, error) {
+	address, err := withinNetwork(ctx, r.network, r.address)
 	if err != nil {
 		return nil, err
 	}
-	if address, err = withinNetwork(ctx, network, address); err != nil {
-		return nil, err
-	}
-	own := d.Loop
-	if d.Group != nil {
-		if own != nil {
-			return nil, errLoopAndGroup
-		}
-		own = d.Group.Next()
-	}
-	l, release, err := useLoop(own)
+	l, release, err := useLoop(r.own)
 	if err != nil {
 		return nil, err
 	}
-	c := newConn(set, release)
-	c.actor, err = qpactor.Dial(ctx, l, address, set.config, qpactor.Handler{OnMessage: c.received, OnEOF: c.sawEOF, OnClose: c.ended})
+	c := newConn(r.set, release)
+	c.actor, err = qpactor.Dial(ctx, l, address, r.set.config, qpactor.Handler{OnMessage: c.received, OnEOF: c.sawEOF, OnClose: c.ended})
 	if err != nil {
 		release()
 		return nil, explainRejection(err)
 	}
+	c.window = c.actor.Stats().SendCredits
 	return c, nil
+}
+
+// suspectUnlikeHosts adds to the errors that a dial gets when only one of the two hosts has a device.
+func (r route) suspectUnlikeHosts(err error) error {
+	p, _ := r.provider()
+	switch {
+	case p == nil:
+	case p.Fallback() && errors.Is(err, cmevents.ErrNoListener):
+		return withRemark(err, "this host has no RDMA device; if the server has one, set Fallback at both ends")
+	case !p.Fallback() && errors.Is(err, cmevents.ErrUnreachable):
+		return withRemark(err, "if the server has no RDMA device, set Fallback at both ends")
+	}
+	return err
 }
 
 // explainRejection tells a full backlog from a server that does not want this client.

@@ -4,8 +4,8 @@
 //	ln, err := rdmanet.Listen("tcp", ":8080")
 //	transport := &http.Transport{DialContext: rdmanet.DialContext}
 //
-// Both ends must use rdmaloop. A stream is the messages of a managed
-// [qpactor.Conn], joined end to end.
+// Both ends must use rdmaloop, unless a [Fallback] lets them use plain TCP. A
+// stream is the messages of a managed [qpactor.Conn], joined end to end.
 //
 // The functions share one loop, which exists only while a listener or a
 // connection uses it. [ListenConfig] and [Dialer] take a loop of your own.

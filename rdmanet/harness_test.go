@@ -11,7 +11,9 @@ import (
 	seeded "math/rand/v2"
 	"net"
 	"os"
+	"os/signal"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -26,6 +28,25 @@ func TestMain(m *testing.M) {
 	testenv.Main(m,
 		testenv.Role{Name: "write, close and exit", Main: func() { writeAndClose(farewellSize) }},
 		testenv.Role{Name: "write a little, close and exit", Main: func() { writeAndClose(pausingSize) }},
+		testenv.Role{Name: "write a lot, close and exit", Main: func() {
+			c := dialAndWrite(1000 << 10)
+			fmt.Println("closing")
+			must(0, c.Close())
+		}},
+		testenv.Role{Name: "write when told, close and exit", Main: func() {
+			told := make(chan os.Signal, 1)
+			signal.Notify(told, syscall.SIGUSR1)
+			c := dialAndWrite(0)
+			fmt.Println("connected")
+			<-told
+			for range 3 {
+				must(c.Write(make([]byte, 1000)))
+			}
+			must(0, c.Close())
+		}},
+		testenv.Role{Name: "read to the end", Main: readToTheEnd},
+		testenv.Role{Name: "serve HTTP", Main: serveHTTP},
+		testenv.Role{Name: "hold idle connections", Main: holdIdleConns},
 		testenv.Role{Name: "write and hang", Main: func() {
 			dialAndWrite(100)
 			time.Sleep(testenv.Timeout())

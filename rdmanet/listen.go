@@ -32,6 +32,10 @@ type ListenConfig struct {
 	// Backlog is the most connections that wait for Accept: 1,024 by default,
 	// at most 65,536. Past it a dial fails at once, with [qpactor.ErrOverloaded].
 	Backlog int
+	// Fallback, if set, makes the listener take plain TCP too. Accept returns such a client as a [*net.TCPConn].
+	Fallback *Fallback
+	// TCPAddrs is as in [Dialer], and holds for the listener's own address too.
+	TCPAddrs bool
 }
 
 // Listen listens at "host:port" on the shared loop. An empty host means every
@@ -45,6 +49,9 @@ func Listen(network, address string) (net.Listener, error) {
 
 // Listen is the function [Listen] with lc's options. Once it has returned, ctx no longer matters.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
+	if lc.Fallback != nil {
+		return lc.listenMixed(ctx, network, address)
+	}
 	ln, err := lc.listen(ctx, network, address)
 	if err != nil {
 		return nil, setupFailed("listen", err)
@@ -53,7 +60,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 }
 
 func (lc *ListenConfig) listen(ctx context.Context, network, address string) (*listener, error) {
-	set, err := newSettings(lc.Config, lc.Linger)
+	set, err := newSettings(lc.Config, lc.Linger, lc.TCPAddrs)
 	if err != nil {
 		return nil, err
 	}
@@ -75,7 +82,7 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string) (*l
 	if l, ln.release, err = useLoop(ln.own); err != nil {
 		return nil, err
 	}
-	if lc.Group != nil {
+	if ln.provider = l.Provider(); lc.Group != nil {
 		ln.below, err = qpactor.ListenGroup(lc.Group, address, set.config, ln.handler())
 	} else {
 		ln.below, err = qpactor.Listen(l, address, set.config, ln.handler())
@@ -88,8 +95,9 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string) (*l
 }
 
 type listener struct {
-	below *qpactor.Listener
-	set   settings
+	below    *qpactor.Listener
+	provider *verbs.Provider
+	set      *settings
 	// own is nil on the shared loop.
 	own     *loop.Loop
 	release func()
@@ -149,6 +157,7 @@ func (ln *listener) admit(r *qpactor.Request) {
 		release()
 		return
 	}
+	c.window = c.actor.Stats().SendCredits
 	qpactor.State[admitted](c.actor).conn = c
 	ln.opening++
 }
@@ -195,4 +204,4 @@ func (ln *listener) Close() error {
 	}
 }
 
-func (ln *listener) Addr() net.Addr { return Addr{ln.below.Addr()} }
+func (ln *listener) Addr() net.Addr { return ln.set.addr(ln.below.Addr()) }

@@ -2,6 +2,8 @@ package rdmanet
 
 import (
 	"cmp"
+	"net"
+	"net/netip"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -23,13 +25,26 @@ type settings struct {
 	config qpactor.Config
 	chunk  int
 	linger time.Duration
+	// insists is set by an explicit Linger, with which only the peer's word ends the wait of a Close.
+	insists  bool
+	tcpAddrs bool
 }
 
-func newSettings(config qpactor.Config, linger time.Duration) (settings, error) {
+func newSettings(config qpactor.Config, linger time.Duration, tcpAddrs bool) (*settings, error) {
 	if config.Raw {
-		return settings{}, errRaw
+		return nil, errRaw
 	}
 	config.MaxMessageSize = largestChunk
 	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
-	return settings{config, min(max(config.RecvSize, defaultChunk), largestChunk), cmp.Or(linger, defaultLinger)}, nil
+	return &settings{
+		config: config, chunk: min(max(config.RecvSize, defaultChunk), largestChunk),
+		linger: cmp.Or(linger, defaultLinger), insists: linger > 0, tcpAddrs: tcpAddrs,
+	}, nil
+}
+
+func (s *settings) addr(at netip.AddrPort) net.Addr {
+	if s.tcpAddrs {
+		return net.TCPAddrFromAddrPort(at)
+	}
+	return Addr{at}
 }
