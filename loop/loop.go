@@ -78,7 +78,8 @@ func (l *Loop) BeginShutdown(ctx context.Context) { l.r.BeginShutdown(ctx) }
 //
 // If it had to abort any, the error wraps ctx's. If a callback is then still
 // stuck, Shutdown gives up after some 3 seconds without progress, and the loop
-// ends when the callback does. It may be called more than once.
+// ends when the callback does. An MR of your own that is still open on the loop's
+// protection domain keeps that open, and gives syscall.EBUSY. It may be called more than once.
 //
 // A callback that called it would wait for itself: use [Loop.BeginShutdown] there.
 func (l *Loop) Shutdown(ctx context.Context) error {

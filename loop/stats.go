@@ -44,6 +44,8 @@ type Stats struct {
 	SendShortages uint64
 	// ReassemblyBytes is what Config.ReassemblyLimit caps.
 	ReassemblyBytes int64
+	// ReassemblyShortages counts the times that a message had to wait at that limit.
+	ReassemblyShortages uint64
 }
 
 // CloseCounts sorts ended connections by the error given to OnClose. The names
@@ -79,6 +81,6 @@ func (l *Loop) Stats() Stats {
 		RegisteredBytes: memory.Bytes, FreeBuffers: memory.Free, BuffersInUse: memory.InUse,
 		ReceiveShortages: short.Receives.Load(), SendShortages: short.Sends.Load(),
 		Panics: c.Panics.Load(), BlockingCalls: blocking.Running, BlockingShortages: blocking.Delayed, SlowCallBacklog: l.r.Lanes.Backlog(),
-		ReassemblyBytes: l.r.Reassembly.Used(),
+		ReassemblyBytes: l.r.Reassembly.Used(), ReassemblyShortages: c.ReassemblyShortages.Load(),
 	}
 }

@@ -52,6 +52,10 @@ func loopMetrics(s loop.Stats) []sample {
 		counter("dropped_datagrams", s.Dropped, "Datagrams that were seen to be lost."),
 		counter("cm_events", s.CMEvents, "Events from the connection manager."),
 		counter("skipped_events", s.EventsSkipped, "Events not shown to a handler that was too far behind."),
+		counter("panics", s.Panics, "Callbacks that panicked or called runtime.Goexit."),
+		gauge("blocking_calls", s.BlockingCalls, "Calls under way that may wait for a peer in the kernel."),
+		counter("blocking_shortages", s.BlockingShortages, "Such calls that found every goroutine for them taken."),
+		gauge("backlog_slow_calls", s.SlowCallBacklog, "Calls that set up, tear down or register, and wait for their turn."),
 		gauge("backlog_actors", s.Backlog, "Actors that wait for a worker."),
 		gauge("busy_workers", s.BusyWorkers, "Workers that are running callbacks."),
 		gauge("registered_bytes", s.RegisteredBytes, "Memory registered with devices."),
@@ -60,6 +64,7 @@ func loopMetrics(s loop.Stats) []sample {
 		counter("receive_shortages", s.ReceiveShortages, "Messages copied to the heap because receives ran low."),
 		counter("send_shortages", s.SendShortages, "Times that sends waited for registered memory."),
 		gauge("reassembly_bytes", s.ReassemblyBytes, "Bytes held by messages that have arrived in part."),
+		counter("reassembly_shortages", s.ReassemblyShortages, "Times that a message waited at the reassembly limit."),
 	}
 }
 

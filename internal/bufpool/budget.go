@@ -132,7 +132,7 @@ func (bs Budgets) Charge(n int, p Priority) error {
 func (bs Budgets) Shed() {
 	for _, b := range bs {
 		for _, pool := range b.members() {
-			pool.shed(true)
+			pool.shed(0, classCount, true)
 		}
 	}
 }
@@ -151,6 +151,11 @@ func (bs Budgets) Limit() int64 {
 		limit = min(limit, b.limit)
 	}
 	return limit
+}
+
+// fits reports whether n bytes could be had if nothing else were in use.
+func (bs Budgets) fits(n int, p Priority) bool {
+	return !slices.ContainsFunc(bs, func(b *Budget) bool { return int64(n) > b.ceiling(p) })
 }
 
 // Roomy reports whether Optional memory is still to be had.

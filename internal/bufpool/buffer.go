@@ -16,8 +16,11 @@ const (
 	MaxSize = 1 << 30
 
 	smallestShift = 6
-	classCount    = 30 - smallestShift + 1
-	// Larger buffers are sized exactly and never cached: rounding them up would waste too much.
+	// Sizes double up to 1<<coarseShift. Above that each doubling has four, so that at most a fifth is wasted.
+	coarseShift   = 16
+	coarseClasses = coarseShift - smallestShift + 1
+	classCount    = coarseClasses + 4*(30-coarseShift)
+	// A larger plain buffer is sized exactly and left to the collector.
 	largestCached = 1 << 20
 )
 
@@ -37,7 +40,7 @@ type Buffer struct {
 // Payload returns the first n bytes after the headroom.
 func (b *Buffer) Payload(n int) []byte { return b.Mem[Headroom : Headroom+n : Headroom+n] }
 
-// Pool returns the pool of a registered buffer, and nil for a plain one.
+// Pool returns the pool of a registered buffer, and nil for any other.
 func (b *Buffer) Pool() *Pool {
 	if b.slab == nil {
 		return nil
@@ -46,10 +49,21 @@ func (b *Buffer) Pool() *Pool {
 }
 
 func classOf(size int) int {
-	return bits.Len(uint(max(size, 1)-1) >> smallestShift)
+	last := uint(max(size, 1) - 1)
+	if size <= 1<<coarseShift {
+		return bits.Len(last >> smallestShift)
+	}
+	shift := bits.Len(last) - 1
+	return coarseClasses + 4*(shift-coarseShift) + int(last>>(shift-2)&3)
 }
 
-func classSize(class int) int { return 1 << (class + smallestShift) }
+func classSize(class int) int {
+	if class < coarseClasses {
+		return 1 << (class + smallestShift)
+	}
+	class -= coarseClasses
+	return (5 + class%4) << (coarseShift - 2 + class/4)
+}
 
 var plain [classCount]sync.Pool
 
@@ -65,6 +79,11 @@ func Plain(size int) *Buffer {
 	return &Buffer{Mem: make([]byte, Headroom+size), class: uint8(class)}
 }
 
+// Adopt returns an unregistered buffer over mem, which includes the headroom. Its Put calls recycle.
+func Adopt(mem []byte, recycle func(*Buffer)) *Buffer {
+	return &Buffer{Mem: mem, slab: &slab{recycle: recycle}}
+}
+
 // Copy returns a plain buffer whose payload starts with data.
 func Copy(data []byte) *Buffer {
 	b := Plain(len(data))
@@ -75,9 +94,10 @@ func Copy(data []byte) *Buffer {
 // Put gives back a buffer that was never lent.
 func (b *Buffer) Put() {
 	Poison(b.Mem)
-	if b.slab != nil {
-		b.slab.pool.put(b)
-	} else if len(b.Mem) <= Headroom+largestCached {
+	switch {
+	case b.slab != nil:
+		b.slab.recycle(b)
+	case len(b.Mem) <= Headroom+largestCached:
 		plain[b.class].Put(b)
 	}
 }

@@ -1,14 +1,9 @@
 package bufpool
 
 import (
-	"errors"
 	"io"
-	"net"
-	"os"
 	"slices"
 	"sync"
-	"syscall"
-	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
@@ -16,10 +11,14 @@ import (
 // Registrar registers a slab with a device.
 type Registrar func(mem []byte) (key uint32, registration io.Closer, err error)
 
-// Pool is registered buffers in power-of-two sizes. Any goroutine may use it.
+// Pool is registered buffers, in classes by size. Any goroutine may use it.
 type Pool struct {
 	register Registrar
 	budgets  Budgets
+	// Buffers of at least alignFrom bytes have their payload at the start of a page.
+	alignFrom int
+	// turn is held by the GetContext that has waited longest.
+	turn chan struct{}
 
 	// changing is held across registering and deregistering, and never by the fast methods.
 	changing sync.Mutex
@@ -33,10 +32,13 @@ type Pool struct {
 type class struct {
 	free  []*Buffer
 	slabs []*slab
+	// returned, if not nil, is closed when a buffer comes back.
+	returned chan struct{}
 }
 
 type slab struct {
 	pool         *Pool
+	recycle      func(*Buffer)
 	mem          []byte
 	registration io.Closer
 	inUse        int
@@ -44,9 +46,10 @@ type slab struct {
 	touched bool
 }
 
-// NewPool makes an empty pool.
-func NewPool(register Registrar, budgets Budgets) *Pool {
-	p := &Pool{register: register, budgets: budgets}
+// NewPool makes an empty pool. The payload of a buffer for alignFrom bytes or more
+// starts on a page boundary, as O_DIRECT needs, which costs that buffer a page.
+func NewPool(register Registrar, budgets Budgets, alignFrom int) *Pool {
+	p := &Pool{register: register, budgets: budgets, alignFrom: alignFrom, turn: make(chan struct{}, 1)}
 	for _, b := range budgets {
 		b.mu.Lock()
 		b.pools[p] = struct{}{}
@@ -60,7 +63,7 @@ func (p *Pool) TryGet(size int) *Buffer {
 	c := &p.classes[classOf(size)]
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// Only the exactly sized large buffers can be too small.
+	// A buffer is smaller than its class only if memory was short when it was made.
 	for i := len(c.free) - 1; i >= 0; i-- {
 		if b := c.free[i]; len(b.Mem) >= Headroom+size {
 			last := len(c.free) - 1
@@ -75,91 +78,6 @@ func (p *Pool) TryGet(size int) *Buffer {
 	return nil
 }
 
-// Get returns a buffer for size bytes, and may be slow: it registers more memory if need be.
-func (p *Pool) Get(size int, priority Priority) (*Buffer, error) {
-	for {
-		if b := p.TryGet(size); b != nil {
-			return b, nil
-		}
-		if err := p.Grow(size, priority); err != nil {
-			return nil, err
-		}
-	}
-}
-
-// Grow adds a slab of buffers for size bytes. It is slow.
-func (p *Pool) Grow(size int, priority Priority) error {
-	index := classOf(size)
-	if size <= largestCached {
-		size = classSize(index)
-	}
-	stride := Headroom + size
-	p.mu.Lock()
-	slabs := len(p.classes[index].slabs)
-	p.mu.Unlock()
-
-	// Slabs grow fast, so that registrations stay few, but stay small beside the budget.
-	length := RoundToPages(max(stride, int(min(16<<10<<(2*min(slabs, 4)), sys.HugePage, p.budgets.Limit()/32))))
-	err := p.chargeSlab(index, stride, length, min(priority, Newcomer))
-	if errors.Is(err, syscall.ENOMEM) && priority > Optional {
-		// The kernel may run out before the budget does: it also counts a NIC's rings.
-		p.budgets.Shed()
-		err = p.chargeSlab(index, stride, RoundToPages(stride), priority)
-	}
-	return err
-}
-
-func (p *Pool) chargeSlab(index, stride, length int, priority Priority) error {
-	if err := p.budgets.Charge(length, priority); err != nil {
-		return err
-	}
-	err := p.addSlab(index, stride, length)
-	if err != nil {
-		p.budgets.Refund(length)
-	}
-	return err
-}
-
-// RoundToPages returns what the kernel charges for registering n bytes.
-func RoundToPages(n int) int {
-	page := os.Getpagesize()
-	return (n + page - 1) / page * page
-}
-
-func (p *Pool) addSlab(index, stride, length int) error {
-	p.changing.Lock()
-	defer p.changing.Unlock()
-	if p.closed {
-		return net.ErrClosed
-	}
-	mem, err := sys.Map(length)
-	if err != nil {
-		return err
-	}
-	key, registration, err := p.register(mem)
-	if err != nil {
-		_ = sys.Unmap(mem)
-		return err
-	}
-	s := &slab{pool: p, mem: mem, registration: registration, touched: true}
-	buffers := make([]Buffer, length/stride)
-	for i := range buffers {
-		b := &buffers[i]
-		b.Mem = mem[i*stride : (i+1)*stride : (i+1)*stride]
-		b.Addr = uint64(uintptr(unsafe.Pointer(&b.Mem[0])))
-		b.Key, b.class, b.slab = key, uint8(index), s
-	}
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	c := &p.classes[index]
-	c.slabs = append(c.slabs, s)
-	for i := range slices.Backward(buffers) {
-		c.free = append(c.free, &buffers[i])
-	}
-	return nil
-}
-
 func (p *Pool) put(b *Buffer) {
 	p.mu.Lock()
 	p.inUse--
@@ -167,6 +85,10 @@ func (p *Pool) put(b *Buffer) {
 	if !p.closed {
 		c := &p.classes[b.class]
 		c.free = append(c.free, b)
+		if c.returned != nil {
+			close(c.returned)
+			c.returned = nil
+		}
 		p.mu.Unlock()
 		return
 	}
@@ -181,14 +103,15 @@ func (p *Pool) put(b *Buffer) {
 }
 
 // Trim frees the slabs that have lain unused since the last Trim. It is slow.
-func (p *Pool) Trim() { p.shed(false) }
+func (p *Pool) Trim() { p.shed(0, classCount, false) }
 
-func (p *Pool) shed(evenRecent bool) {
+// shed frees the idle slabs of the classes from first up to end.
+func (p *Pool) shed(first, end int, evenRecent bool) {
 	p.changing.Lock()
 	defer p.changing.Unlock()
 	var idle []*slab
 	p.mu.Lock()
-	for i := range p.classes {
+	for i := first; i < end; i++ {
 		c, before := &p.classes[i], len(idle)
 		c.slabs = slices.DeleteFunc(c.slabs, func(s *slab) bool {
 			keep := s.inUse > 0 || s.touched && !evenRecent

@@ -26,7 +26,7 @@ func TestBuffersNeverOverlapNorPassTheBudget(t *testing.T) {
 		pool := bufpool.NewPool(func(mem []byte) (uint32, io.Closer, error) {
 			registered += len(mem)
 			return 1, registration(func() { registered -= len(mem) }), nil
-		}, bufpool.Budgets{budget})
+		}, bufpool.Budgets{budget}, 4096)
 		var held []*bufpool.Buffer
 		t.Repeat(map[string]func(*rapid.T){
 			"get": func(t *rapid.T) {

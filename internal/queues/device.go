@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"go.uber.org/zap"
@@ -75,7 +77,9 @@ func (d *Device) open() (err error) {
 	if d.Has(provider.QuirkReadNeedsRemoteWrite) {
 		readAccess |= verbs.AccessRemoteWrite
 	}
-	d.Sends, d.Receives, d.Reads = d.newPool(0), d.newPool(verbs.AccessLocalWrite), d.newPool(readAccess)
+	d.Sends, d.Reads = d.newPool(verbs.AccessLocalWrite, os.Getpagesize()), d.newPool(readAccess, os.Getpagesize())
+	// Receives are many and stay posted, so only large ones are worth the page that alignment costs.
+	d.Receives = d.newPool(verbs.AccessLocalWrite, 16*os.Getpagesize())
 
 	d.MaxTransfer = bufpool.MaxSize
 	if port, err := d.raw.Port(1); err == nil && port.MaxMessageSize > 0 {
@@ -91,14 +95,14 @@ func (d *Device) open() (err error) {
 	return err
 }
 
-func (d *Device) newPool(access verbs.Access) *bufpool.Pool {
+func (d *Device) newPool(access verbs.Access, alignFrom int) *bufpool.Pool {
 	return bufpool.NewPool(func(mem []byte) (uint32, io.Closer, error) {
 		mr, err := d.PD.Register(mem, access)
 		if err != nil {
 			return 0, nil, err
 		}
 		return mr.LKey(), mr, nil
-	}, d.Budgets)
+	}, d.Budgets, alignFrom)
 }
 
 func (d *Device) attach() {
@@ -161,6 +165,12 @@ func (d *Device) routeAsync(e verbs.AsyncEvent) {
 		}
 	case e.Port != 0:
 		d.set.log.Info("port event", zap.String("device", d.Info.Name), zap.Stringer("event", e.Type))
+		// An RC QP's path is the CM's business, but the owner of a UD QP keeps addresses and groups itself.
+		for _, k := range d.numbers.all() {
+			if k.QP.Type() == verbs.UD {
+				k.owner.Async(e)
+			}
+		}
 	}
 }
 
@@ -302,7 +312,7 @@ func (d *Device) close() {
 		err = errors.Join(err, d.channel.Close())
 	}
 	if d.PD != nil {
-		err = errors.Join(err, d.PD.Close())
+		err = errors.Join(err, d.closePD())
 	}
 	if d.async != nil {
 		err = errors.Join(err, d.async.Close())
@@ -310,4 +320,13 @@ func (d *Device) close() {
 	if err != nil {
 		d.set.log.Warn("could not release all of a device", zap.String("device", d.Info.Name), zap.Error(err))
 	}
+}
+
+func (d *Device) closePD() error {
+	err := d.PD.Close()
+	if errors.Is(err, syscall.EBUSY) {
+		d.set.leftOpen(fmt.Errorf("the loop's protection domain on %s stays open, with its memory pinned: close the MRs "+
+			"and other objects that you made on it before the loop: %w", d.Info.Name, err))
+	}
+	return err
 }

@@ -74,6 +74,7 @@ type Set struct {
 	mu      sync.Mutex
 	open    map[*verbs.Device]*Device
 	sealed  bool
+	err     error
 
 	// These belong to the reactor.
 	links    slots.Table[*Link]
@@ -151,6 +152,19 @@ func (s *Set) Close() {
 	for _, d := range devices {
 		d.retire()
 	}
+}
+
+// Err says what the user kept Close from releasing. Call it once the lanes are idle.
+func (s *Set) Err() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.err
+}
+
+func (s *Set) leftOpen(err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.err = errors.Join(s.err, err)
 }
 
 // Submit posts all that has been gathered since the last call. Reactor only.

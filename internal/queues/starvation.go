@@ -80,15 +80,21 @@ func (d *Device) Owns(buf *bufpool.Buffer) bool {
 
 // SpareReceive returns a receive buffer to replace one that a user keeps, or nil
 // if they are short. Any goroutine may call it, and it never blocks.
-func (d *Device) SpareReceive(size int) *bufpool.Buffer {
+func (d *Device) SpareReceive(size int) *bufpool.Buffer { return d.spare(d.Receives, size) }
+
+// SpareSend returns a send buffer that would save a copy, or nil. A nil has more
+// registered for next time, while memory is plentiful. Any goroutine may call it, and it never blocks.
+func (d *Device) SpareSend(size int) *bufpool.Buffer { return d.spare(d.Sends, size) }
+
+func (d *Device) spare(pool *bufpool.Pool, size int) *bufpool.Buffer {
 	if !d.Budgets.Roomy() {
 		return nil
 	}
-	buf := d.Receives.TryGet(size)
+	buf := pool.TryGet(size)
 	if buf == nil && d.growingSpares.CompareAndSwap(false, true) {
 		d.set.lanes.Memory.Go(func() {
 			// Failing only means that messages go on being copied.
-			_ = d.Receives.Grow(size, bufpool.Optional)
+			_ = pool.Grow(size, bufpool.Optional)
 			d.growingSpares.Store(false)
 		})
 	}

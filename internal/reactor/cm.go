@@ -73,11 +73,16 @@ func (r *Reactor) Route(id *cmevents.ID, h CMHandler) {
 	r.cm.routes[id] = h
 }
 
+// Unroute drops id's later events, and refuses its later connect requests.
+func (r *Reactor) Unroute(id *cmevents.ID) {
+	r.cm.mu.Lock()
+	defer r.cm.mu.Unlock()
+	delete(r.cm.routes, id)
+}
+
 // CloseID stops routing id's events and destroys it. That can wait for the peer, so call it on the Blocking lane.
 func (r *Reactor) CloseID(id *cmevents.ID) {
-	r.cm.mu.Lock()
-	delete(r.cm.routes, id)
-	r.cm.mu.Unlock()
+	r.Unroute(id)
 	if err := id.Close(); err != nil {
 		r.Log.Warn("could not destroy a CM id", zap.Error(err))
 	}

@@ -87,3 +87,6 @@ func (r *Reactor) SweepFor(limit time.Duration) {
 		r.SweepWithin(e, limit)
 	}
 }
+
+// AfterSends is queues.Link.AfterSends for work alone.
+func (k *Link) AfterSends(work queues.Work) { k.Link.AfterSends(Cargo{Work: work}) }

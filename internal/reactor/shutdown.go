@@ -148,7 +148,7 @@ func (r *Reactor) stop() {
 	r.publishTraffic()
 	r.Queues.Close()
 	r.Lanes.Wait()
-	err := errors.Join(r.closeEpoll(), r.closeCM(), r.Scheduler.Close())
+	err := errors.Join(r.Queues.Err(), r.closeEpoll(), r.closeCM(), r.Scheduler.Close())
 
 	r.members.mu.Lock()
 	r.members.err = errors.Join(r.members.aborted, err)

@@ -3,6 +3,8 @@ package sys
 import (
 	"fmt"
 	"math"
+	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -28,7 +30,7 @@ func Unmap(mem []byte) error { return unix.Munmap(mem) }
 func LockedMemoryLimit() (limit int64, limited bool) {
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	var caps [2]unix.CapUserData
-	if unix.Capget(&header, &caps[0]) == nil && caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 {
+	if unix.Capget(&header, &caps[0]) == nil && caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 && inFirstUserNamespace() {
 		return 0, false
 	}
 	var rlimit unix.Rlimit
@@ -36,4 +38,10 @@ func LockedMemoryLimit() (limit int64, limited bool) {
 		return 0, false
 	}
 	return int64(rlimit.Cur), true
+}
+
+// inFirstUserNamespace tells where a capability counts for pinning. Only that namespace maps every user.
+func inFirstUserNamespace() bool {
+	users, err := os.ReadFile("/proc/self/uid_map")
+	return err != nil || strings.Contains(string(users), "4294967295")
 }
