@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -20,11 +21,12 @@ import (
 
 type eventChannel struct {
 	c *C.struct_rdma_event_channel
-	// epoll is readable when the kernel has an event or removals has an id.
+	// epoll is readable when the kernel has an event or notices has an entry.
 	epoll int
-	// removals holds the ids of removed devices. The kernel tells them too, but not
+	// notices holds the ids of removed devices. The kernel tells them too, but not
 	// before they are accepted, and perhaps only after we have let the device go.
-	removals *fdqueue.Queue[*id]
+	// A nil entry only keeps epoll readable for an event in held.
+	notices *fdqueue.Queue[*id]
 	// rank orders the locks of two channels.
 	rank C.uintptr_t
 
@@ -33,6 +35,8 @@ type eventChannel struct {
 	mu     sync.Mutex
 	closed bool
 	ids    map[C.uintptr_t]*id
+	// held are the events that a listener's move fetched early. They come before the kernel's.
+	held []provider.Event
 }
 
 func (s *stack) NewEventChannel() (provider.EventChannel, error) {
@@ -54,19 +58,19 @@ func (s *stack) NewEventChannel() (provider.EventChannel, error) {
 }
 
 func (c *eventChannel) openDescriptors() (err error) {
-	if c.removals, err = fdqueue.New[*id](); err != nil {
+	if c.notices, err = fdqueue.New[*id](); err != nil {
 		return err
 	}
 	if c.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	return cmp.Or(watchReadable(c.epoll, int(c.c.fd)), watchReadable(c.epoll, c.removals.FD()))
+	return cmp.Or(watchReadable(c.epoll, int(c.c.fd)), watchReadable(c.epoll, c.notices.FD()))
 }
 
 func (c *eventChannel) destroy() {
 	_ = unix.Close(c.epoll)
-	if c.removals != nil {
-		_ = c.removals.Close()
+	if c.notices != nil {
+		_ = c.notices.Close()
 	}
 	C.rl_rdma_destroy_event_channel(c.c)
 }
@@ -115,11 +119,24 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 	if c.closed {
 		return provider.Event{}, false, net.ErrClosed
 	}
+	if len(c.held) > 0 {
+		event := c.held[0]
+		c.held = slices.Delete(c.held, 0, 1)
+		return event, true, nil
+	}
+	if event, ok, err := c.fetch(); ok || err != nil {
+		return event, ok, err
+	}
+	return c.nextRemoval()
+}
+
+// fetch takes the kernel's next event. It needs c.mu.
+func (c *eventChannel) fetch() (provider.Event, bool, error) {
 	for {
 		var fetched *C.struct_rdma_cm_event
 		result, errno := C.rl_rdma_get_cm_event(c.c, &fetched) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 		if err := check(result, errno); drained(err) {
-			return c.nextRemoval()
+			return provider.Event{}, false, nil
 		} else if err != nil {
 			return provider.Event{}, false, err
 		}
@@ -133,11 +150,11 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 
 func (c *eventChannel) nextRemoval() (provider.Event, bool, error) {
 	for {
-		i, ok, err := c.removals.Next()
+		i, ok, err := c.notices.Next()
 		if !ok {
 			return provider.Event{}, false, err
 		}
-		if c.ids[i.handle] == i && !i.closed && !i.toldOfRemoval {
+		if i != nil && c.ids[i.handle] == i && !i.closed && !i.toldOfRemoval {
 			i.toldOfRemoval = true
 			return provider.Event{Type: provider.EventDeviceRemoval, ID: i}, true, nil
 		}
@@ -155,7 +172,7 @@ func (c *eventChannel) announceRemovals() {
 // announceRemoval queues an event if the id's device is removed. It needs c.mu.
 func (c *eventChannel) announceRemoval(i *id) {
 	if d := i.device(); d != nil && d.removed.Load() {
-		c.removals.Push(i)
+		c.notices.Push(i)
 	}
 }
 

@@ -31,7 +31,8 @@ type id struct {
 	route     atomic.Pointer[provider.Route]
 
 	// mu is held across each call on the id, however slow. Next never takes it.
-	mu sync.Mutex
+	mu        sync.Mutex
+	listening bool
 
 	// Changing these takes both mu and channel.mu, so reading takes either.
 	channel *eventChannel
@@ -124,6 +125,7 @@ func (i *id) Bind(addr netip.AddrPort) error {
 func (i *id) Listen(backlog int) error {
 	return i.use(func() error {
 		result, errno := C.rl_rdma_listen(i.c, C.int(min(max(backlog, 0), math.MaxInt32)))
+		i.listening = i.listening || result == 0
 		return i.rerouted(result, errno)
 	})
 }
@@ -181,39 +183,6 @@ func (i *id) SetIPv6Only(on bool) error {
 	return setOption(i, C.RDMA_OPTION_ID_AFONLY, C.int(flag(on)))
 }
 
-func (i *id) Migrate(channel provider.EventChannel) error {
-	return i.use(func() error {
-		from := i.channel
-		to, ok := channel.(*eventChannel)
-		if !ok {
-			return errForeign
-		}
-		if to == from {
-			return nil
-		}
-		// With both locks held no event is unacknowledged, so the call has nothing to wait for.
-		first, second := from, to
-		if first.rank > second.rank {
-			first, second = second, first
-		}
-		first.mu.Lock()
-		defer first.mu.Unlock()
-		second.mu.Lock()
-		defer second.mu.Unlock()
-		if to.closed {
-			return net.ErrClosed
-		}
-		result, errno := C.rl_rdma_migrate_id(i.c, to.c)
-		if err := check(result, errno); err != nil {
-			return err
-		}
-		delete(from.ids, i.handle)
-		to.ids[i.handle], i.channel = i, to
-		to.announceRemoval(i)
-		return nil
-	})
-}
-
 func (i *id) Close() error {
 	i.mu.Lock()
 	defer i.mu.Unlock()
@@ -226,6 +195,7 @@ func (i *id) Close() error {
 	c := i.channel
 	c.mu.Lock()
 	i.closed = true
+	unreported := c.takeHeld(i)
 	c.mu.Unlock()
 	defer c.dropID(i)
 
@@ -242,6 +212,11 @@ func (i *id) Close() error {
 	for _, orphan := range orphans {
 		result, errno := C.rl_rdma_destroy_id(orphan)
 		err = cmp.Or(err, check(result, errno))
+	}
+	for _, event := range unreported {
+		if event.Type == provider.EventConnectRequest {
+			err = cmp.Or(err, event.ID.Close())
+		}
 	}
 	if d := i.device(); d != nil {
 		return d.unlessGone(err)

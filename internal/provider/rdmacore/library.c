@@ -8,9 +8,36 @@
 #include <signal.h>
 #include <stdio.h>
 
+// A signal must not reach a thread that is inside the libraries. siw's connect is a blocking TCP
+// connect, which the kernel abandons and restarts while the peer already has the first one; siw's
+// other calls discard the process's pending signals; and the libraries retry nothing on EINTR.
+// Go's other threads take the signals meanwhile. Faults stay open, so that a crash is still reported.
+static sigset_t hold_signals(void)
+{
+	static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGABRT};
+	sigset_t held, before;
+
+	sigfillset(&held);
+	for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+		sigdelset(&held, faults[i]);
+	pthread_sigmask(SIG_BLOCK, &held, &before);
+	return before;
+}
+
+static void restore_signals(const sigset_t *before)
+{
+	int error = errno;
+
+	pthread_sigmask(SIG_SETMASK, before, NULL);
+	errno = error;
+}
+
+// UNINTERRUPTED holds signals back until the end of the block.
+#define UNINTERRUPTED __attribute__((cleanup(restore_signals), unused)) sigset_t before = hold_signals()
+
 #define RL_DEFINE(result, name, parameters, arguments) \
 	static result (*name) parameters; \
-	result rl_##name parameters { return name arguments; }
+	result rl_##name parameters { UNINTERRUPTED; return name arguments; }
 RL_VERBS(RL_DEFINE)
 RL_CM(RL_DEFINE)
 
@@ -48,19 +75,21 @@ fail:
 
 long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t count)
 {
+	UNINTERRUPTED;
+
 	return query_gid_table ? query_gid_table(context, entries, count, 0, sizeof *entries) : -ENOSYS;
 }
 
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data)
 {
 	param.private_data = data;
-	return rdma_connect(id, &param);
+	return rl_rdma_connect(id, &param);
 }
 
 int rl_accept(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data)
 {
 	param.private_data = data;
-	return rdma_accept(id, &param);
+	return rl_rdma_accept(id, &param);
 }
 
 int rl_join(struct rdma_cm_id *id, struct sockaddr_storage *group, uint32_t flags, uintptr_t handle)
@@ -70,7 +99,7 @@ int rl_join(struct rdma_cm_id *id, struct sockaddr_storage *group, uint32_t flag
 		.join_flags = flags,
 		.addr = group,
 	};
-	return rdma_join_multicast_ex(id, &attr, handle);
+	return rl_rdma_join_multicast_ex(id, &attr, handle);
 }
 
 int rl_start_thread(void *(*run)(void *), void *argument)

@@ -1,5 +1,6 @@
 // The library functions that this package calls. Each NAME in the lists below
 // becomes a function rl_NAME, which cgo can call once rl_load has succeeded.
+// No signal interrupts it.
 #pragma once
 
 #include <errno.h>
