@@ -24,6 +24,10 @@ type ConnParam struct {
 	// RNRRetryCount is how often the peer resends a message that found no
 	// receive posted here. The default is 7, which means for ever.
 	RNRRetryCount int
+	// MinRNRTimer is how long the peer waits before such a resend, in the code of
+	// [verbs.QPAttr]: 1 is 0.01 ms, 12 is 0.64 ms and 31 is 492 ms. The id's own QP has it
+	// before the peer can send. The default is the CM's 655 ms. iWARP ignores it.
+	MinRNRTimer int
 	// QP is for an id that has no QP of its own: a UD QP that serves many ids,
 	// or an RC QP that the caller moves with [ID.QPAttr].
 	QP *verbs.QP
@@ -34,6 +38,7 @@ const (
 	maxDepth          = 254 // librdmacm gives 255 a meaning of its own
 	defaultRetryCount = 6
 	maxRetryCount     = 7
+	maxRNRTimer       = 31
 )
 
 // depths are the READs and atomics to serve and to issue.
@@ -140,11 +145,12 @@ func (id *ID) connParam(param *ConnParam, dataLimit int) (provider.ConnParam, er
 	if id.request != nil {
 		usual, most = *id.request, *id.request
 	}
-	var errs [4]error
+	var errs [5]error
 	raw.ResponderResources, errs[0] = setting("ResponderResources", param.ResponderResources, usual.responder, info.MaxResponderResources, info.Name)
 	raw.InitiatorDepth, errs[1] = setting("InitiatorDepth", param.InitiatorDepth, usual.initiator, info.MaxInitiatorDepth, info.Name)
 	raw.RetryCount, errs[2] = setting("RetryCount", param.RetryCount, defaultRetryCount, maxRetryCount, "a QP")
 	raw.RNRRetryCount, errs[3] = setting("RNRRetryCount", param.RNRRetryCount, maxRetryCount, maxRetryCount, "a QP")
+	raw.MinRNRTimer, errs[4] = setting("MinRNRTimer", param.MinRNRTimer, 0, maxRNRTimer, "a QP")
 	raw.ResponderResources, raw.InitiatorDepth = min(raw.ResponderResources, most.responder), min(raw.InitiatorDepth, most.initiator)
 	return raw, cmp.Or(errs[:]...)
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net/netip"
 	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
 // The statuses of a failed datagram lookup.
@@ -83,9 +85,10 @@ func (e *Event) handshakeFailure(cause error, detailed bool) error {
 // closed port. NICs say ECONNRESET for that, and ECONNREFUSED for an
 // application's refusal. Devices built on the host's TCP have it the other way round.
 func (id *ID) closedPortErrno() syscall.Errno {
-	const vendorNone, vendorSIW = 0, 0x626d74
-	if device := id.Device(); device != nil && device.Info().VendorID != vendorNone && device.Info().VendorID != vendorSIW {
-		return syscall.ECONNRESET
+	if device := id.raw().Route().Device; device != nil {
+		if info := device.Info(); !info.Quirks().Has(provider.QuirkHostTCP) {
+			return syscall.ECONNRESET
+		}
 	}
 	return syscall.ECONNREFUSED
 }

@@ -25,6 +25,7 @@ func TestConstantsAreTheProvidersAndHaveTheirNames(t *testing.T) {
 		{verbs.GIDRoCEv2, provider.GIDRoCEv2, "RoCEv2"},
 		{verbs.AsyncWQFatal, provider.AsyncWQFatal, "work queue fatal error"},
 		{verbs.AccessRemoteAtomic, provider.AccessRemoteAtomic, "RemoteAtomic"},
+		{verbs.AccessRelaxedOrdering, provider.AccessRelaxedOrdering, "RelaxedOrdering"},
 		{verbs.RC, provider.RC, "RC"},
 		{verbs.UD, provider.UD, "UD"},
 		{verbs.StateError, provider.StateError, "ERROR"},

@@ -91,9 +91,32 @@ func (d *Device) Info() DeviceInfo { return d.info }
 // String returns the device's name.
 func (d *Device) String() string { return d.info.Name }
 
+// Quirk is a behaviour of a driver that the library allows for, and that the device cannot be asked about.
+type Quirk struct {
+	Name, Reason string
+}
+
+// Quirks lists the quirks in force on the device. It is for diagnosis: the list changes between releases.
+func (d *Device) Quirks() (quirks []Quirk) {
+	info := d.raw().Info()
+	for _, rule := range info.QuirkRules() {
+		quirks = append(quirks, Quirk{rule.Name, rule.Reason})
+	}
+	return quirks
+}
+
+// RingBytes estimates how much of the locked-memory limit the queues of one such QP
+// take. It is 0 where the kernel or the embedded provider holds them.
+func (d *Device) RingBytes(limits QPLimits) int {
+	info := d.raw().Info()
+	return info.QPRingBytes(provider.QPLimits(limits))
+}
+
 // DeviceInfo is a device's identity, abilities and limits.
 type DeviceInfo struct {
-	Name         string
+	Name string
+	// Driver names the kernel's driver, as "mlx5" or "rxe". It is "soft" on the embedded provider.
+	Driver       string
 	Firmware     string
 	GUID         uint64
 	VendorID     uint32
@@ -118,7 +141,7 @@ type DeviceInfo struct {
 
 func publicDeviceInfo(i provider.DeviceInfo) DeviceInfo {
 	return DeviceInfo{
-		Name: i.Name, Firmware: i.Firmware, GUID: i.GUID, VendorID: i.VendorID, PartID: i.PartID,
+		Name: i.Name, Driver: i.Driver, Firmware: i.Firmware, GUID: i.GUID, VendorID: i.VendorID, PartID: i.PartID,
 		Transport: Transport(i.Transport), Capabilities: Capabilities(i.Capabilities), Ports: i.Ports,
 		MaxQP: i.MaxQP, MaxQueueDepth: i.MaxQueueDepth, MaxSGE: i.MaxSGE, MaxReadSGE: i.MaxReadSGE,
 		MaxInline: i.MaxInline, MaxCQ: i.MaxCQ, MaxCQEntries: i.MaxCQEntries,

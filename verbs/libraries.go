@@ -8,6 +8,8 @@ type Installation struct {
 	Libraries []Library
 	// KernelDevices names the kernel's RDMA devices, usable or not.
 	KernelDevices []string
+	// WithoutRC names those of them that have no RC connections, as EFA and usNIC devices. [Auto] ignores them.
+	WithoutRC []string
 }
 
 // Library is a shared library that is loaded at run time.
@@ -18,10 +20,22 @@ type Library struct {
 	Err error
 }
 
+func splitByRC(kernelDevices []string) (with, without []string) {
+	for _, name := range kernelDevices {
+		if rdmacore.LacksRC(name) {
+			without = append(without, name)
+		} else {
+			with = append(with, name)
+		}
+	}
+	return with, without
+}
+
 // Installed tries to load the libraries, and asks the kernel for its devices.
 // It is for diagnosis, and works where [Open] fails.
 func Installed() Installation {
 	found := Installation{KernelDevices: rdmacore.KernelDevices()}
+	_, found.WithoutRC = splitByRC(found.KernelDevices)
 	for _, library := range rdmacore.Libraries() {
 		found.Libraries = append(found.Libraries, Library(library))
 	}

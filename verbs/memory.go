@@ -51,12 +51,18 @@ const (
 	// AccessRemoteAtomic lets peers use atomics. An MR needs AccessLocalWrite with it.
 	AccessRemoteAtomic
 
-	allAccess = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
+	// AccessRelaxedOrdering lets a NIC reorder its writes to an MR on the bus, which
+	// some hosts need for full bandwidth. A completion still means that all bytes
+	// are in place, but the last byte of a WRITE no longer does: do not set it on
+	// memory that you poll. It is a hint, which a device without it ignores, and is not for QPs.
+	AccessRelaxedOrdering Access = 1 << 20
+
+	allAccess = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessRelaxedOrdering
 )
 
 // String lists the rights.
 func (a Access) String() string {
-	return namesOf(a, []string{"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic"})
+	return namesOf(a, []string{"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", 20: "RelaxedOrdering"})
 }
 
 // MR is memory that the device may use.

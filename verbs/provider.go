@@ -18,8 +18,8 @@ type ProviderName string
 
 const (
 	// Auto follows the environment variable RDMALOOP_PROVIDER. If that is unset
-	// or "auto", it takes RDMACore where the machine has an RDMA device, and
-	// Soft where it has none. The name "auto" means the same.
+	// or "auto", it takes RDMACore where the machine has an InfiniBand, RoCE
+	// or iWARP device, and Soft where it has none. The name "auto" means the same.
 	Auto ProviderName = ""
 	// RDMACore is the kernel's RDMA stack, through libibverbs and librdmacm.
 	RDMACore ProviderName = "rdmacore"
@@ -63,10 +63,15 @@ func choose(name ProviderName) *Provider {
 	if name := ProviderName(os.Getenv(providerVariable)); !name.isAuto() {
 		return &Provider{name: name, reason: providerVariable + " names it"}
 	}
-	if present := rdmacore.KernelDevices(); len(present) > 0 {
-		return &Provider{name: RDMACore, reason: "this machine has " + strings.Join(present, ", ")}
+	usable, withoutRC := splitByRC(rdmacore.KernelDevices())
+	if len(usable) > 0 {
+		return &Provider{name: RDMACore, reason: "this machine has " + strings.Join(usable, ", ")}
 	}
-	return &Provider{name: Soft, reason: "this machine has no RDMA device", fallback: true}
+	reason := "this machine has no RDMA device"
+	if len(withoutRC) > 0 {
+		reason += " with RC connections, only " + strings.Join(withoutRC, ", ")
+	}
+	return &Provider{name: Soft, reason: reason, fallback: true}
 }
 
 func openStack(name ProviderName) (provider.Provider, error) {

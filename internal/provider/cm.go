@@ -79,6 +79,8 @@ type ConnParam struct {
 	InitiatorDepth     uint8
 	RetryCount         uint8
 	RNRRetryCount      uint8
+	// MinRNRTimer, unless 0, is set on the id's own RC QP before the peer can send. iWARP ignores it.
+	MinRNRTimer uint8
 	// SRQ and QP describe a QP that the id does not own; in an event, the peer's.
 	SRQ bool
 	QP  uint32

@@ -11,6 +11,7 @@ type Device interface {
 	// Port describes a port as it is now. Ports count from 1.
 	Port(number uint8) (PortInfo, error)
 	NewPD() (PD, error)
+	// NewCompChannel takes the completion vector that has the fewest channels, and its CQs use that.
 	NewCompChannel() (CompChannel, error)
 	// NewCQ makes a queue of at least that many entries. The channel may be nil.
 	NewCQ(entries int, channel CompChannel) (CQ, error)

@@ -20,6 +20,9 @@ const (
 	AccessRemoteWrite
 	AccessRemoteRead
 	AccessRemoteAtomic
+
+	// AccessRelaxedOrdering is a hint for Register, which a device without it ignores.
+	AccessRelaxedOrdering Access = 1 << 20
 )
 
 // MR is registered memory. Once Close returns, the device no longer touches it.

@@ -1,5 +1,7 @@
 package provider
 
+import "slices"
+
 // Quirks is a set of behaviours that a device cannot be asked about.
 type Quirks uint32
 
@@ -14,13 +16,34 @@ const (
 	QuirkNoInlineWrite
 	QuirkCMCallsWaitForPeer
 	QuirkLosesPartialReceive
+	QuirkPinsRings
+	QuirkSRQFlushCrashes
+	QuirkNoLastWQEEvent
+	QuirkIgnoresInline
+	QuirkEstablishedSwapsDepths
+	QuirkEstablishedLacksDepths
+	QuirkLatePostIsInvalid
+	QuirkHostTCP
+	QuirkBadQueueOffset
 )
 
 // Has reports whether q includes all of want.
 func (q Quirks) Has(want Quirks) bool { return q&want == want }
 
-// DriverSoft is the Driver of the embedded provider's device.
-const DriverSoft = "soft"
+// The drivers that the rules name. DriverSoft is the embedded provider's.
+const (
+	DriverSoft   = "soft"
+	DriverRXE    = "rxe"
+	DriverSIW    = "siw"
+	DriverBnxtRE = "bnxt_re"
+	DriverCXGB4  = "cxgb4"
+	DriverERDMA  = "erdma"
+	DriverHFI1   = "hfi1"
+	DriverIRDMA  = "irdma"
+	DriverMANA   = "mana"
+	DriverQEDR   = "qedr"
+	DriverQIB    = "qib"
+)
 
 // QuirkRule says which devices have a quirk, and why it matters.
 type QuirkRule struct {
@@ -31,6 +54,18 @@ type QuirkRule struct {
 
 func iWARP(d *DeviceInfo) bool       { return d.Transport == TransportIWARP }
 func kernelIWARP(d *DeviceInfo) bool { return iWARP(d) && d.Driver != DriverSoft }
+
+func drivenBy(drivers ...string) func(*DeviceInfo) bool {
+	return func(d *DeviceInfo) bool { return slices.Contains(drivers, d.Driver) }
+}
+
+// iWARPOn is for drivers that can also run RoCE.
+func iWARPOn(drivers ...string) func(*DeviceInfo) bool {
+	return func(d *DeviceInfo) bool { return iWARP(d) && slices.Contains(drivers, d.Driver) }
+}
+
+// ringsInKernel are the drivers that allocate their queues themselves.
+var ringsInKernel = drivenBy(DriverSoft, DriverRXE, DriverSIW, DriverCXGB4, DriverHFI1, DriverQIB)
 
 var quirkRules = []QuirkRule{
 	{QuirkReadNeedsRemoteWrite, "read-needs-remote-write", "a READ's answer arrives as a write to its destination", iWARP},
@@ -43,12 +78,31 @@ var quirkRules = []QuirkRule{
 	{QuirkCMCallsWaitForPeer, "cm-calls-wait-for-peer", "connect, disconnect and destroy block in the kernel until the peer answers", kernelIWARP},
 	{QuirkLosesPartialReceive, "loses-partial-receive", "Soft-RoCE never completes a shared receive that was half filled when its QP failed",
 		func(d *DeviceInfo) bool { return !iWARP(d) }},
+	{QuirkPinsRings, "pins-rings", "the rings of QPs, CQs and SRQs count against the locked-memory limit",
+		func(d *DeviceInfo) bool { return d.Capabilities.Has(CapPinsMemory) && !ringsInKernel(d) }},
+	{QuirkSRQFlushCrashes, "srq-flush-crashes", "before rdma-core 64 the driver can crash when it flushes a QP on an SRQ, so SRQs are not offered", drivenBy(DriverBnxtRE)},
+	{QuirkNoLastWQEEvent, "no-last-wqe-event", "a failed QP never says that it has left its SRQ, so a close does not wait for that", drivenBy(DriverQEDR)},
+	{QuirkIgnoresInline, "ignores-inline", "the driver grants any inline size and cannot send inline, so none is offered", drivenBy(DriverMANA)},
+	{QuirkEstablishedSwapsDepths, "established-swaps-depths", "a new connection's read depths are reported in the peer's view", iWARPOn(DriverSIW, DriverIRDMA)},
+	{QuirkEstablishedLacksDepths, "established-lacks-depths", "a new connection's read depths are reported as 0, so each end keeps its own", iWARPOn(DriverERDMA)},
+	{QuirkLatePostIsInvalid, "late-post-is-invalid", "a request posted after the peer has closed is refused as invalid", drivenBy(DriverCXGB4)},
+	{QuirkHostTCP, "host-tcp", "a closed port is reported as refused and a rejection as reset, where NICs do the reverse", drivenBy(DriverSoft, DriverSIW)},
+	{QuirkBadQueueOffset, "bad-queue-offset", "the queue that is mapped at offset 0x90000 cannot be created, so a spare CQ takes that place", drivenBy(DriverSIW)},
 }
+
+// ignored is empty outside tests.
+var ignored Quirks
+
+// IgnoreQuirks takes quirks out of the table, so that a test can show what they
+// prevent. Call it before the process uses any device.
+func IgnoreQuirks(quirks Quirks) { ignored = quirks }
+
+func (r *QuirkRule) holds(d *DeviceInfo) bool { return r.applies(d) && !ignored.Has(r.Quirk) }
 
 // QuirkRules returns the rules that apply to the device.
 func (d *DeviceInfo) QuirkRules() (rules []QuirkRule) {
 	for _, rule := range quirkRules {
-		if rule.applies(d) {
+		if rule.holds(d) {
 			rules = append(rules, rule)
 		}
 	}
@@ -57,8 +111,10 @@ func (d *DeviceInfo) QuirkRules() (rules []QuirkRule) {
 
 // Quirks returns the device's quirks. It walks the table, so keep the result.
 func (d *DeviceInfo) Quirks() (quirks Quirks) {
-	for _, rule := range d.QuirkRules() {
-		quirks |= rule.Quirk
+	for i := range quirkRules {
+		if rule := &quirkRules[i]; rule.holds(d) {
+			quirks |= rule.Quirk
+		}
 	}
 	return quirks
 }

@@ -172,7 +172,7 @@ func assertEnums(a *assertions) {
 	})
 	enum(a, "IBV_ACCESS_", map[string]p.Access{
 		"LOCAL_WRITE": p.AccessLocalWrite, "REMOTE_WRITE": p.AccessRemoteWrite,
-		"REMOTE_READ": p.AccessRemoteRead, "REMOTE_ATOMIC": p.AccessRemoteAtomic,
+		"REMOTE_READ": p.AccessRemoteRead, "REMOTE_ATOMIC": p.AccessRemoteAtomic, "RELAXED_ORDERING": p.AccessRelaxedOrdering,
 	})
 	enum(a, "IBV_QPT_", map[string]p.QPType{"RC": p.RC, "UD": p.UD})
 	enum(a, "IBV_QPS_", map[string]p.QPState{

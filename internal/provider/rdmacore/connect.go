@@ -130,7 +130,6 @@ func (i *id) toConnParam(d *device, param provider.ConnParam, dataLimit int) (C.
 		param.QP, param.SRQ = i.qp.number, i.qp.hasSRQ
 	}
 	depth := func(what string, value uint8, most int) error {
-		const asManyAsPossible = 0xff
 		if i.datagram || value == asManyAsPossible {
 			return nil
 		}
@@ -163,6 +162,7 @@ func (i *id) Connect(param provider.ConnParam) error {
 		if err != nil {
 			return err
 		}
+		i.offer(d, param)
 		result, errno := C.rl_connect(i.c, to, dataPointer(param.PrivateData))
 		return check(result, errno)
 	})
@@ -184,8 +184,16 @@ func (i *id) Accept(param provider.ConnParam) error {
 		if err != nil {
 			return err
 		}
+		if i.offer(d, param); i.terms.rnrTimer != 0 {
+			if err := i.readyQP(); err != nil {
+				return err
+			}
+		}
 		result, errno := C.rl_accept(i.c, to, dataPointer(param.PrivateData))
-		return check(result, errno)
+		if err = check(result, errno); err != nil && !i.datagram {
+			_ = i.failQP() // the accept's failure is the cause
+		}
+		return err
 	})
 }
 
@@ -228,10 +236,8 @@ func (i *id) Disconnect() error {
 		if d == nil {
 			return errNoDevice
 		}
-		if i.datagram && i.qp != nil {
-			if err := i.qp.moveTo(provider.StateError, 0); err != nil {
-				return d.unlessGone(err)
-			}
+		if err := i.failQP(); err != nil {
+			return d.unlessGone(err)
 		}
 		result, errno := C.rl_rdma_disconnect(i.c)
 		return d.unlessGone(check(result, errno))

@@ -43,7 +43,7 @@ func diagnose(root string, cause error) error {
 			"(rdma link add rxe0 type rxe netdev eth0), or set RDMALOOP_PROVIDER=soft: %w", syscall.ENODEV)
 	}
 	explain := func(problem string, cause error) error {
-		return fmt.Errorf("the kernel has %s, but %s: %w", devices, problem, cause)
+		return fmt.Errorf("the kernel has %s, but %s%s: %w", devices, problem, orSoft, cause)
 	}
 
 	var nodes []string

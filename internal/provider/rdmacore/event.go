@@ -39,7 +39,15 @@ func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (pro
 		i = c.addID(i.datagram)
 		i.c, i.requested = from.id, true
 		from.id.context = i.handle
-		event.Cause = i.updateRoute()
+		if event.Cause = i.updateRoute(); i.c.verbs == nil {
+			event.Cause = errNoGUID("the device that the request came to")
+		}
+	case provider.EventConnectResponse:
+		if i.qp != nil && i.terms.rnrTimer != 0 {
+			i.confirm(&event)
+		}
+	case provider.EventRejected:
+		_ = i.failQP() // it fails only with its device
 	case provider.EventAddrResolved:
 		if err := i.updateRoute(); err != nil {
 			event.Type, event.Status, event.Cause = provider.EventAddrError, statusOf(err), err
@@ -81,8 +89,12 @@ func (i *id) copyParam(event *provider.Event, from *C.struct_rdma_cm_event) {
 	to.ResponderResources, to.InitiatorDepth = uint8(conn.responder_resources), uint8(conn.initiator_depth)
 	to.RetryCount, to.RNRRetryCount = uint8(conn.retry_count), uint8(conn.rnr_retry_count)
 	to.SRQ, to.QP = conn.srq != 0, uint32(conn.qp_num)
-	if d := i.device(); event.Type == provider.EventEstablished && d != nil && d.isSIW() {
+	switch d := i.device(); {
+	case event.Type != provider.EventEstablished || d == nil:
+	case d.quirks.Has(provider.QuirkEstablishedSwapsDepths):
 		to.ResponderResources, to.InitiatorDepth = to.InitiatorDepth, to.ResponderResources
+	case d.quirks.Has(provider.QuirkEstablishedLacksDepths):
+		to.ResponderResources, to.InitiatorDepth = i.terms.responderResources, i.terms.initiatorDepth
 	}
 }
 

@@ -39,6 +39,7 @@ type id struct {
 	closed  bool
 	qp      *qp
 	groups  map[netip.Addr]*membership
+	terms   terms
 
 	// These are guarded by channel.mu.
 	toldOfRemoval bool
@@ -114,7 +115,7 @@ func (i *id) rerouted(result C.int, errno error) error {
 func (i *id) Bind(addr netip.AddrPort) error {
 	return i.use(func() error {
 		local, err := toSockaddr(addr)
-		if err != nil {
+		if err = cmp.Or(err, process.checkGUID(addr.Addr(), netip.AddrPort{})); err != nil {
 			return err
 		}
 		result, errno := C.rl_rdma_bind_addr(i.c, local)
@@ -137,7 +138,7 @@ func milliseconds(timeout time.Duration) C.int {
 func (i *id) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
 	return i.use(func() error {
 		remote, err := toSockaddr(dst)
-		if err != nil {
+		if err = cmp.Or(err, process.checkGUID(src.Addr(), dst)); err != nil {
 			return err
 		}
 		var local *C.struct_sockaddr_storage

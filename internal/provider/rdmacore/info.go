@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"sort"
 	"syscall"
@@ -16,20 +17,10 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// The vendor ids of the kernel's software devices.
-const (
-	vendorRXE = 0xffffff
-	vendorSIW = 0x626d74
-)
-
-func (d *device) isSIW() bool {
-	return d.info.Transport == provider.TransportIWARP && d.info.VendorID == vendorSIW
-}
-
 func (d *device) describe() error {
 	transport := d.c.device.transport_type
 	if transport != C.IBV_TRANSPORT_IB && transport != C.IBV_TRANSPORT_IWARP {
-		return fmt.Errorf("its transport is not InfiniBand, RoCE or iWARP: %w", syscall.EOPNOTSUPP)
+		return fmt.Errorf("it has no RC connections, since its transport is not InfiniBand, RoCE or iWARP: %w", syscall.EOPNOTSUPP)
 	}
 	var attr C.struct_ibv_device_attr
 	if err := returned(C.rl_ibv_query_device(d.c, &attr)); err != nil {
@@ -37,6 +28,7 @@ func (d *device) describe() error {
 	}
 	d.info = provider.DeviceInfo{
 		Name:      C.GoString(&d.c.device.name[0]),
+		Driver:    driverOf(uint32(attr.vendor_id), d.sysfs),
 		Firmware:  C.GoString(&attr.fw_ver[0]),
 		GUID:      binary.BigEndian.Uint64(binary.NativeEndian.AppendUint64(nil, uint64(attr.node_guid))),
 		VendorID:  uint32(attr.vendor_id),
@@ -62,12 +54,17 @@ func (d *device) describe() error {
 		MaxMulticastGroups:    int(attr.max_mcast_grp),
 		MaxQPsPerGroup:        int(attr.max_mcast_qp_attach),
 	}
-	d.info.Capabilities = d.capabilities(attr.atomic_cap != C.IBV_ATOMIC_NONE)
+	d.info.Capabilities = provider.CapPinsMemory
+	if d.quirks = d.info.Quirks(); d.quirks.Has(provider.QuirkSRQFlushCrashes) {
+		d.info.MaxSRQ, d.info.MaxSRQDepth, d.info.MaxSRQSGE = 0, 0, 0
+	}
+	d.info.Capabilities |= d.capabilities(attr.atomic_cap != C.IBV_ATOMIC_NONE)
 	return nil
 }
 
-func (d *device) capabilities(atomics bool) provider.Capabilities {
-	caps := provider.CapPinsMemory
+// capabilities never includes CapLoopbackAddress. On Ethernet a loopback address has
+// no GID, and on InfiniBand the listening side refuses a request that names one.
+func (d *device) capabilities(atomics bool) (caps provider.Capabilities) {
 	add := func(more provider.Capabilities, present bool) {
 		if present {
 			caps |= more
@@ -81,10 +78,8 @@ func (d *device) capabilities(atomics bool) provider.Capabilities {
 		provider.CapWaitsForReceive | provider.CapManualConnect | provider.CapAcceptorSendsFirst
 	add(provider.CapAtomics, atomics)
 	add(provider.CapMulticast, d.info.MaxMulticastGroups > 0)
-	add(provider.CapLastWQEEvent, d.info.MaxSRQ > 0 && (d.info.VendorID != vendorRXE || kernelAtLeast(6, 5)))
-	// On Ethernet a loopback address has no GID, so the CM cannot route it.
-	port, err := d.queryPort(1)
-	add(provider.CapLoopbackAddress, err == nil && linkLayer(&port) == provider.LinkInfiniBand)
+	add(provider.CapLastWQEEvent, d.info.MaxSRQ > 0 && !d.quirks.Has(provider.QuirkNoLastWQEEvent) &&
+		(d.info.Driver != provider.DriverRXE || kernelAtLeast(6, 5)))
 	return caps
 }
 
@@ -98,30 +93,52 @@ func kernelAtLeast(major, minor int) bool {
 	return hasMajor > major || hasMajor == major && hasMinor >= minor
 }
 
-// probeInline finds the most inline data that a QP can be created with, which
-// no query reports. It is 0 if the device cannot make a QP at all just now.
-func (d *device) probeInline() int {
-	pd := C.rl_ibv_alloc_pd(d.c)
+// probeInline finds the most inline data that a QP is granted, which no query reports. Some drivers
+// refuse a size that they lack, and others accept it and grant less. A shortage of memory is an
+// error, so that the next listing asks again.
+func (d *device) probeInline() (int, error) {
+	if d.quirks.Has(provider.QuirkIgnoresInline) {
+		return 0, nil
+	}
+	pd, errno := C.rl_ibv_alloc_pd(d.c)
 	if pd == nil {
-		return 0
+		return 0, d.shortage(errno)
 	}
 	defer C.rl_ibv_dealloc_pd(pd)
-	cq := C.rl_ibv_create_cq(d.c, 2, nil, nil, 0)
+	cq, errno := C.rl_ibv_create_cq(d.c, 2, nil, nil, 0)
 	if cq == nil {
-		return 0
+		return 0, d.shortage(errno)
 	}
 	defer C.rl_ibv_destroy_cq(cq)
 
-	const ceiling = 1024
-	return sort.Search(ceiling, func(size int) bool {
+	grant := func(size int) (int, error) {
 		attr := C.struct_ibv_qp_init_attr{
 			send_cq: cq, recv_cq: cq, qp_type: C.uint32_t(provider.RC),
-			cap: toCap(provider.QPLimits{SendDepth: 1, RecvDepth: 1, SendSGE: 1, RecvSGE: 1, Inline: size + 1}),
+			cap: toCap(provider.QPLimits{SendDepth: 1, RecvDepth: 1, SendSGE: 1, RecvSGE: 1, Inline: size}),
 		}
-		qp := C.rl_ibv_create_qp(pd, &attr) //nolint:gocritic // cgo's pointer check expands to 0 == 0
-		if qp != nil {
-			C.rl_ibv_destroy_qp(qp)
+		qp, errno := C.rl_ibv_create_qp(pd, &attr) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+		if qp == nil {
+			return 0, failure(errno)
 		}
-		return qp == nil
-	})
+		C.rl_ibv_destroy_qp(qp)
+		return int(attr.cap.max_inline_data), nil
+	}
+	if _, err := grant(0); err != nil {
+		return 0, d.shortage(err)
+	}
+	const ceiling = 1024
+	return sort.Search(ceiling, func(size int) bool {
+		granted, _ := grant(size + 1)
+		return granted <= size
+	}), nil
+}
+
+// shortage explains a probe that failed for want of locked memory. It is nil for any
+// other failure: the device then has no inline size, and using it gives the real cause.
+func (d *device) shortage(err error) error {
+	if !d.quirks.Has(provider.QuirkPinsRings) || !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
+		return nil
+	}
+	return fmt.Errorf("the locked-memory limit leaves no room for its smallest queues: raise it "+
+		"(ulimit -l, LimitMEMLOCK= in a systemd unit, --ulimit memlock in Docker): %w", syscall.ENOMEM)
 }

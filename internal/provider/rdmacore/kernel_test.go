@@ -27,6 +27,8 @@ func TestDescription(t *testing.T) {
 		require.FileExists(t, library.Path)
 	}
 	require.Contains(t, rdmacore.KernelDevices(), info.Name)
+	require.Equal(t, info.Driver+"0", info.Name)
+	require.False(t, rdmacore.LacksRC(info.Name))
 	require.Equal(t, "eth0", port.Interface)
 	require.Equal(t, r.addr, port.Addrs[0])
 	require.Equal(t, "eth0", port.Addrs[len(port.Addrs)-1].Zone())
@@ -47,6 +49,35 @@ func TestEstablishedDepthsAreInTheReceiversView(t *testing.T) {
 		require.EqualValues(t, 4, conn.ResponderResources)
 		require.EqualValues(t, 2, conn.InitiatorDepth)
 	}
+}
+
+func TestAChosenRNRTimerIsSetByTheTimeTheConnectionIsUp(t *testing.T) {
+	r := newRig(t)
+	if !r.device.Info().Capabilities.Has(p.CapWaitsForReceive) {
+		t.Skip("the device has no RNR timer")
+	}
+	r.rnrTimer = 12
+	client, server := r.connect()
+	for e, issues := range map[*end]uint8{client: 4, server: 2} {
+		attr := must(e.qp.Query())
+		require.Equal(t, []uint8{12, issues, 6 - issues}, []uint8{attr.MinRNRTimer, attr.InitiatorDepth, attr.ResponderResources})
+	}
+	r.exchange(client, server, 3)
+	require.NoError(t, client.id.Disconnect())
+	require.Equal(t, p.StateError, must(client.qp.Query()).State)
+
+	r.expect(server.channel, p.EventDisconnected)
+	refused := r.dial(r.listen(server.channel, r.addr))
+	require.NoError(t, keep(r, r.expect(server.channel, p.EventConnectRequest).ID).Reject(nil))
+	r.expect(refused.channel, p.EventRejected)
+	require.Equal(t, p.StateError, must(refused.qp.Query()).State)
+}
+
+func TestMemoryCanBeRegisteredWithRelaxedOrdering(t *testing.T) {
+	r := newRig(t)
+	client, server := r.connect()
+	server.mr = keep(r, must(server.pd.Register(server.mem, p.AccessLocalWrite|p.AccessRelaxedOrdering)))
+	r.exchange(client, server, 3)
 }
 
 // On siw, one of these would be given the offset that it takes for "invalid".

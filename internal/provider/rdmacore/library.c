@@ -42,6 +42,7 @@ RL_VERBS(RL_DEFINE)
 RL_CM(RL_DEFINE)
 
 static long (*query_gid_table)(struct ibv_context *, struct ibv_gid_entry *, size_t, uint32_t, size_t);
+static struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *, uintptr_t, size_t, uint64_t, unsigned);
 
 // dlsym picks each symbol's default version, which is the one that abi.h describes.
 #define RL_FIND(result, name, parameters, arguments) \
@@ -58,6 +59,7 @@ int rl_load(int library, const char *name, char *text, size_t size)
 		goto fail;
 	if (library == RL_LIBIBVERBS) {
 		query_gid_table = dlsym(handle, "_ibv_query_gid_table");
+		reg_mr_iova2 = dlsym(handle, "ibv_reg_mr_iova2");
 		RL_VERBS(RL_FIND)
 	} else {
 		RL_CM(RL_FIND)
@@ -78,6 +80,15 @@ long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entri
 	UNINTERRUPTED;
 
 	return query_gid_table ? query_gid_table(context, entries, count, 0, sizeof *entries) : -ENOSYS;
+}
+
+struct ibv_mr *rl_register(struct ibv_pd *pd, uintptr_t start, size_t length, unsigned access, unsigned optional)
+{
+	UNINTERRUPTED;
+
+	if (optional && reg_mr_iova2)
+		return reg_mr_iova2(pd, start, length, start, access | optional);
+	return ibv_reg_mr(pd, start, length, access);
 }
 
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data)

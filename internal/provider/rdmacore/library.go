@@ -50,9 +50,9 @@ func load(library int, name string) (path string, err error) {
 	defer C.free(unsafe.Pointer(cName))
 	var text [4096]C.char
 	if C.rl_load(C.int(library), cName, &text[0], C.size_t(len(text))) != 0 {
-		return "", fmt.Errorf("load %s: %s; install rdma-core 22 or later "+
+		return "", fmt.Errorf("load %s: %s; install rdma-core 23 or later "+
 			"(Debian, Ubuntu: apt install libibverbs1 librdmacm1 ibverbs-providers; "+
-			"Fedora, RHEL: dnf install libibverbs librdmacm)", name, C.GoString(&text[0]))
+			"Fedora, RHEL: dnf install libibverbs librdmacm)"+orSoft, name, C.GoString(&text[0]))
 	}
 	return C.GoString(&text[0]), nil
 }

@@ -75,6 +75,9 @@ int rl_load(int library, const char *name, char *text, size_t size);
 // Before rdma-core 32 that is always ENOSYS.
 long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t count);
 
+// rl_register is ibv_reg_mr. Before rdma-core 28 it leaves out the optional access flags.
+struct ibv_mr *rl_register(struct ibv_pd *pd, uintptr_t start, size_t length, unsigned access, unsigned optional);
+
 // These take apart what the library wants nested, because cgo forbids passing a
 // Go pointer inside a struct.
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);

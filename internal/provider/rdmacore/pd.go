@@ -48,7 +48,8 @@ func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 		if access&(provider.AccessRemoteWrite|provider.AccessRemoteAtomic) != 0 && access&provider.AccessLocalWrite == 0 {
 			return invalid("remote write and atomic access need local write access")
 		}
-		m.c, errno = C.rl_ibv_reg_mr(p.c, address(&mem[0]), C.size_t(len(mem)), C.int(access))
+		m.c, errno = C.rl_register(p.c, address(&mem[0]), C.size_t(len(mem)),
+			C.uint(access&^provider.AccessRelaxedOrdering), C.uint(access&provider.AccessRelaxedOrdering))
 		return made(m.c, errno)
 	}, &p.object); err != nil {
 		return nil, err

@@ -15,6 +15,9 @@ const (
 	cmLibrary    = "librdmacm.so.1"
 
 	sysfsDevices = "/sys/class/infiniband"
+
+	// orSoft ends the remedy for a device that cannot be used.
+	orSoft = "; or, to run without the device, set RDMALOOP_PROVIDER=soft"
 )
 
 // Open loads the libraries, once per process. A failure may be retried. It

@@ -30,6 +30,8 @@ type rig struct {
 	stack  p.Provider
 	device p.Device
 	addr   netip.Addr
+	// rnrTimer is what both ends of new connections ask for.
+	rnrTimer uint8
 }
 
 func newRig(t *testing.T) *rig {
@@ -149,7 +151,7 @@ func (r *rig) dial(listener p.ID) *end {
 	require.NoError(r, id.ResolveRoute(patience))
 	r.expect(channel, p.EventRouteResolved)
 	client := r.equip(channel, id, p.RC)
-	require.NoError(r, id.Connect(p.ConnParam{ResponderResources: 2, InitiatorDepth: 4, RetryCount: 6, RNRRetryCount: 7}))
+	require.NoError(r, id.Connect(p.ConnParam{ResponderResources: 2, InitiatorDepth: 4, RetryCount: 6, RNRRetryCount: 7, MinRNRTimer: r.rnrTimer}))
 	return client
 }
 
@@ -157,7 +159,7 @@ func (r *rig) connectTo(channel p.EventChannel, listener p.ID) (client, server *
 	client = r.dial(listener)
 	request := r.expect(channel, p.EventConnectRequest)
 	server = r.equip(channel, keep(r, request.ID), p.RC)
-	request.Conn.PrivateData = nil
+	request.Conn.PrivateData, request.Conn.MinRNRTimer = nil, r.rnrTimer
 	require.NoError(r, server.id.Accept(request.Conn))
 	client.established = r.expect(client.channel, p.EventEstablished)
 	server.established = r.expect(channel, p.EventEstablished)

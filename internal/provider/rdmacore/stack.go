@@ -47,6 +47,19 @@ func (l *listing) release() {
 func (s *stack) newHandle() C.uintptr_t { return C.uintptr_t(s.handles.Add(1)) }
 
 func (s *stack) Devices() ([]provider.Device, error) {
+	devices, failures := s.list()
+	switch {
+	case len(devices) > 0:
+		return devices, nil
+	case failures != nil:
+		return nil, failures
+	default:
+		return nil, diagnose("/", syscall.ENODEV)
+	}
+}
+
+// list returns the devices that can be used, and why any others cannot.
+func (s *stack) list() (devices []provider.Device, failures error) {
 	s.listMu.Lock()
 	defer s.listMu.Unlock()
 	C.rl_discover()
@@ -61,8 +74,6 @@ func (s *stack) Devices() ([]provider.Device, error) {
 	list := &listing{contexts: contexts, users: 1}
 	defer list.release()
 
-	var devices []provider.Device
-	var failures error
 	for _, context := range unsafe.Slice(contexts, count) {
 		d, err := s.adopt(context, list)
 		if err != nil {
@@ -71,14 +82,10 @@ func (s *stack) Devices() ([]provider.Device, error) {
 			devices = append(devices, d)
 		}
 	}
-	switch {
-	case len(devices) > 0:
-		return devices, nil
-	case failures != nil:
-		return nil, failures
-	default:
-		return nil, diagnose("/", syscall.ENODEV)
+	if failures != nil {
+		failures = fmt.Errorf("%w%s", failures, orSoft)
 	}
+	return devices, failures
 }
 
 func (s *stack) adopt(context *C.struct_ibv_context, list *listing) (*device, error) {
@@ -116,7 +123,7 @@ func (s *stack) deviceOf(context *C.struct_ibv_context) (*device, error) {
 	if d := s.known(context); d != nil {
 		return d, nil
 	}
-	_, err := s.Devices()
+	_, err := s.list()
 	if d := s.known(context); d != nil {
 		return d, nil
 	}

@@ -48,7 +48,7 @@ func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 	switch {
 	case len(mem) == 0:
 		return nil, invalid("a region cannot be empty")
-	case access&^(remoteAccess|provider.AccessLocalWrite) != 0:
+	case access&^(remoteAccess|provider.AccessLocalWrite|provider.AccessRelaxedOrdering) != 0:
 		return nil, invalid("unknown access rights %#x", access)
 	case access&(provider.AccessRemoteWrite|provider.AccessRemoteAtomic) != 0 && access&provider.AccessLocalWrite == 0:
 		return nil, invalid("remote write and atomic access need local write access")
