@@ -85,7 +85,7 @@ func (e *Event) handshakeFailure(cause error, detailed bool) error {
 // closed port. NICs say ECONNRESET for that, and ECONNREFUSED for an
 // application's refusal. Devices built on the host's TCP have it the other way round.
 func (id *ID) closedPortErrno() syscall.Errno {
-	if device := id.raw().Route().Device; device != nil {
+	if device := id.inner.Route().Device; device != nil {
 		if info := device.Info(); !info.Quirks().Has(provider.QuirkHostTCP) {
 			return syscall.ECONNRESET
 		}

@@ -31,7 +31,7 @@ type (
 	}
 	scriptDevice struct {
 		provider.Device
-		vendor uint32
+		driver string
 	}
 )
 
@@ -49,15 +49,15 @@ func (i *scriptID) Bind(netip.AddrPort) error                     { return sysca
 func (i *scriptID) Close() error                                  { return nil }
 
 func (d *scriptDevice) Info() provider.DeviceInfo {
-	return provider.DeviceInfo{Name: "nic0", Ports: 1, VendorID: d.vendor}
+	return provider.DeviceInfo{Name: "nic0", Ports: 1, Driver: d.driver}
 }
 
 func (d *scriptDevice) Port(uint8) (provider.PortInfo, error) {
 	return provider.PortInfo{State: provider.PortDown, Addrs: []netip.Addr{downIP}}, nil
 }
 
-func play(t *testing.T, vendor uint32, raw provider.Event) cmevents.Event {
-	s := &script{id: &scriptID{device: &scriptDevice{vendor: vendor}}, event: raw}
+func play(t *testing.T, driver string, raw provider.Event) cmevents.Event {
+	s := &script{id: &scriptID{device: &scriptDevice{driver: driver}}, event: raw}
 	s.event.ID = s.id
 	defer provider.Register("script", s)()
 	channel := must(cmevents.NewChannel(must(verbs.Open("script"))))
@@ -71,7 +71,7 @@ func play(t *testing.T, vendor uint32, raw provider.Event) cmevents.Event {
 }
 
 func TestEachFailureIsToldApart(t *testing.T) {
-	const siw, nic = 0x626d74, 0x1425
+	const siw, nic = provider.DriverSIW, provider.DriverCXGB4
 	var (
 		noListener = []error{cmevents.ErrNoListener}
 		rejected   = []error{cmevents.ErrRejected}
@@ -82,7 +82,7 @@ func TestEachFailureIsToldApart(t *testing.T) {
 	)
 	minus := func(errno syscall.Errno) int32 { return -int32(errno) }
 	for name, c := range map[string]struct {
-		vendor uint32
+		driver string
 		event  provider.EventType
 		status int32
 		kinds  []error
@@ -108,7 +108,7 @@ func TestEachFailureIsToldApart(t *testing.T) {
 		"group lost":            {nic, provider.EventMulticastError, 0, nil, "join it again"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			event := play(t, c.vendor, provider.Event{Type: c.event, Status: c.status})
+			event := play(t, c.driver, provider.Event{Type: c.event, Status: c.status})
 			require.ErrorContains(t, event.Err, c.words)
 			var failure *cmevents.Error
 			require.ErrorAs(t, event.Err, &failure)
@@ -130,7 +130,7 @@ func TestEachFailureIsToldApart(t *testing.T) {
 func TestAProvidersOwnCauseIsKept(t *testing.T) {
 	cause := errors.New("that is an HTTP server")
 	for _, kind := range []provider.EventType{provider.EventConnectError, provider.EventRejected, provider.EventAddrError} {
-		err := play(t, 0, provider.Event{Type: kind, Status: -int32(syscall.EINVAL), Cause: cause}).Err
+		err := play(t, "", provider.Event{Type: kind, Status: -int32(syscall.EINVAL), Cause: cause}).Err
 		assert.ErrorIs(t, err, cause)
 		assert.ErrorContains(t, err, cause.Error())
 	}
@@ -140,14 +140,14 @@ func TestAdviceAndUnknownEventsAreNoFailures(t *testing.T) {
 	for kind, name := range map[provider.EventType]string{
 		provider.EventAddrChange: "address change", provider.EventTimewaitExit: "timewait exit", 18: "EventType(18)",
 	} {
-		event := play(t, 0, provider.Event{Type: kind})
+		event := play(t, "", provider.Event{Type: kind})
 		assert.NoError(t, event.Err)
 		assert.Equal(t, name, event.Type.String())
 	}
 }
 
 func TestBindingToAPortThatIsDown(t *testing.T) {
-	err := play(t, 0, provider.Event{}).ID.Bind(netip.AddrPortFrom(downIP, 7471))
+	err := play(t, "", provider.Event{}).ID.Bind(netip.AddrPortFrom(downIP, 7471))
 	assert.ErrorIs(t, err, syscall.ENETDOWN)
 	assert.ErrorContains(t, err, "port 1 of nic0 is down")
 }

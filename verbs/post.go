@@ -166,7 +166,7 @@ func (qp *QP) checkOperation(op Opcode, flags SendFlags) error {
 		return invalid("unknown operation %s", op)
 	case flags&^allSendFlags != 0:
 		return invalid("unknown flags %s", flags&^allSendFlags)
-	case qp.kind == UD && op > OpSendImmediate:
+	case qp.kind == UD && operations[op].raw.IsOneSided():
 		return invalid("a UD QP can only SEND, not %s", op)
 	}
 	needs := operations[op].needs
@@ -194,7 +194,7 @@ func (qp *QP) addPayload(wr *SendWR, raw *provider.SendWR) (length int, err erro
 	switch {
 	case len(wr.SGEs) > 0:
 		return 0, invalid("it has both Inline and SGEs")
-	case wr.Opcode >= OpRead:
+	case raw.Opcode.AwaitsAnswer():
 		return 0, invalid("%s needs an SGE for its result, not Inline", wr.Opcode)
 	}
 	if err := within("len(SendWR.Inline)", len(wr.Inline), 0, qp.limits.Inline, "this QP"); err != nil {

@@ -23,7 +23,8 @@ type qp struct {
 	c *C.struct_ibv_qp
 	// What Post needs is worked out once. A refusal is why a queue takes no
 	// requests at all; drivers crash on those.
-	sendKind, opcodes        C.uint8_t
+	sendKind                 C.uint8_t
+	opcodes                  C.struct_rl_opcodes
 	sendRefusal, recvRefusal error
 	object
 
