@@ -1,0 +1,152 @@
+//go:build cgo && linux
+
+package nics
+
+import (
+	"cmp"
+	"embed"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+// nic is a personality of the fixture, and what sysfs and the library say of it.
+type nic struct{ name, nodeType, busDriver, driver string }
+
+const channelAdapter, rnic = "1: CA", "4: RNIC"
+
+var (
+	mlx5IB     = nic{"mlx5-ib", channelAdapter, "mlx5_core", "mlx5"}
+	mlx5RoCE   = nic{"mlx5-roce", channelAdapter, "mlx5_core.sf", "mlx5"}
+	bnxtRE     = nic{"bnxt_re", channelAdapter, "bnxt_en", "bnxt_re"}
+	irdmaRoCE  = nic{"irdma-roce", channelAdapter, "ice", "irdma"}
+	irdmaIWARP = nic{"irdma-iwarp", rnic, "ice", "irdma"}
+	cxgb4      = nic{"cxgb4", rnic, "cxgb4", "cxgb4"}
+	hfi1       = nic{"hfi1", channelAdapter, "hfi1", "hfi1"}
+	erdma      = nic{"erdma", rnic, "erdma", "erdma"}
+	mana       = nic{"mana", channelAdapter, "mana", "mana"}
+	qedr       = nic{"qedr", channelAdapter, "qede", "qedr"}
+	efa        = nic{"efa", "7: unspecified", "efa", "efa"}
+
+	withRC = []nic{mlx5IB, mlx5RoCE, bnxtRE, irdmaRoCE, irdmaIWARP, cxgb4, hfi1, erdma, mana, qedr}
+)
+
+// host is the imitation's address. It exists only in the child's network namespace.
+const host = "192.0.2.1"
+
+// machine sets up the child's namespaces, and runs its arguments there.
+const machine = `
+printf '%s\n' 'link set lo up' 'link add eth0 up type veth peer name wire' 'link set wire up' 'address add ` + host + `/24 dev eth0' | ip -batch -
+mount -t tmpfs none /sys/class
+mkdir -p /sys/class/infiniband/nic0/device
+echo "$NODE_TYPE" >/sys/class/infiniband/nic0/node_type
+ln -s "../../bus/pci/drivers/$BUS_DRIVER" /sys/class/infiniband/nic0/device/driver
+exec prlimit --memlock=8388608 setpriv --bounding-set=-ipc_lock --inh-caps=-ipc_lock "$@"`
+
+//go:embed fixture
+var sources embed.FS
+
+// built is the folder of the library, and of whatever else the tests build.
+var built = os.Getenv("IMITATION_FOLDER")
+
+func inChild() bool { return os.Getenv("IMITATE") != "" }
+
+func TestMain(m *testing.M) {
+	if !inChild() {
+		built = must(os.MkdirTemp("", "nics"))
+		defer func() { _ = os.RemoveAll(built) }()
+	}
+	m.Run()
+}
+
+func run(name string, args ...string) error {
+	if output, err := exec.Command(name, args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w\n%s", name, err, output)
+	}
+	return nil
+}
+
+var cc = cmp.Or(os.Getenv("CC"), "cc")
+
+var lacking = sync.OnceValue(func() error {
+	return errors.Join(
+		run(cc, "-E", "-include", "rdma/rdma_cma.h", "-x", "c", "-o", os.DevNull, os.DevNull),
+		run("unshare", "--net", "--mount", "sh", "-ec", machine, "sh", "true"),
+	)
+})
+
+var buildFixture = sync.OnceValue(func() error {
+	if err := os.CopyFS(built, sources); err != nil {
+		return err
+	}
+	files, _ := filepath.Glob(built + "/fixture/*.c")
+	return errors.Join(
+		run(cc, append(files, "-shared", "-fPIC", "-pthread", "-Wall", "-o", built+"/libibverbs.so.1")...),
+		os.Symlink("libibverbs.so.1", built+"/librdmacm.so.1"),
+	)
+})
+
+// runChild runs the calling test again, on the NIC.
+func runChild(t *testing.T, n nic) (output string, err error) {
+	t.Helper()
+	if err := lacking(); err != nil {
+		require.NotEqual(t, "1", os.Getenv("RDMALOOP_REQUIRE_HEADERS"), "%v", err)
+		t.Skipf("needs root, iproute2, a C compiler, libibverbs-dev and librdmacm-dev: %v", err)
+	}
+	require.NoError(t, buildFixture())
+	only := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
+	child := exec.CommandContext(t.Context(), "unshare", "--net", "--mount", "sh", "-ec", machine, "sh",
+		must(os.Executable()), "-test.v", "-test.timeout=2m", "-test.run="+only)
+	child.Env = append(os.Environ(), "IMITATE="+n.name, "NODE_TYPE="+n.nodeType, "BUS_DRIVER="+n.busDriver,
+		"IMITATION_FOLDER="+built, "LD_LIBRARY_PATH="+built, "RDMALOOP_PROVIDER=", "GORACE=atexit_sleep_ms=0")
+	text, err := child.CombinedOutput()
+	require.Contains(t, string(text), "=== RUN   "+t.Name()+"\n")
+	return string(text), err
+}
+
+// on runs test on each of the NICs.
+func on(t *testing.T, test func(*testing.T, nic), nics ...nic) {
+	t.Helper()
+	for _, n := range nics {
+		t.Run(n.name, func(t *testing.T) {
+			if inChild() {
+				test(t, n)
+			} else if output, err := runChild(t, n); err != nil {
+				t.Fatalf("%v\n%s", err, output)
+			}
+		})
+	}
+}
+
+// needs shows that test passes on the NIC, and fails with the symptom once the quirk is taken out of the table.
+func needs(t *testing.T, quirk provider.Quirks, n nic, symptom string, test func(*testing.T, nic)) {
+	t.Helper()
+	on(t, test, n)
+	t.Run(n.name+"-without-the-quirk", func(t *testing.T) {
+		if inChild() {
+			provider.IgnoreQuirks(quirk)
+			test(t, n)
+			return
+		}
+		output, err := runChild(t, n)
+		require.Error(t, err, "it passed without the quirk")
+		require.Contains(t, output, symptom)
+	})
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}

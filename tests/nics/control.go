@@ -1,0 +1,44 @@
+//go:build cgo && linux
+
+package nics
+
+/*
+#cgo LDFLAGS: -ldl
+#include <dlfcn.h>
+#include "fixture/control.h"
+
+static const struct control *control(void) { return dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "nic_control"); }
+static void observe(struct observations *into) { control()->observe(into); }
+static void inject(struct faults faults) { control()->inject(faults); }
+static void fail_over(void) { control()->fail_over(); }
+*/
+import "C"
+
+import "math/bits"
+
+// observations is what the imitation has counted. fixture/control.h describes it, and faults.
+type observations struct {
+	pinned, pinsRefused, slowRNRQPs, relaxedRegions, requests, lastWQEEvents, vectors int
+}
+
+type faults struct {
+	staleRequests                int
+	portDown, requestsLackDevice bool
+}
+
+func observe() observations {
+	var seen C.struct_observations
+	C.observe(&seen)
+	return observations{
+		int(seen.pinned), int(seen.pins_refused), int(seen.slow_rnr_qps), int(seen.relaxed_regions),
+		int(seen.requests), int(seen.last_wqe_events), bits.OnesCount64(uint64(seen.vectors)),
+	}
+}
+
+func inject(f faults) {
+	C.inject(C.struct_faults{
+		stale_requests: C.int(f.staleRequests), port_down: C.bool(f.portDown), requests_lack_device: C.bool(f.requestsLackDevice),
+	})
+}
+
+func failOver() { C.fail_over() }
