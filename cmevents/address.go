@@ -81,7 +81,7 @@ func usableAddrs(ports []localPort) string {
 		}
 	}
 	if len(usable) == 0 {
-		return "no RDMA port is up and has an IP address; see `rdma link` and `ip address`"
+		return "no RDMA port is up and has an IP address; see `rdma link` and `ip address`, or set RDMALOOP_PROVIDER=soft to run without one"
 	}
 	return "this host's RDMA addresses are " + strings.Join(usable, ", ")
 }
