@@ -15,6 +15,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -52,7 +53,7 @@ func handlesOn(t require.TestingT, channel *cmevents.Channel) (handles []string)
 }
 
 func TestOneEpollSetHoldsTheCMAndTheCompletionChannel(t *testing.T) {
-	l := newLoop(t, loop.Config{})
+	l := rig.NewTidyLoop(t, loop.Config{})
 	channel, err := l.NewChannel()
 	require.NoError(t, err)
 	set := handlesOn(t, channel)[0]
@@ -73,7 +74,7 @@ func TestOneEpollSetHoldsTheCMAndTheCompletionChannel(t *testing.T) {
 // A reactor shows that it blocks by closing its second handle on the set, the one in Go's poller.
 func TestAReactorThatBlocksInTheKernelStillHearsOtherGoroutines(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
-	server, ctx := newLoop(t, loop.Config{Inline: true, Polling: loop.PollEvents}), testenv.Context(t)
+	server, ctx := rig.NewTidyLoop(t, loop.Config{Inline: true, Polling: loop.PollEvents}), testenv.Context(t)
 	channel, err := server.NewChannel()
 	require.NoError(t, err)
 	accepted, heard := make(chan *qpactor.Conn, 1), make(chan string, 1)
@@ -83,7 +84,7 @@ func TestAReactorThatBlocksInTheKernelStillHearsOtherGoroutines(t *testing.T) {
 	})
 	require.NoError(t, err)
 	// With no keepalive, nothing but the wake-up under test can end the sleep soon.
-	client, err := qpactor.Dial(ctx, newLoop(t, loop.Config{}), ln.Addr().String(), qpactor.Config{PeerTimeout: -1}, qpactor.Handler{
+	client, err := qpactor.Dial(ctx, rig.NewTidyLoop(t, loop.Config{}), ln.Addr().String(), qpactor.Config{PeerTimeout: -1}, qpactor.Handler{
 		OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { heard <- string(m.Data) },
 	})
 	require.NoError(t, err)

@@ -14,29 +14,11 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func receive[T any](t *testing.T, from <-chan T) T {
-	t.Helper()
-	select {
-	case value := <-from:
-		return value
-	case <-testenv.Context(t).Done():
-		require.FailNow(t, "nothing came in time")
-		panic("unreachable")
-	}
-}
-
-func newLoop(t *testing.T, config loop.Config) *loop.Loop {
-	t.Helper()
-	l, err := loop.New(config)
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, l.Shutdown(context.Background())) })
-	return l
-}
 
 func eachConfig(t *testing.T, test func(t *testing.T, config loop.Config)) {
 	for name, config := range map[string]loop.Config{
@@ -63,7 +45,7 @@ func TestFuncsAndTimersRunInOrderAndSurviveCrashes(t *testing.T) {
 	eachConfig(t, func(t *testing.T, config loop.Config) {
 		core, logs := observer.New(zap.ErrorLevel)
 		config.Logger = zap.New(core)
-		l, order := newLoop(t, config), make(chan int, 101)
+		l, order := rig.NewTidyLoop(t, config), make(chan int, 101)
 		require.NoError(t, l.Do(func() { panic("boom") }))
 		require.NoError(t, l.Do(runtime.Goexit))
 		for i := range 100 {
@@ -72,17 +54,17 @@ func TestFuncsAndTimersRunInOrderAndSurviveCrashes(t *testing.T) {
 		assert.True(t, l.AfterFunc(time.Hour, func() { order <- -1 }).Stop())
 		assert.True(t, l.AfterFunc(time.Hour, func() { order <- 100 }).Reset(time.Millisecond))
 		for i := range 101 {
-			require.Equal(t, i, receive(t, order))
+			require.Equal(t, i, testenv.Receive(t, order))
 		}
 		assert.Equal(t, 2, logs.Len())
 	})
 }
 
 func TestDoIsBounded(t *testing.T) {
-	l, started, release := newLoop(t, loop.Config{}), make(chan struct{}), make(chan struct{})
+	l, started, release := rig.NewTidyLoop(t, loop.Config{}), make(chan struct{}), make(chan struct{})
 	defer close(release)
 	require.NoError(t, l.Do(func() { close(started); <-release }))
-	receive(t, started)
+	testenv.Receive(t, started)
 	for range 4096 {
 		require.NoError(t, l.Do(func() {}))
 	}
@@ -95,7 +77,7 @@ func TestWatchReportsADescriptorUntilClosed(t *testing.T) {
 		r, w, err := os.Pipe()
 		require.NoError(t, err)
 		defer r.Close()
-		l, got := newLoop(t, config), make(chan string, 8)
+		l, got := rig.NewTidyLoop(t, config), make(chan string, 8)
 		watchers := make(chan *loop.Watcher, 1)
 		watcher, err := l.Watch(int(r.Fd()), loop.Readable, func(ready loop.Readiness) {
 			one := make([]byte, 1)
@@ -115,14 +97,14 @@ func TestWatchReportsADescriptorUntilClosed(t *testing.T) {
 		_, err = w.WriteString("abc")
 		require.NoError(t, err)
 		require.NoError(t, w.Close())
-		assert.Equal(t, "abc", receive(t, got)+receive(t, got)+receive(t, got)+receive(t, got))
+		assert.Equal(t, "abc", testenv.Receive(t, got)+testenv.Receive(t, got)+testenv.Receive(t, got)+testenv.Receive(t, got))
 	})
 }
 
 func TestAShutDownLoopRefusesWork(t *testing.T) {
-	l := newLoop(t, loop.Config{})
+	l := rig.NewTidyLoop(t, loop.Config{})
 	require.NoError(t, l.Do(func() { l.BeginShutdown(context.Background()) }))
-	receive(t, l.Done())
+	testenv.Receive(t, l.Done())
 	require.NoError(t, l.Close())
 	require.ErrorIs(t, l.Do(func() {}), net.ErrClosed)
 	_, err := l.Watch(0, loop.Readable, func(loop.Readiness) {})
@@ -137,8 +119,8 @@ func TestShutdownFromACallbackEndsByItsContext(t *testing.T) {
 	cancel()
 	result := make(chan error)
 	require.NoError(t, l.Do(func() { result <- l.Shutdown(ctx) }))
-	err = receive(t, result)
+	err = testenv.Receive(t, result)
 	require.ErrorIs(t, err, context.Canceled)
 	assert.ErrorContains(t, err, "BeginShutdown")
-	receive(t, l.Done())
+	testenv.Receive(t, l.Done())
 }

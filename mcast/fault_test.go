@@ -15,6 +15,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/mcast"
 )
@@ -40,7 +41,7 @@ func newMember(t *testing.T, config mcast.Config) *member {
 		assert.Empty(t, m.stack.Open())
 	})
 	// Inline, OnGroupError runs before the rejoin can.
-	e := open(t, newLoop(t, loop.Config{Provider: name, Inline: true}), config, mcast.Handler{
+	e := rig.OpenMulticast(t, rig.NewTidyLoop(t, loop.Config{Provider: name, Inline: true}), config, mcast.Handler{
 		OnDatagram: m.in.take,
 		OnGroupError: func(_ *mcast.Endpoint, g *mcast.Group, err error) {
 			assert.ErrorContains(t, err, g.String())
@@ -51,8 +52,8 @@ func newMember(t *testing.T, config mcast.Config) *member {
 		OnCMEvent:  func(_ *mcast.Endpoint, event cmevents.Event) { m.events <- event.Type },
 		OnClose:    func(_ *mcast.Endpoint, err error) { m.closed <- err },
 	})
-	m.Group = join(t, e, newGroup(), mcast.JoinConfig{})
-	require.Equal(t, cmevents.EventMulticastJoin, receive(t, m.events))
+	m.Group = rig.Join(t, e, testenv.MulticastGroup(), mcast.JoinConfig{})
+	require.Equal(t, cmevents.EventMulticastJoin, testenv.Receive(t, m.events))
 	return m
 }
 
@@ -74,14 +75,14 @@ func TestRejoinBacksOff(t *testing.T) {
 		return nil
 	})
 	require.Equal(t, 1, m.stack.DropGroup(m.Addr()))
-	assert.Equal(t, cmevents.EventMulticastError, receive(t, m.events))
-	assert.Equal(t, "error, would block: true", receive(t, m.calls))
+	assert.Equal(t, cmevents.EventMulticastError, testenv.Receive(t, m.events))
+	assert.Equal(t, "error, would block: true", testenv.Receive(t, m.calls))
 	require.NoError(t, m.PublishContext(testenv.Context(t), []byte("back")))
 	assert.Equal(t, "back", m.in.next(t))
 	for range failures {
-		assert.Equal(t, "error, would block: true", receive(t, m.calls))
+		assert.Equal(t, "error, would block: true", testenv.Receive(t, m.calls))
 	}
-	assert.Equal(t, []string{"rejoin", "writable"}, []string{receive(t, m.calls), receive(t, m.calls)})
+	assert.Equal(t, []string{"rejoin", "writable"}, []string{testenv.Receive(t, m.calls), testenv.Receive(t, m.calls)})
 	mu.Lock()
 	defer mu.Unlock()
 	require.Len(t, tries, failures+2)
@@ -93,9 +94,9 @@ func TestRejoinBacksOff(t *testing.T) {
 func TestRejoinCanBeTurnedOff(t *testing.T) {
 	m := newMember(t, mcast.Config{RejoinDelay: -1})
 	m.stack.DropGroup(m.Addr())
-	assert.Equal(t, "error, would block: false", receive(t, m.calls))
+	assert.Equal(t, "error, would block: false", testenv.Receive(t, m.calls))
 	assert.ErrorIs(t, m.Publish(nil), mcast.ErrNotJoined)
-	require.NoError(t, join(t, m.Endpoint(), m.String(), mcast.JoinConfig{}).Publish([]byte("by hand")))
+	require.NoError(t, rig.Join(t, m.Endpoint(), m.String(), mcast.JoinConfig{}).Publish([]byte("by hand")))
 	assert.Equal(t, "by hand", m.in.next(t))
 }
 
@@ -106,22 +107,22 @@ func TestLeaveAndCloseEndTheWaitForARejoin(t *testing.T) {
 	} {
 		m, waited := newMember(t, mcast.Config{RejoinDelay: time.Hour}), make(chan error)
 		m.stack.DropGroup(m.Addr())
-		receive(t, m.calls)
+		testenv.Receive(t, m.calls)
 		go func() { waited <- m.PublishContext(t.Context(), nil) }()
 		end(m)
-		assert.ErrorIs(t, receive(t, waited), want)
+		assert.ErrorIs(t, testenv.Receive(t, waited), want)
 	}
 }
 
 func TestFailedFirstJoinIsOnlyItsError(t *testing.T) {
-	m, group := newMember(t, mcast.Config{}), newGroup()
+	m, group := newMember(t, mcast.Config{}), testenv.MulticastGroup()
 	for _, call := range []faulty.Call{faulty.Join, faulty.JoinResult} {
 		m.stack.FailNth(call, 1, syscall.ENOMEM)
 		_, err := m.Endpoint().Join(testenv.Context(t), group, mcast.JoinConfig{})
 		assert.ErrorIs(t, err, syscall.ENOMEM)
 		assert.ErrorContains(t, err, "join group "+group)
 	}
-	require.NoError(t, join(t, m.Endpoint(), group, mcast.JoinConfig{}).Publish([]byte("in")))
+	require.NoError(t, rig.Join(t, m.Endpoint(), group, mcast.JoinConfig{}).Publish([]byte("in")))
 	assert.Equal(t, "in", m.in.next(t))
 	assert.Empty(t, m.calls)
 }
@@ -129,6 +130,6 @@ func TestFailedFirstJoinIsOnlyItsError(t *testing.T) {
 func TestMemberEndsWithItsDevice(t *testing.T) {
 	m := newMember(t, mcast.Config{})
 	m.stack.RemoveDevices()
-	assert.ErrorIs(t, receive(t, m.closed), cmevents.ErrDeviceRemoved)
+	assert.ErrorIs(t, testenv.Receive(t, m.closed), cmevents.ErrDeviceRemoved)
 	assert.ErrorIs(t, m.Publish(nil), net.ErrClosed)
 }

@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -20,6 +18,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/mcast"
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -28,58 +27,8 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-var groups atomic.Uint32
-
-// newGroup returns an address that no other test, and no other process, uses.
-func newGroup() string {
-	pid := os.Getpid()
-	return netip.AddrFrom4([4]byte{239, byte(pid>>8) & 127, byte(pid), byte(groups.Add(1))}).String()
-}
-
-func newLoop(t testing.TB, config loop.Config) *loop.Loop {
-	t.Helper()
-	testenv.Require(t, verbs.CapMulticast)
-	l, err := loop.New(config)
-	require.NoError(t, err)
-	t.Cleanup(func() {
-		require.NoError(t, l.Shutdown(context.Background()))
-		stats := l.Stats()
-		assert.Zero(t, stats.Endpoints)
-		assert.Zero(t, stats.BuffersInUse)
-		assert.Zero(t, stats.RegisteredBytes)
-	})
-	return l
-}
-
 func eachDispatch(t *testing.T, test func(t *testing.T, l *loop.Loop)) {
-	t.Run("pool", func(t *testing.T) { test(t, newLoop(t, loop.Config{})) })
-	t.Run("inline", func(t *testing.T) { test(t, newLoop(t, loop.Config{Inline: true})) })
-}
-
-func open(t testing.TB, l *loop.Loop, config mcast.Config, handler mcast.Handler) *mcast.Endpoint {
-	t.Helper()
-	config.LocalAddr = testenv.Host()
-	e, err := mcast.Open(l, config, handler)
-	require.NoError(t, err)
-	return e
-}
-
-func join(t testing.TB, e *mcast.Endpoint, group string, mode mcast.JoinConfig) *mcast.Group {
-	t.Helper()
-	g, err := e.Join(testenv.Context(t), group, mode)
-	require.NoError(t, err)
-	return g
-}
-
-func receive[T any](t testing.TB, from <-chan T) T {
-	t.Helper()
-	select {
-	case value := <-from:
-		return value
-	case <-time.After(testenv.Timeout()):
-		require.FailNow(t, "nothing came in time")
-		panic("unreachable")
-	}
+	rig.EachDispatch(t, func(t *testing.T, config loop.Config) { test(t, rig.NewTidyLoop(t, config)) })
 }
 
 type inbox chan mcast.Datagram
@@ -95,27 +44,27 @@ func (in inbox) handler() mcast.Handler { return mcast.Handler{OnDatagram: in.ta
 
 func (in inbox) next(t testing.TB) string {
 	t.Helper()
-	return string(receive(t, in).Data)
+	return string(testenv.Receive(t, in).Data)
 }
 
 func TestManyEndpointsInManyGroups(t *testing.T) {
 	testenv.CheckLeaks(t)
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
 		events := make(chan cmevents.Event, 16)
-		publisher := open(t, l, mcast.Config{}, mcast.Handler{OnCMEvent: func(_ *mcast.Endpoint, e cmevents.Event) { events <- e }})
+		publisher := rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnCMEvent: func(_ *mcast.Endpoint, e cmevents.Event) { events <- e }})
 		inboxes := map[*mcast.Endpoint]inbox{}
 		for range 3 {
 			in := newInbox()
-			inboxes[open(t, l, mcast.Config{}, in.handler())] = in
+			inboxes[rig.OpenMulticast(t, l, mcast.Config{}, in.handler())] = in
 		}
 		var outlets []*mcast.Group
 		for range 8 {
-			group := newGroup()
+			group := testenv.MulticastGroup()
 			for e := range inboxes {
-				join(t, e, group, mcast.JoinConfig{})
+				rig.Join(t, e, group, mcast.JoinConfig{})
 			}
-			outlets = append(outlets, join(t, publisher, group, mcast.JoinConfig{SendOnly: true}))
-			event := receive(t, events)
+			outlets = append(outlets, rig.Join(t, publisher, group, mcast.JoinConfig{SendOnly: true}))
+			event := testenv.Receive(t, events)
 			assert.Equal(t, cmevents.EventMulticastJoin, event.Type)
 			assert.Equal(t, group, event.Group.String())
 			assert.Equal(t, verbs.MulticastQP, event.UD.QPNumber)
@@ -123,7 +72,7 @@ func TestManyEndpointsInManyGroups(t *testing.T) {
 		for i, g := range outlets {
 			require.NoError(t, g.PublishImmediate([]byte(g.String()), uint32(i)))
 			for e, in := range inboxes {
-				d := receive(t, in)
+				d := testenv.Receive(t, in)
 				assert.Equal(t, g.String(), string(d.Data))
 				assert.Equal(t, g.Addr(), d.Group.Addr())
 				assert.Same(t, e, d.Group.Endpoint())
@@ -137,10 +86,10 @@ func TestManyEndpointsInManyGroups(t *testing.T) {
 }
 
 func TestOwnDatagrams(t *testing.T) {
-	l, group := newLoop(t, loop.Config{}), newGroup()
+	l, group := rig.NewTidyLoop(t, loop.Config{}), testenv.MulticastGroup()
 	deafIn, hearingIn := newInbox(), newInbox()
-	deaf := join(t, open(t, l, mcast.Config{IgnoreOwn: true}, deafIn.handler()), group, mcast.JoinConfig{})
-	hearing := join(t, open(t, l, mcast.Config{}, hearingIn.handler()), group, mcast.JoinConfig{})
+	deaf := rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{IgnoreOwn: true}, deafIn.handler()), group, mcast.JoinConfig{})
+	hearing := rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, hearingIn.handler()), group, mcast.JoinConfig{})
 	require.NoError(t, deaf.Publish([]byte("first")))
 	assert.Equal(t, "first", hearingIn.next(t))
 	b, err := hearing.Endpoint().Memory().NewBuffer(6)
@@ -153,17 +102,17 @@ func TestOwnDatagrams(t *testing.T) {
 }
 
 func TestSubscriberCanReply(t *testing.T) {
-	l, group, replies := newLoop(t, loop.Config{}), newGroup(), make(chan string, 1)
-	join(t, open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
+	l, group, replies := rig.NewTidyLoop(t, loop.Config{}), testenv.MulticastGroup(), make(chan string, 1)
+	rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
 		assert.NoError(t, e.Send(d.From, []byte("heard")))
 	}}), group, mcast.JoinConfig{})
-	publisher := open(t, l, mcast.Config{}, mcast.Handler{OnUnicast: func(_ *mcast.Endpoint, d qpactor.Datagram) { replies <- string(d.Data) }})
-	require.NoError(t, join(t, publisher, group, mcast.JoinConfig{SendOnly: true}).Publish(nil))
-	assert.Equal(t, "heard", receive(t, replies))
+	publisher := rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnUnicast: func(_ *mcast.Endpoint, d qpactor.Datagram) { replies <- string(d.Data) }})
+	require.NoError(t, rig.Join(t, publisher, group, mcast.JoinConfig{SendOnly: true}).Publish(nil))
+	assert.Equal(t, "heard", testenv.Receive(t, replies))
 }
 
 func TestRefusals(t *testing.T) {
-	e, group := open(t, newLoop(t, loop.Config{}), mcast.Config{}, mcast.Handler{}), newGroup()
+	e, group := rig.OpenMulticast(t, rig.NewTidyLoop(t, loop.Config{}), mcast.Config{}, mcast.Handler{}), testenv.MulticastGroup()
 	_, err := e.Join(t.Context(), testenv.Host().String(), mcast.JoinConfig{})
 	assert.ErrorIs(t, err, mcast.ErrNotGroup)
 	assert.ErrorContains(t, err, "unicast address")
@@ -175,33 +124,33 @@ func TestRefusals(t *testing.T) {
 	_, err = e.Join(cancelled, group, mcast.JoinConfig{})
 	assert.ErrorIs(t, err, context.Canceled)
 
-	g := join(t, e, group, mcast.JoinConfig{})
+	g := rig.Join(t, e, group, mcast.JoinConfig{})
 	_, err = e.Join(t.Context(), group, mcast.JoinConfig{SendOnly: true})
 	assert.ErrorIs(t, err, mcast.ErrJoined)
 	assert.ErrorIs(t, e.JoinFunc(group, mcast.JoinConfig{}, nil), mcast.ErrJoined)
 	assert.ErrorIs(t, g.Publish(make([]byte, e.MTU()+1)), mcast.ErrTooLarge)
 	g.Leave()
 	assert.ErrorIs(t, g.Publish(nil), mcast.ErrNotJoined)
-	again := join(t, e, group, mcast.JoinConfig{})
+	again := rig.Join(t, e, group, mcast.JoinConfig{})
 	g.Leave()
 	assert.NoError(t, again.Publish(nil), "an old Group cannot end its successor")
 	require.NoError(t, e.Close())
 	assert.ErrorIs(t, again.Publish(nil), net.ErrClosed)
-	_, err = e.Join(t.Context(), newGroup(), mcast.JoinConfig{})
+	_, err = e.Join(t.Context(), testenv.MulticastGroup(), mcast.JoinConfig{})
 	assert.ErrorIs(t, err, net.ErrClosed)
 }
 
 func TestIPv6Group(t *testing.T) {
 	in := newInbox()
-	e := open(t, newLoop(t, loop.Config{}), mcast.Config{}, in.handler())
+	e := rig.OpenMulticast(t, rig.NewTidyLoop(t, loop.Config{}), mcast.Config{}, in.handler())
 	g, err := e.Join(testenv.Context(t), fmt.Sprintf("ff15::%x", os.Getpid()&0xffff), mcast.JoinConfig{})
 	if err != nil {
 		assert.ErrorIs(t, err, errors.ErrUnsupported)
 		assert.ErrorContains(t, err, "IPv4")
-		g = join(t, e, newGroup(), mcast.JoinConfig{})
+		g = rig.Join(t, e, testenv.MulticastGroup(), mcast.JoinConfig{})
 	}
 	require.NoError(t, g.Publish(nil))
-	assert.Same(t, g, receive(t, in).Group)
+	assert.Same(t, g, testenv.Receive(t, in).Group)
 }
 
 func TestDeviceWithoutMulticast(t *testing.T) {
@@ -220,10 +169,10 @@ func TestGroupThatIsFull(t *testing.T) {
 	if !testenv.InGuest() {
 		t.Skip("only a kernel device limits the QPs in a group")
 	}
-	l, group := newLoop(t, loop.Config{}), newGroup()
+	l, group := rig.NewTidyLoop(t, loop.Config{}), testenv.MulticastGroup()
 	var first *mcast.Group
 	for range 200 {
-		e := open(t, l, mcast.Config{RecvDepth: 2}, mcast.Handler{})
+		e := rig.OpenMulticast(t, l, mcast.Config{RecvDepth: 2}, mcast.Handler{})
 		g, err := e.Join(testenv.Context(t), group, mcast.JoinConfig{})
 		if first == nil {
 			first = g
@@ -243,16 +192,16 @@ func TestGroupThatIsFull(t *testing.T) {
 
 func TestLeaveFromAHandler(t *testing.T) {
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
-		in, left, kept := newInbox(), newGroup(), newGroup()
-		e := open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
+		in, left, kept := newInbox(), testenv.MulticastGroup(), testenv.MulticastGroup()
+		e := rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
 			if in.take(e, d); d.Group.String() == left {
 				d.Group.Leave()
 			}
 		}})
-		join(t, e, left, mcast.JoinConfig{})
-		join(t, e, kept, mcast.JoinConfig{})
-		publisher := open(t, l, mcast.Config{}, mcast.Handler{})
-		toLeft, toKept := join(t, publisher, left, mcast.JoinConfig{SendOnly: true}), join(t, publisher, kept, mcast.JoinConfig{SendOnly: true})
+		rig.Join(t, e, left, mcast.JoinConfig{})
+		rig.Join(t, e, kept, mcast.JoinConfig{})
+		publisher := rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{})
+		toLeft, toKept := rig.Join(t, publisher, left, mcast.JoinConfig{SendOnly: true}), rig.Join(t, publisher, kept, mcast.JoinConfig{SendOnly: true})
 		for i := range 30 {
 			require.NoError(t, toLeft.Publish([]byte(strconv.Itoa(i))))
 		}
@@ -264,8 +213,8 @@ func TestLeaveFromAHandler(t *testing.T) {
 }
 
 func TestPendingJoin(t *testing.T) {
-	in, group, results := newInbox(), newGroup(), make(chan error, 4)
-	e := open(t, newLoop(t, loop.Config{Inline: true}), mcast.Config{}, in.handler())
+	in, group, results := newInbox(), testenv.MulticastGroup(), make(chan error, 4)
+	e := rig.OpenMulticast(t, rig.NewTidyLoop(t, loop.Config{Inline: true}), mcast.Config{}, in.handler())
 	// While an inline callback runs, no join can complete.
 	require.NoError(t, e.Do(func() {
 		_, err := e.Join(t.Context(), group, mcast.JoinConfig{})
@@ -278,24 +227,24 @@ func TestPendingJoin(t *testing.T) {
 			}
 		}))
 	}))
-	assert.ErrorIs(t, receive(t, results), mcast.ErrNotJoined)
-	assert.NoError(t, receive(t, results))
+	assert.ErrorIs(t, testenv.Receive(t, results), mcast.ErrNotJoined)
+	assert.NoError(t, testenv.Receive(t, results))
 	assert.Equal(t, "in", in.next(t))
 
 	require.NoError(t, e.Do(func() {
-		assert.NoError(t, e.JoinFunc(newGroup(), mcast.JoinConfig{}, func(_ *mcast.Group, err error) { results <- err }))
+		assert.NoError(t, e.JoinFunc(testenv.MulticastGroup(), mcast.JoinConfig{}, func(_ *mcast.Group, err error) { results <- err }))
 		e.Abort(nil)
 	}))
-	assert.ErrorIs(t, receive(t, results), net.ErrClosed)
+	assert.ErrorIs(t, testenv.Receive(t, results), net.ErrClosed)
 }
 
 func TestJoinFromACallbackWithOneWorker(t *testing.T) {
 	done := make(chan error, 1)
-	open(t, newLoop(t, loop.Config{Workers: 1}), mcast.Config{}, mcast.Handler{OnOpen: func(e *mcast.Endpoint) {
-		_, err := e.Join(testenv.Context(t), newGroup(), mcast.JoinConfig{})
+	rig.OpenMulticast(t, rig.NewTidyLoop(t, loop.Config{Workers: 1}), mcast.Config{}, mcast.Handler{OnOpen: func(e *mcast.Endpoint) {
+		_, err := e.Join(testenv.Context(t), testenv.MulticastGroup(), mcast.JoinConfig{})
 		done <- err
 	}})
-	assert.NoError(t, receive(t, done))
+	assert.NoError(t, testenv.Receive(t, done))
 }
 
 func TestAcceptedSendsOutliveLeaveAndClose(t *testing.T) {
@@ -304,9 +253,9 @@ func TestAcceptedSendsOutliveLeaveAndClose(t *testing.T) {
 		"Close": func(g *mcast.Group) { _ = g.Endpoint().Close() },
 	} {
 		t.Run(name, func(t *testing.T) {
-			l, in, group := newLoop(t, loop.Config{}), newInbox(), newGroup()
-			join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.JoinConfig{})
-			g := join(t, open(t, l, mcast.Config{SendDepth: 2}, mcast.Handler{}), group, mcast.JoinConfig{})
+			l, in, group := rig.NewTidyLoop(t, loop.Config{}), newInbox(), testenv.MulticastGroup()
+			rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, in.handler()), group, mcast.JoinConfig{})
+			g := rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{SendDepth: 2}, mcast.Handler{}), group, mcast.JoinConfig{})
 			for i := range 100 {
 				require.NoError(t, g.Publish([]byte(strconv.Itoa(i))))
 			}
@@ -320,14 +269,14 @@ func TestAcceptedSendsOutliveLeaveAndClose(t *testing.T) {
 
 func TestPanicEndsOnlyThatMember(t *testing.T) {
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
-		in, group, closed := newInbox(), newGroup(), make(chan error, 1)
-		doomed := join(t, open(t, l, mcast.Config{}, mcast.Handler{
+		in, group, closed := newInbox(), testenv.MulticastGroup(), make(chan error, 1)
+		doomed := rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{
 			OnDatagram: func(*mcast.Endpoint, mcast.Datagram) { panic("boom") },
 			OnClose:    func(_ *mcast.Endpoint, err error) { closed <- err },
 		}), group, mcast.JoinConfig{})
-		g := join(t, open(t, l, mcast.Config{}, in.handler()), group, mcast.JoinConfig{})
+		g := rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, in.handler()), group, mcast.JoinConfig{})
 		require.NoError(t, g.Publish([]byte("one")))
-		assert.ErrorAs(t, receive(t, closed), new(*qpactor.PanicError))
+		assert.ErrorAs(t, testenv.Receive(t, closed), new(*qpactor.PanicError))
 		assert.ErrorIs(t, doomed.Publish(nil), net.ErrClosed)
 		require.NoError(t, g.Publish([]byte("two")))
 		assert.Equal(t, []string{"one", "two"}, []string{in.next(t), in.next(t)})
@@ -336,8 +285,8 @@ func TestPanicEndsOnlyThatMember(t *testing.T) {
 
 func TestMembershipSurvivesAFailedQP(t *testing.T) {
 	in := newInbox()
-	e := open(t, newLoop(t, loop.Config{}), mcast.Config{}, in.handler())
-	g := join(t, e, newGroup(), mcast.JoinConfig{})
+	e := rig.OpenMulticast(t, rig.NewTidyLoop(t, loop.Config{}), mcast.Config{}, in.handler())
+	g := rig.Join(t, e, testenv.MulticastGroup(), mcast.JoinConfig{})
 	require.NoError(t, e.QP().Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
 	require.Eventually(t, func() bool { return e.Stats().Recoveries > 0 }, testenv.Timeout(), time.Millisecond)
 	require.NoError(t, g.Publish([]byte("back")))
@@ -348,13 +297,13 @@ func TestChurnUnderTraffic(t *testing.T) {
 	testenv.CheckLeaks(t)
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
 		var left sync.Map
-		addrs := []string{newGroup(), newGroup(), newGroup()}
+		addrs := []string{testenv.MulticastGroup(), testenv.MulticastGroup(), testenv.MulticastGroup()}
 		heard := map[string]chan *mcast.Group{}
-		publisher := open(t, l, mcast.Config{}, mcast.Handler{})
+		publisher := rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{})
 		for _, addr := range addrs {
 			heard[addr] = make(chan *mcast.Group, 1)
 		}
-		subscriber := open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(_ *mcast.Endpoint, d mcast.Datagram) {
+		subscriber := rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(_ *mcast.Endpoint, d mcast.Datagram) {
 			_, late := left.Load(d.Group)
 			assert.False(t, late, "a callback started after Leave")
 			assert.Equal(t, d.Group.String(), string(d.Data))
@@ -366,7 +315,7 @@ func TestChurnUnderTraffic(t *testing.T) {
 		ctx, stop := context.WithCancel(testenv.Context(t))
 		var traffic, churn sync.WaitGroup
 		for _, addr := range addrs {
-			out := join(t, publisher, addr, mcast.JoinConfig{SendOnly: true})
+			out := rig.Join(t, publisher, addr, mcast.JoinConfig{SendOnly: true})
 			traffic.Go(func() {
 				for ctx.Err() == nil && out.Publish([]byte(addr)) == nil && out.Publish([]byte(addr)) == nil {
 					_ = publisher.Flush(ctx)
@@ -404,13 +353,13 @@ func TestChurnUnderTraffic(t *testing.T) {
 
 // relay returns a func that publishes a burst and waits until a subscriber has it all.
 func relay(t testing.TB, l *loop.Loop, size, burst int) func() {
-	group, data, done, count := newGroup(), make([]byte, size), make(chan struct{}, 1), 0
-	join(t, open(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(*mcast.Endpoint, mcast.Datagram) {
+	group, data, done, count := testenv.MulticastGroup(), make([]byte, size), make(chan struct{}, 1), 0
+	rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(*mcast.Endpoint, mcast.Datagram) {
 		if count++; count%burst == 0 {
 			done <- struct{}{}
 		}
 	}}), group, mcast.JoinConfig{})
-	g := join(t, open(t, l, mcast.Config{}, mcast.Handler{}), group, mcast.JoinConfig{SendOnly: true})
+	g := rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{}), group, mcast.JoinConfig{SendOnly: true})
 	run := func() {
 		for range burst {
 			if err := g.Publish(data); err != nil {
@@ -442,7 +391,7 @@ func BenchmarkPublish(b *testing.B) {
 	const burst = 32
 	for _, size := range []int{64, 1024} {
 		b.Run(strconv.Itoa(size), func(b *testing.B) {
-			run := relay(b, newLoop(b, loop.Config{}), size, burst)
+			run := relay(b, rig.NewTidyLoop(b, loop.Config{}), size, burst)
 			b.ReportAllocs()
 			for b.Loop() {
 				run()

@@ -15,6 +15,7 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -24,11 +25,11 @@ func TestClosingFromEverywhereAtOnceGivesOneCleanClose(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			type isClosed bool
 			core, logs := observer.New(zap.WarnLevel)
-			l, ends := newLoop(t, loop.Config{Logger: zap.New(core)}), make(chan error, 4)
+			l, ends := rig.NewLoop(t, loop.Config{Logger: zap.New(core)}), make(chan error, 4)
 			handler := qpactor.Handler{
 				OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 					assert.False(t, bool(*qpactor.State[isClosed](c)), "a message after OnClose")
-					if echo(c, m); c.Stats().MessagesReceived > 30 {
+					if rig.Echo(c, m); c.Stats().MessagesReceived > 30 {
 						assert.NoError(t, c.Close())
 					}
 				},
@@ -38,11 +39,11 @@ func TestClosingFromEverywhereAtOnceGivesOneCleanClose(t *testing.T) {
 				},
 			}
 			for round := range testenv.Scale(100, 10) {
-				client, server := connect(t, l, qpactor.Config{Raw: raw}, handler, handler)
+				client, server := rig.Connect(t, l, qpactor.Config{Raw: raw}, handler, handler)
 				for range 4 {
 					_ = client.Send(nil) // The handlers may have closed already.
 				}
-				eventually(t, func() bool { return server.Stats().MessagesReceived >= uint64(min(round, 20)) })
+				testenv.Eventually(t, func() bool { return server.Stats().MessagesReceived >= uint64(min(round, 20)) })
 				var closers sync.WaitGroup
 				for _, c := range []*qpactor.Conn{client, server, client, server} {
 					closers.Go(func() { assert.NoError(t, c.Close()) })
@@ -50,7 +51,7 @@ func TestClosingFromEverywhereAtOnceGivesOneCleanClose(t *testing.T) {
 				closers.Wait()
 				for range 2 {
 					// Raw ends cannot agree on an end, so one may cut off the other's last sends, and it is told.
-					if err := receive(t, ends); err != nil {
+					if err := testenv.Receive(t, ends); err != nil {
 						require.True(t, raw, "%v", err)
 						require.ErrorIs(t, err, qpactor.ErrReset)
 						require.NotContains(t, err.Error(), "flush")
@@ -58,7 +59,7 @@ func TestClosingFromEverywhereAtOnceGivesOneCleanClose(t *testing.T) {
 				}
 				require.ErrorIs(t, client.Send(nil), net.ErrClosed)
 			}
-			eventually(t, func() bool { return l.Stats().Conns == 0 })
+			testenv.Eventually(t, func() bool { return l.Stats().Conns == 0 })
 			assert.Empty(t, ends)
 			assert.Empty(t, logs.All())
 		})
@@ -67,49 +68,49 @@ func TestClosingFromEverywhereAtOnceGivesOneCleanClose(t *testing.T) {
 
 func TestAGracefulCloseDeliversBothWays(t *testing.T) {
 	const total = 1000
-	l, replies, complete := newLoop(t, loop.Config{}), newRecorder(), make(chan *qpactor.Conn, 1)
-	client, _ := connect(t, l, qpactor.Config{},
-		qpactor.Handler{OnMessage: inOrder(t, total, complete), OnClose: replies.handler().OnClose},
-		qpactor.Handler{OnMessage: echo, OnClose: replies.handler().OnClose})
+	l, replies, complete := rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), make(chan *qpactor.Conn, 1)
+	client, _ := rig.Connect(t, l, qpactor.Config{},
+		qpactor.Handler{OnMessage: inOrder(t, total, complete), OnClose: replies.Handler().OnClose},
+		qpactor.Handler{OnMessage: rig.Echo, OnClose: replies.Handler().OnClose})
 	for i := range total {
 		require.NoError(t, client.Send(numbered(i)))
 	}
 	require.NoError(t, client.Close())
-	require.NoError(t, errors.Join(receive(t, replies.closed), receive(t, replies.closed)))
+	require.NoError(t, errors.Join(testenv.Receive(t, replies.Closed), testenv.Receive(t, replies.Closed)))
 	assert.Len(t, complete, 1)
 }
 
 func TestCloseWriteLeavesTheOtherWayOpen(t *testing.T) {
-	l, client, server, eof := newLoop(t, loop.Config{}), newRecorder(), newRecorder(), make(chan int, 1)
-	handler := server.handler()
-	handler.OnEOF = func(*qpactor.Conn) { eof <- len(server.messages) }
-	dialled, accepted := connect(t, l, qpactor.Config{}, client.handler(), handler)
+	l, client, server, eof := rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), rig.NewRecorder(), make(chan int, 1)
+	handler := server.Handler()
+	handler.OnEOF = func(*qpactor.Conn) { eof <- len(server.Messages) }
+	dialled, accepted := rig.Connect(t, l, qpactor.Config{}, client.Handler(), handler)
 	require.NoError(t, dialled.Send([]byte("question")))
 	require.NoError(t, dialled.CloseWrite())
 	require.ErrorIs(t, dialled.Send(nil), net.ErrClosed)
-	require.Equal(t, 1, receive(t, eof))
+	require.Equal(t, 1, testenv.Receive(t, eof))
 	require.NoError(t, accepted.Send([]byte("answer")))
-	require.Equal(t, "answer", string(receive(t, client.messages)))
+	require.Equal(t, "answer", string(testenv.Receive(t, client.Messages)))
 	require.NoError(t, accepted.Close())
-	require.NoError(t, errors.Join(receive(t, client.closed), receive(t, server.closed)))
+	require.NoError(t, errors.Join(testenv.Receive(t, client.Closed), testenv.Receive(t, server.Closed)))
 
-	raw, _ := connect(t, l, qpactor.Config{Raw: true}, qpactor.Handler{}, qpactor.Handler{})
+	raw, _ := rig.Connect(t, l, qpactor.Config{Raw: true}, qpactor.Handler{}, qpactor.Handler{})
 	require.ErrorIs(t, raw.CloseWrite(), errors.ErrUnsupported)
 }
 
 func TestAnAbortAnswersEveryOperationAndLooksLikeACrash(t *testing.T) {
-	l, client, server := newLoop(t, loop.Config{}), newRecorder(), newRecorder()
-	dialled, accepted := connect(t, l, qpactor.Config{HighWater: 4096}, client.handler(), server.handler())
+	l, client, server := rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), rig.NewRecorder()
+	dialled, accepted := rig.Connect(t, l, qpactor.Config{HighWater: 4096}, client.Handler(), server.Handler())
 	accepted.Pause()
 	require.NoError(t, dialled.Send(make([]byte, 100)))
-	eventually(t, func() bool { return accepted.Stats().Undelivered == 1 })
+	testenv.Eventually(t, func() bool { return accepted.Stats().Undelivered == 1 })
 	for range 31 {
 		require.NoError(t, dialled.SendContext(testenv.Context(t), nil))
 	}
 	require.NoError(t, dialled.SendContext(testenv.Context(t), nil))
 	results := make(chan error, 2)
 	require.NoError(t, dialled.FlushFunc(func(err error) {
-		assert.Empty(t, client.closed, "a result after OnClose")
+		assert.Empty(t, client.Closed, "a result after OnClose")
 		results <- err
 	}))
 	require.NoError(t, dialled.Send(make([]byte, 5000)))
@@ -118,47 +119,47 @@ func TestAnAbortAnswersEveryOperationAndLooksLikeACrash(t *testing.T) {
 	cause := errors.New("had enough")
 	dialled.Abort(cause)
 	dialled.Abort(errors.New("second thoughts"))
-	for _, err := range []error{receive(t, results), receive(t, results), receive(t, client.closed)} {
+	for _, err := range []error{testenv.Receive(t, results), testenv.Receive(t, results), testenv.Receive(t, client.Closed)} {
 		require.ErrorIs(t, err, cause)
 		require.ErrorIs(t, err, qpactor.ErrAborted)
 	}
 	accepted.Resume()
-	require.ErrorIs(t, receive(t, server.closed), qpactor.ErrReset)
-	assert.NotEmpty(t, server.messages, "what had arrived is still delivered")
+	require.ErrorIs(t, testenv.Receive(t, server.Closed), qpactor.ErrReset)
+	assert.NotEmpty(t, server.Messages, "what had arrived is still delivered")
 }
 
 func TestACloseThatThePeerBlocksEndsByItself(t *testing.T) {
-	l, client := newLoop(t, loop.Config{}), newRecorder()
-	dialled, accepted := connect(t, l, qpactor.Config{CloseTimeout: 200 * time.Millisecond}, client.handler(), qpactor.Handler{})
+	l, client := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
+	dialled, accepted := rig.Connect(t, l, qpactor.Config{CloseTimeout: 200 * time.Millisecond}, client.Handler(), qpactor.Handler{})
 	accepted.Pause()
 	for range 100 {
 		require.NoError(t, dialled.Send(nil))
 	}
 	require.NoError(t, dialled.Close())
-	err := receive(t, client.closed)
+	err := testenv.Receive(t, client.Closed)
 	require.ErrorIs(t, err, qpactor.ErrStalled)
 	assert.ErrorContains(t, err, "Config.CloseTimeout")
 }
 
 func TestIdleConnectionsCloseOnlyWhenAskedTo(t *testing.T) {
-	l, ends, release := newLoop(t, loop.Config{}), newRecorder(), make(chan struct{})
+	l, ends, release := rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), make(chan struct{})
 	defer close(release)
 	timeout := time.Duration(testenv.Scale(400, 2000)) * time.Millisecond
-	stuck := ends.handler()
+	stuck := ends.Handler()
 	stuck.OnMessage = func(*qpactor.Conn, qpactor.Message) { <-release }
-	healthy, _ := connect(t, l, qpactor.Config{PeerTimeout: timeout}, ends.handler(), stuck)
+	healthy, _ := rig.Connect(t, l, qpactor.Config{PeerTimeout: timeout}, ends.Handler(), stuck)
 	require.NoError(t, healthy.Send(nil))
 
-	idler, server := newRecorder(), newRecorder()
-	dial(t, l, listen(t, l, qpactor.Config{}, server.handler()), qpactor.Config{IdleTimeout: 2 * timeout, PeerTimeout: timeout}, idler.handler())
-	require.ErrorIs(t, receive(t, idler.closed), qpactor.ErrIdle)
-	require.NoError(t, receive(t, server.closed))
-	assert.Empty(t, ends.closed, "pings need neither traffic nor a free handler")
+	idler, server := rig.NewRecorder(), rig.NewRecorder()
+	rig.Dial(t, l, rig.Listen(t, l, qpactor.Config{}, server.Handler()), qpactor.Config{IdleTimeout: 2 * timeout, PeerTimeout: timeout}, idler.Handler())
+	require.ErrorIs(t, testenv.Receive(t, idler.Closed), qpactor.ErrIdle)
+	require.NoError(t, testenv.Receive(t, server.Closed))
+	assert.Empty(t, ends.Closed, "pings need neither traffic nor a free handler")
 	require.NoError(t, healthy.Send(nil))
 }
 
 func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
-	clients, conns, address := newLoop(t, loop.Config{}), testenv.Scale(64, 34), testenv.ListenAddr()
+	clients, conns, address := rig.NewLoop(t, loop.Config{}), testenv.Scale(64, 34), testenv.ListenAddr()
 	for round := range testenv.Scale(100, 4) {
 		server, err := loop.New(loop.Config{})
 		require.NoError(t, err)
@@ -171,7 +172,7 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 		ln, err := qpactor.Listen(server, address, qpactor.Config{SharedRecvDepth: -(round % 2), RecvSize: 256}, qpactor.Handler{
 			OnClose: onClose,
 			OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-				if echo(c, m); fromHandler.CompareAndSwap(1, 2) {
+				if rig.Echo(c, m); fromHandler.CompareAndSwap(1, 2) {
 					server.BeginShutdown(ctx)
 				}
 			},
@@ -180,7 +181,7 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 		address = ln.Addr().String()
 		all := make([]*qpactor.Conn, conns)
 		inParallel(conns, func(i int) {
-			all[i] = dial(t, clients, address, qpactor.Config{}, qpactor.Handler{OnMessage: echo, OnClose: onClose})
+			all[i] = rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{OnMessage: rig.Echo, OnClose: onClose})
 		})
 		for _, c := range all {
 			require.NoError(t, errors.Join(c.Send(nil), c.Send(make([]byte, 600))))
@@ -190,9 +191,9 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 		} else {
 			fromHandler.Store(1)
 		}
-		receive(t, server.Done())
+		testenv.Receive(t, server.Done())
 		cancel()
-		eventually(t, func() bool { return int(closes.Load()) == 2*conns })
+		testenv.Eventually(t, func() bool { return int(closes.Load()) == 2*conns })
 		stats := server.Stats()
 		require.EqualValues(t, conns, stats.Closed.Clean)
 		require.Zero(t, stats.BuffersInUse)
@@ -203,14 +204,14 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 }
 
 func TestShutdownAbortsWhatIsLeftAtItsDeadline(t *testing.T) {
-	server, clients, ends, opened := newLoop(t, loop.Config{}), newLoop(t, loop.Config{}), newRecorder(), make(chan *qpactor.Conn, 1)
-	address := listen(t, server, qpactor.Config{}, qpactor.Handler{OnClose: ends.handler().OnClose, OnOpen: func(c *qpactor.Conn) { opened <- c }})
-	dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Pause()
-	require.NoError(t, receive(t, opened).Send(make([]byte, 8<<20)))
+	server, clients, ends, opened := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), make(chan *qpactor.Conn, 1)
+	address := rig.Listen(t, server, qpactor.Config{}, qpactor.Handler{OnClose: ends.Handler().OnClose, OnOpen: func(c *qpactor.Conn) { opened <- c }})
+	rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Pause()
+	require.NoError(t, testenv.Receive(t, opened).Send(make([]byte, 8<<20)))
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
 	if err := server.Shutdown(ctx); assert.ErrorIs(t, err, context.DeadlineExceeded) {
-		err = receive(t, ends.closed)
+		err = testenv.Receive(t, ends.Closed)
 		require.ErrorIs(t, err, loop.ErrClosed)
 		require.ErrorIs(t, err, qpactor.ErrAborted)
 	}

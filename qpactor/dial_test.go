@@ -16,6 +16,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -45,13 +46,13 @@ func silentAddress(t *testing.T) string {
 }
 
 func TestAFailedDialSaysWhy(t *testing.T) {
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		closedPort := testenv.ClosedAddr(t).String()
 		err := dialError(t, l, closedPort, config)
 		require.ErrorIs(t, err, cmevents.ErrNoListener)
 		assert.ErrorContains(t, err, "dial "+closedPort)
 
-		err = dialError(t, l, listen(t, l, config, qpactor.Handler{
+		err = dialError(t, l, rig.Listen(t, l, config, qpactor.Handler{
 			OnRequest: func(r *qpactor.Request) { assert.NoError(t, r.Reject([]byte("go away"))) },
 			OnClose:   func(*qpactor.Conn, error) { assert.Fail(t, "a rejected request ran OnClose") },
 		}), config)
@@ -59,7 +60,7 @@ func TestAFailedDialSaysWhy(t *testing.T) {
 		require.ErrorAs(t, err, &rejection)
 		assert.Equal(t, "go away", string(bytes.TrimRight(rejection.PrivateData, "\x00")))
 
-		undecided := listen(t, l, config, qpactor.Handler{OnRequest: func(*qpactor.Request) {}})
+		undecided := rig.Listen(t, l, config, qpactor.Handler{OnRequest: func(*qpactor.Request) {}})
 		require.ErrorIs(t, dialError(t, l, undecided, config), cmevents.ErrRejected)
 
 		silent := silentAddress(t)
@@ -78,11 +79,11 @@ func TestAFailedDialSaysWhy(t *testing.T) {
 }
 
 func TestCancelledDialsLeaveNothingBehind(t *testing.T) {
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
-		replies := newRecorder()
-		healthy, _ := connect(t, l, config, replies.handler(), qpactor.Handler{OnMessage: echo})
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		replies := rig.NewRecorder()
+		healthy, _ := rig.Connect(t, l, config, replies.Handler(), qpactor.Handler{OnMessage: rig.Echo})
 		config.HandshakeTimeout = 3 * time.Second
-		address := listen(t, l, config, qpactor.Handler{})
+		address := rig.Listen(t, l, config, qpactor.Handler{})
 		// The four modes add up to 1,000 dials.
 		inParallel(testenv.Scale(250, 30), func(i int) {
 			wait := rand.New(rand.NewPCG(uint64(i), 0)).IntN(testenv.Scale(10_000, 400_000))
@@ -97,17 +98,17 @@ func TestCancelledDialsLeaveNothingBehind(t *testing.T) {
 			}
 		})
 		require.NoError(t, healthy.Send(nil))
-		receive(t, replies.messages)
-		eventually(t, func() bool { return l.Stats().Conns == 2 })
+		testenv.Receive(t, replies.Messages)
+		testenv.Eventually(t, func() bool { return l.Stats().Conns == 2 })
 	})
 }
 
 func TestPrivateDataGoesBothWaysUpToItsLimit(t *testing.T) {
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		limits := cmevents.PrivateDataLimits{Connect: qpactor.MaxPrivateData, Accept: qpactor.MaxPrivateData}
 		same := func(want, got []byte) { assert.Equal(t, string(want), string(got)) }
 		if config.Raw {
-			probe, _ := connect(t, l, config, qpactor.Handler{}, qpactor.Handler{})
+			probe, _ := rig.Connect(t, l, config, qpactor.Handler{}, qpactor.Handler{})
 			limits = probe.ID().PrivateDataLimits()
 			same = func(want, got []byte) {
 				require.GreaterOrEqual(t, len(got), len(want))
@@ -116,8 +117,8 @@ func TestPrivateDataGoesBothWaysUpToItsLimit(t *testing.T) {
 		}
 		var tooLong *verbs.LimitError
 		for _, size := range []cmevents.PrivateDataLimits{{}, limits} {
-			request, reply, asked := pattern(1, size.Connect), pattern(2, size.Accept), make(chan []byte, 1)
-			address := listen(t, l, qpactor.Config{Raw: config.Raw}, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
+			request, reply, asked := testenv.Pattern(1, size.Connect), testenv.Pattern(2, size.Accept), make(chan []byte, 1)
+			address := rig.Listen(t, l, qpactor.Config{Raw: config.Raw}, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
 				_, err := r.Accept(make([]byte, limits.Accept+1))
 				assert.ErrorIs(t, err, syscall.EINVAL)
 				_, err = r.Accept(reply)
@@ -126,8 +127,8 @@ func TestPrivateDataGoesBothWaysUpToItsLimit(t *testing.T) {
 				asked <- r.PrivateData()
 			}})
 			config.PrivateData = request
-			same(reply, dial(t, l, address, config, qpactor.Handler{}).PrivateData())
-			same(request, receive(t, asked))
+			same(reply, rig.Dial(t, l, address, config, qpactor.Handler{}).PrivateData())
+			same(request, testenv.Receive(t, asked))
 
 			config.PrivateData = make([]byte, limits.Connect+1)
 			require.ErrorAs(t, dialError(t, l, address, config), &tooLong)
@@ -137,16 +138,16 @@ func TestPrivateDataGoesBothWaysUpToItsLimit(t *testing.T) {
 }
 
 func TestMixingManagedAndRawFailsAtConnect(t *testing.T) {
-	l := newLoop(t, loop.Config{})
+	l := rig.NewLoop(t, loop.Config{})
 	for _, serverIsRaw := range []bool{false, true} {
-		address := listen(t, l, qpactor.Config{Raw: serverIsRaw}, qpactor.Handler{})
+		address := rig.Listen(t, l, qpactor.Config{Raw: serverIsRaw}, qpactor.Handler{})
 		require.ErrorIs(t, dialError(t, l, address, qpactor.Config{Raw: !serverIsRaw}), qpactor.ErrNotManaged)
 	}
 }
 
 func TestSizesBeyondTheDeviceNameTheFieldAndTheLimit(t *testing.T) {
-	l, info := newLoop(t, loop.Config{}), testenv.Device(t).Info()
-	address := listen(t, l, qpactor.Config{}, qpactor.Handler{})
+	l, info := rig.NewLoop(t, loop.Config{}), testenv.Device(t).Info()
+	address := rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{})
 	for field, config := range map[string]qpactor.Config{
 		"Config.InlineSize": {InlineSize: info.MaxInline + 1},
 		"Config.SendDepth":  {SendDepth: info.MaxQueueDepth + 1},
@@ -161,12 +162,12 @@ func TestSizesBeyondTheDeviceNameTheFieldAndTheLimit(t *testing.T) {
 			assert.Equal(t, field, limit.Field)
 		}
 	}
-	c := dial(t, l, address, qpactor.Config{InlineSize: info.MaxInline}, qpactor.Handler{})
+	c := rig.Dial(t, l, address, qpactor.Config{InlineSize: info.MaxInline}, qpactor.Handler{})
 	assert.GreaterOrEqual(t, c.QP().Limits().Inline, info.MaxInline)
 }
 
 func TestOnlyTheNewcomerIsRefusedAtALimit(t *testing.T) {
-	clients := newLoop(t, loop.Config{})
+	clients := rig.NewLoop(t, loop.Config{})
 	for name, test := range map[string]struct {
 		loop   loop.Config
 		config qpactor.Config
@@ -176,11 +177,11 @@ func TestOnlyTheNewcomerIsRefusedAtALimit(t *testing.T) {
 		"memory":      {loop.Config{MemoryLimit: 1 << 20}, qpactor.Config{SharedRecvDepth: -1, RecvSize: 8 << 10}, "MemoryLimit"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			server, replies := newLoop(t, test.loop), newRecorder()
-			address := listen(t, server, test.config, qpactor.Handler{OnMessage: echo})
+			server, replies := rig.NewLoop(t, test.loop), rig.NewRecorder()
+			address := rig.Listen(t, server, test.config, qpactor.Handler{OnMessage: rig.Echo})
 			var admitted []*qpactor.Conn
 			for {
-				c, err := qpactor.Dial(testenv.Context(t), clients, address, qpactor.Config{}, replies.handler())
+				c, err := qpactor.Dial(testenv.Context(t), clients, address, qpactor.Config{}, replies.Handler())
 				if err != nil {
 					require.ErrorIs(t, err, qpactor.ErrOverloaded)
 					require.ErrorContains(t, err, test.remedy)
@@ -192,19 +193,19 @@ func TestOnlyTheNewcomerIsRefusedAtALimit(t *testing.T) {
 			require.NotEmpty(t, admitted)
 			assert.EqualValues(t, 1, server.Stats().Refused)
 			for _, c := range admitted {
-				require.NoError(t, c.Send(pattern(0, 100_000)))
-				require.Len(t, receive(t, replies.messages), 100_000)
+				require.NoError(t, c.Send(testenv.Pattern(0, 100_000)))
+				require.Len(t, testenv.Receive(t, replies.Messages), 100_000)
 			}
 			require.NoError(t, admitted[0].Close())
-			eventually(t, func() bool { return server.Stats().Conns == len(admitted)-1 })
-			dial(t, clients, address, qpactor.Config{}, qpactor.Handler{})
+			testenv.Eventually(t, func() bool { return server.Stats().Conns == len(admitted)-1 })
+			rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{})
 		})
 	}
 }
 
 func TestHalfOpenConnectionsAreLimited(t *testing.T) {
-	l, asked, release := newLoop(t, loop.Config{}), make(chan struct{}, 2), make(chan struct{})
-	address := listen(t, l, qpactor.Config{MaxHalfOpen: 1}, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
+	l, asked, release := rig.NewLoop(t, loop.Config{}), make(chan struct{}, 2), make(chan struct{})
+	address := rig.Listen(t, l, qpactor.Config{MaxHalfOpen: 1}, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
 		asked <- struct{}{}
 		<-release
 		_, err := r.Accept(nil)
@@ -215,21 +216,21 @@ func TestHalfOpenConnectionsAreLimited(t *testing.T) {
 		_, err := qpactor.Dial(testenv.Context(t), l, address, qpactor.Config{}, qpactor.Handler{})
 		first <- err
 	}()
-	receive(t, asked)
+	testenv.Receive(t, asked)
 	assert.ErrorContains(t, dialError(t, l, address, qpactor.Config{}), "Config.MaxHalfOpen")
 	close(release)
-	require.NoError(t, receive(t, first))
+	require.NoError(t, testenv.Receive(t, first))
 }
 
 func TestAGroupSpreadsOneListenersConnections(t *testing.T) {
 	group, err := loop.NewGroup(3, loop.Config{})
 	require.NoError(t, err)
-	ln, err := qpactor.ListenGroup(group, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{OnMessage: echo})
+	ln, err := qpactor.ListenGroup(group, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{OnMessage: rig.Echo})
 	require.NoError(t, err)
-	clients, replies := newLoop(t, loop.Config{}), newRecorder()
+	clients, replies := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
 	for i := range 9 {
-		require.NoError(t, dial(t, clients, ln.Addr().String(), qpactor.Config{}, replies.handler()).Send(numbered(i)))
-		require.Equal(t, i, numberOf(receive(t, replies.messages)))
+		require.NoError(t, rig.Dial(t, clients, ln.Addr().String(), qpactor.Config{}, replies.Handler()).Send(numbered(i)))
+		require.Equal(t, i, numberOf(testenv.Receive(t, replies.Messages)))
 	}
 	for _, l := range group.Loops() {
 		assert.Equal(t, 3, l.Stats().Conns)
@@ -237,18 +238,18 @@ func TestAGroupSpreadsOneListenersConnections(t *testing.T) {
 	require.NoError(t, group.Shutdown(testenv.Context(t)))
 	require.ErrorIs(t, ln.Err(), loop.ErrClosed)
 	for range 9 {
-		require.NoError(t, receive(t, replies.closed))
+		require.NoError(t, testenv.Receive(t, replies.Closed))
 	}
 }
 
 func TestIPv6AndAMigratedConnectionWork(t *testing.T) {
 	testenv.RequireIPv6(t)
-	l, client := newLoop(t, loop.Config{}), newRecorder()
+	l, client := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
 	config := qpactor.Config{Raw: true}
 	ln, err := qpactor.Listen(l, netip.AddrPortFrom(testenv.Host6(), 0).String(), config,
 		qpactor.Handler{OnMessage: func(c *qpactor.Conn, _ qpactor.Message) { assert.NoError(t, c.Close()) }})
 	require.NoError(t, err)
-	c := dial(t, l, ln.Addr().String(), config, client.handler())
+	c := rig.Dial(t, l, ln.Addr().String(), config, client.Handler())
 	assert.Equal(t, ln.Addr(), c.RemoteAddr())
 	channel, err := l.NewChannel()
 	require.NoError(t, err)
@@ -256,14 +257,14 @@ func TestIPv6AndAMigratedConnectionWork(t *testing.T) {
 	require.ErrorIs(t, channel.Close(), syscall.EBUSY, "the id is now this channel's")
 	require.NoError(t, c.Send(nil))
 	// The server's close can overtake the send's acknowledgement.
-	if err := receive(t, client.closed); err != nil {
+	if err := testenv.Receive(t, client.Closed); err != nil {
 		require.ErrorIs(t, err, qpactor.ErrReset)
 	}
 }
 
 func TestTOSAndACKTimeoutReachTheQP(t *testing.T) {
 	testenv.Require(t, verbs.CapManualConnect)
-	client, server := connect(t, newLoop(t, loop.Config{}), qpactor.Config{TOS: 0x68, ACKTimeout: 4 * time.Second, RetryCount: 3},
+	client, server := rig.Connect(t, rig.NewLoop(t, loop.Config{}), qpactor.Config{TOS: 0x68, ACKTimeout: 4 * time.Second, RetryCount: 3},
 		qpactor.Handler{}, qpactor.Handler{})
 	for _, c := range []*qpactor.Conn{client, server} {
 		attr, err := c.QP().Query()

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -36,15 +37,15 @@ func inOrder(t *testing.T, total int, complete chan<- *qpactor.Conn) func(*qpact
 func TestTinyQueuesCarryEverythingBothWays(t *testing.T) {
 	for name, shared := range map[string]int{"shared receives": 0, "own receives": -1} {
 		t.Run(name, func(t *testing.T) {
-			l, ctx, total := newLoop(t, loop.Config{}), testenv.Context(t), testenv.Scale(100_000, 1000)
+			l, ctx, total := rig.NewLoop(t, loop.Config{}), testenv.Context(t), testenv.Scale(100_000, 1000)
 			complete := make(chan *qpactor.Conn, 2)
 			handler := qpactor.Handler{OnMessage: inOrder(t, total, complete)}
 			config := qpactor.Config{SendDepth: 4, RecvDepth: 4, SharedRecvDepth: shared, HighWater: 16 << 10}
-			client, server := connect(t, l, config, handler, handler)
-			remote := expose(t, server.Memory(), 512, qpactor.AllowRead|qpactor.AllowWrite).Remote()
+			client, server := rig.Connect(t, l, config, handler, handler)
+			remote := rig.Expose(t, server.Memory(), 512, qpactor.AllowRead|qpactor.AllowWrite).Remote()
 			var senders sync.WaitGroup
 			for side, c := range []*qpactor.Conn{client, server} {
-				b, offset := readBuffer(t, c, 256), uint64(256*side)
+				b, offset := rig.ReadBuffer(t, c, 256), uint64(256*side)
 				senders.Go(func() {
 					for i := 0; i < total && assert.NoError(t, c.SendContext(ctx, numbered(i))); i++ {
 						if i%100 == 0 {
@@ -54,8 +55,8 @@ func TestTinyQueuesCarryEverythingBothWays(t *testing.T) {
 				})
 			}
 			senders.Wait()
-			receive(t, complete)
-			receive(t, complete)
+			testenv.Receive(t, complete)
+			testenv.Receive(t, complete)
 		})
 	}
 }
@@ -63,40 +64,40 @@ func TestTinyQueuesCarryEverythingBothWays(t *testing.T) {
 func TestAStuckHandlerCannotDrainTheSharedQueue(t *testing.T) {
 	testenv.Require(t, verbs.CapSRQ|verbs.CapWaitsForReceive)
 	const flood = 1000
-	server, clients := newLoop(t, loop.Config{}), newLoop(t, loop.Config{})
+	server, clients := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{})
 	release, complete := make(chan struct{}), make(chan *qpactor.Conn, 1)
 	check := inOrder(t, flood, complete)
-	address := listen(t, server, qpactor.Config{SharedRecvDepth: 64, RecvDepth: 256}, qpactor.Handler{
+	address := rig.Listen(t, server, qpactor.Config{SharedRecvDepth: 64, RecvDepth: 256}, qpactor.Handler{
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			if len(m.Data) == 0 {
-				echo(c, m)
+				rig.Echo(c, m)
 				return
 			}
 			<-release
 			check(c, m)
 		},
 	})
-	replies := newRecorder()
-	flooder, pinger := dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}), dial(t, clients, address, qpactor.Config{}, replies.handler())
+	replies := rig.NewRecorder()
+	flooder, pinger := rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}), rig.Dial(t, clients, address, qpactor.Config{}, replies.Handler())
 	for i := range flood {
 		require.NoError(t, flooder.Send(numbered(i)))
 		if i%10 == 0 {
 			require.NoError(t, pinger.Send(nil))
-			receive(t, replies.messages)
+			testenv.Receive(t, replies.Messages)
 		}
 	}
-	eventually(t, func() bool { return flooder.Stats().Sending == qpactor.WaitCredits })
-	require.NoError(t, dial(t, clients, address, qpactor.Config{}, replies.handler()).Send(nil))
-	receive(t, replies.messages)
+	testenv.Eventually(t, func() bool { return flooder.Stats().Sending == qpactor.WaitCredits })
+	require.NoError(t, rig.Dial(t, clients, address, qpactor.Config{}, replies.Handler()).Send(nil))
+	testenv.Receive(t, replies.Messages)
 	assert.Positive(t, server.Stats().ReceiveShortages)
 	close(release)
-	receive(t, complete)
+	testenv.Receive(t, complete)
 }
 
 func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 	const subscribers, highWater, size = 20, 8 << 10, 200
 	type published int
-	total, l := testenv.Scale(5000, 150), newLoop(t, loop.Config{})
+	total, l := testenv.Scale(5000, 150), rig.NewLoop(t, loop.Config{})
 	publish := func(c *qpactor.Conn) {
 		for n := qpactor.State[published](c); int(*n) < total; *n++ {
 			if err := c.Send(append(numbered(int(*n)), make([]byte, size-8)...)); err != nil {
@@ -106,21 +107,21 @@ func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 		}
 	}
 	publishers, complete := make(chan *qpactor.Conn, subscribers), make(chan *qpactor.Conn, subscribers)
-	address := listen(t, l, qpactor.Config{HighWater: highWater}, qpactor.Handler{
+	address := rig.Listen(t, l, qpactor.Config{HighWater: highWater}, qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) { publishers <- c; publish(c) }, OnWritable: publish,
 	})
 	handler := qpactor.Handler{OnMessage: inOrder(t, total, complete)}
 	paused := handler
 	paused.OnOpen = (*qpactor.Conn).Pause
-	slow := dial(t, l, address, qpactor.Config{}, paused)
-	toSlow := receive(t, publishers)
+	slow := rig.Dial(t, l, address, qpactor.Config{}, paused)
+	toSlow := testenv.Receive(t, publishers)
 	for range subscribers - 1 {
-		dial(t, l, address, qpactor.Config{}, handler)
+		rig.Dial(t, l, address, qpactor.Config{}, handler)
 	}
 	for range subscribers - 1 {
-		require.NotSame(t, slow, receive(t, complete))
+		require.NotSame(t, slow, testenv.Receive(t, complete))
 	}
-	eventually(t, func() bool { return toSlow.Stats().Sending == qpactor.WaitCredits })
+	testenv.Eventually(t, func() bool { return toSlow.Stats().Sending == qpactor.WaitCredits })
 	assert.LessOrEqual(t, toSlow.Stats().QueuedBytes, highWater+size+64)
 	assert.LessOrEqual(t, slow.Stats().Undelivered, 32)
 	assert.Equal(t, qpactor.WaitResume, slow.Stats().Receiving)
@@ -131,13 +132,13 @@ func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 		require.ErrorIs(t, toSlow.SendContext(ctx, numbered(-1)), context.DeadlineExceeded)
 	}
 	slow.Resume()
-	require.Same(t, slow, receive(t, complete))
+	require.Same(t, slow, testenv.Receive(t, complete))
 }
 
 func TestRepliesHoldBackTheNextMessageInsteadOfFailing(t *testing.T) {
 	const requests = 200
-	l, replies, ticked := newLoop(t, loop.Config{}), newRecorder(), make(chan struct{})
-	client, server := connect(t, l, qpactor.Config{HighWater: 16 << 10}, replies.handler(), qpactor.Handler{
+	l, replies, ticked := rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), make(chan struct{})
+	client, server := rig.Connect(t, l, qpactor.Config{HighWater: 16 << 10}, replies.Handler(), qpactor.Handler{
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			assert.NoError(t, c.Send(append(bytes.Clone(m.Data), make([]byte, 900)...)))
 		},
@@ -146,28 +147,28 @@ func TestRepliesHoldBackTheNextMessageInsteadOfFailing(t *testing.T) {
 	for i := range requests {
 		require.NoError(t, client.Send(numbered(i)))
 	}
-	eventually(t, func() bool {
+	testenv.Eventually(t, func() bool {
 		stats := server.Stats()
 		return stats.Receiving == qpactor.WaitReplies && stats.Sending == qpactor.WaitCredits
 	})
 	require.ErrorIs(t, server.Send(nil), qpactor.ErrWouldBlock, "other output stops at the mark")
 	server.AfterFunc(0, func() { close(ticked) })
-	receive(t, ticked)
+	testenv.Receive(t, ticked)
 	client.Resume()
 	for i := range requests {
-		require.Equal(t, i, numberOf(receive(t, replies.messages)))
+		require.Equal(t, i, numberOf(testenv.Receive(t, replies.Messages)))
 	}
 }
 
 func TestTwoEchoingPeersMakeProgressOrStall(t *testing.T) {
-	l, ends := newLoop(t, loop.Config{}), newRecorder()
+	l, ends := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
 	var echoes atomic.Int64
-	handler := qpactor.Handler{OnClose: ends.handler().OnClose, OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+	handler := qpactor.Handler{OnClose: ends.Handler().OnClose, OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 		echoes.Add(1)
-		echo(c, m)
+		rig.Echo(c, m)
 	}}
 	config := qpactor.Config{HighWater: 8 << 10, RecvDepth: 4, StallTimeout: 300 * time.Millisecond}
-	client, server := connect(t, l, config, handler, handler)
+	client, server := rig.Connect(t, l, config, handler, handler)
 	for _, c := range []*qpactor.Conn{client, server} {
 		c.Pause()
 	}
@@ -179,38 +180,38 @@ func TestTwoEchoingPeersMakeProgressOrStall(t *testing.T) {
 	}
 	client.Resume()
 	server.Resume()
-	eventually(t, func() bool { return len(ends.closed) == 2 || echoes.Load() > 200 })
-	if len(ends.closed) == 2 {
-		require.ErrorIs(t, errors.Join(<-ends.closed, <-ends.closed), qpactor.ErrStalled)
+	testenv.Eventually(t, func() bool { return len(ends.Closed) == 2 || echoes.Load() > 200 })
+	if len(ends.Closed) == 2 {
+		require.ErrorIs(t, errors.Join(<-ends.Closed, <-ends.Closed), qpactor.ErrStalled)
 	}
 }
 
 func TestRepliesThatAreNeverTakenEndAsStalled(t *testing.T) {
-	l, ends := newLoop(t, loop.Config{}), newRecorder()
-	client, _ := connect(t, l, qpactor.Config{HighWater: 4 << 10, StallTimeout: 200 * time.Millisecond},
+	l, ends := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
+	client, _ := rig.Connect(t, l, qpactor.Config{HighWater: 4 << 10, StallTimeout: 200 * time.Millisecond},
 		qpactor.Handler{OnOpen: (*qpactor.Conn).Pause}, qpactor.Handler{
 			OnMessage: func(c *qpactor.Conn, _ qpactor.Message) { _ = c.Send(make([]byte, 1<<20)) },
-			OnClose:   ends.handler().OnClose,
+			OnClose:   ends.Handler().OnClose,
 		})
 	require.NoError(t, errors.Join(client.Send(nil), client.Send(nil)))
-	require.ErrorIs(t, receive(t, ends.closed), qpactor.ErrStalled)
+	require.ErrorIs(t, testenv.Receive(t, ends.Closed), qpactor.ErrStalled)
 	assert.EqualValues(t, 1, l.Stats().Closed.Stalled)
 }
 
 func TestLargeMessagesAllArriveUnderASmallerReassemblyLimit(t *testing.T) {
 	const senders = 8
 	size := testenv.Scale(64<<20, 1<<20)
-	server := newLoop(t, loop.Config{ReassemblyLimit: int64(size / 4), MemoryLimit: 8 << 20})
-	clients, sent, arrived := newLoop(t, loop.Config{MemoryLimit: 8 << 20}), pattern(1, size), make(chan bool, senders)
-	address := listen(t, server, qpactor.Config{}, qpactor.Handler{
+	server := rig.NewLoop(t, loop.Config{ReassemblyLimit: int64(size / 4), MemoryLimit: 8 << 20})
+	clients, sent, arrived := rig.NewLoop(t, loop.Config{MemoryLimit: 8 << 20}), testenv.Pattern(1, size), make(chan bool, senders)
+	address := rig.Listen(t, server, qpactor.Config{}, qpactor.Handler{
 		OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { arrived <- bytes.Equal(sent, m.Data) },
 	})
 	inParallel(senders, func(int) {
-		assert.NoError(t, dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Send(sent))
+		assert.NoError(t, rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Send(sent))
 	})
 	// Beyond the limit: one message, and for each sender what its credits and its last chunk allow.
 	bound := int64(size/4 + size + senders*min(size/2, 2<<20))
-	eventually(t, func() bool {
+	testenv.Eventually(t, func() bool {
 		assert.LessOrEqual(t, server.Stats().ReassemblyBytes, bound)
 		return len(arrived) == senders
 	})
@@ -220,26 +221,26 @@ func TestLargeMessagesAllArriveUnderASmallerReassemblyLimit(t *testing.T) {
 }
 
 func TestRetainedMessagesOutliveTheirCallbackAndTheirLoop(t *testing.T) {
-	eachMode(t, func(t *testing.T, _ *loop.Loop, config qpactor.Config) {
+	rig.EachMode(t, func(t *testing.T, _ *loop.Loop, config qpactor.Config) {
 		l, err := loop.New(loop.Config{})
 		require.NoError(t, err)
 		kept, late := make(chan qpactor.Buffer, 1), make(chan qpactor.Message, 100)
-		replies := newRecorder()
-		client, server := connect(t, l, config, replies.handler(), qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+		replies := rig.NewRecorder()
+		client, server := rig.Connect(t, l, config, replies.Handler(), qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
 			kept <- m.Retain()
 			late <- m
 		}})
 		var all []qpactor.Buffer
 		for i := range 100 {
-			require.NoError(t, client.Send(pattern(i, 10*i)))
-			all = append(all, receive(t, kept))
+			require.NoError(t, client.Send(testenv.Pattern(i, 10*i)))
+			all = append(all, testenv.Receive(t, kept))
 		}
 		require.NoError(t, server.SendBuffer(all[99]))
-		require.Equal(t, pattern(99, 990), receive(t, replies.messages))
+		require.Equal(t, testenv.Pattern(99, 990), testenv.Receive(t, replies.Messages))
 		require.NoError(t, l.Shutdown(testenv.Context(t)))
 		assert.Panics(t, func() { (<-late).Retain() })
 		for i, b := range all[:99] {
-			require.Equal(t, pattern(i, 10*i), b.Bytes())
+			require.Equal(t, testenv.Pattern(i, 10*i), b.Bytes())
 			require.True(t, b.Release())
 		}
 		assert.Zero(t, l.Stats().BuffersInUse)
@@ -256,28 +257,28 @@ func TestAMessageMadeByHandCanBeRetained(t *testing.T) {
 
 func TestARawPeerIsHeldBackOrToldOfItsOverrun(t *testing.T) {
 	const total = 100
-	l, complete, ends := newLoop(t, loop.Config{}), make(chan *qpactor.Conn, 1), newRecorder()
-	client, server := connect(t, l, qpactor.Config{Raw: true, RecvDepth: 4}, qpactor.Handler{},
-		qpactor.Handler{OnMessage: inOrder(t, total, complete), OnClose: ends.handler().OnClose})
+	l, complete, ends := rig.NewLoop(t, loop.Config{}), make(chan *qpactor.Conn, 1), rig.NewRecorder()
+	client, server := rig.Connect(t, l, qpactor.Config{Raw: true, RecvDepth: 4}, qpactor.Handler{},
+		qpactor.Handler{OnMessage: inOrder(t, total, complete), OnClose: ends.Handler().OnClose})
 	server.Pause()
 	for i := 0; i < total && client.Send(numbered(i)) == nil; i++ {
 	}
 	if testenv.Device(t).Info().Capabilities.Has(verbs.CapWaitsForReceive) {
-		eventually(t, func() bool { return server.Stats().Undelivered == 4 })
+		testenv.Eventually(t, func() bool { return server.Stats().Undelivered == 4 })
 		server.Resume()
-		receive(t, complete)
+		testenv.Receive(t, complete)
 		return
 	}
-	eventually(t, func() bool { return server.Send(nil) != nil && l.Stats().Conns == 1 })
+	testenv.Eventually(t, func() bool { return server.Send(nil) != nil && l.Stats().Conns == 1 })
 	server.Resume()
-	require.ErrorContains(t, receive(t, ends.closed), "receive overrun")
+	require.ErrorContains(t, testenv.Receive(t, ends.Closed), "receive overrun")
 }
 
 func TestARawMessageLargerThanTheReceiveSaysSo(t *testing.T) {
-	l, ends := newLoop(t, loop.Config{}), newRecorder()
-	client, _ := connect(t, l, qpactor.Config{Raw: true, RecvSize: 100}, qpactor.Handler{}, ends.handler())
+	l, ends := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
+	client, _ := rig.Connect(t, l, qpactor.Config{Raw: true, RecvSize: 100}, qpactor.Handler{}, ends.Handler())
 	require.NoError(t, client.Send(make([]byte, 101)))
-	err := receive(t, ends.closed)
+	err := testenv.Receive(t, ends.Closed)
 	require.ErrorIs(t, err, qpactor.ErrTooLarge)
 	assert.ErrorContains(t, err, "Config.RecvSize")
 }

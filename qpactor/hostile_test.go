@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -28,16 +29,16 @@ func frame(h wire.Header, payload int) []byte {
 
 func TestAPeerThatBreaksTheProtocolLosesOnlyItsConnection(t *testing.T) {
 	const window = 4
-	server, clients, ends, replies := newLoop(t, loop.Config{}), newLoop(t, loop.Config{}), newRecorder(), newRecorder()
-	address := listen(t, server, qpactor.Config{
+	server, clients, ends, replies := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), rig.NewRecorder()
+	address := rig.Listen(t, server, qpactor.Config{
 		RecvDepth: window, HandshakeTimeout: time.Duration(testenv.Scale(500, 2000)) * time.Millisecond, StallTimeout: 300 * time.Millisecond,
-	}, qpactor.Handler{OnMessage: echo, OnClose: ends.handler().OnClose, OnOpen: func(c *qpactor.Conn) {
+	}, qpactor.Handler{OnMessage: rig.Echo, OnClose: ends.Handler().OnClose, OnOpen: func(c *qpactor.Conn) {
 		if len(c.PrivateData()) == 0 {
 			c.Pause()
 			c.AfterFunc(time.Duration(testenv.Scale(100, 500))*time.Millisecond, c.Resume)
 		}
 	}})
-	bystander := dial(t, clients, address, qpactor.Config{PrivateData: []byte{1}}, replies.handler())
+	bystander := rig.Dial(t, clients, address, qpactor.Config{PrivateData: []byte{1}}, replies.Handler())
 	empty, begun := frame(wire.Header{Kind: wire.Begin}, 0), frame(wire.Header{Kind: wire.Begin, Value: 64 << 20}, 10)
 	control := func(signals wire.Signals) []byte {
 		return frame(wire.Header{Kind: wire.Control, Value: uint32(signals)}, 0)
@@ -58,28 +59,28 @@ func TestAPeerThatBreaksTheProtocolLosesOnlyItsConnection(t *testing.T) {
 		"bytes short for":           {begun},
 		"a control frame with sign": {control(1 << 20)},
 	} {
-		c := dial(t, clients, address, impostor(1, 1), qpactor.Handler{})
+		c := rig.Dial(t, clients, address, impostor(1, 1), qpactor.Handler{})
 		for _, f := range frames {
 			require.NoError(t, c.Send(f))
 		}
-		eventually(t, func() bool {
+		testenv.Eventually(t, func() bool {
 			assert.LessOrEqual(t, server.Stats().ReassemblyBytes, int64(64<<10))
-			return len(ends.closed) > 0
+			return len(ends.Closed) > 0
 		})
-		err := <-ends.closed
+		err := <-ends.Closed
 		require.ErrorContains(t, err, words)
 		if words != "bytes short for" {
 			require.ErrorIs(t, err, qpactor.ErrProtocol)
 		}
 		require.NoError(t, bystander.Send(nil))
-		receive(t, replies.messages)
+		testenv.Receive(t, replies.Messages)
 	}
 }
 
 func TestTheHelloAgreesOnAVersion(t *testing.T) {
-	l := newLoop(t, loop.Config{})
-	address := listen(t, l, qpactor.Config{}, qpactor.Handler{})
-	fromTheFuture := dial(t, l, address, impostor(1, 9), qpactor.Handler{})
+	l := rig.NewLoop(t, loop.Config{})
+	address := rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{})
+	fromTheFuture := rig.Dial(t, l, address, impostor(1, 9), qpactor.Handler{})
 	reply, err := wire.ParseHello(fromTheFuture.PrivateData())
 	require.NoError(t, err)
 	assert.EqualValues(t, wire.Version, reply.Newest)

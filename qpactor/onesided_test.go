@@ -12,67 +12,45 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-func memoryOn(t testing.TB, l *loop.Loop) qpactor.Memory {
-	t.Helper()
-	memory, err := qpactor.MemoryOn(l, testenv.Device(t))
-	require.NoError(t, err)
-	return memory
-}
-
-func expose(t testing.TB, memory qpactor.Memory, size int, rights qpactor.Rights) *qpactor.Region {
-	t.Helper()
-	region, err := memory.Expose(size, rights)
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, region.Close()) })
-	return region
-}
-
-func readBuffer(t testing.TB, c *qpactor.Conn, size int) qpactor.Buffer {
-	t.Helper()
-	b, err := c.Memory().NewReadBuffer(size)
-	require.NoError(t, err)
-	t.Cleanup(func() { b.Release() })
-	return b
-}
-
 func TestWriteThenReadThroughASentDescriptor(t *testing.T) {
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
-		ctx, inbox := testenv.Context(t), newRecorder()
-		client, server := connect(t, l, config, inbox.handler(), qpactor.Handler{})
-		region := expose(t, server.Memory(), 200_000, qpactor.AllowRead|qpactor.AllowWrite)
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		ctx, inbox := testenv.Context(t), rig.NewRecorder()
+		client, server := rig.Connect(t, l, config, inbox.Handler(), qpactor.Handler{})
+		region := rig.Expose(t, server.Memory(), 200_000, qpactor.AllowRead|qpactor.AllowWrite)
 		encoded, err := region.Remote().MarshalBinary()
 		require.NoError(t, err)
 		require.NoError(t, server.Send(encoded))
 		var remote qpactor.Remote
-		require.NoError(t, remote.UnmarshalBinary(receive(t, inbox.messages)))
+		require.NoError(t, remote.UnmarshalBinary(testenv.Receive(t, inbox.Messages)))
 
 		for _, size := range []int{0, 1, 80, 81, 100_000} {
-			src, dst := readBuffer(t, client, size), readBuffer(t, client, size)
-			copy(src.Bytes(), pattern(size, size))
+			src, dst := rig.ReadBuffer(t, client, size), rig.ReadBuffer(t, client, size)
+			copy(src.Bytes(), testenv.Pattern(size, size))
 			require.NoError(t, client.Write(ctx, remote, 7, src))
 			require.NoError(t, client.Read(ctx, dst, remote, 7))
-			require.True(t, bytes.Equal(pattern(size, size), dst.Bytes()), "%d bytes", size)
-			require.True(t, bytes.Equal(pattern(size, size), region.Bytes()[7:7+size]), "%d bytes", size)
+			require.True(t, bytes.Equal(testenv.Pattern(size, size), dst.Bytes()), "%d bytes", size)
+			require.True(t, bytes.Equal(testenv.Pattern(size, size), region.Bytes()[7:7+size]), "%d bytes", size)
 		}
 	})
 }
 
 func TestAtomicsAndImmediatesWorkOrAreUnsupported(t *testing.T) {
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		ctx, arrivals, can := testenv.Context(t), make(chan [2]int, 256), testenv.Device(t).Info().Capabilities
-		client, server := connect(t, l, config, qpactor.Handler{}, qpactor.Handler{
+		client, server := rig.Connect(t, l, config, qpactor.Handler{}, qpactor.Handler{
 			OnWriteImmediate: func(_ *qpactor.Conn, w qpactor.WriteNotice) { arrivals <- [2]int{int(w.Immediate), w.Length} },
 			OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
 				assert.True(t, m.HasImmediate)
 				arrivals <- [2]int{int(m.Immediate), len(m.Data)}
 			},
 		})
-		src := readBuffer(t, client, 100)
+		src := rig.ReadBuffer(t, client, 100)
 		if !can.Has(verbs.CapAtomics | verbs.CapWriteImmediate | verbs.CapSendImmediate) {
 			anywhere := qpactor.Remote{Length: 100, Rights: qpactor.AllowAtomic | qpactor.AllowWrite}
 			_, addErr := client.FetchAdd(ctx, anywhere, 0, 1)
@@ -82,7 +60,7 @@ func TestAtomicsAndImmediatesWorkOrAreUnsupported(t *testing.T) {
 			}
 			return
 		}
-		region := expose(t, server.Memory(), 200, qpactor.AllowAtomic|qpactor.AllowWrite)
+		region := rig.Expose(t, server.Memory(), 200, qpactor.AllowAtomic|qpactor.AllowWrite)
 		olds := make(chan uint64, 100)
 		for range 100 {
 			require.NoError(t, client.FetchAddFunc(region.Remote(), 8, 2, func(old uint64, err error) {
@@ -91,7 +69,7 @@ func TestAtomicsAndImmediatesWorkOrAreUnsupported(t *testing.T) {
 			}))
 		}
 		for i := range 100 {
-			require.EqualValues(t, 2*i, receive(t, olds))
+			require.EqualValues(t, 2*i, testenv.Receive(t, olds))
 		}
 		for _, step := range [][3]uint64{{1, 5, 200}, {200, 6, 200}, {0, 0, 6}} {
 			old, err := client.CompareSwap(ctx, region.Remote(), 8, step[0], step[1])
@@ -106,16 +84,16 @@ func TestAtomicsAndImmediatesWorkOrAreUnsupported(t *testing.T) {
 		for i := range 50 {
 			require.NoError(t, client.WriteImmediate(ctx, region.Remote(), 100, src, uint32(i)))
 			require.NoError(t, client.SendImmediate([]byte("abc"), uint32(1000+i)))
-			require.Equal(t, [2]int{i, 100}, receive(t, arrivals))
-			require.Equal(t, [2]int{1000 + i, 3}, receive(t, arrivals))
+			require.Equal(t, [2]int{i, 100}, testenv.Receive(t, arrivals))
+			require.Equal(t, [2]int{1000 + i, 3}, testenv.Receive(t, arrivals))
 		}
 	})
 }
 
 func TestBadOperationsAreRefusedLocallyAndTheConnectionLives(t *testing.T) {
-	l, ctx := newLoop(t, loop.Config{}), testenv.Context(t)
-	client, server := connect(t, l, qpactor.Config{MaxMessageSize: 1000}, qpactor.Handler{}, qpactor.Handler{})
-	remote, b := expose(t, server.Memory(), 4096, qpactor.AllowWrite).Remote(), readBuffer(t, client, 4096)
+	l, ctx := rig.NewLoop(t, loop.Config{}), testenv.Context(t)
+	client, server := rig.Connect(t, l, qpactor.Config{MaxMessageSize: 1000}, qpactor.Handler{}, qpactor.Handler{})
+	remote, b := rig.Expose(t, server.Memory(), 4096, qpactor.AllowWrite).Remote(), rig.ReadBuffer(t, client, 4096)
 	require.ErrorIs(t, client.Write(ctx, remote, 1, b), qpactor.ErrOutOfBounds)
 	require.ErrorIs(t, client.Write(ctx, remote, 1<<64-1, b), qpactor.ErrOutOfBounds)
 	require.ErrorIs(t, client.Read(ctx, b, remote, 0), qpactor.ErrNoRight)
@@ -138,32 +116,32 @@ func TestBadOperationsAreRefusedLocallyAndTheConnectionLives(t *testing.T) {
 }
 
 func TestARevokedRegionIsNeverRead(t *testing.T) {
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
-		ends := newRecorder()
-		client, server := connect(t, l, config, ends.handler(), ends.handler())
-		region, dst := expose(t, server.Memory(), 4096, qpactor.AllowRead), readBuffer(t, client, 4096)
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		ends := rig.NewRecorder()
+		client, server := rig.Connect(t, l, config, ends.Handler(), ends.Handler())
+		region, dst := rig.Expose(t, server.Memory(), 4096, qpactor.AllowRead), rig.ReadBuffer(t, client, 4096)
 		require.NoError(t, client.Read(testenv.Context(t), dst, region.Remote(), 0))
 		require.NoError(t, region.Revoke())
 		copy(region.Bytes(), "secret")
 		require.Error(t, client.Read(testenv.Context(t), dst, region.Remote(), 0))
 		assert.Equal(t, make([]byte, 4096), dst.Bytes())
-		require.Error(t, errors.Join(receive(t, ends.closed), receive(t, ends.closed)))
+		require.Error(t, errors.Join(testenv.Receive(t, ends.Closed), testenv.Receive(t, ends.Closed)))
 	})
 }
 
 func TestAnAbandonedReadNeverLandsInItsBuffersSuccessor(t *testing.T) {
-	l, size := newLoop(t, loop.Config{}), testenv.Scale(32<<20, 2<<20)
-	client, server := connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
-	remote := expose(t, server.Memory(), size, qpactor.AllowRead).Remote()
-	eventually(t, func() bool {
-		dst := readBuffer(t, client, size)
+	l, size := rig.NewLoop(t, loop.Config{}), testenv.Scale(32<<20, 2<<20)
+	client, server := rig.Connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
+	remote := rig.Expose(t, server.Memory(), size, qpactor.AllowRead).Remote()
+	testenv.Eventually(t, func() bool {
+		dst := rig.ReadBuffer(t, client, size)
 		ctx, cancel := context.WithTimeout(t.Context(), time.Duration(testenv.Scale(1, 20))*time.Millisecond)
 		defer cancel()
 		err := client.Read(ctx, dst, remote, 0)
 		underWay := client.Stats().Reads == 1
 		require.True(t, dst.Release())
 
-		next := readBuffer(t, client, size)
+		next := rig.ReadBuffer(t, client, size)
 		copy(next.Bytes(), bytes.Repeat([]byte{7}, size))
 		require.NoError(t, client.Flush(testenv.Context(t)))
 		require.Equal(t, size, bytes.Count(next.Bytes(), []byte{7}))
@@ -173,30 +151,30 @@ func TestAnAbandonedReadNeverLandsInItsBuffersSuccessor(t *testing.T) {
 }
 
 func TestReadsBeyondTheAgreedDepthWaitTheirTurn(t *testing.T) {
-	l := newLoop(t, loop.Config{})
-	region := expose(t, memoryOn(t, l), 64*1000, qpactor.AllowRead)
-	copy(region.Bytes(), pattern(1, 64*1000))
+	l := rig.NewLoop(t, loop.Config{})
+	region := rig.Expose(t, rig.MemoryOn(t, l), 64*1000, qpactor.AllowRead)
+	copy(region.Bytes(), testenv.Pattern(1, 64*1000))
 	for _, depths := range [][2]int{{16, 1}, {2, 16}, {3, 5}} {
 		accepted := make(chan *qpactor.Conn, 1)
-		address := listen(t, l, qpactor.Config{ReadDepth: depths[1]}, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { accepted <- c }})
-		client := dial(t, l, address, qpactor.Config{ReadDepth: depths[0]}, qpactor.Handler{})
+		address := rig.Listen(t, l, qpactor.Config{ReadDepth: depths[1]}, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { accepted <- c }})
+		client := rig.Dial(t, l, address, qpactor.Config{ReadDepth: depths[0]}, qpactor.Handler{})
 		agreed := min(depths[0], depths[1])
 		if !testenv.Device(t).Info().Capabilities.Has(verbs.CapWaitsForReceive) {
 			agreed = depths[0] // siw raises the acceptor's depth to what the dialler asks for.
 		}
-		for _, c := range []*qpactor.Conn{client, receive(t, accepted)} {
-			dst, results := readBuffer(t, c, 64*1000), make(chan error, 64)
+		for _, c := range []*qpactor.Conn{client, testenv.Receive(t, accepted)} {
+			dst, results := rig.ReadBuffer(t, c, 64*1000), make(chan error, 64)
 			clear(dst.Bytes())
 			for i := range 64 {
 				require.NoError(t, c.ReadFunc(dst.Slice(i*1000, (i+1)*1000), region.Remote(), uint64(i*1000), func(err error) { results <- err }))
 			}
 			assert.LessOrEqual(t, c.Stats().Reads, agreed)
 			for range 64 {
-				require.NoError(t, receive(t, results))
+				require.NoError(t, testenv.Receive(t, results))
 			}
 			require.True(t, bytes.Equal(region.Bytes(), dst.Bytes()))
 		}
 	}
-	c := dial(t, l, listen(t, l, qpactor.Config{}, qpactor.Handler{}), qpactor.Config{ReadDepth: -1}, qpactor.Handler{})
-	require.ErrorIs(t, c.Read(testenv.Context(t), readBuffer(t, c, 8), region.Remote(), 0), errors.ErrUnsupported)
+	c := rig.Dial(t, l, rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{}), qpactor.Config{ReadDepth: -1}, qpactor.Handler{})
+	require.ErrorIs(t, c.Read(testenv.Context(t), rig.ReadBuffer(t, c, 8), region.Remote(), 0), errors.ErrUnsupported)
 }

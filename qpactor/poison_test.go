@@ -9,11 +9,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
 func TestRaceBuildsPoisonReleasedBuffers(t *testing.T) {
-	b, err := memoryOn(t, newLoop(t, loop.Config{})).NewBuffer(100)
+	b, err := rig.MemoryOn(t, rig.NewLoop(t, loop.Config{})).NewBuffer(100)
 	require.NoError(t, err)
 	stale := b.Bytes()
 	clear(stale)

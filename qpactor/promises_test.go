@@ -21,6 +21,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -45,10 +46,10 @@ func inParallel(n int, job func(i int)) {
 }
 
 func TestTypedEventsReachHandlersOnAntsWorkers(t *testing.T) {
-	l := newLoop(t, loop.Config{})
+	l := rig.NewLoop(t, loop.Config{})
 	events, completions, stacks := make(chan cmevents.EventType, 16), make(chan verbs.Completion, 16), make(chan string, 32)
-	client := newRecorder()
-	handler := client.handler()
+	client := rig.NewRecorder()
+	handler := client.Handler()
 	handler.OnCMEvent = func(_ *qpactor.Conn, e cmevents.Event) {
 		events <- e.Type
 		stacks <- string(debug.Stack())
@@ -59,35 +60,35 @@ func TestTypedEventsReachHandlersOnAntsWorkers(t *testing.T) {
 			stacks <- string(debug.Stack())
 		}
 	}
-	c, _ := connect(t, l, qpactor.Config{Raw: true}, handler, qpactor.Handler{OnMessage: echo})
+	c, _ := rig.Connect(t, l, qpactor.Config{Raw: true}, handler, qpactor.Handler{OnMessage: rig.Echo})
 	require.NoError(t, c.Send([]byte("hello")))
-	receive(t, client.messages)
+	testenv.Receive(t, client.Messages)
 	require.NoError(t, c.Close())
-	require.NoError(t, receive(t, client.closed))
+	require.NoError(t, testenv.Receive(t, client.Closed))
 
 	for _, want := range []cmevents.EventType{
 		cmevents.EventAddrResolved, cmevents.EventRouteResolved, cmevents.EventEstablished, cmevents.EventDisconnected,
 	} {
-		assert.Equal(t, want, receive(t, events))
+		assert.Equal(t, want, testenv.Receive(t, events))
 	}
 	assert.ElementsMatch(t, []verbs.CompletionOpcode{verbs.CompletedSend, verbs.CompletedRecv},
-		[]verbs.CompletionOpcode{receive(t, completions).Opcode, receive(t, completions).Opcode})
+		[]verbs.CompletionOpcode{testenv.Receive(t, completions).Opcode, testenv.Receive(t, completions).Opcode})
 	for range 6 {
-		assert.Contains(t, receive(t, stacks), "panjf2000/ants")
+		assert.Contains(t, testenv.Receive(t, stacks), "panjf2000/ants")
 	}
 }
 
 func TestEveryReplyComesWithoutHelpFromLaterTraffic(t *testing.T) {
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		const burst = 300
 		config.PeerTimeout, config.RecvDepth, config.SendDepth = -1, burst, burst
-		client := newRecorder()
-		c, _ := connect(t, l, config, client.handler(), qpactor.Handler{OnMessage: echo})
+		client := rig.NewRecorder()
+		c, _ := rig.Connect(t, l, config, client.Handler(), qpactor.Handler{OnMessage: rig.Echo})
 		random := rand.New(rand.NewPCG(1, 2))
 		// The four modes add up to 200,000 round trips.
 		for i := range testenv.Scale(50_000, 500) {
 			require.NoError(t, c.Send(numbered(i)))
-			require.Equal(t, i, numberOf(receive(t, client.messages)))
+			require.Equal(t, i, numberOf(testenv.Receive(t, client.Messages)))
 			if random.IntN(8) == 0 {
 				for until := time.Now().Add(time.Duration(random.IntN(200)) * time.Microsecond); time.Now().Before(until); {
 				}
@@ -98,7 +99,7 @@ func TestEveryReplyComesWithoutHelpFromLaterTraffic(t *testing.T) {
 				require.NoError(t, c.Send(numbered(i)))
 			}
 			for i := range burst {
-				require.Equal(t, i, numberOf(receive(t, client.messages)))
+				require.Equal(t, i, numberOf(testenv.Receive(t, client.Messages)))
 			}
 		}
 	})
@@ -108,36 +109,36 @@ func TestOnOpenComesFirstWhenClientsSendAtOnce(t *testing.T) {
 	for name, raw := range map[string]bool{"managed": false, "raw": true} {
 		t.Run(name, func(t *testing.T) {
 			type greeted bool
-			l, config, clients := newLoop(t, loop.Config{}), qpactor.Config{Raw: raw}, testenv.Scale(500, 40)
-			address := listen(t, l, config, qpactor.Handler{
+			l, config, clients := rig.NewLoop(t, loop.Config{}), qpactor.Config{Raw: raw}, testenv.Scale(500, 40)
+			address := rig.Listen(t, l, config, qpactor.Handler{
 				OnOpen: func(c *qpactor.Conn) {
 					time.Sleep(10 * time.Millisecond)
 					*qpactor.State[greeted](c) = true
 				},
 				OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 					assert.True(t, bool(*qpactor.State[greeted](c)))
-					echo(c, m)
+					rig.Echo(c, m)
 				},
 			})
-			speaker := listen(t, l, config, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { assert.NoError(t, c.Send(numbered(-1))) }})
-			replies := newRecorder()
+			speaker := rig.Listen(t, l, config, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { assert.NoError(t, c.Send(numbered(-1))) }})
+			replies := rig.NewRecorder()
 			inParallel(clients, func(i int) {
-				c, err := qpactor.Dial(testenv.Context(t), l, address, config, replies.handler())
+				c, err := qpactor.Dial(testenv.Context(t), l, address, config, replies.Handler())
 				if assert.NoError(t, err) {
 					assert.NoError(t, c.Send(numbered(i)))
 				}
 			})
 			seen := map[int]bool{}
 			for range clients {
-				seen[numberOf(receive(t, replies.messages))] = true
+				seen[numberOf(testenv.Receive(t, replies.Messages))] = true
 			}
 			require.Len(t, seen, clients)
 
 			for range clients / 10 {
-				dial(t, l, speaker, config, replies.handler())
+				rig.Dial(t, l, speaker, config, replies.Handler())
 			}
 			for range clients / 10 {
-				require.Equal(t, -1, numberOf(receive(t, replies.messages)))
+				require.Equal(t, -1, numberOf(testenv.Receive(t, replies.Messages)))
 			}
 		})
 	}
@@ -145,7 +146,7 @@ func TestOnOpenComesFirstWhenClientsSendAtOnce(t *testing.T) {
 
 func TestCallbacksOfOneConnectionNeverOverlap(t *testing.T) {
 	const each = 500
-	l := newLoop(t, loop.Config{})
+	l := rig.NewLoop(t, loop.Config{})
 	var inside atomic.Int32
 	calls, done := 0, make(chan struct{})
 	visit := func() {
@@ -156,30 +157,30 @@ func TestCallbacksOfOneConnectionNeverOverlap(t *testing.T) {
 		}
 		inside.Add(-1)
 	}
-	client, server := connect(t, l, qpactor.Config{}, qpactor.Handler{},
+	client, server := rig.Connect(t, l, qpactor.Config{}, qpactor.Handler{},
 		qpactor.Handler{OnMessage: func(*qpactor.Conn, qpactor.Message) { visit() }})
 	for i := range each {
 		require.NoError(t, client.Send(nil))
 		require.NoError(t, server.Do(visit))
 		server.AfterFunc(time.Duration(i)*time.Microsecond, visit)
 	}
-	receive(t, done)
+	testenv.Receive(t, done)
 }
 
 func TestTimersStopResetAndEndWithTheirConnection(t *testing.T) {
-	l, client := newLoop(t, loop.Config{}), newRecorder()
-	c, _ := connect(t, l, qpactor.Config{}, client.handler(), qpactor.Handler{})
+	l, client := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
+	c, _ := rig.Connect(t, l, qpactor.Config{}, client.Handler(), qpactor.Handler{})
 	fired := make(chan string, 4)
 	require.NoError(t, c.Do(func() {
 		due := c.AfterFunc(0, func() { fired <- "stopped" })
-		eventually(t, func() bool { return c.Stats().Callbacks == 1 })
+		testenv.Eventually(t, func() bool { return c.Stats().Callbacks == 1 })
 		assert.True(t, due.Stop(), "a timer that is already in the mailbox")
 		assert.True(t, c.AfterFunc(time.Hour, func() { fired <- "reset" }).Reset(time.Millisecond))
 	}))
-	assert.Equal(t, "reset", receive(t, fired))
+	assert.Equal(t, "reset", testenv.Receive(t, fired))
 	late := c.AfterFunc(time.Hour, func() { fired <- "late" })
 	require.NoError(t, c.Close())
-	require.NoError(t, receive(t, client.closed))
+	require.NoError(t, testenv.Receive(t, client.Closed))
 	assert.False(t, late.Stop())
 	assert.ErrorIs(t, c.Do(func() {}), net.ErrClosed)
 	assert.Empty(t, fired)
@@ -189,12 +190,12 @@ func TestAPoolOfOneLetsHandlersWaitForResults(t *testing.T) {
 	for name, raw := range map[string]bool{"managed": false, "raw": true} {
 		t.Run(name, func(t *testing.T) {
 			const clients = 9
-			single, peers, config := newLoop(t, loop.Config{Workers: 1}), newLoop(t, loop.Config{}), qpactor.Config{Raw: raw}
-			sink, finished := newRecorder(), make(chan struct{}, clients)
-			sinkAddress := listen(t, peers, config, sink.handler())
-			region := expose(t, memoryOn(t, peers), 8, qpactor.AllowRead)
-			forward := dial(t, single, sinkAddress, config, qpactor.Handler{})
-			address := listen(t, single, config, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+			single, peers, config := rig.NewLoop(t, loop.Config{Workers: 1}), rig.NewLoop(t, loop.Config{}), qpactor.Config{Raw: raw}
+			sink, finished := rig.NewRecorder(), make(chan struct{}, clients)
+			sinkAddress := rig.Listen(t, peers, config, sink.Handler())
+			region := rig.Expose(t, rig.MemoryOn(t, peers), 8, qpactor.AllowRead)
+			forward := rig.Dial(t, single, sinkAddress, config, qpactor.Handler{})
+			address := rig.Listen(t, single, config, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
 				defer func() { finished <- struct{}{} }()
 				ctx, to := testenv.Context(t), forward
 				var err error
@@ -202,18 +203,18 @@ func TestAPoolOfOneLetsHandlersWaitForResults(t *testing.T) {
 				case 0:
 					to, err = qpactor.Dial(ctx, single, sinkAddress, config, qpactor.Handler{})
 				case 1:
-					err = to.Read(ctx, readBuffer(t, to, 8), region.Remote(), 0)
+					err = to.Read(ctx, rig.ReadBuffer(t, to, 8), region.Remote(), 0)
 				}
 				if assert.NoError(t, err) {
 					assert.NoError(t, errors.Join(to.SendContext(ctx, m.Data), to.Flush(ctx)))
 				}
 			}})
 			for i := range clients {
-				require.NoError(t, dial(t, peers, address, config, qpactor.Handler{}).Send(numbered(i)))
+				require.NoError(t, rig.Dial(t, peers, address, config, qpactor.Handler{}).Send(numbered(i)))
 			}
 			for range clients {
-				receive(t, sink.messages)
-				receive(t, finished)
+				testenv.Receive(t, sink.Messages)
+				testenv.Receive(t, finished)
 			}
 		})
 	}
@@ -221,16 +222,16 @@ func TestAPoolOfOneLetsHandlersWaitForResults(t *testing.T) {
 
 func TestABusyConnectionStarvesNobody(t *testing.T) {
 	quiet := testenv.Scale(1000, 40)
-	server, clients := newLoop(t, loop.Config{Workers: 2}), newLoop(t, loop.Config{})
+	server, clients := rig.NewLoop(t, loop.Config{Workers: 2}), rig.NewLoop(t, loop.Config{})
 	config, handled := qpactor.Config{Raw: true, RecvSize: 64}, make(chan int, 2*quiet)
-	address := listen(t, server, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+	address := rig.Listen(t, server, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 		if len(m.Data) == 0 {
-			echo(c, m)
+			rig.Echo(c, m)
 		} else {
 			handled <- numberOf(m.Data)
 		}
 	}})
-	busy := dial(t, clients, address, config, qpactor.Handler{OnMessage: echo})
+	busy := rig.Dial(t, clients, address, config, qpactor.Handler{OnMessage: rig.Echo})
 	for range 8 {
 		require.NoError(t, busy.Send(nil))
 	}
@@ -242,20 +243,20 @@ func TestABusyConnectionStarvesNobody(t *testing.T) {
 	})
 	seen := map[int]bool{}
 	for range quiet {
-		seen[receive(t, handled)] = true
+		seen[testenv.Receive(t, handled)] = true
 	}
 	assert.Len(t, seen, quiet)
 	before := busy.Stats().MessagesReceived
-	eventually(t, func() bool { return busy.Stats().MessagesReceived > before })
+	testenv.Eventually(t, func() bool { return busy.Stats().MessagesReceived > before })
 	assert.Empty(t, handled)
 }
 
 func TestACrashingCallbackEndsOnlyItsConnection(t *testing.T) {
 	crashes := map[string]func(){"panic": func() { panic("boom") }, "Goexit": func() { runtime.Goexit() }}
-	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		config.HighWater = 128
-		replies := newRecorder()
-		bystander, _ := connect(t, l, config, replies.handler(), qpactor.Handler{OnMessage: echo})
+		replies := rig.NewRecorder()
+		bystander, _ := rig.Connect(t, l, config, replies.Handler(), qpactor.Handler{OnMessage: rig.Echo})
 		for how, crash := range crashes {
 			onOpen := func(f func(c *qpactor.Conn)) qpactor.Handler { return qpactor.Handler{OnOpen: f} }
 			for where, handler := range map[string]qpactor.Handler{
@@ -278,29 +279,29 @@ func TestACrashingCallbackEndsOnlyItsConnection(t *testing.T) {
 					crash()
 				}
 				// The crash can come soon enough to fail the dial or the send.
-				if c, err := qpactor.Dial(testenv.Context(t), l, listen(t, l, config, handler), config, qpactor.Handler{}); err == nil {
+				if c, err := qpactor.Dial(testenv.Context(t), l, rig.Listen(t, l, config, handler), config, qpactor.Handler{}); err == nil {
 					_ = c.Send([]byte("hello"))
 				}
 				var cause *qpactor.PanicError
-				require.ErrorAs(t, receive(t, closed), &cause, "%s in %s", how, where)
+				require.ErrorAs(t, testenv.Receive(t, closed), &cause, "%s in %s", how, where)
 				assert.True(t, bytes.Contains(cause.Stack, []byte("promises_test.go")), "the stack shows the callback")
 				require.NoError(t, bystander.Send(nil))
-				receive(t, replies.messages)
+				testenv.Receive(t, replies.Messages)
 				assert.Empty(t, closed)
 			}
 		}
-		eventually(t, func() bool { return l.Stats().Conns == 2 })
+		testenv.Eventually(t, func() bool { return l.Stats().Conns == 2 })
 	})
 }
 
 func TestStaleHandlesNeverReachAnotherPeer(t *testing.T) {
 	type identity struct{ number []byte }
-	l, config := newLoop(t, loop.Config{}), qpactor.Config{Raw: true, RecvDepth: 2, RecvSize: 64}
-	address := listen(t, l, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+	l, config := rig.NewLoop(t, loop.Config{}), qpactor.Config{Raw: true, RecvDepth: 2, RecvSize: 64}
+	address := rig.Listen(t, l, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 		own := qpactor.State[identity](c)
 		assert.Nil(t, own.number, "a second message")
 		own.number = append(own.number, m.Data...)
-		echo(c, m)
+		rig.Echo(c, m)
 	}})
 	var stale sync.Map
 	inParallel(testenv.Scale(5000, 100), func(i int) {
@@ -318,25 +319,25 @@ func TestStaleHandlesNeverReachAnotherPeer(t *testing.T) {
 			}
 		}
 		assert.NoError(t, c.Send(numbered(i)))
-		assert.Equal(t, i, receive(t, messages))
+		assert.Equal(t, i, testenv.Receive(t, messages))
 		assert.NoError(t, c.Close())
-		assert.NoError(t, receive(t, closed))
+		assert.NoError(t, testenv.Receive(t, closed))
 		stale.Store(i, c)
 	})
 }
 
 func TestAnInlineCallbackThatBlocksIsNamedAndCannotWait(t *testing.T) {
 	core, logs := observer.New(zap.WarnLevel)
-	l := newLoop(t, loop.Config{Inline: true, Logger: zap.New(core)})
-	c, _ := connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
+	l := rig.NewLoop(t, loop.Config{Inline: true, Logger: zap.New(core)})
+	c, _ := rig.Connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
 	waited, release := make(chan error, 1), make(chan struct{})
 	defer close(release)
 	require.NoError(t, c.Do(func() {
 		waited <- c.Flush(context.Background())
 		<-release
 	}))
-	require.ErrorContains(t, receive(t, waited), "inline callback cannot wait")
-	eventually(t, func() bool {
+	require.ErrorContains(t, testenv.Receive(t, waited), "inline callback cannot wait")
+	testenv.Eventually(t, func() bool {
 		for _, entry := range logs.FilterMessageSnippet("blocking the reactor").All() {
 			if entry.ContextMap()["actor"] == c.String() {
 				return true

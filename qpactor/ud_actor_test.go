@@ -15,6 +15,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -32,7 +33,7 @@ func TestEndpointCallbacksAreSerialAndBracketed(t *testing.T) {
 			}
 		}
 		closed, completions := make(chan []string, 2), 0
-		e := openUD(t, l, udConfig{}, udHandler{
+		e := rig.OpenEndpoint(t, l, udConfig{}, udHandler{
 			OnOpen:       func(e *qpactor.Endpoint) { note(e, "open") },
 			OnDatagram:   func(e *qpactor.Endpoint, _ qpactor.Datagram) { note(e, "datagram") },
 			OnCompletion: func(*qpactor.Endpoint, verbs.Completion) { completions++ },
@@ -41,7 +42,7 @@ func TestEndpointCallbacksAreSerialAndBracketed(t *testing.T) {
 				closed <- qpactor.EndpointState[log](e).calls
 			},
 		})
-		self := peerOf(t, e, e)
+		self := rig.PeerOf(t, e, e)
 		e.AfterFunc(time.Hour, func() { t.Error("a timer outlived its endpoint") })
 		var wg sync.WaitGroup
 		for range each {
@@ -50,7 +51,7 @@ func TestEndpointCallbacksAreSerialAndBracketed(t *testing.T) {
 			e.AfterFunc(time.Millisecond, func() { note(e, "timer") })
 		}
 		wg.Wait()
-		calls := receive(t, closed)
+		calls := testenv.Receive(t, closed)
 		assert.Equal(t, "open", calls[0])
 		assert.Len(t, calls, 1+3*each)
 		assert.Greater(t, completions, each)
@@ -71,31 +72,31 @@ func TestEndpointCrashEndsOnlyThatEndpoint(t *testing.T) {
 					closed <- err
 					crash()
 				}
-				address := listenUD(t, l, udConfig{}, udHandler{OnClose: onClose, OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) {
+				address := rig.ListenEndpoints(t, l, udConfig{}, udHandler{OnClose: onClose, OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) {
 					if len(d.Data) == 0 {
 						crash()
 					}
 					echoDatagram(e, d)
 				}})
-				e := dialUD(t, l, address, udConfig{}, got.handler())
+				e := rig.DialEndpoint(t, l, address, udConfig{}, got.Handler())
 				require.NoError(t, e.Send(e.Peer(), nil))
-				cause, ok := errors.AsType[*qpactor.PanicError](receive(t, closed))
+				cause, ok := errors.AsType[*qpactor.PanicError](testenv.Receive(t, closed))
 				require.True(t, ok)
 				assert.Contains(t, string(cause.Stack), "ud_actor_test.go")
 
 				successor, _, err := e.Resolve(testenv.Context(t), address, nil)
 				require.NoError(t, err)
 				require.NoError(t, e.Send(successor, []byte("still here")))
-				assert.Equal(t, "still here", string(receive(t, got.datagrams).Data))
+				assert.Equal(t, "still here", string(testenv.Receive(t, got.datagrams).Data))
 
 				for _, perRequest := range []bool{false, true} {
-					address = listenUD(t, l, udConfig{PerRequest: perRequest}, udHandler{OnClose: onClose, OnRequest: func(r *qpactor.EndpointRequest) {
+					address = rig.ListenEndpoints(t, l, udConfig{PerRequest: perRequest}, udHandler{OnClose: onClose, OnRequest: func(r *qpactor.EndpointRequest) {
 						_, _ = r.Accept(nil)
 						crash()
 					}})
 					_, _, err = e.Resolve(testenv.Context(t), address, nil)
 					assert.ErrorIs(t, err, cmevents.ErrRejected)
-					assert.ErrorAs(t, receive(t, closed), new(*qpactor.PanicError))
+					assert.ErrorAs(t, testenv.Receive(t, closed), new(*qpactor.PanicError))
 				}
 			})
 		})
@@ -105,23 +106,23 @@ func TestEndpointCrashEndsOnlyThatEndpoint(t *testing.T) {
 func TestEndpointMailboxIsBounded(t *testing.T) {
 	const mailbox, burst = 20, 100
 	l, got := udLoop(t, loop.Config{Workers: 2}), newUDRecorder()
-	release, handler := make(chan struct{}), got.handler()
+	release, handler := make(chan struct{}), got.Handler()
 	handler.OnOpen = func(*qpactor.Endpoint) { <-release }
-	slow, sender := openUD(t, l, udConfig{MailboxSize: mailbox, RecvDepth: 8}, handler), openUD(t, l, udConfig{}, udHandler{})
+	slow, sender := rig.OpenEndpoint(t, l, udConfig{MailboxSize: mailbox, RecvDepth: 8}, handler), rig.OpenEndpoint(t, l, udConfig{}, udHandler{})
 	for i := range uint64(burst) {
-		require.NoError(t, sender.Send(peerOf(t, sender, slow), pattern(int(i), 100)))
-		eventually(t, func() bool { s := slow.Stats(); return s.DatagramsReceived+s.Dropped > i })
+		require.NoError(t, sender.Send(rig.PeerOf(t, sender, slow), testenv.Pattern(int(i), 100)))
+		testenv.Eventually(t, func() bool { s := slow.Stats(); return s.DatagramsReceived+s.Dropped > i })
 	}
 	assert.Equal(t, mailbox, slow.Stats().Undelivered)
 	assert.EqualValues(t, burst-mailbox, slow.Stats().Dropped)
 	assert.EqualValues(t, burst-mailbox, l.Stats().Dropped)
 	require.NoError(t, slow.Close())
 	close(release)
-	require.NoError(t, receive(t, got.closed))
+	require.NoError(t, testenv.Receive(t, got.Closed))
 	require.Len(t, got.datagrams, mailbox, "what had arrived is delivered before OnClose")
 	for i := range mailbox {
 		d := <-got.datagrams
-		assert.Equal(t, pattern(i, 100), d.Data)
+		assert.Equal(t, testenv.Pattern(i, 100), d.Data)
 		assert.Equal(t, sender.QPNumber(), d.From.QPNumber)
 	}
 }
@@ -129,8 +130,8 @@ func TestEndpointMailboxIsBounded(t *testing.T) {
 func TestEndpointSendQueueIsBounded(t *testing.T) {
 	l := udLoop(t, loop.Config{Inline: true})
 	writable, filled := make(chan struct{}, 1024), make(chan int, 1)
-	e := openUD(t, l, udConfig{HighWater: 1000}, udHandler{OnWritable: func(*qpactor.Endpoint) { writable <- struct{}{} }})
-	to := peerOf(t, e, openUD(t, l, udConfig{}, udHandler{}))
+	e := rig.OpenEndpoint(t, l, udConfig{HighWater: 1000}, udHandler{OnWritable: func(*qpactor.Endpoint) { writable <- struct{}{} }})
+	to := rig.PeerOf(t, e, rig.OpenEndpoint(t, l, udConfig{}, udHandler{}))
 	// Nothing is posted while an inline callback runs.
 	require.NoError(t, e.Do(func() {
 		n := 0
@@ -141,20 +142,20 @@ func TestEndpointSendQueueIsBounded(t *testing.T) {
 		assert.ErrorContains(t, e.Flush(t.Context()), "inline")
 		filled <- n
 	}))
-	assert.Equal(t, 10, receive(t, filled))
-	receive(t, writable)
+	assert.Equal(t, 10, testenv.Receive(t, filled))
+	testenv.Receive(t, writable)
 	for range 200 {
 		require.NoError(t, e.SendContext(testenv.Context(t), to, make([]byte, 500)))
 	}
 	flushed := make(chan error, 1)
 	require.NoError(t, e.FlushFunc(func(err error) { flushed <- err }))
-	require.NoError(t, receive(t, flushed))
+	require.NoError(t, testenv.Receive(t, flushed))
 	assert.EqualValues(t, 210, e.Stats().DatagramsSent)
 
 	inside, release := make(chan struct{}), make(chan struct{})
 	defer close(release)
 	require.NoError(t, e.Do(func() { close(inside); <-release }))
-	receive(t, inside)
+	testenv.Receive(t, inside)
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 	defer cancel()
 	require.NoError(t, e.Send(to, make([]byte, 1000)))
@@ -166,39 +167,39 @@ func TestEndpointRepliesNeverBlock(t *testing.T) {
 	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {
 		const burst = 100
 		got := newUDRecorder()
-		address := listenUD(t, l, udConfig{HighWater: 256, SendDepth: 2}, udHandler{OnDatagram: echoDatagram})
-		e := dialUD(t, l, address, udConfig{}, got.handler())
+		address := rig.ListenEndpoints(t, l, udConfig{HighWater: 256, SendDepth: 2}, udHandler{OnDatagram: echoDatagram})
+		e := rig.DialEndpoint(t, l, address, udConfig{}, got.Handler())
 		for i := range burst {
-			require.NoError(t, e.Send(e.Peer(), pattern(i, 200)))
+			require.NoError(t, e.Send(e.Peer(), testenv.Pattern(i, 200)))
 		}
 		for i := range burst {
-			require.Equal(t, pattern(i, 200), receive(t, got.datagrams).Data)
+			require.Equal(t, testenv.Pattern(i, 200), testenv.Receive(t, got.datagrams).Data)
 		}
 	})
 }
 
 func TestEndpointCallbackMayWaitWithOneWorker(t *testing.T) {
 	l, done := udLoop(t, loop.Config{Workers: 1}), make(chan error, 1)
-	address := listenUD(t, l, udConfig{}, udHandler{})
-	openUD(t, l, udConfig{HighWater: 1}, udHandler{OnOpen: func(e *qpactor.Endpoint) {
+	address := rig.ListenEndpoints(t, l, udConfig{}, udHandler{})
+	rig.OpenEndpoint(t, l, udConfig{HighWater: 1}, udHandler{OnOpen: func(e *qpactor.Endpoint) {
 		ctx := testenv.Context(t)
 		peer, _, err := e.Resolve(ctx, address, nil)
 		_, dialErr := qpactor.DialEndpoint(ctx, l, address, udConfig{}, udHandler{})
 		done <- errors.Join(err, dialErr, e.SendContext(ctx, peer, nil), e.SendContext(ctx, peer, nil), e.Flush(ctx))
 	}})
-	assert.NoError(t, receive(t, done))
+	assert.NoError(t, testenv.Receive(t, done))
 }
 
 func TestEndpointCloseAndShutdownLetSendsFinish(t *testing.T) {
 	for _, shutdown := range []bool{false, true} {
 		const burst = 100
 		got, sender := newUDRecorder(), newUDRecorder()
-		receiver, l := openUD(t, udLoop(t, loop.Config{}), udConfig{}, got.handler()), udLoop(t, loop.Config{})
-		e := openUD(t, l, udConfig{SendDepth: 4}, sender.handler())
-		to := peerOf(t, e, receiver)
+		receiver, l := rig.OpenEndpoint(t, udLoop(t, loop.Config{}), udConfig{}, got.Handler()), udLoop(t, loop.Config{})
+		e := rig.OpenEndpoint(t, l, udConfig{SendDepth: 4}, sender.Handler())
+		to := rig.PeerOf(t, e, receiver)
 		require.NoError(t, e.Do(func() {
 			for i := range burst {
-				assert.NoError(t, e.Send(to, pattern(i, 300)))
+				assert.NoError(t, e.Send(to, testenv.Pattern(i, 300)))
 			}
 			if shutdown {
 				l.BeginShutdown(context.Background())
@@ -207,9 +208,9 @@ func TestEndpointCloseAndShutdownLetSendsFinish(t *testing.T) {
 			}
 			e.Abort(e.Send(to, nil))
 		}))
-		require.NoError(t, receive(t, sender.closed))
+		require.NoError(t, testenv.Receive(t, sender.Closed))
 		for i := range burst {
-			require.Equal(t, pattern(i, 300), receive(t, got.datagrams).Data)
+			require.Equal(t, testenv.Pattern(i, 300), testenv.Receive(t, got.datagrams).Data)
 		}
 		require.NoError(t, l.Close())
 		_, err := qpactor.OpenEndpoint(l, udConfig{LocalAddr: testenv.Host()}, udHandler{})
@@ -219,8 +220,8 @@ func TestEndpointCloseAndShutdownLetSendsFinish(t *testing.T) {
 
 func TestEndpointAbortAnswersEverything(t *testing.T) {
 	l, got, flushed := udLoop(t, loop.Config{Inline: true}), newUDRecorder(), make(chan error, 1)
-	e, cause := openUD(t, l, udConfig{}, got.handler()), errors.New("enough")
-	self := peerOf(t, e, e)
+	e, cause := rig.OpenEndpoint(t, l, udConfig{}, got.Handler()), errors.New("enough")
+	self := rig.PeerOf(t, e, e)
 	require.NoError(t, e.Do(func() {
 		for range 10 {
 			assert.NoError(t, e.Send(self, make([]byte, 300)))
@@ -229,7 +230,7 @@ func TestEndpointAbortAnswersEverything(t *testing.T) {
 		e.Abort(cause)
 		e.Abort(errors.New("too late"))
 	}))
-	err := receive(t, got.closed)
+	err := testenv.Receive(t, got.Closed)
 	assert.ErrorIs(t, err, qpactor.ErrAborted)
 	assert.ErrorIs(t, err, cause)
 	require.Len(t, flushed, 1)
@@ -241,7 +242,7 @@ func TestEndpointsEndWithTheirLoopAtAnyMoment(t *testing.T) {
 	testenv.CheckLeaks(t)
 	for round := range testenv.Scale(40, 6) {
 		l := udLoop(t, loop.Config{Inline: round%4 == 3})
-		address := listenUD(t, l, udConfig{PerRequest: round%2 == 0}, udHandler{
+		address := rig.ListenEndpoints(t, l, udConfig{PerRequest: round%2 == 0}, udHandler{
 			OnDatagram: echoDatagram, OnRequest: func(r *qpactor.EndpointRequest) { _, _ = r.Accept(nil) },
 		})
 		var wg sync.WaitGroup
@@ -257,7 +258,7 @@ func TestEndpointsEndWithTheirLoopAtAnyMoment(t *testing.T) {
 			})
 		}
 		for range 1 + round%16 {
-			receive(t, started)
+			testenv.Receive(t, started)
 		}
 		require.NoError(t, l.Shutdown(testenv.Context(t)))
 		wg.Wait()
@@ -267,7 +268,7 @@ func TestEndpointsEndWithTheirLoopAtAnyMoment(t *testing.T) {
 // udPingPong returns a func that makes one round trip, with the pools and queues already grown.
 func udPingPong(t testing.TB, l *loop.Loop, size int) func() {
 	back, data := make(chan struct{}, 1), make([]byte, size)
-	e := dialUD(t, l, listenUD(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{},
+	e := rig.DialEndpoint(t, l, rig.ListenEndpoints(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{},
 		udHandler{OnDatagram: func(*qpactor.Endpoint, qpactor.Datagram) { back <- struct{}{} }})
 	trip := func() {
 		if err := e.Send(e.Peer(), data); err != nil {

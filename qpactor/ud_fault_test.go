@@ -16,6 +16,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -23,28 +24,23 @@ import (
 
 // faultyUDLoop starts a loop that must leave nothing open on its provider.
 func faultyUDLoop(t *testing.T, config faulty.Config) (*loop.Loop, *faulty.Provider) {
-	stack := faulty.Wrap(testenv.Provider(t), config)
-	name, unregister := stack.Register()
-	t.Cleanup(func() {
-		unregister()
-		assert.Empty(t, stack.Open())
-	})
+	stack, name := rig.Faulty(t, config)
 	return udLoop(t, loop.Config{Provider: name}), stack
 }
 
 func TestEndpointCarriesOnAfterAFailedPath(t *testing.T) {
 	l, got, failures := udLoop(t, loop.Config{}), newUDRecorder(), make(chan qpactor.Peer, 4)
-	e := openUD(t, l, udConfig{MaxHandles: 1}, udHandler{OnSendError: func(_ *qpactor.Endpoint, to qpactor.Peer, err error) {
+	e := rig.OpenEndpoint(t, l, udConfig{MaxHandles: 1}, udHandler{OnSendError: func(_ *qpactor.Endpoint, to qpactor.Peer, err error) {
 		assert.ErrorContains(t, err, "send to")
 		failures <- to
 	}})
-	good := peerOf(t, e, openUD(t, l, udConfig{}, got.handler()))
+	good := rig.PeerOf(t, e, rig.OpenEndpoint(t, l, udConfig{}, got.Handler()))
 	bad := good
 	bad.Path.Global = false
 	require.NoError(t, errors.Join(e.Send(bad, nil), e.Send(bad, make([]byte, 200)), e.Send(good, []byte("after"))))
-	assert.Equal(t, "after", string(receive(t, got.datagrams).Data))
-	assert.Equal(t, bad, receive(t, failures))
-	assert.Equal(t, bad, receive(t, failures))
+	assert.Equal(t, "after", string(testenv.Receive(t, got.datagrams).Data))
+	assert.Equal(t, bad, testenv.Receive(t, failures))
+	assert.Equal(t, bad, testenv.Receive(t, failures))
 	assert.Error(t, e.Flush(testenv.Context(t)))
 	assert.NoError(t, e.Flush(testenv.Context(t)), "a failure is reported once")
 	assert.EqualValues(t, 2, e.Stats().Unsent)
@@ -54,13 +50,13 @@ func TestEndpointCarriesOnAfterAFailedPath(t *testing.T) {
 func TestEndpointRecoversFromTheErrorState(t *testing.T) {
 	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {
 		got := newUDRecorder()
-		e := dialUD(t, l, listenUD(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{RecvDepth: 8}, got.handler())
+		e := rig.DialEndpoint(t, l, rig.ListenEndpoints(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{RecvDepth: 8}, got.Handler())
 		for round := range uint64(3) {
 			require.NoError(t, e.QP().Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
-			eventually(t, func() bool { return e.Stats().Recoveries > round })
+			testenv.Eventually(t, func() bool { return e.Stats().Recoveries > round })
 			for i := range 20 {
-				require.NoError(t, e.Send(e.Peer(), pattern(i, 100)))
-				require.Equal(t, pattern(i, 100), receive(t, got.datagrams).Data)
+				require.NoError(t, e.Send(e.Peer(), testenv.Pattern(i, 100)))
+				require.Equal(t, testenv.Pattern(i, 100), testenv.Receive(t, got.datagrams).Data)
 			}
 			require.NoError(t, e.Flush(testenv.Context(t)))
 		}
@@ -70,25 +66,25 @@ func TestEndpointRecoversFromTheErrorState(t *testing.T) {
 func TestEndpointCarriesOnAfterAFailedSend(t *testing.T) {
 	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {
 		got, failures := newUDRecorder(), make(chan error, 8)
-		handler := got.handler()
+		handler := got.Handler()
 		handler.OnSendError = func(_ *qpactor.Endpoint, _ qpactor.Peer, err error) { failures <- err }
-		e, target := openUD(t, l, udConfig{}, handler), openUD(t, l, udConfig{}, got.handler())
-		to := peerOf(t, e, target)
+		e, target := rig.OpenEndpoint(t, l, udConfig{}, handler), rig.OpenEndpoint(t, l, udConfig{}, got.Handler())
+		to := rig.PeerOf(t, e, target)
 		for round := range 3 {
 			broken, err := e.Memory().NewBuffer(300)
 			require.NoError(t, err)
 			mend := qpactor.SpoilKey(broken)
-			require.NoError(t, errors.Join(e.Send(to, []byte{0}), e.SendBuffer(to, broken), e.Send(to, []byte{1}), e.Send(to, pattern(2, 100))))
-			assert.ErrorAs(t, receive(t, failures), new(*verbs.CompletionError))
+			require.NoError(t, errors.Join(e.Send(to, []byte{0}), e.SendBuffer(to, broken), e.Send(to, []byte{1}), e.Send(to, testenv.Pattern(2, 100))))
+			assert.ErrorAs(t, testenv.Receive(t, failures), new(*verbs.CompletionError))
 			mend()
-			for _, want := range [][]byte{{0}, {1}, pattern(2, 100)} {
-				assert.Equal(t, want, receive(t, got.datagrams).Data)
+			for _, want := range [][]byte{{0}, {1}, testenv.Pattern(2, 100)} {
+				assert.Equal(t, want, testenv.Receive(t, got.datagrams).Data)
 			}
 			assert.Error(t, e.Flush(testenv.Context(t)))
 			assert.EqualValues(t, round+1, e.Stats().Unsent)
 		}
-		require.NoError(t, target.Send(peerOf(t, target, e), []byte("back")))
-		assert.Equal(t, "back", string(receive(t, got.datagrams).Data))
+		require.NoError(t, target.Send(rig.PeerOf(t, target, e), []byte("back")))
+		assert.Equal(t, "back", string(testenv.Receive(t, got.datagrams).Data))
 		assert.EqualValues(t, 3, e.Stats().Recoveries)
 	})
 }
@@ -96,8 +92,8 @@ func TestEndpointCarriesOnAfterAFailedSend(t *testing.T) {
 func TestEndpointIsNotHeldUpByASlowHandle(t *testing.T) {
 	l, stack := faultyUDLoop(t, faulty.Config{})
 	got, closed := newUDRecorder(), newUDRecorder()
-	e := openUD(t, l, udConfig{CloseTimeout: 20 * time.Millisecond}, closed.handler())
-	near := peerOf(t, e, openUD(t, l, udConfig{}, got.handler()))
+	e := rig.OpenEndpoint(t, l, udConfig{CloseTimeout: 20 * time.Millisecond}, closed.Handler())
+	near := rig.PeerOf(t, e, rig.OpenEndpoint(t, l, udConfig{}, got.Handler()))
 	far := near
 	far.Path.HopLimit++
 
@@ -110,14 +106,14 @@ func TestEndpointIsNotHeldUpByASlowHandle(t *testing.T) {
 		return nil
 	})
 	require.NoError(t, e.Send(far, []byte("far")))
-	eventually(t, func() bool { return calls.Load() == 1 })
+	testenv.Eventually(t, func() bool { return calls.Load() == 1 })
 	require.NoError(t, e.Send(near, []byte("near")))
-	assert.Equal(t, "near", string(receive(t, got.datagrams).Data))
+	assert.Equal(t, "near", string(testenv.Receive(t, got.datagrams).Data))
 
 	require.NoError(t, e.Close())
-	eventually(t, func() bool { return qpactor.IsStopping(e) })
+	testenv.Eventually(t, func() bool { return qpactor.IsStopping(e) })
 	close(release)
-	assert.ErrorIs(t, receive(t, closed.closed), qpactor.ErrStalled)
+	assert.ErrorIs(t, testenv.Receive(t, closed.Closed), qpactor.ErrStalled)
 	assert.EqualValues(t, 1, e.Stats().Unsent)
 }
 
@@ -126,12 +122,12 @@ func TestEndpointOnAnUnrulyDevice(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			l, _ := faultyUDLoop(t, faulty.Config{Seed: seed, MaxDelay: time.Millisecond, Garbage: true, NoInline: true, WithholdFlushes: seed == 1})
 			got := newUDRecorder()
-			e := dialUD(t, l, listenUD(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{SendDepth: 4}, got.handler())
+			e := rig.DialEndpoint(t, l, rig.ListenEndpoints(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{SendDepth: 4}, got.Handler())
 			for i := range 50 {
-				require.NoError(t, e.Send(e.Peer(), pattern(i, 4*i)))
+				require.NoError(t, e.Send(e.Peer(), testenv.Pattern(i, 4*i)))
 			}
 			for i := range 50 {
-				require.Equal(t, pattern(i, 4*i), receive(t, got.datagrams).Data)
+				require.Equal(t, testenv.Pattern(i, 4*i), testenv.Receive(t, got.datagrams).Data)
 			}
 		})
 	}
@@ -140,21 +136,21 @@ func TestEndpointOnAnUnrulyDevice(t *testing.T) {
 func TestEndpointEndsWithItsDevice(t *testing.T) {
 	l, stack := faultyUDLoop(t, faulty.Config{})
 	client, server := newUDRecorder(), newUDRecorder()
-	e := dialUD(t, l, listenUD(t, l, udConfig{}, server.handler()), udConfig{}, client.handler())
+	e := rig.DialEndpoint(t, l, rig.ListenEndpoints(t, l, udConfig{}, server.Handler()), udConfig{}, client.Handler())
 	require.NoError(t, e.Send(e.Peer(), make([]byte, 200)))
 	stack.RemoveDevices()
-	assert.ErrorIs(t, receive(t, client.closed), cmevents.ErrDeviceRemoved)
-	assert.ErrorIs(t, receive(t, server.closed), cmevents.ErrDeviceRemoved)
+	assert.ErrorIs(t, testenv.Receive(t, client.Closed), cmevents.ErrDeviceRemoved)
+	assert.ErrorIs(t, testenv.Receive(t, server.Closed), cmevents.ErrDeviceRemoved)
 	assert.ErrorIs(t, e.Send(e.Peer(), nil), net.ErrClosed)
 }
 
 func TestEndpointThatCannotBeRepairedSaysSo(t *testing.T) {
 	l, stack := faultyUDLoop(t, faulty.Config{})
 	got := newUDRecorder()
-	e := openUD(t, l, udConfig{}, got.handler())
+	e := rig.OpenEndpoint(t, l, udConfig{}, got.Handler())
 	stack.FailNth(faulty.ModifyQP, 3, syscall.EIO)
 	require.NoError(t, e.QP().Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
-	err := receive(t, got.closed)
+	err := testenv.Receive(t, got.Closed)
 	assert.ErrorIs(t, err, syscall.EIO)
 	assert.ErrorContains(t, err, "could not be brought back")
 }
@@ -174,7 +170,7 @@ func TestEndpointSetUpFailsCleanlyAtEveryStep(t *testing.T) {
 					OnCMEvent: func(*qpactor.Endpoint, cmevents.Event) {},
 				}
 				config := udConfig{PerRequest: (i+n)%2 == 0, RecvDepth: 4}
-				address := listenUD(t, l, config, handler)
+				address := rig.ListenEndpoints(t, l, config, handler)
 				failed := stack.FailNth(call, n, syscall.EIO)
 				ctx, cancel := context.WithTimeout(t.Context(), testenv.Timeout())
 				defer cancel()
@@ -183,8 +179,8 @@ func TestEndpointSetUpFailsCleanlyAtEveryStep(t *testing.T) {
 					assert.NoError(t, ctx.Err())
 				}
 				stack.SetHook(nil)
-				dialUD(t, l, address, config, handler)
-				eventually(t, func() bool { return open.Load() >= 2 })
+				rig.DialEndpoint(t, l, address, config, handler)
+				testenv.Eventually(t, func() bool { return open.Load() >= 2 })
 			})
 		}
 	}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -32,48 +33,11 @@ type (
 func udLoop(t testing.TB, config loop.Config) *loop.Loop {
 	t.Helper()
 	testenv.Require(t, verbs.CapUD)
-	l := newLoop(t, config)
-	t.Cleanup(func() {
-		assert.NoError(t, l.Close())
-		assert.Zero(t, l.Stats().Endpoints)
-	})
-	return l
+	return rig.NewTidyLoop(t, config)
 }
 
 func eachUDDispatch(t *testing.T, test func(t *testing.T, l *loop.Loop)) {
-	t.Run("pool", func(t *testing.T) { test(t, udLoop(t, loop.Config{})) })
-	t.Run("inline", func(t *testing.T) { test(t, udLoop(t, loop.Config{Inline: true})) })
-}
-
-func openUD(t testing.TB, l *loop.Loop, config udConfig, handler udHandler) *qpactor.Endpoint {
-	t.Helper()
-	if !config.LocalAddr.IsValid() {
-		config.LocalAddr = testenv.Host()
-	}
-	e, err := qpactor.OpenEndpoint(l, config, handler)
-	require.NoError(t, err)
-	return e
-}
-
-func listenUD(t testing.TB, l *loop.Loop, config udConfig, handler udHandler) string {
-	t.Helper()
-	ln, err := qpactor.ListenEndpoints(l, testenv.ListenAddr(), config, handler)
-	require.NoError(t, err)
-	return ln.Addr().String()
-}
-
-func dialUD(t testing.TB, l *loop.Loop, address string, config udConfig, handler udHandler) *qpactor.Endpoint {
-	t.Helper()
-	e, err := qpactor.DialEndpoint(testenv.Context(t), l, address, config, handler)
-	require.NoError(t, err)
-	return e
-}
-
-func peerOf(t testing.TB, from, to *qpactor.Endpoint) qpactor.Peer {
-	t.Helper()
-	peer, err := from.PeerAt(to.LocalAddr(), to.QPNumber(), to.QKey())
-	require.NoError(t, err)
-	return peer
+	rig.EachDispatch(t, func(t *testing.T, config loop.Config) { test(t, udLoop(t, config)) })
 }
 
 func echoDatagram(e *qpactor.Endpoint, d qpactor.Datagram) {
@@ -86,32 +50,32 @@ func echoDatagram(e *qpactor.Endpoint, d qpactor.Datagram) {
 type udRecorder struct {
 	datagrams chan qpactor.Datagram
 	events    chan cmevents.Event
-	closed    chan error
+	Closed    chan error
 }
 
 func newUDRecorder() *udRecorder {
 	return &udRecorder{make(chan qpactor.Datagram, 1<<12), make(chan cmevents.Event, 1<<12), make(chan error, 1<<12)}
 }
 
-func (r *udRecorder) handler() udHandler {
+func (r *udRecorder) Handler() udHandler {
 	return udHandler{
 		OnDatagram: func(_ *qpactor.Endpoint, d qpactor.Datagram) {
 			d.Data = bytes.Clone(d.Data)
 			r.datagrams <- d
 		},
 		OnCMEvent: func(_ *qpactor.Endpoint, event cmevents.Event) { r.events <- event },
-		OnClose:   func(_ *qpactor.Endpoint, err error) { r.closed <- err },
+		OnClose:   func(_ *qpactor.Endpoint, err error) { r.Closed <- err },
 	}
 }
 
 func TestEndpointEchoesEverySize(t *testing.T) {
 	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {
 		got := newUDRecorder()
-		e := dialUD(t, l, listenUD(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{}, got.handler())
+		e := rig.DialEndpoint(t, l, rig.ListenEndpoints(t, l, udConfig{}, udHandler{OnDatagram: echoDatagram}), udConfig{}, got.Handler())
 		for _, size := range []int{0, 1, 63, 64, 65, 513, e.MTU() - 1, e.MTU()} {
-			require.NoError(t, e.Send(e.Peer(), pattern(size, size)))
-			d := receive(t, got.datagrams)
-			assert.Equal(t, pattern(size, size), d.Data)
+			require.NoError(t, e.Send(e.Peer(), testenv.Pattern(size, size)))
+			d := testenv.Receive(t, got.datagrams)
+			assert.Equal(t, testenv.Pattern(size, size), d.Data)
 			assert.Equal(t, e.Peer(), d.From)
 			assert.False(t, d.HasImmediate)
 		}
@@ -131,16 +95,16 @@ func TestEndpointPeers(t *testing.T) {
 			}
 			l, got := udLoop(t, loop.Config{}), newUDRecorder()
 			config := udConfig{LocalAddr: host, TOS: 32}
-			a, b := openUD(t, l, config, udHandler{}), openUD(t, l, config, got.handler())
-			require.NoError(t, a.SendImmediate(peerOf(t, a, b), []byte("hi"), 0x01020304))
-			d := receive(t, got.datagrams)
+			a, b := rig.OpenEndpoint(t, l, config, udHandler{}), rig.OpenEndpoint(t, l, config, got.Handler())
+			require.NoError(t, a.SendImmediate(rig.PeerOf(t, a, b), []byte("hi"), 0x01020304))
+			d := testenv.Receive(t, got.datagrams)
 			assert.Equal(t, "hi", string(d.Data))
 			assert.True(t, d.HasImmediate)
 			assert.EqualValues(t, 0x01020304, d.Immediate)
 			assert.Equal(t, host, d.From.Addr())
 			assert.Equal(t, a.QPNumber(), d.From.QPNumber)
 			assert.Equal(t, cmevents.DefaultQKey, d.From.QKey)
-			assert.Equal(t, peerOf(t, b, a), d.From)
+			assert.Equal(t, rig.PeerOf(t, b, a), d.From)
 
 			ln, err := a.Listen(0)
 			require.NoError(t, err)
@@ -149,7 +113,7 @@ func TestEndpointPeers(t *testing.T) {
 			assert.Equal(t, d.From, resolved)
 
 			require.NoError(t, a.Close())
-			receive(t, ln.Done())
+			testenv.Receive(t, ln.Done())
 			assert.ErrorIs(t, ln.Err(), net.ErrClosed)
 		})
 	}
@@ -159,7 +123,7 @@ func TestEndpointRequests(t *testing.T) {
 	for _, perRequest := range []bool{false, true} {
 		t.Run("per request "+strconv.FormatBool(perRequest), func(t *testing.T) {
 			l, server := udLoop(t, loop.Config{}), newUDRecorder()
-			handler := server.handler()
+			handler := server.Handler()
 			handler.OnRequest = func(r *qpactor.EndpointRequest) {
 				assert.Equal(t, testenv.Host(), r.RemoteAddr().Addr())
 				switch string(bytes.TrimRight(r.PrivateData(), "\x00")) {
@@ -173,36 +137,36 @@ func TestEndpointRequests(t *testing.T) {
 					assert.NoError(t, r.Reject([]byte("go away")))
 				}
 			}
-			address := listenUD(t, l, udConfig{PerRequest: perRequest}, handler)
+			address := rig.ListenEndpoints(t, l, udConfig{PerRequest: perRequest}, handler)
 
 			client := newUDRecorder()
-			first := dialUD(t, l, address, udConfig{PrivateData: []byte("friend")}, client.handler())
+			first := rig.DialEndpoint(t, l, address, udConfig{PrivateData: []byte("friend")}, client.Handler())
 			assert.Equal(t, "welcome", string(bytes.TrimRight(first.PrivateData(), "\x00")))
 			for _, want := range []cmevents.EventType{cmevents.EventAddrResolved, cmevents.EventRouteResolved, cmevents.EventEstablished} {
-				event := receive(t, client.events)
+				event := testenv.Receive(t, client.events)
 				assert.Equal(t, want, event.Type)
 				assert.Same(t, first.ID(), event.ID)
 			}
-			assert.Equal(t, cmevents.EventConnectRequest, receive(t, server.events).Type)
-			second := dialUD(t, l, address, udConfig{PrivateData: []byte("friend")}, udHandler{})
+			assert.Equal(t, cmevents.EventConnectRequest, testenv.Receive(t, server.events).Type)
+			second := rig.DialEndpoint(t, l, address, udConfig{PrivateData: []byte("friend")}, udHandler{})
 			assert.Equal(t, perRequest, first.Peer() != second.Peer())
 			require.NoError(t, second.Send(second.Peer(), []byte("x")))
-			assert.Equal(t, second.QPNumber(), receive(t, server.datagrams).From.QPNumber)
+			assert.Equal(t, second.QPNumber(), testenv.Receive(t, server.datagrams).From.QPNumber)
 
 			_, _, err := first.Resolve(testenv.Context(t), address, []byte("foe"))
 			rejection, ok := errors.AsType[*cmevents.RejectError](err)
 			require.True(t, ok, "%v", err)
 			assert.Equal(t, "go away", string(bytes.TrimRight(rejection.PrivateData, "\x00")))
 			for range 2 {
-				receive(t, client.events)
+				testenv.Receive(t, client.events)
 			}
-			assert.Equal(t, cmevents.EventUnreachable, receive(t, client.events).Type)
+			assert.Equal(t, cmevents.EventUnreachable, testenv.Receive(t, client.events).Type)
 
-			_, err = qpactor.DialEndpoint(testenv.Context(t), l, address, udConfig{}, client.handler())
+			_, err = qpactor.DialEndpoint(testenv.Context(t), l, address, udConfig{}, client.Handler())
 			assert.ErrorIs(t, err, cmevents.ErrRejected, "a request that is not answered")
 			require.NoError(t, l.Close())
-			assert.Len(t, client.closed, 1)
-			assert.Len(t, server.closed, map[bool]int{false: 1, true: 2}[perRequest])
+			assert.Len(t, client.Closed, 1)
+			assert.Len(t, server.Closed, map[bool]int{false: 1, true: 2}[perRequest])
 			assert.EqualValues(t, 2, l.Stats().Refused)
 		})
 	}
@@ -215,13 +179,13 @@ func TestEndpointsWithNoAddressGiven(t *testing.T) {
 	l, got := udLoop(t, loop.Config{}), newUDRecorder()
 	ln, err := qpactor.ListenEndpoints(l, ":0", udConfig{}, udHandler{OnDatagram: echoDatagram})
 	require.NoError(t, err)
-	e, err := qpactor.OpenEndpoint(l, udConfig{}, got.handler())
+	e, err := qpactor.OpenEndpoint(l, udConfig{}, got.Handler())
 	require.NoError(t, err)
 	assert.Equal(t, testenv.Host(), e.LocalAddr())
 	peer, _, err := e.Resolve(testenv.Context(t), netip.AddrPortFrom(testenv.Host(), ln.Addr().Port()).String(), nil)
 	require.NoError(t, err)
 	require.NoError(t, e.Send(peer, nil))
-	assert.Equal(t, peer, receive(t, got.datagrams).From)
+	assert.Equal(t, peer, testenv.Receive(t, got.datagrams).From)
 }
 
 func TestEndpointInIPoIBSpace(t *testing.T) {
@@ -233,9 +197,9 @@ func TestEndpointInIPoIBSpace(t *testing.T) {
 		return
 	}
 	require.NoError(t, err)
-	e := dialUD(t, l, ln.Addr().String(), config, got.handler())
+	e := rig.DialEndpoint(t, l, ln.Addr().String(), config, got.Handler())
 	require.NoError(t, e.Send(e.Peer(), []byte("x")))
-	assert.Equal(t, e.Peer(), receive(t, got.datagrams).From)
+	assert.Equal(t, e.Peer(), testenv.Receive(t, got.datagrams).From)
 	assert.Equal(t, cmevents.SpaceIPoIB, e.ID().Space())
 }
 
@@ -249,7 +213,7 @@ func TestEndpointDialFailures(t *testing.T) {
 
 	asked, release := make(chan struct{}, 8), make(chan struct{})
 	defer close(release)
-	slow := listenUD(t, l, udConfig{}, udHandler{OnRequest: func(*qpactor.EndpointRequest) {
+	slow := rig.ListenEndpoints(t, l, udConfig{}, udHandler{OnRequest: func(*qpactor.EndpointRequest) {
 		asked <- struct{}{}
 		<-release
 	}})
@@ -268,25 +232,25 @@ func TestEndpointDialFailures(t *testing.T) {
 func TestEndpointListenerLimits(t *testing.T) {
 	l, server := udLoop(t, loop.Config{}), newUDRecorder()
 	opened := make(chan *qpactor.Endpoint, 2)
-	address := listenUD(t, l, udConfig{PerRequest: true, MaxEndpoints: 1}, udHandler{
-		OnOpen: func(e *qpactor.Endpoint) { opened <- e }, OnClose: server.handler().OnClose,
+	address := rig.ListenEndpoints(t, l, udConfig{PerRequest: true, MaxEndpoints: 1}, udHandler{
+		OnOpen: func(e *qpactor.Endpoint) { opened <- e }, OnClose: server.Handler().OnClose,
 	})
-	dialUD(t, l, address, udConfig{}, udHandler{})
+	rig.DialEndpoint(t, l, address, udConfig{}, udHandler{})
 	_, err := qpactor.DialEndpoint(testenv.Context(t), l, address, udConfig{}, udHandler{})
 	assert.ErrorIs(t, err, cmevents.ErrRejected)
-	require.NoError(t, receive(t, opened).Close())
-	require.NoError(t, receive(t, server.closed))
-	dialUD(t, l, address, udConfig{}, udHandler{})
+	require.NoError(t, testenv.Receive(t, opened).Close())
+	require.NoError(t, testenv.Receive(t, server.Closed))
+	rig.DialEndpoint(t, l, address, udConfig{}, udHandler{})
 
 	idle := newUDRecorder()
-	dialUD(t, l, listenUD(t, l, udConfig{PerRequest: true, IdleTimeout: 20 * time.Millisecond}, idle.handler()), udConfig{}, udHandler{})
-	assert.ErrorIs(t, receive(t, idle.closed), qpactor.ErrIdle)
+	rig.DialEndpoint(t, l, rig.ListenEndpoints(t, l, udConfig{PerRequest: true, IdleTimeout: 20 * time.Millisecond}, idle.Handler()), udConfig{}, udHandler{})
+	assert.ErrorIs(t, testenv.Receive(t, idle.Closed), qpactor.ErrIdle)
 }
 
 func TestEndpointRefusesBadInput(t *testing.T) {
 	l := udLoop(t, loop.Config{})
-	e := openUD(t, l, udConfig{}, udHandler{})
-	self := peerOf(t, e, e)
+	e := rig.OpenEndpoint(t, l, udConfig{}, udHandler{})
+	self := rig.PeerOf(t, e, e)
 	err := e.Send(self, make([]byte, e.MTU()+1))
 	assert.ErrorIs(t, err, qpactor.ErrTooLarge)
 	assert.ErrorContains(t, err, strconv.Itoa(e.MTU()+1))
@@ -312,7 +276,7 @@ func TestEndpointOnDeviceWithoutUD(t *testing.T) {
 	if testenv.Device(t).Info().Capabilities.Has(verbs.CapUD) {
 		t.Skip("the device has UD")
 	}
-	l := newLoop(t, loop.Config{})
+	l := rig.NewLoop(t, loop.Config{})
 	_, opened := qpactor.OpenEndpoint(l, udConfig{LocalAddr: testenv.Host()}, udHandler{})
 	_, defaulted := qpactor.OpenEndpoint(l, udConfig{}, udHandler{})
 	_, listened := qpactor.ListenEndpoints(l, ":0", udConfig{}, udHandler{})
@@ -327,7 +291,7 @@ func TestEndpointServesAThousandPeers(t *testing.T) {
 	const peers = 1000
 	l := udLoop(t, loop.Config{})
 	seen := map[qpactor.Peer]bool{}
-	server := openUD(t, l, udConfig{}, udHandler{OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) {
+	server := rig.OpenEndpoint(t, l, udConfig{}, udHandler{OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) {
 		seen[d.From] = true
 		echoDatagram(e, d)
 	}})
@@ -341,12 +305,12 @@ func TestEndpointServesAThousandPeers(t *testing.T) {
 		var e *qpactor.Endpoint
 		// Under emulation a dial takes too long for every peer to make one.
 		if i%testenv.Scale(1, 20) == 0 {
-			e = dialUD(t, l, ln.Addr().String(), small, handler)
+			e = rig.DialEndpoint(t, l, ln.Addr().String(), small, handler)
 		} else {
-			e = openUD(t, l, small, handler)
+			e = rig.OpenEndpoint(t, l, small, handler)
 		}
-		require.NoError(t, e.Send(peerOf(t, e, server), binary.BigEndian.AppendUint32(nil, e.QPNumber())))
-		reply := receive(t, replies)
+		require.NoError(t, e.Send(rig.PeerOf(t, e, server), binary.BigEndian.AppendUint32(nil, e.QPNumber())))
+		reply := testenv.Receive(t, replies)
 		require.Equal(t, reply[0], reply[1])
 	}
 	assert.Equal(t, peers+1, l.Stats().Endpoints)
@@ -358,7 +322,7 @@ func TestEndpointServesAThousandPeers(t *testing.T) {
 func TestEndpointWithMorePathsThanHandles(t *testing.T) {
 	const paths, handles, rounds = 12, 3, 10
 	l, got := udLoop(t, loop.Config{}), newUDRecorder()
-	sender := openUD(t, l, udConfig{MaxHandles: handles}, udHandler{})
+	sender := rig.OpenEndpoint(t, l, udConfig{MaxHandles: handles}, udHandler{})
 	var peers []qpactor.Peer
 	for i := range paths {
 		// Where there is just one address, paths that differ in their hop limit need handles of their own too.
@@ -366,20 +330,20 @@ func TestEndpointWithMorePathsThanHandles(t *testing.T) {
 		if testenv.Device(t).Info().Capabilities.Has(verbs.CapLoopbackAddress) {
 			config.LocalAddr = netip.AddrFrom4([4]byte{127, 0, 0, byte(i + 1)})
 		}
-		peer := peerOf(t, sender, openUD(t, l, config, got.handler()))
+		peer := rig.PeerOf(t, sender, rig.OpenEndpoint(t, l, config, got.Handler()))
 		peer.Path.HopLimit += uint8(i)
 		peers = append(peers, peer)
 	}
 	for round := range rounds {
 		for i, peer := range peers {
-			require.NoError(t, sender.Send(peer, append([]byte{byte(i), byte(round)}, pattern(i, 100)...)))
+			require.NoError(t, sender.Send(peer, append([]byte{byte(i), byte(round)}, testenv.Pattern(i, 100)...)))
 		}
 	}
 	var next [paths]byte
 	for range paths * rounds {
-		data := receive(t, got.datagrams).Data
+		data := testenv.Receive(t, got.datagrams).Data
 		assert.Equal(t, next[data[0]], data[1])
-		assert.Equal(t, pattern(int(data[0]), 100), data[2:])
+		assert.Equal(t, testenv.Pattern(int(data[0]), 100), data[2:])
 		next[data[0]]++
 		assert.LessOrEqual(t, sender.Stats().Handles, handles)
 	}
@@ -390,25 +354,25 @@ func TestEndpointWithMorePathsThanHandles(t *testing.T) {
 func TestEndpointBuffers(t *testing.T) {
 	l, kept := udLoop(t, loop.Config{}), make(chan qpactor.Buffer, 64)
 	var stale atomic.Pointer[qpactor.Datagram]
-	receiver := openUD(t, l, udConfig{RecvDepth: 4}, udHandler{OnDatagram: func(_ *qpactor.Endpoint, d qpactor.Datagram) {
+	receiver := rig.OpenEndpoint(t, l, udConfig{RecvDepth: 4}, udHandler{OnDatagram: func(_ *qpactor.Endpoint, d qpactor.Datagram) {
 		stale.Store(&d)
 		kept <- d.Retain()
 	}})
 	got := newUDRecorder()
-	sender := openUD(t, l, udConfig{}, got.handler())
+	sender := rig.OpenEndpoint(t, l, udConfig{}, got.Handler())
 	var buffers []qpactor.Buffer
 	for i := range 20 {
 		b, err := sender.Memory().NewBuffer(50 * i)
 		require.NoError(t, err)
-		copy(b.Bytes(), pattern(i, 50*i))
+		copy(b.Bytes(), testenv.Pattern(i, 50*i))
 		require.Error(t, sender.SendBuffer(qpactor.Peer{}, b))
-		require.NoError(t, sender.SendBuffer(peerOf(t, sender, receiver), b), "a refused buffer is still the caller's")
+		require.NoError(t, sender.SendBuffer(rig.PeerOf(t, sender, receiver), b), "a refused buffer is still the caller's")
 		assert.False(t, b.Release())
-		buffers = append(buffers, receive(t, kept))
+		buffers = append(buffers, testenv.Receive(t, kept))
 	}
 	for i, b := range buffers {
-		require.NoError(t, receiver.SendBuffer(peerOf(t, receiver, sender), b))
-		assert.Equal(t, pattern(i, 50*i), receive(t, got.datagrams).Data)
+		require.NoError(t, receiver.SendBuffer(rig.PeerOf(t, receiver, sender), b))
+		assert.Equal(t, testenv.Pattern(i, 50*i), testenv.Receive(t, got.datagrams).Data)
 	}
 	require.NoError(t, l.Close())
 	assert.Panics(t, func() { stale.Load().Retain() })

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
@@ -43,7 +44,7 @@ func stall(t *testing.T, writer, reader *rdmanet.Conn) (result func() (int64, er
 	require.NoError(t, err)
 	var n int
 	wait := inBackground(func() (err error) { n, err = writer.Write(data); return err })
-	eventually(t, func() bool {
+	testenv.Eventually(t, func() bool {
 		from, to := writer.Stats(), reader.Stats()
 		return from.Sending == qpactor.WaitCredits && from.QueuedBytes > 512<<10 && to.Receiving == qpactor.WaitResume
 	})
@@ -176,7 +177,7 @@ func TestCloseReportsWhatAFailureKeptItFromSending(t *testing.T) {
 	client := dial(t, rdmanet.Dialer{Linger: time.Hour}, ln)
 	_, err := io.Copy(client, pattern(900<<10))
 	require.NoError(t, err)
-	eventually(t, func() bool {
+	testenv.Eventually(t, func() bool {
 		stats := client.Stats()
 		return stats.Sending == qpactor.WaitCredits && stats.InFlight == 0 && stats.BytesSent > 400<<10
 	})
@@ -190,7 +191,7 @@ func TestACrashIsNotEOF(t *testing.T) {
 	ln := listen(t, rdmanet.ListenConfig{})
 	child := testenv.Start(t, "write and hang", ln.Addr().String())
 	server := accept(t, ln)
-	eventually(t, func() bool { return server.Stats().BytesReceived == 100 })
+	testenv.Eventually(t, func() bool { return server.Stats().BytesReceived == 100 })
 	require.NoError(t, child.Process.Kill())
 
 	data, err := io.ReadAll(server)
@@ -219,7 +220,7 @@ func TestAnIdleTimeoutIsNotEOF(t *testing.T) {
 }
 
 func TestShuttingDownTheLoopIsNotEOF(t *testing.T) {
-	l := newLoop(t, loop.Config{})
+	l := rig.NewTidyLoop(t, loop.Config{})
 	client, _ := pair(t, rdmanet.Dialer{Loop: l})
 	l.BeginShutdown(context.Background())
 	assertOpError(t, readByte(client), "read", loop.ErrClosed)
@@ -247,7 +248,7 @@ func TestConcurrentWritesDoNotInterleave(t *testing.T) {
 }
 
 func TestBlockedReadsAndUnreadBytesHoldNoWorker(t *testing.T) {
-	l := newLoop(t, loop.Config{Workers: 1})
+	l := rig.NewTidyLoop(t, loop.Config{Workers: 1})
 	dialer, ln := rdmanet.Dialer{Loop: l}, listen(t, rdmanet.ListenConfig{Loop: l})
 	waiting, late := dial(t, dialer, ln), accept(t, ln)
 	read := inBackground(func() error { return readByte(waiting) })
@@ -267,7 +268,7 @@ func TestBlockedReadsAndUnreadBytesHoldNoWorker(t *testing.T) {
 }
 
 func TestCloseGivesBackTheBuffersOfUnreadBytes(t *testing.T) {
-	l := newLoop(t, loop.Config{})
+	l := rig.NewTidyLoop(t, loop.Config{})
 	ln := listen(t, rdmanet.ListenConfig{Loop: l, Config: qpactor.Config{SharedRecvDepth: -1}})
 	client, server := dial(t, rdmanet.Dialer{}, ln), accept(t, ln)
 	result := stall(t, client, server)
@@ -275,5 +276,5 @@ func TestCloseGivesBackTheBuffersOfUnreadBytes(t *testing.T) {
 	_, _ = result()
 	require.NotZero(t, l.Stats().BuffersInUse)
 	require.NoError(t, server.Close())
-	eventually(t, func() bool { return l.Stats().BuffersInUse == 0 })
+	testenv.Eventually(t, func() bool { return l.Stats().BuffersInUse == 0 })
 }

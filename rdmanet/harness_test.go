@@ -20,7 +20,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
-	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
 )
 
@@ -113,13 +112,6 @@ func readPattern(r io.Reader, size int64) error {
 	}
 }
 
-func newLoop(t testing.TB, config loop.Config) *loop.Loop {
-	l, err := loop.New(config)
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, l.Close()) })
-	return l
-}
-
 func listen(t testing.TB, config rdmanet.ListenConfig) net.Listener {
 	ln, err := config.Listen(t.Context(), "tcp", testenv.ListenAddr())
 	require.NoError(t, err)
@@ -160,11 +152,6 @@ func pair(t testing.TB, dialer rdmanet.Dialer) (client, server *rdmanet.Conn) {
 	t.Helper()
 	ln := listen(t, rdmanet.ListenConfig{})
 	return dial(t, dialer, ln), accept(t, ln)
-}
-
-func eventually(t testing.TB, condition func() bool) {
-	t.Helper()
-	require.Eventually(t, condition, testenv.Timeout(), time.Millisecond)
 }
 
 // inBackground starts f, and returns a func that waits for its result.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
@@ -80,7 +81,7 @@ func TestClosingAListenerResetsThoseNotAccepted(t *testing.T) {
 }
 
 func TestAcceptEndsWithItsListenerOrItsLoop(t *testing.T) {
-	l := newLoop(t, loop.Config{})
+	l := rig.NewTidyLoop(t, loop.Config{})
 	closed, orphaned := listen(t, rdmanet.ListenConfig{Loop: l}), listen(t, rdmanet.ListenConfig{Loop: l})
 	first := inBackground(func() error { _, err := closed.Accept(); return err })
 	second := inBackground(func() error { _, err := orphaned.Accept(); return err })
@@ -100,7 +101,7 @@ func TestFailedDialsLookLikeThoseOfNet(t *testing.T) {
 	assert.ErrorContains(t, err, "dial rdma "+closed.String()+": ")
 	assert.False(t, os.IsTimeout(err))
 
-	silent, err := qpactor.Listen(newLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{
+	silent, err := qpactor.Listen(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{
 		OnRequest: func(*qpactor.Request) { <-t.Context().Done() },
 	})
 	require.NoError(t, err)
@@ -155,7 +156,7 @@ func TestBadOptionsAreExplained(t *testing.T) {
 }
 
 func TestAnActorCanServeAStream(t *testing.T) {
-	ln, err := qpactor.Listen(newLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{
+	ln, err := qpactor.Listen(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) { assert.NoError(t, c.Send(m.Data)) },
 	})
 	require.NoError(t, err)

@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"strconv"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -26,16 +25,6 @@ func newFabric(t *testing.T, config rdmatest.Config) *rdmatest.Fabric {
 	return f
 }
 
-func receive[T any](t *testing.T, from <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value = <-from:
-	case <-time.After(testenv.Timeout()):
-		require.FailNow(t, "nothing came in time")
-	}
-	return value
-}
-
 func listener() (handler qpactor.Handler, messages chan string, ended chan error) {
 	messages, ended = make(chan string, 256), make(chan error, 1)
 	return qpactor.Handler{
@@ -52,9 +41,9 @@ func TestPairKeepsTheHandlersCallbacks(t *testing.T) {
 		dialled, accepted := rdmatest.Pair(t, qpactor.Config{Raw: raw}, client, server)
 
 		assert.Equal(t, dialled.RemoteAddr(), accepted.LocalAddr())
-		assert.Equal(t, "welcome", receive(t, toClient))
+		assert.Equal(t, "welcome", testenv.Receive(t, toClient))
 		require.NoError(t, dialled.Close())
-		assert.NoError(t, receive(t, serverEnded))
+		assert.NoError(t, testenv.Receive(t, serverEnded))
 	}
 }
 
@@ -72,7 +61,7 @@ func TestReorderingLeavesMessagesInOrder(t *testing.T) {
 		require.NoError(t, dialled.Send([]byte(strconv.Itoa(i))))
 	}
 	for i := range cap(replies) {
-		require.Equal(t, strconv.Itoa(i), receive(t, replies))
+		require.Equal(t, strconv.Itoa(i), testenv.Receive(t, replies))
 	}
 }
 
@@ -88,15 +77,15 @@ func TestBreakEndsOnlyThatConnection(t *testing.T) {
 		dialled, _, err := f.Pair(testenv.Context(t), qpactor.Config{Raw: raw}, client, server)
 		require.NoError(t, err)
 		require.NoError(t, rdmatest.Break(dialled))
-		assert.ErrorContains(t, receive(t, clientEnded), "the QP failed")
-		if err := receive(t, serverEnded); !raw {
+		assert.ErrorContains(t, testenv.Receive(t, clientEnded), "the QP failed")
+		if err := testenv.Receive(t, serverEnded); !raw {
 			assert.ErrorIs(t, err, qpactor.ErrReset)
 		}
 		assert.NoError(t, rdmatest.Break(dialled), "it has ended")
 	}
 
 	require.NoError(t, bystander.Send([]byte("still here")))
-	assert.Equal(t, "still here", receive(t, replies))
+	assert.Equal(t, "still here", testenv.Receive(t, replies))
 }
 
 func TestOwnLoops(t *testing.T) {
@@ -115,11 +104,11 @@ func TestOwnLoops(t *testing.T) {
 	require.NoError(t, err)
 	c, err := qpactor.Dial(testenv.Context(t), outside, ln.Addr().String(), qpactor.Config{}, qpactor.Handler{})
 	require.NoError(t, err)
-	receive(t, opened)
+	testenv.Receive(t, opened)
 	assert.ErrorContains(t, rdmatest.Break(c), "not on a test fabric")
 
 	f.RemoveDevice()
-	assert.ErrorIs(t, receive(t, serverEnded), cmevents.ErrDeviceRemoved)
+	assert.ErrorIs(t, testenv.Receive(t, serverEnded), cmevents.ErrDeviceRemoved)
 	assert.ErrorContains(t, f.Close(), "still open")
 }
 
@@ -133,7 +122,7 @@ func TestRestoredDeviceServes(t *testing.T) {
 	require.NoError(t, err)
 
 	f.RemoveDevice()
-	assert.Error(t, receive(t, ended))
+	assert.Error(t, testenv.Receive(t, ended))
 	_, err = qpactor.Dial(testenv.Context(t), f.Loop(), address, qpactor.Config{}, client)
 	require.Error(t, err)
 
@@ -141,7 +130,7 @@ func TestRestoredDeviceServes(t *testing.T) {
 	dialled, err := qpactor.Dial(testenv.Context(t), f.Loop(), address, qpactor.Config{}, client)
 	require.NoError(t, err)
 	require.NoError(t, dialled.Send([]byte("back")))
-	assert.Equal(t, "back", receive(t, replies))
+	assert.Equal(t, "back", testenv.Receive(t, replies))
 }
 
 func TestUnknownProvider(t *testing.T) {

@@ -10,19 +10,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-func newLoop(t *testing.T) *loop.Loop {
-	l, err := loop.New(loop.Config{})
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, l.Close()) })
-	return l
-}
-
 func startResponder(t *testing.T) (address string) {
-	ln, err := respond(newLoop(t), testenv.ListenAddr(), nil)
+	ln, err := respond(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), nil)
 	require.NoError(t, err)
 	return ln.Addr().String()
 }
@@ -88,7 +82,7 @@ func TestPingShowsProgressAndKeepsItsFiguresWhenInterrupted(t *testing.T) {
 
 func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 	testenv.CheckLeaks(t)
-	l := newLoop(t)
+	l := rig.NewTidyLoop(t, loop.Config{})
 	server := func(config qpactor.Config, onMessage func(*qpactor.Conn, qpactor.Message)) string {
 		ln, err := qpactor.Listen(l, testenv.ListenAddr(), config, qpactor.Handler{OnMessage: onMessage})
 		require.NoError(t, err)
@@ -135,7 +129,7 @@ func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 }
 
 func TestTheResponderDropsAClientThatIsNotPing(t *testing.T) {
-	address, l := startResponder(t), newLoop(t)
+	address, l := startResponder(t), rig.NewTidyLoop(t, loop.Config{})
 	_, err := qpactor.Dial(testenv.Context(t), l, address, qpactor.Config{}, qpactor.Handler{})
 	assert.ErrorContains(t, err, "rejected")
 	for _, message := range []string{"", "?"} {

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -24,13 +25,6 @@ func startServer(t *testing.T, flags string) (*testenv.Child, netip.AddrPort) {
 
 func startClient(t *testing.T, server netip.AddrPort, flags string) *testenv.Child {
 	return testenv.Start(t, "cmatose", append(strings.Fields(flags), "-s", server.Addr().String(), "-p", strconv.Itoa(int(server.Port())))...)
-}
-
-func newLoop(t *testing.T) *loop.Loop {
-	l, err := loop.New(loop.Config{})
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, l.Close()) })
-	return l
 }
 
 func TestExchange(t *testing.T) {
@@ -63,7 +57,7 @@ func TestTOSAndACKTimeoutReachTheQP(t *testing.T) {
 	}
 	var o options
 	require.NoError(t, o.flags().Parse([]string{"-t0x20", "-a18"}))
-	l := newLoop(t)
+	l := rig.NewTidyLoop(t, loop.Config{})
 	listener, err := qpactor.Listen(l, testenv.ListenAddr(), qpactor.Config{Raw: true}, qpactor.Handler{})
 	require.NoError(t, err)
 	c, err := qpactor.Dial(testenv.Context(t), l, listener.Addr().String(), o.config(), qpactor.Handler{})
@@ -88,7 +82,7 @@ func TestClosedPort(t *testing.T) {
 }
 
 func TestClientGivesUpOnASilentServer(t *testing.T) {
-	listener, err := qpactor.Listen(newLoop(t), testenv.ListenAddr(), qpactor.Config{Raw: true}, qpactor.Handler{})
+	listener, err := qpactor.Listen(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{Raw: true}, qpactor.Handler{})
 	require.NoError(t, err)
 	client := startClient(t, listener.Addr(), "--timeout 200ms")
 	assert.Equal(t, 146, client.Wait())
@@ -97,7 +91,7 @@ func TestClientGivesUpOnASilentServer(t *testing.T) {
 }
 
 func TestAPeerThatLeavesEarlyIsAFailure(t *testing.T) {
-	listener, err := qpactor.Listen(newLoop(t), testenv.ListenAddr(), qpactor.Config{Raw: true}, qpactor.Handler{
+	listener, err := qpactor.Listen(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{Raw: true}, qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) {
 			_ = c.Send([]byte("one"))
 			_ = c.Close()

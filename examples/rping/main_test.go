@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -25,13 +26,6 @@ func startClient(t *testing.T, server netip.AddrPort, flags ...string) *testenv.
 	return testenv.Start(t, "rping", append(flags, "-c", "-a", server.Addr().String(), "-p", strconv.Itoa(int(server.Port())))...)
 }
 
-func newLoop(t *testing.T) *loop.Loop {
-	l, err := loop.New(loop.Config{})
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, l.Close()) })
-	return l
-}
-
 func TestPingsComeBack(t *testing.T) {
 	server, address := startServer(t, "-v")
 	client := startClient(t, address, "-vVC2", "-S23")
@@ -42,7 +36,7 @@ func TestPingsComeBack(t *testing.T) {
 }
 
 func TestPersistentServerOutlivesBadClients(t *testing.T) {
-	l := newLoop(t)
+	l := rig.NewTidyLoop(t, loop.Config{})
 	server, address := startServer(t, "-P")
 	for want, message := range map[string][]byte{
 		"a message of 3 bytes came":          {1, 2, 3},
@@ -57,7 +51,7 @@ func TestPersistentServerOutlivesBadClients(t *testing.T) {
 }
 
 func TestValidationCatchesAServerThatMovesNothing(t *testing.T) {
-	listener, err := qpactor.Listen(newLoop(t), testenv.ListenAddr(), qpactor.Config{Raw: true}, qpactor.Handler{
+	listener, err := qpactor.Listen(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{Raw: true}, qpactor.Handler{
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) { _ = c.Send(m.Data) },
 	})
 	require.NoError(t, err)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -87,14 +88,6 @@ func echoAt(l *loop.Loop, host netip.Addr) (listenErr, dialErr error) {
 	}
 }
 
-func newLoop(t *testing.T) *loop.Loop {
-	testenv.CheckLeaks(t)
-	l, err := loop.New(loop.Config{})
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, l.Close()) })
-	return l
-}
-
 // assertExplains also checks that the failure did not come from waiting.
 func assertExplains(t *testing.T, outcome string, parts ...string) {
 	t.Helper()
@@ -131,7 +124,7 @@ func TestHiddenDeviceFilesAreAnErrorAndNoReasonToFallBack(t *testing.T) {
 }
 
 func TestLoopbackWorksOrNamesTheAddressesThatDo(t *testing.T) {
-	listenErr, dialErr := echoAt(newLoop(t), netip.MustParseAddr("127.0.0.1"))
+	listenErr, dialErr := echoAt(leakCheckedLoop(t), netip.MustParseAddr("127.0.0.1"))
 	for _, err := range []error{listenErr, dialErr} {
 		if testenv.Device(t).Info().Capabilities.Has(verbs.CapLoopbackAddress) {
 			assert.NoError(t, err)
@@ -143,7 +136,7 @@ func TestLoopbackWorksOrNamesTheAddressesThatDo(t *testing.T) {
 }
 
 func TestAHostReachesItselfAtItsDevicesOwnAddress(t *testing.T) {
-	l := newLoop(t)
+	l := leakCheckedLoop(t)
 	assert.NoError(t, errors.Join(echoAt(l, testenv.Host())))
 	testenv.RequireIPv6(t)
 	assert.NoError(t, errors.Join(echoAt(l, testenv.Host6())))
@@ -164,7 +157,7 @@ func TestAPortThatIsDownIsNamedAndTheOthersCarryOn(t *testing.T) {
 }
 
 func TestDatagramsWorkOrAreSaidToBeUnsupported(t *testing.T) {
-	l := newLoop(t)
+	l := leakCheckedLoop(t)
 	channel, err := cmevents.NewChannel(testenv.Provider(t))
 	require.NoError(t, err)
 	defer channel.Close()
@@ -191,4 +184,9 @@ func TestDatagramsWorkOrAreSaidToBeUnsupported(t *testing.T) {
 		check(use(id))
 		assert.NoError(t, id.Close())
 	}
+}
+
+func leakCheckedLoop(t *testing.T) *loop.Loop {
+	testenv.CheckLeaks(t)
+	return rig.NewTidyLoop(t, loop.Config{})
 }

@@ -193,7 +193,7 @@ func (c *client) keepBusy(t *testing.T) {
 // ending waits for OnClose, and returns its error.
 func (c *client) ending(t *testing.T) error {
 	t.Helper()
-	receive(t, c.closed, "OnClose")
+	testenv.Receive(t, c.closed, "OnClose")
 	return c.cause
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
@@ -47,7 +48,7 @@ func requireBlocked(t *testing.T, calls map[string]<-chan error) {
 func requireFailAtOnce(t *testing.T, calls map[string]<-chan error, closed time.Time) {
 	t.Helper()
 	for name, result := range calls {
-		require.ErrorIs(t, receive(t, result, name), net.ErrClosed, name)
+		require.ErrorIs(t, testenv.Receive(t, result, name), net.ErrClosed, name)
 	}
 	require.Less(t, time.Since(closed), closeTimeout*3/4)
 }
@@ -67,7 +68,7 @@ func fillUntil(t *testing.T, c *client, stuck func(qpactor.ConnStats) bool) {
 
 func TestCloseTowardsStoppedPeerFailsWaitersAndEndsAlone(t *testing.T) {
 	t.Parallel()
-	l, ctx := newLoop(t), testenv.Context(t)
+	l, ctx := rig.NewTidyLoop(t, loop.Config{}), testenv.Context(t)
 	child, address := startServer(t)
 	c := dial(t, l, address, qpactor.Config{CloseTimeout: closeTimeout})
 	c.requireWorks(t)
@@ -107,7 +108,7 @@ func TestCloseTowardsStoppedPeerFailsWaitersAndEndsAlone(t *testing.T) {
 
 func TestStreamCloseTowardsStoppedPeerFailsReadAndWriteAndEndsAlone(t *testing.T) {
 	t.Parallel()
-	l := newLoop(t)
+	l := rig.NewTidyLoop(t, loop.Config{})
 	child, address := startServer(t)
 	dialer := rdmanet.Dialer{Loop: l, Linger: closeTimeout, Config: qpactor.Config{CloseTimeout: closeTimeout}}
 	stream, err := dialer.DialContext(testenv.Context(t), "rdma", address)
@@ -129,7 +130,7 @@ func TestStreamCloseTowardsStoppedPeerFailsReadAndWriteAndEndsAlone(t *testing.T
 	closed := time.Now()
 	result := inBackground(stream.Close)
 	requireFailAtOnce(t, waiters, closed)
-	require.ErrorIs(t, receive(t, result, "Close"), rdmanet.ErrUndelivered)
+	require.ErrorIs(t, testenv.Receive(t, result, "Close"), rdmanet.ErrUndelivered)
 	require.NoError(t, l.Shutdown(testenv.Context(t)))
 	requireWithin(t, closeTimeout, time.Since(closed), "the close")
 	assert.Zero(t, l.Stats().BuffersInUse)
@@ -196,7 +197,7 @@ type lateReader struct {
 
 func newLateReader(t *testing.T, raw bool, delay time.Duration) *lateReader {
 	r := &lateReader{all: make(chan struct{}), ending: make(chan error, 1)}
-	r.address = listen(t, newLoop(t), testenv.ListenAddr(), qpactor.Config{Raw: raw}, qpactor.Handler{
+	r.address = listen(t, rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), qpactor.Config{Raw: raw}, qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) {
 			c.Pause()
 			time.AfterFunc(delay, c.Resume)
@@ -217,7 +218,7 @@ func TestAllThatWasSentBeforeCloseAndExitReachesALateReader(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, raw bool) {
 		reader := newLateReader(t, raw, time.Second)
 		require.Zero(t, testenv.Start(t, "sender", fmt.Sprint("-raw=", raw), reader.address).Wait())
-		require.NoError(t, receive(t, reader.ending, "OnClose"))
+		require.NoError(t, testenv.Receive(t, reader.ending, "OnClose"))
 		assert.EqualValues(t, farewellCount, reader.count)
 	})
 }
@@ -227,14 +228,14 @@ func TestKilledSenderIsNotACleanEnd(t *testing.T) {
 	// With every message delivered, only the missing close tells the two apart.
 	reader := newLateReader(t, false, 0)
 	sender := testenv.Start(t, "sender", "-linger", reader.address)
-	receive(t, reader.all, "the last message")
+	testenv.Receive(t, reader.all, "the last message")
 	require.NoError(t, sender.Process.Kill())
-	require.ErrorIs(t, receive(t, reader.ending, "OnClose"), qpactor.ErrReset)
+	require.ErrorIs(t, testenv.Receive(t, reader.ending, "OnClose"), qpactor.ErrReset)
 }
 
 func TestKilledServerResetsIdleAndBusyConnections(t *testing.T) {
 	t.Parallel()
-	l := newLoop(t)
+	l := rig.NewTidyLoop(t, loop.Config{})
 	child, address := startServer(t)
 	idle, busy := dial(t, l, address, qpactor.Config{}), dial(t, l, address, qpactor.Config{})
 	idle.requireWorks(t)

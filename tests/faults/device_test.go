@@ -15,6 +15,8 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
+	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -54,7 +56,7 @@ func (k softLink) remove(t *testing.T) (restore func()) {
 	require.NoError(t, shell.Start())
 	restore = sync.OnceFunc(func() {
 		assert.NoError(t, input.Close())
-		assert.NoError(t, receive(t, inBackground(shell.Wait), "rdma link add"))
+		assert.NoError(t, testenv.Receive(t, inBackground(shell.Wait), "rdma link add"))
 	})
 	t.Cleanup(restore)
 
@@ -63,7 +65,7 @@ func (k softLink) remove(t *testing.T) (restore func()) {
 		line, _ := bufio.NewReader(output).ReadString('\n')
 		status <- line
 	}()
-	require.Equal(t, "0\n", receive(t, status, "rdma link del"))
+	require.Equal(t, "0\n", testenv.Receive(t, status, "rdma link del"))
 	t.Log("rdma link del took", time.Since(began).Round(time.Millisecond))
 	return restore
 }
@@ -107,7 +109,7 @@ func at(host netip.Addr, listener *qpactor.Listener) string {
 
 func TestDeviceDeletedUnderTrafficThenAddedAgain(t *testing.T) {
 	link := guestLink(t)
-	s, l, raw := newLocalServer(t), newLoop(t), qpactor.Config{Raw: true}
+	s, l, raw := newLocalServer(t), rig.NewTidyLoop(t, loop.Config{}), qpactor.Config{Raw: true}
 	wildcard, bound := s.listen(t, ":0", qpactor.Config{}), s.listen(t, testenv.ListenAddr(), raw)
 	clients := map[string]*client{
 		"idle managed": dial(t, l, at(testenv.Host(), wildcard), qpactor.Config{}),
@@ -128,9 +130,9 @@ func TestDeviceDeletedUnderTrafficThenAddedAgain(t *testing.T) {
 	restore := link.remove(t)
 	for name, c := range clients {
 		assert.ErrorIs(t, c.ending(t), cmevents.ErrDeviceRemoved, name)
-		assert.ErrorIs(t, receive(t, s.endings, "the server's OnClose"), cmevents.ErrDeviceRemoved)
+		assert.ErrorIs(t, testenv.Receive(t, s.endings, "the server's OnClose"), cmevents.ErrDeviceRemoved)
 	}
-	receive(t, bound.Done(), "the bound listener's end")
+	testenv.Receive(t, bound.Done(), "the bound listener's end")
 	require.ErrorIs(t, bound.Err(), cmevents.ErrDeviceRemoved)
 	require.NoError(t, wildcard.Err())
 	assert.Equal(t, message(1, 100), held.Bytes())
@@ -151,13 +153,13 @@ func TestDeviceDeletedUnderTrafficThenAddedAgain(t *testing.T) {
 
 func TestIdleLoopLetsGoOfADeletedDevice(t *testing.T) {
 	link := guestLink(t)
-	s, l := newLocalServer(t), newLoop(t)
+	s, l := newLocalServer(t), rig.NewTidyLoop(t, loop.Config{})
 	address := at(testenv.Host(), s.listen(t, ":0", qpactor.Config{}))
 	serve := func() {
 		c := dial(t, l, address, qpactor.Config{})
 		c.requireWorks(t)
 		c.requireClosesCleanly(t)
-		require.NoError(t, receive(t, s.endings, "the server's OnClose"))
+		require.NoError(t, testenv.Receive(t, s.endings, "the server's OnClose"))
 	}
 	serve()
 	// With no id left on the device, the connection manager has nobody to tell.
@@ -170,7 +172,7 @@ func TestIdleLoopLetsGoOfADeletedDevice(t *testing.T) {
 
 func TestWildcardListenerServesTwoDevicesAndOutlivesOne(t *testing.T) {
 	link := guestLink(t)
-	s, l := newLocalServer(t), newLoop(t)
+	s, l := newLocalServer(t), rig.NewTidyLoop(t, loop.Config{})
 	listener := s.listen(t, ":0", qpactor.Config{})
 	secondLink, secondHost := link.addSecond(t)
 	first, second := dial(t, l, at(testenv.Host(), listener), qpactor.Config{}), dial(t, l, at(secondHost, listener), qpactor.Config{})
@@ -182,7 +184,7 @@ func TestWildcardListenerServesTwoDevicesAndOutlivesOne(t *testing.T) {
 
 	secondLink.remove(t)
 	require.ErrorIs(t, second.ending(t), cmevents.ErrDeviceRemoved)
-	require.ErrorIs(t, receive(t, s.endings, "the server's OnClose"), cmevents.ErrDeviceRemoved)
+	require.ErrorIs(t, testenv.Receive(t, s.endings, "the server's OnClose"), cmevents.ErrDeviceRemoved)
 	first.requireWorks(t)
 	first.requireClosesCleanly(t)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -131,7 +132,7 @@ func farEndings(t *testing.T, far *rpc.Client) loop.CloseCounts {
 }
 
 func requireTrafficIsIntact(t *testing.T, far *rpc.Client, readSize int) {
-	l, ctx, want := newLoop(t), testenv.Context(t), farEndings(t, far)
+	l, ctx, want := rig.NewTidyLoop(t, loop.Config{}), testenv.Context(t), farEndings(t, far)
 	results := map[*client]<-chan error{}
 	for address, config := range map[string]qpactor.Config{farManaged: {}, farRaw: {Raw: true}} {
 		// Soft-RoCE spends a retry on each packet out of order, and with 7 never runs out.
@@ -162,7 +163,7 @@ func mixMessagesAndReads(ctx context.Context, c *client, readSize int) error {
 }
 
 func requireCutLinkIsFoundDead(t *testing.T, far *rpc.Client, cut, mend func() error) {
-	l, before := newLoop(t), farEndings(t, far)
+	l, before := rig.NewTidyLoop(t, loop.Config{}), farEndings(t, far)
 	func() {
 		isCut := false
 		defer func() {

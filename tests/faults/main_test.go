@@ -49,24 +49,6 @@ func requireWithin(t *testing.T, limit, took time.Duration, what string) {
 	require.Less(t, took, limit+5*time.Second, what)
 }
 
-func receive[T any](t *testing.T, from <-chan T, what string) (value T) {
-	t.Helper()
-	select {
-	case value = <-from:
-	case <-time.After(testenv.Timeout()):
-		require.FailNow(t, "timed out", "waiting for %s", what)
-	}
-	return value
-}
-
-func newLoop(t *testing.T) *loop.Loop {
-	t.Helper()
-	l, err := loop.New(loop.Config{})
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, l.Close()) })
-	return l
-}
-
 func listen(t *testing.T, l *loop.Loop, address string, config qpactor.Config, handler qpactor.Handler) *qpactor.Listener {
 	t.Helper()
 	listener, err := qpactor.Listen(l, address, config, handler)

@@ -12,6 +12,8 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
+	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -40,7 +42,7 @@ func exchangeOnAll(t *testing.T, clients []*client, size int) {
 // This test is not parallel, because its load would upset those with time limits.
 func TestOrdinaryUserServesHundredsOfConnectionsAndTheLargestMessage(t *testing.T) {
 	limit, _ := limitMemory(t, 8<<20)
-	l := newLoop(t)
+	l := rig.NewTidyLoop(t, loop.Config{})
 	_, address := startServer(t, limit)
 	began := time.Now()
 	clients := make([]*client, 300)
@@ -77,7 +79,7 @@ func TestAtTheMemoryLimitOnlyNewcomersAreRefused(t *testing.T) {
 		t.Run(protocolName(raw), func(t *testing.T) {
 			t.Parallel()
 			limit, remedy := limitMemory(t, 1<<20)
-			l, config := newLoop(t), qpactor.Config{Raw: raw}
+			l, config := rig.NewTidyLoop(t, loop.Config{}), qpactor.Config{Raw: raw}
 			// On a shared receive queue a connection takes no memory of its own.
 			child, address := startServer(t, limit, fmt.Sprint("-raw=", raw), "-shared-recv-depth=-1")
 			var clients []*client
@@ -115,7 +117,7 @@ func TestManagedServerWorksUnderATinyMemoryLimit(t *testing.T) {
 	t.Parallel()
 	limit, _ := limitMemory(t, 256<<10)
 	_, address := startServer(t, limit)
-	c := dial(t, newLoop(t), address, qpactor.Config{})
+	c := dial(t, rig.NewTidyLoop(t, loop.Config{}), address, qpactor.Config{})
 	exchangeOnAll(t, []*client{c}, 1<<20)
 	c.requireWorks(t)
 	c.requireClosesCleanly(t)

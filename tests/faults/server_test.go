@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -89,7 +90,7 @@ func newLocalServer(t *testing.T) *localServer {
 			t.Error(err)
 		}
 	})
-	s.loop = newLoop(t)
+	s.loop = rig.NewTidyLoop(t, loop.Config{})
 	return s
 }
 

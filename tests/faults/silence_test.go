@@ -2,10 +2,7 @@ package faults
 
 import (
 	"fmt"
-	"net"
-	"net/netip"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -14,9 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // requireFoundDead makes an idle and a busy connection, and has silence cut both off from their peer.
@@ -36,7 +33,7 @@ func requireFoundDead(t *testing.T, l *loop.Loop, address string, silence func()
 
 func TestStoppedPeerIsFoundDead(t *testing.T) {
 	t.Parallel()
-	l := newLoop(t)
+	l := rig.NewTidyLoop(t, loop.Config{})
 	child, address := startServer(t)
 	requireFoundDead(t, l, address, func() { freeze(t, child) })
 	assert.EqualValues(t, 2, l.Stats().Closed.PeerDead)
@@ -53,7 +50,7 @@ func TestStoppedPeerIsFoundDead(t *testing.T) {
 func TestProcessThatWasStoppedDoesNotBlameItsPeers(t *testing.T) {
 	t.Parallel()
 	child, address := startServer(t, fmt.Sprint("-peer-timeout=", peerTimeout()))
-	c := dial(t, newLoop(t), address, qpactor.Config{PeerTimeout: -1})
+	c := dial(t, rig.NewTidyLoop(t, loop.Config{}), address, qpactor.Config{PeerTimeout: -1})
 	c.requireWorks(t)
 	freeze(t, child)
 	time.Sleep(peerTimeout() * 5 / 4)
@@ -64,7 +61,7 @@ func TestProcessThatWasStoppedDoesNotBlameItsPeers(t *testing.T) {
 
 func TestIdleOrSlowPeerIsNeverFoundDead(t *testing.T) {
 	t.Parallel()
-	config, s, l := qpactor.Config{PeerTimeout: peerTimeout()}, newLocalServer(t), newLoop(t)
+	config, s, l := qpactor.Config{PeerTimeout: peerTimeout()}, newLocalServer(t), rig.NewTidyLoop(t, loop.Config{})
 	idle := dial(t, l, s.listen(t, testenv.ListenAddr(), config).Addr().String(), config)
 
 	// The slow handler holds its loop's only worker, and its peer runs out of credits.
@@ -84,75 +81,19 @@ func TestIdleOrSlowPeerIsNeverFoundDead(t *testing.T) {
 	idle.requireWorks(t)
 	for _, c := range []*client{idle, slow} {
 		c.requireClosesCleanly(t)
-		require.NoError(t, receive(t, s.endings, "the server's OnClose"))
+		require.NoError(t, testenv.Receive(t, s.endings, "the server's OnClose"))
 	}
 }
 
 func TestSilentLinkIsFoundDeadAtBothEnds(t *testing.T) {
-	if testenv.Device(t).Info().Transport != verbs.TransportIWARP {
-		t.Skip("only iWARP passes through a TCP relay")
-	}
 	t.Parallel()
-	s, l := newLocalServer(t), newLoop(t)
-	link := newRelay(t, s.listen(t, testenv.ListenAddr(), qpactor.Config{PeerTimeout: peerTimeout()}).Addr())
-	requireFoundDead(t, l, link.address, link.silence)
+	s, l := newLocalServer(t), rig.NewTidyLoop(t, loop.Config{})
+	link := testenv.NewRelay(t, s.listen(t, testenv.ListenAddr(), qpactor.Config{PeerTimeout: peerTimeout()}).Addr().String())
+	requireFoundDead(t, l, link.Addr, link.Silence)
 	for range 2 {
-		require.ErrorIs(t, receive(t, s.endings, "the server's OnClose"), qpactor.ErrPeerDead)
+		require.ErrorIs(t, testenv.Receive(t, s.endings, "the server's OnClose"), qpactor.ErrPeerDead)
 	}
-	fresh := dial(t, l, link.address, qpactor.Config{})
+	fresh := dial(t, l, link.Addr, qpactor.Config{})
 	fresh.requireWorks(t)
 	fresh.requireClosesCleanly(t)
-}
-
-// relay forwards TCP streams.
-type relay struct {
-	address  string
-	silences atomic.Int64
-}
-
-// silence makes the streams so far pass nothing more, not even their end. Later ones work.
-func (r *relay) silence() { r.silences.Add(1) }
-
-func newRelay(t *testing.T, target netip.AddrPort) *relay {
-	listener, err := net.Listen("tcp", testenv.ListenAddr())
-	require.NoError(t, err)
-	r := &relay{address: listener.Addr().String()}
-	var running sync.WaitGroup
-	running.Go(func() {
-		var sockets []net.Conn
-		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
-			sockets = append(sockets, near)
-			if far, err := net.Dial("tcp", target.String()); assert.NoError(t, err) {
-				sockets = append(sockets, far)
-				born := r.silences.Load()
-				running.Go(func() { r.forward(near, far, born) })
-				running.Go(func() { r.forward(far, near, born) })
-			}
-		}
-		for _, socket := range sockets {
-			_ = socket.Close()
-		}
-	})
-	t.Cleanup(func() {
-		assert.NoError(t, listener.Close())
-		running.Wait()
-	})
-	return r
-}
-
-func (r *relay) forward(from, to net.Conn, born int64) {
-	buffer := make([]byte, 64<<10)
-	for {
-		n, err := from.Read(buffer)
-		if r.silences.Load() != born {
-			return
-		}
-		if err == nil {
-			_, err = to.Write(buffer[:n])
-		}
-		if err != nil {
-			_ = to.Close()
-			return
-		}
-	}
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -24,25 +25,11 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func newLoop(t *testing.T, config faulty.Config) (*loop.Loop, *faulty.Provider) {
-	t.Helper()
-	p := faulty.Wrap(testenv.Provider(t), config)
-	name, unregister := p.Register()
-	defer unregister()
-	l, err := loop.New(loop.Config{Provider: name})
-	require.NoError(t, err)
-	t.Cleanup(func() {
-		assert.NoError(t, l.Close())
-		assert.Empty(t, p.Open())
-	})
-	return l, p
-}
-
 // converse makes round trips on a raw connection, one at a time, and returns the client's completions.
 func converse(t *testing.T, config faulty.Config, trips int) (seen []verbs.Completion) {
 	t.Helper()
-	client, _ := newLoop(t, config)
-	server, _ := newLoop(t, faulty.Config{})
+	client, _ := faultyLoop(t, config)
+	server, _ := faultyLoop(t, faulty.Config{})
 	raw := qpactor.Config{Raw: true}
 	ln, err := qpactor.Listen(server, testenv.ListenAddr(), raw, qpactor.Handler{
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) { assert.NoError(t, c.Send(m.Data)) },
@@ -102,7 +89,7 @@ func TestFlushesAreSpoiledOrWithheld(t *testing.T) {
 }
 
 func TestEventsOfDifferentIDsAreReordered(t *testing.T) {
-	l, _ := newLoop(t, faulty.Config{Seed: 1, MaxDelay: 5 * time.Millisecond})
+	l, _ := faultyLoop(t, faulty.Config{Seed: 1, MaxDelay: 5 * time.Millisecond})
 	channel, err := cmevents.NewChannel(l.Provider())
 	require.NoError(t, err)
 	defer channel.Close()
@@ -187,4 +174,9 @@ func TestARestoredDeviceIsANewOne(t *testing.T) {
 	assert.NoError(t, err)
 	_, err = before[0].Port(1)
 	assert.ErrorIs(t, err, syscall.EIO)
+}
+
+func faultyLoop(t *testing.T, config faulty.Config) (*loop.Loop, *faulty.Provider) {
+	p, name := rig.Faulty(t, config)
+	return rig.NewTidyLoop(t, loop.Config{Provider: name}), p
 }
