@@ -40,6 +40,11 @@ type Stats struct {
 	FreeBuffers, BuffersInUse int
 	// ReceiveShortages counts messages copied to the heap because a shared receive queue ran low.
 	ReceiveShortages uint64
+	// SharedReceivesLow counts the times, at most four a second, that the device found such a queue nearly empty.
+	SharedReceivesLow uint64
+	// SilentPeersEnded counts connections that were ended before their PeerTimeout, after about a
+	// second of silence, because half-arrived messages held all the receives of such a queue.
+	SilentPeersEnded uint64
 	// SendShortages counts the times that sends had to wait because no more memory could be registered.
 	SendShortages uint64
 	// ReassemblyBytes is what Config.ReassemblyLimit caps.
@@ -81,6 +86,7 @@ func (l *Loop) Stats() Stats {
 		RegisteredBytes: memory.Bytes, FreeBuffers: memory.Free, BuffersInUse: memory.InUse,
 		ReceiveShortages: short.Receives.Load(), SendShortages: short.Sends.Load(),
 		Panics: c.Panics.Load(), BlockingCalls: blocking.Running, BlockingShortages: blocking.Delayed, SlowCallBacklog: l.r.Lanes.Backlog(),
+		SharedReceivesLow: short.SharedLow.Load(), SilentPeersEnded: short.HoldersEnded.Load(),
 		ReassemblyBytes: l.r.Reassembly.Used(), ReassemblyShortages: c.ReassemblyShortages.Load(),
 	}
 }

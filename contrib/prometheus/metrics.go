@@ -62,6 +62,8 @@ func loopMetrics(s loop.Stats) []sample {
 		gauge("free_buffers", s.FreeBuffers, "Registered buffers that are free."),
 		gauge("used_buffers", s.BuffersInUse, "Registered buffers in use, posted receives included."),
 		counter("receive_shortages", s.ReceiveShortages, "Messages copied to the heap because receives ran low."),
+		counter("shared_receives_low", s.SharedReceivesLow, "Times that the device found a shared receive queue nearly empty."),
+		counter("silent_peers_ended", s.SilentPeersEnded, "Connections ended early because half-arrived messages held every receive."),
 		counter("send_shortages", s.SendShortages, "Times that sends waited for registered memory."),
 		gauge("reassembly_bytes", s.ReassemblyBytes, "Bytes held by messages that have arrived in part."),
 		counter("reassembly_shortages", s.ReassemblyShortages, "Times that a message waited at the reassembly limit."),

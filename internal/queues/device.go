@@ -159,6 +159,12 @@ func (d *Device) routeAsync(e verbs.AsyncEvent) {
 				q.fail(errors.New("the device reported an error on it"))
 			}
 		}
+	case kind == provider.AsyncSRQLimitReached:
+		for _, q := range d.sharedQueues {
+			if q.verbs == e.SRQ {
+				q.ranLow()
+			}
+		}
 	case e.QP != nil:
 		if k := d.numbers.find(e.QP.Number()); k != nil && k.QP == e.QP {
 			k.asyncEvent(e)

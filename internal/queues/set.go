@@ -58,6 +58,8 @@ type Shortages struct {
 	// Receives counts messages that were copied to free their receive buffer,
 	// and Sends the failures to register more send buffers.
 	Receives, Sends atomic.Uint64
+	// SharedLow counts the limit events of SRQs, and HoldersEnded the links ended with ErrSilentHolder.
+	SharedLow, HoldersEnded atomic.Uint64
 }
 
 // Set is one loop's queues, on all its devices.

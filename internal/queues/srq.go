@@ -16,30 +16,29 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-const (
-	firstSharedBuffers = 64
-	growthBackOff      = time.Second
-)
-
 type sharedSpec struct{ depth, lead, size int }
 
-// sharedQueue is an SRQ that starts with few buffers and gains more under load.
+// sharedQueue is an SRQ that starts with few buffers, and gains more with its links and its load.
 type sharedQueue struct {
 	// These belong to the reactor.
 	receives
 	// buffers counts those in circulation, and lent those that wait in mailboxes.
 	buffers, lent int
 	// spares counts those that may only stand in for receives that were lost.
-	spares  int
-	refill  []uint32
-	vacant  []uint32
-	growing bool
-	// dryUntil is when the queue was last refilled from empty.
-	dryUntil time.Time
-	attached bool
-	gone     bool
-	key      slots.Key
-	failure  error
+	spares int
+	// refill is the slots to post in this turn, and vacant those that have no buffer.
+	refill, vacant []uint32
+	completions    uint64
+	links          int
+	growing        bool
+	// watching is set while a limit event is being followed up, lowAgain if another
+	// has come meanwhile, and frozen while the links are being challenged.
+	watching, lowAgain, frozen bool
+	// dryUntil is when the queue last ceased to be empty.
+	dryUntil       time.Time
+	attached, gone bool
+	key            slots.Key
+	failure        error
 
 	device *Device
 	spec   sharedSpec
@@ -74,7 +73,7 @@ func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
 		return q, nil
 	}
 
-	buffers, err := d.receiveBuffers(min(spec.depth, firstSharedBuffers), spec.size)
+	buffers, err := d.receiveBuffers(spec.firstBuffers(), spec.size)
 	if len(buffers) < min(spec.depth, 2) {
 		putAll(buffers)
 		return nil, err
@@ -90,6 +89,7 @@ func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
 	d.shared[spec] = q
 	d.mu.Unlock()
 	q.adopt(buffers)
+	q.armLimit()
 	d.set.host.Post(q.attach)
 	return q, nil
 }
@@ -167,6 +167,7 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 		return
 	}
 	q.lent++
+	q.completions++
 	if 4*q.surelyPosted() <= q.buffers-q.spares {
 		q.grow()
 	}
@@ -176,6 +177,7 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 	case k == nil || k.shared != q || c.Status == verbs.StatusFlushed:
 		q.refilled(slot, buf)
 	case c.Status == verbs.StatusSuccess:
+		k.heard = true
 		k.owner.Received(c, buf, slot)
 	default:
 		k.recvFailed(c, buf, slot)
@@ -186,51 +188,6 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 func (q *sharedQueue) short() bool { return 4*q.lent > 3*min(q.buffers-q.spares, q.spec.depth) }
 
 func (q *sharedQueue) surelyPosted() int { return int(q.posted) - q.spares }
-
-// grow doubles the buffers, up to the depth.
-func (q *sharedQueue) grow() {
-	have := max(q.buffers-q.spares, 1)
-	n := min(have, q.spec.depth-have)
-	if n <= 0 || q.growing {
-		return
-	}
-	q.growing = true
-	q.supply(n, func(err error) {
-		if err == nil {
-			q.growing = false
-		} else {
-			q.device.set.host.After(growthBackOff, func() { q.growing = false })
-		}
-	})
-}
-
-func (q *sharedQueue) supply(n int, then func(error)) {
-	s := q.device.set
-	s.lanes.Memory.Go(func() {
-		buffers, err := q.device.receiveBuffers(n, q.spec.size)
-		posted := s.host.Post(func() {
-			if q.gone {
-				putAll(buffers)
-				return
-			}
-			q.adopt(buffers)
-			then(err)
-		})
-		if !posted {
-			putAll(buffers)
-		}
-	})
-}
-
-// addSpare makes up for a receive that a QP may have taken to its grave:
-// Soft-RoCE never completes one that was half filled when its QP failed.
-func (q *sharedQueue) addSpare() {
-	q.supply(1, func(err error) {
-		if err == nil {
-			q.spares++
-		}
-	})
-}
 
 func (q *sharedQueue) fail(cause error) {
 	d := q.device
