@@ -9,6 +9,9 @@ type Stats struct {
 	// Opened counts connections that opened, Refused the requests that a
 	// listener turned away, and FailedDials the dials that gave an error.
 	Opened, Refused, FailedDials uint64
+	// On the embedded provider, DroppedHandshakes counts TCP clients that were silent or sent no valid
+	// request, and AcceptFailures the times that none could be accepted, as for want of descriptors.
+	DroppedHandshakes, AcceptFailures uint64
 	// Closed counts the connections that have ended, by cause.
 	Closed CloseCounts
 
@@ -34,7 +37,8 @@ type Stats struct {
 	// SlowCallBacklog is how many calls that set up, tear down or register wait for their turn.
 	SlowCallBacklog int
 
-	// RegisteredBytes is the memory registered with devices, which the kernel's provider pins.
+	// RegisteredBytes is the memory registered with devices, which the kernel's
+	// provider pins. It includes an estimate of the rings that a NIC pins for queues.
 	RegisteredBytes int64
 	// FreeBuffers and BuffersInUse count registered buffers. A posted receive is in use.
 	FreeBuffers, BuffersInUse int
@@ -73,6 +77,7 @@ func (l *Loop) Stats() Stats {
 	return Stats{
 		Conns: int(c.Conns.Load()), Endpoints: int(c.Endpoints.Load()),
 		Opened: c.Opened.Load(), Refused: c.Refused.Load(), FailedDials: c.FailedDials.Load(),
+		DroppedHandshakes: c.DroppedHandshakes.Load(), AcceptFailures: c.AcceptFailures.Load(),
 		Closed: CloseCounts{
 			Clean: closed(reactor.EndClean), Aborted: closed(reactor.EndAborted), Reset: closed(reactor.EndReset),
 			PeerDead: closed(reactor.EndPeerDead), Stalled: closed(reactor.EndStalled), Idle: closed(reactor.EndIdle),

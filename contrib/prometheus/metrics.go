@@ -35,6 +35,8 @@ func loopMetrics(s loop.Stats) []sample {
 		counter("connections_opened", s.Opened, "Connections that opened."),
 		counter("connections_refused", s.Refused, "Requests that a listener turned away."),
 		counter("dials_failed", s.FailedDials, "Dials that gave an error."),
+		counter("dropped_handshakes", s.DroppedHandshakes, "TCP clients of the embedded provider that were silent or sent no valid request."),
+		counter("accept_failures", s.AcceptFailures, "Times that the embedded provider could not accept a TCP client."),
 		closed("clean", s.Closed.Clean),
 		closed("aborted", s.Closed.Aborted),
 		closed("reset", s.Closed.Reset),

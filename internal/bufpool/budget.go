@@ -36,7 +36,7 @@ var Process = sync.OnceValue(func() *Budget {
 	if !limited {
 		return NewBudget(Unlimited, "")
 	}
-	// The rest is for a NIC's queue rings and the program's own registrations.
+	// The rest is for the program's own registrations, and for errors in the estimates of a NIC's rings.
 	return NewBudget(limit-limit/8, fmt.Sprintf("raise the locked-memory limit, now %d KiB "+
 		"(ulimit -l, LimitMEMLOCK= in a systemd unit, --ulimit memlock in Docker)", limit>>10))
 })

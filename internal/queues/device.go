@@ -307,6 +307,7 @@ func (d *Device) close() {
 	}
 	for _, cq := range cqs {
 		err = errors.Join(err, cq.verbs.Close())
+		d.Budgets.Refund(cq.ringBytes)
 	}
 	for _, region := range regions {
 		err = errors.Join(err, region.Close())

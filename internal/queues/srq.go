@@ -78,8 +78,11 @@ func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
 		putAll(buffers)
 		return nil, err
 	}
-	srq, err := d.PD.NewSRQ(verbs.SRQConfig{Depth: spec.depth, SGE: 1})
-	if err != nil {
+	var srq *verbs.SRQ
+	if err := d.withRing(d.Info.SRQRingBytes(spec.depth, 1), func() (err error) {
+		srq, err = d.PD.NewSRQ(verbs.SRQConfig{Depth: spec.depth, SGE: 1})
+		return err
+	}); err != nil {
 		putAll(buffers)
 		return nil, err
 	}
@@ -254,6 +257,7 @@ func (q *sharedQueue) detach() {
 
 func (q *sharedQueue) destroy() error {
 	err := q.verbs.Close()
+	q.device.Budgets.Refund(q.device.Info.SRQRingBytes(q.spec.depth, 1))
 	q.release()
 	return err
 }

@@ -1,6 +1,10 @@
 package queues
 
 import (
+	"errors"
+	"fmt"
+	"syscall"
+
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -29,3 +33,23 @@ func (t *Traits) Can(want provider.Capabilities) bool { return t.Info.Capabiliti
 
 // Has reports whether the device has the quirk.
 func (t *Traits) Has(quirk provider.Quirks) bool { return t.quirks.Has(quirk) }
+
+// withRing charges the budgets for the ring that a NIC pins for a queue, and then has create
+// make the queue. The charge stands only if that succeeds. It is slow.
+func (t *Traits) withRing(bytes int, create func() error) error {
+	if bytes > 0 {
+		if err := t.Budgets.Charge(bytes, bufpool.Newcomer); err != nil {
+			return fmt.Errorf("make a queue on %s, which pins its rings: %w", t.Info.Name, err)
+		}
+	}
+	err := create()
+	if errors.Is(err, syscall.ENOMEM) {
+		// The charge is an estimate, and the kernel's limit also counts our idle slabs.
+		t.Budgets.Shed()
+		err = create()
+	}
+	if err != nil {
+		t.Budgets.Refund(bytes)
+	}
+	return err
+}

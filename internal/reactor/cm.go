@@ -55,6 +55,7 @@ func (r *Reactor) NewChannel() (*cmevents.Channel, error) {
 	if err != nil {
 		return nil, err
 	}
+	channel.OnAcceptFailure(r.acceptFailed)
 	r.cm.mu.Lock()
 	defer r.cm.mu.Unlock()
 	reader := &channelReader{r: r, channel: channel}
@@ -64,6 +65,13 @@ func (r *Reactor) NewChannel() (*cmevents.Channel, error) {
 	}
 	r.cm.channels = append(r.cm.channels, channel)
 	return channel, nil
+}
+
+func (r *Reactor) acceptFailed(f cmevents.AcceptFailure) {
+	r.Counters.DroppedHandshakes.Add(uint64(f.Dropped))
+	r.Counters.AcceptFailures.Add(uint64(f.Failed))
+	r.Log.Warn("clients could not reach a listener", zap.Stringer("address", f.Listener.LocalAddr()),
+		zap.Int("dropped", f.Dropped), zap.Int("failed", f.Failed), zap.Error(f.Err))
 }
 
 // Route sends id's events to h. Call it before anything that can raise one.
