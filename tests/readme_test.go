@@ -2,11 +2,14 @@
 package tests
 
 import (
+	"go/parser"
+	"go/token"
 	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -24,6 +27,25 @@ func TestTheREADMEsCodeCompiles(t *testing.T) {
 		output, err := exec.CommandContext(t.Context(), "go", "build", "-o", os.DevNull, source).CombinedOutput()
 		require.NoError(t, err, "%s", output)
 	}
+}
+
+func TestExamplesImportOnlyWhatAUserCan(t *testing.T) {
+	checked := 0
+	require.NoError(t, filepath.WalkDir("..", func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || !strings.HasSuffix(path, "example_test.go") || strings.Contains(path, "/internal/") {
+			return err
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), path, nil, parser.ImportsOnly)
+		if err != nil {
+			return err
+		}
+		checked++
+		for _, imported := range file.Imports {
+			assert.NotContains(t, imported.Path.Value, "/internal/", "in %s", path)
+		}
+		return nil
+	}))
+	require.Positive(t, checked)
 }
 
 func TestEveryLinkInTheManualLeadsToAFile(t *testing.T) {
