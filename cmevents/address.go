@@ -1,51 +1,17 @@
 package cmevents
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
-
-// Resolve turns "host:port" into an address. The host may be an IP address or a
-// name, whose IPv4 address is preferred; empty, it is the wildcard 0.0.0.0. The
-// port may be a number or a service name.
-func Resolve(ctx context.Context, address string) (netip.AddrPort, error) {
-	addr, err := resolve(ctx, address)
-	if err != nil {
-		return netip.AddrPort{}, &Error{Op: fmt.Sprintf("resolve %q", address), Err: err}
-	}
-	return unmap(addr), nil
-}
-
-func resolve(ctx context.Context, address string) (netip.AddrPort, error) {
-	host, service, err := net.SplitHostPort(address)
-	if err != nil {
-		return netip.AddrPort{}, fmt.Errorf("%w; write host:port, [IPv6]:port or :port", err)
-	}
-	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", service)
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	if host == "" {
-		return netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(port)), nil
-	}
-	if addr, err := netip.ParseAddr(host); err == nil {
-		return netip.AddrPortFrom(addr, uint16(port)), nil
-	}
-	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	best := max(0, slices.IndexFunc(addrs, func(a netip.Addr) bool { return a.Unmap().Is4() }))
-	return netip.AddrPortFrom(addrs[best], uint16(port)), nil
-}
 
 func unmap(addr netip.AddrPort) netip.AddrPort {
 	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
@@ -100,6 +66,8 @@ func (id *ID) checkAddr(addr netip.Addr) error {
 	switch {
 	case !addr.IsValid():
 		return invalid("the address is the zero value")
+	case !zoneExists(addr.Zone()):
+		return explain(fmt.Sprintf("this host has no interface %q; see `ip link`", addr.Zone()), syscall.ENODEV, syscall.EINVAL)
 	case addr.IsLoopback() && !c.anyDeviceHas(verbs.CapLoopbackAddress):
 		return explain("RDMA devices do not serve loopback addresses, even within one host; "+usableAddrs(c.ports()),
 			syscall.EADDRNOTAVAIL)
@@ -109,10 +77,27 @@ func (id *ID) checkAddr(addr netip.Addr) error {
 	return nil
 }
 
+func zoneExists(zone string) bool {
+	if _, err := strconv.ParseUint(zone, 10, 32); err == nil || zone == "" {
+		return true
+	}
+	_, err := net.InterfaceByName(zone)
+	return err == nil
+}
+
+func lacksZone(addr netip.Addr) bool {
+	return addr.Is6() && addr.IsLinkLocalUnicast() && addr.Zone() == ""
+}
+
+var errNoZone = invalid("a link-local address needs its interface as a zone, as in [fe80::1%%eth0]:7471")
+
 // bindFailure tells apart the causes that share an errno.
 func (id *ID) bindFailure(addr netip.AddrPort, err error) error {
 	if errors.Is(err, syscall.EACCES) && addr.Port() != 0 && addr.Port() < 1024 {
 		return explain("ports below 1024 need privilege; choose a higher one, or grant CAP_NET_BIND_SERVICE", err)
+	}
+	if errors.Is(err, syscall.EINVAL) && lacksZone(addr.Addr()) {
+		return errNoZone
 	}
 	if id.space == SpaceIPoIB && errors.Is(err, syscall.EINVAL) && !id.LocalAddr().IsValid() {
 		return explain("the IPoIB port space needs an address on an InfiniBand link; on RoCE use SpaceUDP", errors.ErrUnsupported, err)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 )
 
@@ -73,6 +74,18 @@ func (e *RejectError) Error() string {
 	}
 	return fmt.Sprintf("%v: %s", ErrRejected, e.Reason)
 }
+
+// Unexplained reports whether the refusal is one that the peer's application may never have
+// seen. On InfiniBand and RoCE, Linux refuses one for a port that is bound to
+// another address, or whose backlog is full, just as a Reject without private data does.
+func (e *RejectError) Unexplained() bool {
+	// Only those transports pad, so elsewhere no private data means none at all.
+	return e.Reason == RejectByApplication && len(e.PrivateData) >= paddedRejection &&
+		!slices.ContainsFunc(e.PrivateData, func(b byte) bool { return b != 0 })
+}
+
+// paddedRejection is the least that InfiniBand and RoCE pad a rejection's private data to.
+const paddedRejection = 136
 
 // Unwrap returns [ErrRejected].
 func (e *RejectError) Unwrap() error { return ErrRejected }

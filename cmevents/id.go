@@ -31,6 +31,7 @@ type ID struct {
 	// request is set on an id that came in a connect request.
 	request *depths
 	hasQP   atomic.Bool
+	both    bothFamilies
 	space   PortSpace
 }
 
@@ -89,13 +90,14 @@ func inOrder(err error, rule string) error {
 }
 
 // Bind gives the id a local address: a wildcard, or one of [verbs.PortInfo.Addrs].
+// On :: it takes IPv4 too, whose addresses are reported unmapped, unless [ID.SetIPv6Only] says otherwise.
 // Port 0 picks a free port. A port that is taken gives [syscall.EADDRINUSE], and
 // an address that no device has gives [syscall.EADDRNOTAVAIL] and lists those that do.
 func (id *ID) Bind(addr netip.AddrPort) error {
 	addr = unmap(addr)
 	err := id.checkAddr(addr.Addr())
 	if err == nil {
-		if err = id.inner.Bind(addr); err != nil {
+		if err = id.bind(addr); err != nil {
 			err = inOrder(id.bindFailure(addr, err), "an id is bound once, before anything else")
 		}
 	}
@@ -108,7 +110,7 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 // Listen makes a bound id take connect requests. The backlog bounds those not
 // yet fetched from the channel; zero means the system's maximum.
 func (id *ID) Listen(backlog int) error {
-	if err := id.inner.Listen(backlog); err != nil {
+	if err := id.onBoth(func(inner provider.ID) error { return inner.Listen(backlog) }); err != nil {
 		addr := id.LocalAddr()
 		return &Error{Op: "listen on", Addr: addr, Err: inOrder(id.bindFailure(addr, err), "only an id that is just bound can listen")}
 	}
@@ -116,15 +118,20 @@ func (id *ID) Listen(backlog int) error {
 }
 
 // ResolveAddr starts to find the device that leads to dst, which may be a
-// multicast group. A zero src means any, and a zero timeout 2 s.
+// multicast group, or a wildcard for this host. A zero src means any, and a zero timeout 2 s.
 // [EventAddrResolved] or [EventAddrError] follows.
 func (id *ID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
 	src, dst = unmap(src), unmap(dst)
+	if dst.Addr().IsUnspecified() {
+		dst = netip.AddrPortFrom(id.thisHost(dst.Addr(), src.Addr()), dst.Port())
+	}
 	err := id.checkAddr(dst.Addr())
 	switch {
 	case errors.Is(err, syscall.EADDRNOTAVAIL):
 		err = explain(err.Error(), ErrAddrNotResolved, err)
 	case err != nil:
+	case lacksZone(dst.Addr()) && !src.IsValid() && !id.LocalAddr().IsValid():
+		err = explain(errNoZone.Error(), ErrAddrNotResolved, errNoZone)
 	case src.IsValid() && src.Addr().Is4() != dst.Addr().Is4():
 		err = invalid("the source %s is of another IP family", src.Addr())
 	default:
@@ -207,7 +214,7 @@ func (id *ID) Migrate(to *Channel) error {
 	if to == nil || to.stack != id.channel.Load().stack {
 		return id.failed("migrate CM id", invalid("the channel is nil, or of another provider"))
 	}
-	if err := id.inner.Migrate(to.inner); err != nil {
+	if err := id.onBoth(func(inner provider.ID) error { return inner.Migrate(to.inner) }); err != nil {
 		return id.failed("migrate CM id", err)
 	}
 	id.channel.Swap(to).settle()
@@ -219,6 +226,12 @@ func (id *ID) Migrate(to *Channel) error {
 // fails while the id's QP is open.
 func (id *ID) Close() error {
 	err := id.inner.Close()
+	id.both.mu.Lock()
+	twin := id.both.twin
+	id.both.mu.Unlock()
+	if err == nil && twin != nil {
+		err = twin.Close()
+	}
 	if errors.Is(err, syscall.EBUSY) {
 		err = explain("it still has a QP; close that first", err)
 	}
@@ -228,5 +241,6 @@ func (id *ID) Close() error {
 	// A request that is being fetched must still find its listener, or its new id would be lost.
 	id.channel.Load().settle()
 	openIDs.Delete(id.inner)
+	openIDs.Delete(twin)
 	return nil
 }

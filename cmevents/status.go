@@ -52,6 +52,10 @@ func (e *Event) failure(detail error) error {
 func (e *Event) handshakeFailure(cause error, detailed bool) error {
 	rejected := func(reason RejectReason) error {
 		err := &RejectError{Reason: reason, PrivateData: e.PrivateData}
+		if err.Unexplained() {
+			return explain(err.Error()+", or by its kernel, as no reason came with it; "+
+				"is the server's port bound to another of its addresses, or its backlog full?", err, cause)
+		}
 		return explain(err.Error(), err, cause)
 	}
 	switch {

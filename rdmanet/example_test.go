@@ -8,18 +8,14 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
 )
 
-// address is such as "192.0.2.1:0": an RDMA device's own, or 127.0.0.1 on a machine that has none.
-var address = testenv.ListenAddr()
-
 // An HTTP server and its client each change one line.
 func Example() {
-	ln, err := rdmanet.Listen("tcp", address)
+	ln, err := rdmanet.Listen("tcp", ":0")
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -48,7 +44,7 @@ func ExampleDialer() {
 		log.Fatal(err)
 	}
 	defer l.Close()
-	ln, err := (&rdmanet.ListenConfig{Loop: l, Backlog: 16}).Listen(context.Background(), "rdma", address)
+	ln, err := (&rdmanet.ListenConfig{Loop: l, Backlog: 16}).Listen(context.Background(), "rdma", ":0")
 	if err != nil {
 		log.Print(err)
 		return

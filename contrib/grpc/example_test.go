@@ -11,12 +11,8 @@ import (
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
 )
-
-// address is such as "192.0.2.1:0": an RDMA device's own, or 127.0.0.1 on a machine that has none.
-var address = testenv.ListenAddr()
 
 func dialRDMA(ctx context.Context, address string) (net.Conn, error) {
 	return rdmanet.DialContext(ctx, "tcp", address)
@@ -24,7 +20,7 @@ func dialRDMA(ctx context.Context, address string) (net.Conn, error) {
 
 // A unary call and a stream, on the health service that comes with gRPC.
 func Example() {
-	ln, err := rdmanet.Listen("tcp", address) // in place of net.Listen
+	ln, err := rdmanet.Listen("tcp", ":0") // in place of net.Listen
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -48,7 +48,7 @@ func (echo) FullDuplexCall(stream testpb.TestService_FullDuplexCallServer) error
 }
 
 func serve(t *testing.T) (server *grpc.Server, listening string) {
-	ln, err := rdmanet.Listen("tcp", address)
+	ln, err := rdmanet.Listen("tcp", testenv.ListenAddr())
 	require.NoError(t, err)
 	server = grpc.NewServer()
 	testpb.RegisterTestServiceServer(server, echo{})

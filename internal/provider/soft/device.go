@@ -94,7 +94,9 @@ func (*device) Port(number uint8) (provider.PortInfo, error) {
 		ActiveMTU: mtu, MaxMTU: mtu, MaxMessageSize: maxMessageSize,
 	}
 	for i, local := range localAddrs() {
-		info.Addrs = append(info.Addrs, local.addr)
+		if !needsZone(local.addr) {
+			info.Addrs = append(info.Addrs, local.addr)
+		}
 		if int(local.row) == i {
 			info.GIDs = append(info.GIDs, provider.GIDEntry{Index: local.row, GID: local.addr.As16(), Type: provider.GIDRoCEv2})
 		}
@@ -109,7 +111,7 @@ type localAddr struct {
 	row   uint8
 }
 
-// localAddrs is the GID table: loopback first, and IPv4 before IPv6. Where a
+// localAddrs is the GID table: loopback first, IPv4 before IPv6, and link-local last. Where a
 // sandbox hides the interfaces it still has 127.0.0.1.
 func localAddrs() []localAddr {
 	var found []localAddr
@@ -118,8 +120,12 @@ func localAddrs() []localAddr {
 		addrs, _ := link.Addrs()
 		for _, a := range addrs {
 			prefix, err := netip.ParsePrefix(a.String())
-			if err == nil && link.Flags&net.FlagUp != 0 && (prefix.Addr().Is4() || !prefix.Addr().IsLinkLocalUnicast()) {
-				found = append(found, localAddr{addr: prefix.Addr(), index: link.Index})
+			if err == nil && link.Flags&net.FlagUp != 0 {
+				addr := prefix.Addr()
+				if needsZone(addr) {
+					addr = addr.WithZone(link.Name)
+				}
+				found = append(found, localAddr{addr: addr, index: link.Index})
 			}
 		}
 	}
@@ -130,7 +136,7 @@ func localAddrs() []localAddr {
 		if l.addr.IsLoopback() {
 			return l.addr.BitLen()
 		}
-		return 128 + l.addr.BitLen()
+		return 128 + l.addr.BitLen() + flag(needsZone(l.addr))
 	}
 	slices.SortStableFunc(found, func(a, b localAddr) int { return rank(a) - rank(b) })
 	for i := range min(len(found), 0x100) {

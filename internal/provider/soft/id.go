@@ -220,10 +220,6 @@ func (i *id) resolve(src, dst netip.AddrPort) error {
 		return invalid("the id is listening, or has resolved an address already")
 	case local.IsValid() && local.Addr().Is4() != dst.Addr().Is4():
 		return invalid("the source %v and the destination %v are of different families", local.Addr(), dst.Addr())
-	case dst.Addr() == netip.IPv4Unspecified():
-		dst = netip.AddrPortFrom(loopback4(), dst.Port())
-	case dst.Addr() == netip.IPv6Unspecified():
-		dst = netip.AddrPortFrom(netip.IPv6Loopback(), dst.Port())
 	}
 	source, err := sourceFor(local.Addr(), dst.Addr())
 	if err != nil {

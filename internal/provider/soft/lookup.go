@@ -148,7 +148,11 @@ func arrivedAt(control []byte) (netip.Addr, []byte) {
 		return netip.AddrFrom4(addr), unix.PktInfo4(&unix.Inet4Pktinfo{Spec_dst: addr})
 	case header.Level == unix.IPPROTO_IPV6 && len(data) >= unix.SizeofInet6Pktinfo:
 		info := (*unix.Inet6Pktinfo)(unsafe.Pointer(&data[0]))
-		return netip.AddrFrom16(info.Addr).Unmap(), unix.PktInfo6(&unix.Inet6Pktinfo{Addr: info.Addr})
+		addr, from := netip.AddrFrom16(info.Addr).Unmap(), unix.Inet6Pktinfo{Addr: info.Addr}
+		if needsZone(addr) {
+			addr, from.Ifindex = addr.WithZone(zoneName(info.Ifindex)), info.Ifindex
+		}
+		return addr, unix.PktInfo6(&from)
 	}
 	return netip.Addr{}, nil
 }
@@ -166,7 +170,7 @@ func (l *listener) readLookups() {
 		}
 		if local, replyFrom := arrivedAt(control[:controlSize]); local.IsValid() && !local.IsMulticast() {
 			key := lookupKey{addrPort(peer), request.Token}
-			l.takeLookup(&lookup{lookupKey: key, listener: l, replyFrom: replyFrom, peer: peer}, &request, local.WithZone(key.client.Addr().Zone()))
+			l.takeLookup(&lookup{lookupKey: key, listener: l, replyFrom: replyFrom, peer: peer}, &request, local)
 		}
 	}
 }

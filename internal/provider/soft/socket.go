@@ -62,6 +62,8 @@ func sockaddr(addr netip.AddrPort) unix.Sockaddr {
 	return &unix.SockaddrInet6{Port: int(addr.Port()), Addr: addr.Addr().As16(), ZoneId: zoneIndex(addr.Addr().Zone())}
 }
 
+func needsZone(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() }
+
 // zoneIndex gives 0 for an unknown zone, which the kernel then refuses.
 func zoneIndex(zone string) uint32 {
 	if index, err := strconv.ParseUint(zone, 10, 32); err == nil || zone == "" {
@@ -73,6 +75,19 @@ func zoneIndex(zone string) uint32 {
 	return 0
 }
 
+// zoneName asks about one interface, where package net would list them all.
+func zoneName(index uint32) string {
+	request, _ := unix.NewIfreq("") // It refuses only a long name.
+	request.SetUint32(index)
+	if fd, err := newSocket(netip.IPv6Unspecified(), unix.SOCK_DGRAM); err == nil {
+		defer closeSocket(fd)
+		if unix.IoctlIfreq(fd, unix.SIOCGIFNAME, request) == nil {
+			return request.Name()
+		}
+	}
+	return strconv.FormatUint(uint64(index), 10)
+}
+
 func addrPort(sa unix.Sockaddr) netip.AddrPort {
 	switch sa := sa.(type) {
 	case *unix.SockaddrInet4:
@@ -80,7 +95,7 @@ func addrPort(sa unix.Sockaddr) netip.AddrPort {
 	case *unix.SockaddrInet6:
 		addr := netip.AddrFrom16(sa.Addr).Unmap()
 		if sa.ZoneId != 0 {
-			addr = addr.WithZone(strconv.Itoa(int(sa.ZoneId)))
+			addr = addr.WithZone(zoneName(sa.ZoneId))
 		}
 		return netip.AddrPortFrom(addr, uint16(sa.Port))
 	}

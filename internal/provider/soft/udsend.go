@@ -3,6 +3,7 @@
 package soft
 
 import (
+	"cmp"
 	"encoding/binary"
 	"maps"
 	"net"
@@ -31,7 +32,7 @@ type ah struct {
 	pd   *pd
 	attr provider.AHAttr
 	dest netip.Addr
-	// link carries a group's datagrams for a QP that has no address of its own.
+	// link carries datagrams to a group, or to a link-local address, for a QP that has no address of its own.
 	link localAddr
 	// control sets the traffic class and hop limit, for IPv4 and for IPv6.
 	control [2][]byte
@@ -45,7 +46,7 @@ func (p *pd) NewAH(attr provider.AHAttr) (provider.AH, error) {
 		return nil, invalid("soft0 has no port %d", attr.Port)
 	case !attr.Global || a.dest.IsUnspecified():
 		return nil, invalid("soft0 needs a global address whose GID is the peer's IP address")
-	case a.dest.IsMulticast():
+	case a.dest.IsMulticast() || needsZone(a.dest):
 		table := localAddrs()
 		if a.link = table[0]; int(attr.SourceGIDIndex) < len(table) {
 			a.link = table[attr.SourceGIDIndex]
@@ -200,10 +201,10 @@ func (u *datagrams) sendRun(b *burst) {
 
 // groupLink is the link by which a's datagrams leave if it names a group, and else zero.
 func (u *datagrams) groupLink(a *ah) localAddr {
-	if a.dest.IsMulticast() && u.link.addr.IsValid() {
-		return u.link
+	if !a.dest.IsMulticast() {
+		return localAddr{}
 	}
-	return a.link
+	return cmp.Or(u.link, a.link)
 }
 
 // stage makes w the i-th message of b. The first chooses the socket.
@@ -222,7 +223,7 @@ func (u *datagrams) stage(b *burst, i int, w *send, inline []byte, fd int) (int,
 		// No packet goes to port 0, so what is bound to loopback stays there.
 		fd, to = u.unicast.fd, netip.AddrPortFrom(a.dest, 0)
 	default:
-		fd, link = u.unicast.fd, u.link
+		fd, link = u.unicast.fd, cmp.Or(u.link, a.link)
 	}
 	h := datagram.Header{
 		DestQP: w.RemoteQP & multicastQP, SourceQP: q.number, QKey: w.RemoteKey, DestGID: a.attr.DestGID,
