@@ -3,10 +3,8 @@ package cmevents
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
@@ -66,30 +64,14 @@ func (id *ID) checkAddr(addr netip.Addr) error {
 	switch {
 	case !addr.IsValid():
 		return invalid("the address is the zero value")
-	case !zoneExists(addr.Zone()):
-		return explain(fmt.Sprintf("this host has no interface %q; see `ip link`", addr.Zone()), syscall.ENODEV, syscall.EINVAL)
 	case addr.IsLoopback() && !c.anyDeviceHas(verbs.CapLoopbackAddress):
 		return explain("RDMA devices do not serve loopback addresses, even within one host; "+usableAddrs(c.ports()),
 			syscall.EADDRNOTAVAIL)
 	case id.space.datagram() && !c.anyDeviceHas(verbs.CapUD):
 		return explain("no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported)
 	}
-	return nil
+	return checkZone(addr.Zone())
 }
-
-func zoneExists(zone string) bool {
-	if _, err := strconv.ParseUint(zone, 10, 32); err == nil || zone == "" {
-		return true
-	}
-	_, err := net.InterfaceByName(zone)
-	return err == nil
-}
-
-func lacksZone(addr netip.Addr) bool {
-	return addr.Is6() && addr.IsLinkLocalUnicast() && addr.Zone() == ""
-}
-
-var errNoZone = invalid("a link-local address needs its interface as a zone, as in [fe80::1%%eth0]:7471")
 
 // bindFailure tells apart the causes that share an errno.
 func (id *ID) bindFailure(addr netip.AddrPort, err error) error {

@@ -28,9 +28,10 @@ type Channel struct {
 	provider *verbs.Provider
 	stack    stack
 	waiter   fdwait.Waiter
-	// fetching spans an event's fetch and the lookup of its ids.
+	// fetching spans an event's fetch and the lookup of its ids, and guards the fields below.
 	fetching        sync.Mutex
 	onAcceptFailure func(AcceptFailure)
+	zones           map[arrival]string
 }
 
 // openIDs maps a provider.ID to its *ID. Ids move between channels, so there is one for all.
@@ -70,6 +71,9 @@ func (c *Channel) NewID(space PortSpace) (*ID, error) {
 
 func (c *Channel) adopt(inner provider.ID, space PortSpace, request *depths) *ID {
 	id := &ID{inner: inner, space: space, request: request}
+	if request != nil {
+		id.zone = c.zoneOf(inner.Route())
+	}
 	id.channel.Store(c)
 	openIDs.Store(inner, id)
 	return id

@@ -30,9 +30,11 @@ type ID struct {
 	target atomic.Pointer[netip.AddrPort]
 	// request is set on an id that came in a connect request.
 	request *depths
-	hasQP   atomic.Bool
-	both    bothFamilies
-	space   PortSpace
+	// zone belongs to such an id's link-local addresses.
+	zone  string
+	hasQP atomic.Bool
+	both  bothFamilies
+	space PortSpace
 }
 
 // Space returns the id's port space.
@@ -48,7 +50,7 @@ func (id *ID) Device() *verbs.Device {
 func (id *ID) Port() uint8 { return id.inner.Route().Port }
 
 // LocalAddr returns the id's own address, with the port that was picked for it.
-func (id *ID) LocalAddr() netip.AddrPort { return id.inner.Route().Local }
+func (id *ID) LocalAddr() netip.AddrPort { return id.withZone(id.inner.Route().Local) }
 
 // RemoteAddr returns the peer's address, or the zero value if there is no peer.
 func (id *ID) RemoteAddr() netip.AddrPort {
@@ -56,7 +58,7 @@ func (id *ID) RemoteAddr() netip.AddrPort {
 		return *target
 	}
 	if remote := id.inner.Route().Remote; !remote.Addr().IsUnspecified() {
-		return remote
+		return id.withZone(remote)
 	}
 	return netip.AddrPort{}
 }
