@@ -1,5 +1,5 @@
-// Command rdmaloop checks whether RDMA works on this machine (doctor), and
-// between two machines (ping). Run it with --help for the details.
+// Command rdmaloop checks whether RDMA works on this machine (doctor) and
+// between two machines (ping), and tries every kind of operation (selftest). Run it with --help for the details.
 package main
 
 import (
@@ -27,6 +27,8 @@ const usage = `Usage: rdmaloop COMMAND [OPTIONS]
   doctor                    check whether RDMA works here, and say how to fix it
   ping --listen [ADDRESS]   answer pings
   ping HOST[:PORT]          time a connection, its latency and its throughput
+  selftest [HOST[:PORT]]    check every kind of operation, here or against HOST
+  selftest --listen         serve the selftest of another host
 
 "rdmaloop COMMAND --help" has the options. RDMALOOP_PROVIDER (auto, rdmacore or
 soft) picks the RDMA stack, as it does for every program that uses rdmaloop.
@@ -49,6 +51,8 @@ func run(ctx context.Context, args []string, con console) (status int) {
 		return doctorCommand(ctx, args[1:], con)
 	case "ping":
 		return pingCommand(ctx, args[1:], con)
+	case "selftest":
+		return selftestCommand(ctx, args[1:], con)
 	case "help", "-h", "-help", "--help":
 		if len(args) > 1 && args[0] == "help" {
 			return run(ctx, []string{args[1], "--help"}, con)

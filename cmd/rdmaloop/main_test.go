@@ -50,6 +50,12 @@ func TestAWrongCommandLineSaysWhatIsWrong(t *testing.T) {
 		"ping 127.0.0.1 --count 0":        "--count must be",
 		"ping 127.0.0.1 --duration 5":     "invalid value",
 		"ping 127.0.0.1 --timeout -1s":    "more than 0",
+		"selftest a b":                    "give one address",
+		"selftest --skip connect":         "can be skipped are reject",
+		"selftest --connections 0":        "--connections must be",
+		"selftest --timeout 0":            "--timeout must be",
+		"selftest --from eth0":            "invalid value",
+		"selftest --listen --json":        "for the end that dials",
 		"ping --listen ::1 --duration 1s": "for the end that dials",
 	} {
 		status, out, errs := command(t, strings.Fields(line)...)

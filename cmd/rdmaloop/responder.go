@@ -126,7 +126,7 @@ func addressToDial(p *verbs.Provider, listening netip.AddrPort) string {
 	for _, device := range devices {
 		for _, port := range describeDevice(device).Ports {
 			for _, addr := range port.Addresses {
-				if port.state == verbs.PortActive && addr.IsGlobalUnicast() && addr.Is4() == listening.Addr().Is4() {
+				if port.state == verbs.PortActive && addr.IsGlobalUnicast() && (addr.Is4() || listening.Addr().Is6()) {
 					return netip.AddrPortFrom(addr, listening.Port()).String()
 				}
 			}

@@ -52,11 +52,11 @@ func connect(ctx context.Context, l *loop.Loop, address string, timeout time.Dur
 			close(s.closed)
 		},
 	})
-	_, rejected := errors.AsType[*cmevents.RejectError](err)
+	rejection, rejected := errors.AsType[*cmevents.RejectError](err)
 	switch {
 	case errors.Is(err, cmevents.ErrNoListener):
 		return nil, fmt.Errorf(`%s; start "rdmaloop ping --listen" there`, causeIn(err))
-	case rejected || errors.Is(err, qpactor.ErrNotManaged):
+	case rejected && !rejection.Unexplained(), errors.Is(err, qpactor.ErrNotManaged):
 		return nil, fmt.Errorf("%s; probably %w", causeIn(err), errNotPing)
 	case err != nil:
 		return nil, err

@@ -1,0 +1,160 @@
+package selftest
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+func checkConnect(ctx context.Context, s *session) (string, error) {
+	answer, err := s.ask(ctx, askPeer)
+	if err != nil {
+		return "", err
+	}
+	var peer Peer
+	if err := json.Unmarshal(answer, &peer); err != nil {
+		return "", fmt.Errorf("%w: %w", errNotSelftest, err)
+	}
+	local := describe(s.conn)
+	s.report.Local, s.report.Peer = &local, &peer
+	// The later checks need not search a name's addresses again.
+	s.Address = s.conn.RemoteAddr().String()
+	return fmt.Sprintf("%s to %.40q at %s", local.Device, peer.Device, s.Address), nil
+}
+
+func checkReject(ctx context.Context, s *session) (string, error) {
+	c, err := qpactor.Dial(ctx, s.loop, s.Address, s.config([]byte("a stranger")), qpactor.Handler{})
+	if err == nil {
+		c.Abort(nil)
+		return "", errors.New("a request that the server should reject was accepted")
+	}
+	rejection, ok := errors.AsType[*cmevents.RejectError](err)
+	if !ok {
+		return "", fmt.Errorf("in place of a rejection: %w", err)
+	}
+	if err := compare(rejection.PrivateData, []byte(refusal)); err != nil {
+		return "", fmt.Errorf("the rejection's private data: %w", err)
+	}
+	return "with its private data", nil
+}
+
+// inParallel makes count calls, a few dozen at a time, and returns the first failure.
+func inParallel(ctx context.Context, count int, call func(i int) error) error {
+	const width = 32
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	failures := make([]error, width)
+	var workers sync.WaitGroup
+	for first := range width {
+		workers.Go(func() {
+			for i := first; i < count && failures[first] == nil; i += width {
+				if failures[first] = context.Cause(ctx); failures[first] != nil {
+					return
+				}
+				if err := call(i); err != nil {
+					failures[first] = err
+					fail(fmt.Errorf("number %d of %d: %w", i+1, count, err))
+				}
+			}
+		})
+	}
+	workers.Wait()
+	if errors.Join(failures...) != nil {
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+func checkConnections(ctx context.Context, s *session) (string, error) {
+	const rounds, size = 4, 3000
+	all := make([]*session, s.Connections)
+	defer func() {
+		for _, other := range all {
+			if other != nil {
+				other.abort()
+			}
+		}
+	}()
+	if err := inParallel(ctx, len(all), func(i int) (err error) {
+		all[i], err = s.dial(ctx)
+		return err
+	}); err != nil {
+		return "", err
+	}
+	// All send before any answer is read, so that all are busy at once.
+	for round := range rounds {
+		message := func(i int) []byte { return echoRequest(size, uint64(i*rounds+round)) }
+		if err := inParallel(ctx, len(all), func(i int) error { return all[i].conn.SendContext(ctx, message(i)) }); err != nil {
+			return "", err
+		}
+		if err := inParallel(ctx, len(all), func(i int) error { return all[i].expect(ctx, message(i)) }); err != nil {
+			return "", err
+		}
+	}
+	if err := inParallel(ctx, len(all), func(i int) error { return all[i].close(ctx) }); err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("%d at once, each with its own bytes", len(all)), s.awaitTally(ctx, tally{Open: 1, Clean: len(all)})
+}
+
+func checkTeardown(ctx context.Context, s *session) (string, error) {
+	const each = 4
+	ways := []func(*session) error{
+		func(other *session) error { return other.close(ctx) },
+		func(other *session) error {
+			if err := other.conn.Send([]byte{byte(askClose)}); err != nil {
+				return err
+			}
+			return other.ending(ctx)
+		},
+		func(other *session) error {
+			for i := range uint64(8) {
+				if err := other.conn.Send(echoRequest(16<<10, i)); err != nil {
+					return err
+				}
+			}
+			other.abort()
+			if err := other.ending(ctx); !errors.Is(err, qpactor.ErrAborted) {
+				return errors.Join(errors.New("an abort did not end the connection"), err)
+			}
+			return nil
+		},
+	}
+	for i := range each * len(ways) {
+		other, err := s.dial(ctx)
+		if err != nil {
+			return "", err
+		}
+		if err = other.echo(ctx, echoRequest(1, 0)); err == nil {
+			err = ways[i%len(ways)](other)
+		}
+		if other.abort(); err != nil {
+			return "", err
+		}
+	}
+	return "closes from each end, and aborts under traffic", s.awaitTally(ctx, tally{Open: 1, Clean: 2 * each, Reset: each})
+}
+
+// awaitTally waits until the server has seen every connection but this one end, and compares how they did.
+func (s *session) awaitTally(ctx context.Context, want tally) error {
+	for got := want; ; time.Sleep(10 * time.Millisecond) {
+		answer, err := s.ask(ctx, askTally)
+		if err == nil {
+			err = json.Unmarshal(answer, &got)
+		}
+		switch {
+		case err != nil:
+			return fmt.Errorf("wait for the server to see the connections end (%d left): %w", got.Open-want.Open, err)
+		case got == want:
+			return nil
+		case got.Open <= want.Open:
+			return fmt.Errorf("the server saw %d clean ends and %d resets, in place of %d and %d", got.Clean, got.Reset, want.Clean, want.Reset)
+		}
+	}
+}
