@@ -55,7 +55,7 @@ func TestARejectionWithoutAReasonMayBeTheKernels(t *testing.T) {
 	for first, unexplained := range map[byte]bool{0: true, 1: false} {
 		padded := make([]byte, 148)
 		padded[0] = first
-		err := play(t, 0, provider.Event{Type: provider.EventRejected, Status: 28, Conn: provider.ConnParam{PrivateData: padded}}).Err
+		err := play(t, "", provider.Event{Type: provider.EventRejected, Status: 28, Conn: provider.ConnParam{PrivateData: padded}}).Err
 		var rejection *cmevents.RejectError
 		require.ErrorAs(t, err, &rejection)
 		assert.Equal(t, unexplained, rejection.Unexplained())

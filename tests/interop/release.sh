@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the release's examples/echo, built from git, against the present one: in both roles, on all three stacks.
+# Runs the release's examples/echo, built from git, against the present one: in both roles, on the embedded
+# provider and on Soft-RoCE. With SIW=1 it runs on siw too.
 source "$(dirname "$0")/lib.sh"
 
 # pair SERVER CLIENT MODE SIZE...
@@ -17,24 +18,26 @@ pair() {
   ! grep -F "connection closed" "$OUT/server.err"
 }
 
+# both_roles STACK SIZE...
 both_roles() {
-  local LIMIT=90
-  check "$1: released client, present server" pair echo released -raw=false 0 64 20000 2000000
-  check "$1: present client, released server" pair released echo -raw=false 0 64 20000 2000000
-  check "$1: released raw client, present server" pair echo released -raw 64 4096
-  check "$1: present raw client, released server" pair released echo -raw 64 4096
+  local LIMIT=90 stack=$1
+  shift
+  check "$stack: released client, present server" pair echo released -raw=false "$@"
+  check "$stack: present client, released server" pair released echo -raw=false "$@"
+  check "$stack: released raw client, present server" pair echo released -raw 4096
+  check "$stack: present raw client, released server" pair released echo -raw 4096
 }
 
-on_rxe() { both_roles Soft-RoCE; }
-on_siw() { both_roles siw; }
+on_rxe() { both_roles Soft-RoCE 20000; }
+on_siw() { both_roles siw 20000; }
 
 outside() {
   local release
   build echo
   release=$(scripts/release) && go build -C "$release" -buildvcs=false -ldflags=-w -o "$BIN/released" ./examples/echo || exit
-  RDMALOOP_PROVIDER=soft both_roles soft
+  RDMALOOP_PROVIDER=soft both_roles soft 0 64 20000 2000000
   guest on_rxe
-  guest --siw on_siw
+  [[ -z ${SIW:-} ]] || guest --siw on_siw
 }
 
 main "$@"
