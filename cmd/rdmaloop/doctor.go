@@ -14,11 +14,11 @@ import (
 
 const doctorHelp = `Usage: rdmaloop doctor [--json] [--timeout D]
 
-Lists the RDMA libraries, devices, ports, addresses and the locked-memory limit,
-says which provider programs get and why, and connects to itself on each active
-port. Each problem comes with the commands that fix it. It changes nothing, and
-sends nothing to another machine. Run it as the user, and in the container, that
-your program will run as and in.
+Lists the RDMA libraries, devices, drivers and their quirks, ports, addresses and
+the locked-memory limit, says which provider programs get and why, and connects
+to itself on each active port. Each problem comes with the commands that fix it.
+It changes nothing, and sends nothing to another machine. Run it as the user, and
+in the container, that your program will run as and in.
 
   --json        print the report as JSON
   --timeout D   how long a connection to itself may take (10s)
@@ -63,9 +63,19 @@ type providerReport struct {
 }
 
 type deviceReport struct {
-	Name         string       `json:"name"`
-	Capabilities string       `json:"capabilities"`
-	Ports        []portReport `json:"ports"`
+	Name         string        `json:"name"`
+	Driver       string        `json:"driver"`
+	GUID         string        `json:"guid"`
+	Capabilities string        `json:"capabilities"`
+	Quirks       []quirkReport `json:"quirks"`
+	// RingBytes is about how much locked memory the queues of one default connection take.
+	RingBytes int          `json:"ring_bytes"`
+	Ports     []portReport `json:"ports"`
+}
+
+type quirkReport struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason"`
 }
 
 type portReport struct {
@@ -152,6 +162,9 @@ func (r *doctorReport) print(w io.Writer) {
 		section("Provider", fmt.Sprintf("%s, because %s", r.Provider.Name, r.Provider.Reason))
 	}
 	section("Devices", r.deviceLines()...)
+	if len(r.Devices) > 0 {
+		section("Drivers", r.driverLines()...)
+	}
 	section("Locked memory", r.LockedMemory.String())
 	section("Connections", r.connectionLines()...)
 
@@ -201,6 +214,23 @@ func (r *doctorReport) deviceLines() (lines []string) {
 			}
 			lines = append(lines, line)
 		}
+	}
+	return lines
+}
+
+func (r *doctorReport) driverLines() (lines []string) {
+	for _, device := range r.Devices {
+		line := device.Name + ": " + device.Driver
+		if device.RingBytes > 0 {
+			line += ", which pins about " + bytesIn(uint64(device.RingBytes)) + " for each connection"
+		}
+		for i, quirk := range device.Quirks {
+			if i == 0 {
+				line += "; quirks"
+			}
+			line += " " + quirk.Name
+		}
+		lines = append(lines, line)
 	}
 	return lines
 }

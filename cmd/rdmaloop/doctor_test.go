@@ -39,6 +39,8 @@ func TestDoctorFindsAWorkingMachineUsable(t *testing.T) {
 	assert.Equal(t, testenv.ProviderName(), report.Provider.Name)
 	assert.Empty(t, report.Problems)
 	require.Len(t, report.Devices, 1)
+	assert.Equal(t, report.Devices[0].Name, report.Devices[0].Driver+"0")
+	assert.Zero(t, report.Devices[0].RingBytes)
 	assert.Equal(t, "active", report.Devices[0].Ports[0].State)
 	assert.Contains(t, report.Devices[0].Ports[0].Addresses, testenv.Host())
 	require.Len(t, report.Connections, 1)

@@ -35,8 +35,8 @@ func examine(ctx context.Context, timeout time.Duration, con console) *doctorRep
 	}
 	r.Provider = providerReport{Name: provider.Name(), Reason: provider.Reason()}
 	wantsKernel := provider.Name() == verbs.RDMACore
-	if len(r.KernelDevices) == 0 && (wantsKernel || provider.Fallback()) {
-		r.add(noDeviceProblem())
+	if len(r.KernelDevices) == len(installed.WithoutRC) && (wantsKernel || provider.Fallback()) {
+		r.add(noDeviceProblem(installed.WithoutRC))
 		if libraryErr != nil {
 			r.add(libraryProblem(libraryErr))
 		}
@@ -54,7 +54,7 @@ func examine(ctx context.Context, timeout time.Duration, con console) *doctorRep
 		r.examineDevice(ctx, device, timeout)
 	}
 	if wantsKernel {
-		r.examineKernelLimits()
+		r.examineKernelLimits(installed.WithoutRC)
 	}
 	if slices.ContainsFunc(r.Connections, func(c selfTest) bool { return c.Error == "" }) {
 		if r.Verdict = usable; provider.Fallback() {
@@ -66,14 +66,23 @@ func examine(ctx context.Context, timeout time.Duration, con console) *doctorRep
 
 func (r *doctorReport) add(p problem) { r.Problems = append(r.Problems, p) }
 
-func (r *doctorReport) examineKernelLimits() {
+func (r *doctorReport) examineKernelLimits(withoutRC []string) {
 	for _, name := range r.KernelDevices {
-		if !slices.ContainsFunc(r.Devices, func(d deviceReport) bool { return d.Name == name }) {
+		if !slices.Contains(withoutRC, name) && !slices.ContainsFunc(r.Devices, func(d deviceReport) bool { return d.Name == name }) {
 			r.add(problem{"device-unusable", "the kernel has " + name + ", but libibverbs cannot use it", append(driverFixes(), containerFix)})
 		}
 	}
-	reported := slices.ContainsFunc(r.Problems, func(p problem) bool { return p.Code == codeLockedMemory })
-	if r.LockedMemory.low() && !reported {
+	if slices.ContainsFunc(r.Problems, func(p problem) bool { return p.Code == codeLockedMemory }) {
+		return
+	}
+	for _, d := range r.Devices {
+		if r.LockedMemory.below(uint64(d.RingBytes) * manyConnections) {
+			r.add(lockedMemoryProblem(fmt.Sprintf("the locked-memory limit is %s, which the rings of %d connections on %s would fill, with no room for buffers",
+				bytesIn(r.LockedMemory.Limit), r.LockedMemory.Limit/uint64(d.RingBytes), d.Name)))
+			return
+		}
+	}
+	if r.LockedMemory.below(comfortableLockedMemory) {
 		r.add(lockedMemoryProblem(fmt.Sprintf("the locked-memory limit is %s, and a server needs %s for a few hundred connections",
 			bytesIn(r.LockedMemory.Limit), bytesIn(comfortableLockedMemory))))
 	}
@@ -82,6 +91,10 @@ func (r *doctorReport) examineKernelLimits() {
 func (r *doctorReport) examineDevice(ctx context.Context, device *verbs.Device, timeout time.Duration) {
 	described := describeDevice(device)
 	r.Devices = append(r.Devices, described)
+	if device.Info().GUID == 0 {
+		r.add(zeroGUIDProblem(described.Name))
+		return
+	}
 	for _, port := range described.Ports {
 		if p, found := portProblem(described.Name, port); found {
 			r.add(p)
@@ -102,7 +115,13 @@ func (r *doctorReport) examineDevice(ctx context.Context, device *verbs.Device, 
 
 func describeDevice(device *verbs.Device) deviceReport {
 	info := device.Info()
-	described := deviceReport{Name: info.Name, Capabilities: info.Capabilities.String()}
+	described := deviceReport{
+		Name: info.Name, Driver: info.Driver, GUID: fmt.Sprintf("%016x", info.GUID), Capabilities: info.Capabilities.String(),
+		Quirks: []quirkReport{}, RingBytes: device.RingBytes(usualQueues(info)),
+	}
+	for _, quirk := range device.Quirks() {
+		described.Quirks = append(described.Quirks, quirkReport(quirk))
+	}
 	for i := range info.Ports {
 		entry := portReport{Number: uint8(i + 1), Addresses: []netip.Addr{}}
 		if port, err := device.Port(entry.Number); err != nil {
@@ -115,6 +134,15 @@ func describeDevice(device *verbs.Device) deviceReport {
 		described.Ports = append(described.Ports, entry)
 	}
 	return described
+}
+
+// usualQueues are the queues of a connection with the zero qpactor.Config.
+func usualQueues(info verbs.DeviceInfo) verbs.QPLimits {
+	limits := verbs.QPLimits{SendDepth: 32, SendSGE: min(2, info.MaxSGE), Inline: min(80, info.MaxInline)}
+	if !info.Capabilities.Has(verbs.CapSRQ | verbs.CapWaitsForReceive) {
+		limits.RecvDepth, limits.RecvSGE = 36, 1
+	}
+	return limits
 }
 
 func transportName(transport verbs.Transport, link verbs.LinkLayer) string {

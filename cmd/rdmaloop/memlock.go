@@ -12,6 +12,9 @@ import (
 // comfortableLockedMemory is what the zero Config is made to fit.
 const comfortableLockedMemory = 8 << 20
 
+// manyConnections is how many connections' rings a limit should hold. Their buffers need as much again.
+const manyConnections = 1000
+
 // lockedMemory is this process's limit on the memory that devices may pin.
 type lockedMemory struct {
 	Unlimited bool   `json:"unlimited"`
@@ -39,8 +42,8 @@ func mayLockAnyAmount() bool {
 	return effective&(1<<capIPCLock) != 0 && (err != nil || strings.Contains(string(users), "4294967295"))
 }
 
-func (m lockedMemory) low() bool {
-	return !m.Unlimited && !m.Exempt && m.Limit < comfortableLockedMemory
+func (m lockedMemory) below(bytes uint64) bool {
+	return !m.Unlimited && !m.Exempt && m.Limit < bytes
 }
 
 func (m lockedMemory) String() string {

@@ -43,12 +43,23 @@ func libraryProblem(err error) problem {
 	return problem{"library-missing", "cannot " + causeIn(err), driverFixes()}
 }
 
-func noDeviceProblem() problem {
-	return problem{"no-device", "this machine has no RDMA device", []fix{
+func noDeviceProblem(withoutRC []string) problem {
+	what := "this machine has no RDMA device"
+	if len(withoutRC) > 0 {
+		what += " with RC connections, only " + strings.Join(withoutRC, ", ")
+	}
+	return problem{"no-device", what, []fix{
 		{"sudo modprobe rdma_rxe && sudo rdma link add rxe0 type rxe netdev " + likelyInterface(), "without an RDMA adapter, add a Soft-RoCE link"},
 		{"lspci -k | grep -iA3 -e ethernet -e infiniband", "with one, see whether its driver is loaded"},
 		containerFix,
 		{"export RDMALOOP_PROVIDER=soft", "if the embedded provider is what you want"},
+	}}
+}
+
+func zeroGUIDProblem(device string) problem {
+	return problem{"zero-guid", device + " has a node GUID of 0, with which librdmacm cannot use it", []fix{
+		{"sudo ip link set PF vf N node_guid GUID", "on the host, for an InfiniBand virtual function; then bind its driver again"},
+		{"sudo ip link set PF vf N mac ADDRESS", "likewise for an Ethernet one"},
 	}}
 }
 
@@ -70,6 +81,9 @@ func accessProblem(err error) problem {
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return problem{"device-permission", what, []fix{{"sudo chmod a+rw /dev/infiniband/uverbs* /dev/infiniband/rdma_cm", "on the host"}, containerFix}}
+	case errors.Is(err, syscall.ENOMEM):
+		what, _, _ = strings.Cut(what, ": raise ")
+		return lockedMemoryProblem(what)
 	case errors.Is(err, syscall.EMFILE):
 		return problem{"open-files", what, []fix{{Command: "ulimit -n 65536"}}}
 	case nodeErr != nil || strings.Contains(what, "/dev/infiniband"):

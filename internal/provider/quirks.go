@@ -76,7 +76,7 @@ var quirkRules = []QuirkRule{
 	{QuirkResetIsQPOperationError, "reset-is-qp-operation-error", "siw reports a socket that the peer has reset as a local QP operation error", iWARP},
 	{QuirkNoInlineWrite, "no-inline-write", "cxgb4 merges a WRITE with a 16-byte SEND behind it, and then ignores its inline flag", kernelIWARP},
 	{QuirkCMCallsWaitForPeer, "cm-calls-wait-for-peer", "connect, disconnect and destroy block in the kernel until the peer answers", kernelIWARP},
-	{QuirkLosesPartialReceive, "loses-partial-receive", "Soft-RoCE never completes a shared receive that was half filled when its QP failed",
+	{QuirkLosesPartialReceive, "loses-partial-receive", "a shared receive that was half filled when its QP failed may never complete, as on Soft-RoCE",
 		func(d *DeviceInfo) bool { return !iWARP(d) }},
 	{QuirkPinsRings, "pins-rings", "the rings of QPs, CQs and SRQs count against the locked-memory limit",
 		func(d *DeviceInfo) bool { return d.Capabilities.Has(CapPinsMemory) && !ringsInKernel(d) }},

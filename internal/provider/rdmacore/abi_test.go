@@ -58,9 +58,9 @@ func ours(header string) string {
 }
 
 func TestABI(t *testing.T) {
-	if out, err := compile(t, systemHeaders); err != nil {
+	if out, err := compile(t, systemHeaders+"struct ibv_gid_entry since32;"); err != nil {
 		require.NotEqual(t, "1", os.Getenv("RDMALOOP_REQUIRE_HEADERS"), "%v\n%s", err, out)
-		t.Skip("needs a C compiler, libibverbs-dev and librdmacm-dev")
+		t.Skip("needs a C compiler, and libibverbs-dev and librdmacm-dev of rdma-core 32 or later")
 	}
 	var a assertions
 	a.WriteString(systemHeaders + ours(abiHeader) + ours(datapathHeader))
