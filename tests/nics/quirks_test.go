@@ -91,3 +91,7 @@ func TestAnEmptySendBehindAnotherStaysEmpty(t *testing.T) {
 		require.Equal(t, []uint32{9, 0, 9}, []uint32{got[0].Length, got[1].Length, got[2].Length})
 	}, bnxtRE)
 }
+
+func TestAReadLandsInMemoryThatIWARPMayWrite(t *testing.T) {
+	needs(t, provider.QuirkReadNeedsRemoteWrite, cxgb4, "local protection", workOut)
+}
