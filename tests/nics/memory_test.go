@@ -13,6 +13,8 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -54,4 +56,29 @@ func TestAShortageOfLockedMemoryAtStartIsNamedAndNotRemembered(t *testing.T) {
 		limitLockedMemory(t, 8<<20)
 		require.Positive(t, device(t).Info().MaxInline)
 	}, mlx5RoCE)
+}
+
+func TestAdmittedConnectionsStillWorkAtTheLockedMemoryLimit(t *testing.T) {
+	test := func(t *testing.T, _ nic) {
+		limitLockedMemory(t, 4<<20)
+		l := openLoop(t, loop.Config{})
+		ln, _ := serveEcho(t, l, qpactor.Config{})
+		var admitted []client
+		for {
+			c, err := dialEcho(t, l, ln, qpactor.Config{})
+			if err != nil {
+				require.Zero(t, observe().pinsRefused, "the kernel had to refuse, after %d connections: %v", len(admitted), err)
+				break
+			}
+			admitted = append(admitted, c)
+		}
+		t.Logf("%d connections, with both ends here", len(admitted))
+		require.Greater(t, len(admitted), 10)
+		for _, c := range admitted {
+			c.echo(t, 20_000)
+		}
+		require.Zero(t, observe().pinsRefused)
+	}
+	needs(t, provider.QuirkPinsRings, mlx5RoCE, "the kernel had to refuse", test)
+	on(t, test, bnxtRE, irdmaRoCE, erdma)
 }
