@@ -64,7 +64,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if err != nil {
 		return nil, setupFailed("dial", err)
 	}
-	to := route{set, d.Loop, network, address}
+	to := route{set: set, own: d.Loop, network: network, address: address}
 	if d.Group != nil {
 		to.own = d.Group.Next()
 	}
@@ -84,6 +84,8 @@ type route struct {
 	// own is nil on the shared loop.
 	own              *loop.Loop
 	network, address string
+	// probes is set if an iWARP dial might meet a plain TCP server.
+	probes bool
 }
 
 func (r route) provider() (*verbs.Provider, error) {
@@ -94,6 +96,11 @@ func (r route) provider() (*verbs.Provider, error) {
 }
 
 func (r route) dialRDMA(ctx context.Context) (*Conn, error) {
+	if r.probes {
+		if err := r.probe(ctx); err != nil {
+			return nil, err
+		}
+	}
 	address, err := withinNetwork(ctx, r.network, r.address)
 	if err != nil {
 		return nil, err

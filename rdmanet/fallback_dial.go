@@ -15,12 +15,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-const (
-	// patience multiplies the delay for an address where RDMA has lately worked.
-	patience = 5
-	// endOfLine ends an iWARP request, so that a TCP server which reads lines refuses it at once and does not wait for more.
-	endOfLine = "\r\n"
-)
+// patience multiplies the delay for an address where RDMA has lately worked.
+const patience = 5
 
 func (f *Fallback) dial(ctx context.Context, to route) (net.Conn, error) {
 	p, err := to.provider()
@@ -37,8 +33,9 @@ func (f *Fallback) dial(ctx context.Context, to route) (net.Conn, error) {
 		}
 		f.remember(to.address, unknown)
 	}
-	if some, all := iWARPShare(p); some && f.tcpAddress(to.address) == to.address {
-		c, err = f.dialInTurn(ctx, to, all)
+	var onlyIWARP bool
+	if to.probes, onlyIWARP = iWARPShare(p); to.probes && f.tcpAddress(to.address) == to.address {
+		c, err = f.dialInTurn(ctx, to, onlyIWARP)
 	} else if delay := cmp.Or(f.Delay, defaultDelay); last == overRDMA {
 		c, err = f.race(ctx, to, patience*delay)
 	} else {
@@ -59,24 +56,26 @@ func (f *Fallback) tcpAddress(address string) string {
 }
 
 func (f *Fallback) dialTCP(ctx context.Context, to route) (net.Conn, error) {
-	network, err := tcpNetwork(to.network)
+	to.address = f.tcpAddress(to.address)
+	return to.dialTCP(ctx)
+}
+
+func (r route) dialTCP(ctx context.Context) (net.Conn, error) {
+	network, err := tcpNetwork(r.network)
 	if err != nil {
 		return nil, err
 	}
 	const handshakeTimeout = 30 * time.Second
-	dialer := net.Dialer{Timeout: max(0, cmp.Or(to.set.config.HandshakeTimeout, handshakeTimeout))}
-	if local := to.set.config.LocalAddr; local.IsValid() {
+	dialer := net.Dialer{Timeout: max(0, cmp.Or(r.set.config.HandshakeTimeout, handshakeTimeout))}
+	if local := r.set.config.LocalAddr; local.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(local, 0))
 	}
-	return dialer.DialContext(ctx, network, f.tcpAddress(to.address))
+	return dialer.DialContext(ctx, network, r.address)
 }
 
 // dialInTurn is for RDMA that is TCP to the same port. There TCP opens against a
 // listener that speaks only iWARP too, so it proves nothing until RDMA has failed.
 func (f *Fallback) dialInTurn(ctx context.Context, to route, onlyIWARP bool) (net.Conn, error) {
-	if len(to.set.config.PrivateData) == 0 {
-		to.set.config.PrivateData = []byte(endOfLine)
-	}
 	stream, rdmaErr := to.dialRDMA(ctx)
 	switch {
 	case rdmaErr == nil:
@@ -88,8 +87,8 @@ func (f *Fallback) dialInTurn(ctx context.Context, to route, onlyIWARP bool) (ne
 	if err != nil {
 		return nil, bothFailed(rdmaErr, err)
 	}
-	// Silence, or a hang-up, can come from an iWARP listener that is in trouble for a moment.
-	if !errors.Is(rdmaErr, cmevents.ErrUnreachable) && !errors.Is(rdmaErr, cmevents.ErrRejected) {
+	// Any other failure can come from an iWARP listener that is in trouble for a moment.
+	if errors.Is(rdmaErr, errNotIWARP) {
 		f.remember(to.address, overTCP)
 	}
 	return c, nil

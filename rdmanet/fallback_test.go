@@ -165,18 +165,21 @@ func TestADialTakesTCPWhenRDMAIsSilentAndRemembersThat(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
 	_, port := listenTCP(t)
 	release := make(chan struct{})
-	defer close(release)
-	address := rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{OnRequest: func(*qpactor.Request) { <-release }})
+	address := rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
+		<-release
+		_, _ = r.Accept(nil) // Some have given up.
+	}})
 
-	for remember, wantTries := range map[time.Duration]uint64{time.Hour: 1, -1: 3} {
-		own := rig.NewLoop(t, loop.Config{})
-		dialer := rdmanet.Dialer{Loop: own, Fallback: &rdmanet.Fallback{Port: port, Delay: 10 * time.Millisecond, Remember: remember}}
-		for range 3 {
-			assert.False(t, rdmanet.IsRDMA(closing(t, func() (net.Conn, error) { return dialer.Dial("tcp", address) })))
-		}
-		assert.Equal(t, wantTries, own.Stats().FailedDials)
-		assert.Equal(t, rdmanet.FallbackStats{TCP: 3}, dialer.Fallback.Stats())
-	}
+	remembering := &rdmanet.Fallback{Port: port, Delay: 10 * time.Millisecond}
+	forgetting := &rdmanet.Fallback{Port: port, Delay: 10 * time.Millisecond, Remember: -1}
+	assert.False(t, rdmanet.IsRDMA(dialEither(t, remembering, address)))
+	assert.False(t, rdmanet.IsRDMA(dialEither(t, forgetting, address)))
+
+	close(release)
+	remembering.Delay, forgetting.Delay = time.Hour, time.Hour
+	assert.False(t, rdmanet.IsRDMA(dialEither(t, remembering, address)))
+	assert.True(t, rdmanet.IsRDMA(dialEither(t, forgetting, address)))
+	assert.Equal(t, rdmanet.FallbackStats{RDMA: 1, TCP: 1}, forgetting.Stats())
 }
 
 func TestADialTriesRDMAAgainOnceRememberedTCPFails(t *testing.T) {
@@ -203,12 +206,15 @@ func TestADialReachesAnHTTPServerWithoutRDMA(t *testing.T) {
 	server := &http.Server{Handler: http.NotFoundHandler()}
 	served := inBackground(func() error { return server.Serve(ln) })
 	// The timeout is below an iWARP handshake's, so the server must have been made to answer.
-	dialer := &rdmanet.Dialer{Fallback: &rdmanet.Fallback{}}
+	dialer := &rdmanet.Dialer{Loop: rig.NewLoop(t, loop.Config{}), Fallback: &rdmanet.Fallback{}}
 	client := &http.Client{Transport: &http.Transport{DialContext: dialer.DialContext, DisableKeepAlives: true}, Timeout: 9 * time.Second}
 	for range 2 {
 		assert.NoError(t, get(client, ln.Addr().String()))
 	}
 	assert.Equal(t, rdmanet.FallbackStats{TCP: 2}, dialer.Fallback.Stats())
+	if onIWARP(t) {
+		assert.Zero(t, dialer.Loop.Stats().FailedDials, "an iWARP dial must never meet another protocol")
+	}
 	assert.NoError(t, server.Close())
 	assert.ErrorIs(t, served(), http.ErrServerClosed)
 }
