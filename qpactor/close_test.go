@@ -163,7 +163,8 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 	for round := range testenv.Scale(100, 4) {
 		server, err := loop.New(loop.Config{})
 		require.NoError(t, err)
-		ctx, cancel := context.WithTimeout(t.Context(), testenv.Timeout())
+		// The deadline runs from the start of the shutdown.
+		ctx, cancel := context.WithCancel(t.Context())
 		var closes, fromHandler atomic.Int32
 		onClose := func(_ *qpactor.Conn, err error) {
 			assert.NoError(t, err)
@@ -186,12 +187,14 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 		for _, c := range all {
 			require.NoError(t, errors.Join(c.Send(nil), c.Send(make([]byte, 600))))
 		}
+		deadline := time.AfterFunc(2*time.Second, cancel)
 		if round%4 < 2 {
 			require.NoError(t, server.Shutdown(ctx))
 		} else {
 			fromHandler.Store(1)
 		}
 		testenv.Receive(t, server.Done())
+		deadline.Stop()
 		cancel()
 		testenv.Eventually(t, func() bool { return int(closes.Load()) == 2*conns })
 		stats := server.Stats()

@@ -97,7 +97,7 @@ func TestAStuckHandlerCannotDrainTheSharedQueue(t *testing.T) {
 func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 	const subscribers, highWater, size = 20, 8 << 10, 200
 	type published int
-	total, l := testenv.Scale(5000, 150), rig.NewLoop(t, loop.Config{})
+	total, l := testenv.Scale(5000, 200), rig.NewLoop(t, loop.Config{})
 	publish := func(c *qpactor.Conn) {
 		for n := qpactor.State[published](c); int(*n) < total; *n++ {
 			if err := c.Send(append(numbered(int(*n)), make([]byte, size-8)...)); err != nil {
@@ -108,29 +108,43 @@ func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 	}
 	publishers, complete := make(chan *qpactor.Conn, subscribers), make(chan *qpactor.Conn, subscribers)
 	address := rig.Listen(t, l, qpactor.Config{HighWater: highWater}, qpactor.Handler{
-		OnOpen: func(c *qpactor.Conn) { publishers <- c; publish(c) }, OnWritable: publish,
+		OnOpen: func(c *qpactor.Conn) { publishers <- c }, OnWritable: publish,
 	})
 	handler := qpactor.Handler{OnMessage: inOrder(t, total, complete)}
-	paused := handler
-	paused.OnOpen = (*qpactor.Conn).Pause
-	slow := rig.Dial(t, l, address, qpactor.Config{}, paused)
-	toSlow := testenv.Receive(t, publishers)
+	slow, toSlow := rig.Dial(t, l, address, qpactor.Config{}, handler), testenv.Receive(t, publishers)
 	for range subscribers - 1 {
 		rig.Dial(t, l, address, qpactor.Config{}, handler)
+	}
+
+	slow.Pause()
+	require.NoError(t, toSlow.Do(func() { publish(toSlow) }))
+	testenv.Eventually(t, func() bool {
+		return toSlow.Stats().Sending == qpactor.WaitCredits
+	})
+	// The queue may have drained to just above the half at which OnWritable comes.
+	filled := make(chan struct{})
+	require.NoError(t, toSlow.Do(func() { publish(toSlow); close(filled) }))
+	testenv.Receive(t, filled)
+	stuck := toSlow.Stats()
+	require.GreaterOrEqual(t, stuck.QueuedBytes, highWater)
+	require.LessOrEqual(t, stuck.QueuedBytes, highWater+size+64)
+
+	// Only now do the others begin, so each gets its whole stream while that one is stopped.
+	for range subscribers - 1 {
+		c := testenv.Receive(t, publishers)
+		require.NoError(t, c.Do(func() { publish(c) }))
 	}
 	for range subscribers - 1 {
 		require.NotSame(t, slow, testenv.Receive(t, complete))
 	}
-	testenv.Eventually(t, func() bool { return toSlow.Stats().Sending == qpactor.WaitCredits })
-	assert.LessOrEqual(t, toSlow.Stats().QueuedBytes, highWater+size+64)
+	assert.Equal(t, stuck.QueuedBytes, toSlow.Stats().QueuedBytes)
+	assert.Equal(t, stuck.MessagesSent, toSlow.Stats().MessagesSent)
 	assert.LessOrEqual(t, slow.Stats().Undelivered, 32)
 	assert.Equal(t, qpactor.WaitResume, slow.Stats().Receiving)
 
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	if toSlow.Stats().QueuedBytes >= highWater {
-		require.ErrorIs(t, toSlow.SendContext(ctx, numbered(-1)), context.DeadlineExceeded)
-	}
+	require.ErrorIs(t, toSlow.SendContext(ctx, numbered(-1)), context.DeadlineExceeded)
 	slow.Resume()
 	require.Same(t, slow, testenv.Receive(t, complete))
 }
@@ -160,30 +174,45 @@ func TestRepliesHoldBackTheNextMessageInsteadOfFailing(t *testing.T) {
 	}
 }
 
-func TestTwoEchoingPeersMakeProgressOrStall(t *testing.T) {
-	l, ends := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
-	var echoes atomic.Int64
-	handler := qpactor.Handler{OnClose: ends.Handler().OnClose, OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-		echoes.Add(1)
-		rig.Echo(c, m)
-	}}
-	config := qpactor.Config{HighWater: 8 << 10, RecvDepth: 4, StallTimeout: 300 * time.Millisecond}
-	client, server := rig.Connect(t, l, config, handler, handler)
-	for _, c := range []*qpactor.Conn{client, server} {
-		c.Pause()
+// seedEchoes connects two ends that both echo, and gives each messages of the sizes before either may start.
+// An empty one is answered with three times the high-water mark.
+func seedEchoes(t *testing.T, config qpactor.Config, sizes ...int) (echoes *atomic.Int64, ends chan error) {
+	echoes, ends = new(atomic.Int64), make(chan error, 2)
+	handler := qpactor.Handler{
+		OnClose: func(_ *qpactor.Conn, err error) { ends <- err },
+		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+			if len(m.Data) > 0 {
+				echoes.Add(1)
+				rig.Echo(c, m)
+				return
+			}
+			for range 3 * config.HighWater / 1000 {
+				assert.NoError(t, c.Send(make([]byte, 1000)))
+			}
+		},
 	}
-	for _, c := range []*qpactor.Conn{client, server} {
-		// A large message is taken whole, so this passes the mark.
-		for _, size := range []int{1000, 1000, 1000, 1000, 1000, 1000, 200_000} {
-			require.NoError(t, c.Send(make([]byte, size)))
-		}
+	client, server := rig.Connect(t, rig.NewLoop(t, loop.Config{}), config, handler, handler)
+	client.Pause()
+	server.Pause()
+	for _, size := range sizes {
+		require.NoError(t, errors.Join(client.Send(make([]byte, size)), server.Send(make([]byte, size))))
 	}
 	client.Resume()
 	server.Resume()
-	testenv.Eventually(t, func() bool { return len(ends.Closed) == 2 || echoes.Load() > 200 })
-	if len(ends.Closed) == 2 {
-		require.ErrorIs(t, errors.Join(<-ends.Closed, <-ends.Closed), qpactor.ErrStalled)
-	}
+	return echoes, ends
+}
+
+func TestTwoEchoingPeersMakeProgressWhileTheirWindowsHoldAllThatCirculates(t *testing.T) {
+	// The second message passes the mark, and all four fit in one window.
+	echoes, ends := seedEchoes(t, qpactor.Config{HighWater: 4 << 10}, 3000, 3000)
+	testenv.Eventually(t, func() bool { return echoes.Load() > 200 })
+	assert.Empty(t, ends)
+}
+
+func TestTwoEchoingPeersThatHoldEachOtherBackEndAsStalled(t *testing.T) {
+	config := qpactor.Config{HighWater: 16 << 10, RecvDepth: 4, StallTimeout: 300 * time.Millisecond}
+	_, ends := seedEchoes(t, config, 0)
+	require.ErrorIs(t, errors.Join(testenv.Receive(t, ends), testenv.Receive(t, ends)), qpactor.ErrStalled)
 }
 
 func TestRepliesThatAreNeverTakenEndAsStalled(t *testing.T) {

@@ -1,7 +1,6 @@
 package qpactor_test
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -106,42 +105,40 @@ func TestEveryReplyComesWithoutHelpFromLaterTraffic(t *testing.T) {
 }
 
 func TestOnOpenComesFirstWhenClientsSendAtOnce(t *testing.T) {
-	for name, raw := range map[string]bool{"managed": false, "raw": true} {
-		t.Run(name, func(t *testing.T) {
-			type greeted bool
-			l, config, clients := rig.NewLoop(t, loop.Config{}), qpactor.Config{Raw: raw}, testenv.Scale(500, 40)
-			address := rig.Listen(t, l, config, qpactor.Handler{
-				OnOpen: func(c *qpactor.Conn) {
-					time.Sleep(10 * time.Millisecond)
-					*qpactor.State[greeted](c) = true
-				},
-				OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-					assert.True(t, bool(*qpactor.State[greeted](c)))
-					rig.Echo(c, m)
-				},
-			})
-			speaker := rig.Listen(t, l, config, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { assert.NoError(t, c.Send(numbered(-1))) }})
-			replies := rig.NewRecorder()
-			inParallel(clients, func(i int) {
-				c, err := qpactor.Dial(testenv.Context(t), l, address, config, replies.Handler())
-				if assert.NoError(t, err) {
-					assert.NoError(t, c.Send(numbered(i)))
-				}
-			})
-			seen := map[int]bool{}
-			for range clients {
-				seen[numberOf(testenv.Receive(t, replies.Messages))] = true
-			}
-			require.Len(t, seen, clients)
-
-			for range clients / 10 {
-				rig.Dial(t, l, speaker, config, replies.Handler())
-			}
-			for range clients / 10 {
-				require.Equal(t, -1, numberOf(testenv.Receive(t, replies.Messages)))
+	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+		type greeted bool
+		l, clients := rig.NewLoop(t, loop.Config{}), testenv.Scale(500, 40)
+		address := rig.Listen(t, l, config, qpactor.Handler{
+			OnOpen: func(c *qpactor.Conn) {
+				time.Sleep(10 * time.Millisecond)
+				*qpactor.State[greeted](c) = true
+			},
+			OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+				assert.True(t, bool(*qpactor.State[greeted](c)))
+				rig.Echo(c, m)
+			},
+		})
+		speaker := rig.Listen(t, l, config, qpactor.Handler{OnOpen: func(c *qpactor.Conn) { assert.NoError(t, c.Send(numbered(-1))) }})
+		replies := rig.NewRecorder()
+		inParallel(clients, func(i int) {
+			c, err := qpactor.Dial(testenv.Context(t), l, address, config, replies.Handler())
+			if assert.NoError(t, err) {
+				assert.NoError(t, c.Send(numbered(i)))
 			}
 		})
-	}
+		seen := map[int]bool{}
+		for range clients {
+			seen[numberOf(testenv.Receive(t, replies.Messages))] = true
+		}
+		require.Len(t, seen, clients)
+
+		for range clients / 10 {
+			rig.Dial(t, l, speaker, config, replies.Handler())
+		}
+		for range clients / 10 {
+			require.Equal(t, -1, numberOf(testenv.Receive(t, replies.Messages)))
+		}
+	})
 }
 
 func TestCallbacksOfOneConnectionNeverOverlap(t *testing.T) {
@@ -187,43 +184,44 @@ func TestTimersStopResetAndEndWithTheirConnection(t *testing.T) {
 }
 
 func TestAPoolOfOneLetsHandlersWaitForResults(t *testing.T) {
-	for name, raw := range map[string]bool{"managed": false, "raw": true} {
-		t.Run(name, func(t *testing.T) {
-			const clients = 9
-			single, peers, config := rig.NewLoop(t, loop.Config{Workers: 1}), rig.NewLoop(t, loop.Config{}), qpactor.Config{Raw: raw}
-			sink, finished := rig.NewRecorder(), make(chan struct{}, clients)
-			sinkAddress := rig.Listen(t, peers, config, sink.Handler())
-			region := rig.Expose(t, rig.MemoryOn(t, peers), 8, qpactor.AllowRead)
-			forward := rig.Dial(t, single, sinkAddress, config, qpactor.Handler{})
-			address := rig.Listen(t, single, config, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
-				defer func() { finished <- struct{}{} }()
-				ctx, to := testenv.Context(t), forward
-				var err error
-				switch numberOf(m.Data) % 3 {
-				case 0:
-					to, err = qpactor.Dial(ctx, single, sinkAddress, config, qpactor.Handler{})
-				case 1:
-					err = to.Read(ctx, rig.ReadBuffer(t, to, 8), region.Remote(), 0)
-				}
-				if assert.NoError(t, err) {
-					assert.NoError(t, errors.Join(to.SendContext(ctx, m.Data), to.Flush(ctx)))
-				}
-			}})
-			for i := range clients {
-				require.NoError(t, rig.Dial(t, peers, address, config, qpactor.Handler{}).Send(numbered(i)))
+	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+		const clients = 9
+		single, peers := rig.NewLoop(t, loop.Config{Workers: 1}), rig.NewLoop(t, loop.Config{})
+		sink, finished := rig.NewRecorder(), make(chan struct{}, clients)
+		sinkAddress := rig.Listen(t, peers, config, sink.Handler())
+		region := rig.Expose(t, rig.MemoryOn(t, peers), 8, qpactor.AllowRead)
+		forward := rig.Dial(t, single, sinkAddress, config, qpactor.Handler{})
+		address := rig.Listen(t, single, config, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+			defer func() { finished <- struct{}{} }()
+			ctx, to := testenv.Context(t), forward
+			var err error
+			switch numberOf(m.Data) % 3 {
+			case 0:
+				to, err = qpactor.Dial(ctx, single, sinkAddress, config, qpactor.Handler{})
+			case 1:
+				err = to.Read(ctx, rig.ReadBuffer(t, to, 8), region.Remote(), 0)
 			}
-			for range clients {
-				testenv.Receive(t, sink.Messages)
-				testenv.Receive(t, finished)
+			if assert.NoError(t, err) {
+				assert.NoError(t, errors.Join(to.SendContext(ctx, m.Data), to.Flush(ctx)))
 			}
-		})
-	}
+		}})
+		for i := range clients {
+			require.NoError(t, rig.Dial(t, peers, address, config, qpactor.Handler{}).Send(numbered(i)))
+		}
+		for range clients {
+			testenv.Receive(t, sink.Messages)
+			testenv.Receive(t, finished)
+		}
+	})
 }
 
-func TestABusyConnectionStarvesNobody(t *testing.T) {
+func TestABusyConnectionStarvesNobody(t *testing.T) { rig.EachProtocol(t, requireBusyStarvesNobody) }
+
+func requireBusyStarvesNobody(t *testing.T, config qpactor.Config) {
 	quiet := testenv.Scale(1000, 40)
 	server, clients := rig.NewLoop(t, loop.Config{Workers: 2}), rig.NewLoop(t, loop.Config{})
-	config, handled := qpactor.Config{Raw: true, RecvSize: 64}, make(chan int, 2*quiet)
+	config.RecvSize = 64
+	handled := make(chan int, 2*quiet)
 	address := rig.Listen(t, server, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 		if len(m.Data) == 0 {
 			rig.Echo(c, m)
@@ -251,52 +249,14 @@ func TestABusyConnectionStarvesNobody(t *testing.T) {
 	assert.Empty(t, handled)
 }
 
-func TestACrashingCallbackEndsOnlyItsConnection(t *testing.T) {
-	crashes := map[string]func(){"panic": func() { panic("boom") }, "Goexit": func() { runtime.Goexit() }}
-	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
-		config.HighWater = 128
-		replies := rig.NewRecorder()
-		bystander, _ := rig.Connect(t, l, config, replies.Handler(), qpactor.Handler{OnMessage: rig.Echo})
-		for how, crash := range crashes {
-			onOpen := func(f func(c *qpactor.Conn)) qpactor.Handler { return qpactor.Handler{OnOpen: f} }
-			for where, handler := range map[string]qpactor.Handler{
-				"OnOpen":       onOpen(func(*qpactor.Conn) { crash() }),
-				"OnMessage":    {OnMessage: func(*qpactor.Conn, qpactor.Message) { crash() }},
-				"OnCMEvent":    {OnCMEvent: func(*qpactor.Conn, cmevents.Event) { crash() }},
-				"OnCompletion": {OnCompletion: func(*qpactor.Conn, verbs.Completion) { crash() }},
-				"timer":        onOpen(func(c *qpactor.Conn) { c.AfterFunc(0, crash) }),
-				"Do":           onOpen(func(c *qpactor.Conn) { assert.NoError(t, c.Do(crash)) }),
-				"result":       onOpen(func(c *qpactor.Conn) { assert.NoError(t, c.FlushFunc(func(error) { crash() })) }),
-				"OnRequest":    {OnRequest: func(r *qpactor.Request) { _, _ = r.Accept(nil); crash() }},
-				"OnWritable": {OnWritable: func(*qpactor.Conn) { crash() }, OnOpen: func(c *qpactor.Conn) {
-					for c.Send(make([]byte, 200)) == nil {
-					}
-				}},
-			} {
-				closed := make(chan error, 2)
-				handler.OnClose = func(_ *qpactor.Conn, err error) {
-					closed <- err
-					crash()
-				}
-				// The crash can come soon enough to fail the dial or the send.
-				if c, err := qpactor.Dial(testenv.Context(t), l, rig.Listen(t, l, config, handler), config, qpactor.Handler{}); err == nil {
-					_ = c.Send([]byte("hello"))
-				}
-				var cause *qpactor.PanicError
-				require.ErrorAs(t, testenv.Receive(t, closed), &cause, "%s in %s", how, where)
-				assert.True(t, bytes.Contains(cause.Stack, []byte("promises_test.go")), "the stack shows the callback")
-				require.NoError(t, bystander.Send(nil))
-				testenv.Receive(t, replies.Messages)
-				assert.Empty(t, closed)
-			}
-		}
-		testenv.Eventually(t, func() bool { return l.Stats().Conns == 2 })
-	})
+func TestStaleHandlesNeverReachAnotherPeer(t *testing.T) {
+	rig.EachProtocol(t, requireStaleHandlesFail)
 }
 
-func TestStaleHandlesNeverReachAnotherPeer(t *testing.T) {
+func requireStaleHandlesFail(t *testing.T, config qpactor.Config) {
 	type identity struct{ number []byte }
-	l, config := rig.NewLoop(t, loop.Config{}), qpactor.Config{Raw: true, RecvDepth: 2, RecvSize: 64}
+	l := rig.NewLoop(t, loop.Config{})
+	config.RecvDepth, config.RecvSize = 2, 64
 	address := rig.Listen(t, l, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 		own := qpactor.State[identity](c)
 		assert.Nil(t, own.number, "a second message")

@@ -63,6 +63,13 @@ func BreakQP(of provider.QP) bool {
 	return ok
 }
 
+// MigratePaths gives every QP an asynchronous event that asks for no action.
+func (p *Provider) MigratePaths() {
+	for _, q := range all(p, p.qps) {
+		q.device.raise(provider.AsyncEvent{Type: provider.AsyncPathMigrated, QP: q})
+	}
+}
+
 // BreakCQs fails every CQ as an overrun would: it gives nothing more, and its QPs fail.
 func (p *Provider) BreakCQs() {
 	for _, c := range all(p, p.cqs) {
