@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -20,6 +21,9 @@ type receiver struct {
 	arrivals iwarp.Sequence
 	// partial is the start of a frame.
 	partial spool
+	landing landing
+	// bulk is above zero while frames are large. Reads then stop short, so that the next payload can land.
+	bulk int
 	// held starts with a message that found no receive. The peer's later
 	// requests keep their order behind it, while its responses pass.
 	held spool
@@ -41,26 +45,48 @@ type receiver struct {
 	responseOffset uint64
 }
 
-// read takes one bufferful from the socket.
+// read takes up to a bufferful from the socket. Unless frames are large, that is one system call.
 func (s *stream) read(scratch []byte) {
-	kept := s.partial.len()
-	n, errno := rawRecv(s.sock.fd, scratch[kept:], 0)
-	if n == 0 {
-		if !transient(errno) {
+	for budget := len(scratch) - s.partial.len(); budget > 0 && s.open(); {
+		var n, asked int
+		var errno syscall.Errno
+		if s.landing.left > 0 {
+			n, asked, errno = s.land(scratch)
+		} else {
+			n, asked, errno = s.readFrames(scratch, budget)
+		}
+		if n == 0 && !transient(errno) {
 			s.hungUp(errno)
 		}
-		return
+		if budget -= n; n < asked {
+			return
+		}
 	}
-	copy(scratch, s.partial.bytes())
-	s.partial.clear()
-	s.consume(scratch[:kept+n])
+}
+
+func (s *stream) readFrames(scratch []byte, limit int) (n, asked int, errno syscall.Errno) {
+	kept := s.partial.len()
+	if asked = min(limit, len(scratch)-kept); s.bulk > 0 {
+		asked = min(asked, max(iwarp.FrameSize(s.partial.bytes())-kept, 0)+lookAhead)
+	}
+	if n, errno = rawRecv(s.sock.fd, scratch[kept:][:asked], 0); n > 0 {
+		copy(scratch, s.partial.bytes())
+		s.partial.clear()
+		s.consume(scratch[:kept+n])
+	}
+	return n, asked, errno
 }
 
 // consume acts on each whole frame in data, and keeps the rest.
 func (s *stream) consume(data []byte) {
+	skipped := min(s.landing.trailer, len(data))
+	data, s.landing.trailer = data[skipped:], s.landing.trailer-skipped
 	var segment iwarp.Segment
 	for frame := iwarp.NextFrame(data); frame != nil; frame = iwarp.NextFrame(data) {
 		data = data[len(frame):]
+		if s.bulk = max(s.bulk-1, 0); len(frame) > largePayload && !s.crc {
+			s.bulk = bulkPatience
+		}
 		err := segment.Parse(frame, s.crc)
 		if err == nil {
 			err = s.arrivals.Check(&segment)
@@ -75,7 +101,9 @@ func (s *stream) consume(data []byte) {
 			return
 		}
 	}
-	s.partial.add(data)
+	if !s.beginLanding(data) {
+		s.partial.add(data)
+	}
 }
 
 func (s *stream) admit(segment *iwarp.Segment, frame []byte) error {

@@ -154,6 +154,16 @@ func rawRecv(fd int, into []byte, flags uintptr) (int, syscall.Errno) {
 	return int(n), 0
 }
 
+func rawRecvVector(fd int, vector []unix.Iovec) (int, syscall.Errno) {
+	header := unix.Msghdr{Iov: &vector[0]}
+	header.SetIovlen(len(vector))
+	n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), 0
+}
+
 func rawSend(fd int, data []byte, flags uintptr) (int, syscall.Errno) {
 	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), flags|unix.MSG_NOSIGNAL, 0, 0)
 	if errno != 0 {

@@ -155,7 +155,7 @@ func (s *stream) unfinished() bool {
 }
 
 func (s *stream) midMessage() bool {
-	return s.partial.len() > 0 || s.arrivals.MidMessage() || s.responseOffset > 0
+	return s.partial.len() > 0 || s.landing.left > 0 || s.arrivals.MidMessage() || s.responseOffset > 0
 }
 
 func (s *stream) watchForStall() {

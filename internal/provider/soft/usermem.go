@@ -100,8 +100,10 @@ func guarded(access func()) (ok bool) {
 	return true
 }
 
-// copyUser is copy, where either side is registered memory.
-func copyUser(to, from []byte) bool { return guarded(func() { copy(to, from) }) }
+// copyUser is copy, where either side is registered memory. Bytes that have landed are in place already.
+func copyUser(to, from []byte) bool {
+	return unsafe.SliceData(to) == unsafe.SliceData(from) || guarded(func() { copy(to, from) })
+}
 
 // updateUser changes the word at the start of mem atomically, and returns what it held.
 func updateUser(mem []byte, change func(uint64) uint64) (old uint64, ok bool) {

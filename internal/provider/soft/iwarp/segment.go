@@ -112,16 +112,20 @@ func AppendFrame(b []byte, h Header, payload []byte, crc bool) []byte {
 
 func checksum(b []byte) uint32 { return crc32.Checksum(b, crc32.MakeTable(crc32.Castagnoli)) }
 
+// FrameSize returns the size of the FPDU that starts b, or 0 if b is too short to tell.
+func FrameSize(b []byte) int {
+	if len(b) < lengthSize {
+		return 0
+	}
+	return (lengthSize+int(binary.BigEndian.Uint16(b))+3)&^3 + crcSize
+}
+
 // NextFrame returns the FPDU that starts b, or nil if it is not all there.
 func NextFrame(b []byte) []byte {
-	if len(b) < lengthSize {
-		return nil
+	if size := FrameSize(b); size > 0 && len(b) >= size {
+		return b[:size]
 	}
-	size := (lengthSize+int(binary.BigEndian.Uint16(b))+3)&^3 + crcSize
-	if len(b) < size {
-		return nil
-	}
-	return b[:size]
+	return nil
 }
 
 // Segment is a decoded FPDU. Its payload has the size that its opcode demands.
@@ -135,7 +139,23 @@ func (s *Segment) Parse(frame []byte, crc bool) error {
 	if end := len(frame) - crcSize; crc && checksum(frame[:end]) != binary.LittleEndian.Uint32(frame[end:]) {
 		return FaultCRC
 	}
-	b := frame[lengthSize:][:binary.BigEndian.Uint16(frame)]
+	return s.parse(frame[lengthSize:][:binary.BigEndian.Uint16(frame)])
+}
+
+// ParseStart decodes into s a frame that stops short within its payload. It returns how much of the
+// payload is missing and the size of what follows that, or zeros if start is no such thing.
+func (s *Segment) ParseStart(start []byte) (missing, trailer int) {
+	if len(start) < lengthSize {
+		return 0, 0
+	}
+	end := lengthSize + int(binary.BigEndian.Uint16(start))
+	if len(start) >= end || s.parse(start[lengthSize:]) != nil {
+		return 0, 0
+	}
+	return end - len(start), FrameSize(start) - end
+}
+
+func (s *Segment) parse(b []byte) error {
 	if len(b) < taggedSize {
 		return FaultMalformed
 	}
