@@ -7,12 +7,13 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
-	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // patience multiplies the delay for an address where RDMA has lately worked.
@@ -25,10 +26,10 @@ func (f *Fallback) dial(ctx context.Context, to route) (net.Conn, error) {
 	}
 	last := f.recall(to.address)
 	var c net.Conn
-	if p.Fallback() || last == overTCP {
+	if onlyTCP := p.Fallback() || isOutOfReach(p, to.address); onlyTCP || last == overTCP {
 		if c, err = f.dialTCP(ctx, to); err == nil {
 			return f.counted(c), nil
-		} else if p.Fallback() || ctx.Err() != nil {
+		} else if onlyTCP || ctx.Err() != nil {
 			return nil, err
 		}
 		f.remember(to.address, unknown)
@@ -45,6 +46,17 @@ func (f *Fallback) dial(ctx context.Context, to route) (net.Conn, error) {
 		return nil, setupFailed("dial", err)
 	}
 	return f.counted(c), nil
+}
+
+// isOutOfReach reports whether address is loopback, and no device serves that.
+func isOutOfReach(p *verbs.Provider, address string) bool {
+	devices, _ := p.Devices()
+	if slices.ContainsFunc(devices, func(d *verbs.Device) bool { return d.Info().Capabilities.Has(verbs.CapLoopbackAddress) }) {
+		return false
+	}
+	host, _, _ := net.SplitHostPort(address)
+	ip, _ := netip.ParseAddr(host)
+	return ip.IsLoopback() || host == "localhost"
 }
 
 func (f *Fallback) tcpAddress(address string) string {
@@ -161,8 +173,9 @@ func discard(a attempt) {
 
 // isRefusal reports whether an RDMA listener has answered, and said no. TCP must not be a way round that.
 func isRefusal(err error) bool {
-	_, byApplication := errors.AsType[*cmevents.RejectError](err)
-	return byApplication && !errors.Is(err, syscall.ECONNRESET) ||
+	// What comes straight from the connection manager is not a managed listener's word.
+	_, fromBelow := errors.AsType[*cmevents.Error](err)
+	return errors.Is(err, cmevents.ErrRejected) && !fromBelow ||
 		errors.Is(err, qpactor.ErrOverloaded) || errors.Is(err, qpactor.ErrNotManaged) || errors.Is(err, qpactor.ErrProtocol)
 }
 

@@ -141,7 +141,7 @@ func TestAMixedListenerServesLocalhost(t *testing.T) {
 		ln := must((&rdmanet.ListenConfig{Fallback: fallback}).Listen(t.Context(), "tcp", address))
 		client := dialEither(t, fallback, fmt.Sprint("127.0.0.1:", portOf(ln)))
 		must(io.WriteString(client, "x"))
-		assert.NoError(t, readByte(closing(t, ln.Accept)))
+		assert.Equal(t, byte('x'), must(bufio.NewReader(closing(t, ln.Accept)).ReadByte()))
 		assert.NoError(t, ln.Close())
 	}
 }
