@@ -7,7 +7,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -21,8 +20,10 @@ type Relay struct {
 	// Addr is what to dial in place of the listener.
 	Addr string
 
-	rate     atomic.Int64
-	silences atomic.Int64
+	listener net.Listener
+	running  sync.WaitGroup
+	// rate and quota are in bytes, and 0 while there is none.
+	rate, quota, silences atomic.Int64
 }
 
 // CanRelay reports whether the device's traffic is TCP, as that of the embedded provider and of siw is.
@@ -34,31 +35,47 @@ func NewRelay(t testing.TB, target string) *Relay {
 	if !CanRelay(t) {
 		t.Skip("only iWARP passes through a TCP relay")
 	}
-	listener, err := net.Listen("tcp", ListenAddr())
+	r, err := StartRelay(target)
 	require.NoError(t, err)
-	r := &Relay{Addr: listener.Addr().String()}
-	var running sync.WaitGroup
-	running.Go(func() {
+	t.Cleanup(r.Close)
+	return r
+}
+
+// StartRelay is [NewRelay] for a caller that closes the relay itself.
+func StartRelay(target string) (*Relay, error) {
+	listener, err := net.Listen("tcp", ListenAddr())
+	if err != nil {
+		return nil, err
+	}
+	r := &Relay{Addr: listener.Addr().String(), listener: listener}
+	r.running.Go(func() {
 		var sockets []net.Conn
 		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
-			sockets = append(sockets, near)
-			if far, err := net.Dial("tcp", target); assert.NoError(t, err) {
-				sockets = append(sockets, far)
-				born := r.silences.Load()
-				running.Go(func() { r.forward(near, far, born) })
-				running.Go(func() { r.forward(far, near, born) })
+			far, err := net.Dial("tcp", target)
+			if err != nil {
+				_ = near.Close()
+				continue
 			}
+			sockets = append(sockets, near, far)
+			born := r.silences.Load()
+			r.running.Go(func() { r.forward(near, far, born) })
+			r.running.Go(func() { r.forward(far, near, born) })
 		}
 		for _, socket := range sockets {
 			_ = socket.Close()
 		}
 	})
-	t.Cleanup(func() {
-		assert.NoError(t, listener.Close())
-		running.Wait()
-	})
-	return r
+	return r, nil
 }
+
+// Close ends every stream, silent or not. A second call does nothing.
+func (r *Relay) Close() {
+	_ = r.listener.Close()
+	r.running.Wait()
+}
+
+// SilenceAfter is [Relay.Silence] once so many more bytes have passed, over all streams and both directions.
+func (r *Relay) SilenceAfter(bytes int) { r.quota.Store(int64(bytes)) }
 
 // Silence makes the streams so far pass nothing more, not even their end. Later ones work.
 func (r *Relay) Silence() { r.silences.Add(1) }
@@ -74,6 +91,11 @@ func (r *Relay) forward(from, to net.Conn, born int64) {
 	for {
 		n, err := from.Read(buffer)
 		if r.silences.Load() != born {
+			return
+		}
+		if quota := r.quota.Load(); quota > 0 && r.quota.Add(-int64(n)) <= 0 {
+			r.Silence()
+			_, _ = to.Write(buffer[:min(int64(n), quota)])
 			return
 		}
 		if err == nil {

@@ -3,6 +3,7 @@ package model
 import (
 	"errors"
 	"sync/atomic"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmatest"
@@ -74,7 +75,7 @@ func (p *pair) drain() {
 	for _, e := range []*end{p.client, p.server} {
 		p.w.await(intact, func() bool { return e.peer.got.Load() >= e.sent.Load() }, "%v: messages never arrived at %v", e, e.peer)
 		p.w.await(bounded, func() bool { return !e.awaitsWritable.Load() }, "%v: no OnWritable followed ErrWouldBlock", e)
-		p.w.await(answered, func() bool { return e.outstanding.Load() == 0 }, "%v: results never came", e)
+		p.w.await(answered, func() bool { return e.outstanding.Load() == 0 || e.endless.Load() }, "%v: results never came", e)
 	}
 }
 
@@ -162,6 +163,52 @@ func (e *end) do() {
 	}) == nil {
 		e.tasks++
 	}
+}
+
+// keepGoing gives the actor work that renews itself until it is refused, or a promise has been broken.
+func (e *end) keepGoing(timers bool) {
+	c := e.opened()
+	if c == nil {
+		return
+	}
+	e.endless.Store(true)
+	var renew, tick func()
+	renew = func() {
+		if len(e.w.broken()) == 0 {
+			_ = e.start("Do", func(done func(error)) error { return c.Do(func() { done(nil) }) }, func(error) { renew() })
+		}
+	}
+	tick = func() {
+		defer e.enter()()
+		if len(e.w.broken()) == 0 {
+			c.AfterFunc(0, tick)
+			time.Sleep(briefly / 10)
+		}
+	}
+	if !timers {
+		renew()
+		return
+	}
+	for range 4 {
+		c.AfterFunc(0, tick)
+	}
+}
+
+// migrate moves the end's id to one of two other channels of its loop.
+func (e *end) migrate(index int) {
+	c := e.opened()
+	if c == nil || e.opens.Load() == 0 {
+		return
+	}
+	channels, l := e.host.channels, c.Loop()
+	for len(channels[l]) <= index {
+		channel, err := l.NewChannel()
+		if e.excused(err, "making a channel"); err != nil {
+			return
+		}
+		channels[l] = append(channels[l], channel)
+	}
+	e.excused(c.ID().Migrate(channels[l][index]), "a migration")
 }
 
 func (e *end) pause() {

@@ -70,7 +70,7 @@ func (m *member) enterFor(g *mcast.Group) (leave func()) {
 	return m.enter()
 }
 
-func datagram(group int) []byte { return append([]byte{byte(group)}, noise[group:][:200]...) }
+func datagram(group int) []byte { return append([]byte{byte(group)}, noise[group:][:700]...) }
 
 // member returns the host's endpoint, which it opens if need be, or nil if it cannot.
 func (w *world) member(h *host) *member {
@@ -90,6 +90,7 @@ func (w *world) member(h *host) *member {
 		},
 		OnDatagram: func(_ *mcast.Endpoint, d mcast.Datagram) {
 			defer m.enterFor(d.Group)()
+			w.retainAndRelease(d.Data, d.Retain)
 			index := int(d.Group.Addr().As4()[3] & 3)
 			w.check(intact, bytes.Equal(d.Data, datagram(index)), "a datagram of %v is corrupt, or another group's", d.Group)
 			m.heard[index].Add(1)
@@ -199,6 +200,19 @@ func (m *member) lose(index int) {
 		m.w.check(live, dropped > 0, "the endpoint was not in its group")
 		m.w.await(live, func() bool { return m.losses.Load() > losses && m.rejoins.Load() > rejoins }, "no OnError and OnRejoin followed a multicast error")
 	}
+}
+
+// closeUnderEndlessWork closes an endpoint that has a func which hands itself to Do.
+func (m *member) closeUnderEndlessWork() {
+	var again func()
+	again = func() {
+		defer m.enter()()
+		if len(m.w.broken()) == 0 {
+			_ = m.endpoint.Do(again)
+		}
+	}
+	m.excused(m.endpoint.Do(again), "Do")
+	m.close()
 }
 
 func (m *member) close() {

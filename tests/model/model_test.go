@@ -103,7 +103,7 @@ func (m *machine) drawSends(t *rapid.T) {
 
 // drawOrder lets only clients ask for answers: two ends that both hold messages back for their replies stall by design.
 func (m *machine) drawOrder(t *rapid.T, e *end) order {
-	o := rapid.SampledFrom([]order{keep, retain, answer}).Draw(t, "order")
+	o := rapid.SampledFrom([]order{keep, retain, retainOften, answer}).Draw(t, "order")
 	if o == answer && e != e.pair.client {
 		return keep
 	}
@@ -131,11 +131,36 @@ func (m *machine) drawHandlerWait(t *rapid.T) {
 
 func (m *machine) drawEnding(t *rapid.T) {
 	endings := []func(*end){(*end).close, (*end).abort, (*end).abortOnPausedPeer, (*end).breakQP, (*end).crashPeer}
-	endings[rapid.IntRange(0, len(endings)-1).Draw(t, "ending")](m.anyEnd(t))
+	ending, e := endings[rapid.IntRange(0, len(endings)-1).Draw(t, "ending")], m.anyEnd(t)
+	if oneIn(t, 3, "under endless work") {
+		busy := []*end{e, e.peer}[rapid.IntRange(0, 1).Draw(t, "at the peer")]
+		busy.keepGoing(rapid.Bool().Draw(t, "timers"))
+		// Behind a pause the work would go on, rightly, for the rest of the run.
+		defer busy.resume()
+	}
+	ending(e)
+}
+
+func (m *machine) drawTransfer(t *rapid.T) {
+	size := scratchSize() - rapid.IntRange(0, scratchSize()-1).Draw(t, "bytes short of the region")
+	m.anyEnd(t).transfer(size, rapid.IntRange(0, 255).Draw(t, "content"), rapid.Bool().Draw(t, "announced"))
+}
+
+func (m *machine) drawBadPeers(t *rapid.T) {
+	if rapid.Bool().Draw(t, "crowd") {
+		m.crowd(rapid.IntRange(1, 3).Draw(t, "MaxConns"), rapid.Bool().Draw(t, "raw"))
+		return
+	}
+	config := defaultConfig()
+	config.SharedRecvDepth = rapid.SampledFrom([]int{0, -1}).Draw(t, "shared depth")
+	m.strand(config, rapid.IntRange(1, largest-1).Draw(t, "bytes that pass"))
 }
 
 func (m *machine) drawMembership(t *rapid.T) {
-	actions := []func(*member, int){(*member).join, (*member).leave, (*member).publish, (*member).lose, func(e *member, _ int) { e.close() }}
+	actions := []func(*member, int){
+		(*member).join, (*member).leave, (*member).publish, (*member).lose,
+		func(e *member, _ int) { e.close() }, func(e *member, _ int) { e.closeUnderEndlessWork() },
+	}
 	for range rapid.IntRange(1, 4).Draw(t, "actions") {
 		h, group := m.anyHost(t), rapid.IntRange(0, len(groups)-1).Draw(t, "group")
 		action := actions[rapid.IntRange(0, len(actions)-1).Draw(t, "join, leave, publish, lose or close")]
@@ -174,7 +199,7 @@ func TestModel(t *testing.T) {
 	testenv.CheckLeaks(t)
 	rapid.Check(t, func(t *rapid.T) {
 		m := &machine{config: loops.Draw(t, "loop")}
-		m.world = newWorld(t, m.config, drawFaults(t), drawFaults(t))
+		m.world = newWorldOfGroups(t, rapid.IntRange(1, 2).Draw(t, "loops in a group"), m.config, drawFaults(t), drawFaults(t))
 		defer m.conclude()
 		t.Repeat(map[string]func(*rapid.T){
 			"":     func(*rapid.T) { m.requireKept() },
@@ -185,6 +210,9 @@ func TestModel(t *testing.T) {
 				e.flood(m.drawOrder(t, e), sizes.Draw(t, "size"))
 			},
 			"read":              m.drawRead,
+			"long transfer":     m.drawTransfer,
+			"bad peers":         m.drawBadPeers,
+			"migrate":           func(t *rapid.T) { m.anyEnd(t).migrate(rapid.IntRange(0, 1).Draw(t, "channel")) },
 			"flush":             func(t *rapid.T) { m.anyEnd(t).flush() },
 			"do":                func(t *rapid.T) { m.anyEnd(t).do() },
 			"pause":             func(t *rapid.T) { m.anyEnd(t).pause() },

@@ -40,6 +40,8 @@ const (
 	crash
 	// block holds the handler until the driver lets it go.
 	block
+	// retainOften takes the message several times, and gives some of that back at once.
+	retainOften
 	// readBack has the handler wait for a READ.
 	readBack
 )
@@ -62,6 +64,8 @@ type pair struct {
 	config         qpactor.Config
 	client, server *end
 	err            error
+	// relay is the link between the ends, if it is one that can fall silent.
+	relay *testenv.Relay
 	// harmed is set before anything that may end the connection badly, and closing before anything that ends it well.
 	harmed, closing atomic.Bool
 }
@@ -76,9 +80,9 @@ type end struct {
 	conn atomic.Pointer[qpactor.Conn]
 
 	// These belong to the driver.
-	paused, closed bool
-	region         *qpactor.Region
-	tasks          uint32
+	paused, closed  bool
+	region, scratch *qpactor.Region
+	tasks           uint32
 
 	remote atomic.Pointer[qpactor.Remote]
 	// aborted is set before the end is told to drop what it has not delivered.
@@ -87,9 +91,13 @@ type end struct {
 	blocked, awaitsWritable, crashed   atomic.Bool
 	inside, opens, closes, outstanding atomic.Int32
 	sent, replied, got, gotReplies     atomic.Uint32
-	tasksRun                           atomic.Uint32
-	cause                              atomic.Pointer[error]
-	retained                           atomic.Pointer[qpactor.Buffer]
+	tasksRun, announced, noticed       atomic.Uint32
+	// endless is set once the end has work that renews itself, and so always has a result to come.
+	endless atomic.Bool
+	// transferring counts the long operations that have no result yet.
+	transferring atomic.Int32
+	cause        atomic.Pointer[error]
+	retained     atomic.Pointer[qpactor.Buffer]
 }
 
 func (e *end) String() string {
@@ -100,14 +108,16 @@ func (e *end) String() string {
 }
 
 // dial connects through a listener of the pair's own, which with asks has an OnRequest.
-func (w *world) dial(config qpactor.Config, asks bool) *pair {
+func (w *world) dial(config qpactor.Config, asks bool) *pair { return w.dialOver(config, asks, false) }
+
+func (w *world) dialOver(config qpactor.Config, asks, relayed bool) *pair {
 	p := &pair{w: w, config: config}
 	p.client, p.server = w.newEnd(p, w.client, "client"), w.newEnd(p, w.server, "server")
 	p.client.peer, p.server.peer = p.server, p.client
 	// Nothing holds a raw sender back where the device does not.
 	p.harmed.Store(w.troubled || config.Raw && !w.can(provider.CapWaitsForReceive))
 	w.pairs = append(w.pairs, p)
-	if p.err = p.connect(w.sabotage.alter(config), asks); p.err != nil {
+	if p.err = p.connect(w.sabotage.alter(config), asks, relayed); p.err != nil {
 		w.check(isolated, p.harmed.Load(), "a dial failed for no reason: %v", p.err)
 	}
 	return p
@@ -117,7 +127,7 @@ func (w *world) newEnd(p *pair, h *host, role string) *end {
 	return &end{w: w, pair: p, host: h, name: fmt.Sprintf("%s %d", role, len(w.pairs)), gate: make(chan struct{})}
 }
 
-func (p *pair) connect(config qpactor.Config, asks bool) error {
+func (p *pair) connect(config qpactor.Config, asks, relayed bool) error {
 	w, handler := p.w, p.server.handler()
 	if asks {
 		handler.OnRequest = func(r *qpactor.Request) {
@@ -127,14 +137,21 @@ func (p *pair) connect(config qpactor.Config, asks bool) error {
 			}
 		}
 	}
-	ln, err := qpactor.Listen(w.server.loop, testenv.ListenAddr(), config, handler)
+	ln, err := qpactor.ListenGroup(w.server.group, testenv.ListenAddr(), config, handler)
 	if err != nil {
 		return err
 	}
 	defer ln.Close()
+	address := ln.Addr().String()
+	if relayed {
+		if p.relay, err = testenv.StartRelay(address); err != nil {
+			return err
+		}
+		address, w.relays = p.relay.Addr, append(w.relays, p.relay)
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), testenv.Timeout())
 	defer cancel()
-	c, err := qpactor.Dial(ctx, w.client.loop, ln.Addr().String(), config, p.client.handler())
+	c, err := qpactor.Dial(ctx, w.client.group.Next(), address, config, p.client.handler())
 	w.check(answered, ctx.Err() == nil, "a dial hung: %v", err)
 	if err == nil {
 		p.client.conn.Store(c)
@@ -172,6 +189,11 @@ func (e *end) handler() qpactor.Handler {
 			e.w.check(bracketed, e.opens.Load() == 1, "%s: a message before OnOpen", e.name)
 			e.receive(c, m)
 		},
+		OnWriteImmediate: func(_ *qpactor.Conn, notice qpactor.WriteNotice) {
+			defer e.enter()()
+			e.noticed.Add(1)
+			e.w.check(intact, notice.Length == int(notice.Immediate), "%s: a WRITE of %d bytes was announced as %d", e.name, notice.Immediate, notice.Length)
+		},
 		OnWritable: func(*qpactor.Conn) {
 			defer e.enter()()
 			e.awaitsWritable.Store(false)
@@ -208,6 +230,10 @@ func (e *end) receive(c *qpactor.Conn, m qpactor.Message) {
 	switch o {
 	case retain:
 		e.swapRetained(new(m.Retain()))
+	case retainOften:
+		e.w.retainAndRelease(m.Data, m.Retain)
+		e.swapRetained(new(m.Retain()))
+		e.w.retainAndRelease(m.Data, m.Retain)
 	case answer:
 		err := c.Send(message(reply, e.replied.Load(), len(m.Data)))
 		if err == nil {
@@ -225,6 +251,15 @@ func (e *end) receive(c *qpactor.Conn, m qpactor.Message) {
 	default:
 	}
 	e.w.check(intact, wellFormed(m.Data), "%s: a message changed under its handler", e.name)
+}
+
+// retainAndRelease gives lent bytes back before their callback has returned, and then overwrites what seems to be free.
+func (w *world) retainAndRelease(lent []byte, retain func() qpactor.Buffer) {
+	want, b := bytes.Clone(lent), retain()
+	w.check(intact, bytes.Equal(want, b.Bytes()), "Retain gave other bytes")
+	w.check(returned, b.Release(), "a retained buffer was not its holder's")
+	qpactor.Message{Data: make([]byte, len(lent))}.Retain().Release()
+	w.check(intact, bytes.Equal(want, lent), "%d lent bytes changed when a retained buffer was released", len(lent))
 }
 
 func (e *end) swapRetained(next *qpactor.Buffer) {
@@ -282,6 +317,8 @@ func (e *end) audit() {
 	sent, replied := e.peer.sent.Load(), e.peer.replied.Load()
 	w.check(intact, !complete || e.got.Load() == sent && e.gotReplies.Load() == replied,
 		"%v: it ended well with %d of %d messages and %d of %d replies", e, e.got.Load(), sent, e.gotReplies.Load(), replied)
+	noticed, announced := e.noticed.Load(), e.peer.announced.Load()
+	w.check(intact, noticed <= announced && (!complete || noticed == announced), "%v: it was told of %d WRITEs, and %d were made", e, noticed, announced)
 }
 
 // opened returns the connection once it is open, or nil if it may never be.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
@@ -49,6 +50,8 @@ type world struct {
 	members        []*member
 	// troubled is set from a fault that can hit any connection, until heal.
 	troubled bool
+	// relays lead to the connections whose link has fallen silent.
+	relays   []*testenv.Relay
 	sabotage sabotage
 	cleanups []func()
 
@@ -59,38 +62,54 @@ type world struct {
 // host has its own devices, so that it can lose them alone.
 type host struct {
 	*faulty.Provider
-	faults     faulty.Config
-	config     loop.Config
-	loop       *loop.Loop
+	faults faulty.Config
+	config loop.Config
+	size   int
+	group  *loop.Group
+	// loop is the group's first.
+	loop *loop.Loop
+	// channels are those that ids were migrated to.
+	channels   map[*loop.Loop][]*cmevents.Channel
 	past       []*loop.Loop
 	member     *member
 	unregister func()
 }
 
 func newWorld(t tester, config loop.Config, client, server faulty.Config) *world {
+	return newWorldOfGroups(t, 1, config, client, server)
+}
+
+// newWorldOfGroups gives each host a group of size loops.
+func newWorldOfGroups(t tester, size int, config loop.Config, client, server faulty.Config) *world {
 	w := &world{t: t, violations: map[promise][]string{}}
-	w.client, w.server = w.newHost(config, client), w.newHost(config, server)
+	w.client, w.server = w.newHost(size, config, client), w.newHost(size, config, server)
 	return w
 }
 
-func (w *world) newHost(config loop.Config, faults faulty.Config) *host {
+func (w *world) newHost(size int, config loop.Config, faults faulty.Config) *host {
 	below, err := verbs.Open(testenv.ProviderName())
 	require.NoError(w.t, err)
-	h := &host{Provider: faulty.Wrap(below, faults), faults: faults, config: config}
+	h := &host{Provider: faulty.Wrap(below, faults), faults: faults, config: config, size: size, channels: map[*loop.Loop][]*cmevents.Channel{}}
 	h.config.Provider, h.unregister = h.Register()
-	h.loop, err = loop.New(h.config)
-	require.NoError(w.t, err)
+	require.NoError(w.t, h.start())
 	return h
+}
+
+func (h *host) start() (err error) {
+	if h.group, err = loop.NewGroup(h.size, h.config); err == nil {
+		h.loop = h.group.Loops()[0]
+	}
+	return err
 }
 
 func (w *world) hosts() []*host { return []*host{w.client, w.server} }
 
 // can reports whether both hosts' devices have the capabilities.
 func (w *world) can(want provider.Capabilities) bool {
-	return verbs.Capabilities(want)&^deviceCapabilities() == 0 && (w.client.faults.Without|w.server.faults.Without)&want == 0
+	return verbs.Capabilities(want)&^deviceInfo().Capabilities == 0 && (w.client.faults.Without|w.server.faults.Without)&want == 0
 }
 
-var deviceCapabilities = sync.OnceValue(func() verbs.Capabilities {
+var deviceInfo = sync.OnceValue(func() verbs.DeviceInfo {
 	p, err := verbs.Open(testenv.ProviderName())
 	if err != nil {
 		panic(err)
@@ -99,7 +118,7 @@ var deviceCapabilities = sync.OnceValue(func() verbs.Capabilities {
 	if err != nil {
 		panic(err)
 	}
-	return devices[0].Info().Capabilities
+	return devices[0].Info()
 })
 
 // check records a violation unless ok. Any goroutine may call it.
@@ -170,8 +189,13 @@ func (w *world) heal() {
 	w.closeAll()
 	// The first tries can meet a failure that the loop has yet to hear of.
 	w.await(live, func() bool {
-		p := w.dial(defaultConfig(), false)
-		return p.err == nil && p.client.roundTrip(live)
+		// Connections go to the loops in turn, so this reaches each.
+		for range w.server.size {
+			if p := w.dial(defaultConfig(), false); p.err != nil || !p.client.roundTrip(live) {
+				return false
+			}
+		}
+		return true
 	}, "the hosts never served again")
 	w.troubled = false
 }
@@ -192,6 +216,7 @@ func (w *world) ends() (all []*end) {
 
 // closeAll closes every endpoint and, from the dialling end, every connection, and waits for their ends.
 func (w *world) closeAll() {
+	w.cutSilentLinks()
 	for _, e := range w.ends() {
 		e.resume()
 	}
@@ -215,6 +240,7 @@ func (w *world) awaitEnds() {
 
 // restart shuts a host's loop down, with or without time to drain, and starts another.
 func (w *world) restart(h *host, graceful bool) {
+	w.cutSilentLinks()
 	for _, e := range w.ends() {
 		e.resume()
 		e.pair.closing.Store(true)
@@ -231,9 +257,9 @@ func (w *world) restart(h *host, graceful bool) {
 	}
 	w.shutDown(h, graceful)
 	// With a hook set this can fail, but only once.
-	var err error
-	if h.loop, err = loop.New(h.config); err != nil && w.troubled {
-		h.loop, err = loop.New(h.config)
+	err := h.start()
+	if err != nil && w.troubled {
+		err = h.start()
 	}
 	require.NoError(w.t, err)
 }
@@ -244,14 +270,16 @@ func (w *world) shutDown(h *host, graceful bool) {
 	if !graceful {
 		cancel()
 	}
-	err := h.loop.Shutdown(ctx)
+	err := h.group.Shutdown(ctx)
 	w.check(live, ctx.Err() == nil && (err == nil || w.troubled) || !graceful, "graceful shutdown: %v", err)
-	select {
-	case <-h.loop.Done():
-	case <-time.After(w.patience(live)):
-		w.check(live, false, "the loop never ended: %v", err)
+	for _, l := range h.group.Loops() {
+		select {
+		case <-l.Done():
+		case <-time.After(w.patience(live)):
+			w.check(live, false, "the loop never ended: %v", err)
+		}
+		h.past = append(h.past, l)
 	}
-	h.past = append(h.past, h.loop)
 }
 
 // finish ends the world, and makes the checks that need everything to be over.
