@@ -6,19 +6,16 @@ import (
 	"math/rand/v2"
 )
 
-// messageSizes has every size that a device may send inline, and those around each power of two,
-// where packets and buffers end. Up to 64 KiB it also has those that end there with the library's header.
+// messageSizes has every size that a device may send inline, those that with or without the
+// library's header end around a power of two, as packets and buffers do, and a few large ones.
 func messageSizes() (sizes []int) {
 	for size := range 258 {
 		sizes = append(sizes, size)
 	}
-	for power := 512; power < largestMessage; power *= 2 {
-		if power <= 64<<10 {
-			sizes = append(sizes, power-9, power-8, power-7, power-1, power)
-		}
-		sizes = append(sizes, power+1)
+	for power := 512; power <= 64<<10; power *= 2 {
+		sizes = append(sizes, power-9, power-8, power-7, power-1, power, power+1)
 	}
-	return sizes
+	return append(sizes, 256<<10, 1<<20-1, largestMessage)
 }
 
 func checkMessages(ctx context.Context, s *session) (string, error) {

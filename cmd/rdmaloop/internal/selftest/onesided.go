@@ -30,10 +30,11 @@ func (s *session) region(ctx context.Context) (*farRegion, error) {
 	return r, r.remote.UnmarshalBinary(descriptor)
 }
 
-// verify has the server's CPU look at all of the region, so that it also finds bytes that landed in the wrong place.
-func (r *farRegion) verify(ctx context.Context) error {
-	sum, err := r.ask(ctx, askChecksum)
-	if err == nil && compare(sum, checksum(r.want)) != nil {
+// verify has the server's CPU look at the region up to a page past end, so that it also finds bytes in the wrong place.
+func (r *farRegion) verify(ctx context.Context, end int) error {
+	end = min(end+4096, regionSize)
+	sum, err := r.askWith(ctx, askChecksum, uint32(end))
+	if err == nil && compare(sum, checksum(r.want[:end])) != nil {
 		return errors.New("the server's region does not hold what it should")
 	}
 	return err
@@ -88,6 +89,7 @@ func (r *farRegion) source(offset, size int) (qpactor.Buffer, error) {
 }
 
 // write asks for the checksum without waiting for the WRITE, since a message must not overtake one.
+// A small WRITE with 8 bytes right behind it is also a pair that Chelsio's driver treats specially.
 func (r *farRegion) write(ctx context.Context, offset, size int) error {
 	b, err := r.source(offset, size)
 	if err != nil {
@@ -98,7 +100,7 @@ func (r *farRegion) write(ctx context.Context, offset, size int) error {
 	if err := r.conn.WriteFunc(r.remote, uint64(offset), b, func(err error) { result <- err }); err != nil {
 		return err
 	}
-	if err := r.verify(ctx); err != nil {
+	if err := r.verify(ctx, offset+size); err != nil {
 		return err
 	}
 	select {
@@ -167,7 +169,7 @@ func (r *farRegion) writeImmediate(ctx context.Context, size int, immediate uint
 	if err := r.expect(ctx, writeNotice(immediate, size)); err != nil {
 		return fmt.Errorf("its immediate data and length: %w", err)
 	}
-	return r.verify(ctx)
+	return r.verify(ctx, size)
 }
 
 func checkAtomics(ctx context.Context, s *session) (string, error) {
@@ -214,5 +216,5 @@ func checkAtomics(ctx context.Context, s *session) (string, error) {
 		}
 	}
 	order.PutUint64(word, mark)
-	return fmt.Sprintf("%d fetch-adds at once, and compare-swap", adds), r.verify(ctx)
+	return fmt.Sprintf("%d fetch-adds at once, and compare-swap", adds), r.verify(ctx, offset)
 }

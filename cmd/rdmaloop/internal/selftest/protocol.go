@@ -29,8 +29,10 @@ const (
 type runID [8]byte
 
 // request is the first byte of a message, and says what the server does with it.
-// Each gets one answer. An empty message is echoed.
+// But for an echo it has 8 bytes, of which the last 4 are an argument. Each gets one answer. An empty message is echoed.
 type request byte
+
+const requestSize = 8
 
 const (
 	// askEcho is answered with the same bytes, and the same immediate data.
@@ -39,7 +41,7 @@ const (
 	askPeer request = 'p'
 	// askRegion is answered with the descriptor of a region that lasts as long as the connection.
 	askRegion request = 'r'
-	// askChecksum is answered with that region's CRC-32.
+	// askChecksum is answered with the CRC-32 of as many of that region's bytes as its argument says.
 	askChecksum request = 's'
 	// askEndpoint is answered with the port of an endpoint that echoes datagrams.
 	askEndpoint request = 'u'

@@ -123,8 +123,10 @@ func (s *server) serve(c *qpactor.Conn, m qpactor.Message) {
 		abortOn(c, c.Send(m.Data))
 	case request(m.Data[0]) == askClose:
 		abortOn(c, c.Close())
+	case len(m.Data) != requestSize:
+		c.Abort(errors.New("the client sent a malformed request"))
 	default:
-		answer, err := s.answer(c, qpactor.State[visit](c), request(m.Data[0]))
+		answer, err := s.answer(c, qpactor.State[visit](c), request(m.Data[0]), binary.BigEndian.Uint32(m.Data[4:]))
 		status := byte(answerOK)
 		if err != nil {
 			if status, answer = answerFailed, []byte(err.Error()); errors.Is(err, errors.ErrUnsupported) {
@@ -135,7 +137,7 @@ func (s *server) serve(c *qpactor.Conn, m qpactor.Message) {
 	}
 }
 
-func (s *server) answer(c *qpactor.Conn, v *visit, asked request) ([]byte, error) {
+func (s *server) answer(c *qpactor.Conn, v *visit, asked request, argument uint32) ([]byte, error) {
 	switch {
 	case asked == askPeer:
 		return json.Marshal(describe(c))
@@ -144,7 +146,7 @@ func (s *server) answer(c *qpactor.Conn, v *visit, asked request) ([]byte, error
 		defer s.mu.Unlock()
 		return json.Marshal(s.runs[v.run])
 	case asked == askChecksum && v.region != nil:
-		return checksum(v.region.Bytes()), nil
+		return checksum(v.region.Bytes()[:min(argument, regionSize)]), nil
 	case asked == askRegion:
 		return s.equip(c, v, v.expose)
 	case asked == askEndpoint:

@@ -3,6 +3,7 @@ package selftest
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -116,9 +117,10 @@ func (s *session) echo(ctx context.Context, message []byte) error {
 	return s.expect(ctx, message)
 }
 
-// ask makes a request of 8 bytes: right behind a small WRITE, that is a size which one NIC treats specially.
-func (s *session) ask(ctx context.Context, what request) ([]byte, error) {
-	if err := s.conn.SendContext(ctx, []byte{0: byte(what), 7: 0}); err != nil {
+func (s *session) ask(ctx context.Context, what request) ([]byte, error) { return s.askWith(ctx, what, 0) }
+
+func (s *session) askWith(ctx context.Context, what request, argument uint32) ([]byte, error) {
+	if err := s.conn.SendContext(ctx, binary.BigEndian.AppendUint32([]byte{0: byte(what), 3: 0}, argument)); err != nil {
 		return nil, err
 	}
 	m, err := s.receive(ctx)

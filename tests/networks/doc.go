@@ -1,0 +1,2 @@
+// Package networks tests what lies between a program and its peers: addresses, names, and the embedded provider's sockets.
+package networks
