@@ -228,10 +228,12 @@ func (t *selftester) check(ctx context.Context, l *loop.Loop, config selftest.Co
 	config.Ended = func(r selftest.Result) {
 		const indent = 35
 		outcome, took := string(r.Outcome), short(r.Took)
-		if r.Outcome == selftest.Failed {
+		switch r.Outcome {
+		case selftest.Failed:
 			outcome = strings.ToUpper(outcome)
-		} else if r.Outcome == selftest.Skipped {
+		case selftest.Skipped:
 			took = ""
+		default:
 		}
 		t.printf("  %-12s %-7s %9s   %s\n", r.Name, outcome, took, wrap(r.Detail, indent))
 	}

@@ -137,7 +137,7 @@ func TestASilentClientGivesUpItsDescriptor(t *testing.T) {
 	dialPeer(t, addr).write(request.Append(nil))
 	own(server.event(provider.EventConnectRequest).ID, nil)(t)
 	runOutOfDescriptors(t).dial(addr)
-	server.acceptFailure()
+	require.ErrorIs(t, server.acceptFailure().Err, syscall.EMFILE)
 	require.NoError(t, server.event(provider.EventConnectRequest).ID.Close())
 	silent.awaitClose()
 }

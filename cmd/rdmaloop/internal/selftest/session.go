@@ -117,7 +117,9 @@ func (s *session) echo(ctx context.Context, message []byte) error {
 	return s.expect(ctx, message)
 }
 
-func (s *session) ask(ctx context.Context, what request) ([]byte, error) { return s.askWith(ctx, what, 0) }
+func (s *session) ask(ctx context.Context, what request) ([]byte, error) {
+	return s.askWith(ctx, what, 0)
+}
 
 func (s *session) askWith(ctx context.Context, what request, argument uint32) ([]byte, error) {
 	if err := s.conn.SendContext(ctx, binary.BigEndian.AppendUint32([]byte{0: byte(what), 3: 0}, argument)); err != nil {

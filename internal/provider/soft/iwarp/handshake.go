@@ -15,7 +15,7 @@ const (
 	MaxPrivateData = 251
 	// ExtensionVersion is the newest version of rdmaloop's extensions.
 	ExtensionVersion = 1
-	// DepthNotNegotiated, as an IRD or ORD, leaves the depth to the applications.
+	// DepthNotNegotiated is the IRD or ORD that leaves the depth to the applications.
 	DepthNotNegotiated = depthMask
 
 	requestKey = "MPA ID Req Frame"
