@@ -8,10 +8,8 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
-	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
-	"github.com/rdmaloop/rdmaloop/internal/udhook"
+	"github.com/rdmaloop/rdmaloop/internal/multicast"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -19,25 +17,13 @@ import (
 
 // Endpoint is a member of any number of groups, and an actor.
 type Endpoint struct {
-	r       *reactor.Reactor
 	config  Config
 	handler Handler
 
 	// binding sets the next two, for whichever of Open and OnOpen comes first.
 	binding sync.Once
 	ud      *qpactor.Endpoint
-	host    udhook.Host
-
-	// mu guards what follows, and the groups. It is taken before the lock of ud.
-	mu      sync.Mutex
-	members map[netip.Addr]*membership
-	// heard is the groups that receive, by the address in their datagrams.
-	heard   map[verbs.GID]*Group
-	stopped bool
-	// calling is the group whose callback is running, on caller. Someone may wait for returned.
-	calling  *Group
-	caller   goroutine.ID
-	returned chan struct{}
+	groups  multicast.Endpoint[qpactor.Datagram]
 }
 
 // Open opens an endpoint that is in no group yet. Callbacks can begin before it
@@ -47,10 +33,7 @@ type Endpoint struct {
 func Open(l *loop.Loop, config Config, handler Handler) (*Endpoint, error) {
 	config.RejoinDelay = cmp.Or(config.RejoinDelay, 100*time.Millisecond)
 	config.MaxRejoinDelay = max(cmp.Or(config.MaxRejoinDelay, 10*time.Second), config.RejoinDelay)
-	e := &Endpoint{
-		r: handle.Get[*reactor.Reactor](l), config: config, handler: handler,
-		members: map[netip.Addr]*membership{}, heard: map[verbs.GID]*Group{},
-	}
+	e := &Endpoint{config: config, handler: handler}
 	ud, err := qpactor.OpenEndpoint(l, qpactor.EndpointConfig{
 		LocalAddr: config.LocalAddr, Space: config.Space, RecvDepth: config.RecvDepth, MailboxSize: config.MailboxSize,
 		SendDepth: config.SendDepth, InlineSize: config.InlineSize, HighWater: config.HighWater,
@@ -65,8 +48,8 @@ func Open(l *loop.Loop, config Config, handler Handler) (*Endpoint, error) {
 
 func (e *Endpoint) bind(ud *qpactor.Endpoint) {
 	e.binding.Do(func() {
-		e.ud, e.host = ud, handle.Get[udhook.Host](ud)
-		e.host.Attach((*guest)(e))
+		e.ud, e.groups = ud, handle.Get[multicast.Endpoint[qpactor.Datagram]](ud)
+		e.groups.Filter(e.config.IgnoreOwn)
 	})
 }
 
@@ -78,7 +61,7 @@ func (e *Endpoint) udHandler() qpactor.EndpointHandler {
 				h.OnOpen(e)
 			}
 		},
-		OnDatagram: e.deliver,
+		OnDatagram: relay(e, h.OnUnicast),
 		OnClose:    relay(e, h.OnClose), OnCMEvent: relay(e, h.OnCMEvent),
 		OnCompletion: relay(e, h.OnCompletion), OnAsyncEvent: relay(e, h.OnAsyncEvent),
 	}
@@ -96,55 +79,6 @@ func relay[T any](e *Endpoint, callback func(*Endpoint, T)) func(*qpactor.Endpoi
 		return nil
 	}
 	return func(_ *qpactor.Endpoint, value T) { callback(e, value) }
-}
-
-func (e *Endpoint) deliver(_ *qpactor.Endpoint, d qpactor.Datagram) {
-	to := e.host.Destination()
-	if !to.IsMulticast() {
-		if e.handler.OnUnicast != nil {
-			e.handler.OnUnicast(e, d)
-		}
-		return
-	}
-	e.mu.Lock()
-	g := e.heard[to]
-	if g == nil || e.handler.OnDatagram == nil {
-		e.mu.Unlock()
-		return
-	}
-	e.enter(g)
-	defer e.exit()
-	e.handler.OnDatagram(e, Datagram{d, g})
-}
-
-// enter begins a callback of g. It is called with the lock held, and gives it up.
-func (e *Endpoint) enter(g *Group) {
-	e.calling, e.caller = g, goroutine.Current()
-	e.mu.Unlock()
-}
-
-func (e *Endpoint) exit() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.calling = nil
-	if e.returned != nil {
-		close(e.returned)
-		e.returned = nil
-	}
-}
-
-// tell queues a callback of g, which does not run if g is left first.
-func (e *Endpoint) tell(g *Group, callback func()) {
-	e.host.Show(func() {
-		e.mu.Lock()
-		if g.left {
-			e.mu.Unlock()
-			return
-		}
-		e.enter(g)
-		defer e.exit()
-		callback()
-	})
 }
 
 // Send sends a datagram to one peer, such as a [Datagram]'s From. See [qpactor.Endpoint.Send].

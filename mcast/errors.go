@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/multicast"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
@@ -18,9 +19,9 @@ var (
 	// ErrNotGroup means that an address is not that of a multicast group.
 	ErrNotGroup = errors.New("not a multicast group; groups are in 224.0.0.0/4 and ff00::/8")
 	// ErrJoined means that the endpoint is already in the group, or is joining it.
-	ErrJoined = errors.New("the endpoint has already joined that group")
+	ErrJoined = multicast.ErrJoined
 	// ErrNotJoined means that the endpoint is not in the group, or has left it.
-	ErrNotJoined = errors.New("the endpoint is not in that group, or has left it")
+	ErrNotJoined = multicast.ErrNotJoined
 )
 
 func failed(op string, group netip.Addr, cause error) error {

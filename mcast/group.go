@@ -3,38 +3,19 @@ package mcast
 import (
 	"context"
 	"errors"
-	"fmt"
+	"net"
 	"net/netip"
-	"sync/atomic"
-	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/multicast"
 	"github.com/rdmaloop/rdmaloop/qpactor"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
-
-// leaveWait bounds Leave's wait for a callback, which may in turn be waiting for Leave's caller.
-const leaveWait = 250 * time.Millisecond
 
 // Group is one endpoint's membership of a group, from a join until it is left.
 type Group struct {
-	endpoint *Endpoint
-	addr     netip.Addr
-	config   JoinConfig
-	// to is set while the group can be published to.
-	to atomic.Pointer[qpactor.Peer]
-
-	// The endpoint's lock guards these.
-	gid verbs.GID
-	// answer takes the result of the first join, and is nil from then on.
-	answer func(error)
-	// cause is why the membership has ended, and left is set if the user ended it.
-	cause error
-	left  bool
-	// delay is the latest wait before a rejoin, and back is closed when the rejoining is over.
-	delay   time.Duration
-	back    chan struct{}
-	blocked bool
+	endpoint   *Endpoint
+	addr       netip.Addr
+	membership multicast.Membership
 }
 
 // Join joins a group, given by its IP address, and waits until that is done or
@@ -45,19 +26,7 @@ func (e *Endpoint) Join(ctx context.Context, group string, config JoinConfig) (*
 	if err != nil {
 		return nil, err
 	}
-	result := make(chan error, 1)
-	if err = errors.Join(context.Cause(ctx), e.r.MayWait()); err == nil {
-		err = e.begin(g, func(err error) { result <- err })
-	}
-	if err == nil {
-		select {
-		case err = <-result:
-		case <-ctx.Done():
-			err = context.Cause(ctx)
-			g.Leave()
-		}
-	}
-	if err != nil {
+	if err := g.membership.Join(ctx); err != nil {
 		return nil, failed("join group", g.addr, err)
 	}
 	return g, nil
@@ -70,28 +39,43 @@ func (e *Endpoint) JoinFunc(group string, config JoinConfig, done func(*Group, e
 	if err != nil {
 		return err
 	}
-	if err := e.host.Reserve(); err != nil {
-		return err
-	}
-	err = e.begin(g, func(err error) {
-		e.host.Answer(func() {
-			if done != nil && err != nil {
-				done(nil, failed("join group", g.addr, err))
-			} else if done != nil {
-				done(g, nil)
-			}
-		})
-	})
-	if err != nil {
-		e.host.Answer(func() {})
-		return failed("join group", g.addr, err)
-	}
-	return nil
+	return g.explain("join group", g.membership.JoinFunc(func(err error) {
+		if done != nil && err != nil {
+			done(nil, failed("join group", g.addr, err))
+		} else if done != nil {
+			done(g, nil)
+		}
+	}))
 }
 
 func (e *Endpoint) newGroup(group string, config JoinConfig) (*Group, error) {
 	addr, err := parseGroup("join group", group)
-	return &Group{endpoint: e, addr: addr, config: config}, err
+	if err != nil {
+		return nil, err
+	}
+	g, h := &Group{endpoint: e, addr: addr}, &e.handler
+	spec := multicast.Spec[qpactor.Datagram]{
+		Group: addr, SendOnly: config.SendOnly, RejoinDelay: e.config.RejoinDelay, MaxRejoinDelay: e.config.MaxRejoinDelay,
+	}
+	if h.OnDatagram != nil {
+		spec.OnDatagram = func(d qpactor.Datagram) { h.OnDatagram(e, Datagram{d, g}) }
+	}
+	if h.OnGroupError != nil {
+		spec.OnLost = func(cause error) { h.OnGroupError(e, g, failed("stay in group", addr, cause)) }
+	}
+	if h.OnRejoin != nil {
+		spec.OnRejoin = func() { h.OnRejoin(e, g) }
+	}
+	g.membership = e.groups.NewMembership(spec)
+	return g, nil
+}
+
+// explain names the group in an error, unless that is about the endpoint as a whole.
+func (g *Group) explain(op string, err error) error {
+	if err == nil || errors.Is(err, ErrWouldBlock) || errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	return failed(op, g.addr, err)
 }
 
 // Leave is [Group.Leave] by address, and also ends a join that is pending,
@@ -101,16 +85,11 @@ func (e *Endpoint) Leave(group string) error {
 	if err != nil {
 		return err
 	}
-	var g *Group
-	e.mu.Lock()
-	if m := e.members[addr]; m != nil {
-		g = m.wanted
-	}
-	e.mu.Unlock()
-	if g == nil {
+	membership := e.groups.Find(addr)
+	if membership == nil {
 		return failed("leave group", addr, ErrNotJoined)
 	}
-	g.Leave()
+	membership.Leave()
 	return nil
 }
 
@@ -119,26 +98,7 @@ func (e *Endpoint) Leave(group string) error {
 //
 // If another goroutine is in a callback for the group, Leave waits up to 250 ms
 // for that to return. It never waits otherwise, and a second Leave does nothing.
-func (g *Group) Leave() {
-	e := g.endpoint
-	e.mu.Lock()
-	g.left = true
-	e.end(g, ErrNotJoined)
-	e.unhear(g)
-	if e.calling != g || e.caller == goroutine.Current() {
-		e.mu.Unlock()
-		return
-	}
-	if e.returned == nil {
-		e.returned = make(chan struct{})
-	}
-	returned := e.returned
-	e.mu.Unlock()
-	select {
-	case <-returned:
-	case <-time.After(leaveWait):
-	}
-}
+func (g *Group) Leave() { g.membership.Leave() }
 
 // Addr returns the group's address.
 func (g *Group) Addr() netip.Addr { return g.addr }
@@ -156,7 +116,7 @@ func (g *Group) Publish(data []byte) error {
 	if err != nil {
 		return err
 	}
-	return g.endpoint.ud.Send(*to, data)
+	return g.endpoint.ud.Send(qpactor.Peer(*to), data)
 }
 
 // PublishImmediate is [Group.Publish] with 32 bits of immediate data.
@@ -165,7 +125,7 @@ func (g *Group) PublishImmediate(data []byte, immediate uint32) error {
 	if err != nil {
 		return err
 	}
-	return g.endpoint.ud.SendImmediate(*to, data, immediate)
+	return g.endpoint.ud.SendImmediate(qpactor.Peer(*to), data, immediate)
 }
 
 // PublishBuffer is [Group.Publish] without the copy. It takes the buffer as [qpactor.Conn.SendBuffer] does.
@@ -174,53 +134,20 @@ func (g *Group) PublishBuffer(b qpactor.Buffer) error {
 	if err != nil {
 		return err
 	}
-	return g.endpoint.ud.SendBuffer(*to, b)
+	return g.endpoint.ud.SendBuffer(qpactor.Peer(*to), b)
 }
 
 // PublishContext is [Group.Publish] that waits instead of giving
 // [ErrWouldBlock]. If ctx ends first, nothing has been sent.
 func (g *Group) PublishContext(ctx context.Context, data []byte) error {
-	for e := g.endpoint; ; {
-		to, err := g.destination()
-		if err == nil {
-			return e.ud.SendContext(ctx, *to, data)
-		}
-		if !errors.Is(err, ErrWouldBlock) {
-			return err
-		}
-		if err := e.r.MayWait(); err != nil {
-			return failed("publish to group", g.addr, err)
-		}
-		e.mu.Lock()
-		back := g.back
-		e.mu.Unlock()
-		if back == nil {
-			continue
-		}
-		select {
-		case <-back:
-		case <-ctx.Done():
-			return failed("publish to group", g.addr, fmt.Errorf("waiting to be a member again: %w", context.Cause(ctx)))
-		}
+	to, err := g.membership.AwaitDestination(ctx)
+	if err != nil {
+		return g.explain("publish to group", err)
 	}
+	return g.endpoint.ud.SendContext(ctx, qpactor.Peer(*to), data)
 }
 
-func (g *Group) destination() (*qpactor.Peer, error) {
-	if to := g.to.Load(); to != nil {
-		return to, nil
-	}
-	e := g.endpoint
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.host.Refusal(); err != nil {
-		return nil, err
-	}
-	if g.cause != nil {
-		return nil, failed("publish to group", g.addr, g.cause)
-	}
-	if to := g.to.Load(); to != nil {
-		return to, nil
-	}
-	g.blocked = true
-	return nil, ErrWouldBlock
+func (g *Group) destination() (*cmevents.UDInfo, error) {
+	to, err := g.membership.Destination()
+	return to, g.explain("publish to group", err)
 }

@@ -149,11 +149,11 @@ func checkDataLength(field string, data []byte, limit int, of string) error {
 	return &verbs.LimitError{Field: "the length of " + field, Value: int64(len(data)), Limit: int64(limit), Of: of}
 }
 
-func (s *settings) setTOS(id *cmevents.ID) error {
-	if s.TOS == 0 {
+func setTOS(id *cmevents.ID, tos uint8) error {
+	if tos == 0 {
 		return nil
 	}
-	return id.SetTOS(s.TOS)
+	return id.SetTOS(tos)
 }
 
 func (s *settings) setACKTimeout(id *cmevents.ID) error {

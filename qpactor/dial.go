@@ -6,13 +6,16 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
-	"github.com/rdmaloop/rdmaloop/internal/lane"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
+
+// firstFrameRepeat is how long a first frame may go unanswered where it can stall.
+const firstFrameRepeat = 250 * time.Millisecond
 
 // Dial connects to "host:port", until ctx ends or Config.HandshakeTimeout
 // passes. Once it has returned, ctx no longer matters. A callback may call it,
@@ -28,7 +31,7 @@ func Dial(ctx context.Context, l *loop.Loop, address string, config Config, hand
 		c, err = startDial(l, remote, config, handler)
 	}
 	if err == nil {
-		err = c.awaitDial(ctx)
+		err = c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
 	}
 	if err != nil {
 		reactorOf(l).Counters.FailedDials.Add(1)
@@ -49,9 +52,7 @@ func startDial(l *loop.Loop, remote netip.AddrPort, config Config, handler Handl
 	if err != nil {
 		return nil, err
 	}
-	c, err := newConn(l, set, id, remote, func(c *Conn) {
-		c.life.dialed, c.life.step = make(chan struct{}), "resolve address"
-	})
+	c, err := newConn(l, set, id, remote, func(c *Conn) { c.ready = make(chan struct{}) })
 	if err != nil {
 		reactorOf(l).CloseID(id)
 		return nil, err
@@ -60,7 +61,7 @@ func startDial(l *loop.Loop, remote netip.AddrPort, config Config, handler Handl
 	if set.LocalAddr.IsValid() {
 		source = netip.AddrPortFrom(set.LocalAddr, 0)
 	}
-	if err = set.setTOS(id); err == nil {
+	if err = setTOS(id, set.TOS); err == nil {
 		err = id.ResolveAddr(source, remote, 0)
 	}
 	if err != nil {
@@ -69,119 +70,79 @@ func startDial(l *loop.Loop, remote netip.AddrPort, config Config, handler Handl
 	return c, nil
 }
 
-func (c *Conn) awaitDial(ctx context.Context) error {
-	select {
-	case <-c.life.dialed:
-	case <-ctx.Done():
+func (c *Conn) dialStepLocked() string {
+	switch c.handshake.state {
+	case cmResolvingAddr:
+		return "resolve address"
+	case cmResolvingRoute:
+		return "resolve route"
+	default:
+		return "connect"
 	}
-	c.box.Lock()
-	defer c.box.Unlock()
-	if c.life.opened {
-		return nil
-	}
-	if c.life.cause == nil && ctx.Err() != nil {
-		cause := fmt.Errorf("%s: %w", c.life.step, context.Cause(ctx))
-		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			cause = c.dialTimeout(context.Cause(ctx))
-		}
-		c.abortLocked(cause)
-	}
-	return c.life.cause
 }
 
-// dialTimeout explains a dial that ran out of time. The lock must be held.
-func (c *Conn) dialTimeout(limit error) error {
+// gaveUp explains a dial whose context has ended.
+func gaveUp(ctx context.Context, step string, id *cmevents.ID) error {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return dialTimeout(step, id, context.Cause(ctx))
+	}
+	return fmt.Errorf("%s: %w", step, context.Cause(ctx))
+}
+
+func dialTimeout(step string, id *cmevents.ID, limit error) error {
 	where := ""
-	if dev := c.id.Device(); dev != nil {
+	if dev := id.Device(); dev != nil {
 		where = " on " + dev.String()
 	}
-	text := fmt.Sprintf("%s: timed out: no answer%s (%v); is the peer up, and on an RDMA network that this host reaches?",
-		c.life.step, where, limit)
-	return &causes{text, []error{cmevents.ErrUnreachable, os.ErrDeadlineExceeded, limit}}
+	text := fmt.Sprintf("%s: timed out: no answer%s (%v); is the peer up, and on an RDMA network that this host reaches?", step, where, limit)
+	return &kindError{text, errors.Join(cmevents.ErrUnreachable, os.ErrDeadlineExceeded, limit)}
 }
 
-// causes is a message that matches several errors without repeating their words.
-type causes struct {
-	text string
-	errs []error
-}
-
-func (e *causes) Error() string   { return e.text }
-func (e *causes) Unwrap() []error { return e.errs }
-
-func (c *Conn) addrResolved() {
-	c.setStep("resolve route")
-	c.slowly(c.r.Lanes.Setup, func() error { return c.id.ResolveRoute(0) }, nil)
-}
-
-func (c *Conn) routeResolved() {
-	c.setStep("connect")
-	c.slowly(c.r.Lanes.Setup, func() error {
-		if err := c.takeDevice(); err != nil {
-			return err
-		}
-		return c.makeLink()
-	}, func() {
-		if c.startLink() {
-			param := c.connParam(c.set.PrivateData, wire.OldestVersion, wire.Version)
-			c.life.asked = true
-			c.slowly(c.connectLane(), func() error { return c.dialError(c.id.Connect(param)) }, nil)
-		}
-	})
-}
-
-// connectLane is for calls that wait for a dial's peer.
-func (c *Conn) connectLane() *lane.Lane {
-	if c.device.IsIWARP() && !c.device.Can(provider.CapWaitsForReceive) {
-		return c.r.Lanes.Connect
+// connect sends the request, from a QP that is ready.
+func (c *Conn) connect() {
+	if !c.startLink() {
+		return
 	}
-	return c.r.Lanes.Setup
-}
-
-func (c *Conn) setStep(step string) {
-	c.box.Lock()
-	defer c.box.Unlock()
-	c.life.step = step
-}
-
-// answered takes the server's acceptance.
-func (c *Conn) answered(e cmevents.Event) {
-	c.box.Lock()
-	c.local, c.peerData = c.id.LocalAddr(), e.PrivateData
-	c.out.readDepth = uint8(min(c.shape.issues, e.Conn.InitiatorDepth))
-	var err error
+	param := c.connParam(c.set.PrivateData)
 	if c.managed {
-		var hello wire.Hello
-		if hello, _, err = readHello(e.PrivateData); err == nil {
-			c.meet(hello)
-			// The server opens on this first frame, which also lets kernel iWARP send.
-			c.flow.signals |= wire.Ping
-		}
+		param.PrivateData = c.ownLimits().Offer(c.set.PrivateData)
 	}
-	c.box.Unlock()
+	c.enterCM(cmConnecting)
+	c.runStep(c.laneFor(c.r.Lanes.Setup), func() error { return dialError(c.id.Connect(param)) }, nil)
+}
+
+// accepted takes the server's acceptance.
+func (c *Conn) accepted(e cmevents.Event) {
+	agreement, err := c.set.readHandshake(e.PrivateData)
 	if err != nil {
 		c.stop(err)
 		return
 	}
-	c.r.Lanes.Setup.Go(c.shortenRNRWait)
-	c.open()
-	c.repeatFirstFrame()
+	c.handshake.agreement, c.handshake.peerDepth = agreement, e.Conn.InitiatorDepth
+	c.box.Lock()
+	c.local, c.peerData = c.id.LocalAddr(), agreement.UserData
+	if c.meetPeerLocked(); c.managed {
+		// The server opens on this first frame, which also lets kernel iWARP send.
+		c.session.Ping()
+	}
+	c.box.Unlock()
+	c.announce()
+	if c.managed && c.stage == stageOpen && c.device.Has(provider.QuirkFirstFrameCanStall) {
+		c.handshake.timer = c.r.After(firstFrameRepeat, c.repeatFirstFrame)
+	}
 }
 
-func readHello(privateData []byte) (hello wire.Hello, version uint8, err error) {
-	if hello, err = wire.ParseHello(privateData); err == nil {
-		version, err = hello.Agree()
+func (c *Conn) repeatFirstFrame() {
+	c.box.Lock()
+	defer c.box.Unlock()
+	if !c.signs.heardOnce {
+		c.session.Ping()
+		c.scheduleFlushLocked()
 	}
-	if errors.Is(err, wire.ErrNoHello) {
-		return hello, 0, ErrNotManaged
-	} else if err != nil {
-		return hello, 0, fmt.Errorf("%w: %w", ErrProtocol, err)
-	}
-	return hello, version, nil
 }
 
 // dialError reads a managed listener's reason out of a rejection.
-func (c *Conn) dialError(err error) error {
+func dialError(err error) error {
 	rejection, ok := errors.AsType[*cmevents.RejectError](err)
 	if !ok {
 		return err

@@ -1,317 +1,332 @@
 package qpactor
 
 import (
-	"fmt"
-	"os"
-	"time"
-	"unsafe"
+	"cmp"
+	"context"
+	"errors"
 
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
-	"github.com/rdmaloop/rdmaloop/cmevents"
-	"github.com/rdmaloop/rdmaloop/internal/lane"
-	"github.com/rdmaloop/rdmaloop/internal/prefetch"
-	"github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/wire"
-	"github.com/rdmaloop/rdmaloop/verbs"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/loop"
 )
+
+// Stage is how far an actor has got between its handshake and its OnClose. It is
+// for diagnosis: print it. The manual's architecture page has the stages.
+type Stage uint8
+
+// An actor's stage only rises, and only in enterLocked. Each says what the
+// actor waits for there, and so why its OnClose has not yet come.
+const (
+	// stageOpening waits for the handshake and OnRequest, up to HandshakeTimeout.
+	stageOpening Stage = iota
+	// stageOpen lasts until an abort, a failure or the end of a graceful close. That close
+	// waits for the send queue to empty and for the device to complete it and, if managed, for
+	// the peer to confirm that and to end too. CloseTimeout without progress cuts it short.
+	stageOpen
+	// stageStopping waits for the steps that are out on a lane. On kernel iWARP one can be a connect, which TCP bounds.
+	stageStopping
+	// stageAwaitingEstablished is for RC that data opened before the CM said so. It waits for the CM, up to a second.
+	stageAwaitingEstablished
+	// stageDisconnecting waits for a lane to reject, to disconnect or to put the QP in the error state.
+	stageDisconnecting
+	// stageAwaitingDisconnect is for RC that has no error yet. It waits for the CM's DISCONNECTED, up to
+	// a second. On the embedded provider a graceful close waits here while the peer takes the last bytes.
+	stageAwaitingDisconnect
+	// stageDraining waits up to 250 ms for flushed requests, and then for a lane to destroy the QP.
+	stageDraining
+	// stageDelivering waits for the handler to take the messages that had arrived: so
+	// for a worker, for a callback to return, or for Resume. An abort drops them instead.
+	stageDelivering
+	// stageSealed takes no more tasks, and waits for those that it has taken to run.
+	stageSealed
+	// stageClosed begins with OnClose. When that returns, the actor gives up its place in every limit.
+	stageClosed
+)
+
+// String names the stage.
+func (s Stage) String() string {
+	names := [...]string{"opening", "open", "stopping", "awaiting ESTABLISHED", "disconnecting",
+		"awaiting DISCONNECTED", "draining", "delivering", "sealed", "closed"}
+	return names[min(s, stageClosed)]
+}
+
+// intent is how the actor has been asked to end. Any goroutine may raise it, in
+// askLocked, and the reactor acts on it in its next flush.
+type intent uint8
 
 const (
-	// Kernel iWARP drops a connection whose acceptor sends right behind its
-	// reply, so the acceptor waits this long for the dialler to speak.
-	firstSendHold = 100 * time.Millisecond
-	// rnrWait is the code for 0.64 ms. The CM leaves a peer that finds no receive waiting 655 ms.
-	rnrWait = 12
+	intentStay intent = iota
+	// intentCloseWrite takes no more sends.
+	intentCloseWrite
+	// intentClose also asks the peer to end.
+	intentClose
+	// intentAbort sends and delivers nothing more.
+	intentAbort
 )
 
-// lifeCycle is how far a connection has got with opening and closing.
-type lifeCycle struct {
-	// The connection's lock guards these.
-	opened    bool
+// life is what the actor's lock guards of its life cycle, besides stage and intent.
+type life struct {
+	// opened is set by the reactor, which reads it without the lock.
+	opened bool
+	// owesClose is set once the user has the actor, or is sure to get it.
 	owesClose bool
-	// ending is set by CloseWrite or Close, and leaving by Close.
-	ending, leaving bool
-	// halted is set by an abort: nothing more is sent or delivered.
-	halted bool
-	// settled means that the connection ended well, whatever its teardown stirs up.
-	settled bool
-	// over is set once OnClose has begun.
-	over  bool
-	cause error
+	// endedWell means that a graceful close is complete, whatever the teardown stirs up.
+	endedWell bool
+	// cause is for OnClose. lateCause is that of an abort during a teardown which may yet find an earlier one.
+	cause, lateCause error
 	// firstRefusal is what sends got before the cause was known.
 	firstRefusal error
-	// early is the tasks that wait for OnOpen.
-	early []func()
-	step  string
-	reply []byte
-
-	// These belong to the reactor.
-	busy int32
-	// unanswered is a request not yet accepted; asked is set once Connect or Accept has been called.
-	unanswered, asked bool
-	// refused means that the CM has ended the handshake with an error.
-	established, disconnected, refused bool
-	halfOpen, tearingDown              bool
-	// peerLeft is set if the peer ended the connection before this side did.
-	peerLeft bool
-	// lastWord is what the CM knew of why the connection ended.
-	lastWord error
-	onCMWord func()
-	timer    *time.Timer
-	stash    []func()
-
-	// These never change.
-	dialed   chan struct{}
-	listener *Listener
-	peer     cmevents.ConnInfo
-	version  uint8
+	// early is the tasks that wait for OnOpen, and promised counts the results that are still to be queued.
+	early    []func()
+	promised int
 }
 
-// slowly runs a step off the reactor, and then, if all is still well, next on it.
-func (c *Conn) slowly(l *lane.Lane, step func() error, next func()) {
-	if c.phase >= draining {
-		return
-	}
-	c.life.busy++
-	l.Go(func() {
-		var err error
-		if !c.isHalted() {
-			err = step()
-		}
-		c.r.Post(func() {
-			if c.stepDone(err) && next != nil {
-				next()
-			}
-		})
-	})
-}
+func (c *core) enterLocked(s Stage) { c.stage = max(c.stage, s) }
 
-func (c *Conn) isHalted() bool {
+func (c *core) enter(s Stage) {
 	c.box.Lock()
 	defer c.box.Unlock()
-	return c.life.halted
+	c.enterLocked(s)
 }
 
-func (c *Conn) stepDone(err error) (goOn bool) {
-	c.life.busy--
-	if err != nil || c.phase >= draining || c.isHalted() {
-		c.stop(err)
+// setCauseLocked keeps the first cause.
+func (c *core) setCauseLocked(cause error) { c.life.cause = cmp.Or(c.life.cause, cause) }
+
+// askLocked raises the intent. Sends that come later are refused, for the reason why if the actor has no cause.
+func (c *core) askLocked(i intent, why error) {
+	c.intent = max(c.intent, i)
+	c.refuseSendsLocked(why)
+	if i >= intentClose {
+		c.in.paused = false
+		c.wakeIfDueLocked()
+	}
+	c.scheduleReviewLocked()
+}
+
+func (c *core) ask(i intent) {
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.askLocked(i, nil)
+}
+
+func (c *core) abortLocked(cause error) {
+	if c.intent == intentAbort || c.stage == stageClosed {
+		return
+	}
+	if c.stage >= stageStopping && c.stage < stageDelivering {
+		c.life.lateCause = cause
+	} else {
+		c.setCauseLocked(cause)
+	}
+	c.askLocked(intentAbort, nil)
+}
+
+func (c *core) abort(cause error) {
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.abortLocked(cause)
+}
+
+// userAbort ignores the actor's own refusal, so that aborting on any failed send never spoils a graceful close.
+func (c *core) userAbort(cause error) {
+	c.box.Lock()
+	first, latest := c.life.firstRefusal, c.room.refusal
+	c.box.Unlock()
+	if first == nil || !errors.Is(cause, first) && !errors.Is(cause, latest) {
+		c.abort(abortedBy(cause))
+	}
+}
+
+func (c *core) isStopping() bool {
+	c.box.Lock()
+	defer c.box.Unlock()
+	return c.intent == intentAbort || c.stage >= stageStopping
+}
+
+// open queues OnOpen, and reports false if it is too late. Data that trails a disconnect can still open an actor. Reactor only.
+func (c *core) open() bool {
+	c.box.Lock()
+	defer c.box.Unlock()
+	if c.intent == intentAbort || c.life.cause != nil {
 		return false
 	}
+	c.enterLocked(stageOpen)
+	c.life.opened, c.life.owesClose = true, true
+	if c.in.greeted = !c.has.onOpen && len(c.life.early) == 0; !c.in.greeted {
+		c.box.Post(c.greet)
+	}
+	c.releaseEarlyTasksLocked()
+	c.scheduleReviewLocked()
 	return true
 }
 
-// takeDevice is slow.
-func (c *Conn) takeDevice() error {
-	d, err := c.r.Device(c.id.Device())
-	if err != nil {
-		return err
-	}
-	fitted, err := c.set.shapeOn(&d.Traits)
-	c.box.Lock()
-	defer c.box.Unlock()
-	c.device, c.shape, c.local = d, fitted, c.id.LocalAddr()
-	c.out.readDepth = uint8(min(fitted.issues, c.life.peer.InitiatorDepth))
-	c.in.window = uint16(fitted.window)
-	c.flow.granted = int32(fitted.window)
-	if !c.managed {
-		c.out.limit = int(min(int64(min(c.out.limit, d.MaxTransfer)), d.Budgets.Limit()/2))
-	}
-	return err
-}
-
-// makeLink is slow.
-func (c *Conn) makeLink() error {
-	if err := c.set.setACKTimeout(c.id); err != nil {
-		return err
-	}
-	link, err := c.device.NewLink(c.id, c.shape.link, (*connReactor)(c))
-	c.box.Lock()
-	defer c.box.Unlock()
-	c.link = link
-	return err
-}
-
-func (c *Conn) startLink() bool {
-	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.life))
-	if err := c.link.Start(); err != nil {
-		c.stop(err)
-	}
-	return c.phase == connecting
-}
-
-// shortenRNRWait is slow. It can fail only on a QP that is already ending.
-func (c *Conn) shortenRNRWait() {
-	if !c.device.IsIWARP() {
-		_ = c.link.QP.Modify(verbs.QPAttr{MinRNRTimer: rnrWait}, verbs.AttrMinRNRTimer)
-	}
-}
-
-func (c *Conn) connParam(userData []byte, oldest, newest uint8) cmevents.ConnParam {
-	noneIfZero := func(n int) int {
-		if n == 0 {
-			return -1
-		}
-		return n
-	}
-	param := cmevents.ConnParam{
-		PrivateData: userData, RetryCount: c.set.RetryCount,
-		ResponderResources: noneIfZero(c.shape.serves), InitiatorDepth: noneIfZero(c.shape.issues),
-	}
-	if c.managed {
-		param.PrivateData = wire.Hello{
-			Oldest: oldest, Newest: newest, Window: uint16(c.shape.window),
-			FrameSize: uint32(c.shape.link.RecvSize), MaxMessage: uint32(c.set.MaxMessageSize), UserData: userData,
-		}.Encode()
-	}
-	return param
-}
-
-func (v *connReactor) CMEvent(e cmevents.Event) {
-	c := (*Conn)(v)
-	c.showCMEvent(e)
-	resume := c.life.onCMWord
-	switch {
-	case e.Type == cmevents.EventDisconnected:
-		c.disconnected(e.Err)
-	case e.Type == cmevents.EventDeviceRemoval:
-		c.deviceRemoved()
-	case e.Err != nil:
-		c.life.refused = true
-		c.stop(c.dialError(e.Err))
-	case e.Type == cmevents.EventEstablished:
-		c.established(e)
-	case e.Type == cmevents.EventAddrResolved:
-		c.addrResolved()
-	case e.Type == cmevents.EventRouteResolved:
-		c.routeResolved()
-	default:
-		return
-	}
-	// On iWARP a late ESTABLISHED can come between a graceful close and its DISCONNECTED.
-	if resume != nil && (e.Type != cmevents.EventEstablished || !c.life.tearingDown) {
-		resume()
-	}
-}
-
-func (c *Conn) established(e cmevents.Event) {
-	if c.life.established || !c.life.asked {
-		return
-	}
-	c.life.established = true
-	if c.life.listener == nil {
-		c.answered(e)
-		return
-	}
-	if c.managed || c.life.opened {
-		return
-	}
-	if !c.device.Can(provider.CapAcceptorSendsFirst) {
-		c.out.muted = true
-		c.r.After(firstSendHold, c.unmute)
-	}
-	c.open()
-}
-
-func (c *Conn) unmute() {
-	c.out.muted = false
-	c.flushSoon()
-}
-
-func (c *Conn) flushSoon() {
-	c.box.Lock()
-	defer c.box.Unlock()
-	c.changed = true
-	c.touch()
-}
-
-// open announces the connection. Data that trails a disconnect can still open it.
-func (c *Conn) open() {
-	c.box.Lock()
-	if c.life.halted || c.life.cause != nil {
-		c.box.Unlock()
-		return
-	}
-	c.phase = max(c.phase, running)
-	c.life.opened, c.life.owesClose, c.life.reply = true, true, nil
-	if c.in.greeted = c.set.OnOpen == nil && len(c.life.early) == 0; !c.in.greeted {
-		c.box.Post(c.greet)
-	}
-	c.releaseEarlyTasks()
-	c.changed = true
-	c.touch()
-	c.box.Unlock()
-
-	c.r.Counters.Opened.Add(1)
-	if entry := c.r.Log.Check(zap.DebugLevel, "connection opened"); entry != nil {
-		entry.Write(c.logFields()...)
-	}
-	c.endHandshake()
-}
-
-func (c *Conn) greet() {
+func (c *core) greet() {
 	c.box.Lock()
 	c.in.greeted = true
 	c.box.Unlock()
-	if c.set.OnOpen != nil {
-		c.set.OnOpen(c)
+	if c.has.onOpen {
+		c.transport.onOpen()
 	}
 }
 
-// endHandshake runs when the connection has opened or never will.
-func (c *Conn) endHandshake() {
-	if c.life.timer != nil {
-		c.life.timer.Stop()
-		c.life.timer = nil
-	}
-	if c.life.halfOpen && c.life.opened {
-		c.life.halfOpen = false
-		c.life.listener.halfOpen.Add(-1)
-	}
-	if c.life.dialed != nil {
-		select {
-		case <-c.life.dialed:
-		default:
-			close(c.life.dialed)
-		}
-	}
-	stash := c.life.stash
-	c.life.stash = nil
-	for _, replay := range stash {
-		replay()
-	}
-}
-
-func (c *Conn) handshakeTimedOut() {
-	c.box.Lock()
-	defer c.box.Unlock()
-	limit := fmt.Errorf("Config.HandshakeTimeout is %v", c.set.HandshakeTimeout)
-	switch {
-	case c.life.opened:
-	case c.life.listener == nil:
-		c.abortLocked(c.dialTimeout(limit))
-	case c.life.established:
-		c.abortLocked(protocolErrorf("the peer connected and then sent nothing (%w): %w", limit, os.ErrDeadlineExceeded))
-	default:
-		c.abortLocked(fmt.Errorf("the connection did not open in time (%w): %w", limit, os.ErrDeadlineExceeded))
-	}
-}
-
-// post queues a callback, behind OnOpen. The lock must be held.
-func (c *Conn) post(task func()) bool {
-	if c.life.opened || c.phase == destroyed {
-		return c.box.Post(task)
-	}
-	c.life.early = append(c.life.early, task)
-	return true
-}
-
-func (c *Conn) releaseEarlyTasks() {
+func (c *core) releaseEarlyTasksLocked() {
 	for _, task := range c.life.early {
 		c.box.Post(task)
 	}
 	c.life.early = nil
 }
 
-// backlog is the callbacks that wait, and those that accepted operations will add. The lock must be held.
-func (c *Conn) backlog() int { return c.box.Tasks() + len(c.life.early) + int(c.out.unanswered) }
+// endOpening lets awaitOpen return. It may be repeated. Reactor only.
+func (c *core) endOpening() {
+	if c.ready == nil {
+		return
+	}
+	select {
+	case <-c.ready:
+	default:
+		close(c.ready)
+	}
+}
+
+// awaitOpen waits until the actor has opened, or gives the reason why it never will. giveUpLocked explains the end of ctx.
+func (c *core) awaitOpen(ctx context.Context, giveUpLocked func() error) error {
+	select {
+	case <-c.ready:
+	case <-ctx.Done():
+	}
+	c.box.Lock()
+	defer c.box.Unlock()
+	if c.life.opened {
+		return nil
+	}
+	if ctx.Err() != nil {
+		c.abortLocked(giveUpLocked())
+	}
+	return cmp.Or(c.life.cause, c.life.lateCause)
+}
+
+// stop begins the teardown, or moves it on. The cause is nil if there is none yet. Reactor only.
+func (c *core) stop(cause error) {
+	c.box.Lock()
+	if !c.life.endedWell && c.stage < stageDelivering {
+		c.setCauseLocked(cause)
+	}
+	first := c.stage < stageStopping
+	if first {
+		c.enterLocked(stageStopping)
+		c.refuseSendsLocked(nil)
+		c.wakeIfDueLocked()
+	}
+	c.box.Unlock()
+	if first {
+		c.transport.stopping()
+	}
+	if c.steps == 0 {
+		c.transport.continueTeardown()
+	}
+}
+
+// drain destroys the QP, if there is one. It then calls closeRest, which may block or be nil, and last reclaim, on the reactor.
+func (c *core) drain(closeRest, reclaim func()) {
+	c.enter(stageDraining)
+	if c.link != nil {
+		c.link.Drain(closeRest, reclaim)
+		return
+	}
+	c.r.Lanes.Blocking.Go(func() {
+		closeRest()
+		c.r.Post(reclaim)
+	})
+}
+
+// settleCauseLocked fixes the cause once the QP is gone, given what the teardown
+// has found. It returns the error of all work that is left unfinished.
+func (c *core) settleCauseLocked(found error) (unfinished error) {
+	c.setCauseLocked(cmp.Or(found, c.life.lateCause))
+	closed := &closedError{c.life.cause}
+	if c.life.cause != nil {
+		c.room.refusal = c.transport.refusalFor(closed)
+	}
+	return closed
+}
+
+// finish ends the teardown. The QP is gone, and all operations have their results. Reactor only.
+func (c *core) finish() {
+	if c.device != nil {
+		c.device.Release()
+	}
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.setCauseLocked(c.life.lateCause)
+	c.enterLocked(stageDelivering)
+	if c.life.owesClose {
+		c.releaseEarlyTasksLocked()
+	} else if c.life.early = nil; c.box.Idle() && c.in.arrivals.Len() == 0 {
+		// No user has this actor, so it needs no worker to end.
+		c.box.Seal()
+		c.enterLocked(stageClosed)
+		c.leave()
+		return
+	}
+	c.box.Wake()
+}
+
+// closeIfDueLocked is the end of every turn from stageDelivering on.
+func (c *core) closeIfDueLocked() {
+	if c.stage == stageDelivering && c.in.arrivals.Len() == 0 && c.life.promised == 0 {
+		// Not before: a paused handler may need a task to resume. Not later: tasks can renew themselves for ever.
+		c.enterLocked(stageSealed)
+		c.box.Seal()
+		c.timers.StopAll()
+	}
+	if c.stage != stageSealed || c.box.Tasks() > 0 {
+		return
+	}
+	c.enterLocked(stageClosed)
+	c.in.shrink()
+	cause, owed := c.life.cause, c.life.owesClose
+	c.box.BeginCallback()
+	func() {
+		defer c.leave()
+		if owed {
+			c.transport.onClose(cause)
+		}
+	}()
+	c.box.EndCallback()
+}
+
+func (c *core) leave() {
+	c.transport.leaveLimits()
+	c.r.Leave((*coreMember)(c))
+}
+
+// closeLevel is how loudly to log an actor's end.
+func closeLevel(ending reactor.Ending) zapcore.Level {
+	switch ending {
+	case reactor.EndClean, reactor.EndIdle:
+		return zap.DebugLevel
+	case reactor.EndAborted, reactor.EndReset:
+		return zap.InfoLevel
+	default:
+		return zap.WarnLevel
+	}
+}
+
+// coreMember is the actor as its loop's shutdown sees it.
+type coreMember core
+
+func (m *coreMember) Shutdown() {
+	c := (*core)(m)
+	c.box.Lock()
+	defer c.box.Unlock()
+	// An accepted connection's peer may have begun to send, so let it open first.
+	if c.life.owesClose {
+		c.askLocked(intentClose, nil)
+	} else {
+		c.abortLocked(loop.ErrClosed)
+	}
+}
+
+func (m *coreMember) Abort(cause error) { (*core)(m).abort(abortedBy(cause)) }

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
@@ -54,27 +55,29 @@ func listenRC(home *loop.Loop, next func() *loop.Loop, address string, config Co
 		return nil, &Error{Op: "listen", Err: err}
 	}
 	prepare := func(id *cmevents.ID) error {
-		if err := set.setTOS(id); err != nil {
+		if err := setTOS(id, set.TOS); err != nil {
 			return err
 		}
-		return set.checkDevices(home, id)
+		return checkListener(home, id, set.PrivateData, "this transport", func(d *queues.Traits) error {
+			_, _, err := set.fitTo(d)
+			return err
+		})
 	}
 	return listen(home, cmevents.SpaceTCP, address, prepare, func(ln *Listener, request cmevents.Event) {
 		ln.admitConn(next(), set, request)
 	})
 }
 
-// checkDevices fails a listener whose Config would fail every request.
-func (s *settings) checkDevices(l *loop.Loop, id *cmevents.ID) error {
-	if s.Raw {
-		if err := checkDataLength("Config.PrivateData", s.PrivateData, id.PrivateDataLimits().Accept, "this transport"); err != nil {
-			return err
-		}
+// checkListener fails a listener whose config would fail every request: by its
+// private data, which carrier must take, or because it fits none of the devices.
+func checkListener(l *loop.Loop, id *cmevents.ID, privateData []byte, carrier string, fits func(*queues.Traits) error) error {
+	if err := checkDataLength("Config.PrivateData", privateData, id.PrivateDataLimits().Accept, carrier); err != nil {
+		return err
 	}
 	devices, err := l.Provider().Devices()
 	for _, dev := range devices {
 		if bound := id.Device(); bound == nil || bound == dev {
-			if _, err = s.shapeOn(reactorOf(l).Traits(dev)); err == nil {
+			if err = fits(reactorOf(l).Queues.Traits(dev)); err == nil {
 				break
 			}
 		}
@@ -164,7 +167,14 @@ func (m *listenerMember) CMEvent(e cmevents.Event) {
 func (m *listenerMember) Shutdown() { m.Abort(loop.ErrClosed) }
 
 func (m *listenerMember) Abort(cause error) {
-	m.r.Lanes.Teardown.Go(func() { (*Listener)(m).end(cause) })
+	m.r.Lanes.Blocking.Go(func() { (*Listener)(m).end(cause) })
+}
+
+// refuse turns away a request for which no actor was made.
+func (ln *Listener) refuse(logged string, request cmevents.Event, why error, privateData []byte) {
+	ln.r.Counters.Refused.Add(1)
+	ln.r.Log.Info(logged, zap.Stringer("peer", request.ID.RemoteAddr()), zap.Error(why))
+	ln.r.Refuse(request.ID, privateData)
 }
 
 // overLimit returns the admission limit that one more connection would pass. Only the reactor adds connections.

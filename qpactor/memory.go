@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -17,11 +17,11 @@ import (
 //
 // Its methods can take a moment, when they have to register more memory. At a
 // limit they fail with [syscall.ENOMEM] and the remedy.
-type Memory struct{ device *reactor.Device }
+type Memory struct{ device *queues.Device }
 
 // MemoryOn returns the Memory that l's connections on dev have or will have.
 func MemoryOn(l *loop.Loop, dev *verbs.Device) (Memory, error) {
-	d, err := reactorOf(l).Device(dev)
+	d, err := reactorOf(l).Queues.Device(dev)
 	if err != nil {
 		return Memory{}, fmt.Errorf("open memory on %v: %w", dev, err)
 	}
@@ -30,18 +30,32 @@ func MemoryOn(l *loop.Loop, dev *verbs.Device) (Memory, error) {
 }
 
 // Device returns the device.
-func (m Memory) Device() *verbs.Device { return m.device.Verbs }
+func (m Memory) Device() *verbs.Device {
+	if m.device == nil {
+		return nil
+	}
+	return m.device.Verbs
+}
+
+var errNoDevice = errors.New("there is no device: it could not be opened, or this is a zero value")
 
 // NewBuffer returns size bytes to send or WRITE from. They hold whatever
 // the buffer last held. The caller must release or send the buffer.
-func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(m.device.Sends, size) }
+func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(size, false) }
 
 // NewReadBuffer returns size bytes to READ into, which can also be sent on. On
 // iWARP such buffers, and only they, must be open to remote writes. The caller
 // must release or send the buffer.
-func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(m.device.Reads, size) }
+func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(size, true) }
 
-func (m Memory) newBuffer(pool *bufpool.Pool, size int) (Buffer, error) {
+func (m Memory) newBuffer(size int, forRead bool) (Buffer, error) {
+	if m.device == nil {
+		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: %w", size, errNoDevice)
+	}
+	pool := m.device.Sends
+	if forRead {
+		pool = m.device.Reads
+	}
 	if size < 0 || size > bufpool.MaxSize {
 		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: the size must be from 0 to %d", size, bufpool.MaxSize)
 	}

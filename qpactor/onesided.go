@@ -1,10 +1,6 @@
 package qpactor
 
-import (
-	"context"
-
-	"github.com/rdmaloop/rdmaloop/internal/provider"
-)
+import "context"
 
 // Read copies from src, at offset, into all of dst, which must come from this
 // connection's [Memory.NewReadBuffer] and stays the caller's.
@@ -17,7 +13,7 @@ import (
 // A later message or WRITE can overtake a READ, so wait for its result before
 // you change the source or let the peer do so.
 func (c *Conn) Read(ctx context.Context, dst Buffer, src Remote, offset uint64) error {
-	_, err := c.await(ctx, transfer(provider.OpRead, dst, src, offset))
+	_, err := c.await(ctx, transfer(opRead, dst, src, offset))
 	return err
 }
 
@@ -25,7 +21,7 @@ func (c *Conn) Read(ctx context.Context, dst Buffer, src Remote, offset uint64) 
 // exactly once, in line with the connection's callbacks and before OnClose. It
 // gives [ErrWouldBlock] as Send does, and while 4,096 results are outstanding.
 func (c *Conn) ReadFunc(dst Buffer, src Remote, offset uint64, done func(error)) error {
-	return c.start(transfer(provider.OpRead, dst, src, offset), withoutValue(done))
+	return c.start(transfer(opRead, dst, src, offset), withoutValue(done))
 }
 
 // Write copies all of src, which must come from this connection's [Memory] and
@@ -33,13 +29,13 @@ func (c *Conn) ReadFunc(dst Buffer, src Remote, offset uint64, done func(error))
 // sent afterwards arrives after the bytes. On iWARP, success means only that they have left.
 // It waits as [Conn.Read] does, so if ctx ends first, release src rather than change it.
 func (c *Conn) Write(ctx context.Context, dst Remote, offset uint64, src Buffer) error {
-	_, err := c.await(ctx, transfer(provider.OpWrite, src, dst, offset))
+	_, err := c.await(ctx, transfer(opWrite, src, dst, offset))
 	return err
 }
 
 // WriteFunc is [Conn.Write] in the manner of [Conn.ReadFunc]. Leave src unchanged until done runs.
 func (c *Conn) WriteFunc(dst Remote, offset uint64, src Buffer, done func(error)) error {
-	return c.start(transfer(provider.OpWrite, src, dst, offset), withoutValue(done))
+	return c.start(transfer(opWrite, src, dst, offset), withoutValue(done))
 }
 
 // WriteImmediate is [Conn.Write] that also runs the peer's OnWriteImmediate. Kernel iWARP gives [errors.ErrUnsupported].
@@ -56,22 +52,22 @@ func (c *Conn) WriteImmediateFunc(dst Remote, offset uint64, src Buffer, immedia
 // FetchAdd atomically adds delta to the 8 aligned bytes at offset in dst, and
 // returns their old value. A device without atomics gives [errors.ErrUnsupported].
 func (c *Conn) FetchAdd(ctx context.Context, dst Remote, offset, delta uint64) (old uint64, err error) {
-	return c.await(ctx, atomicOp(provider.OpFetchAdd, dst, offset, delta, 0))
+	return c.await(ctx, atomicOp(opFetchAdd, dst, offset, delta, 0))
 }
 
 // FetchAddFunc is [Conn.FetchAdd] in the manner of [Conn.ReadFunc].
 func (c *Conn) FetchAddFunc(dst Remote, offset, delta uint64, done func(old uint64, err error)) error {
-	return c.start(atomicOp(provider.OpFetchAdd, dst, offset, delta, 0), done)
+	return c.start(atomicOp(opFetchAdd, dst, offset, delta, 0), done)
 }
 
 // CompareSwap is like [Conn.FetchAdd], but stores swap if the old value equals compare.
 func (c *Conn) CompareSwap(ctx context.Context, dst Remote, offset, compare, swap uint64) (old uint64, err error) {
-	return c.await(ctx, atomicOp(provider.OpCompareSwap, dst, offset, compare, swap))
+	return c.await(ctx, atomicOp(opCompareSwap, dst, offset, compare, swap))
 }
 
 // CompareSwapFunc is [Conn.CompareSwap] in the manner of [Conn.ReadFunc].
 func (c *Conn) CompareSwapFunc(dst Remote, offset, compare, swap uint64, done func(old uint64, err error)) error {
-	return c.start(atomicOp(provider.OpCompareSwap, dst, offset, compare, swap), done)
+	return c.start(atomicOp(opCompareSwap, dst, offset, compare, swap), done)
 }
 
 // Flush waits until every message and operation accepted so far has completed.
@@ -79,27 +75,27 @@ func (c *Conn) CompareSwapFunc(dst Remote, offset, compare, swap uint64, done fu
 // in the peer's memory; on iWARP it has only left. A callback may call it,
 // unless the loop is inline.
 func (c *Conn) Flush(ctx context.Context) error {
-	_, err := c.await(ctx, &operation{opcode: opFlush})
+	_, err := c.await(ctx, &operation{kind: opFlush})
 	return err
 }
 
 // FlushFunc is [Conn.Flush] in the manner of [Conn.ReadFunc].
 func (c *Conn) FlushFunc(done func(error)) error {
-	return c.start(&operation{opcode: opFlush}, withoutValue(done))
+	return c.start(&operation{kind: opFlush}, withoutValue(done))
 }
 
-func transfer(opcode provider.Opcode, local Buffer, remote Remote, offset uint64) *operation {
-	return &operation{opcode: opcode, local: local, remote: remote, offset: offset}
+func transfer(kind opKind, local Buffer, remote Remote, offset uint64) *operation {
+	return &operation{kind: kind, local: local, remote: remote, offset: offset}
 }
 
 func writeImmediate(src Buffer, dst Remote, offset uint64, immediate uint32) *operation {
-	op := transfer(provider.OpWriteImmediate, src, dst, offset)
+	op := transfer(opWriteImmediate, src, dst, offset)
 	op.immediate = immediate
 	return op
 }
 
-func atomicOp(opcode provider.Opcode, dst Remote, offset, compareAdd, swap uint64) *operation {
-	return &operation{opcode: opcode, remote: dst, offset: offset, compareAdd: compareAdd, swap: swap}
+func atomicOp(kind opKind, dst Remote, offset, compareAdd, swap uint64) *operation {
+	return &operation{kind: kind, remote: dst, offset: offset, compareAdd: compareAdd, swap: swap}
 }
 
 func withoutValue(done func(error)) func(uint64, error) {

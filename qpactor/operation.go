@@ -2,25 +2,50 @@ package qpactor
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 
-	"github.com/rdmaloop/rdmaloop/internal/actor"
-	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
+const atomicSize = 8
+
+// opKind is what an operation does. opKinds has its properties.
+type opKind uint8
+
 const (
-	// opFlush posts nothing.
-	opFlush    = provider.OpSend
-	atomicSize = 8
+	opFlush opKind = iota
+	opRead
+	opWrite
+	opWriteImmediate
+	opFetchAdd
+	opCompareSwap
 )
+
+var opKinds = [...]struct {
+	// name begins its errors.
+	name   string
+	opcode provider.Opcode
+	// right is what the region must allow, and needs what both devices must have, which errors call feature.
+	right   Rights
+	needs   provider.Capabilities
+	feature string
+}{
+	opFlush:          {name: "flush to", opcode: provider.OpSend},
+	opRead:           {name: "read from", opcode: provider.OpRead, right: AllowRead},
+	opWrite:          {name: "write to", opcode: provider.OpWrite, right: AllowWrite},
+	opWriteImmediate: {"write to", provider.OpWriteImmediate, AllowWrite, provider.CapWriteImmediate, "immediate data"},
+	opFetchAdd:       {"fetch-add at", provider.OpFetchAdd, AllowAtomic, provider.CapAtomics, "atomics"},
+	opCompareSwap:    {"compare-swap at", provider.OpCompareSwap, AllowAtomic, provider.CapAtomics, "atomics"},
+}
+
+func (k opKind) String() string          { return opKinds[k].name }
+func (k opKind) opcode() provider.Opcode { return opKinds[k].opcode }
 
 // operation is a request that has a result.
 type operation struct {
 	conn             *Conn
-	opcode           provider.Opcode
+	kind             opKind
 	local            Buffer
 	remote           Remote
 	offset           uint64
@@ -30,112 +55,87 @@ type operation struct {
 	// The result goes to done, or else answered is closed.
 	done     func(uint64, error)
 	answered chan struct{}
-	value    uint64
-	err      error
 
-	// The connection's lock guards these.
-	posted, abandoned bool
-	landing           *bufpool.Buffer
+	// The connection's lock guards the rest. unfinished counts the operation's
+	// place in the send queue and its slices with the device; the result is due at 0.
+	unfinished int
+	value      uint64
+	err        error
+	// abandoned is set when its caller has stopped waiting, and announced once the peer knows of a WRITE's earlier slices.
+	abandoned, announced bool
 }
 
-func (op *operation) isAtomic() bool { return op.opcode > provider.OpRead }
-
-// awaitsAnswer reports whether the operation counts against the read depth.
-func (op *operation) awaitsAnswer() bool { return op.opcode >= provider.OpRead }
-
-func (op *operation) name() string {
-	switch op.opcode {
-	case provider.OpRead:
-		return "read from"
-	case provider.OpWrite, provider.OpWriteImmediate:
-		return "write to"
-	case provider.OpFetchAdd:
-		return "fetch-add at"
-	case provider.OpCompareSwap:
-		return "compare-swap at"
-	default:
-		return "flush to"
-	}
-}
-
-func (c *Conn) check(op *operation) error {
-	switch {
-	case op.opcode == opFlush:
+func (c *Conn) checkLocked(op *operation) error {
+	kind := &opKinds[op.kind]
+	if op.kind == opFlush {
 		return nil
-	case op.awaitsAnswer() && c.out.readDepth == 0:
+	}
+	if kind.opcode.AwaitsAnswer() && c.out.readDepth == 0 {
 		return fmt.Errorf("one end has a Config.ReadDepth of none: %w", errors.ErrUnsupported)
-	case op.isAtomic():
-		if err := c.require(provider.CapAtomics, "atomics"); err != nil {
-			return err
-		}
-		if (op.remote.Addr+op.offset)%atomicSize != 0 {
-			return fmt.Errorf("offset %d is not aligned to %d bytes", op.offset, atomicSize)
-		}
-		return op.remote.check(AllowAtomic, op.offset, atomicSize)
+	}
+	if err := c.requireLocked(kind.needs, kind.feature); err != nil {
+		return err
+	}
+	switch {
+	case kind.opcode.IsAtomic() && (op.remote.Addr+op.offset)%atomicSize != 0:
+		return fmt.Errorf("offset %d is not aligned to %d bytes", op.offset, atomicSize)
+	case kind.opcode.IsAtomic():
+		return op.remote.check(kind.right, op.offset, atomicSize)
 	case op.local.raw == nil:
 		return ErrReleased
 	case op.local.Len() > c.device.MaxTransfer:
 		return fmt.Errorf("%w: %d bytes, and the port's limit is %d", ErrTooLarge, op.local.Len(), c.device.MaxTransfer)
-	case op.opcode == provider.OpRead && op.local.raw.Pool() != c.device.Reads:
+	case op.kind == opRead && op.local.raw.Pool() != c.device.Reads:
 		return errors.New("the destination must come from NewReadBuffer of this connection's Memory")
-	case op.opcode == provider.OpRead:
-		return op.remote.check(AllowRead, op.offset, op.local.Len())
 	case !c.device.Owns(op.local.raw):
 		return errors.New("the source must come from NewBuffer or NewReadBuffer of this connection's Memory")
-	case op.opcode == provider.OpWriteImmediate:
-		if err := c.require(provider.CapWriteImmediate, "immediate data"); err != nil {
-			return err
-		}
 	}
-	return op.remote.check(AllowWrite, op.offset, op.local.Len())
+	return op.remote.check(kind.right, op.offset, op.local.Len())
 }
 
 func (c *Conn) start(op *operation, done func(uint64, error)) error {
 	if done == nil {
-		return c.errorOf(op.name(), errors.New("done is nil; every operation's result must have a taker"))
+		return c.errorOf(op.kind.String(), errors.New("done is nil; every operation's result must have a taker"))
 	}
 	op.done = done
-	return c.submit(op)
+	return c.submit(patience{}, op)
 }
 
-func (c *Conn) submit(op *operation) error {
-	invalid := c.check(op)
+func (c *Conn) submit(p patience, op *operation) error {
 	c.box.Lock()
-	defer c.box.Unlock()
-	reply, err := c.admit(0)
-	switch {
-	case c.out.refusal != nil:
-		return err
-	case invalid != nil:
-		return c.errorOf(op.name(), invalid)
-	case err != nil:
-		return err
-	case op.done != nil && c.backlog() >= actor.MaxTasks:
-		c.out.blocked = true
-		return ErrWouldBlock
-	case op.local.raw != nil && !op.local.raw.Hold(op.local.ticket):
-		return c.errorOf(op.name(), ErrReleased)
+	defer c.unlockAndKick()
+	if c.room.refusal != nil {
+		return c.room.refusal
 	}
-	if op.conn = c; op.done != nil {
-		c.out.unanswered++
+	if err := c.checkLocked(op); err != nil {
+		return c.errorOf(op.kind.String(), err)
 	}
-	it := c.enqueue(0, reply)
-	it.op, it.buf, it.held = op, op.local.raw, true
+	cl, err := c.claimLocked(p, 0)
+	if err != nil {
+		return c.nameWait(op.kind.String(), err)
+	}
+	if op.local.raw != nil && !op.local.raw.Hold(op.local.ticket) {
+		err = c.errorOf(op.kind.String(), ErrReleased)
+	} else if op.done != nil {
+		if err = c.promiseLocked(); err != nil && op.local.raw != nil {
+			op.local.raw.Drop()
+		}
+	}
+	if err != nil {
+		c.unclaimLocked(cl)
+		return err
+	}
+	op.conn, op.unfinished = c, 1
+	c.enqueueLocked(cl).op = op
 	return nil
 }
 
 func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
 	if err := errors.Join(c.r.MayWait(), context.Cause(ctx)); err != nil {
-		return 0, c.errorOf(op.name(), err)
+		return 0, c.errorOf(op.kind.String(), err)
 	}
 	op.answered = make(chan struct{})
-	err := c.submit(op)
-	for ; errors.Is(err, ErrWouldBlock); err = c.submit(op) {
-		if err := c.awaitRoom(ctx); err != nil {
-			return 0, c.errorOf(op.name(), err)
-		}
-	}
-	if err != nil {
+	if err := c.submit(patience{ctx}, op); err != nil {
 		return 0, err
 	}
 	select {
@@ -146,78 +146,31 @@ func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
 	c.box.Lock()
 	defer c.box.Unlock()
 	op.abandoned = true
-	return 0, c.errorOf(op.name(), context.Cause(ctx))
+	return 0, c.errorOf(op.kind.String(), context.Cause(ctx))
 }
 
-// postOperation reports false if the operation must wait. It runs on the reactor with the lock held.
-func (c *Conn) postOperation(it *item) bool {
-	op, k, cargo := it.op, c.link, it.cargo()
-	switch {
-	case op.abandoned:
-		cargo.Work = nil
-		cargo.Discard(nil)
-		return true
-	case op.opcode == opFlush && k.Idle():
-		op.answer(nil)
-		return true
-	case op.opcode == opFlush:
-		k.AfterSends(op)
-		return true
-	case op.awaitsAnswer() && c.out.reads >= c.out.readDepth:
-		return false
-	case op.opcode == provider.OpWriteImmediate && c.managed:
-		if c.flow.credits == 0 {
-			return false
-		}
-		c.flow.credits--
-	case op.isAtomic():
-		if op.landing = k.Buffer(c.device.Reads, atomicSize); op.landing == nil {
-			return false
-		}
-		cargo.Own = op.landing
-	}
-
-	wr := k.AddSend(op.opcode)
-	wr.RemoteAddr, wr.RemoteKey = op.remote.Addr+op.offset, op.remote.Key
-	wr.Immediate, wr.CompareAdd, wr.Swap = op.immediate, op.compareAdd, op.swap
-	switch {
-	case op.isAtomic():
-		k.Gather(wr, op.landing, bufpool.Headroom, atomicSize)
-	case op.opcode != provider.OpRead && k.FitsInline(op.local.Len()):
-		k.Inline(wr, 0, op.local.raw.Mem[op.local.offset:][:op.local.length])
-	default:
-		k.Gather(wr, op.local.raw, int(op.local.offset), op.local.Len())
-	}
-	k.Track(wr, cargo)
-	if op.posted = true; op.awaitsAnswer() {
-		c.out.reads++
-	}
-	return true
-}
-
-// Finish takes the device's result.
+// Finish ends the operation's place in the send queue, or a flush's wait.
 func (op *operation) Finish(err error) {
-	c := op.conn
-	c.box.Lock()
-	defer c.box.Unlock()
-	if op.posted && op.awaitsAnswer() {
-		c.out.reads--
-	}
-	if err == nil && op.landing != nil {
-		op.value = binary.NativeEndian.Uint64(op.landing.Payload(atomicSize))
-	}
-	op.answer(err)
+	op.conn.box.Lock()
+	defer op.conn.box.Unlock()
+	op.finishLocked(err)
 }
 
-func (op *operation) answer(err error) {
+func (op *operation) finishLocked(err error) {
 	c := op.conn
-	if err != nil {
-		op.err = c.errorOf(op.name(), err)
+	if err != nil && op.err == nil {
+		op.err = c.errorOf(op.kind.String(), err)
+	}
+	if op.unfinished--; op.unfinished > 0 {
+		return
+	}
+	// Its owner may reuse the buffer as soon as it hears.
+	if op.local.raw != nil {
+		op.local.raw.Drop()
 	}
 	if op.done == nil {
 		close(op.answered)
-		return
+	} else {
+		c.fulfilLocked(func() { op.done(op.value, op.err) })
 	}
-	c.out.unanswered--
-	c.post(func() { op.done(op.value, op.err) })
 }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -42,7 +42,7 @@ func (r Rights) access() (access verbs.Access) {
 // revoked, every peer of its [Memory] that holds or guesses its key can, not
 // just the one that was sent the descriptor.
 type Region struct {
-	device *reactor.Device
+	device *queues.Device
 	remote Remote
 
 	mu  sync.Mutex
@@ -70,6 +70,8 @@ func (m Memory) Expose(size int, rights Rights) (*Region, error) {
 func (m Memory) expose(size int, rights Rights) (_ *Region, err error) {
 	d := m.device
 	switch {
+	case d == nil:
+		return nil, errNoDevice
 	case size <= 0 || uint64(size) > min(d.Info.MaxMRSize, 1<<56):
 		return nil, fmt.Errorf("the size must be from 1 to %d", min(d.Info.MaxMRSize, 1<<56))
 	case rights == 0 || rights > AllowRead|AllowWrite|AllowAtomic:

@@ -5,11 +5,10 @@ import (
 	"errors"
 	"net/netip"
 
-	"go.uber.org/zap"
-
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
 )
 
 var (
@@ -67,11 +66,11 @@ func (r *Request) decide(accept bool, data []byte, rawLimit int) error {
 		return errDecided
 	case err != nil:
 		return err
-	case c.out.refusal != nil:
+	case c.room.refusal != nil:
 		return &closedError{c.life.cause}
 	}
 	r.decided, r.accepted = true, accept
-	c.life.reply, c.life.owesClose = bytes.Clone(data), accept
+	c.handshake.reply, c.life.owesClose = bytes.Clone(data), accept
 	if !accept {
 		c.abortLocked(errRejected)
 	}
@@ -79,41 +78,32 @@ func (r *Request) decide(accept bool, data []byte, rawLimit int) error {
 }
 
 func (ln *Listener) admitConn(l *loop.Loop, set *settings, request cmevents.Event) {
-	var hello wire.Hello
-	var version uint8
+	var agreement managed.Agreement
 	err := ln.overLimit(set.MaxConns, set.MaxHalfOpen)
-	if err == nil && !set.Raw {
-		hello, version, err = readHello(request.PrivateData)
+	if err == nil {
+		agreement, err = set.readHandshake(request.PrivateData)
 	}
 	var c *Conn
 	if err == nil {
 		c, err = newConn(l, set, request.ID, request.ID.RemoteAddr(), func(c *Conn) {
-			c.life.listener, c.life.version, c.life.unanswered, c.life.halfOpen = ln, version, true, true
-			c.life.owesClose, c.life.busy = set.OnRequest == nil, 1
-			c.life.reply, c.life.peer = set.PrivateData, request.Conn
-			c.local, c.peerData = request.ID.LocalAddr(), request.PrivateData
-			if c.managed {
-				c.meet(hello)
-			}
+			c.handshake = handshake{state: cmRequested, agreement: agreement, peerDepth: request.Conn.InitiatorDepth, reply: set.PrivateData}
+			c.listener, c.local, c.peerData = ln, request.ID.LocalAddr(), agreement.UserData
+			// The step is the id's way to the connection's own loop.
+			c.life.owesClose, c.steps = set.OnRequest == nil, 1
 		})
 	}
-	if err != nil {
-		ln.r.Counters.Refused.Add(1)
-		ln.r.Log.Info("refused a connection", zap.Stringer("peer", request.ID.RemoteAddr()), zap.Error(err))
-		ln.r.Refuse(request.ID, set.refusal(err, nil))
-		return
-	}
-	ln.conns.Add(1)
-	ln.halfOpen.Add(1)
-	if c.r == ln.r {
+	switch {
+	case err != nil:
+		ln.refuse("refused a connection", request, err, set.refusal(err, nil))
+	case c.r == ln.r:
 		c.requested(request, nil)
-		return
+	default:
+		// The listener's loop waits for its own lanes, and so outlives the id's stay on its channel.
+		ln.r.Lanes.Setup.Go(func() {
+			err := c.id.Migrate(c.r.Channel())
+			c.r.Post(func() { c.requested(request, err) })
+		})
 	}
-	// The listener's loop waits for its own lanes, and so outlives the id's stay on its channel.
-	ln.r.Lanes.Setup.Go(func() {
-		err := c.id.Migrate(c.r.Channel())
-		c.r.Post(func() { c.requested(request, err) })
-	})
 }
 
 // refusal is the private data that tells a peer why it was turned away.
@@ -144,25 +134,18 @@ func (s *settings) refusal(cause error, userData []byte) []byte {
 
 // requested starts an accepting connection, on its own reactor.
 func (c *Conn) requested(request cmevents.Event, err error) {
-	c.showCMEvent(request)
-	if !c.stepDone(err) {
-		return
+	show(&c.core, c.set.OnCMEvent, c, &request)
+	switch {
+	case !c.stepDone(err):
+	case c.set.OnRequest == nil:
+		c.runStep(c.r.Lanes.Setup, c.prepare, c.accept)
+	default:
+		c.runStep(c.r.Lanes.Setup, c.fitToDevice, func() {
+			c.box.Lock()
+			defer c.box.Unlock()
+			c.box.Post(c.askHandler)
+		})
 	}
-	asks := c.set.OnRequest != nil
-	c.slowly(c.r.Lanes.Setup, func() error {
-		if err := c.takeDevice(); err != nil || asks {
-			return err
-		}
-		return c.makeLink()
-	}, func() {
-		if !asks {
-			c.accept()
-			return
-		}
-		c.box.Lock()
-		defer c.box.Unlock()
-		c.box.Post(c.askHandler)
-	})
 }
 
 func (c *Conn) askHandler() {
@@ -171,11 +154,11 @@ func (c *Conn) askHandler() {
 	c.box.Lock()
 	defer c.box.Unlock()
 	if !r.decided {
-		r.decided, c.life.reply = true, nil
+		r.decided, c.handshake.reply = true, nil
 		c.abortLocked(errRejected)
 	}
 	if r.accepted {
-		c.r.Post(func() { c.slowly(c.r.Lanes.Setup, c.makeLink, c.accept) })
+		c.r.Post(func() { c.runStep(c.r.Lanes.Setup, c.createQP, c.accept) })
 	}
 }
 
@@ -183,13 +166,10 @@ func (c *Conn) accept() {
 	if !c.startLink() {
 		return
 	}
-	param := c.connParam(c.life.reply, c.life.version, c.life.version)
-	c.life.unanswered, c.life.asked = false, true
-	c.slowly(c.r.Lanes.Setup, func() error {
-		if err := c.id.Accept(param); err != nil {
-			return err
-		}
-		c.shortenRNRWait()
-		return nil
-	}, nil)
+	param := c.connParam(c.handshake.reply)
+	if c.managed {
+		param.PrivateData = c.ownLimits().Accept(c.handshake.agreement, c.handshake.reply)
+	}
+	c.enterCM(cmConnecting)
+	c.runStep(c.r.Lanes.Setup, func() error { return c.id.Accept(param) }, nil)
 }

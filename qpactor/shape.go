@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -14,11 +14,11 @@ import (
 // small ones, so that hundreds fit.
 const tightBudget = 64 << 20
 
-// shape is a Config fitted to a device.
-type shape struct {
-	link reactor.LinkSpec
+// depths is how much each side of a connection may have under way.
+type depths struct {
 	// window is how many messages or frames the peer may send ahead.
-	window         int
+	window int
+	// serves and issues count READs and atomics.
 	serves, issues int
 }
 
@@ -35,18 +35,17 @@ func (f *fitter) fit(field string, chosen, byDefault, limit int) int {
 	return min(orNone(chosen, byDefault), limit)
 }
 
-func (s *settings) shapeOn(d *reactor.Traits) (shape, error) {
+// fitTo sizes a connection's queues for a device.
+func (s *settings) fitTo(d *queues.Traits) (queues.LinkSpec, depths, error) {
 	info, f := &d.Info, fitter{device: d.Info.Name}
-	sh := shape{
-		link: reactor.LinkSpec{
-			Type:      verbs.RC,
-			SendDepth: f.fit("Config.SendDepth", s.SendDepth, 32, min(info.MaxQueueDepth, info.MaxCQEntries/2)),
-			SendSGE:   min(2, info.MaxSGE),
-			Inline:    f.fit("Config.InlineSize", s.InlineSize, 80, info.MaxInline),
-		},
-		serves: f.fit("Config.ReadDepth", s.ReadDepth, 16, info.MaxResponderResources),
+	spec := queues.LinkSpec{
+		Type:      verbs.RC,
+		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 32, min(info.MaxQueueDepth, info.MaxCQEntries/2)),
+		SendSGE:   min(2, info.MaxSGE),
+		Inline:    f.fit("Config.InlineSize", s.InlineSize, 80, info.MaxInline),
 	}
-	sh.issues = min(sh.serves, info.MaxInitiatorDepth)
+	deep := depths{serves: f.fit("Config.ReadDepth", s.ReadDepth, 16, info.MaxResponderResources)}
+	deep.issues = min(deep.serves, info.MaxInitiatorDepth)
 	waits := d.Can(provider.CapWaitsForReceive)
 
 	if s.Raw {
@@ -55,24 +54,23 @@ func (s *settings) shapeOn(d *reactor.Traits) (shape, error) {
 		if waits {
 			spare = 0
 		}
-		sh.window = f.fit("Config.RecvDepth", s.RecvDepth, 16, info.MaxQueueDepth-spare)
-		sh.link.RecvDepth, sh.link.RecvSize = sh.window+spare, cmp.Or(s.RecvSize, 4<<10)
-		return sh, f.err
+		deep.window = f.fit("Config.RecvDepth", s.RecvDepth, 16, info.MaxQueueDepth-spare)
+		spec.RecvDepth, spec.RecvSize = deep.window+spare, cmp.Or(s.RecvSize, 4<<10)
+		return spec, deep, f.err
 	}
 
-	sh.link.RecvLead = wire.HeaderSize
-	sh.link.Shared = waits && d.Can(provider.CapSRQ) && s.SharedRecvDepth >= 0
+	spec.RecvLead = wire.HeaderSize
+	spec.Shared = waits && d.Can(provider.CapSRQ) && s.SharedRecvDepth >= 0
 	size, window := 8<<10, 32
-	if !sh.link.Shared && d.Budgets.Limit() < tightBudget {
+	if !spec.Shared && d.Budgets.Limit() < tightBudget {
 		size, window = 1<<10, 8
 	}
-	sh.link.RecvSize = cmp.Or(s.RecvSize, size)
-	sh.window = f.fit("Config.RecvDepth", s.RecvDepth, window, info.MaxQueueDepth-wire.ControlWindow)
-	sh.link.RecvDepth = sh.window + wire.ControlWindow
-	if sh.link.Shared {
-		affordable := int(min(max(d.Budgets.Limit()/4/int64(sh.link.RecvSize), 2), 1023))
+	spec.RecvSize = cmp.Or(s.RecvSize, size)
+	deep.window = f.fit("Config.RecvDepth", s.RecvDepth, window, info.MaxQueueDepth-wire.ControlWindow)
+	spec.RecvDepth = deep.window + wire.ControlWindow
+	if spec.Shared {
 		// A ring may be rounded up to twice its depth, and its CQ needs room for it twice over.
-		sh.link.RecvDepth = f.fit("Config.SharedRecvDepth", s.SharedRecvDepth, affordable, min(info.MaxSRQDepth, info.MaxCQEntries/5))
+		spec.RecvDepth = f.fit("Config.SharedRecvDepth", s.SharedRecvDepth, d.SharedDepth(spec.RecvSize), min(info.MaxSRQDepth, info.MaxCQEntries/5))
 	}
-	return sh, f.err
+	return spec, deep, f.err
 }

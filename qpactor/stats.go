@@ -12,8 +12,8 @@ const (
 	WaitOpen
 	// WaitCredits means that the peer's handler is slow, paused or held.
 	WaitCredits
-	// WaitDevice means that Config.SendDepth requests have not completed: the
-	// link is slow or down, or a raw peer has no receive posted.
+	// WaitDevice means that Config.SendDepth requests, or 2 MiB of READs and WRITEs,
+	// have not completed: the link is slow or down, or a raw peer has no receive posted.
 	WaitDevice
 	// WaitReadDepth means that Config.ReadDepth READs and atomics are under way.
 	WaitReadDepth
@@ -44,13 +44,15 @@ type ConnStats struct {
 	MessagesSent, BytesSent         uint64
 	MessagesReceived, BytesReceived uint64
 
+	// Stage says how far the connection has got, and so what its OnClose waits for.
+	Stage Stage
 	// Sending and Receiving say why the connection is stalled, if it is.
 	Sending, Receiving Wait
 
 	// Queued is the messages and operations in the send queue, and QueuedBytes
-	// what they count against Config.HighWater: their bytes, and 64 more for each.
+	// what they count against Config.HighWater: a message's bytes, and 64 for each entry.
 	Queued, QueuedBytes int
-	// InFlight is the requests that the device has not completed, Reads of them READs and atomics.
+	// InFlight is the requests that the device has not completed, and Reads the READs and atomics that they belong to.
 	InFlight, Reads int
 	// Undelivered is the messages that wait for OnMessage, and Callbacks the timers, funcs and results that wait.
 	Undelivered, Callbacks int
@@ -63,49 +65,48 @@ func (c *Conn) Stats() ConnStats {
 	c.box.Lock()
 	defer c.box.Unlock()
 	s := ConnStats{
+		Stage:        c.stage,
 		MessagesSent: c.out.messages, BytesSent: c.out.bytes,
 		MessagesReceived: c.in.messages, BytesReceived: c.in.bytes,
-		Queued: c.out.items.Len(), QueuedBytes: c.out.queued, Reads: int(c.out.reads),
+		Queued: c.out.items.Len(), QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),
 		Undelivered: c.in.arrivals.Len(), Callbacks: c.box.Tasks(),
+		SendCredits: c.session.Credits(), RecvCredits: c.session.Granted(),
 	}
 	if c.link != nil {
 		s.InFlight = c.link.InFlight()
 	}
-	if c.managed {
-		s.SendCredits, s.RecvCredits = int(c.flow.credits), int(c.flow.granted)
-	}
-	s.Sending, s.Receiving = c.sendWait(s.InFlight), c.receiveWait()
+	s.Sending, s.Receiving = c.sendWaitLocked(s.InFlight), c.receiveWaitLocked()
 	return s
 }
 
-func (c *Conn) sendWait(inFlight int) Wait {
+func (c *Conn) sendWaitLocked(inFlight int) Wait {
 	if c.out.items.Len() == 0 {
 		return WaitNone
 	}
 	switch op := c.out.items.At(0).op; {
 	case !c.life.opened:
 		return WaitOpen
-	case op != nil && op.awaitsAnswer() && c.out.reads >= c.out.readDepth:
+	case op != nil && op.kind.opcode().AwaitsAnswer() && c.out.reads >= c.out.readDepth:
 		return WaitReadDepth
-	case c.managed && c.flow.credits == 0:
+	case c.managed && c.session.Credits() == 0:
 		return WaitCredits
 	case inFlight > 0:
 		return WaitDevice
-	case !c.marked && c.phase == running:
+	case !c.flushDue && c.stage == stageOpen:
 		return WaitMemory
 	}
 	return WaitNone
 }
 
-func (c *Conn) receiveWait() Wait {
+func (c *Conn) receiveWaitLocked() Wait {
 	switch {
 	case c.in.paused:
 		return WaitResume
-	case c.held():
+	case c.heldBackLocked():
 		return WaitReplies
-	case c.in.arrivals.Len() > 0 || c.flow.assembled > 0:
+	case c.in.arrivals.Len() > 0 || c.in.assembled > 0:
 		return WaitHandler
-	case c.flow.withheld > 0 && !c.marked:
+	case c.session.Withholding() && !c.flushDue:
 		return WaitMemory
 	}
 	return WaitNone

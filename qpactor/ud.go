@@ -9,90 +9,97 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
-	"github.com/rdmaloop/rdmaloop/internal/actor"
-	"github.com/rdmaloop/rdmaloop/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
-	"github.com/rdmaloop/rdmaloop/internal/udhook"
+	"github.com/rdmaloop/rdmaloop/internal/multicast"
 	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-type endpointHandle = handle.Of[udhook.Host]
+type endpointHandle = handle.Of[multicast.Endpoint[Datagram]]
 
 // Endpoint is a UD QP and its actor. It exchanges datagrams of up to one MTU
 // with any number of peers. They may be lost or reordered, and are not repeated.
 // It comes from [OpenEndpoint], [DialEndpoint] or [ListenEndpoints].
 type Endpoint struct {
 	endpointHandle
-	// box's lock guards every field but those marked otherwise.
-	box   actor.Actor
-	dirty reactor.Dirty
-	r     *reactor.Reactor
-	set   *endpointSettings
-	link  *reactor.Link
-	phase phase
-	// marked is set while the reactor has yet to flush.
-	marked bool
-	in     mailbox
-	out    sendQueue
-	life   endpointLife
-	repair repair
-	timers actor.Timers
+	core
 
-	// These are set before the user sees the endpoint, and never change.
-	loop       *loop.Loop
-	id         *cmevents.ID
-	device     *reactor.Device
-	spec       reactor.LinkSpec
-	local      netip.AddrPort
+	// The lock guards these.
+	out    datagramQueue
+	groups groups
+	// lent counts the receives that are not with the device.
+	lent    int
+	dropped uint64
+	// listeners are those from Endpoint.Listen, and rejection is the private data for a PerRequest endpoint's peer.
+	listeners []*Listener
+	rejection []byte
+
+	// These belong to the reactor. requests wait for the endpoint to open, and
+	// owesAnswer is set until a PerRequest endpoint's peer has been accepted.
+	repair     repair
+	clocks     endpointClocks
+	requests   []*EndpointRequest
+	owesAnswer bool
+
+	// These are set before the user sees the endpoint. server is nil unless a listener made it.
+	set        *endpointSettings
+	server     *endpointServer
 	portNumber uint8
 	qkey       uint32
 	peer       Peer
-	peerData   []byte
 
 	port       atomic.Pointer[verbs.PortInfo]
 	refreshing atomic.Bool
-	guest      atomic.Pointer[udhook.Guest]
-	state      atomic.Pointer[stateEntry]
 }
 
-// The interfaces of other layers are met by these views of an Endpoint, which keeps their methods out of its API.
-type (
-	endpointActor   Endpoint
-	endpointReactor Endpoint
-	endpointMember  Endpoint
-	endpointHost    Endpoint
-)
+// endpointEvents is an Endpoint as the reactor sees it.
+type endpointEvents Endpoint
 
 // newEndpoint fails if the loop is shutting down. Otherwise the endpoint owns
 // id, and waits for a step that the caller must end with stepDone.
 func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, prepare func(*Endpoint)) (*Endpoint, error) {
-	e := &Endpoint{r: reactorOf(l), loop: l, set: set, id: id}
-	e.endpointHandle = handle.To[udhook.Host]((*endpointHost)(e))
-	e.box.Init(e.r.Scheduler, (*endpointActor)(e))
-	e.dirty.Flusher = (*endpointReactor)(e)
-	e.out.handles = ahcache.New(set.MaxHandles)
-	e.life.busy, e.life.ready = 1, make(chan struct{})
+	e := &Endpoint{set: set}
+	e.init(l, id, e, (*endpointEvents)(e))
+	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
+	e.has.onOpen, e.has.onWritable, e.has.onClose = set.OnOpen != nil, set.OnWritable != nil, set.OnClose != nil
+	e.room.highWater, e.out.handles = set.HighWater, ahcache.New(set.MaxHandles)
+	e.steps, e.ready = 1, make(chan struct{})
 	prepare(e)
 
 	e.box.Lock()
 	defer e.box.Unlock()
-	if err := e.r.Join((*endpointMember)(e)); err != nil {
+	if err := e.joinLocked((*endpointEvents)(e)); err != nil {
 		return nil, err
 	}
 	e.r.Counters.Endpoints.Add(1)
-	e.r.Route(id, (*endpointReactor)(e))
+	if e.server != nil {
+		e.server.endpoints.Add(1)
+	}
 	return e, nil
 }
 
-// touch has the reactor flush the endpoint. The lock must be held.
-func (e *Endpoint) touch() {
-	if !e.marked {
-		e.marked = true
-		e.r.MarkDirty(&e.dirty)
+func (e *Endpoint) leaveLimits() {
+	e.r.Counters.Endpoints.Add(-1)
+	if e.server != nil {
+		e.server.endpoints.Add(-1)
 	}
 }
+
+func (e *Endpoint) onOpen()     { e.set.OnOpen(e) }
+func (e *Endpoint) onWritable() { e.set.OnWritable(e) }
+
+func (e *Endpoint) onClose(cause error) {
+	e.r.Log.Log(closeLevel(endingOf(cause)), "endpoint closed", zap.Stringer("actor", e), zap.Error(cause))
+	if cause != nil {
+		cause = e.errorOf("endpoint at", cause)
+	}
+	if e.set.OnClose != nil {
+		e.set.OnClose(e, cause)
+	}
+}
+
+func (e *Endpoint) refusalFor(closed *closedError) error { return e.errorOf("use endpoint at", closed) }
 
 // LocalAddr returns the endpoint's IP address.
 func (e *Endpoint) LocalAddr() netip.Addr { return e.local.Addr() }
@@ -129,14 +136,7 @@ func (e *Endpoint) ID() *cmevents.ID { return e.id }
 
 // QP returns the queue pair below the endpoint, or nil if there is none yet.
 // Query or modify it, but do not post to it. The endpoint closes it.
-func (e *Endpoint) QP() *verbs.QP {
-	e.box.Lock()
-	defer e.box.Unlock()
-	if e.link == nil {
-		return nil
-	}
-	return e.link.QP
-}
+func (e *Endpoint) QP() *verbs.QP { return e.qp() }
 
 // String names the endpoint by its address and QP number.
 func (e *Endpoint) String() string {
@@ -148,87 +148,24 @@ func (e *Endpoint) errorOf(op string, cause error) error {
 }
 
 // Do runs f in line with the endpoint's callbacks. It fails as [Conn.Do] does.
-func (e *Endpoint) Do(f func()) error {
-	e.box.Lock()
-	defer e.box.Unlock()
-	if e.backlog() >= actor.MaxTasks {
-		e.out.blocked = true
-		return ErrWouldBlock
-	}
-	if !e.post(f) {
-		return e.out.refusal
-	}
+func (e *Endpoint) Do(f func()) error { return e.do(f) }
+
+// AfterFunc runs f after d, in line with the endpoint's callbacks. The endpoint's end stops it.
+func (e *Endpoint) AfterFunc(d time.Duration, f func()) *Timer { return e.afterFunc(d, f) }
+
+// EndpointState is [State] for an endpoint.
+func EndpointState[T any](e *Endpoint) *T { return stateIn[T](&e.core) }
+
+// Close ends the endpoint gracefully, and returns at once; OnClose tells how it
+// went. New sends fail, accepted ones still leave, and datagrams that have
+// arrived are still delivered. Peers are not told.
+func (e *Endpoint) Close() error {
+	e.ask(intentClose)
 	return nil
 }
 
-// AfterFunc runs f after d, in line with the endpoint's callbacks. The endpoint's end stops it.
-func (e *Endpoint) AfterFunc(d time.Duration, f func()) *Timer {
-	t := &Timer{e.timers.New(&e.box, e.post, f)}
-	t.Reset(d)
-	return t
-}
-
-// EndpointState is [State] for an endpoint.
-func EndpointState[T any](e *Endpoint) *T { return stateIn[T](&e.state) }
-
-func stateIn[T any](list *atomic.Pointer[stateEntry]) *T {
-	for {
-		first := list.Load()
-		for entry := first; entry != nil; entry = entry.next {
-			if value, ok := entry.value.(*T); ok {
-				return value
-			}
-		}
-		if value := new(T); list.CompareAndSwap(first, &stateEntry{value, first}) {
-			return value
-		}
-	}
-}
-
-// post queues a callback, behind OnOpen. The lock must be held.
-func (e *Endpoint) post(task func()) bool {
-	if e.life.opened || e.phase == destroyed {
-		return e.box.Post(task)
-	}
-	e.life.early = append(e.life.early, task)
-	return true
-}
-
-// backlog is the callbacks that wait, and those that accepted operations will add. The lock must be held.
-func (e *Endpoint) backlog() int { return e.box.Tasks() + len(e.life.early) + e.life.unanswered }
-
-// show queues a callback that only observes, unless the actor is far behind. The lock must be held.
-func (e *Endpoint) show(task func()) {
-	if e.backlog() >= 8*actor.MaxTasks {
-		e.r.Counters.Unheard.Add(1)
-		return
-	}
-	e.post(task)
-}
-
-func (e *Endpoint) showCMEvent(event cmevents.Event) {
-	if e.set.OnCMEvent != nil {
-		(*endpointHost)(e).Show(func() { e.set.OnCMEvent(e, event) })
-	}
-}
-
-func (e *Endpoint) showCompletion(wc *verbs.Completion) {
-	copied := *wc
-	(*endpointHost)(e).Show(func() { e.set.OnCompletion(e, copied) })
-}
-
-func (v *endpointActor) Crashed(value any, stack []byte) {
-	e, cause := (*Endpoint)(v), &PanicError{value, stack}
-	e.r.Log.Error("a callback panicked", zap.Stringer("actor", e), zap.Error(cause))
-	e.box.Lock()
-	defer e.box.Unlock()
-	if e.in.delivering {
-		e.consumed()
-	}
-	e.abortLocked(cause)
-}
-
-func (v *endpointActor) String() string { return (*Endpoint)(v).String() }
+// Abort ends the endpoint now, as [Conn.Abort] does. Datagrams not yet sent or delivered are dropped and counted.
+func (e *Endpoint) Abort(cause error) { e.userAbort(cause) }
 
 // EndpointStats is an endpoint's counters and levels at one instant.
 type EndpointStats struct {
@@ -243,6 +180,8 @@ type EndpointStats struct {
 	// Recoveries counts the times that the QP was brought back from an error state.
 	Recoveries uint64
 
+	// Stage is as in [ConnStats].
+	Stage Stage
 	// Queued is the datagrams that have no result yet, InFlight of them with the device,
 	// and QueuedBytes what they count against HighWater: their bytes, and 64 more for each.
 	Queued, InFlight, QueuedBytes int
@@ -258,10 +197,11 @@ func (e *Endpoint) Stats() EndpointStats {
 	e.box.Lock()
 	defer e.box.Unlock()
 	return EndpointStats{
+		Stage:         e.stage,
 		DatagramsSent: e.out.sent, BytesSent: e.out.bytes,
-		DatagramsReceived: e.in.received, BytesReceived: e.in.bytes,
-		Dropped: e.in.dropped, Unsent: e.out.unsent, Recoveries: e.repair.count,
-		Queued: e.out.outstanding(), InFlight: e.out.flying.Len(), QueuedBytes: e.out.queued,
+		DatagramsReceived: e.in.messages, BytesReceived: e.in.bytes,
+		Dropped: e.dropped, Unsent: e.out.unsent, Recoveries: e.repair.count,
+		Queued: e.out.outstanding(), InFlight: e.out.flying.Len(), QueuedBytes: e.room.queued,
 		Undelivered: e.in.arrivals.Len(), Callbacks: e.box.Tasks(),
 		Handles: e.out.handles.Len(), HandlesMade: e.out.handlesMade,
 	}

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -120,14 +120,14 @@ func newEndpointSettings(c EndpointConfig, h EndpointHandler) (*endpointSettings
 	return &endpointSettings{c, h}, nil
 }
 
-func (s *endpointSettings) shapeOn(d *reactor.Traits, mtu int) (reactor.LinkSpec, error) {
+func (s *endpointSettings) fitTo(d *queues.Traits, mtu int) (queues.LinkSpec, error) {
 	info, f := &d.Info, fitter{device: d.Info.Name}
 	if !info.Capabilities.Has(capUD) {
-		return reactor.LinkSpec{}, &kindError{info.Name + " does not support datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
+		return queues.LinkSpec{}, &kindError{info.Name + " does not support datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
 	}
 	deepest := min(info.MaxQueueDepth, info.MaxCQEntries/2)
 	affordable := int(min(max(d.Budgets.Limit()/64/int64(mtu), 16), 256))
-	spec := reactor.LinkSpec{
+	spec := queues.LinkSpec{
 		Type: verbs.UD, SendSGE: 1, RecvLead: verbs.UDHeaderSize, RecvSize: mtu,
 		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 64, deepest),
 		RecvDepth: f.fit("Config.RecvDepth", s.RecvDepth, affordable, deepest),

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
@@ -27,7 +26,7 @@ func OpenEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) 
 		e, err = startEndpoint(l, set, set.LocalAddr, nil)
 	}
 	if err == nil {
-		err = e.awaitOpen(context.Background())
+		err = e.awaitOpen(context.Background(), nil)
 	}
 	if err != nil {
 		return nil, &Error{Op: "open endpoint", Err: err}
@@ -36,12 +35,12 @@ func OpenEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) 
 }
 
 // startEndpoint begins to open an endpoint on addr, or on the default address.
-func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, forget func()) (*Endpoint, error) {
+func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, server *endpointServer) (*Endpoint, error) {
 	id, err := reactorOf(l).NewID(set.Space)
 	if err != nil {
 		return nil, err
 	}
-	e, err := newEndpoint(l, set, id, func(e *Endpoint) { e.life.forget = forget })
+	e, err := newEndpoint(l, set, id, func(e *Endpoint) { e.server = server })
 	if err != nil {
 		return nil, errors.Join(err, id.Close())
 	}
@@ -51,36 +50,13 @@ func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, forget 
 				return err
 			}
 		}
-		if err := set.setTOS(id); err != nil {
+		if err := setTOS(id, set.TOS); err != nil {
 			return err
 		}
 		return id.Bind(netip.AddrPortFrom(addr, 0))
 	}
 	e.r.Post(func() { e.build(bind) })
 	return e, nil
-}
-
-func (s *endpointSettings) setTOS(id *cmevents.ID) error {
-	if s.TOS == 0 {
-		return nil
-	}
-	return id.SetTOS(s.TOS)
-}
-
-func (e *Endpoint) awaitOpen(ctx context.Context) error {
-	select {
-	case <-e.life.ready:
-	case <-ctx.Done():
-	}
-	e.box.Lock()
-	defer e.box.Unlock()
-	if e.life.opened {
-		return nil
-	}
-	if ctx.Err() != nil {
-		e.abortLocked(context.Cause(ctx))
-	}
-	return e.life.cause
 }
 
 // DialEndpoint asks the listener at "host:port" for its QP, and opens an
@@ -126,14 +102,14 @@ func dialEndpoint(ctx context.Context, l *loop.Loop, remote netip.AddrPort, conf
 	}
 	q.id = nil
 	e.r.Post(func() { e.build(nil) })
-	return e, e.awaitOpen(ctx)
+	return e, e.awaitOpen(ctx, func() error { return context.Cause(ctx) })
 }
 
 // Resolve asks the listener at "host:port" for its QP, so that one endpoint can
 // talk to many servers. It sends privateData, of up to 180 bytes, and returns
 // that of the acceptance. It waits, and fails, as [Dial] does.
 func (e *Endpoint) Resolve(ctx context.Context, address string, privateData []byte) (peer Peer, reply []byte, err error) {
-	if err := (*endpointHost)(e).Refusal(); err != nil {
+	if err := e.refusal(); err != nil {
 		return Peer{}, nil, err
 	}
 	remote, err := cmevents.Resolve(ctx, address)
@@ -215,7 +191,7 @@ func (q *lookup) run(from netip.Addr, remote netip.AddrPort, privateData []byte)
 		source = netip.AddrPortFrom(from, 0)
 	}
 	if err := errors.Join(checkDataLength("the private data", privateData, q.id.PrivateDataLimits().Connect, "a datagram request"),
-		q.set.setTOS(q.id)); err != nil {
+		setTOS(q.id, q.set.TOS)); err != nil {
 		return answer, err
 	}
 	for _, step := range []struct {
@@ -228,7 +204,7 @@ func (q *lookup) run(from netip.Addr, remote netip.AddrPort, privateData []byte)
 		{"connect", func() error { return q.id.Connect(cmevents.ConnParam{PrivateData: privateData}) }, cmevents.EventEstablished},
 	} {
 		if ctx.Err() != nil {
-			return answer, gaveUp(ctx, step.name)
+			return answer, gaveUp(ctx, step.name, q.id)
 		}
 		if err := step.start(); err != nil {
 			return answer, err
@@ -249,16 +225,7 @@ func (q *lookup) await(ctx context.Context, step string, want cmevents.EventType
 				return event, event.Err
 			}
 		case <-ctx.Done():
-			return cmevents.Event{}, gaveUp(ctx, step)
+			return cmevents.Event{}, gaveUp(ctx, step, q.id)
 		}
 	}
-}
-
-func gaveUp(ctx context.Context, step string) error {
-	cause := context.Cause(ctx)
-	if !errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return fmt.Errorf("%s: %w", step, cause)
-	}
-	text := fmt.Sprintf("%s: timed out: no answer (%v); is the peer up, and on an RDMA network that this host reaches?", step, cause)
-	return &causes{text, []error{cmevents.ErrUnreachable, os.ErrDeadlineExceeded, cause}}
 }

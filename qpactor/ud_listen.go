@@ -3,13 +3,16 @@ package qpactor
 import (
 	"bytes"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
@@ -30,9 +33,8 @@ func ListenEndpoints(l *loop.Loop, address string, config EndpointConfig, handle
 // Listen makes the endpoint the answer to requests at a port of its address; 0
 // picks one. The listener stops when it is closed, or when the endpoint ends.
 func (e *Endpoint) Listen(port uint16) (*Listener, error) {
-	host := (*endpointHost)(e)
 	ln, err := listen(e.loop, e.set.Space, netip.AddrPortFrom(e.local.Addr(), port).String(), func(id *cmevents.ID) error {
-		if err := host.Refusal(); err != nil {
+		if err := e.refusal(); err != nil {
 			return err
 		}
 		return e.set.checkListener(e.loop, id)
@@ -42,29 +44,20 @@ func (e *Endpoint) Listen(port uint16) (*Listener, error) {
 	}
 	e.box.Lock()
 	defer e.box.Unlock()
-	if e.phase >= draining {
-		(*listenerMember)(ln).Abort(e.out.refusal)
-		return nil, e.out.refusal
+	if e.stage >= stageStopping {
+		(*listenerMember)(ln).Abort(e.room.refusal)
+		return nil, e.room.refusal
 	}
-	e.life.listeners = append(slices.DeleteFunc(e.life.listeners, func(old *Listener) bool { return old.Err() != nil }), ln)
+	e.listeners = append(slices.DeleteFunc(e.listeners, func(old *Listener) bool { return old.Err() != nil }), ln)
 	return ln, nil
 }
 
-// checkListener fails a listener whose config would fail every request.
 func (s *endpointSettings) checkListener(l *loop.Loop, id *cmevents.ID) error {
-	if err := checkDataLength("Config.PrivateData", s.PrivateData, id.PrivateDataLimits().Accept, "a datagram acceptance"); err != nil {
+	return checkListener(l, id, s.PrivateData, "a datagram acceptance", func(d *queues.Traits) error {
+		const anyMTU = 1024
+		_, err := s.fitTo(d, anyMTU)
 		return err
-	}
-	const anyMTU = 1024
-	devices, err := l.Provider().Devices()
-	for _, dev := range devices {
-		if bound := id.Device(); bound == nil || bound == dev {
-			if _, err = s.shapeOn(reactorOf(l).Traits(dev), anyMTU); err == nil {
-				break
-			}
-		}
-	}
-	return err
+	})
 }
 
 // EndpointRequest is a peer that asks for an endpoint's QP. It is good until OnRequest returns.
@@ -127,8 +120,8 @@ func (r *EndpointRequest) decide(accept bool, data []byte) error {
 		return errDecided
 	case err != nil:
 		return err
-	case accept && e.out.refusal != nil:
-		return e.out.refusal
+	case accept && e.room.refusal != nil:
+		return e.room.refusal
 	}
 	r.decided, r.accepted, r.reply = true, accept, bytes.Clone(data)
 	e.life.owesClose = e.life.owesClose || accept
@@ -155,56 +148,47 @@ func (r *EndpointRequest) ask(answer func()) {
 	returned = true
 }
 
-// endpointServer is the state of ListenEndpoints. It belongs to the reactor.
+// endpointServer is the state of ListenEndpoints.
 type endpointServer struct {
-	loop   *loop.Loop
-	set    *endpointSettings
+	loop      *loop.Loop
+	set       *endpointSettings
+	endpoints atomic.Int64
+	// shared has the endpoint for each local address. It belongs to the reactor.
 	shared map[netip.Addr]*Endpoint
 }
 
 func (s *endpointServer) admit(ln *Listener, request cmevents.Event) {
 	local := request.ID.LocalAddr().Addr()
-	if e := s.shared[local]; e != nil && (*endpointHost)(e).Refusal() == nil {
-		e.serve(ln, request)
-		return
-	}
-	if limit := s.set.MaxEndpoints; limit > 0 && ln.conns.Load() >= int64(limit) {
-		refuseRequest(ln, request, fmt.Errorf("at its limit of %d endpoints (Config.MaxEndpoints)", limit))
-		return
-	}
-	var e *Endpoint
+	e := s.shared[local]
 	var err error
-	forget := func() {
-		ln.conns.Add(-1)
-		if s.shared[local] == e {
-			delete(s.shared, local)
-		}
-	}
-	if s.set.PerRequest {
+	switch limit := s.set.MaxEndpoints; {
+	case e != nil && e.refusal() == nil:
+	case limit > 0 && s.endpoints.Load() >= int64(limit):
+		err = fmt.Errorf("at its limit of %d endpoints (Config.MaxEndpoints)", limit)
+	case s.set.PerRequest:
 		e, err = newEndpoint(s.loop, s.set, request.ID, func(e *Endpoint) {
-			e.life.forget, e.life.owesReply, e.life.owesClose = forget, true, s.set.OnRequest == nil
-			e.peerData = request.PrivateData
+			e.server, e.owesAnswer, e.life.owesClose, e.peerData = s, true, s.set.OnRequest == nil, request.PrivateData
 		})
-	} else {
-		e, err = startEndpoint(s.loop, s.set, local, forget)
+	default:
+		e, err = startEndpoint(s.loop, s.set, local, s)
 	}
-	if err != nil {
+	switch {
+	case err != nil:
 		refuseRequest(ln, request, err)
-		return
-	}
-	ln.conns.Add(1)
-	if s.set.PerRequest {
+	case s.set.PerRequest:
 		e.requested(newEndpointRequest(e, ln, request))
-		return
+	default:
+		s.shared[local] = e
+		e.serve(ln, request)
 	}
-	s.shared[local] = e
-	e.serve(ln, request)
+}
+
+func (s *endpointServer) forget(ended *Endpoint) {
+	maps.DeleteFunc(s.shared, func(_ netip.Addr, e *Endpoint) bool { return e == ended })
 }
 
 func refuseRequest(ln *Listener, request cmevents.Event, why error) {
-	ln.r.Counters.Refused.Add(1)
-	ln.r.Log.Info("refused a datagram request", zap.Stringer("peer", request.ID.RemoteAddr()), zap.Error(why))
-	ln.r.Refuse(request.ID, nil)
+	ln.refuse("refused a datagram request", request, why, nil)
 }
 
 // requested starts a PerRequest endpoint.
@@ -217,18 +201,18 @@ func (e *Endpoint) requested(r *EndpointRequest) {
 		if !r.accepted {
 			e.box.Lock()
 			defer e.box.Unlock()
-			e.life.reply = r.reply
+			e.rejection = r.reply
 			e.abortLocked(errRejected)
 			return
 		}
-		e.slowly(e.r.Lanes.Setup, e.makeLink, func() {
+		e.runStep(e.r.Lanes.Setup, e.createQP, func() {
 			if e.startLink() {
-				e.life.owesReply = false
-				e.slowly(e.r.Lanes.Setup, func() error { return e.id.Accept(cmevents.ConnParam{PrivateData: r.reply}) }, e.open)
+				e.owesAnswer = false
+				e.runStep(e.r.Lanes.Setup, func() error { return e.id.Accept(cmevents.ConnParam{PrivateData: r.reply}) }, e.announce)
 			}
 		})
 	}
-	e.slowly(e.r.Lanes.Setup, e.takeDevice, func() {
+	e.runStep(e.r.Lanes.Setup, e.fitToDevice, func() {
 		if e.set.OnRequest == nil {
 			r.accepted, r.reply = true, e.set.PrivateData
 			answer()
@@ -248,8 +232,8 @@ func (e *Endpoint) serve(ln *Listener, request cmevents.Event) {
 	}
 	ln.halfOpen.Add(1)
 	e.showCMEvent(request)
-	if r := newEndpointRequest(e, ln, request); e.phase == connecting {
-		e.life.requests = append(e.life.requests, r)
+	if r := newEndpointRequest(e, ln, request); e.stage == stageOpening {
+		e.requests = append(e.requests, r)
 	} else {
 		e.consider(r)
 	}
@@ -257,7 +241,7 @@ func (e *Endpoint) serve(ln *Listener, request cmevents.Event) {
 
 func (e *Endpoint) consider(r *EndpointRequest) {
 	e.box.Lock()
-	refusal := e.out.refusal
+	refusal := e.room.refusal
 	if refusal == nil && e.set.OnRequest != nil {
 		e.box.Post(func() { r.ask(func() { e.answer(r) }) })
 	}
@@ -273,7 +257,7 @@ func (e *Endpoint) consider(r *EndpointRequest) {
 
 func (e *Endpoint) answer(r *EndpointRequest) {
 	id := r.event.ID
-	if !r.accepted || e.phase >= draining {
+	if !r.accepted || e.stage >= stageStopping {
 		r.listener.halfOpen.Add(-1)
 		e.r.Counters.Refused.Add(1)
 		if r.accepted {
@@ -282,7 +266,7 @@ func (e *Endpoint) answer(r *EndpointRequest) {
 		e.r.Refuse(id, r.reply)
 		return
 	}
-	(*endpointHost)(e).Slowly(e.r.Lanes.Setup, func() error {
+	e.runOnLane(e.r.Lanes.Setup, func() error {
 		defer e.r.CloseID(id)
 		return id.Accept(cmevents.ConnParam{PrivateData: r.reply, QP: e.link.QP})
 	}, func(err error) {

@@ -51,6 +51,9 @@ func (p Peer) String() string {
 // [Endpoint.QPNumber] and [Endpoint.QKey] are the arguments. An InfiniBand link
 // has no IP addresses, and gives [errors.ErrUnsupported]: fill in a [Peer] there.
 func (e *Endpoint) PeerAt(addr netip.Addr, qp, qkey uint32) (Peer, error) {
+	if e.port.Load() == nil {
+		return Peer{}, &Error{Op: "address a peer", Err: errNoDevice}
+	}
 	path, err := e.pathTo(addr)
 	peer := Peer{path, qp, qkey}
 	if err == nil {
@@ -118,9 +121,13 @@ func (e *Endpoint) resolvedPeer(peer Peer) Peer {
 }
 
 // sender works out who sent a datagram.
-func (e *Endpoint) sender(wc *verbs.Completion, header *verbs.UDHeader, received []byte) Peer {
+func (e *Endpoint) sender(a *arrival, header *verbs.UDHeader) Peer {
+	wc := verbs.Completion{SourceLID: a.source.lid, ServiceLevel: a.source.serviceLevel, PathBits: a.source.pathBits}
+	if a.hasHeader {
+		wc.Flags = verbs.WithGRH
+	}
 	port := e.port.Load()
-	path, err := port.ReplyPath(*wc, received)
+	path, err := port.ReplyPath(wc, headerOf(a.buf))
 	if err != nil {
 		// The port has gained an address since it was queried.
 		path = verbs.AHAttr{Port: e.portNumber, Global: true, DestGID: header.Source}
@@ -130,7 +137,7 @@ func (e *Endpoint) sender(wc *verbs.Completion, header *verbs.UDHeader, received
 		e.leaveFromHome(port, &path)
 	}
 	e.normalize(&path)
-	return Peer{path, wc.SourceQP, e.qkey}
+	return Peer{path, a.source.qp, e.qkey}
 }
 
 func (e *Endpoint) refreshPort() {

@@ -5,48 +5,49 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/rdmaloop/rdmaloop/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // All of this file runs on the reactor.
 
 // Flush moves an endpoint's queued work into its device's batch.
-func (v *endpointReactor) Flush() {
+func (v *endpointEvents) Flush() {
 	e := (*Endpoint)(v)
 	e.box.Lock()
-	e.marked = false
-	e.repostSpent()
-	if e.phase == running && !e.life.halted && !e.repair.active {
-		e.pump()
+	e.flushDue = false
+	e.repostSpentLocked()
+	if e.stage == stageOpen && e.intent != intentAbort && !e.repair.active {
+		e.pumpLocked()
 		e.link.EndSends()
 	}
-	halted, closing := e.life.halted, e.life.closing && e.phase == running
-	over := closing && e.out.outstanding() == 0
+	closing := e.intent == intentClose && e.stage == stageOpen
+	e.life.endedWell = e.life.endedWell || closing && e.out.outstanding() == 0
+	over := e.intent == intentAbort || e.life.endedWell
 	e.box.Unlock()
-	if halted || over {
+	if over {
 		e.stop(nil)
 	} else if closing {
-		e.keepLimit(e.set.CloseTimeout)
+		e.r.SweepWithin(&e.sweep, e.set.CloseTimeout)
 	}
 }
 
-// pump needs the lock.
-func (e *Endpoint) pump() {
+func (e *Endpoint) pumpLocked() {
 	q, k := &e.out, e.link
 	for from := q.next(); from != nil && k.Room(); from = q.next() {
 		o := from.At(0)
-		if o.handle == nil && !e.findHandle(o) {
+		if o.handle == nil && !e.findHandleLocked(o) {
 			return
 		}
 		switch {
 		case o.handle.AH == nil:
 			q.parked[o.handle].Push(*o)
-		case e.postDatagram(o):
+		case e.postDatagramLocked(o):
 			q.flying.Push(*o)
 		default:
 			return
@@ -55,8 +56,8 @@ func (e *Endpoint) pump() {
 	}
 }
 
-// findHandle reports false if o must wait until a handle is no longer in use.
-func (e *Endpoint) findHandle(o *outgoing) bool {
+// findHandleLocked reports false if o must wait until a handle is no longer in use.
+func (e *Endpoint) findHandleLocked(o *outgoing) bool {
 	q := &e.out
 	if o.handle = q.handles.Use(&o.to.Path); o.handle != nil {
 		return true
@@ -72,7 +73,7 @@ func (e *Endpoint) findHandle(o *outgoing) bool {
 	q.parked[entry] = new(fifo.Queue[outgoing])
 	path := o.to.Path
 	var made *verbs.AH
-	(*endpointHost)(e).Slowly(e.r.Lanes.Address, func() (err error) {
+	e.runOnLane(e.r.Lanes.Blocking, func() (err error) {
 		if evicted != nil {
 			e.closeHandle(evicted)
 		}
@@ -104,19 +105,19 @@ func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
 	}
 	for ; waiting.Len() > 0; waiting.Drop() {
 		if err != nil {
-			e.settle(waiting.At(0), err)
+			e.settleLocked(waiting.At(0), err)
 		} else {
 			q.ready.Push(*waiting.At(0))
 		}
 	}
-	e.afterResults()
+	e.afterResultsLocked()
 }
 
-// postDatagram reports false if o must wait.
-func (e *Endpoint) postDatagram(o *outgoing) bool {
+// postDatagramLocked reports false if o must wait.
+func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 	k, size := e.link, int(o.size)
 	if !k.RoomForAddress() {
-		e.touch()
+		e.scheduleFlushLocked()
 		return false
 	}
 	inline := k.FitsInline(size)
@@ -139,56 +140,47 @@ func (e *Endpoint) postDatagram(o *outgoing) bool {
 	if inline {
 		k.Inline(wr, 0, o.bytes())
 	} else {
-		k.Gather(wr, o.buf, int(o.offset), size)
+		k.Gather(wr, queues.SpanOf(o.buf, int(o.offset), size))
 	}
 	return true
 }
 
-func (v *endpointReactor) Sent(wc *verbs.Completion) {
+func (v *endpointEvents) Sent(wc *verbs.Completion) {
 	e := (*Endpoint)(v)
-	if e.set.OnCompletion != nil {
-		e.showCompletion(wc)
-	}
+	show(&e.core, e.set.OnCompletion, e, wc)
 	e.box.Lock()
-	e.landed(e.link.SendsAfter(wc))
-	e.afterResults()
+	e.landedLocked(e.link.SendsAfter(wc))
+	e.afterResultsLocked()
 	e.box.Unlock()
 	if e.repair.active {
 		e.reviveWhenQuiet()
 	}
 }
 
-func (v *endpointReactor) Fed() {
-	v.box.Lock()
-	defer v.box.Unlock()
-	(*Endpoint)(v).touch()
-}
+func (v *endpointEvents) Fed() { v.scheduleFlush() }
 
-// landed settles all but the latest keep of the datagrams in flight as sent. The lock must be held.
-func (e *Endpoint) landed(keep int) {
+// landedLocked settles all but the latest keep of the datagrams in flight as sent.
+func (e *Endpoint) landedLocked(keep int) {
 	for flying := &e.out.flying; flying.Len() > keep; flying.Drop() {
-		e.settle(flying.At(0), nil)
+		e.settleLocked(flying.At(0), nil)
 	}
 }
 
-// settle gives a datagram its one result. The lock must be held.
-func (e *Endpoint) settle(o *outgoing, cause error) {
+// settleLocked gives a datagram its one result.
+func (e *Endpoint) settleLocked(o *outgoing, cause error) {
 	q := &e.out
 	o.cargo().Discard(nil)
 	if o.handle != nil {
 		q.handles.Release(o.handle)
 	}
-	q.queued -= o.cost()
-	if o.reply {
-		q.replies -= o.cost()
-	}
+	e.room.refund(o.claim)
 	if cause == nil {
 		q.sent++
 		q.bytes += uint64(o.size)
 		e.r.Traffic.MessagesOut++
 		e.r.Traffic.BytesOut += uint64(o.size)
 	} else {
-		e.notSent(o.to, cause)
+		e.notSentLocked(o.to, cause)
 	}
 	if len(q.flushes) > 0 {
 		q.flushes = slices.DeleteFunc(q.flushes, func(w *flushWaiter) bool {
@@ -202,33 +194,30 @@ func (e *Endpoint) settle(o *outgoing, cause error) {
 	}
 }
 
-func (e *Endpoint) notSent(to Peer, cause error) {
+func (e *Endpoint) notSentLocked(to Peer, cause error) {
 	e.out.unsent++
 	e.r.Counters.Dropped.Add(1)
 	if e.out.failure == nil {
 		e.out.failure = sendError(to, cause)
 	}
 	// OnClose speaks for what is lost with the endpoint.
-	if e.set.OnSendError != nil && e.phase < draining {
-		e.show(func() { e.set.OnSendError(e, to, sendError(to, cause)) })
+	if e.set.OnSendError != nil && e.stage < stageStopping {
+		e.showLocked(func() { e.set.OnSendError(e, to, sendError(to, cause)) })
 	}
 }
 
-// afterResults wakes whatever waited for the send queue. The lock must be held.
-func (e *Endpoint) afterResults() {
-	if e.out.blocked {
-		e.noteRoom()
-	}
-	if e.in.writableDue || e.deliverable() {
+// afterResultsLocked wakes whatever waited for the send queue.
+func (e *Endpoint) afterResultsLocked() {
+	if e.offerRoomLocked(); e.room.writableDue || e.deliverableLocked() {
 		e.box.WakeInBatch()
 	}
-	if e.out.next() != nil || e.life.closing {
-		e.touch()
+	if e.out.next() != nil || e.intent != intentStay {
+		e.scheduleFlushLocked()
 	}
 }
 
-// failAll settles every datagram that is left. The lock must be held.
-func (e *Endpoint) failAll(cause error) {
+// failAllLocked settles every datagram that is left.
+func (e *Endpoint) failAllLocked(cause error) {
 	q := &e.out
 	queues := []*fifo.Queue[outgoing]{&q.flying, &q.flushed, &q.ready, &q.fresh}
 	for _, waiting := range q.parked {
@@ -237,7 +226,7 @@ func (e *Endpoint) failAll(cause error) {
 	q.parked = nil
 	for _, queue := range queues {
 		for ; queue.Len() > 0; queue.Drop() {
-			e.settle(queue.At(0), cause)
+			e.settleLocked(queue.At(0), cause)
 		}
 		queue.Trim()
 	}

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -31,52 +31,48 @@ type repair struct {
 	count  uint64
 }
 
-func (v *endpointReactor) Failed(wc *verbs.Completion, receive bool) {
+func (v *endpointEvents) Failed(wc *verbs.Completion, receive bool) {
 	e := (*Endpoint)(v)
-	if e.set.OnCompletion != nil {
-		e.showCompletion(wc)
-	}
+	show(&e.core, e.set.OnCompletion, e, wc)
 	flushed := wc.Status == verbs.StatusFlushed
 	e.box.Lock()
 	if receive && !flushed {
-		e.countDrop()
+		e.countDropLocked()
 	} else if after := e.link.SendsAfter(wc); !receive && e.out.flying.Len() > after {
-		e.landed(after + 1)
+		e.landedLocked(after + 1)
 		// A flushed datagram only stood behind the one that failed. But Soft-RoCE
 		// calls that one flushed too, and posting it again would never end.
-		if o := e.out.flying.Pop(); flushed && (e.repair.blamed || e.phase >= draining) {
+		if o := e.out.flying.Pop(); flushed && (e.repair.blamed || e.stage >= stageStopping) {
 			e.out.flushed.Push(o)
 		} else {
 			e.repair.blamed = true
-			e.settle(&o, wc.Err())
+			e.settleLocked(&o, wc.Err())
 		}
-		e.afterResults()
+		e.afterResultsLocked()
 	}
 	e.box.Unlock()
 	if flushed || !receive {
 		e.beginRepair(wc.Err())
 	}
 	if receive && e.repair.active {
-		e.repair.vacant = append(e.repair.vacant, reactor.SlotOf(wc))
+		e.repair.vacant = append(e.repair.vacant, queues.SlotOf(wc))
 	}
 }
 
-func (v *endpointReactor) Async(event verbs.AsyncEvent) {
+func (v *endpointEvents) Async(event verbs.AsyncEvent) {
 	e := (*Endpoint)(v)
-	if e.set.OnAsyncEvent != nil {
-		(*endpointHost)(e).Show(func() { e.set.OnAsyncEvent(e, event) })
-	}
+	show(&e.core, e.set.OnAsyncEvent, e, &event)
 	if event.Type == verbs.AsyncQPFatal {
 		e.beginRepair(fmt.Errorf("the QP failed: %v", event))
 	}
 }
 
-func (v *endpointReactor) Broke(cause error) {
+func (v *endpointEvents) Broke(cause error) {
 	(*Endpoint)(v).stop(cmp.Or(cause, errors.New("the device no longer takes the QP's work requests")))
 }
 
 func (e *Endpoint) beginRepair(why error) {
-	if e.phase >= draining {
+	if e.stage >= stageStopping {
 		return
 	}
 	if !e.repair.active {
@@ -105,13 +101,13 @@ func (e *Endpoint) reviveWhenQuiet() {
 func (e *Endpoint) revive() {
 	e.repair.waiting.Stop()
 	e.repair.waiting = nil
-	if e.phase >= draining {
+	if e.stage >= stageStopping {
 		return
 	}
 	answered, wasReset := e.out.flying.Len() == 0, false
 	// Receives that are still in the batch must reach the QP before it is reset.
 	e.link.AfterPolling(func() {
-		e.slowly(e.r.Lanes.Setup, func() (err error) {
+		e.runStep(e.r.Lanes.Setup, func() (err error) {
 			if wasReset, err = e.link.Revive(e.portNumber, e.qkey, answered); err != nil {
 				return fmt.Errorf("the QP failed, and could not be brought back: %w", err)
 			}
@@ -125,14 +121,14 @@ func (e *Endpoint) refill(wasReset bool) {
 	vacant := e.repair.vacant
 	e.repair.vacant = nil
 	var spares []*bufpool.Buffer
-	(*endpointHost)(e).Slowly(e.r.Lanes.Setup, func() (err error) {
+	e.runOnLane(e.r.Lanes.Setup, func() (err error) {
 		spares, err = e.link.SpareReceives(len(vacant), e.spec.RecvSize)
 		return err
 	}, func(err error) {
 		if err != nil {
 			e.stop(fmt.Errorf("the QP failed, and could not be brought back: %w", err))
 		}
-		if e.phase < draining {
+		if e.stage < stageStopping {
 			e.resume(wasReset)
 		}
 		for i, buf := range spares {
@@ -149,10 +145,10 @@ func (e *Endpoint) resume(wasReset bool) {
 	e.box.Lock()
 	defer e.box.Unlock()
 	for flying := &e.out.flying; flying.Len() > 0; flying.Drop() {
-		e.settle(flying.At(0), errLostInReset)
+		e.settleLocked(flying.At(0), errLostInReset)
 	}
 	e.repair.active, e.repair.blamed = false, false
 	e.repair.count++
-	e.afterResults()
-	e.touch()
+	e.afterResultsLocked()
+	e.scheduleFlushLocked()
 }

@@ -30,6 +30,9 @@ type Ledger struct {
 // Used returns the bytes that unfinished messages hold.
 func (l *Ledger) Used() int64 { return l.used.Load() }
 
+// Exhausted reports whether the limit is reached and holds up a message.
+func (l *Ledger) Exhausted() bool { return len(l.waiters) > 0 }
+
 // Message is one connection's unfinished message. The zero value is none.
 type Message struct {
 	total, arrived int

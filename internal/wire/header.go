@@ -20,6 +20,9 @@ const (
 	More
 	// Control has no payload, and Signals in Value.
 	Control
+	// WritePrefix needs LongTransfers. It has no payload, and says that the next WRITE with
+	// immediate data is the last slice of one whose earlier slices had Value bytes.
+	WritePrefix
 )
 
 // Signals is what a control frame says besides returning credits.
@@ -35,8 +38,10 @@ const (
 	Leave
 	// EndSeen confirms that everything up to End has arrived.
 	EndSeen
+	// Moving needs LongTransfers. It answers a ping with the news that the sender's READs or WRITEs are making progress.
+	Moving
 
-	// KnownSignals is all of them.
+	// KnownSignals is those that need no feature.
 	KnownSignals = Ping | End | Leave | EndSeen
 )
 

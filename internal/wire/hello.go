@@ -32,12 +32,22 @@ const (
 // ErrNoHello means that private data does not start with a hello.
 var ErrNoHello = errors.New("no hello")
 
+// Features is a set of additions to the protocol. One is used only if both ends have it.
+type Features uint16
+
+const (
+	// LongTransfers adds the frame WritePrefix and the signal Moving.
+	LongTransfers Features = 1 << iota
+
+	// KnownFeatures is all that this code has.
+	KnownFeatures = LongTransfers
+)
+
 // Hello opens a managed connection, in each direction. In a reply the range is
 // the one version chosen, and the features are those that both ends have.
 type Hello struct {
 	Oldest, Newest uint8
-	// Features has no bit defined yet.
-	Features uint16
+	Features       Features
 	// Window is how many data frames the sender of the hello will take at first.
 	Window uint16
 	// FrameSize and MaxMessage are the largest frame payload and message that it takes.
@@ -48,7 +58,7 @@ type Hello struct {
 // Encode returns the hello's bytes.
 func (h Hello) Encode() []byte {
 	b := append([]byte(helloMagic), h.Oldest, h.Newest, helloSize, uint8(len(h.UserData)))
-	b = binary.BigEndian.AppendUint16(b, h.Features)
+	b = binary.BigEndian.AppendUint16(b, uint16(h.Features))
 	b = binary.BigEndian.AppendUint16(b, h.Window)
 	b = binary.BigEndian.AppendUint32(b, h.FrameSize)
 	b = binary.BigEndian.AppendUint32(b, h.MaxMessage)
@@ -69,7 +79,7 @@ func ParseHello(b []byte) (Hello, error) {
 	}
 	h := Hello{
 		Oldest: b[4], Newest: b[5],
-		Features:   binary.BigEndian.Uint16(b[8:]),
+		Features:   Features(binary.BigEndian.Uint16(b[8:])),
 		Window:     binary.BigEndian.Uint16(b[10:]),
 		FrameSize:  binary.BigEndian.Uint32(b[12:]),
 		MaxMessage: binary.BigEndian.Uint32(b[16:]),

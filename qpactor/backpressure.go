@@ -1,0 +1,170 @@
+package qpactor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+)
+
+const (
+	// entryOverhead is what an entry of the send queue costs besides its bytes, so that empty ones are bounded too.
+	entryOverhead = 64
+	// A handler's replies may always reach this many times the high-water mark.
+	replyCapFactor = 4
+)
+
+// sendRoom is the account of what the send queue holds. A sender claims room before it copies anything.
+type sendRoom struct {
+	// queued is the cost of all claims, and replies that of those that are replies.
+	queued, replies int
+	highWater       int
+	// repliedNow is what the current delivery has replied, which is always taken up to replyAllowance.
+	repliedNow, replyAllowance int
+	// refusal is set once nothing more is accepted.
+	refusal error
+	// waiters are served in turn.
+	waiters []*roomWaiter
+	// blocked is set from an ErrWouldBlock until there is room. If waiters
+	// have taken that room, then owedTurn lets in one send that cannot wait.
+	blocked, owedTurn, writableDue bool
+}
+
+// claim is room for one entry.
+type claim struct {
+	size  uint32
+	reply bool
+}
+
+func (r *sendRoom) charge(cl claim) {
+	r.queued += int(cl.size) + entryOverhead
+	if cl.reply {
+		r.replies += int(cl.size) + entryOverhead
+		r.repliedNow += max(int(cl.size), entryOverhead)
+	}
+}
+
+// refund gives a claim back. The caller goes on to offerRoomLocked.
+func (r *sendRoom) refund(cl claim) {
+	r.queued -= int(cl.size) + entryOverhead
+	if cl.reply {
+		r.replies -= int(cl.size) + entryOverhead
+	}
+}
+
+func (r *sendRoom) fits(cl claim) bool {
+	if cl.reply {
+		return r.replies < replyCapFactor*r.highWater || r.repliedNow+int(cl.size) <= r.replyAllowance
+	}
+	return r.queued < r.highWater && len(r.waiters) == 0
+}
+
+// patience is the context under which a call waits for room. The zero value does not wait.
+type patience struct{ ctx context.Context }
+
+// waitError says why a call stopped waiting for room. Its caller names the operation.
+type waitError struct{ error }
+
+func (e waitError) Unwrap() error { return e.error }
+
+// claimLocked takes room for size bytes. It gives up the lock while it waits.
+func (c *core) claimLocked(p patience, size int) (claim, error) {
+	r, cl := &c.room, claim{uint32(size), c.in.delivering && c.box.InOwnCallback()}
+	switch {
+	case r.refusal != nil:
+		return cl, r.refusal
+	case r.fits(cl):
+	case p.ctx != nil:
+		return cl, c.awaitRoomLocked(p.ctx, cl)
+	case r.owedTurn && !cl.reply:
+		r.owedTurn = false
+	default:
+		r.blocked = true
+		return cl, ErrWouldBlock
+	}
+	r.charge(cl)
+	return cl, nil
+}
+
+type roomWaiter struct {
+	claim claim
+	// woken gets one value when the waiter leaves the line.
+	woken chan struct{}
+}
+
+var roomWaiters = sync.Pool{New: func() any { return &roomWaiter{woken: make(chan struct{}, 1)} }}
+
+func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
+	if err := c.r.MayWait(); err != nil {
+		return waitError{err}
+	}
+	r, w := &c.room, roomWaiters.Get().(*roomWaiter)
+	defer roomWaiters.Put(w)
+	w.claim, r.waiters = cl, append(r.waiters, w)
+	c.unlockAndKick()
+	woken := false
+	select {
+	case <-w.woken:
+		woken = true
+	case <-ctx.Done():
+	}
+	c.box.Lock()
+	if i := slices.Index(r.waiters, w); !woken && i >= 0 {
+		r.waiters = slices.Delete(r.waiters, i, i+1)
+		return waitError{fmt.Errorf("waiting for the peer to take what is queued: %w", context.Cause(ctx))}
+	}
+	if !woken {
+		<-w.woken
+	}
+	if r.refusal != nil {
+		r.refund(cl)
+	}
+	return r.refusal
+}
+
+// admitWaiters gives those at the front of the line their claims, for as long as the queue is below limit.
+func (r *sendRoom) admitWaiters(limit int) {
+	n := 0
+	for ; n < len(r.waiters) && r.queued < limit; n++ {
+		r.charge(r.waiters[n].claim)
+		r.waiters[n].woken <- struct{}{}
+	}
+	r.waiters = slices.Delete(r.waiters, 0, n)
+}
+
+// offerRoomLocked serves those who found no room, if the queues have drained to half. The caller sees to OnWritable.
+func (c *core) offerRoomLocked() {
+	r := &c.room
+	if !r.blocked && len(r.waiters) == 0 || r.queued > r.highWater/2 {
+		return
+	}
+	// The backlog does not hold up waiters, since one may be the very callback that it is stuck behind.
+	r.admitWaiters(r.highWater)
+	if r.blocked && c.backlogLocked() <= actor.MaxTasks/2 {
+		r.blocked, r.owedTurn, r.writableDue = false, r.queued >= r.highWater, c.has.onWritable
+	}
+}
+
+// heldBackLocked reports whether the actor's own replies hold back its next delivery.
+func (c *core) heldBackLocked() bool {
+	return c.room.replies >= c.room.highWater && c.stage < stageStopping
+}
+
+// refuseSendsLocked ends the taking of work, for the reason why if the actor has no cause.
+func (c *core) refuseSendsLocked(why error) {
+	if r := &c.room; r.refusal == nil {
+		r.refusal = c.transport.refusalFor(&closedError{cmp.Or(c.life.cause, why)})
+		c.life.firstRefusal, r.blocked = r.refusal, false
+		r.admitWaiters(math.MaxInt)
+	}
+}
+
+func (c *core) refusal() error {
+	c.box.Lock()
+	defer c.box.Unlock()
+	return c.room.refusal
+}

@@ -1,0 +1,265 @@
+package qpactor
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+	"unsafe"
+
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/lane"
+	"github.com/rdmaloop/rdmaloop/internal/prefetch"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
+)
+
+const (
+	// Kernel iWARP drops a connection whose acceptor sends right behind its
+	// reply, so the acceptor waits this long for the dialler to speak.
+	firstSendHold = 100 * time.Millisecond
+	// rnrWait is the code for 0.64 ms. The CM leaves a peer that finds no receive waiting 655 ms.
+	rnrWait = 12
+)
+
+// cmState is where a connection stands with the connection manager.
+type cmState uint8
+
+const (
+	cmResolvingAddr cmState = iota
+	cmResolvingRoute
+	// cmPreparing is a dialler that is making its QP.
+	cmPreparing
+	// cmRequested is a peer's request that has yet to be accepted or rejected.
+	cmRequested
+	// cmConnecting follows the call of Connect or Accept.
+	cmConnecting
+	cmEstablished
+	// In these two the CM has nothing more to say. cmFailed follows an error, a rejection or the device's removal.
+	cmDisconnected
+	cmFailed
+)
+
+// handshake is a connection's dealings with the CM, from the first step to the last.
+type handshake struct {
+	// state changes under the lock, and only in enterCM.
+	state cmState
+	// agreement and peerDepth are what the peer's private data and parameters have said.
+	agreement managed.Agreement
+	peerDepth int
+	// reply is the private data with which to accept or reject. The lock guards it until OnRequest has returned.
+	reply []byte
+	// timer bounds the present wait for the CM or the peer, and timedOut is set if a wait of the teardown has run out.
+	timer    *time.Timer
+	timedOut bool
+	// postponed is what the QP reported before the CM had said how the handshake went.
+	postponed []func()
+
+	// connected says whether the peer knew of the connection when its teardown
+	// began, and peerLeft that the peer ended it before this side did.
+	connected, peerLeft bool
+	// disconnectErr is what the CM knew of why it ended.
+	disconnectErr error
+}
+
+// enterCM moves the CM's state forward, and reports false for news that is stale.
+func (c *Conn) enterCM(next cmState) bool {
+	now := c.handshake.state
+	// A request stays one until it is answered, since even a peer that has left is owed a rejection.
+	if next <= now || now == cmRequested && next != cmConnecting || next == cmEstablished && now != cmConnecting {
+		return false
+	}
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.handshake.state = next
+	return true
+}
+
+func (h *handshake) stopTimer() {
+	if h.timer != nil {
+		h.timer.Stop()
+		h.timer = nil
+	}
+}
+
+func (v *connEvents) CMEvent(e cmevents.Event) {
+	c := (*Conn)(v)
+	show(&c.core, c.set.OnCMEvent, c, &e)
+	switch {
+	case e.Type == cmevents.EventDisconnected:
+		c.enterCM(cmDisconnected)
+		c.handshake.disconnectErr, c.handshake.peerLeft = e.Err, c.stage < stageStopping
+		c.stop(nil)
+	case e.Type == cmevents.EventDeviceRemoval:
+		c.enterCM(cmFailed)
+		c.deviceRemoved()
+	case e.Err != nil:
+		c.enterCM(cmFailed)
+		c.fail(dialError(e.Err))
+	case e.Type == cmevents.EventEstablished && c.enterCM(cmEstablished):
+		c.established(e)
+		if c.stage >= stageStopping {
+			c.stop(nil)
+		}
+	case e.Type == cmevents.EventAddrResolved && c.enterCM(cmResolvingRoute):
+		c.runStep(c.r.Lanes.Setup, func() error { return c.id.ResolveRoute(0) }, nil)
+	case e.Type == cmevents.EventRouteResolved && c.enterCM(cmPreparing):
+		c.runStep(c.r.Lanes.Setup, c.prepare, c.connect)
+	}
+}
+
+// prepare takes a connection from a resolved id to a QP. It may block.
+func (c *Conn) prepare() error {
+	if err := c.fitToDevice(); err != nil {
+		return err
+	}
+	return c.createQP()
+}
+
+// fitToDevice opens the id's device, and sizes the queues for it. It may block.
+func (c *Conn) fitToDevice() error {
+	if err := c.acquireDevice(); err != nil {
+		return err
+	}
+	d := c.device
+	spec, depths, err := c.set.fitTo(&d.Traits)
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.spec, c.depths = spec, depths
+	if !c.managed {
+		c.out.limit = int(min(int64(min(c.out.limit, d.MaxTransfer)), d.Budgets.Limit()/2))
+	}
+	if c.listener != nil {
+		c.meetPeerLocked()
+	}
+	return err
+}
+
+// meetPeerLocked settles the terms, once both the device and the peer's side of the handshake are known.
+func (c *Conn) meetPeerLocked() {
+	c.out.readDepth = uint8(min(c.depths.issues, c.handshake.peerDepth))
+	if c.managed {
+		c.session = managed.NewSession(c.ownLimits(), c.handshake.agreement)
+		c.out.limit = min(c.out.limit, c.handshake.agreement.Peer.MaxMessage)
+	}
+}
+
+func (c *Conn) ownLimits() managed.Limits {
+	return managed.Limits{Window: c.depths.window, FrameSize: c.spec.RecvSize, MaxMessage: c.set.MaxMessageSize}
+}
+
+// createQP may block.
+func (c *Conn) createQP() error {
+	if err := c.set.setACKTimeout(c.id); err != nil {
+		return err
+	}
+	if err := c.createLink((*connEvents)(c)); err != nil {
+		return err
+	}
+	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.core)+unsafe.Offsetof(c.core.life))
+	return nil
+}
+
+// laneFor returns usual, unless the device's CM calls wait for the peer.
+func (c *Conn) laneFor(usual *lane.Lane) *lane.Lane {
+	if c.device != nil && c.device.Has(provider.QuirkCMCallsWaitForPeer) {
+		return c.r.Lanes.Blocking
+	}
+	return usual
+}
+
+func (c *Conn) connParam(privateData []byte) cmevents.ConnParam {
+	const none = -1
+	return cmevents.ConnParam{
+		PrivateData: privateData, RetryCount: c.set.RetryCount, MinRNRTimer: rnrWait,
+		ResponderResources: cmp.Or(c.depths.serves, none), InitiatorDepth: cmp.Or(c.depths.issues, none),
+	}
+}
+
+// readHandshake returns the user's part of a peer's private data, and on a managed connection what the rest settles.
+func (s *settings) readHandshake(privateData []byte) (managed.Agreement, error) {
+	if s.Raw {
+		return managed.Agreement{UserData: privateData}, nil
+	}
+	agreement, err := managed.Agree(privateData)
+	if errors.Is(err, wire.ErrNoHello) {
+		return agreement, ErrNotManaged
+	} else if err != nil {
+		return agreement, fmt.Errorf("%w: %w", ErrProtocol, err)
+	}
+	return agreement, nil
+}
+
+func (c *Conn) established(e cmevents.Event) {
+	switch {
+	case c.listener == nil:
+		c.accepted(e)
+	case c.managed || c.life.opened:
+		// A managed acceptor opens on the dialler's first frame.
+	default:
+		if !c.device.Can(provider.CapAcceptorSendsFirst) {
+			c.out.muted = true
+			c.r.After(firstSendHold, c.unmute)
+		}
+		c.announce()
+	}
+}
+
+func (c *Conn) unmute() {
+	c.out.muted = false
+	c.scheduleFlush()
+}
+
+// announce opens the connection, if it still can.
+func (c *Conn) announce() {
+	if !c.open() {
+		return
+	}
+	c.r.Counters.Opened.Add(1)
+	if c.listener != nil {
+		c.listener.halfOpen.Add(-1)
+	}
+	if entry := c.r.Log.Check(zap.DebugLevel, "connection opened"); entry != nil {
+		entry.Write(c.logFields()...)
+	}
+	if c.stage == stageOpen {
+		c.endHandshake()
+	}
+}
+
+// endHandshake runs when the connection has opened or never will.
+func (c *Conn) endHandshake() {
+	c.handshake.stopTimer()
+	c.endOpening()
+	postponed := c.handshake.postponed
+	c.handshake.postponed = nil
+	for _, replay := range postponed {
+		replay()
+	}
+}
+
+func (c *Conn) handshakeTimedOut() {
+	c.box.Lock()
+	defer c.box.Unlock()
+	limit := fmt.Errorf("Config.HandshakeTimeout is %v", c.set.HandshakeTimeout)
+	switch {
+	case c.stage != stageOpening:
+	case c.listener == nil:
+		c.abortLocked(dialTimeout(c.dialStepLocked(), c.id, limit))
+	case c.handshake.state == cmEstablished:
+		c.abortLocked(protocolErrorf("the peer connected and then sent nothing (%w): %w", limit, os.ErrDeadlineExceeded))
+	default:
+		c.abortLocked(fmt.Errorf("the connection did not open in time (%w): %w", limit, os.ErrDeadlineExceeded))
+	}
+}
+
+// confirmHandshake makes the CM finish a handshake whose last message was lost.
+func (c *Conn) confirmHandshake() {
+	if c.handshake.state == cmConnecting && c.listener != nil {
+		c.r.Lanes.Setup.Go(func() { _ = c.id.NotifyEstablished() })
+	}
+}

@@ -1,0 +1,210 @@
+package qpactor
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// All of this file runs on the reactor. It takes a connection from stageStopping to stageDelivering.
+
+// handshakeLinger is how long an abandoned handshake's id waits for an answer that is already on its way.
+const handshakeLinger = 50 * time.Millisecond
+
+// fail is stop for what the QP or the CM reports. Once each side has all of
+// the other's data, a last frame whose acknowledgement is lost is no failure.
+func (c *Conn) fail(cause error) {
+	if c.session.Complete() {
+		cause = nil
+	}
+	c.stop(cause)
+}
+
+func (c *Conn) stopping() {
+	if !c.life.opened && c.listener == nil {
+		c.box.Lock()
+		c.setCauseLocked(fmt.Errorf("%w during the handshake", ErrReset))
+		c.box.Unlock()
+	}
+	c.endHandshake()
+}
+
+func (c *Conn) continueTeardown() {
+	h := &c.handshake
+	switch c.stage {
+	case stageStopping:
+		if !c.life.opened || h.state != cmConnecting || c.device.Has(provider.QuirkConnectionIsQP) {
+			c.disconnect()
+			return
+		}
+		// Before ESTABLISHED a disconnect sends nothing, and one right behind a notify
+		// leaves Linux repeating the acceptance, and the id's destroy blocked, for a minute.
+		c.awaitCM(stageAwaitingEstablished, reactor.DisconnectWait)
+		c.r.After(reactor.DisconnectWait/2, func() {
+			if c.stage == stageAwaitingEstablished {
+				c.confirmHandshake()
+			}
+		})
+	case stageAwaitingEstablished:
+		if h.state != cmConnecting || h.timedOut {
+			c.disconnect()
+		}
+	case stageAwaitingDisconnect:
+		if h.state >= cmDisconnected || h.timedOut || c.isAborted() {
+			c.destroy()
+		}
+	default:
+	}
+}
+
+func (c *Conn) isAborted() bool {
+	c.box.Lock()
+	defer c.box.Unlock()
+	return c.intent == intentAbort
+}
+
+// awaitCM enters a stage that the CM's next event ends, or else limit.
+func (c *Conn) awaitCM(s Stage, limit time.Duration) {
+	c.enter(s)
+	c.handshake.timedOut = false
+	c.handshake.timer = c.r.After(limit, func() {
+		if c.stage == s {
+			c.handshake.timedOut = true
+			c.continueTeardown()
+		}
+	})
+}
+
+// disconnect tells the peer, and puts the QP in the error state.
+func (c *Conn) disconnect() {
+	h := &c.handshake
+	h.stopTimer()
+	h.connected = c.life.opened || h.state == cmEstablished || h.state == cmDisconnected
+	reject, connected := h.state == cmRequested, h.connected
+	var refusal []byte
+	c.box.Lock()
+	c.enterLocked(stageDisconnecting)
+	// With no cause so far, DISCONNECTED may bring one.
+	graceful, awaitsCM := c.life.endedWell, c.life.endedWell || c.life.cause == nil && h.state == cmEstablished
+	if reject {
+		refusal = c.set.refusal(cmp.Or(c.life.cause, c.life.lateCause, c.findCauseLocked()), h.reply)
+		c.r.Counters.Refused.Add(1)
+	}
+	c.box.Unlock()
+	if c.link != nil {
+		c.link.Stop()
+	}
+
+	c.laneFor(c.r.Lanes.Teardown).Go(func() {
+		// Each of these fails only if the peer or the device has already gone.
+		if reject {
+			_ = c.id.Reject(refusal)
+		}
+		// Where the error state itself drops the connection, it does so without waiting for the peer.
+		if c.link != nil && (!connected || !graceful && c.device.Has(provider.QuirkConnectionIsQP) || c.id.Disconnect() != nil) {
+			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
+		}
+		c.r.Post(func() {
+			if !awaitsCM {
+				c.destroy()
+				return
+			}
+			c.awaitCM(stageAwaitingDisconnect, c.disconnectWait(graceful))
+			c.continueTeardown()
+		})
+	})
+}
+
+// disconnectWait bounds stageAwaitingDisconnect. A provider that keeps the last bytes in this
+// process reports DISCONNECTED when they have left it, and the program must not exit before.
+func (c *Conn) disconnectWait(graceful bool) time.Duration {
+	if graceful && c.device.Has(provider.QuirkConnectionIsQP) && !c.device.Has(provider.QuirkCMCallsWaitForPeer) {
+		return time.Minute
+	}
+	return reactor.DisconnectWait
+}
+
+// destroy sees to the QP, and then to the id.
+func (c *Conn) destroy() {
+	h := &c.handshake
+	h.stopTimer()
+	closeID := func() { c.r.CloseID(c.id) }
+	switch isQP := c.link != nil && c.device.Has(provider.QuirkConnectionIsQP); {
+	case isQP && !h.connected:
+		// Kernel iWARP waits here for the handshake to time out, which OnClose need not.
+		c.drain(func() { c.r.Lanes.Blocking.Go(closeID) }, c.reclaim)
+	case isQP || h.state != cmConnecting && h.state != cmEstablished:
+		c.drain(closeID, c.reclaim)
+	default:
+		c.drain(nil, func() {
+			c.lingerID()
+			c.reclaim()
+		})
+	}
+}
+
+// lingerID leaves the id with the loop until the peer's CM has answered, so that a lost disconnect request is repeated.
+func (c *Conn) lingerID() {
+	h, limit := &c.handshake, handshakeLinger
+	if h.state == cmEstablished && !h.connected {
+		// The handshake finished during the drain.
+		c.r.Lanes.Teardown.Go(func() { _ = c.id.Disconnect() })
+	}
+	if h.state >= cmDisconnected || c.device.Err() != nil {
+		limit = 0
+	} else if h.connected || h.state == cmEstablished {
+		limit = reactor.DisconnectWait
+	}
+	c.r.Linger(c.id, limit)
+}
+
+// reclaim runs once the QP is gone, and with it the device's hold on any buffer.
+func (c *Conn) reclaim() {
+	c.box.Lock()
+	unfinished := c.settleCauseLocked(c.findCauseLocked())
+	unsent := c.takeUnsentLocked()
+	c.r.Reassembly.End(&c.partial).Discard()
+	c.box.Unlock()
+
+	c.r.Reassembly.Notify()
+	if c.link != nil {
+		c.link.Reclaim(unfinished, !c.session.PeerEnded() && c.handshake.state >= cmConnecting)
+	}
+	for _, cargo := range unsent {
+		cargo.Discard(unfinished)
+	}
+	c.finish()
+}
+
+// findCauseLocked says why a connection ended that was given no cause, from all that its teardown brought in.
+func (c *Conn) findCauseLocked() error {
+	switch {
+	case c.life.cause != nil || c.life.endedWell:
+		return nil
+	case !c.life.opened:
+		return fmt.Errorf("%w before the connection opened", ErrReset)
+	}
+	s, lost := &c.session, c.out.items.Len() > 0 || !c.link.Confirmed(c.out.lastData)
+	switch {
+	case s.Complete() || s.PeerLeaving() && !lost:
+		return nil
+	case !c.handshake.peerLeft && !c.device.Has(provider.QuirkConnectionIsQP):
+		// Here a peer's disconnect flushes nothing, so the QP stopped by itself. Soft-RoCE's does when it cannot transmit.
+		return fmt.Errorf("%w: the QP on %v stopped without giving a reason; is the link down, or dropping packets?",
+			ErrPeerDead, c.device.Verbs)
+	case c.handshake.disconnectErr != nil:
+		return fmt.Errorf("%w: %w", ErrReset, c.handshake.disconnectErr)
+	case c.managed && !s.PeerEnded():
+		return fmt.Errorf("%w, which aborted or crashed without closing", ErrReset)
+	case !c.managed && !c.device.Can(provider.CapWaitsForReceive) && c.link.NoReceiveWasLeft():
+		return protocolErrorf("receive overrun: the peer sent more than Config.RecvDepth (%d) messages ahead of the handler, "+
+			"which ends an iWARP connection; raise it, or use the managed protocol", c.depths.window)
+	case c.managed || lost:
+		return fmt.Errorf("%w, which left before it had confirmed all that was sent", ErrReset)
+	}
+	return nil
+}

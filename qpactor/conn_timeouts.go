@@ -1,0 +1,197 @@
+package qpactor
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+)
+
+// All of this file runs on the reactor, whose sweep turns signs of life into time.
+
+const (
+	// Queues that have been idle this long give their memory back.
+	trimAfter = time.Second
+	// A peer that keeps sending can draw a close out to this many times CloseTimeout.
+	longestClose = 10
+	// crowdedLimit replaces longer timeouts for a peer that holds part of an exhausted reassembly budget.
+	crowdedLimit = 2 * time.Second
+)
+
+// signs is what the message path notes.
+type signs struct {
+	// The sweep clears these three. active is set by a message either way,
+	// completed by a send's completion, and assembled by part of a message.
+	active, completed, assembled bool
+	// bloated is set while the send queue has memory to give back.
+	bloated bool
+	// heardOnce is set by the first receive, and receivesAreUsual too unless each must be shown to the handler.
+	heardOnce, receivesAreUsual bool
+}
+
+// clocks is how long a connection has been in each state that has a limit.
+type clocks struct {
+	idle, stalled, unfinished time.Duration
+	// closing counts from the last sign of either side, and lingering from this side's last progress.
+	closing, lingering time.Duration
+	// lastData is the outbox's at the last sweep.
+	lastData uint32
+	// aheadOfPing counts the link's requests that were posted before the ping, while pinged.
+	aheadOfPing uint32
+	pinged      bool
+}
+
+// shortestLimitLocked returns the shortest limit that now applies, or 0.
+func (c *Conn) shortestLimitLocked() (shortest time.Duration) {
+	keep := func(applies bool, limit time.Duration) {
+		if applies && limit > 0 && (shortest == 0 || limit < shortest) {
+			shortest = limit
+		}
+	}
+	if c.stage != stageOpen {
+		return 0
+	}
+	closing, assembling := c.intent >= intentClose, c.session.Missing() > 0
+	keep(true, c.set.PeerTimeout)
+	keep(!closing, c.set.IdleTimeout)
+	keep(c.heldBackLocked() || assembling || c.link.Shortage() != nil, c.set.StallTimeout)
+	keep(assembling, crowdedLimit)
+	keep(closing, c.set.CloseTimeout)
+	keep(c.signs.bloated, time.Minute)
+	return shortest
+}
+
+// count adds elapsed to *waited while a state lasts, and resets it otherwise.
+func count(waited *time.Duration, lasts bool, elapsed time.Duration) time.Duration {
+	if *waited += elapsed; !lasts {
+		*waited = 0
+	}
+	return *waited
+}
+
+func (v *connEvents) Sweep(elapsed time.Duration) time.Duration {
+	c := (*Conn)(v)
+	var cause error
+	c.box.Lock()
+	if c.stage == stageOpen && c.intent != intentAbort {
+		cause = c.checkLimitsLocked(elapsed)
+	}
+	limit, endedWell := c.shortestLimitLocked(), c.life.endedWell
+	c.box.Unlock()
+	if cause != nil || endedWell {
+		c.fail(cause)
+		limit = 0
+	}
+	if limit == 0 {
+		c.clocks = clocks{lastData: c.clocks.lastData}
+	}
+	return limit
+}
+
+// checkLimitsLocked returns why the connection must end now, if it must.
+func (c *Conn) checkLimitsLocked(elapsed time.Duration) error {
+	t, was := &c.clocks, c.signs
+	c.signs.active, c.signs.completed, c.signs.assembled = false, false, false
+	// Pings complete too, so only a completion while the user's requests move is progress.
+	moved := t.lastData != c.out.lastData || was.completed && !c.link.Confirmed(c.out.lastData)
+	peerMoved := c.session.TakePeerTransferring()
+	t.lastData = c.out.lastData
+
+	if err := cmp.Or(c.checkPeerLocked(elapsed, was), c.checkStallLocked(elapsed, moved || peerMoved)); err != nil {
+		return err
+	}
+	idle := count(&t.idle, !was.active && !moved, elapsed)
+	if limit := c.set.IdleTimeout; limit > 0 && idle >= limit && c.intent < intentClose {
+		c.setCauseLocked(fmt.Errorf("%w for %v (Config.IdleTimeout)", ErrIdle, limit))
+		c.askLocked(intentClose, nil)
+	}
+	if idle >= trimAfter {
+		c.signs.bloated = false
+		c.in.shrink()
+		c.out.shrink()
+		c.box.Trim()
+		c.link.Trim()
+	}
+	if c.intent < intentClose {
+		return nil
+	}
+	return c.checkCloseLocked(elapsed, moved, was.active || peerMoved)
+}
+
+// peerLimit returns the time that the peer is given, and the name of that limit.
+func (c *Conn) peerLimit(configured time.Duration, name string) (time.Duration, string) {
+	if configured > crowdedLimit && c.session.Missing() > 0 && c.r.Reassembly.Exhausted() {
+		return crowdedLimit, "the limit while it holds part of an exhausted loop.Config.ReassemblyLimit"
+	}
+	return configured, name
+}
+
+// checkPeerLocked looks for a managed peer that is silent, or that has stopped inside a message.
+func (c *Conn) checkPeerLocked(elapsed time.Duration, was signs) error {
+	if !c.managed {
+		return nil
+	}
+	t, s := &c.clocks, &c.session
+	// While our receives have run out, the peer cannot be heard.
+	unheard := c.link.RanDry()
+	limit, name := c.peerLimit(c.set.StallTimeout, "Config.StallTimeout")
+	if reactor.Reached(count(&t.unfinished, s.Missing() > 0 && s.Granted() > 0 && !unheard && !was.assembled, elapsed), limit) {
+		return fmt.Errorf("%w: the peer left a message %d bytes short for %v (%s)", ErrStalled, s.Missing(), limit, name)
+	}
+	if limit, name = c.peerLimit(c.set.PeerTimeout, "Config.PeerTimeout"); limit == 0 {
+		return nil
+	}
+	// Nor can it answer a ping that still waits behind data, as long as that data moves.
+	if unheard || t.pinged && was.completed && !c.link.Confirmed(t.aheadOfPing) {
+		elapsed = 0
+	}
+	silence := s.Tick(elapsed, limit/3)
+	if silence.Pinged && !t.pinged {
+		t.aheadOfPing = c.link.Sends()
+		c.scheduleFlushLocked()
+	}
+	t.pinged = silence.Pinged
+	if reactor.Reached(silence.Total, limit) && silence.Unanswered >= limit/3 {
+		return fmt.Errorf("%w: nothing heard for %v (%s), though it was pinged; is its process stopped, or the link down?",
+			ErrPeerDead, limit, name)
+	}
+	return nil
+}
+
+func (c *Conn) checkStallLocked(elapsed time.Duration, moved bool) error {
+	shortage, limit := c.link.Shortage(), c.set.StallTimeout
+	switch {
+	case !c.outwaitedLocked(count(&c.clocks.stalled, !moved && (c.heldBackLocked() || shortage != nil), elapsed), limit):
+		return nil
+	case shortage != nil:
+		return fmt.Errorf("%w for %v (Config.StallTimeout): %w", ErrStalled, limit, shortage)
+	}
+	return fmt.Errorf("%w: the peer took none of %d bytes of replies for %v (Config.StallTimeout); "+
+		"is it reading, or do both ends only reply?", ErrStalled, c.room.replies, limit)
+}
+
+func (c *Conn) checkCloseLocked(elapsed time.Duration, moved, peerMoved bool) error {
+	t, limit := &c.clocks, c.set.CloseTimeout
+	quiet, lingering := count(&t.closing, !moved && !peerMoved, elapsed), count(&t.lingering, !moved, elapsed)
+	if !c.outwaitedLocked(quiet, limit) && !reactor.Reached(lingering/longestClose, limit) {
+		return nil
+	}
+	if c.session.Delivered() {
+		// The peer has all that was sent. Only its own close is missing.
+		c.life.endedWell = true
+		return nil
+	}
+	return fmt.Errorf("%w: the close made no progress for %v (Config.CloseTimeout), and the peer has not confirmed "+
+		"all that was sent (%d entries are still queued)", ErrStalled, limit, c.out.items.Len())
+}
+
+// outwaitedLocked reports whether a wait for the peer has reached its limit. From
+// a third of that on it asks the peer about its READs and WRITEs, which this side cannot see.
+func (c *Conn) outwaitedLocked(waited, limit time.Duration) bool {
+	if limit > 0 && waited >= limit/3 {
+		c.session.AskAboutTransfers()
+		c.scheduleFlushLocked()
+	}
+	return reactor.Reached(waited, limit)
+}

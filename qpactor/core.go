@@ -1,0 +1,317 @@
+package qpactor
+
+import (
+	"fmt"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/lane"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// core is the actor that a Conn and an Endpoint both are: its mailbox, tasks,
+// back-pressure and life cycle. A method whose name ends in Locked needs box's lock.
+//
+// What a message touches comes first, up to life, so that it can be prefetched in one piece.
+type core struct {
+	box actor.Actor
+
+	// These never change.
+	r         *reactor.Reactor
+	transport transport
+	dirty     reactor.Dirty
+
+	// These change under the lock, and only on the reactor or in one of its
+	// steps. So the reactor reads them without the lock.
+	link  *queues.Link
+	stage Stage
+
+	// The lock guards these.
+	intent intent
+	// flushDue is set while the reactor has yet to flush, and reviewDue if that flush must also look at intent and timeouts.
+	flushDue, reviewDue bool
+	in                  inbox
+	room                sendRoom
+	life                life
+	timers              actor.Timers
+
+	// These are set before the user sees the actor. device stays nil if it could not be opened.
+	loop     *loop.Loop
+	id       *cmevents.ID
+	device   *queues.Device
+	spec     queues.LinkSpec
+	local    netip.AddrPort
+	peerData []byte
+	// ready, if anybody waits for it, is closed when the actor has opened or never will.
+	ready chan struct{}
+	has   struct{ onOpen, onWritable, onClose bool }
+
+	// These belong to the reactor. steps counts the calls that are out on a lane.
+	steps int
+	sweep reactor.SweepEntry
+
+	userState atomic.Pointer[stateEntry]
+}
+
+// transport is what RC and UD do differently.
+type transport interface {
+	fmt.Stringer
+	// deliverLocked runs the callback for one arrival.
+	deliverLocked(a *arrival)
+	onOpen()
+	onWritable()
+	onClose(cause error)
+	// refusalFor is the error of work that comes too late.
+	refusalFor(closed *closedError) error
+	// stopping runs on the reactor when the actor enters stageStopping.
+	stopping()
+	// continueTeardown takes the next step towards core.finish, if it can. It runs
+	// on the reactor whenever something may have changed and no step is out.
+	continueTeardown()
+	// leaveLimits gives up the actor's place in counts and limits.
+	leaveLimits()
+}
+
+// events is what the reactor tells an actor. Conn and Endpoint take it through
+// a second type over the same struct, which keeps these methods out of their API.
+type events interface {
+	queues.LinkOwner
+	reactor.Flusher
+	reactor.CMHandler
+	reactor.Sweeper
+}
+
+func reactorOf(l *loop.Loop) *reactor.Reactor { return handle.Get[*reactor.Reactor](l) }
+
+func (c *core) init(l *loop.Loop, id *cmevents.ID, t transport, ev events) {
+	c.r, c.loop, c.id, c.transport = reactorOf(l), l, id, t
+	c.box.Init(c.r.Scheduler, (*coreActor)(c))
+	c.dirty.Flusher, c.sweep.Sweeper = ev, ev
+	c.in.shrink()
+}
+
+// joinLocked fails if the loop is shutting down. Otherwise the actor owns its id.
+func (c *core) joinLocked(ev events) error {
+	if err := c.r.Join((*coreMember)(c)); err != nil {
+		return err
+	}
+	c.r.Route(c.id, ev)
+	return nil
+}
+
+// scheduleFlushLocked has the reactor post the actor's queued work.
+func (c *core) scheduleFlushLocked() {
+	if !c.flushDue {
+		c.flushDue = true
+		c.r.MarkDirty(&c.dirty)
+	}
+}
+
+func (c *core) scheduleReviewLocked() {
+	c.reviewDue = true
+	c.scheduleFlushLocked()
+}
+
+func (c *core) scheduleFlush() {
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.scheduleFlushLocked()
+}
+
+// unlockAndKick ends a call that may have queued work, which the caller then posts itself if the reactor is asleep.
+func (c *core) unlockAndKick() {
+	c.box.Unlock()
+	c.r.Kick()
+}
+
+// runOnLane runs a slow call on l, and then done on the reactor. The id and
+// the QP stay until then. Once the actor is stopping it does nothing. Reactor only.
+func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {
+	if c.stage >= stageStopping {
+		return
+	}
+	c.steps++
+	l.Go(func() {
+		err := call()
+		c.r.Post(func() {
+			done(err)
+			c.stepDone(nil)
+		})
+	})
+}
+
+// runStep is runOnLane for a call that the actor cannot do without. next, which may be nil, runs if all is still well.
+func (c *core) runStep(l *lane.Lane, call func() error, next func()) {
+	c.runOnLane(l, func() error {
+		if c.isStopping() {
+			return nil
+		}
+		return call()
+	}, func(err error) {
+		if err != nil || c.isStopping() {
+			c.stop(err)
+		} else if next != nil {
+			next()
+		}
+	})
+}
+
+func (c *core) stepDone(err error) (goOn bool) {
+	c.steps--
+	if err != nil || c.isStopping() {
+		c.stop(err)
+		return false
+	}
+	return true
+}
+
+// acquireDevice opens the loop's PD and pools on the id's device. It may block, so call it in a step.
+func (c *core) acquireDevice() error {
+	d, err := c.r.Queues.Device(c.id.Device())
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.device, c.local = d, c.id.LocalAddr()
+	return err
+}
+
+// createLink makes the QP. It may block, so call it in a step.
+func (c *core) createLink(owner queues.LinkOwner) error {
+	link, err := c.device.NewLink(c.id, c.spec, owner)
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.link = link
+	return err
+}
+
+// startLink posts the receives, and reports whether the opening can go on.
+func (c *core) startLink() bool {
+	if err := c.link.Start(); err != nil {
+		c.stop(err)
+	}
+	return c.stage == stageOpening
+}
+
+func (c *core) qp() *verbs.QP {
+	c.box.Lock()
+	defer c.box.Unlock()
+	if c.link == nil {
+		return nil
+	}
+	return c.link.QP
+}
+
+func (c *core) deviceRemoved() {
+	c.box.Lock()
+	d := c.device
+	c.box.Unlock()
+	c.stop(fmt.Errorf("%v: %w", c.id.Device(), cmevents.ErrDeviceRemoved))
+	if d != nil {
+		d.Removed()
+	}
+}
+
+// postLocked queues a callback behind OnOpen, and reports false once OnClose is due.
+func (c *core) postLocked(task func()) bool {
+	if c.life.opened || c.stage >= stageDelivering {
+		return c.box.Post(task)
+	}
+	c.life.early = append(c.life.early, task)
+	return true
+}
+
+// backlogLocked counts the callbacks that wait, and those that accepted operations will add.
+func (c *core) backlogLocked() int { return c.box.Tasks() + len(c.life.early) + c.life.promised }
+
+// promiseLocked keeps room for a result's callback, and holds back OnClose until fulfilLocked has queued it.
+func (c *core) promiseLocked() error {
+	switch {
+	case c.room.refusal != nil:
+		return c.room.refusal
+	case c.backlogLocked() >= actor.MaxTasks:
+		c.room.blocked = true
+		return ErrWouldBlock
+	}
+	c.life.promised++
+	return nil
+}
+
+func (c *core) fulfilLocked(task func()) {
+	c.life.promised--
+	c.postLocked(task)
+}
+
+// showLocked queues a callback that only observes, unless the actor is far behind.
+func (c *core) showLocked(task func()) {
+	if c.backlogLocked() >= 8*actor.MaxTasks {
+		c.r.Counters.Unheard.Add(1)
+		return
+	}
+	c.postLocked(task)
+}
+
+// show has callback, unless it is nil, observe an event of the actor a, whose core is c.
+func show[Actor, Event any](c *core, callback func(Actor, Event), a Actor, event *Event) {
+	if callback == nil {
+		return
+	}
+	copied := *event
+	c.box.Lock()
+	defer c.box.Unlock()
+	c.showLocked(func() { callback(a, copied) })
+}
+
+func (c *core) do(f func()) error {
+	c.box.Lock()
+	defer c.box.Unlock()
+	switch {
+	case !c.box.Sealed() && c.backlogLocked() >= actor.MaxTasks:
+		c.room.blocked = true
+		return ErrWouldBlock
+	case !c.postLocked(f):
+		return c.room.refusal
+	}
+	return nil
+}
+
+func (c *core) afterFunc(d time.Duration, f func()) *Timer {
+	t := &Timer{c.timers.New(&c.box, c.postLocked, f)}
+	t.Reset(d)
+	return t
+}
+
+// Timer is a pending call of AfterFunc.
+type Timer struct{ timer *actor.Timer }
+
+// Stop reports whether it kept the func from running. From one of the actor's
+// own callbacks it always does, unless the func has already run.
+func (t *Timer) Stop() bool { return t.timer.Stop() }
+
+// Reset runs the func after d, and reports whether that replaced a pending run.
+func (t *Timer) Reset(d time.Duration) bool { return t.timer.Reset(d) }
+
+// stateEntry is a link in the list of a user's values, one of each type.
+type stateEntry struct {
+	value any
+	next  *stateEntry
+}
+
+func stateIn[T any](c *core) *T {
+	for {
+		first := c.userState.Load()
+		for entry := first; entry != nil; entry = entry.next {
+			if value, ok := entry.value.(*T); ok {
+				return value
+			}
+		}
+		if value := new(T); c.userState.CompareAndSwap(first, &stateEntry{value, first}) {
+			return value
+		}
+	}
+}

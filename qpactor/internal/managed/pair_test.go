@@ -1,0 +1,155 @@
+package managed_test
+
+import (
+	"flag"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
+)
+
+// TestMain fixes the seed, unless the command line gives another.
+func TestMain(m *testing.M) {
+	if err := flag.Set("rapid.seed", "1"); err != nil {
+		panic(err)
+	}
+	os.Exit(m.Run())
+}
+
+// end is a session with the least that must surround it: a send queue, a wire, and a handler's inbox.
+type end struct {
+	managed.Session
+	limits managed.Limits
+	peer   *end
+
+	queued, sent []int
+	offset       int
+	closing      bool
+	// inbound is the frames on their way here.
+	inbound    [][]byte
+	assembled  int
+	received   []int
+	unconsumed int
+}
+
+// send posts one frame, if it has one and may.
+func (e *end) send() bool {
+	if e.closing && len(e.queued) == 0 {
+		e.End(true)
+	}
+	f := make([]byte, wire.HeaderSize)
+	switch {
+	case len(e.queued) > 0 && e.Credits() > 0 && !e.Signalling():
+		total := e.queued[0]
+		size := min(total-e.offset, e.FrameSize())
+		e.StampMessage(f, uint32(total), uint32(e.offset))
+		f = append(f, make([]byte, size)...)
+		if e.offset += size; e.offset == total {
+			e.queued, e.sent, e.offset = e.queued[1:], append(e.sent, total), 0
+		}
+	case e.ControlDue():
+		e.StampControl(f)
+	default:
+		return false
+	}
+	e.peer.inbound = append(e.peer.inbound, f)
+	return true
+}
+
+// receive takes one frame by the general way, and checks that the quick way agrees where it applies.
+func (e *end) receive(t *rapid.T) bool {
+	if len(e.inbound) == 0 {
+		return false
+	}
+	require.LessOrEqual(t, len(e.inbound)+e.unconsumed, e.limits.Window+wire.ControlWindow, "a frame found no receive")
+	f, quick, before := e.inbound[0], e.Session, e.Session
+	e.inbound = e.inbound[1:]
+	meaning, err := e.Receive(f)
+	require.NoError(t, err)
+	if quick.ReceiveWhole(f) {
+		require.Equal(t, managed.Whole, meaning)
+		require.Equal(t, e.Session, quick)
+	} else {
+		require.Equal(t, before, quick)
+	}
+	e.assembled += len(f) - wire.HeaderSize
+	switch meaning {
+	case managed.Whole, managed.Last:
+		e.received, e.assembled = append(e.received, e.assembled), 0
+		e.unconsumed++
+	case managed.Leave:
+		e.closing = true
+	default:
+	}
+	return true
+}
+
+func (e *end) consume() bool {
+	n := e.unconsumed
+	e.Consumed(n)
+	e.unconsumed = 0
+	return n > 0
+}
+
+// settle lets both ends work until neither has anything to do, which must happen.
+func settle(t *rapid.T, ends [2]*end) {
+	for round, busy := 0, true; busy; round++ {
+		require.Less(t, round, 100_000, "the exchange does not end")
+		busy = false
+		for _, e := range ends {
+			received := e.receive(t)
+			e.ReleaseWithheld()
+			consumed, sent := e.consume(), e.send()
+			busy = busy || received || consumed || sent
+		}
+	}
+	for _, e := range ends {
+		require.Empty(t, e.queued, "the credits ran out for good")
+		require.Equal(t, e.sent, e.peer.received)
+	}
+}
+
+func TestTwoSessionsDeliverEverythingAndClose(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		ends := [2]*end{{}, {}}
+		for i, e := range ends {
+			e.peer = ends[1-i]
+			e.limits = managed.Limits{Window: rapid.IntRange(1, 9).Draw(t, "window"), FrameSize: rapid.IntRange(64, 200).Draw(t, "frame"), MaxMessage: 1000}
+		}
+		for _, e := range ends {
+			agreement, err := managed.Agree(e.peer.limits.Offer(nil))
+			require.NoError(t, err)
+			e.Session = managed.NewSession(e.limits, agreement)
+		}
+		for range 300 {
+			e := ends[rapid.IntRange(0, 1).Draw(t, "end")]
+			switch step := rapid.IntRange(0, 99).Draw(t, "step"); {
+			case step < 30:
+				e.send()
+			case step < 60:
+				e.receive(t)
+			case step < 70 && !e.closing:
+				e.queued = append(e.queued, rapid.IntRange(0, 1000).Draw(t, "size"))
+			case step < 80:
+				e.consume()
+			case step < 90:
+				e.ReleaseWithheld()
+			case step < 97:
+				e.Ping()
+			case step == 97:
+				e.closing = true
+			default:
+				settle(t, ends)
+			}
+		}
+		ends[0].closing = true
+		settle(t, ends)
+		for _, e := range ends {
+			require.True(t, e.Complete())
+		}
+	})
+}

@@ -1,0 +1,179 @@
+package managed
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+)
+
+// Meaning is what a received frame asks of the session's user.
+type Meaning uint8
+
+const (
+	// Nothing is a frame that the session has dealt with.
+	Nothing Meaning = iota
+	// Whole is a message in one frame.
+	Whole
+	// First is the first part of a longer message.
+	First
+	// Middle is a later part.
+	Middle
+	// Last is the part that completes it.
+	Last
+	// End says that the peer sends no more.
+	End
+	// Leave says that too, and asks this side to end.
+	Leave
+)
+
+// TooLargeError is a peer's claim of a message above this side's limit.
+type TooLargeError struct{ Size, Limit uint32 }
+
+func (e *TooLargeError) Error() string {
+	return fmt.Sprintf("%d bytes, and Config.MaxMessageSize is %d", e.Size, e.Limit)
+}
+
+// Missing returns how many bytes the unfinished message lacks, or 0 if there is none.
+func (s *Session) Missing() int { return int(s.total - s.arrived) }
+
+// ReceiveWhole is Receive for the usual frame: a whole message that changes
+// nothing but the count of data credits. It leaves any other frame alone, and reports false.
+func (s *Session) ReceiveWhole(frame []byte) bool {
+	h, _ := wire.ParseHeader(frame)
+	if h.Kind != wire.Begin || int64(h.Value) != int64(len(frame)-wire.HeaderSize) || h.Value > s.maxMessage ||
+		h.ControlCredits != 0 || int32(h.Credits) > s.peerWindow-s.credits || s.credits == 0 ||
+		s.granted == 0 || s.total|s.writePrefix|uint32(s.seen&wire.End) != 0 || s.broken {
+		return false
+	}
+	s.credits += int32(h.Credits)
+	s.granted--
+	s.heard = true
+	return true
+}
+
+// Receive takes a frame, whose payload follows its header. An error is the
+// peer's fault, and from then on every frame means Nothing.
+func (s *Session) Receive(frame []byte) (Meaning, error) {
+	if s.heard = true; s.broken {
+		return Nothing, nil
+	}
+	meaning, err := s.receive(frame)
+	s.broken = err != nil
+	return meaning, err
+}
+
+// ReceiveWrite takes a WRITE with immediate data. It returns the length to
+// report, with that of earlier slices, and false if it is not to be reported.
+func (s *Session) ReceiveWrite(length uint32) (whole uint32, ok bool, err error) {
+	if s.heard = true; s.broken {
+		return 0, false, nil
+	}
+	err = s.takeCredit()
+	whole, s.writePrefix, s.broken = s.writePrefix+length, 0, err != nil
+	return whole, err == nil, err
+}
+
+func (s *Session) receive(frame []byte) (Meaning, error) {
+	h, ok := wire.ParseHeader(frame)
+	if !ok {
+		return Nothing, fmt.Errorf("a frame of %d bytes is shorter than its header", len(frame))
+	}
+	if int32(h.Credits) > s.peerWindow-s.credits || h.ControlCredits > wire.ControlWindow-s.controlCredits {
+		return Nothing, errors.New("the peer returned more credits than had been spent")
+	}
+	s.credits += int32(h.Credits)
+	s.controlCredits += h.ControlCredits
+	payload := uint32(len(frame) - wire.HeaderSize)
+	if h.Kind == wire.Control {
+		return s.receiveControl(wire.Signals(h.Value), payload)
+	}
+	if err := s.takeCredit(); err != nil {
+		return Nothing, err
+	}
+	switch {
+	case s.writePrefix != 0:
+		return Nothing, errors.New("a frame came between the slices of a WRITE")
+	case h.Kind == wire.Begin || h.Kind == wire.More:
+		return s.receiveData(h, payload)
+	case h.Kind != wire.WritePrefix || !s.Has(wire.LongTransfers):
+		return Nothing, fmt.Errorf("a frame of unknown kind %d", h.Kind)
+	case payload != 0 || s.total != 0 || h.Value > 1<<30:
+		return Nothing, fmt.Errorf("a WRITE of %d bytes was announced inside a message, with a payload, or above 1 GiB", h.Value)
+	}
+	s.writePrefix = h.Value
+	s.owed++
+	return Nothing, nil
+}
+
+func (s *Session) takeCredit() error {
+	if s.granted == 0 {
+		return errors.New("the peer sent more frames than it had credits for")
+	}
+	if s.PeerEnded() {
+		return errors.New("the peer sent data after its end")
+	}
+	s.granted--
+	return nil
+}
+
+func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
+	meaning := Middle
+	switch {
+	case h.Kind == wire.More && (s.total == 0 || h.Value != s.arrived):
+		return Nothing, fmt.Errorf("a frame continues a message at byte %d, and %d have arrived", h.Value, s.arrived)
+	case h.Kind == wire.More:
+	case s.total != 0:
+		return Nothing, errors.New("a message began inside another")
+	case h.Value > s.maxMessage:
+		return Nothing, &TooLargeError{h.Value, s.maxMessage}
+	case h.Value == payload:
+		return Whole, nil
+	default:
+		s.total, meaning = h.Value, First
+	}
+	if payload == 0 || payload > s.total-s.arrived {
+		return Nothing, fmt.Errorf("a frame of %d bytes, where its message lacks %d", payload, s.Missing())
+	}
+	if s.arrived += payload; s.arrived == s.total {
+		s.total, s.arrived = 0, 0
+		return Last, nil
+	}
+	s.withheld++
+	return meaning, nil
+}
+
+func (s *Session) receiveControl(signals wire.Signals, payload uint32) (Meaning, error) {
+	known := wire.KnownSignals
+	if s.Has(wire.LongTransfers) {
+		known |= wire.Moving
+	}
+	s.controlOwed++
+	switch {
+	case s.controlOwed > wire.ControlWindow:
+		return Nothing, errors.New("the peer sent more control frames than it had credits for")
+	case payload != 0 || signals&^known != 0:
+		return Nothing, fmt.Errorf("a control frame with signals %#x and %d bytes of payload", uint32(signals), payload)
+	case signals&wire.End != 0 && (s.PeerEnded() || s.total != 0):
+		return Nothing, errors.New("the peer ended twice, or inside a message")
+	case signals&wire.Leave != 0 && (s.PeerLeaving() || (s.seen|signals)&wire.End == 0):
+		return Nothing, errors.New("the peer left twice, or before its end")
+	case signals&wire.EndSeen != 0 && s.sent&wire.End == 0:
+		return Nothing, errors.New("the peer confirmed an end that was never sent")
+	}
+	s.seen |= signals & (wire.End | wire.Leave | wire.EndSeen)
+	s.peerTransferring = s.peerTransferring || signals&wire.Moving != 0
+	if signals&wire.Ping != 0 {
+		if s.pinged = true; s.transferring {
+			s.transferring, s.signals = false, s.signals|wire.Moving
+		}
+	}
+	meaning := Nothing
+	if signals&wire.End != 0 {
+		meaning, s.signals = End, s.signals|wire.EndSeen
+	}
+	if signals&wire.Leave != 0 {
+		meaning = Leave
+	}
+	return meaning, nil
+}

@@ -1,0 +1,181 @@
+package managed
+
+import (
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+)
+
+// A peer's frame size is followed up to this, or up to our own, so that it cannot make us pin much.
+const generousFrame = 64 << 10
+
+// Session is one end of a managed connection. The zero value has no credits.
+type Session struct {
+	// credits and controlCredits are the frames that the peer will take.
+	credits, peerWindow int32
+	// granted is the data frames that the peer may still send. owed is the credits
+	// to return to it, and withheld those that wait for room to assemble a message.
+	granted, owed, withheld, window int32
+	frameSize, maxMessage           uint32
+	// total and arrived are the length of the unfinished message, and how much of it has come.
+	total, arrived uint32
+	// signals wait for a control frame, and sent and seen are those of the close that have gone each way.
+	signals, sent, seen         wire.Signals
+	controlCredits, controlOwed uint8
+	// pinged is set from a peer's ping until any frame has gone to it. heard is set by every frame, and cleared by Tick.
+	pinged, heard bool
+	broken        bool
+
+	transferring, peerTransferring bool
+	version                        uint8
+	features                       wire.Features
+	writePrefix                    uint32
+	silence                        Silence
+}
+
+// NewSession starts a session on the terms of both ends.
+func NewSession(own Limits, a Agreement) Session {
+	return Session{
+		version: a.Version, features: a.Features,
+		credits: int32(a.Peer.Window), peerWindow: int32(a.Peer.Window), controlCredits: wire.ControlWindow,
+		granted: int32(own.Window), window: int32(own.Window), maxMessage: uint32(own.MaxMessage),
+		frameSize: uint32(min(a.Peer.FrameSize, max(generousFrame, own.FrameSize))),
+	}
+}
+
+// Version returns the version that was agreed.
+func (s *Session) Version() uint8 { return s.version }
+
+// Has reports whether both ends have the feature.
+func (s *Session) Has(feature wire.Features) bool { return s.features&feature != 0 }
+
+// FrameSize returns the largest payload to send in one frame.
+func (s *Session) FrameSize() int { return int(s.frameSize) }
+
+// Credits returns how many data frames may be sent.
+func (s *Session) Credits() int { return int(s.credits) }
+
+// Granted returns how many data frames the peer may send.
+func (s *Session) Granted() int { return int(s.granted) }
+
+// StampMessage spends a credit on the frame that carries a message of total bytes from offset on, and writes its header.
+func (s *Session) StampMessage(header []byte, total, offset uint32) {
+	s.credits--
+	if offset == 0 {
+		s.stamp(header, wire.Begin, total)
+	} else {
+		s.stamp(header, wire.More, offset)
+	}
+}
+
+// StampWritePrefix spends a credit on a [wire.WritePrefix] frame, and writes it.
+func (s *Session) StampWritePrefix(header []byte, written uint32) {
+	s.credits--
+	s.stamp(header, wire.WritePrefix, written)
+}
+
+// SpendOnWrite spends a credit on a WRITE with immediate data, which has no header.
+func (s *Session) SpendOnWrite() { s.credits-- }
+
+// stamp writes a header, which returns all the credits that are owed.
+func (s *Session) stamp(header []byte, kind wire.Kind, value uint32) {
+	wire.Header{Kind: kind, ControlCredits: s.controlOwed, Credits: uint16(s.owed), Value: value}.Put(header)
+	s.granted += s.owed
+	s.owed, s.controlOwed, s.pinged = 0, 0, false
+}
+
+// Consumed says that the handler is done with n more messages or write notices.
+func (s *Session) Consumed(n int) { s.owed += int32(n) }
+
+// Withholding reports whether credits for parts of a message wait for ReleaseWithheld.
+func (s *Session) Withholding() bool { return s.withheld > 0 }
+
+// ReleaseWithheld says that there is room to assemble more.
+func (s *Session) ReleaseWithheld() { s.owed, s.withheld = s.owed+s.withheld, 0 }
+
+// Signalling reports whether a signal waits for a control frame.
+func (s *Session) Signalling() bool { return s.signals != 0 }
+
+// ControlDue reports whether a control frame should be sent now.
+func (s *Session) ControlDue() bool {
+	// Returning control credits takes one, so they go back two at a time or the exchange would never end.
+	if s.signals == 0 && !s.pinged && s.controlOwed < 2 && (2*s.owed < s.window || s.PeerEnded()) {
+		return false
+	}
+	// The last control credit is spent only on a frame that returns one, so that both sides cannot run out.
+	return s.controlCredits > 1 || s.controlCredits == 1 && s.controlOwed > 0
+}
+
+// StampControl writes the control frame that is due.
+func (s *Session) StampControl(header []byte) {
+	s.controlCredits--
+	s.stamp(header, wire.Control, uint32(s.signals))
+	s.signals = 0
+}
+
+// End says that no data follows. With leave, it also asks the peer to end. It may be repeated.
+func (s *Session) End(leave bool) {
+	signals := wire.End
+	if leave && !s.PeerLeaving() {
+		signals |= wire.Leave
+	}
+	s.signals |= signals &^ s.sent
+	s.sent |= signals
+}
+
+// PeerEnded reports whether the peer has sent its last data.
+func (s *Session) PeerEnded() bool { return s.seen&wire.End != 0 }
+
+// PeerLeaving reports whether the peer has asked this side to end.
+func (s *Session) PeerLeaving() bool { return s.seen&wire.Leave != 0 }
+
+// Delivered reports whether the peer has confirmed everything up to this side's end.
+func (s *Session) Delivered() bool { return s.seen&wire.EndSeen != 0 }
+
+// Complete reports whether each side has all of the other's data.
+func (s *Session) Complete() bool { return s.PeerEnded() && s.Delivered() }
+
+// Ping asks the peer for any frame.
+func (s *Session) Ping() { s.signals |= wire.Ping }
+
+// Silence is how long a peer has sent nothing.
+type Silence struct {
+	// Total counts from its last frame, and Unanswered from the ping that followed.
+	Total, Unanswered time.Duration
+	Pinged            bool
+}
+
+// Tick adds elapsed to the peer's silence, unless it has been heard since the last Tick, and pings it at pingAfter.
+func (s *Session) Tick(elapsed, pingAfter time.Duration) Silence {
+	switch quiet := &s.silence; {
+	case s.heard:
+		s.heard, *quiet = false, Silence{}
+	case quiet.Pinged:
+		quiet.Total += elapsed
+		quiet.Unanswered += elapsed
+	default:
+		quiet.Total += elapsed
+		if quiet.Total >= pingAfter {
+			quiet.Pinged = true
+			s.Ping()
+		}
+	}
+	return s.silence
+}
+
+// SetTransferring says whether this side has READs or WRITEs under way that have just made progress.
+// The peer sees no completions for them, and learns of them by pinging.
+func (s *Session) SetTransferring(moving bool) { s.transferring = moving && s.Has(wire.LongTransfers) }
+
+// AskAboutTransfers pings a peer that can tell of its READs and WRITEs.
+func (s *Session) AskAboutTransfers() {
+	if s.Has(wire.LongTransfers) {
+		s.Ping()
+	}
+}
+
+// TakePeerTransferring reports whether the peer has told of such progress since the last call.
+func (s *Session) TakePeerTransferring() (moving bool) {
+	moving, s.peerTransferring = s.peerTransferring, false
+	return moving
+}

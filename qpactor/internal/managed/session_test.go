@@ -1,0 +1,200 @@
+package managed_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
+)
+
+var limits = managed.Limits{Window: 4, FrameSize: 100, MaxMessage: 1000}
+
+func newSession(features wire.Features) *managed.Session {
+	return new(managed.NewSession(limits, managed.Agreement{Version: 1, Features: features, Peer: limits}))
+}
+
+func frame(h wire.Header, payload int) []byte {
+	b := make([]byte, wire.HeaderSize+payload)
+	h.Put(b)
+	return b
+}
+
+func begin(total uint32, payload int) []byte {
+	return frame(wire.Header{Kind: wire.Begin, Value: total}, payload)
+}
+
+func more(offset uint32, payload int) []byte {
+	return frame(wire.Header{Kind: wire.More, Value: offset}, payload)
+}
+
+func control(s wire.Signals) []byte {
+	return frame(wire.Header{Kind: wire.Control, Value: uint32(s)}, 0)
+}
+
+func prefix(written uint32) []byte {
+	return frame(wire.Header{Kind: wire.WritePrefix, Value: written}, 0)
+}
+
+func nextControl(t *testing.T, s *managed.Session) wire.Header {
+	t.Helper()
+	require.True(t, s.ControlDue())
+	b := make([]byte, wire.HeaderSize)
+	s.StampControl(b)
+	h, _ := wire.ParseHeader(b)
+	return h
+}
+
+func receive(t *testing.T, s *managed.Session, f []byte) managed.Meaning {
+	t.Helper()
+	meaning, err := s.Receive(f)
+	require.NoError(t, err)
+	return meaning
+}
+
+func TestBothEndsAgreeOnVersionAndFeatures(t *testing.T) {
+	other := managed.Limits{Window: 9, FrameSize: 1 << 20, MaxMessage: 77}
+	atServer, err := managed.Agree(limits.Offer([]byte("hello")))
+	require.NoError(t, err)
+	assert.Equal(t, managed.Agreement{Version: 1, Features: wire.LongTransfers, Peer: limits, UserData: []byte("hello")}, atServer)
+
+	atClient, err := managed.Agree(other.Accept(atServer, nil))
+	require.NoError(t, err)
+	s := managed.NewSession(limits, atClient)
+	assert.Equal(t, uint8(1), s.Version())
+	assert.True(t, s.Has(wire.LongTransfers))
+	assert.Equal(t, 9, s.Credits())
+	assert.Equal(t, 64<<10, s.FrameSize(), "a peer's frame size is followed only so far")
+}
+
+func TestAFeatureNeedsBothEnds(t *testing.T) {
+	for _, offered := range []wire.Features{0, ^wire.KnownFeatures} {
+		a, err := managed.Agree(wire.Hello{Oldest: 1, Newest: 9, Features: offered, Window: 1, FrameSize: 64}.Encode())
+		require.NoError(t, err)
+		answer, err := wire.ParseHello(limits.Accept(a, nil))
+		require.NoError(t, err)
+		assert.Zero(t, answer.Features)
+		assert.Equal(t, [2]uint8{1, 1}, [2]uint8{answer.Oldest, answer.Newest})
+	}
+	_, err := managed.Agree([]byte("something else"))
+	assert.ErrorIs(t, err, wire.ErrNoHello)
+}
+
+func TestWhatFramesMean(t *testing.T) {
+	s := newSession(0)
+	for i, step := range []struct {
+		frame   []byte
+		meaning managed.Meaning
+		missing int
+	}{
+		{begin(0, 0), managed.Whole, 0},
+		{begin(250, 100), managed.First, 150},
+		{control(wire.Ping), managed.Nothing, 150},
+		{more(100, 100), managed.Middle, 50},
+		{more(200, 50), managed.Last, 0},
+		{control(wire.End), managed.End, 0},
+		{control(wire.Leave), managed.Leave, 0},
+	} {
+		assert.Equal(t, step.meaning, receive(t, s, step.frame), "frame %d", i)
+		assert.Equal(t, step.missing, s.Missing(), "frame %d", i)
+	}
+}
+
+func TestABrokenRuleIsNamedAndEndsTheSession(t *testing.T) {
+	whole, ping := begin(1, 1), control(wire.Ping)
+	for _, c := range []struct {
+		want     string
+		features wire.Features
+		frames   [][]byte
+	}{
+		{"shorter than its header", 0, [][]byte{{1, 2, 3}}},
+		{"more credits than had been spent", 0, [][]byte{frame(wire.Header{Kind: wire.Begin, Credits: 1}, 0)}},
+		{"more credits than had been spent", 0, [][]byte{frame(wire.Header{Kind: wire.Control, ControlCredits: 1}, 0)}},
+		{"more frames than it had credits for", 0, [][]byte{whole, whole, whole, whole, whole}},
+		{"more control frames", 0, [][]byte{ping, ping, ping, ping, ping}},
+		{"unknown kind 9", 0, [][]byte{frame(wire.Header{Kind: 9}, 0)}},
+		{"unknown kind 4", 0, [][]byte{prefix(1)}},
+		{"signals 0x10", 0, [][]byte{control(wire.Moving)}},
+		{"1 bytes of payload", 0, [][]byte{frame(wire.Header{Kind: wire.Control}, 1)}},
+		{"1001 bytes, and Config.MaxMessageSize is 1000", 0, [][]byte{begin(1001, 1)}},
+		{"began inside another", 0, [][]byte{begin(9, 1), whole}},
+		{"continues a message at byte 0", 0, [][]byte{more(0, 1)}},
+		{"continues a message at byte 2", 0, [][]byte{begin(9, 1), more(2, 1)}},
+		{"a frame of 0 bytes", 0, [][]byte{begin(9, 0)}},
+		{"a frame of 9 bytes, where its message lacks 8", 0, [][]byte{begin(9, 1), more(1, 9)}},
+		{"a frame of 1 bytes, where its message lacks 0", 0, [][]byte{begin(0, 1)}},
+		{"data after its end", 0, [][]byte{control(wire.End), whole}},
+		{"ended twice", 0, [][]byte{control(wire.End), control(wire.End)}},
+		{"inside a message", 0, [][]byte{begin(9, 1), control(wire.End)}},
+		{"before its end", 0, [][]byte{control(wire.Leave)}},
+		{"left twice", 0, [][]byte{control(wire.End | wire.Leave), control(wire.Leave)}},
+		{"never sent", 0, [][]byte{control(wire.EndSeen)}},
+		{"between the slices", wire.LongTransfers, [][]byte{prefix(1), whole}},
+		{"inside a message", wire.LongTransfers, [][]byte{begin(9, 1), prefix(1)}},
+		{"above 1 GiB", wire.LongTransfers, [][]byte{prefix(1<<30 + 1)}},
+	} {
+		t.Run(c.want, func(t *testing.T) {
+			s, last := newSession(c.features), len(c.frames)-1
+			for _, f := range c.frames[:last] {
+				receive(t, s, f)
+			}
+			require.False(t, s.ReceiveWhole(c.frames[last]))
+			_, err := s.Receive(c.frames[last])
+			require.ErrorContains(t, err, c.want)
+			assert.False(t, s.ReceiveWhole(whole))
+			assert.Equal(t, managed.Nothing, receive(t, s, whole))
+		})
+	}
+}
+
+func TestCreditsGetAFrameOfTheirOwnAtHalfTheWindow(t *testing.T) {
+	s := newSession(0)
+	receive(t, s, begin(1, 1))
+	receive(t, s, begin(200, 100))
+	s.Consumed(1)
+	require.False(t, s.ControlDue(), "the credit for part of a message is withheld")
+	s.ReleaseWithheld()
+	assert.Equal(t, wire.Header{Kind: wire.Control, Credits: 2}, nextControl(t, s))
+	assert.Equal(t, limits.Window, s.Granted())
+}
+
+func TestASlicedWriteIsReportedWhole(t *testing.T) {
+	s := newSession(wire.LongTransfers)
+	assert.Equal(t, managed.Nothing, receive(t, s, prefix(1000)))
+	for _, want := range []uint32{1005, 5} {
+		whole, ok, err := s.ReceiveWrite(5)
+		require.NoError(t, err)
+		require.True(t, ok)
+		assert.Equal(t, want, whole)
+	}
+}
+
+func TestASilentPeerIsPingedOnce(t *testing.T) {
+	const tick, pingAfter = time.Second, 2 * time.Second
+	s := newSession(0)
+	assert.Equal(t, managed.Silence{Total: tick}, s.Tick(tick, pingAfter))
+	assert.False(t, s.ControlDue())
+	assert.Equal(t, managed.Silence{Total: 2 * tick, Pinged: true}, s.Tick(tick, pingAfter))
+	assert.Equal(t, uint32(wire.Ping), nextControl(t, s).Value)
+	assert.Equal(t, managed.Silence{Total: 3 * tick, Unanswered: tick, Pinged: true}, s.Tick(tick, pingAfter))
+	assert.False(t, s.ControlDue())
+	receive(t, s, control(0))
+	assert.Zero(t, s.Tick(tick, pingAfter))
+}
+
+func TestOnlyAPeerWithTheFeatureHearsOfTransfers(t *testing.T) {
+	for features, want := range map[wire.Features]wire.Signals{0: 0, wire.LongTransfers: wire.Moving} {
+		active, passive := newSession(features), newSession(features)
+		passive.AskAboutTransfers()
+		assert.Equal(t, want != 0, passive.ControlDue())
+		active.SetTransferring(true)
+		receive(t, active, control(wire.Ping))
+		require.Equal(t, uint32(want), nextControl(t, active).Value)
+		receive(t, passive, control(want))
+		assert.Equal(t, want != 0, passive.TakePeerTransferring())
+		assert.False(t, passive.TakePeerTransferring())
+	}
+}
