@@ -32,6 +32,15 @@ func Scale(native, guest int) int {
 	return native
 }
 
+// Forms returns the forms in which to try something that does not depend on the device. The guest
+// has time only for the first, unless RDMALOOP_TEST_EVERY_FORM is set.
+func Forms[T any](all ...T) []T {
+	if InGuest() && os.Getenv("RDMALOOP_TEST_EVERY_FORM") == "" {
+		return all[:1]
+	}
+	return all
+}
+
 // Timeout is longer than any one step of a working test takes, even on a loaded machine.
 func Timeout() time.Duration { return time.Duration(Scale(30, 60)) * time.Second }
 

@@ -18,49 +18,50 @@ import (
 
 // Connecting, disconnecting and destroying can each wait for the peer inside a kernel driver.
 func TestCallsThatWaitForAStoppedPeerDelayNobody(t *testing.T) {
-	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
-		config.RecvDepth, config.RecvSize = window, 4096
-		each := testenv.Scale(100, 30)
-		l, healthy := rig.NewLoop(t, loop.Config{}), newLocalServer(t).listen(t, testenv.ListenAddr(), config).Addr().String()
-		child, address := startServer(t, fmt.Sprint("-raw=", config.Raw))
-		defer func() { assert.NoError(t, child.Process.Kill()) }()
-		var toClose, toAbort []*client
-		for range each {
-			toClose, toAbort = append(toClose, dial(t, l, address, config)), append(toAbort, dial(t, l, address, config))
-		}
-		freeze(t, child)
-
-		var dials sync.WaitGroup
-		defer dials.Wait()
-		cancelled, cancel := context.WithCancel(t.Context())
-		pending, stop := context.WithCancel(t.Context())
-		defer stop()
-		for i := range each {
-			for _, ctx := range []context.Context{cancelled, pending} {
-				dials.Go(func() {
-					_, err := tryDial(ctx, l, address, config)
-					assert.Error(t, err)
-				})
+	for _, raw := range testenv.Forms(false, true) {
+		t.Run(protocolName(raw), func(t *testing.T) {
+			config := qpactor.Config{Raw: raw, RecvDepth: window, RecvSize: 4096}
+			each := testenv.Scale(100, 30)
+			l, healthy := rig.NewLoop(t, loop.Config{}), newLocalServer(t).listen(t, testenv.ListenAddr(), config).Addr().String()
+			child, address := startServer(t, fmt.Sprint("-raw=", config.Raw))
+			defer func() { assert.NoError(t, child.Process.Kill()) }()
+			var toClose, toAbort []*client
+			for range each {
+				toClose, toAbort = append(toClose, dial(t, l, address, config)), append(toAbort, dial(t, l, address, config))
 			}
-			assert.NoError(t, toClose[i].Send(message(0, 1000)))
-			assert.NoError(t, toClose[i].Close())
-			toAbort[i].Abort(nil)
-		}
+			freeze(t, child)
 
-		// Only the work of all those calls may hold a newcomer up, which is far less than one wait of each.
-		for round := range 6 {
-			if round == 3 {
-				cancel()
+			var dials sync.WaitGroup
+			defer dials.Wait()
+			cancelled, cancel := context.WithCancel(t.Context())
+			pending, stop := context.WithCancel(t.Context())
+			defer stop()
+			for i := range each {
+				for _, ctx := range []context.Context{cancelled, pending} {
+					dials.Go(func() {
+						_, err := tryDial(ctx, l, address, config)
+						assert.Error(t, err)
+					})
+				}
+				assert.NoError(t, toClose[i].Send(message(0, 1000)))
+				assert.NoError(t, toClose[i].Close())
+				toAbort[i].Abort(nil)
 			}
-			began := time.Now()
-			c := dial(t, l, healthy, config)
-			c.requireWorks(t)
-			c.requireClosesCleanly(t)
-			requireWithin(t, time.Duration(testenv.Scale(0, 3))*time.Second, time.Since(began), "a newcomer's whole life")
-			t.Logf("%+v", l.Stats())
-		}
-		cancel()
-		testenv.Eventually(t, func() bool { return l.Stats().SlowCallBacklog == 0 })
-		require.Zero(t, l.Stats().BlockingShortages)
-	})
+
+			// Only the work of all those calls may hold a newcomer up, which is far less than one wait of each.
+			for round := range 6 {
+				if round == 3 {
+					cancel()
+				}
+				began := time.Now()
+				c := dial(t, l, healthy, config)
+				c.requireWorks(t)
+				c.requireClosesCleanly(t)
+				requireWithin(t, time.Duration(testenv.Scale(0, 3))*time.Second, time.Since(began), "a newcomer's whole life")
+			}
+			cancel()
+			testenv.Eventually(t, func() bool { return l.Stats().SlowCallBacklog == 0 })
+			require.Zero(t, l.Stats().BlockingShortages)
+		})
+	}
 }

@@ -163,8 +163,11 @@ func (w *world) patience(p promise) time.Duration {
 func (w *world) await(p promise, condition func() bool, format string, args ...any) bool {
 	deadline := time.Now().Add(w.patience(p))
 	for pause := 20 * time.Microsecond; !condition(); pause = min(2*pause, 2*time.Millisecond) {
-		// After one violation, more waiting would only slow the report.
-		if time.Now().After(deadline) || w.sabotage.breaks == "" && len(w.broken()) > 0 {
+		// After one violation, more waiting would only slow the report, and a wait that is cut short proves nothing.
+		if w.sabotage.breaks == "" && len(w.broken()) > 0 {
+			return false
+		}
+		if time.Now().After(deadline) {
 			return w.check(p, false, format, args...)
 		}
 		time.Sleep(pause)

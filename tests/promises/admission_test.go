@@ -62,7 +62,7 @@ func TestAConnectionHoldsItsPlaceUntilItsOnCloseHasRun(t *testing.T) {
 		},
 	} {
 		t.Run("stuck in "+where, func(t *testing.T) {
-			rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+			eachProtocol(t, func(t *testing.T, config qpactor.Config) {
 				stack, name := rig.Faulty(t, faulty.Config{})
 				server, clients, g := rig.NewLoop(t, loop.Config{Provider: name}), rig.NewLoop(t, loop.Config{}), newGate(t)
 				config.MaxConns = admissionLimit
@@ -75,8 +75,8 @@ func TestAConnectionHoldsItsPlaceUntilItsOnCloseHasRun(t *testing.T) {
 }
 
 func TestAPausedConnectionHoldsItsPlaceInAGroup(t *testing.T) {
-	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
-		rig.EachDispatch(t, func(t *testing.T, dispatch loop.Config) {
+	eachProtocol(t, func(t *testing.T, config qpactor.Config) {
+		eachDispatch(t, func(t *testing.T, dispatch loop.Config) {
 			var stack *faulty.Provider
 			stack, dispatch.Provider = rig.Faulty(t, faulty.Config{})
 			group, clients, paused := rig.NewGroup(t, 2, dispatch), rig.NewLoop(t, loop.Config{}), make(chan *qpactor.Conn, 64)
@@ -99,7 +99,7 @@ func TestAPausedConnectionHoldsItsPlaceInAGroup(t *testing.T) {
 }
 
 func TestMaxConnsBoundsAClientThatSendsAndAbortsAgainAndAgain(t *testing.T) {
-	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+	eachProtocol(t, func(t *testing.T, config qpactor.Config) {
 		server, clients := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{})
 		config.MaxConns, config.RecvDepth = admissionLimit, 32
 		places := make(chan struct{}, 1<<12)
@@ -130,9 +130,10 @@ func TestMaxConnsBoundsAClientThatSendsAndAbortsAgainAndAgain(t *testing.T) {
 }
 
 func TestARequestHoldsItsPlaceWhileOnRequestIsStuck(t *testing.T) {
+	t.Parallel()
 	for name, limit := range map[string]qpactor.Config{"MaxConns": {MaxConns: admissionLimit}, "MaxHalfOpen": {MaxHalfOpen: admissionLimit}} {
 		t.Run(name, func(t *testing.T) {
-			rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+			eachProtocol(t, func(t *testing.T, config qpactor.Config) {
 				stack, name := rig.Faulty(t, faulty.Config{})
 				server, clients, g := rig.NewLoop(t, loop.Config{Provider: name}), rig.NewLoop(t, loop.Config{}), newGate(t)
 				limit.Raw, limit.HandshakeTimeout = config.Raw, time.Duration(testenv.Scale(500, 2000))*time.Millisecond

@@ -90,7 +90,7 @@ func callbacksOf[Handler any](others ...string) []string {
 
 // requireCrashesAreIsolated has provoke make an actor for each place, and bring about all its callbacks.
 func requireCrashesAreIsolated(t *testing.T, places []string, provoke func(t *testing.T, c *crasher)) {
-	rig.EachDispatch(t, func(t *testing.T, config loop.Config) {
+	eachDispatch(t, func(t *testing.T, config loop.Config) {
 		core, logs := observer.New(zap.ErrorLevel)
 		var stack *faulty.Provider
 		stack, config.Provider = rig.Faulty(t, faulty.Config{})
@@ -114,11 +114,12 @@ func requireCrashesAreIsolated(t *testing.T, places []string, provoke func(t *te
 			}
 		}
 		testenv.Eventually(t, func() bool { s := l.Stats(); return s.Conns == 2 && s.Endpoints == 0 })
+		testenv.Eventually(t, func() bool { return l.Stats().Panics == uint64(logged()) }, "each crash is counted")
 	})
 }
 
 func TestACrashInAnyCallbackEndsOnlyItsConnection(t *testing.T) {
-	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+	eachProtocol(t, func(t *testing.T, config qpactor.Config) {
 		config.HighWater, config.RecvSize = 128, 256
 		requireCrashesAreIsolated(t, callbacksOf[qpactor.Handler](), func(t *testing.T, c *crasher) {
 			if c.where == "OnEOF" && config.Raw {

@@ -156,8 +156,8 @@ func requireEndsUnder(t *testing.T, l *loop.Loop, k kind, how ending, start func
 func TestOnCloseComesHoweverWorkKeepsArriving(t *testing.T) {
 	for what, start := range endlessWork {
 		for name, how := range endings {
-			// The guest tries each kind of work with one ending, and each ending with one kind of work.
-			if testenv.InGuest() && name != "Abort" && what != "a func that hands itself to Do" {
+			// The guest tries each ending with one kind of work.
+			if testenv.InGuest() && what != "a func that hands itself to Do" {
 				continue
 			}
 			t.Run(what+"/"+name, func(t *testing.T) {
@@ -170,7 +170,7 @@ func TestOnCloseComesHoweverWorkKeepsArriving(t *testing.T) {
 func TestOnCloseComesThoughEachReadStartsAnother(t *testing.T) {
 	for _, k := range kinds[:2] {
 		t.Run(k.name, func(t *testing.T) {
-			rig.EachDispatch(t, func(t *testing.T, config loop.Config) {
+			eachDispatch(t, func(t *testing.T, config loop.Config) {
 				l := rig.NewLoop(t, config)
 				remote := rig.Expose(t, rig.MemoryOn(t, l), 64, qpactor.AllowRead).Remote()
 				requireEndsUnder(t, l, k, endings["the peer aborts"], func(w *work) {
@@ -184,7 +184,7 @@ func TestOnCloseComesThoughEachReadStartsAnother(t *testing.T) {
 }
 
 func TestOnCloseComesThoughEachJoinStartsAnother(t *testing.T) {
-	rig.EachDispatch(t, func(t *testing.T, config loop.Config) {
+	eachDispatch(t, func(t *testing.T, config loop.Config) {
 		group := testenv.MulticastGroup()
 		requireEndsUnder(t, rig.NewLoop(t, config), kinds[3], endings["Close"], func(w *work) {
 			e := w.actor.(*mcast.Endpoint)
@@ -203,7 +203,7 @@ func TestOnCloseComesThoughEachJoinStartsAnother(t *testing.T) {
 func TestOnCloseComesUnderAFloodOfDatagrams(t *testing.T) {
 	for _, k := range kinds[2:] {
 		t.Run(k.name, func(t *testing.T) {
-			rig.EachDispatch(t, func(t *testing.T, config loop.Config) {
+			eachDispatch(t, func(t *testing.T, config loop.Config) {
 				requireEndsUnder(t, rig.NewLoop(t, config), k, endings["Close"], func(w *work) {
 					w.flood(func() error { return w.feed([]byte("more")) })
 				})
@@ -213,7 +213,7 @@ func TestOnCloseComesUnderAFloodOfDatagrams(t *testing.T) {
 }
 
 func TestALoopEndsThoughItsOwnFuncsAndTimersRenewThemselves(t *testing.T) {
-	rig.EachDispatch(t, func(t *testing.T, config loop.Config) {
+	eachDispatch(t, func(t *testing.T, config loop.Config) {
 		l, w := rig.NewLoop(t, config), &work{t: t}
 		var again func()
 		again = func() {

@@ -17,8 +17,8 @@ import (
 
 func TestMain(m *testing.M) {
 	// The parallel tests mostly wait for timeouts, so more can overlap than there are cores.
-	must(flag.Set("test.parallel", fmt.Sprint(testenv.Scale(6, 2))))
-	testenv.Main(m)
+	must(flag.Set("test.parallel", fmt.Sprint(testenv.Scale(6, 3))))
+	testenv.Main(m, testenv.Role{Name: "panicker", Main: panickerMain})
 }
 
 // must ends a role, which has no test to fail.
@@ -26,6 +26,24 @@ func must(err error) {
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+func eachDispatch(t *testing.T, test func(t *testing.T, config loop.Config)) {
+	for _, name := range testenv.Forms("pool", "inline") {
+		t.Run(name, func(t *testing.T) { test(t, loop.Config{Inline: name == "inline"}) })
+	}
+}
+
+func eachProtocol(t *testing.T, test func(t *testing.T, config qpactor.Config)) {
+	for _, name := range testenv.Forms("managed", "raw") {
+		t.Run(name, func(t *testing.T) { test(t, qpactor.Config{Raw: name == "raw"}) })
+	}
+}
+
+func eachMode(t *testing.T, test func(t *testing.T, l *loop.Loop, config qpactor.Config)) {
+	eachProtocol(t, func(t *testing.T, config qpactor.Config) {
+		eachDispatch(t, func(t *testing.T, dispatch loop.Config) { test(t, rig.NewLoop(t, dispatch), config) })
+	})
 }
 
 // actor is what connections, UD endpoints and multicast endpoints have in common.
@@ -81,7 +99,7 @@ var kinds = []kind{
 func eachKind(t *testing.T, test func(t *testing.T, l *loop.Loop, k kind)) {
 	for _, k := range kinds {
 		t.Run(k.name, func(t *testing.T) {
-			rig.EachDispatch(t, func(t *testing.T, config loop.Config) { test(t, rig.NewLoop(t, config), k) })
+			eachDispatch(t, func(t *testing.T, config loop.Config) { test(t, rig.NewLoop(t, config), k) })
 		})
 	}
 }

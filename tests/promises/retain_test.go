@@ -110,8 +110,8 @@ func TestEachRetainIsReleasedByItself(t *testing.T) {
 }
 
 func TestOneMessageIsRetainedForEachOfManySubscribers(t *testing.T) {
-	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
-		const subscribers = 16
+	eachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		subscribers := testenv.Scale(16, 4)
 		size, clients := 20_000, rig.NewLoop(t, loop.Config{})
 		if config.Raw {
 			size = 4000
