@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -161,24 +162,31 @@ func TestAMixedListenerOutlivesItsDevice(t *testing.T) {
 	}
 }
 
-func TestADialTakesTCPWhenRDMAIsSilentAndRemembersThat(t *testing.T) {
-	l := rig.NewLoop(t, loop.Config{})
+func TestADialTakesTCPWhenRDMAIsSlowAndRemembersThat(t *testing.T) {
 	_, port := listenTCP(t)
-	release := make(chan struct{})
-	address := rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
-		<-release
-		_, _ = r.Accept(nil) // Some have given up.
-	}})
+	address := listen(t, rdmanet.ListenConfig{}).Addr().String()
+	stack, name := rig.Faulty(t, faulty.Config{})
+	l, release := rig.NewLoop(t, loop.Config{Provider: name}), make(chan struct{})
+	stack.SetHook(func(call faulty.Call) error {
+		if call == faulty.ResolveRoute {
+			<-release
+		}
+		return nil
+	})
+	overRDMA := func(fallback *rdmanet.Fallback) bool {
+		dialer := rdmanet.Dialer{Loop: l, Fallback: fallback}
+		return rdmanet.IsRDMA(closing(t, func() (net.Conn, error) { return dialer.Dial("tcp", address) }))
+	}
 
 	remembering := &rdmanet.Fallback{Port: port, Delay: 10 * time.Millisecond}
 	forgetting := &rdmanet.Fallback{Port: port, Delay: 10 * time.Millisecond, Remember: -1}
-	assert.False(t, rdmanet.IsRDMA(dialEither(t, remembering, address)))
-	assert.False(t, rdmanet.IsRDMA(dialEither(t, forgetting, address)))
+	assert.False(t, overRDMA(remembering))
+	assert.False(t, overRDMA(forgetting))
 
 	close(release)
 	remembering.Delay, forgetting.Delay = time.Hour, time.Hour
-	assert.False(t, rdmanet.IsRDMA(dialEither(t, remembering, address)))
-	assert.True(t, rdmanet.IsRDMA(dialEither(t, forgetting, address)))
+	assert.False(t, overRDMA(remembering))
+	assert.True(t, overRDMA(forgetting))
 	assert.Equal(t, rdmanet.FallbackStats{RDMA: 1, TCP: 1}, forgetting.Stats())
 }
 
