@@ -58,6 +58,9 @@ type ConnStats struct {
 	Undelivered, Callbacks int
 	// SendCredits is the frames that a managed peer will take, and RecvCredits those that it may send.
 	SendCredits, RecvCredits int
+	// After Close or CloseWrite on a managed connection, EndSent says that the device has completed
+	// everything up to the mark of this side's end, and EndConfirmed that the peer has all of that.
+	EndSent, EndConfirmed bool
 }
 
 // Stats returns the connection's figures. Keeping them costs next to nothing.
@@ -75,6 +78,8 @@ func (c *Conn) Stats() ConnStats {
 	if c.link != nil {
 		s.InFlight = c.link.InFlight()
 	}
+	s.EndConfirmed = c.session.Delivered()
+	s.EndSent = s.EndConfirmed || c.session.EndStamped() && s.InFlight == 0 && c.stage == stageOpen
 	s.Sending, s.Receiving = c.sendWaitLocked(s.InFlight), c.receiveWaitLocked()
 	return s
 }

@@ -41,7 +41,7 @@ func (c *Conn) Close() error {
 	stats := c.actor.Stats()
 	unsent := written - stats.BytesSent
 	switch {
-	case gaveUp != nil && (unsent > 0 || stats.InFlight > 0 && written > 0):
+	case gaveUp != nil && (unsent > 0 || !stats.EndSent && written > 0):
 		return c.failed("close", fmt.Errorf("%w: %w; the rest follows when the peer reads, if this process is still running", ErrUndelivered, gaveUp))
 	case unsent > 0:
 		return c.failed("close", fmt.Errorf("%w: %d bytes were never sent: %w", ErrUndelivered, unsent, c.whyRefused(net.ErrClosed)))
@@ -76,7 +76,7 @@ func (c *Conn) linger() (gaveUp error) {
 // On iWARP what has been sent may still be in the kernel, which drops it if the peer
 // speaks to a closed socket. The peer does that to return credits, once it owes half of them.
 func (c *Conn) isOutOfHand(stats qpactor.ConnStats) bool {
-	return !c.set.insists && stats.Queued == 0 && stats.InFlight == 0 && 2*stats.SendCredits > c.window
+	return stats.EndConfirmed || stats.EndSent && !c.set.insists && 2*stats.SendCredits > c.window
 }
 
 // shut ends the caller's use of the stream, and reports whether it was the first to.

@@ -123,6 +123,9 @@ func (s *Session) End(leave bool) {
 	s.sent |= signals
 }
 
+// EndStamped reports whether a frame has taken this side's end.
+func (s *Session) EndStamped() bool { return (s.sent&^s.signals)&wire.End != 0 }
+
 // PeerEnded reports whether the peer has sent its last data.
 func (s *Session) PeerEnded() bool { return s.seen&wire.End != 0 }
 
