@@ -3,6 +3,7 @@ package model
 import (
 	"context"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"strings"
@@ -10,6 +11,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -91,6 +94,8 @@ func (w *world) newHost(size int, config loop.Config, faults faulty.Config) *hos
 	require.NoError(w.t, err)
 	h := &host{Provider: faulty.Wrap(below, faults), faults: faults, config: config, size: size, channels: map[*loop.Loop][]*cmevents.Channel{}}
 	h.config.Provider, h.unregister = h.Register()
+	// Every entry is encoded, which reads the actor that it names. Without a logger, planned panics would fill the output.
+	h.config.Logger = zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(zap.NewProductionEncoderConfig()), zapcore.AddSync(io.Discard), zap.DebugLevel))
 	require.NoError(w.t, h.start())
 	return h
 }
