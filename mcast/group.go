@@ -147,6 +147,24 @@ func (g *Group) PublishContext(ctx context.Context, data []byte) error {
 	return g.endpoint.ud.SendContext(ctx, qpactor.Peer(*to), data)
 }
 
+// PublishImmediateContext is [Group.PublishImmediate] that waits as [Group.PublishContext] does.
+func (g *Group) PublishImmediateContext(ctx context.Context, data []byte, immediate uint32) error {
+	to, err := g.membership.AwaitDestination(ctx)
+	if err != nil {
+		return g.explain("publish to group", err)
+	}
+	return g.endpoint.ud.SendImmediateContext(ctx, qpactor.Peer(*to), data, immediate)
+}
+
+// PublishBufferContext is [Group.PublishBuffer] that waits as [Group.PublishContext] does.
+func (g *Group) PublishBufferContext(ctx context.Context, b qpactor.Buffer) error {
+	to, err := g.membership.AwaitDestination(ctx)
+	if err != nil {
+		return g.explain("publish to group", err)
+	}
+	return g.endpoint.ud.SendPartsContext(ctx, qpactor.Peer(*to), b)
+}
+
 func (g *Group) destination() (*cmevents.UDInfo, error) {
 	to, err := g.membership.Destination()
 	return to, g.explain("publish to group", err)

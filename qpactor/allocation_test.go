@@ -3,6 +3,7 @@
 package qpactor_test
 
 import (
+	"cmp"
 	"fmt"
 	"testing"
 
@@ -49,5 +50,29 @@ func BenchmarkRoundTrip(b *testing.B) {
 				}
 			})
 		}
+	}
+}
+
+func TestLargeTransfersInSteadyStateAllocateNothing(t *testing.T) {
+	size := testenv.Scale(2<<20, 300<<10)
+	l := rig.NewLoop(t, loop.Config{})
+	c, server := rig.Connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
+	far, near := rig.Expose(t, server.Memory(), size, qpactor.AllowRead|qpactor.AllowWrite), rig.Expose(t, c.Memory(), size, qpactor.AllowWrite)
+	ctx, local, results := testenv.Context(t), near.Buffer(0, size), make(chan error, 1)
+	done := func(err error) { results <- err }
+	for name, transfer := range map[string]func(){
+		"an echo":  roundTripper(t, l, qpactor.Config{}, size),
+		"Read":     func() { assert.NoError(t, c.Read(ctx, local, far.Remote(), 0)) },
+		"Write":    func() { assert.NoError(t, c.Write(ctx, far.Remote(), 0, local)) },
+		"ReadFunc": func() { assert.NoError(t, cmp.Or(c.ReadFunc(local, far.Remote(), 0, done), <-results)) },
+	} {
+		// The pools grow off the caller's goroutine, and so take a few rounds to settle.
+		allocations := 1.0
+		for range 5 {
+			if allocations = testing.AllocsPerRun(testenv.Scale(10, 3), transfer); allocations == 0 {
+				break
+			}
+		}
+		assert.Zero(t, allocations, name)
 	}
 }

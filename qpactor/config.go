@@ -31,6 +31,9 @@ type Config struct {
 	Raw bool
 	// PrivateData goes to the peer with a dial, or with an acceptance that OnRequest did not make.
 	PrivateData []byte
+	// RefusalData is the private data with which a raw listener refuses a peer at a
+	// limit, for want of memory or QPs, or while it shuts down. A managed one explains itself.
+	RefusalData []byte
 	// LocalAddr is the address to dial from, and so picks the device.
 	LocalAddr netip.Addr
 
@@ -57,7 +60,8 @@ type Config struct {
 	// once: 16 by default. The peer may lower it, and more wait their turn.
 	ReadDepth int
 	// HighWater is the bytes in the send queue at which Send gives
-	// [ErrWouldBlock]: 1 MiB by default. See [Conn.Send] for a handler's replies.
+	// [ErrWouldBlock]: 1 MiB by default. A message counts its bytes and 64 more, and an operation
+	// 64 for each segment, whatever its length. See [Conn.Send] for a handler's replies.
 	HighWater int
 
 	// HandshakeTimeout bounds a dial, and a request until it opens: 30 s by default.
@@ -112,7 +116,7 @@ func newSettings(c Config, h Handler) (*settings, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.PrivateData = bytes.Clone(c.PrivateData)
+	c.PrivateData, c.RefusalData = bytes.Clone(c.PrivateData), bytes.Clone(c.RefusalData)
 	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, 64<<20)
 	c.HighWater = cmp.Or(c.HighWater, 1<<20)
 	c.HandshakeTimeout = orNone(c.HandshakeTimeout, 30*time.Second)

@@ -53,6 +53,8 @@ type handshake struct {
 	peerDepth int
 	// reply is the private data with which to accept or reject. The lock guards it until OnRequest has returned.
 	reply []byte
+	// successor takes over the id and the place in the listener's limits, after AcceptWith. The lock guards it.
+	successor *Conn
 	// timer bounds the present wait for the CM or the peer, and timedOut is set if a wait of the teardown has run out.
 	timer    *time.Timer
 	timedOut bool

@@ -37,6 +37,10 @@ func (c *Conn) continueTeardown() {
 	h := &c.handshake
 	switch c.stage {
 	case stageStopping:
+		if h.successor != nil {
+			c.finish()
+			return
+		}
 		if !c.life.opened || h.state != cmConnecting || c.device.Has(provider.QuirkConnectionIsQP) {
 			c.disconnect()
 			return
@@ -167,7 +171,7 @@ func (c *Conn) reclaim() {
 	c.box.Lock()
 	unfinished := c.settleCauseLocked(c.findCauseLocked())
 	unsent := c.takeUnsentLocked()
-	c.r.Reassembly.End(&c.partial).Discard()
+	c.r.Reassembly.Discard(&c.partial)
 	c.box.Unlock()
 
 	c.r.Reassembly.Notify()

@@ -131,6 +131,13 @@ func (c *core) unlockAndKick() {
 	c.r.Kick()
 }
 
+// unlocked gives up the lock for f, such as a long copy.
+func (c *core) unlocked(f func()) {
+	c.box.Unlock()
+	defer c.box.Lock()
+	f()
+}
+
 // runOnLane runs a slow call on l, and then done on the reactor. The id and
 // the QP stay until then. Once the actor is stopping it does nothing. Reactor only.
 func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {

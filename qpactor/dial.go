@@ -52,8 +52,9 @@ func startDial(l *loop.Loop, remote netip.AddrPort, config Config, handler Handl
 	if err != nil {
 		return nil, err
 	}
-	c, err := newConn(l, set, id, remote, func(c *Conn) { c.ready = make(chan struct{}) })
-	if err != nil {
+	c := newConn(l, set, id, remote)
+	c.ready = make(chan struct{})
+	if err := c.join(); err != nil {
 		reactorOf(l).CloseID(id)
 		return nil, err
 	}

@@ -48,8 +48,10 @@ var (
 	ErrOutOfBounds = errors.New("outside the remote region")
 	// ErrNoRight means that a [Remote] was not exposed for that operation.
 	ErrNoRight error = &kindError{"the remote region does not allow it", os.ErrPermission}
-	// ErrReleased means that a [Buffer] has already been released or sent.
-	ErrReleased = errors.New("the buffer has already been released or sent")
+	// ErrReleased means that a [Buffer] has already been released or sent, or that its region is closed.
+	ErrReleased = errors.New("the buffer has already been released or sent, or its region closed")
+	// ErrInUse means that a [Region] cannot be revoked while sends or operations use it.
+	ErrInUse error = &kindError{"this side's sends or operations still use it; Flush first, or Close it", syscall.EBUSY}
 )
 
 // kindError is a sentinel that also matches a more general error.

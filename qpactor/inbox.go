@@ -7,7 +7,6 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
-	"github.com/rdmaloop/rdmaloop/internal/reassembly"
 )
 
 type arrivalKind uint8
@@ -17,6 +16,8 @@ const (
 	arrivedWhole arrivalKind = iota
 	arrivedAssembled
 	arrivedWrite
+	// arrivedFirstPart is a copy of the first frame of a longer message, for OnLargeMessage. Its immediate is the whole length.
+	arrivedFirstPart
 	arrivedEnd
 	arrivedLeave
 )
@@ -24,7 +25,6 @@ const (
 // arrival is one thing to deliver.
 type arrival struct {
 	buf        *bufpool.Buffer
-	parts      *reassembly.Parts
 	size, slot uint32
 	immediate  uint32
 	source     datagramSource
@@ -38,14 +38,14 @@ type arrival struct {
 // inbox is what has arrived and is not yet delivered. The window bounds it on RC, and MailboxSize on UD.
 type inbox struct {
 	arrivals fifo.Queue[arrival]
-	// spent is the receive buffers to post again, and consumed counts the arrivals finished since the last flush.
+	// spent is the receive buffers to post again, and consumed counts the credits that have come free since the last flush.
 	spent    []queues.Spent
 	consumed int32
 	// serial tells the current arrival from earlier ones, while delivering.
 	serial  uint32
 	current arrival
-	// retained is the buffer that Retain gave away, which is held until the callback has returned.
-	retained                    *bufpool.Buffer
+	// retained holds the current arrival's bytes until the callback has returned, if they are in a buffer that the user has.
+	retained                    holder
 	delivering, greeted, paused bool
 	// assembled is the bytes of messages of several frames that the handler has yet to finish with.
 	assembled       int64
@@ -134,18 +134,15 @@ func (c *core) consumeLocked() {
 	switch {
 	case a.inReceive:
 		in.spent = append(in.spent, queues.Spent{Buf: a.buf, Slot: a.slot})
-	case a.kind >= arrivedEnd:
-		return
-	case a.parts != nil:
-		a.parts.Discard()
 	case a.buf != nil:
 		a.buf.Put()
 	}
 	if a.kind == arrivedAssembled {
 		in.assembled -= int64(a.size)
 	}
-	a.buf, a.parts = nil, nil
-	in.consumed++
+	if a.buf = nil; a.kind <= arrivedWrite {
+		in.consumed++
+	}
 	c.scheduleFlushLocked()
 }
 

@@ -1,6 +1,7 @@
 package qpactor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -55,7 +56,8 @@ func listenRC(home *loop.Loop, next func() *loop.Loop, address string, config Co
 		return nil, &Error{Op: "listen", Err: err}
 	}
 	prepare := func(id *cmevents.ID) error {
-		if err := setTOS(id, set.TOS); err != nil {
+		err := checkDataLength("Config.RefusalData", set.RefusalData, id.PrivateDataLimits().Reject, "this transport")
+		if err := cmp.Or(err, setTOS(id, set.TOS)); err != nil {
 			return err
 		}
 		return checkListener(home, id, set.PrivateData, "this transport", func(d *queues.Traits) error {

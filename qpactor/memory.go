@@ -1,6 +1,7 @@
 package qpactor
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -17,7 +18,10 @@ import (
 //
 // Its methods can take a moment, when they have to register more memory. At a
 // limit they fail with [syscall.ENOMEM] and the remedy.
-type Memory struct{ device *queues.Device }
+type Memory struct {
+	device *queues.Device
+	loop   *loop.Loop
+}
 
 // MemoryOn returns the Memory that l's connections on dev have or will have.
 func MemoryOn(l *loop.Loop, dev *verbs.Device) (Memory, error) {
@@ -26,7 +30,7 @@ func MemoryOn(l *loop.Loop, dev *verbs.Device) (Memory, error) {
 		return Memory{}, fmt.Errorf("open memory on %v: %w", dev, err)
 	}
 	d.Release()
-	return Memory{d}, nil
+	return Memory{d, l}, nil
 }
 
 // Device returns the device.
@@ -39,66 +43,51 @@ func (m Memory) Device() *verbs.Device {
 
 var errNoDevice = errors.New("there is no device: it could not be opened, or this is a zero value")
 
-// NewBuffer returns size bytes to send or WRITE from. They hold whatever
-// the buffer last held. The caller must release or send the buffer.
-func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(size, false) }
+// NewBuffer returns size bytes of pooled memory, which hold whatever they last
+// held. From a page on they are page-aligned. The caller must release or send the buffer.
+func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(patience{}, size, false) }
 
-// NewReadBuffer returns size bytes to READ into, which can also be sent on. On
-// iWARP such buffers, and only they, must be open to remote writes. The caller
-// must release or send the buffer.
-func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(size, true) }
+// NewBufferContext is [Memory.NewBuffer] that waits at a limit, in turn with its other callers, until
+// ctx ends. A size that could never be had fails at once, and so does an inline callback that would have to wait.
+func (m Memory) NewBufferContext(ctx context.Context, size int) (Buffer, error) {
+	return m.newBuffer(patience{ctx}, size, false)
+}
 
-func (m Memory) newBuffer(size int, forRead bool) (Buffer, error) {
+// NewReadBuffer is [Memory.NewBuffer] for a READ's destination. On iWARP such buffers, and
+// no other pooled ones, are open to remote writes, which spares the READ a copy.
+func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(patience{}, size, true) }
+
+// NewReadBufferContext is [Memory.NewReadBuffer] that waits as [Memory.NewBufferContext] does.
+func (m Memory) NewReadBufferContext(ctx context.Context, size int) (Buffer, error) {
+	return m.newBuffer(patience{ctx}, size, true)
+}
+
+func (m Memory) newBuffer(p patience, size int, forRead bool) (Buffer, error) {
+	raw, err := m.fromPool(p, size, forRead)
+	if err != nil {
+		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: %w", size, err)
+	}
+	return lend(raw, size), nil
+}
+
+func (m Memory) fromPool(p patience, size int, forRead bool) (raw *bufpool.Buffer, err error) {
 	if m.device == nil {
-		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: %w", size, errNoDevice)
+		return nil, errNoDevice
+	}
+	if size < 0 || size > bufpool.MaxSize {
+		return nil, fmt.Errorf("the size must be from 0 to %d", bufpool.MaxSize)
 	}
 	pool := m.device.Sends
 	if forRead {
 		pool = m.device.Reads
 	}
-	if size < 0 || size > bufpool.MaxSize {
-		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: the size must be from 0 to %d", size, bufpool.MaxSize)
+	if p.ctx != nil && reactorOf(m.loop).MayWait() == nil {
+		raw, err = pool.GetContext(p.ctx, size, bufpool.Newcomer)
+	} else {
+		raw, err = pool.Get(size, bufpool.Newcomer)
 	}
-	raw, err := pool.Get(size, bufpool.Newcomer)
 	if err != nil {
-		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: %w", size, errors.Join(m.device.Err(), err))
+		return nil, errors.Join(m.device.Err(), err)
 	}
-	return lend(raw, size), nil
+	return raw, nil
 }
-
-// Buffer is pooled memory that its holder owns until Release, or until
-// [Conn.SendBuffer] takes it. Copies and slices of a Buffer are the same buffer.
-// It stays mapped even if its connection or loop ends first.
-type Buffer struct {
-	raw            *bufpool.Buffer
-	ticket         bufpool.Ticket
-	offset, length uint32
-}
-
-func lend(raw *bufpool.Buffer, size int) Buffer {
-	return Buffer{raw, raw.Lend(), bufpool.Headroom, uint32(size)}
-}
-
-// Bytes returns the memory, or nil once the buffer is no longer the caller's.
-// Do not keep the slice beyond that: race builds overwrite it with 0xDB.
-func (b Buffer) Bytes() []byte {
-	if b.raw == nil || !b.raw.Owned(b.ticket) {
-		return nil
-	}
-	return b.raw.Mem[b.offset : b.offset+b.length : b.offset+b.length]
-}
-
-// Len returns the number of bytes.
-func (b Buffer) Len() int { return int(b.length) }
-
-// Slice selects the bytes from start up to end. Like slicing, it panics if they are out of range.
-func (b Buffer) Slice(start, end int) Buffer {
-	if start < 0 || end < start || end > b.Len() {
-		panic(fmt.Sprintf("qpactor: Buffer.Slice(%d, %d) is out of range for %d bytes", start, end, b.Len()))
-	}
-	return Buffer{b.raw, b.ticket, b.offset + uint32(start), uint32(end - start)}
-}
-
-// Release gives the buffer up. If an operation still uses it, it is reused only
-// after that. It reports false, and does no harm, if the buffer was no longer the caller's.
-func (b Buffer) Release() bool { return b.raw != nil && b.raw.Release(b.ticket) }

@@ -102,7 +102,6 @@ func TestBadOperationsAreRefusedLocallyAndTheConnectionLives(t *testing.T) {
 
 	plain, err := client.Memory().NewBuffer(8)
 	require.NoError(t, err)
-	require.ErrorContains(t, client.Read(ctx, plain, remote, 0), "NewReadBuffer")
 	require.True(t, plain.Release())
 	next, err := client.Memory().NewBuffer(8)
 	require.NoError(t, err)

@@ -17,6 +17,8 @@ import (
 const (
 	sliceSize     = 256 << 10
 	transferLimit = 2 << 20
+	// A slice that must be copied is smaller, so that it fits a tight limit on registered memory.
+	copiedSliceSize = 64 << 10
 )
 
 // transfers is the one-sided requests that the device has. They finish in order.
@@ -39,54 +41,68 @@ func (t *transfers) readOperations() (n int) {
 type slice struct {
 	op   *operation
 	size int
-	// landing takes an atomic's result.
-	landing *bufpool.Buffer
+	// staging stands in for memory that the device cannot use. It takes an atomic's result, or a READ's bytes for into.
+	staging *bufpool.Buffer
+	into    []byte
 }
 
-// postOperationLocked posts the operation's next request, and reports false if
-// that must wait. It leaves out.posted at 0 after the last.
-func (c *Conn) postOperationLocked(op *operation) bool {
+// postOperationLocked posts the operation's next request.
+func (c *Conn) postOperationLocked(op *operation) progress {
 	out, k := &c.out, c.link
 	switch opcode := op.kind.opcode(); {
-	case op.abandoned && out.posted == 0 || op.kind == opFlush && k.Idle():
-	case op.kind == opFlush:
+	case op.isMootLocked():
+	case op.kind == opFlush && !k.Idle():
 		op.unfinished++
 		k.AfterSends(queues.Cargo{Work: op})
-	case opcode.AwaitsAnswer() && out.reads >= out.readDepth:
-		return false
+	case len(op.segments) == 0:
+	case opcode.AwaitsAnswer() && out.reads >= out.readDepth || out.transfers.bytes >= transferLimit:
+		return mustWait
 	case opcode.IsAtomic():
 		if !c.postAtomicLocked(op) {
-			return false
+			return mustWait
 		}
-	case out.transfers.bytes >= transferLimit || !c.postSliceLocked(op):
-		return false
-	case out.posted != 0:
-		return true
+	case !c.postSliceLocked(op):
+		return mustWait
+	case int(op.next.part) < len(op.segments):
+		return postedSome
 	}
 	op.finishLocked(nil)
-	return true
+	return postedAll
 }
 
 func (c *Conn) postAtomicLocked(op *operation) bool {
-	landing := c.link.Buffer(c.device.Reads, atomicSize)
-	if landing == nil {
+	staging := c.link.Buffer(c.device.Reads, atomicSize)
+	if staging == nil {
 		return false
 	}
 	wr := c.link.AddSend(op.kind.opcode())
 	wr.CompareAdd, wr.Swap = op.compareAdd, op.swap
-	c.link.Gather(wr, queues.SpanOf(landing, bufpool.Headroom, atomicSize))
-	c.trackLocked(wr, slice{op, atomicSize, landing})
+	c.link.Gather(wr, queues.SpanOf(staging, bufpool.Headroom, atomicSize))
+	c.trackLocked(wr, slice{op: op, size: atomicSize, staging: staging})
 	return true
 }
 
+// canSliceLocked is false for a notice to a peer that takes its length from its one request.
+func (c *Conn) canSliceLocked(kind opKind) bool {
+	return kind != opWriteImmediate || c.session.Has(wire.LongTransfers)
+}
+
+// postSliceLocked reports false if it must wait.
 func (c *Conn) postSliceLocked(op *operation) bool {
-	k, from, opcode := c.link, int(c.out.posted), op.kind.opcode()
-	size := op.local.Len() - from
-	// Other peers take a notice's length from its one request, so for them it cannot be sliced.
-	if op.kind != opWriteImmediate || c.session.Has(wire.LongTransfers) {
-		size = min(size, sliceSize)
+	k, from := c.link, int(op.next.offset)
+	local, pool := &op.segments[op.next.part].Local, c.device.Sends
+	span, inPlace := local.asSource(c.device)
+	if op.kind == opRead {
+		span, inPlace = local.asDestination(c.device)
+		pool = c.device.Reads
 	}
-	last := from+size == op.local.Len()
+	s := slice{op: op, size: local.length - from}
+	if c.canSliceLocked(op.kind) && inPlace {
+		s.size = min(s.size, sliceSize)
+	} else if c.canSliceLocked(op.kind) {
+		s.size = min(s.size, copiedSliceSize)
+	}
+	data, last, opcode := local.bytes()[from:from+s.size], from+s.size == local.length, op.kind.opcode()
 	switch {
 	case op.kind != opWriteImmediate:
 	case !last:
@@ -99,20 +115,32 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 			c.session.StampWritePrefix(header, uint32(from))
 		}
 		return op.announced
-	case c.managed:
-		c.session.SpendOnWrite()
 	}
 
-	wr, start := k.AddSend(opcode), int(op.local.offset)+from
-	wr.Immediate = op.immediate
-	if op.kind != opRead && k.FitsInline(size) && !c.device.Has(provider.QuirkNoInlineWrite) {
-		k.Inline(wr, 0, op.local.raw.Mem[start:][:size])
-	} else {
-		k.Gather(wr, queues.SpanOf(op.local.raw, start, size))
+	span.Addr, span.Length = span.Addr+uint64(from), uint32(s.size)
+	inline := op.kind != opRead && k.FitsInline(s.size) && !c.device.Has(provider.QuirkNoInlineWrite)
+	if !inline && !inPlace {
+		if s.staging = k.Buffer(pool, s.size); s.staging == nil {
+			return false
+		}
+		if span = queues.SpanOf(s.staging, bufpool.Headroom, s.size); op.kind == opRead {
+			s.into = data
+		} else {
+			copy(s.staging.Payload(s.size), data)
+		}
 	}
-	c.trackLocked(wr, slice{op: op, size: size})
-	if c.out.posted += uint32(size); last {
-		c.out.posted = 0
+	wr := k.AddSend(opcode)
+	if wr.Immediate = op.immediate; opcode.HasImmediate() && c.managed {
+		c.session.SpendOnWrite()
+	}
+	if inline {
+		k.Inline(wr, 0, data)
+	} else {
+		k.Gather(wr, span)
+	}
+	c.trackLocked(wr, s)
+	if op.next.offset += uint32(s.size); last {
+		op.next = cursor{part: op.next.part + 1}
 	}
 	return true
 }
@@ -120,8 +148,9 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 // trackLocked aims wr at the operation's next bytes, and counts it until it has finished.
 func (c *Conn) trackLocked(wr *provider.SendWR, s slice) {
 	out, op := &c.out, s.op
-	wr.RemoteAddr, wr.RemoteKey = op.remote.Addr+op.offset+uint64(out.posted), op.remote.Key
-	c.link.Track(wr, queues.Cargo{Own: s.landing, Work: (*oldestSlice)(c)})
+	segment := &op.segments[op.next.part]
+	wr.RemoteAddr, wr.RemoteKey = segment.Remote.Addr+segment.Offset+uint64(op.next.offset), segment.Remote.Key
+	c.link.Track(wr, queues.Cargo{Own: s.staging, Work: (*oldestSlice)(c)})
 	out.transfers.slices.Push(s)
 	out.transfers.bytes += s.size
 	op.unfinished++
@@ -142,8 +171,12 @@ func (v *oldestSlice) Finish(err error) {
 	if s.op.kind.opcode().AwaitsAnswer() {
 		out.reads--
 	}
-	if err == nil && s.landing != nil {
-		s.op.value = binary.NativeEndian.Uint64(s.landing.Payload(atomicSize))
+	switch {
+	case err != nil || s.staging == nil || s.op.abandoned:
+	case s.op.kind.opcode().IsAtomic():
+		s.op.value = binary.NativeEndian.Uint64(s.staging.Payload(atomicSize))
+	default:
+		copy(s.into, s.staging.Payload(s.size))
 	}
 	c.session.SetTransferring(out.transfers.slices.Len() > 0 || s.op.unfinished > 1)
 	s.op.finishLocked(err)

@@ -3,183 +3,183 @@ package qpactor
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
+	"unsafe"
 
-	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
-	"github.com/rdmaloop/rdmaloop/internal/wire"
-	"github.com/rdmaloop/rdmaloop/verbs"
+	"github.com/rdmaloop/rdmaloop/loop"
 )
 
-// Rights is what peers may do to a region.
-type Rights uint8
-
-const (
-	// AllowRead lets peers READ.
-	AllowRead Rights = 1 << iota
-	// AllowWrite lets peers WRITE.
-	AllowWrite
-	// AllowAtomic lets peers use fetch-add and compare-swap.
-	AllowAtomic
-)
-
-func (r Rights) access() (access verbs.Access) {
-	if r&AllowRead != 0 {
-		access |= verbs.AccessRemoteRead
-	}
-	if r&AllowWrite != 0 {
-		access |= verbs.AccessRemoteWrite | verbs.AccessLocalWrite
-	}
-	if r&AllowAtomic != 0 {
-		access |= verbs.AccessRemoteAtomic | verbs.AccessLocalWrite
-	}
-	return access
-}
-
-// Region is memory that peers reach without this side's handlers. Until it is
-// revoked, every peer of its [Memory] that holds or guesses its key can, not
-// just the one that was sent the descriptor.
-type Region struct {
-	device *queues.Device
-	remote Remote
-
-	mu  sync.Mutex
-	mem []byte
-	mr  *verbs.MR
-}
-
-// revoker is how a device that is closing revokes a region without unmapping it under its owner.
-type revoker Region
-
-func (r *revoker) Close() error { return (*Region)(r).Revoke() }
-
-// Expose makes a region of size zeroed bytes. It outlives any connection; the caller must close it.
+// Region is registered memory that is no pool's: the library's from [Memory.Expose], or the
+// caller's from [Memory.Register] or [Register]. Its parts are sent, read into and written from
+// with no copy. With rights, peers reach it without this side's handlers. Until it is revoked,
+// every peer of its [Memory] that holds or guesses its key can, not just the one that was sent the descriptor.
 //
-// Each call maps and registers whole pages, which count against the memory
-// limit until the region is revoked. So put many small values in one region.
-func (m Memory) Expose(size int, rights Rights) (*Region, error) {
-	r, err := m.expose(size, rights)
-	if err != nil {
-		return nil, fmt.Errorf("expose %d bytes: %w", size, err)
-	}
-	return r, nil
+// A region outlives any connection. Its maker must close it.
+type Region struct {
+	// These never change. loops may register it with further devices.
+	mem    []byte
+	rights Rights
+	mapped bool
+	loops  []*loop.Loop
+	remote Remote
+	done   chan struct{}
+
+	readOnly atomic.Bool
+
+	// changing is held across registering and deregistering, and never by the reactor. It is taken before mu.
+	changing sync.Mutex
+	revoked  bool
+
+	mu            sync.Mutex
+	registrations []*registration
+	// holds counts the sends and operations that use the memory.
+	holds  int
+	closed bool
 }
 
-func (m Memory) expose(size int, rights Rights) (_ *Region, err error) {
-	d := m.device
-	switch {
-	case d == nil:
-		return nil, errNoDevice
-	case size <= 0 || uint64(size) > min(d.Info.MaxMRSize, 1<<56):
-		return nil, fmt.Errorf("the size must be from 1 to %d", min(d.Info.MaxMRSize, 1<<56))
-	case rights == 0 || rights > AllowRead|AllowWrite|AllowAtomic:
-		return nil, errors.New("give one or more of AllowRead, AllowWrite and AllowAtomic")
-	case rights&AllowAtomic != 0 && !d.Can(provider.CapAtomics):
-		return nil, fmt.Errorf("%s has no atomics: %w", d.Info.Name, errors.ErrUnsupported)
-	}
-	if err := d.Acquire(); err != nil {
-		return nil, err
-	}
-	defer d.Release()
-	if err := d.Budgets.Charge(bufpool.RoundToPages(size), bufpool.Newcomer); err != nil {
-		return nil, err
-	}
-	r := &Region{device: d}
-	if r.mem, err = sys.Map(size); err == nil {
-		r.mr, err = d.PD.Register(r.mem, rights.access())
-	}
-	if err != nil {
-		d.Budgets.Refund(bufpool.RoundToPages(size))
-		return nil, errors.Join(err, r.Close())
-	}
-	at := r.mr.Remote()
-	r.remote = Remote{Addr: at.Addr, Length: uint64(size), Key: at.Key, Rights: rights}
-	if err := d.Keep((*revoker)(r)); err != nil {
-		return nil, errors.Join(err, r.Close())
-	}
-	return r, nil
-}
-
-// Bytes returns the memory, which is good until Close. Peers with the right can change it at any moment.
+// Bytes returns the memory, or nil after Close. Peers with the right can change it at any moment.
 func (r *Region) Bytes() []byte {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	if !r.isOpen() {
+		return nil
+	}
 	return r.mem
 }
 
-// Remote returns the descriptor to send to a peer.
+// Buffer returns length bytes of the region from offset on. Sending or releasing
+// it never frees the region. Like slicing, it panics if they are out of range.
+func (r *Region) Buffer(offset, length int) Buffer {
+	return Buffer{data: unsafe.SliceData(r.mem), length: len(r.mem), region: r}.Slice(offset, offset+length)
+}
+
+// Remote returns the descriptor to send to a peer. A region from [Register]
+// has one for each Memory, which [Region.RemoteOn] gives; here it gives the zero value.
 func (r *Region) Remote() Remote { return r.remote }
 
-// Revoke ends all remote access, and keeps the bytes. A peer that uses the key
-// afterwards fails, and loses its connection. The end of the loop or the device revokes too.
-func (r *Region) Revoke() error {
+// RemoteOn returns the descriptor for the peers of m, which must be the region's Memory or belong to one of its loops.
+func (r *Region) RemoteOn(m Memory) (Remote, error) {
+	g := r.registrationOn(m.device)
+	if g == nil {
+		var err error
+		if g, err = r.registerLate(m); err != nil {
+			return Remote{}, fmt.Errorf("describe a region to a peer: %w", err)
+		}
+	}
+	return g.remote, nil
+}
+
+// registerLate registers the region with a device that has come, or come back, since it was made.
+func (r *Region) registerLate(m Memory) (*registration, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	switch g := r.registrationOn(m.device); {
+	case g != nil:
+		return g, nil
+	case r.revoked || !r.isOpen():
+		return nil, fmt.Errorf("it is revoked: %w", ErrReleased)
+	case !slices.Contains(r.loops, m.loop):
+		return nil, errors.New("it is not registered with that Memory; give its loop to qpactor.Register")
+	}
+	return r.registerOn(m.device)
+}
+
+func (r *Region) registrationOn(d *queues.Device) *registration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.mr == nil {
-		return nil
+	for _, g := range r.registrations {
+		if g.device == d {
+			return g
+		}
 	}
-	if err := r.mr.Close(); err != nil {
-		return fmt.Errorf("revoke region: %w", err)
-	}
-	r.mr = nil
-	r.device.Forget((*revoker)(r))
-	r.device.Budgets.Refund(bufpool.RoundToPages(len(r.mem)))
 	return nil
 }
 
-// Close revokes the region and unmaps its bytes, which nothing may touch afterwards.
-// A peer that is still using it loses its connection, so wait until each has said
-// that it is done, or its OnClose has come. A second Close does nothing.
-func (r *Region) Close() error {
-	if err := r.Revoke(); err != nil {
-		return err
+func (r *Region) keyOn(d *queues.Device) (key uint32, ok bool) {
+	if g := r.registrationOn(d); g != nil {
+		return g.mr.LKey(), true
 	}
+	return 0, false
+}
+
+func (r *Region) isOpen() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	mem := r.mem
-	if r.mem = nil; mem == nil {
-		return nil
+	return !r.closed
+}
+
+func (r *Region) hold() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.closed {
+		r.holds++
 	}
-	return sys.Unmap(mem)
+	return !r.closed
 }
 
-// RemoteSize is the length of an encoded [Remote]: 24 bytes.
-const RemoteSize = wire.DescriptorSize
+// regionHold is a Region as the sends and operations that use it see it.
+type regionHold Region
 
-// Remote describes a peer's region. Fill one in by hand for a peer that has its own encoding.
-type Remote struct {
-	// Addr is the address of the first byte, in the peer's process.
-	Addr, Length uint64
-	Key          uint32
-	// Rights and Length are checked locally, because the peer's own check ends the connection.
-	Rights Rights
+// Drop may run on the reactor, so it leaves the slow part of a Close that had to wait to a goroutine.
+func (h *regionHold) Drop() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.holds--; h.holds == 0 && h.closed {
+		// Deregistering fails only on a device that is gone, and then nothing touches the memory.
+		go func() { _ = (*Region)(h).free() }()
+	}
 }
 
-// AppendBinary appends the descriptor's [RemoteSize] bytes to b. It never fails.
-func (r Remote) AppendBinary(b []byte) ([]byte, error) {
-	return wire.Descriptor{Rights: uint8(r.Rights), Key: r.Key, Addr: r.Addr, Length: r.Length}.Append(b), nil
-}
-
-// MarshalBinary returns the descriptor's [RemoteSize] bytes. It never fails.
-func (r Remote) MarshalBinary() ([]byte, error) { return r.AppendBinary(nil) }
-
-// UnmarshalBinary reads exactly [RemoteSize] bytes.
-func (r *Remote) UnmarshalBinary(b []byte) error {
-	d, err := wire.ParseDescriptor(b)
-	if err == nil {
-		*r = Remote{Addr: d.Addr, Length: d.Length, Key: d.Key, Rights: Rights(d.Rights)}
+// Revoke ends all remote access, and keeps the bytes. A peer that uses the key afterwards
+// fails, and loses its connection. The end of the loop or the device revokes too. Parts of a revoked
+// region still work, by a copy. While sends or operations use the region it gives [ErrInUse], and does nothing.
+func (r *Region) Revoke() error {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	r.mu.Lock()
+	all, inUse := r.registrations, r.holds > 0 && len(r.registrations) > 0
+	if !inUse {
+		r.registrations, r.revoked = nil, true
+	}
+	r.mu.Unlock()
+	if inUse {
+		return fmt.Errorf("revoke region: %w", ErrInUse)
+	}
+	var err error
+	for _, g := range all {
+		err = errors.Join(err, g.deregister())
 	}
 	return err
 }
 
-func (r Remote) check(need Rights, offset uint64, length int) error {
-	if r.Rights&need == 0 {
-		return ErrNoRight
+// Close revokes the region, and unmaps it if it came from Expose. From then on its
+// parts give [ErrReleased]. Sends and operations that already use it finish first: then
+// Close returns at once, peers keep their access meanwhile, and [Region.Done] tells when it is over.
+//
+// A peer that is still using it loses its connection, so wait until each has said
+// that it is done, or its OnClose has come. A second Close does nothing.
+func (r *Region) Close() error {
+	r.mu.Lock()
+	now := !r.closed && r.holds == 0
+	r.closed = true
+	r.mu.Unlock()
+	if !now {
+		return nil
 	}
-	if offset > r.Length || uint64(length) > r.Length-offset || r.Addr+r.Length < r.Addr {
-		return fmt.Errorf("%d bytes at offset %d are %w of %d bytes", length, offset, ErrOutOfBounds, r.Length)
-	}
-	return nil
+	return r.free()
 }
+
+func (r *Region) free() error {
+	defer close(r.done)
+	err := r.Revoke()
+	if err == nil && r.mapped {
+		err = sys.Unmap(r.mem)
+	}
+	return err
+}
+
+// Done returns a channel that is closed once the region is closed and no device
+// touches it any more. Only then may the caller unmap or reuse memory that it registered.
+func (r *Region) Done() <-chan struct{} { return r.done }

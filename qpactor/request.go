@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
@@ -20,7 +21,8 @@ var (
 type Request struct {
 	conn *Conn
 	// The connection's lock guards these.
-	decided, accepted bool
+	decided, accepted, gaveMemory bool
+	event                         cmevents.Event
 }
 
 // LocalAddr returns the address that the peer dialled.
@@ -33,7 +35,12 @@ func (r *Request) RemoteAddr() netip.AddrPort { return r.conn.remote }
 func (r *Request) PrivateData() []byte { return r.conn.peerData }
 
 // Memory is [Conn.Memory], so that a region's descriptor can go with the acceptance.
-func (r *Request) Memory() Memory { return r.conn.Memory() }
+func (r *Request) Memory() Memory {
+	r.conn.box.Lock()
+	defer r.conn.box.Unlock()
+	r.gaveMemory = true
+	return r.conn.Memory()
+}
 
 // Accept answers with privateData once OnRequest has returned. The connection
 // takes state and sends at once, and is sure to get its OnClose. After an error
@@ -55,19 +62,10 @@ func (r *Request) Reject(privateData []byte) error {
 
 func (r *Request) decide(accept bool, data []byte, rawLimit int) error {
 	c := r.conn
-	err := checkManagedData("the private data", data)
-	if !c.managed {
-		err = checkDataLength("the private data", data, rawLimit, "this transport")
-	}
 	c.box.Lock()
 	defer c.box.Unlock()
-	switch {
-	case r.decided:
-		return errDecided
-	case err != nil:
+	if err := r.mayDecideLocked(data, rawLimit); err != nil {
 		return err
-	case c.room.refusal != nil:
-		return &closedError{c.life.cause}
 	}
 	r.decided, r.accepted = true, accept
 	c.handshake.reply, c.life.owesClose = bytes.Clone(data), accept
@@ -75,6 +73,30 @@ func (r *Request) decide(accept bool, data []byte, rawLimit int) error {
 		c.abortLocked(errRejected)
 	}
 	return nil
+}
+
+func (r *Request) mayDecideLocked(data []byte, rawLimit int) error {
+	c := r.conn
+	err := checkManagedData("the private data", data)
+	if !c.managed {
+		err = checkDataLength("the private data", data, rawLimit, "this transport")
+	}
+	switch {
+	case r.decided:
+		return errDecided
+	case err == nil && c.room.refusal != nil:
+		return &closedError{c.life.cause}
+	}
+	return err
+}
+
+// newAcceptor makes a connection for a request. It waits for a step, the id's way to its loop, which ends with stepDone.
+func newAcceptor(ln *Listener, l *loop.Loop, set *settings, request cmevents.Event, agreement managed.Agreement) *Conn {
+	c := newConn(l, set, request.ID, request.ID.RemoteAddr())
+	c.handshake = handshake{state: cmRequested, agreement: agreement, peerDepth: request.Conn.InitiatorDepth, reply: set.PrivateData}
+	c.listener, c.local, c.peerData, c.steps = ln, request.ID.LocalAddr(), agreement.UserData, 1
+	show(&c.core, set.OnCMEvent, c, &request)
+	return c
 }
 
 func (ln *Listener) admitConn(l *loop.Loop, set *settings, request cmevents.Event) {
@@ -85,25 +107,34 @@ func (ln *Listener) admitConn(l *loop.Loop, set *settings, request cmevents.Even
 	}
 	var c *Conn
 	if err == nil {
-		c, err = newConn(l, set, request.ID, request.ID.RemoteAddr(), func(c *Conn) {
-			c.handshake = handshake{state: cmRequested, agreement: agreement, peerDepth: request.Conn.InitiatorDepth, reply: set.PrivateData}
-			c.listener, c.local, c.peerData = ln, request.ID.LocalAddr(), agreement.UserData
-			// The step is the id's way to the connection's own loop.
-			c.life.owesClose, c.steps = set.OnRequest == nil, 1
-		})
+		c = newAcceptor(ln, l, set, request, agreement)
+		c.life.owesClose = set.OnRequest == nil
+		err = c.join()
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		ln.refuse("refused a connection", request, err, set.refusal(err, nil))
-	case c.r == ln.r:
-		c.requested(request, nil)
-	default:
-		// The listener's loop waits for its own lanes, and so outlives the id's stay on its channel.
-		ln.r.Lanes.Setup.Go(func() {
-			err := c.id.Migrate(c.r.Channel())
-			c.r.Post(func() { c.requested(request, err) })
-		})
+		return
 	}
+	ln.conns.Add(1)
+	ln.halfOpen.Add(1)
+	if c.r == ln.r {
+		c.requested(request, nil)
+	} else {
+		c.moveIDFrom(ln.r, func(err error) { c.requested(request, err) })
+	}
+}
+
+// moveIDFrom brings the id to the connection's loop, and runs then on its reactor.
+func (c *Conn) moveIDFrom(from *reactor.Reactor, then func(error)) {
+	// The other loop waits for its own lanes, and so outlives the id's stay on its channel.
+	from.Lanes.Setup.Go(func() {
+		var err error
+		if from != c.r {
+			from.Unroute(c.id)
+			err = c.id.Migrate(c.r.Channel())
+		}
+		c.r.Post(func() { then(err) })
+	})
 }
 
 // refusal is the private data that tells a peer why it was turned away.
@@ -129,12 +160,11 @@ func (s *settings) refusal(cause error, userData []byte) []byte {
 	if refusal.Reason == wire.ByApplication {
 		return refusal.Data
 	}
-	return nil
+	return s.RefusalData
 }
 
 // requested starts an accepting connection, on its own reactor.
 func (c *Conn) requested(request cmevents.Event, err error) {
-	show(&c.core, c.set.OnCMEvent, c, &request)
 	switch {
 	case !c.stepDone(err):
 	case c.set.OnRequest == nil:
@@ -143,21 +173,22 @@ func (c *Conn) requested(request cmevents.Event, err error) {
 		c.runStep(c.r.Lanes.Setup, c.fitToDevice, func() {
 			c.box.Lock()
 			defer c.box.Unlock()
-			c.box.Post(c.askHandler)
+			c.box.Post(func() { c.askHandler(&Request{conn: c, event: request}) })
 		})
 	}
 }
 
-func (c *Conn) askHandler() {
-	r := &Request{conn: c}
+func (c *Conn) askHandler(r *Request) {
 	c.set.OnRequest(r)
 	c.box.Lock()
 	defer c.box.Unlock()
-	if !r.decided {
+	switch {
+	case !r.decided:
 		r.decided, c.handshake.reply = true, nil
 		c.abortLocked(errRejected)
-	}
-	if r.accepted {
+	case c.handshake.successor != nil:
+		c.abortLocked(errHandedOver)
+	case r.accepted:
 		c.r.Post(func() { c.runStep(c.r.Lanes.Setup, c.createQP, c.accept) })
 	}
 }

@@ -14,6 +14,9 @@ import (
 // small ones, so that hundreds fit.
 const tightBudget = 64 << 20
 
+// mostSGEs is how many pieces one request gathers. More would enlarge a NIC's send ring.
+const mostSGEs = 4
+
 // depths is how much each side of a connection may have under way.
 type depths struct {
 	// window is how many messages or frames the peer may send ahead.
@@ -41,7 +44,7 @@ func (s *settings) fitTo(d *queues.Traits) (queues.LinkSpec, depths, error) {
 	spec := queues.LinkSpec{
 		Type:      verbs.RC,
 		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 32, min(info.MaxQueueDepth, info.MaxCQEntries/2)),
-		SendSGE:   min(2, info.MaxSGE),
+		SendSGE:   min(mostSGEs, info.MaxSGE),
 		Inline:    f.fit("Config.InlineSize", s.InlineSize, 80, info.MaxInline),
 	}
 	deep := depths{serves: f.fit("Config.ReadDepth", s.ReadDepth, 16, info.MaxResponderResources)}

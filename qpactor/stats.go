@@ -111,6 +111,8 @@ func (c *Conn) receiveWaitLocked() Wait {
 		return WaitReplies
 	case c.in.arrivals.Len() > 0 || c.in.assembled > 0:
 		return WaitHandler
+	case c.placement.pending > 0:
+		return WaitHandler
 	case c.session.Withholding() && !c.flushDue:
 		return WaitMemory
 	}

@@ -129,7 +129,7 @@ func (e *Endpoint) PrivateData() []byte { return e.peerData }
 func (e *Endpoint) Loop() *loop.Loop { return e.loop }
 
 // Memory returns where buffers for SendBuffer come from.
-func (e *Endpoint) Memory() Memory { return Memory{e.device} }
+func (e *Endpoint) Memory() Memory { return Memory{e.device, e.loop} }
 
 // ID returns the CM id below the endpoint, which the endpoint closes.
 func (e *Endpoint) ID() *cmevents.ID { return e.id }

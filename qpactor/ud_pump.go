@@ -120,15 +120,17 @@ func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 		e.scheduleFlushLocked()
 		return false
 	}
-	inline := k.FitsInline(size)
-	if !inline && (o.buf == nil || !e.device.Owns(o.buf)) {
-		registered := k.Buffer(e.device.Sends, size)
-		if registered == nil {
+	inline, payload := k.FitsInline(size), &o.parts(o.size)[0]
+	span, registered := payload.asSource(e.device)
+	if !inline && !registered {
+		buf := k.Buffer(e.device.Sends, size)
+		if buf == nil {
 			return false
 		}
-		copy(registered.Payload(size), o.bytes())
+		copy(buf.Payload(size), payload.bytes())
 		o.cargo().Discard(nil)
-		o.buf, o.offset, o.held = registered, bufpool.Headroom, false
+		o.adopt(buf, size)
+		span = queues.SpanOf(buf, bufpool.Headroom, size)
 	}
 	op := provider.OpSend
 	if o.hasImmediate {
@@ -138,9 +140,9 @@ func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.immediate, o.to.QPNumber, o.to.QKey
 	k.Address(wr, handle.Get[provider.AH](o.handle.AH))
 	if inline {
-		k.Inline(wr, 0, o.bytes())
+		k.Inline(wr, 0, payload.bytes())
 	} else {
-		k.Gather(wr, queues.SpanOf(o.buf, int(o.offset), size))
+		k.Gather(wr, span)
 	}
 	return true
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
 )
@@ -129,25 +128,52 @@ func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, immediate uint32,
 	if len(data) <= smallMessage {
 		copy(o.small[:], data)
 	} else {
-		o.buf, o.offset = e.copyForSend(data, e.room.queued < e.device.LinkShare), bufpool.Headroom
+		buf := e.copyBuffer(len(data), e.room.queued < e.device.LinkShare)
+		copy(buf.Payload(len(data)), data)
+		o.adopt(buf, len(data))
 	}
 	return nil
 }
 
-// SendBuffer is [Endpoint.Send] without the copy. It takes the buffer as [Conn.SendBuffer] does.
+// SendImmediateContext is [Endpoint.SendImmediate] that waits for room as [Conn.SendContext] does.
+func (e *Endpoint) SendImmediateContext(ctx context.Context, to Peer, data []byte, immediate uint32) error {
+	return e.sendCopy(patience{ctx}, &to, data, immediate, true)
+}
+
+// SendBuffer is [Endpoint.SendParts] of one part.
 func (e *Endpoint) SendBuffer(to Peer, b Buffer) error {
+	return e.sendParts(patience{}, &to, []Buffer{b})
+}
+
+// SendParts is [Endpoint.Send] of one datagram that is gathered from parts, which it
+// takes as [Conn.SendParts] does. Only a lone registered part is sent without a copy.
+func (e *Endpoint) SendParts(to Peer, parts ...Buffer) error {
+	return e.sendParts(patience{}, &to, parts)
+}
+
+// SendPartsContext is [Endpoint.SendParts] that waits for room as [Conn.SendContext] does.
+func (e *Endpoint) SendPartsContext(ctx context.Context, to Peer, parts ...Buffer) error {
+	return e.sendParts(patience{ctx}, &to, parts)
+}
+
+func (e *Endpoint) sendParts(p patience, to *Peer, parts []Buffer) error {
+	size, err := sizeOf(parts)
+	if err != nil {
+		return sendError(*to, err)
+	}
 	e.box.Lock()
 	defer e.unlockAndKick()
-	cl, err := e.admitLocked(patience{}, &to, b.Len())
+	cl, err := e.admitLocked(p, to, size)
 	if err != nil {
 		return err
 	}
-	if b.raw == nil || !b.raw.Take(b.ticket) {
+	var ct content
+	if !e.gather(&ct, parts, size, len(parts) > 1, e.room.queued < e.device.LinkShare) {
 		e.unclaimLocked(cl)
-		return sendError(to, ErrReleased)
+		return sendError(*to, ErrReleased)
 	}
-	o := e.enqueueLocked(&to, cl)
-	o.buf, o.offset, o.held = b.raw, b.offset, true
+	e.enqueueLocked(to, cl).content = ct
+	releaseAll(parts)
 	return nil
 }
 

@@ -1,5 +1,5 @@
 // Package reassembly puts messages together from their frames, under a cap for
-// a whole loop. Only the reactor uses it, but for Join, Discard and Used.
+// a whole loop. Only the reactor uses it, but for Used and the buffers that it gives out.
 package reassembly
 
 import (
@@ -8,11 +8,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 )
 
-// Chunks grow with what has arrived, so a peer's claim alone costs little.
-const (
-	firstChunk   = 64 << 10
-	largestChunk = 1 << 20
-)
+// A message up to this size gets all its memory at once. A larger one gets only
+// address space, so that a peer's claim alone costs little.
+const smallMessage = 64 << 10
 
 // Waiter is told when it is worth asking Admit again.
 type Waiter interface{ RoomToAssemble() }
@@ -25,6 +23,7 @@ type Ledger struct {
 	used     atomic.Int64
 	favoured *Message
 	waiters  []*Message
+	spares   spares
 }
 
 // Used returns the bytes that unfinished messages hold.
@@ -35,53 +34,56 @@ func (l *Ledger) Exhausted() bool { return len(l.waiters) > 0 }
 
 // Message is one connection's unfinished message. The zero value is none.
 type Message struct {
-	total, arrived int
-	// room is what is left of the last chunk.
-	room    []byte
-	held    int
-	parts   Parts
-	waiting Waiter
-}
-
-// Parts is a finished message.
-type Parts struct {
-	first *bufpool.Buffer
-	rest  []*bufpool.Buffer
+	// into has room for the whole message. It lies in buf, unless the message was moved.
+	into             []byte
+	buf              *bufpool.Buffer
+	mapping          *mapping
+	arrived, charged int
+	waiting          Waiter
 }
 
 // Begin starts a message of total bytes.
-func (m *Message) Begin(total int) { m.total = total }
-
-// Arrived returns how many bytes have been added.
-func (m *Message) Arrived() int { return m.arrived }
-
-// Missing returns how many bytes are still to come.
-func (m *Message) Missing() int { return m.total - m.arrived }
-
-// Add copies in data, which must not exceed Missing.
-func (l *Ledger) Add(m *Message, data []byte) {
-	for len(data) > 0 {
-		if len(m.room) == 0 {
-			size := min(m.Missing(), max(firstChunk, min(m.arrived, largestChunk)))
-			chunk := bufpool.Plain(size)
-			if m.parts.first == nil {
-				m.parts.first = chunk
-			} else {
-				m.parts.rest = append(m.parts.rest, chunk)
-			}
-			m.room = chunk.Mem[bufpool.Headroom:]
-			m.held += len(m.room)
-			l.used.Add(int64(len(m.room)))
+func (l *Ledger) Begin(m *Message, total int) (err error) {
+	if total <= smallMessage {
+		m.buf = bufpool.Plain(total)
+		l.charge(m, total)
+	} else {
+		// A spare's pages are already resident, so peers that never finish must not get them all.
+		if m.mapping, err = l.spares.get(total, l.Limit/2-l.Used(), l.Limit/2); err != nil {
+			return err
 		}
-		n := copy(m.room, data)
-		m.room, data = m.room[n:], data[n:]
-		m.arrived += n
+		m.buf = m.mapping.buf
+		l.charge(m, m.mapping.resident)
 	}
+	m.into = m.buf.Payload(total)
+	return nil
+}
+
+func (l *Ledger) charge(m *Message, bytes int) {
+	if bytes != m.charged {
+		l.used.Add(int64(bytes - m.charged))
+		m.charged = bytes
+	}
+}
+
+// Add copies in data, which must not exceed what is missing.
+func (l *Ledger) Add(m *Message, data []byte) {
+	m.arrived += copy(m.into[m.arrived:], data)
+	if m.mapping != nil && m.arrived > m.charged {
+		l.charge(m, m.arrived)
+	}
+}
+
+// Move has the rest of m assembled in the caller's memory, and copies there what has arrived. Notify must follow.
+func (l *Ledger) Move(m *Message, into []byte) {
+	arrived := copy(into, m.into[:m.arrived])
+	l.Discard(m)
+	m.into, m.arrived = into, arrived
 }
 
 // Admit reports whether m may be sent more frames. If not, w is told later.
 func (l *Ledger) Admit(m *Message, w Waiter) bool {
-	if l.favoured == m || l.Used() < l.Limit {
+	if m.buf == nil || l.favoured == m || l.Used() < l.Limit {
 		return true
 	}
 	if l.favoured == nil {
@@ -95,16 +97,26 @@ func (l *Ledger) Admit(m *Message, w Waiter) bool {
 	return false
 }
 
-// End takes m, finished or not, off the ledger. The caller owns the parts, and
-// must then call Notify.
-func (l *Ledger) End(m *Message) Parts {
-	l.used.Add(-int64(m.held))
+// End takes m off the ledger, and returns what has arrived. The buffer is the
+// caller's, and nil if the message was moved. Notify must follow.
+func (l *Ledger) End(m *Message) (buf *bufpool.Buffer, size int) {
+	l.charge(m, 0)
 	if l.favoured == m {
 		l.favoured = nil
 	}
-	parts := m.parts
+	if m.mapping != nil {
+		m.mapping.cutTo(m.arrived)
+	}
+	buf, size = m.buf, m.arrived
 	*m = Message{waiting: m.waiting}
-	return parts
+	return buf, size
+}
+
+// Discard is End for a message that is not wanted, or for none.
+func (l *Ledger) Discard(m *Message) {
+	if buf, _ := l.End(m); buf != nil {
+		buf.Put()
+	}
 }
 
 // Notify tells the waiters if they may now get on. No connection may be locked.
@@ -118,35 +130,5 @@ func (l *Ledger) Notify() {
 		w := m.waiting
 		m.waiting = nil
 		w.RoomToAssemble()
-	}
-}
-
-// Single returns the one buffer of a message that needs no joining, or nil.
-func (p Parts) Single() *bufpool.Buffer {
-	if len(p.rest) > 0 {
-		return nil
-	}
-	return p.first
-}
-
-// Join turns the parts into one buffer. It copies size bytes, so keep it off the reactor.
-func (p Parts) Join(size int) *bufpool.Buffer {
-	whole := bufpool.Plain(size)
-	into := whole.Payload(size)
-	into = into[copy(into, p.first.Mem[bufpool.Headroom:]):]
-	for _, chunk := range p.rest {
-		into = into[copy(into, chunk.Mem[bufpool.Headroom:]):]
-	}
-	p.Discard()
-	return whole
-}
-
-// Discard frees the parts.
-func (p Parts) Discard() {
-	if p.first != nil {
-		p.first.Put()
-	}
-	for _, chunk := range p.rest {
-		chunk.Put()
 	}
 }

@@ -22,7 +22,18 @@ func Map(size int) ([]byte, error) {
 	return mem, nil
 }
 
-// Unmap releases exactly what Map returned.
+// Reserve is Map for memory that may never be used: it costs only the small pages that are touched.
+func Reserve(size int) ([]byte, error) {
+	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
+	if err != nil {
+		return nil, fmt.Errorf("reserve %d bytes of address space: %w", size, err)
+	}
+	// This fails only on a kernel that has no huge pages anyway.
+	_ = unix.Madvise(mem, unix.MADV_NOHUGEPAGE)
+	return mem, nil
+}
+
+// Unmap releases exactly what Map or Reserve returned.
 func Unmap(mem []byte) error { return unix.Munmap(mem) }
 
 // LockedMemoryLimit returns how many bytes this process may pin, and false if

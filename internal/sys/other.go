@@ -61,6 +61,9 @@ func (EventFD) Clear() {}
 // Close fails.
 func (EventFD) Close() error { return ErrNotLinux }
 
+// Reserve fails.
+func Reserve(int) ([]byte, error) { return nil, ErrNotLinux }
+
 // Map fails.
 func Map(int) ([]byte, error) { return nil, ErrNotLinux }
 

@@ -124,6 +124,8 @@ func TestACrashInAnyCallbackEndsOnlyItsConnection(t *testing.T) {
 		requireCrashesAreIsolated(t, callbacksOf[qpactor.Handler](), func(t *testing.T, c *crasher) {
 			if c.where == "OnEOF" && config.Raw {
 				t.Skip("a raw connection closes both ways at once")
+			} else if c.where == "OnLargeMessage" && config.Raw {
+				t.Skip("a raw message is one frame")
 			} else if c.where == "OnWriteImmediate" {
 				testenv.Require(t, verbs.CapWriteImmediate)
 			}
@@ -139,6 +141,8 @@ func TestACrashInAnyCallbackEndsOnlyItsConnection(t *testing.T) {
 				return
 			}
 			switch _ = client.Send([]byte("hello")); c.where {
+			case "OnLargeMessage":
+				require.NoError(t, client.SendContext(testenv.Context(t), make([]byte, 100_000)))
 			case "OnEOF":
 				require.NoError(t, client.CloseWrite())
 			case "OnWriteImmediate":

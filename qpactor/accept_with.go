@@ -1,0 +1,99 @@
+package qpactor
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+
+	"github.com/rdmaloop/rdmaloop/loop"
+)
+
+var errHandedOver = errors.New("handed over to the connection that AcceptWith made")
+
+// AcceptOptions is what OnRequest can choose for one connection. What is left nil is the listener's.
+type AcceptOptions struct {
+	// PrivateData goes to the peer with the acceptance.
+	PrivateData []byte
+	// Loop runs the connection. Loops share no memory or keys, so this keeps tenants apart on one port.
+	Loop *loop.Loop
+	// Config replaces the listener's, whole, and must have the same Raw. The listener's
+	// admission limits, type of service and refusal data still hold, and its PrivateData is not used.
+	Config *Config
+	// Handler replaces the listener's, whole. Its OnRequest is not used.
+	Handler *Handler
+}
+
+// AcceptWith is [Request.Accept] with a loop, a config or a handler of the connection's own.
+// Choosing another loop after [Request.Memory] is an error, since what came from that Memory would not
+// work there; use [MemoryOn] or [Register]. After an error the request can still be answered.
+func (r *Request) AcceptWith(options AcceptOptions) (*Conn, error) {
+	next, err := r.succeed(options)
+	if err != nil {
+		return nil, r.conn.errorOf("accept", err)
+	}
+	return next, nil
+}
+
+// succeed makes a second connection for the request's id. The first, on which OnRequest runs, ends unseen.
+func (r *Request) succeed(o AcceptOptions) (*Conn, error) {
+	c := r.conn
+	set, err := c.set.with(o)
+	if err != nil {
+		return nil, err
+	}
+	next := newAcceptor(c.listener, cmp.Or(o.Loop, c.loop), set, r.event, c.handshake.agreement)
+	next.handshake.reply, next.life.owesClose = bytes.Clone(o.PrivateData), true
+	if err = next.fitToDevice(); err == nil {
+		err = r.decideFor(next)
+	}
+	if err != nil && next.device != nil {
+		next.device.Release()
+	}
+	return next, err
+}
+
+func (s *settings) with(o AcceptOptions) (*settings, error) {
+	handler := *cmp.Or(o.Handler, &s.Handler)
+	if o.Config == nil {
+		return &settings{s.Config, handler}, nil
+	}
+	if o.Config.Raw != s.Raw {
+		return nil, errors.New("AcceptOptions.Config.Raw differs from the listener's; use a listener for each protocol")
+	}
+	set, err := newSettings(*o.Config, handler)
+	if err == nil {
+		set.RefusalData = s.RefusalData
+	}
+	return set, err
+}
+
+func (r *Request) decideFor(next *Conn) error {
+	c := r.conn
+	c.box.Lock()
+	defer c.box.Unlock()
+	if err := r.mayDecideLocked(next.handshake.reply, c.id.PrivateDataLimits().Accept); err != nil {
+		return err
+	}
+	if r.gaveMemory && next.loop != c.loop {
+		return errors.New("another loop was chosen after Request.Memory, whose buffers and regions belong to this one; use MemoryOn")
+	}
+	// Nothing else has next yet, so its lock can be taken under this one.
+	if err := next.join(); err != nil {
+		return err
+	}
+	r.decided, c.handshake.successor = true, next
+	return nil
+}
+
+// handOver starts the successor, once OnRequest has returned. Whatever else ended this connection ends that too.
+func (c *Conn) handOver() {
+	next, cause := c.handshake.successor, c.life.cause
+	if errors.Is(cause, errHandedOver) {
+		cause = nil
+	}
+	next.moveIDFrom(c.r, func(err error) {
+		if next.stepDone(cmp.Or(cause, err)) {
+			next.runStep(next.r.Lanes.Setup, next.createQP, next.accept)
+		}
+	})
+}

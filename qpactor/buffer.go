@@ -1,0 +1,138 @@
+package qpactor
+
+import (
+	"fmt"
+	"os"
+	"unsafe"
+
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
+)
+
+// Buffer is bytes to send, to WRITE from or to READ into. Any Buffer works on any
+// connection. Those that are registered with its device need no copy. It is one of:
+//
+//   - Pooled memory, from [Memory.NewBuffer] or Retain. Its holder owns it until
+//     Release, or until a send takes it. Copies and slices of it are the same buffer.
+//     It stays mapped even if its connection or loop ends first.
+//   - Part of a [Region], which stays the region's.
+//   - Ordinary bytes, from [Bytes].
+type Buffer struct {
+	// A pointer and a length, unlike a slice, leave the type comparable.
+	data   *byte
+	length int
+	raw    *bufpool.Buffer
+	region *Region
+	ticket bufpool.Ticket
+	// borrowed is set for ordinary bytes.
+	borrowed bool
+}
+
+// Bytes returns ordinary memory as a Buffer. A send copies it before it returns. A READ or
+// WRITE copies it through pool buffers until its result, or until its context has ended.
+func Bytes(p []byte) Buffer { return Buffer{data: unsafe.SliceData(p), length: len(p), borrowed: true} }
+
+func lend(raw *bufpool.Buffer, size int) Buffer {
+	return Buffer{data: unsafe.SliceData(raw.Payload(size)), length: size, raw: raw, ticket: raw.Lend()}
+}
+
+// Bytes returns the memory, or nil once the buffer is no longer the caller's or its region
+// is closed. Do not keep the slice beyond that: race builds overwrite pooled memory with 0xDB.
+func (b Buffer) Bytes() []byte {
+	if b.borrowed || b.raw != nil && b.raw.Owned(b.ticket) || b.region != nil && b.region.isOpen() {
+		return b.bytes()
+	}
+	return nil
+}
+
+func (b *Buffer) bytes() []byte { return unsafe.Slice(b.data, b.length) }
+
+// Len returns the number of bytes.
+func (b Buffer) Len() int { return b.length }
+
+// Slice selects the bytes from start up to end. Like slicing, it panics if they are out of range.
+func (b Buffer) Slice(start, end int) Buffer {
+	if start < 0 || end < start || end > b.length {
+		panic(fmt.Sprintf("qpactor: Buffer.Slice(%d, %d) is out of range for %d bytes", start, end, b.length))
+	}
+	b.data, b.length = unsafe.SliceData(b.bytes()[start:end]), end-start
+	return b
+}
+
+// Release gives pooled memory up. If an operation still uses it, it is reused only after that. It
+// reports false, and does nothing, if the buffer is not pooled or was no longer the caller's.
+func (b Buffer) Release() bool { return b.raw != nil && b.raw.Release(b.ticket) }
+
+// RemoteOn is [Region.RemoteOn] for just this part of a region. Its key still opens the whole region.
+func (b Buffer) RemoteOn(m Memory) (Remote, error) {
+	if b.region == nil {
+		return Remote{}, fmt.Errorf("describe a buffer to a peer: %w: only parts of a region are open to peers", ErrNoRight)
+	}
+	whole, err := b.region.RemoteOn(m)
+	if err != nil {
+		return Remote{}, err
+	}
+	return whole.Slice(b.addr()-whole.Addr, uint64(b.length))
+}
+
+func (b *Buffer) addr() uint64 { return uint64(uintptr(unsafe.Pointer(b.data))) }
+
+// holder is what keeps memory from being reused or deregistered, until Drop.
+type holder interface{ Drop() }
+
+// hold keeps the memory until drop, and reports false if it is no longer the caller's.
+func (b *Buffer) hold() bool {
+	switch {
+	case b.raw != nil:
+		return b.raw.Hold(b.ticket)
+	case b.region != nil:
+		return b.region.hold()
+	}
+	return b.borrowed
+}
+
+// holder returns nil for memory that needs none.
+func (b *Buffer) holder() holder {
+	switch {
+	case b.raw != nil:
+		return b.raw
+	case b.region != nil:
+		return (*regionHold)(b.region)
+	}
+	return nil
+}
+
+func (b *Buffer) drop() {
+	if h := b.holder(); h != nil {
+		h.Drop()
+	}
+}
+
+// asSource returns the held buffer as d reads it, or false if it has to be copied.
+func (b *Buffer) asSource(d *queues.Device) (queues.Span, bool) {
+	span, ok := queues.Span{Addr: b.addr(), Length: uint32(b.length)}, false
+	if b.raw != nil {
+		span.Key, ok = b.raw.Key, d.Owns(b.raw)
+	} else if b.region != nil {
+		span.Key, ok = b.region.keyOn(d)
+	}
+	return span, ok
+}
+
+// asDestination is asSource for a READ. Where that needs the right to write remotely, it is never granted unasked.
+func (b *Buffer) asDestination(d *queues.Device) (queues.Span, bool) {
+	span, ok := b.asSource(d)
+	if ok && d.Has(provider.QuirkReadNeedsRemoteWrite) {
+		ok = b.raw != nil && b.raw.Pool() == d.Reads || b.region != nil && b.region.rights&AllowWrite != 0
+	}
+	return span, ok
+}
+
+func (b *Buffer) checkWritable() error {
+	if b.region != nil && b.region.readOnly.Load() {
+		return &kindError{"the region could be registered only for reading; if the program can write to it, " +
+			"as to a mapped file, pass that part through qpactor.Bytes", os.ErrPermission}
+	}
+	return nil
+}
