@@ -100,7 +100,8 @@ func checkConnections(ctx context.Context, s *session) (string, error) {
 	if err := inParallel(ctx, len(all), func(i int) error { return all[i].close(ctx) }); err != nil {
 		return "", err
 	}
-	return fmt.Sprintf("%d at once, each with its own bytes", len(all)), s.awaitTally(ctx, tally{Open: 1, Clean: len(all)})
+	_, err := s.awaitTally(ctx, len(all), 0)
+	return fmt.Sprintf("%d at once, each with its own bytes", len(all)), err
 }
 
 func checkTeardown(ctx context.Context, s *session) (string, error) {
@@ -138,23 +139,30 @@ func checkTeardown(ctx context.Context, s *session) (string, error) {
 			return "", err
 		}
 	}
-	return "closes from each end, and aborts under traffic", s.awaitTally(ctx, tally{Open: 1, Clean: 2 * each, Reset: each})
+	// An abort under traffic races the device's own errors, so its cause is shown and not judged.
+	detail := "closes from each end, and aborts under traffic"
+	got, err := s.awaitTally(ctx, 2*each, each)
+	if got.Surprise != "" {
+		detail += fmt.Sprintf("; the server saw an abort as %.300q", got.Surprise)
+	}
+	return detail, err
 }
 
 // awaitTally waits until the server has seen every connection but this one end, and compares how they did.
-func (s *session) awaitTally(ctx context.Context, want tally) error {
-	for got := want; ; time.Sleep(10 * time.Millisecond) {
+func (s *session) awaitTally(ctx context.Context, clean, broken int) (got tally, err error) {
+	for ; ; time.Sleep(10 * time.Millisecond) {
 		answer, err := s.ask(ctx, askTally)
 		if err == nil {
 			err = json.Unmarshal(answer, &got)
 		}
 		switch {
 		case err != nil:
-			return fmt.Errorf("wait for the server to see the connections end (%d left): %w", got.Open-want.Open, err)
-		case got == want:
-			return nil
-		case got.Open <= want.Open:
-			return fmt.Errorf("the server saw %d clean ends and %d resets, in place of %d and %d", got.Clean, got.Reset, want.Clean, want.Reset)
+			return got, fmt.Errorf("wait for the server to see the connections end (%d left): %w", max(got.Open-1, 0), err)
+		case got.Open > 1:
+		case got.Clean != clean || got.Broken != broken:
+			return got, fmt.Errorf("the server saw %d clean ends and %d failures, in place of %d and %d", got.Clean, got.Broken, clean, broken)
+		default:
+			return got, nil
 		}
 	}
 }

@@ -72,9 +72,11 @@ type Peer struct {
 
 // tally counts one run's connections, as the server has seen them.
 type tally struct {
-	Open  int `json:"open"`
-	Clean int `json:"clean"`
-	Reset int `json:"reset"`
+	Open   int `json:"open"`
+	Clean  int `json:"clean"`
+	Broken int `json:"broken"`
+	// Surprise is the latest cause that was not a reset.
+	Surprise string `json:"surprise,omitempty"`
 }
 
 // pattern returns bytes that differ from place to place and from seed to seed.

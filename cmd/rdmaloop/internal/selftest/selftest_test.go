@@ -104,7 +104,7 @@ func TestAnEndWithTheWrongCauseIsFound(t *testing.T) {
 	h := newServer().handler()
 	ended := h.OnClose
 	h.OnClose = func(c *qpactor.Conn, _ error) { ended(c, nil) }
-	assert.Contains(t, only(t, "teardown", h).Detail, "the server saw 12 clean ends and 0 resets")
+	assert.Contains(t, only(t, "teardown", h).Detail, "the server saw 12 clean ends and 0 failures")
 }
 
 func TestAnotherProgramIsToldApart(t *testing.T) {

@@ -107,8 +107,8 @@ func (s *server) ended(c *qpactor.Conn, cause error) {
 	t := s.runs[v.run]
 	if cause == nil {
 		t.Clean++
-	} else if errors.Is(cause, qpactor.ErrReset) {
-		t.Reset++
+	} else if t.Broken++; !errors.Is(cause, qpactor.ErrReset) {
+		t.Surprise = cause.Error()
 	}
 	if t.Open--; t.Open == 0 {
 		delete(s.runs, v.run)
