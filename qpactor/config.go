@@ -36,6 +36,8 @@ type Config struct {
 	RefusalData []byte
 	// LocalAddr is the address to dial from, and so picks the device.
 	LocalAddr netip.Addr
+	// Family holds a dial's or a listener's address to IPv4 or to IPv6, as "tcp4" and "tcp6" do in package net.
+	Family cmevents.Family
 
 	// MaxMessageSize is the largest message sent or received: 64 MiB by default, at most 1 GiB.
 	// The lower of a managed connection's two ends holds in both directions.

@@ -66,6 +66,8 @@ type handshake struct {
 	connected, peerLeft bool
 	// disconnectErr is what the CM knew of why it ended.
 	disconnectErr error
+	// packets is asked for only once the connection has failed.
+	packets packetSizes
 }
 
 // enterCM moves the CM's state forward, and reports false for news that is stale.

@@ -108,11 +108,16 @@ func (c *Conn) disconnect() {
 		if reject {
 			_ = c.id.Reject(refusal)
 		}
+		var packets packetSizes
+		if c.link != nil && connected && !graceful {
+			packets = c.queryPacketSizes()
+		}
 		// Where the error state itself drops the connection, it does so without waiting for the peer.
 		if c.link != nil && (!connected || !graceful && c.device.Has(provider.QuirkConnectionIsQP) || c.id.Disconnect() != nil) {
 			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
 		c.r.Post(func() {
+			h.packets = packets
 			if !awaitsCM {
 				c.destroy()
 				return
@@ -169,7 +174,8 @@ func (c *Conn) lingerID() {
 // reclaim runs once the QP is gone, and with it the device's hold on any buffer.
 func (c *Conn) reclaim() {
 	c.box.Lock()
-	unfinished := c.settleCauseLocked(c.findCauseLocked())
+	c.life.cause = c.suspectMTULocked(c.life.cause)
+	unfinished := c.settleCauseLocked(c.suspectMTULocked(c.findCauseLocked()))
 	unsent := c.takeUnsentLocked()
 	c.r.Reassembly.Discard(&c.partial)
 	c.box.Unlock()

@@ -21,17 +21,26 @@ const firstFrameRepeat = 250 * time.Millisecond
 // passes. Once it has returned, ctx no longer matters. A callback may call it,
 // unless the loop is inline.
 //
+// A name's addresses are tried in turn, IPv4 first, until one accepts or refuses.
+// Each gets an equal share of the time left, but at least 2 s. An empty host is this one.
+//
 // A failed dial runs no callback. Its [*Error] matches [cmevents.ErrNoListener],
 // [cmevents.ErrRejected] (and a [*cmevents.RejectError] has the server's private
 // data), [cmevents.ErrUnreachable], [ErrNotManaged], [ErrOverloaded] or ctx's error.
 func Dial(ctx context.Context, l *loop.Loop, address string, config Config, handler Handler) (*Conn, error) {
-	remote, err := cmevents.Resolve(ctx, address)
+	set, err := newSettings(config, handler)
 	var c *Conn
+	var remote netip.AddrPort
 	if err == nil {
-		c, err = startDial(l, remote, config, handler)
+		err = reactorOf(l).MayWait()
 	}
 	if err == nil {
-		err = c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
+		remote, err = search{set.Family, set.LocalAddr, set.HandshakeTimeout}.run(ctx, address, func(ctx context.Context, to netip.AddrPort) (err error) {
+			if c, err = startDial(l, to, set); err != nil {
+				return err
+			}
+			return c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
+		})
 	}
 	if err != nil {
 		reactorOf(l).Counters.FailedDials.Add(1)
@@ -40,14 +49,7 @@ func Dial(ctx context.Context, l *loop.Loop, address string, config Config, hand
 	return c, nil
 }
 
-func startDial(l *loop.Loop, remote netip.AddrPort, config Config, handler Handler) (*Conn, error) {
-	set, err := newSettings(config, handler)
-	if err != nil {
-		return nil, err
-	}
-	if err := reactorOf(l).MayWait(); err != nil {
-		return nil, err
-	}
+func startDial(l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {
 	id, err := reactorOf(l).NewID(cmevents.SpaceTCP)
 	if err != nil {
 		return nil, err

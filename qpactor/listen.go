@@ -39,8 +39,9 @@ type Listener struct {
 type listenerMember Listener
 
 // Listen accepts connections at "host:port", until the listener or the loop is
-// closed. An empty host means every device, also those added later, and port 0
-// picks one. Callbacks can begin before Listen returns.
+// closed. An empty host or :: means every device, also those added later, in both IP
+// families; 0.0.0.0 is for IPv4 alone. Port 0 picks one.
+// Callbacks can begin before Listen returns.
 func Listen(l *loop.Loop, address string, config Config, handler Handler) (*Listener, error) {
 	return listenRC(l, func() *loop.Loop { return l }, address, config, handler)
 }
@@ -65,7 +66,7 @@ func listenRC(home *loop.Loop, next func() *loop.Loop, address string, config Co
 			return err
 		})
 	}
-	return listen(home, cmevents.SpaceTCP, address, prepare, func(ln *Listener, request cmevents.Event) {
+	return listen(home, cmevents.SpaceTCP, set.Family, address, prepare, func(ln *Listener, request cmevents.Event) {
 		ln.admitConn(next(), set, request)
 	})
 }
@@ -88,12 +89,12 @@ func checkListener(l *loop.Loop, id *cmevents.ID, privateData []byte, carrier st
 }
 
 // listen binds an id, lets prepare see it, and listens.
-func listen(l *loop.Loop, space cmevents.PortSpace, address string,
+func listen(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, address string,
 	prepare func(*cmevents.ID) error, admit func(*Listener, cmevents.Event),
 ) (*Listener, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
 	defer cancel()
-	addr, err := cmevents.Resolve(ctx, address)
+	addr, err := cmevents.ResolveLocal(ctx, family, address)
 	if err != nil {
 		return nil, &Error{Op: "listen", Err: err}
 	}
@@ -101,7 +102,7 @@ func listen(l *loop.Loop, space cmevents.PortSpace, address string,
 	if ln.id, err = ln.r.NewID(space); err != nil {
 		return nil, &Error{"listen", addr, err}
 	}
-	if err = ln.id.Bind(addr); err == nil {
+	if err = bindIn(family, ln.id, addr); err == nil {
 		ln.addr = ln.id.LocalAddr()
 		err = prepare(ln.id)
 	}

@@ -22,6 +22,8 @@ type EndpointConfig struct {
 	// By default a dial follows the route, and OpenEndpoint takes the first
 	// address, IPv4 if there is one, of the first active port that has UD.
 	LocalAddr netip.Addr
+	// Family is as in [Config], and also holds for that default address.
+	Family cmevents.Family
 	// Space is [cmevents.SpaceUDP] by default, or [cmevents.SpaceIPoIB].
 	Space cmevents.PortSpace
 	// PrivateData goes to the peer with a dial (up to 180 bytes), or with an acceptance that OnRequest did not make (136).

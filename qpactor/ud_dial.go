@@ -46,7 +46,7 @@ func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, server 
 	}
 	bind := func() (err error) {
 		if !addr.IsValid() || addr.IsUnspecified() {
-			if addr, err = defaultAddr(l.Provider()); err != nil {
+			if addr, err = defaultAddr(l.Provider(), set.Family); err != nil {
 				return err
 			}
 		}
@@ -65,10 +65,17 @@ func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, server 
 //
 // It waits, and fails, as [Dial] does.
 func DialEndpoint(ctx context.Context, l *loop.Loop, address string, config EndpointConfig, handler EndpointHandler) (*Endpoint, error) {
-	remote, err := cmevents.Resolve(ctx, address)
+	set, err := newEndpointSettings(config, handler)
 	var e *Endpoint
+	var remote netip.AddrPort
 	if err == nil {
-		e, err = dialEndpoint(ctx, l, remote, config, handler)
+		err = reactorOf(l).MayWait()
+	}
+	if err == nil {
+		remote, err = search{set.Family, set.LocalAddr, set.HandshakeTimeout}.run(ctx, address, func(ctx context.Context, to netip.AddrPort) (err error) {
+			e, err = dialEndpoint(ctx, l, to, set)
+			return err
+		})
 	}
 	if err != nil {
 		reactorOf(l).Counters.FailedDials.Add(1)
@@ -77,11 +84,7 @@ func DialEndpoint(ctx context.Context, l *loop.Loop, address string, config Endp
 	return e, nil
 }
 
-func dialEndpoint(ctx context.Context, l *loop.Loop, remote netip.AddrPort, config EndpointConfig, handler EndpointHandler) (*Endpoint, error) {
-	set, err := newEndpointSettings(config, handler)
-	if err != nil {
-		return nil, err
-	}
+func dialEndpoint(ctx context.Context, l *loop.Loop, remote netip.AddrPort, set *endpointSettings) (*Endpoint, error) {
 	q, err := newLookup(ctx, reactorOf(l), set)
 	if err != nil {
 		return nil, err
@@ -112,19 +115,23 @@ func (e *Endpoint) Resolve(ctx context.Context, address string, privateData []by
 	if err := e.refusal(); err != nil {
 		return Peer{}, nil, err
 	}
-	remote, err := cmevents.Resolve(ctx, address)
-	var q *lookup
-	if err == nil {
-		q, err = newLookup(ctx, e.r, e.set)
+	if err := e.r.MayWait(); err != nil {
+		return Peer{}, nil, &Error{Op: "resolve", Err: err}
 	}
-	if err != nil {
-		return Peer{}, nil, &Error{"resolve", remote, err}
-	}
-	defer q.end()
-	answer, err := q.run(e.local.Addr(), remote, privateData)
-	for _, event := range q.seen {
-		e.showCMEvent(event)
-	}
+	var answer cmevents.Event
+	from := e.local.Addr()
+	remote, err := search{e.set.Family, from, e.set.HandshakeTimeout}.run(ctx, address, func(ctx context.Context, to netip.AddrPort) error {
+		q, err := newLookup(ctx, e.r, e.set)
+		if err != nil {
+			return err
+		}
+		defer q.end()
+		answer, err = q.run(from, to, privateData)
+		for _, event := range q.seen {
+			e.showCMEvent(event)
+		}
+		return err
+	})
 	if err != nil {
 		return Peer{}, nil, &Error{"resolve", remote, err}
 	}
@@ -143,9 +150,6 @@ type lookup struct {
 }
 
 func newLookup(ctx context.Context, r *reactor.Reactor, set *endpointSettings) (*lookup, error) {
-	if err := r.MayWait(); err != nil {
-		return nil, err
-	}
 	// Each step has one answer, and few events come unasked.
 	q := &lookup{r: r, set: set, events: make(chan cmevents.Event, 16)}
 	q.ctx, q.cancel = context.WithCancelCause(ctx)

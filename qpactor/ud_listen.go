@@ -27,13 +27,13 @@ func ListenEndpoints(l *loop.Loop, address string, config EndpointConfig, handle
 		return nil, &Error{Op: "listen", Err: err}
 	}
 	s := &endpointServer{loop: l, set: set, shared: map[netip.Addr]*Endpoint{}}
-	return listen(l, set.Space, address, func(id *cmevents.ID) error { return set.checkListener(l, id) }, s.admit)
+	return listen(l, set.Space, set.Family, address, func(id *cmevents.ID) error { return set.checkListener(l, id) }, s.admit)
 }
 
 // Listen makes the endpoint the answer to requests at a port of its address; 0
 // picks one. The listener stops when it is closed, or when the endpoint ends.
 func (e *Endpoint) Listen(port uint16) (*Listener, error) {
-	ln, err := listen(e.loop, e.set.Space, netip.AddrPortFrom(e.local.Addr(), port).String(), func(id *cmevents.ID) error {
+	ln, err := listen(e.loop, e.set.Space, cmevents.AnyFamily, netip.AddrPortFrom(e.local.Addr(), port).String(), func(id *cmevents.ID) error {
 		if err := e.refusal(); err != nil {
 			return err
 		}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -153,7 +154,7 @@ func (e *Endpoint) refreshPort() {
 }
 
 // defaultAddr picks the address of an endpoint that was given none. It is slow.
-func defaultAddr(p *verbs.Provider) (netip.Addr, error) {
+func defaultAddr(p *verbs.Provider, family cmevents.Family) (netip.Addr, error) {
 	devices, err := p.Devices()
 	if err != nil {
 		return netip.Addr{}, err
@@ -167,6 +168,7 @@ func defaultAddr(p *verbs.Provider) (netip.Addr, error) {
 		capable = true
 		for number := range device.Info().Ports {
 			port, err := device.Port(uint8(number + 1))
+			port.Addrs = slices.DeleteFunc(port.Addrs, func(a netip.Addr) bool { return !family.Includes(a) })
 			if err != nil || port.State != verbs.PortActive || len(port.Addrs) == 0 {
 				continue
 			}

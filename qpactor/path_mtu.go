@@ -1,0 +1,50 @@
+package qpactor
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// ethernetPacket is the largest RoCE packet that fits Ethernet's usual MTU of 1500.
+const ethernetPacket = 1024
+
+// packetSizes is what a connection on RoCE sends, and what its own port takes. The dialler's port alone
+// sets the first. Where it is too large, small messages pass and a large one looks like the peer's failure.
+type packetSizes struct{ path, port int }
+
+// queryPacketSizes gives zeros unless packets are larger than any Ethernet is sure to carry. It may block.
+func (c *Conn) queryPacketSizes() packetSizes {
+	device := c.device.Verbs
+	if device.Info().Transport == verbs.TransportIWARP {
+		return packetSizes{}
+	}
+	attr, err := c.link.QP.Query()
+	if err != nil || attr.PathMTU <= ethernetPacket {
+		return packetSizes{}
+	}
+	port, err := device.Port(c.id.Port())
+	if err != nil || port.LinkLayer != verbs.LinkEthernet {
+		return packetSizes{}
+	}
+	return packetSizes{attr.PathMTU, port.ActiveMTU}
+}
+
+// suspectMTULocked adds to a cause that blames the peer, where the path may be at fault.
+func (c *Conn) suspectMTULocked(cause error) error {
+	sizes, dead := c.handshake.packets, errors.Is(cause, ErrPeerDead)
+	if sizes.path == 0 || errors.Is(cause, ErrAborted) || !dead && !errors.Is(cause, ErrReset) {
+		return cause
+	}
+	sentLarge, gotLarge := c.out.bytes > ethernetPacket, c.in.bytes > c.in.messages*ethernetPacket
+	switch {
+	case sizes.path > sizes.port:
+		return fmt.Errorf("%w; the likely cause is the MTU: the dialler chose packets of %d bytes, and this port takes %d, "+
+			"so give both interfaces one MTU", cause, sizes.path, sizes.port)
+	case dead || sentLarge && !gotLarge:
+		return fmt.Errorf("%w; if only large messages fail, the cause is the MTU: this connection's packets have %d bytes, "+
+			"which the peer's interface and every switch must take", cause, sizes.path)
+	}
+	return cause
+}
