@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -146,4 +148,14 @@ func TestListeningOnABusyPortFails(t *testing.T) {
 	status, out, _ := command(t, "ping", "--listen", "--json", startResponder(t))
 	assert.Equal(t, exitFailed, status)
 	assert.Contains(t, decode[listenEvent](t, out).Error, "in use")
+}
+
+func TestPingTriesEachAddressOfAName(t *testing.T) {
+	testenv.RequireIPv6(t)
+	ln, err := respond(rig.NewLoop(t, loop.Config{}), netip.AddrPortFrom(testenv.Host6(), 0).String(), nil)
+	require.NoError(t, err)
+	address := fmt.Sprintf("%s:%d", testenv.Name(t, testenv.Host(), testenv.Host6()), ln.Addr().Port())
+	status, out, errs := command(t, "ping", "--count", "1", "--bulk-size", "0", address)
+	assert.Equal(t, exitOK, status, errs)
+	assert.Contains(t, out, " to "+ln.Addr().String())
 }

@@ -2,10 +2,12 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -132,17 +134,19 @@ func (p *pinger) run(ctx context.Context) {
 	// A ping that worked has disconnected, and one that failed should say so now: kernel iWARP takes minutes to give up a dial.
 	defer l.BeginShutdown(context.Background())
 
-	remote, device := p.findRoute(ctx, l.Provider())
+	device := p.findRoute(ctx, l.Provider())
 	p.step("open device", func() (string, error) {
 		_, err := qpactor.MemoryOn(l, device)
 		return "", err
 	})
 	var s *session
 	if !p.step("connect", func() (_ string, err error) {
-		if s, err = connect(ctx, l, remote.String(), p.timeout); err != nil {
+		if s, err = connect(ctx, l, p.address, p.timeout); err != nil {
 			return "", err
 		}
-		return "from " + s.conn.LocalAddr().String(), nil
+		// A later address of the name may have answered, on another device.
+		p.report.Device = s.conn.Memory().Device().String()
+		return fmt.Sprintf("from %s to %s", s.conn.LocalAddr(), s.conn.RemoteAddr()), nil
 	}) {
 		return
 	}
@@ -156,28 +160,26 @@ func (p *pinger) run(ctx context.Context) {
 }
 
 // findRoute takes the steps before the handshake on an id of its own, since a dial does not time them.
-func (p *pinger) findRoute(ctx context.Context, provider *verbs.Provider) (remote netip.AddrPort, device *verbs.Device) {
-	p.step("look up", func() (_ string, err error) {
+func (p *pinger) findRoute(ctx context.Context, provider *verbs.Provider) (device *verbs.Device) {
+	var remotes []netip.AddrPort
+	if !p.step("look up", func() (_ string, err error) {
 		ctx, cancel := withTimeout(ctx, p.timeout)
 		defer cancel()
-		remote, err = cmevents.Resolve(ctx, p.address)
-		return remote.Addr().String(), err
-	})
-	if p.report.FailedStep != "" {
-		return remote, nil
+		remotes, err = cmevents.ResolveAll(ctx, cmevents.AnyFamily, p.address)
+		var hosts []string
+		for _, remote := range remotes {
+			hosts = append(hosts, remote.Addr().String())
+		}
+		return strings.Join(hosts, ", "), err
+	}) {
+		return nil
 	}
 	channel, err := cmevents.NewChannel(provider)
 	if err != nil {
 		p.fail("resolve address", err)
-		return remote, nil
+		return nil
 	}
 	defer channel.Close()
-	id, err := channel.NewID(cmevents.SpaceTCP)
-	if err != nil {
-		p.fail("resolve address", err)
-		return remote, nil
-	}
-	defer id.Close()
 
 	await := func(started error) error {
 		if started != nil {
@@ -192,16 +194,26 @@ func (p *pinger) findRoute(ctx context.Context, provider *verbs.Provider) (remot
 		}
 		return event.Err
 	}
-	p.step("resolve address", func() (string, error) {
-		if err := await(id.ResolveAddr(netip.AddrPort{}, remote, p.timeout)); err != nil {
-			return "", err
+	var id *cmevents.ID
+	if !p.step("resolve address", func() (_ string, failures error) {
+		for _, remote := range remotes {
+			if id, err = channel.NewID(cmevents.SpaceTCP); err != nil {
+				return "", err
+			}
+			if err = await(id.ResolveAddr(netip.AddrPort{}, remote, p.timeout)); err == nil {
+				device = id.Device()
+				p.report.Device = device.String()
+				return fmt.Sprintf("%s, port %d", device, id.Port()), nil
+			}
+			failures = errors.Join(failures, err, id.Close())
 		}
-		device = id.Device()
-		p.report.Device = device.String()
-		return fmt.Sprintf("%s, port %d", device, id.Port()), nil
-	})
+		return "", failures
+	}) {
+		return nil
+	}
+	defer id.Close()
 	p.step("resolve route", func() (string, error) { return "", await(id.ResolveRoute(p.timeout)) })
-	return remote, device
+	return device
 }
 
 func (p *pinger) measureLatency(ctx context.Context, s *session) (ok bool) {
