@@ -11,10 +11,13 @@ import (
 
 // This file is what the driver can do to one end of a connection.
 
-var errPlanned = errors.New("a planned abort")
+var (
+	errPlanned  = errors.New("a planned abort")
+	errNoMemory = errors.New("there was no memory to send from")
+)
 
-// send reports whether the message was accepted. With zeroCopy it goes in a pooled buffer.
-func (e *end) send(o order, size int, zeroCopy bool) bool {
+// send reports whether the message was accepted. It is gathered from parts of those origins, if there are any.
+func (e *end) send(o order, size int, parts ...origin) bool {
 	c := e.opened()
 	if c == nil {
 		return false
@@ -25,8 +28,8 @@ func (e *end) send(o order, size int, zeroCopy bool) bool {
 	data := message(o, e.sent.Load(), size)
 	wasAwaiting := e.awaitsWritable.Swap(true)
 	var err error
-	if zeroCopy {
-		err = sendInBuffer(c, data)
+	if len(parts) > 0 {
+		err = e.sendParts(data, parts)
 	} else {
 		err = c.Send(data)
 	}
@@ -44,22 +47,10 @@ func (e *end) send(o order, size int, zeroCopy bool) bool {
 	return true
 }
 
-func sendInBuffer(c *qpactor.Conn, data []byte) error {
-	buf, err := c.Memory().NewBuffer(len(data))
-	if err != nil {
-		return err
-	}
-	copy(buf.Bytes(), data)
-	if err = c.SendBuffer(buf); err != nil {
-		buf.Release()
-	}
-	return err
-}
-
 // flood sends until the queue is full, or far more than it should hold.
 func (e *end) flood(o order, size int) {
 	for range 64 {
-		if !e.send(o, size, false) {
+		if !e.send(o, size) {
 			return
 		}
 	}
@@ -82,7 +73,7 @@ func (p *pair) drain() {
 // roundTrip reports whether a message was answered. The connection must have no other answer to come.
 func (e *end) roundTrip(p promise) bool {
 	before := e.gotReplies.Load()
-	if !e.send(answer, 100, false) {
+	if !e.send(answer, 100) {
 		return false
 	}
 	e.w.await(p, func() bool { return e.gotReplies.Load() > before || e.closes.Load() > 0 }, "%v: no answer from %v", e, e.peer)
@@ -252,7 +243,7 @@ func (e *end) abort() {
 // abortOnPausedPeer leaves the peer with messages that must still come before its OnClose.
 func (e *end) abortOnPausedPeer() {
 	e.peer.pause()
-	if e.send(keep, 100, false) && e.peer.paused && e.pair.healthy() {
+	if e.send(keep, 100) && e.peer.paused && e.pair.healthy() {
 		peer := e.peer.conn.Load()
 		e.w.await(intact, func() bool { return peer.Stats().Undelivered > 0 }, "nothing reached %v", e.peer)
 	}
@@ -266,7 +257,7 @@ func (e *end) breakQP() { e.harm(func(c *qpactor.Conn) { _ = rdmatest.Break(c) }
 func (e *end) crashPeer() {
 	e.pair.drain()
 	wasHealthy, sent := e.pair.healthy(), false
-	e.harm(func(*qpactor.Conn) { sent = e.send(crash, headerSize, false) })
+	e.harm(func(*qpactor.Conn) { sent = e.send(crash, headerSize) })
 	if sent && wasHealthy && e.w.await(isolated, func() bool { return e.peer.closes.Load() > 0 }, "%v outlived its panic", e.peer) {
 		cause, ok := errors.AsType[*qpactor.PanicError](e.peer.err())
 		e.w.check(bracketed, ok && cause.Value == plannedPanic, "%v: the cause is not its panic", e.peer)
@@ -276,7 +267,7 @@ func (e *end) crashPeer() {
 // blockPeer holds the peer's handler while meanwhile runs.
 func (e *end) blockPeer(meanwhile func()) {
 	e.pair.drain()
-	if !e.pair.healthy() || !e.send(block, headerSize, false) {
+	if !e.pair.healthy() || !e.send(block, headerSize) {
 		return
 	}
 	if e.w.await(intact, e.peer.blocked.Load, "%v never got its message", e.peer) {
@@ -289,7 +280,7 @@ func (e *end) blockPeer(meanwhile func()) {
 // makePeerRead has the peer's handler wait for a READ.
 func (e *end) makePeerRead() {
 	// The READ queues behind the peer's messages, and those need this end's handler.
-	if e.pair.drain(); e.pair.healthy() && e.expose() && e.send(readBack, headerSize, false) {
+	if e.pair.drain(); e.pair.healthy() && e.expose() && e.send(readBack, headerSize) {
 		e.pair.drain()
 		e.w.await(live, func() bool { return e.peer.inside.Load() == 0 }, "%v: its handler never returned", e.peer)
 	}

@@ -57,9 +57,9 @@ func busy(t *testing.T, w *world, config qpactor.Config, n int) (stop func()) {
 	var traffic sync.WaitGroup
 	round := func() {
 		for _, p := range pairs {
-			p.client.send(answer, 3000, false)
+			p.client.send(answer, 3000)
 			p.client.read(0, 512)
-			p.server.send(retain, 9000, true)
+			p.server.send(retain, 9000, pooled)
 		}
 	}
 	round()
@@ -194,7 +194,7 @@ func TestCompletionsThatOvertakeTheHandshake(t *testing.T) {
 func lifeCycle(w *world, config qpactor.Config) {
 	p := w.dial(config, true)
 	if p.err == nil && p.client.roundTrip(live) {
-		p.client.send(keep, 20<<10, false)
+		p.client.send(keep, 20<<10)
 		p.client.read(0, 100)
 	}
 	w.closeAll()
@@ -334,7 +334,11 @@ func TestLesserDevices(t *testing.T) {
 			exercise(w)
 			p := w.dial(qpactor.Config{Raw: true}, false)
 			for _, size := range []int{headerSize, 64, 65, 81, largestRaw} {
-				require.True(t, p.client.send(answer, size, size%2 == 0))
+				var parts []origin
+				if size%2 == 0 {
+					parts = []origin{pooled}
+				}
+				require.True(t, p.client.send(answer, size, parts...))
 			}
 			w.await(intact, func() bool { return p.client.gotReplies.Load() == 5 }, "%v: replies are missing", p.client)
 			if faults.Without&(provider.CapSRQ|provider.CapWaitsForReceive) != 0 {

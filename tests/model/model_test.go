@@ -30,9 +30,10 @@ func TestMain(m *testing.M) {
 }
 
 var (
-	sizes = rapid.OneOf(rapid.IntRange(headerSize, 100), rapid.IntRange(1000, 1050), rapid.IntRange(8180, 8200), rapid.IntRange(headerSize, largest))
-	loops = rapid.SampledFrom([]loop.Config{{}, {Workers: 1}, {Inline: true}, {Workers: 2, Polling: loop.PollEvents}})
-	calls = rapid.SampledFrom([]faulty.Call{
+	sizes     = rapid.OneOf(rapid.IntRange(headerSize, 100), rapid.IntRange(1000, 1050), rapid.IntRange(8180, 8200), rapid.IntRange(headerSize, largest))
+	anyOrigin = rapid.Map(rapid.IntRange(0, int(origins)-1), func(i int) origin { return origin(i) })
+	loops     = rapid.SampledFrom([]loop.Config{{}, {Workers: 1}, {Inline: true}, {Workers: 2, Polling: loop.PollEvents}})
+	calls     = rapid.SampledFrom([]faulty.Call{
 		faulty.NextEvent, faulty.NewID, faulty.Bind, faulty.Listen, faulty.ResolveAddr, faulty.AddrResult, faulty.ResolveRoute,
 		faulty.RouteResult, faulty.Connect, faulty.Accept, faulty.Reject, faulty.Disconnect, faulty.NewPD, faulty.Register,
 		faulty.NewCompChannel, faulty.NextCQEvent, faulty.NewCQ, faulty.Arm, faulty.Poll, faulty.NewAsyncQueue, faulty.NextAsyncEvent,
@@ -76,7 +77,7 @@ func (m *machine) anyEnd(t *rapid.T) *end {
 	untouched := func(p *pair) bool { return !p.closing.Load() && (m.troubled || !p.harmed.Load()) }
 	latest := func() []*pair { return m.pairs[max(0, len(m.pairs)-3):] }
 	if !slices.ContainsFunc(latest(), untouched) {
-		m.dial(defaultConfig(), false)
+		m.dialBy(defaultConfig(), route{places: len(m.pairs)%2 == 0})
 	}
 	p := latest()[max(0, len(latest())-1-back)]
 	if isServer {
@@ -91,13 +92,15 @@ func (m *machine) drawDial(t *rapid.T) {
 	config.RecvDepth = rapid.SampledFrom([]int{0, 1, 2, 5}).Draw(t, "receive depth")
 	config.SendDepth = rapid.SampledFrom([]int{0, 1, 2, 5}).Draw(t, "send depth")
 	config.SharedRecvDepth = rapid.SampledFrom([]int{0, -1, 8}).Draw(t, "shared depth")
-	m.dial(config, rapid.Bool().Draw(t, "OnRequest"))
+	m.dialBy(config, route{
+		asks: rapid.Bool().Draw(t, "OnRequest"), handsOver: oneIn(t, 3, "AcceptWith"), places: rapid.Bool().Draw(t, "OnLargeMessage"),
+	})
 }
 
 func (m *machine) drawSends(t *rapid.T) {
 	e := m.anyEnd(t)
 	for range rapid.IntRange(1, 8).Draw(t, "messages") {
-		e.send(m.drawOrder(t, e), sizes.Draw(t, "size"), rapid.Bool().Draw(t, "zero copy"))
+		e.send(m.drawOrder(t, e), sizes.Draw(t, "size"), rapid.SliceOfN(anyOrigin, 0, 4).Draw(t, "parts")...)
 	}
 }
 
@@ -143,7 +146,15 @@ func (m *machine) drawEnding(t *rapid.T) {
 
 func (m *machine) drawTransfer(t *rapid.T) {
 	size := scratchSize() - rapid.IntRange(0, scratchSize()-1).Draw(t, "bytes short of the region")
-	m.anyEnd(t).transfer(size, rapid.IntRange(0, 255).Draw(t, "content"), rapid.Bool().Draw(t, "announced"))
+	if oneIn(t, 4, "gives up") {
+		m.anyEnd(t).giveUpOnRead(size, time.Duration(rapid.IntRange(1, 2000).Draw(t, "microseconds"))*time.Microsecond)
+		return
+	}
+	m.anyEnd(t).transfer(longTransfer{
+		size: size, content: rapid.IntRange(0, 255).Draw(t, "content"), announced: rapid.Bool().Draw(t, "announced"),
+		segments: rapid.SampledFrom([]int{1, 2, 50}).Draw(t, "segments"),
+		source:   anyOrigin.Draw(t, "source"), destination: anyOrigin.Draw(t, "destination"),
+	})
 }
 
 func (m *machine) drawBadPeers(t *rapid.T) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
@@ -63,6 +64,7 @@ type pair struct {
 	w              *world
 	config         qpactor.Config
 	client, server *end
+	route          route
 	err            error
 	// relay is the link between the ends, if it is one that can fall silent.
 	relay *testenv.Relay
@@ -77,7 +79,10 @@ type end struct {
 	peer *end
 	host *host
 	name string
-	conn atomic.Pointer[qpactor.Conn]
+	// loops are the host's at the time of the dial.
+	loops  []*loop.Loop
+	placer placer
+	conn   atomic.Pointer[qpactor.Conn]
 
 	// These belong to the driver.
 	paused, closed  bool
@@ -108,28 +113,47 @@ func (e *end) String() string {
 }
 
 // dial connects through a listener of the pair's own, which with asks has an OnRequest.
-func (w *world) dial(config qpactor.Config, asks bool) *pair { return w.dialOver(config, asks, false) }
+func (w *world) dial(config qpactor.Config, asks bool) *pair {
+	return w.dialBy(config, route{asks: asks})
+}
 
-func (w *world) dialOver(config qpactor.Config, asks, relayed bool) *pair {
-	p := &pair{w: w, config: config}
+// route is the way in which a connection comes about.
+type route struct {
+	// asks gives the listener an OnRequest. With handsOver, that chooses the connection's loop and handler.
+	asks, handsOver bool
+	relayed         bool
+	// places gives both ends an OnLargeMessage.
+	places bool
+}
+
+func (w *world) dialBy(config qpactor.Config, r route) *pair {
+	p := &pair{w: w, config: config, route: r}
 	p.client, p.server = w.newEnd(p, w.client, "client"), w.newEnd(p, w.server, "server")
 	p.client.peer, p.server.peer = p.server, p.client
 	// Nothing holds a raw sender back where the device does not.
 	p.harmed.Store(w.troubled || config.Raw && !w.can(provider.CapWaitsForReceive))
 	w.pairs = append(w.pairs, p)
-	if p.err = p.connect(w.sabotage.alter(config), asks, relayed); p.err != nil {
+	if p.err = p.connect(w.sabotage.alter(config)); p.err != nil {
 		w.check(isolated, p.harmed.Load(), "a dial failed for no reason: %v", p.err)
 	}
 	return p
 }
 
 func (w *world) newEnd(p *pair, h *host, role string) *end {
-	return &end{w: w, pair: p, host: h, name: fmt.Sprintf("%s %d", role, len(w.pairs)), gate: make(chan struct{})}
+	return &end{w: w, pair: p, host: h, loops: h.group.Loops(), name: fmt.Sprintf("%s %d", role, len(w.pairs)), gate: make(chan struct{})}
 }
 
-func (p *pair) connect(config qpactor.Config, asks, relayed bool) error {
+func (p *pair) connect(config qpactor.Config) error {
 	w, handler := p.w, p.server.handler()
-	if asks {
+	if own := handler; p.route.handsOver {
+		handler = qpactor.Handler{OnRequest: func(r *qpactor.Request) {
+			defer p.server.enter()()
+			loops := p.server.loops
+			if c, err := r.AcceptWith(qpactor.AcceptOptions{Loop: loops[len(loops)-1], Config: &config, Handler: &own}); err == nil {
+				p.server.conn.Store(c)
+			}
+		}}
+	} else if p.route.asks {
 		handler.OnRequest = func(r *qpactor.Request) {
 			defer p.server.enter()()
 			if c, err := r.Accept(nil); err == nil {
@@ -143,7 +167,7 @@ func (p *pair) connect(config qpactor.Config, asks, relayed bool) error {
 	}
 	defer ln.Close()
 	address := ln.Addr().String()
-	if relayed {
+	if p.route.relayed {
 		if p.relay, err = testenv.StartRelay(address); err != nil {
 			return err
 		}
@@ -178,7 +202,7 @@ func (e *end) enter() (leave func()) {
 }
 
 func (e *end) handler() qpactor.Handler {
-	return e.w.sabotage.wrap(qpactor.Handler{
+	handler := qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) {
 			defer e.enter()()
 			e.conn.Store(c)
@@ -187,6 +211,7 @@ func (e *end) handler() qpactor.Handler {
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			defer e.enter()()
 			e.w.check(bracketed, e.opens.Load() == 1, "%s: a message before OnOpen", e.name)
+			defer e.checkPlace(m.Data)()
 			e.receive(c, m)
 		},
 		OnWriteImmediate: func(_ *qpactor.Conn, notice qpactor.WriteNotice) {
@@ -206,10 +231,18 @@ func (e *end) handler() qpactor.Handler {
 			e.w.check(bracketed, arrived == uint64(delivered) || e.aborted.Load() || e.crashed.Load(),
 				"%s: OnClose after %d of the %d messages that had arrived", e.name, delivered, arrived)
 			e.swapRetained(nil)
+			e.checkPlace(nil)()
 			e.cause.Store(&err)
 			e.closes.Add(1)
 		},
-	})
+	}
+	if e.pair.route.places {
+		handler.OnLargeMessage = func(_ *qpactor.Conn, size int, first []byte) qpactor.Buffer {
+			defer e.enter()()
+			return e.place(size, first)
+		}
+	}
+	return e.w.sabotage.wrap(handler)
 }
 
 func wellFormed(data []byte) bool {

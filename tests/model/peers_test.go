@@ -19,13 +19,13 @@ func (w *world) strand(config qpactor.Config, bytesThatPass int) {
 	if w.troubled || deviceInfo().Transport != verbs.TransportIWARP {
 		return
 	}
-	p := w.dialOver(config, false, true)
+	p := w.dialBy(config, route{relayed: true, places: true})
 	if p.err != nil || !p.client.roundTrip(live) {
 		return
 	}
 	p.harmed.Store(true)
 	p.relay.SilenceAfter(bytesThatPass)
-	p.client.send(keep, largest, false)
+	p.client.send(keep, largest)
 	w.dial(config, false).client.roundTrip(isolated)
 }
 

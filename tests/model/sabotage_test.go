@@ -83,9 +83,9 @@ func (s *sabotage) read(ctx context.Context, c *qpactor.Conn, dst qpactor.Buffer
 func exercise(w *world) {
 	p := w.dial(defaultConfig(), true)
 	require.NoError(w.t, p.err)
-	p.client.send(retain, 2000, true)
-	p.client.send(answer, largest, true)
-	p.server.send(keep, headerSize, false)
+	p.client.send(retain, 2000, pooled)
+	p.client.send(answer, largest, pooled)
+	p.server.send(keep, headerSize)
 	p.client.read(0, regionSize)
 	p.server.flush()
 	p.server.do()

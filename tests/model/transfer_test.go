@@ -2,7 +2,10 @@ package model
 
 import (
 	"bytes"
+	"context"
+	"errors"
 	"sync"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
@@ -27,52 +30,101 @@ func (e *end) exposeScratch() bool {
 	return e.scratch != nil
 }
 
-// transfer starts a long WRITE and, right behind it, a READ that must find those bytes. It does
-// not wait for them, so that what follows meets them under way. An announced WRITE has its length as immediate data.
-func (e *end) transfer(size, content int, announced bool) {
-	c := e.opened()
-	if c == nil || e.opens.Load() == 0 || e.transferring.Load() > 0 || !e.peer.exposeScratch() {
+// longTransfer is a WRITE and a READ of the same bytes.
+type longTransfer struct {
+	size, content int
+	// segments is how many blocks each is made of.
+	segments int
+	// announced gives a WRITE of one block its length as immediate data.
+	announced           bool
+	source, destination origin
+}
+
+// blocks cuts b into segments, last first, that lie in remote as they do in b.
+func blocks(b qpactor.Buffer, remote qpactor.Remote, count int) (segments []qpactor.Segment) {
+	for i := count - 1; i >= 0; i-- {
+		start, end := i*b.Len()/count, (i+1)*b.Len()/count
+		segments = append(segments, qpactor.Segment{Local: b.Slice(start, end), Remote: remote, Offset: uint64(start)})
+	}
+	return segments
+}
+
+// readyToTransfer returns the connection, or nil. One transfer at a time may use the peer's scratch region.
+func (e *end) readyToTransfer() *qpactor.Conn {
+	if c := e.opened(); c != nil && e.opens.Load() > 0 && e.transferring.Load() == 0 && e.peer.exposeScratch() {
+		return c
+	}
+	return nil
+}
+
+// transfer starts a long WRITE and, right behind it, a READ that must find those bytes.
+// It does not wait for them, so that what follows meets them under way.
+func (e *end) transfer(t longTransfer) {
+	c := e.readyToTransfer()
+	if c == nil {
 		return
 	}
-	want, remote := longNoise()[content:][:size], e.peer.scratch.Remote()
-	announced = announced && !e.pair.config.Raw && e.w.can(provider.CapWriteImmediate)
-	written := e.startLong("a long WRITE", size, func(b qpactor.Buffer, done func(error)) error {
-		copy(b.Bytes(), want)
-		if !announced {
-			return c.WriteFunc(remote, 0, b, done)
+	want, remote := longNoise()[t.content:][:t.size], e.peer.scratch.Remote()
+	src, ok := e.lend(t.source, t.size)
+	if !ok {
+		return
+	}
+	copy(src.Bytes(), want)
+	written := e.startLong("a long WRITE", func(done func(error)) error {
+		if !t.announced || e.pair.config.Raw || !e.w.can(provider.CapWriteImmediate) {
+			return c.WriteBatchFunc(blocks(src.Buffer, remote, t.segments), done)
 		}
-		err := c.WriteImmediateFunc(remote, 0, b, uint32(size), done)
+		err := c.WriteImmediateFunc(remote, 0, src.Buffer, uint32(t.size), done)
 		if err == nil {
 			e.announced.Add(1)
 		}
 		return err
-	}, want)
-	if written {
-		e.startLong("a long READ", size, func(b qpactor.Buffer, done func(error)) error {
-			clear(b.Bytes())
-			return c.ReadFunc(b, remote, 0, done)
-		}, want)
+	}, func(error) { src.end() })
+	if t.source != ordinary {
+		src.end()
+	}
+	if !written {
+		return
+	}
+	if dst, ok := e.lend(t.destination, t.size); ok {
+		clear(dst.Bytes())
+		e.startLong("a long READ", func(done func(error)) error {
+			return c.ReadBatchFunc(blocks(dst.Buffer, remote, t.segments), done)
+		}, func(err error) {
+			e.w.check(intact, err != nil || bytes.Equal(want, dst.Bytes()), "%s: %+v succeeded with the wrong bytes", e.name, t)
+			dst.end()
+		})
 	}
 }
 
-// startLong reports whether the operation was accepted. If it succeeds, its buffer must then hold want.
-func (e *end) startLong(what string, size int, begin func(b qpactor.Buffer, done func(error)) error, want []byte) bool {
-	b, err := e.conn.Load().Memory().NewReadBuffer(size)
-	if e.excused(err, "getting a buffer"); err != nil {
-		return false
-	}
-	finish := func() {
-		b.Release()
+// startLong reports whether the operation was accepted. ended runs either way.
+func (e *end) startLong(what string, begin func(done func(error)) error, ended func(error)) bool {
+	finish := func(err error) {
+		ended(err)
 		e.transferring.Add(-1)
 	}
 	e.transferring.Add(1)
-	err = e.start(what, func(done func(error)) error { return begin(b, done) }, func(err error) {
+	err := e.start(what, begin, func(err error) {
 		e.excused(err, what)
-		e.w.check(intact, err != nil || bytes.Equal(want, b.Bytes()), "%s: %s of %d bytes succeeded with the wrong ones", e.name, what, size)
-		finish()
+		finish(err)
 	})
 	if err != nil {
-		finish()
+		finish(err)
 	}
 	return err == nil
+}
+
+// giveUpOnRead READs into ordinary bytes for so long. However it ends, they are the caller's again at once.
+func (e *end) giveUpOnRead(size int, patience time.Duration) {
+	c := e.readyToTransfer()
+	if c == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	own := make([]byte, size)
+	if err := c.Read(ctx, qpactor.Bytes(own), e.peer.scratch.Remote(), 0); !errors.Is(err, context.DeadlineExceeded) {
+		e.excused(err, "a READ into ordinary bytes")
+	}
+	e.w.guard(own, "a READ")
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -54,7 +55,10 @@ type world struct {
 	// troubled is set from a fault that can hit any connection, until heal.
 	troubled bool
 	// relays lead to the connections whose link has fallen silent.
-	relays   []*testenv.Relay
+	relays []*testenv.Relay
+	// regions counts those of the caller's memory that are not yet done, and over ends the wait for them.
+	regions  atomic.Int32
+	over     chan struct{}
 	sabotage sabotage
 	cleanups []func()
 
@@ -84,7 +88,7 @@ func newWorld(t tester, config loop.Config, client, server faulty.Config) *world
 
 // newWorldOfGroups gives each host a group of size loops.
 func newWorldOfGroups(t tester, size int, config loop.Config, client, server faulty.Config) *world {
-	w := &world{t: t, violations: map[promise][]string{}}
+	w := &world{t: t, over: make(chan struct{}), violations: map[promise][]string{}}
 	w.client, w.server = w.newHost(size, config, client), w.newHost(size, config, server)
 	return w
 }
@@ -306,6 +310,8 @@ func (w *world) finish() {
 	for _, cleanup := range w.cleanups {
 		cleanup()
 	}
+	w.await(returned, func() bool { return w.regions.Load() == 0 }, "regions that were closed are never done")
+	close(w.over)
 	for _, h := range w.hosts() {
 		h.unregister()
 		w.check(returned, len(h.Open()) == 0, "still open: %v", h.Open())
