@@ -36,10 +36,8 @@ func Dial(ctx context.Context, l *loop.Loop, address string, config Config, hand
 	}
 	if err == nil {
 		remote, err = search{set.Family, set.LocalAddr, set.HandshakeTimeout}.run(ctx, address, func(ctx context.Context, to netip.AddrPort) (err error) {
-			if c, err = startDial(l, to, set); err != nil {
-				return err
-			}
-			return c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
+			c, err = dialAddr(ctx, l, to, set)
+			return err
 		})
 	}
 	if err != nil {
@@ -47,6 +45,20 @@ func Dial(ctx context.Context, l *loop.Loop, address string, config Config, hand
 		return nil, &Error{"dial", remote, err}
 	}
 	return c, nil
+}
+
+// dialAddr tries once more after a stale rejection. The peer then still had an aborted connection
+// whose QP number the NIC has handed out again, and the rejection makes it let go of that one.
+func dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {
+	for again := false; ; again = true {
+		c, err := startDial(l, remote, set)
+		if err == nil {
+			err = c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
+		}
+		if rejection, ok := errors.AsType[*cmevents.RejectError](err); again || !ok || rejection.Reason != cmevents.RejectStaleConnection {
+			return c, err
+		}
+	}
 }
 
 func startDial(l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {

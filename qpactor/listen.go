@@ -24,16 +24,20 @@ const lookupTimeout = 30 * time.Second
 // Listener takes connect requests.
 type Listener struct {
 	r    *reactor.Reactor
-	id   *cmevents.ID
+	id   atomic.Pointer[cmevents.ID]
 	addr netip.AddrPort
+	// prepare sets up a bound id.
+	prepare func(*cmevents.ID) error
 	// admit runs on the reactor, and owns the request's id.
 	admit func(ln *Listener, request cmevents.Event)
 
 	conns, halfOpen atomic.Int64
 
-	closing sync.Once
-	done    chan struct{}
-	err     error
+	// replacing keeps a change of id apart from the end.
+	replacing sync.Mutex
+	closing   sync.Once
+	done      chan struct{}
+	err       error
 }
 
 type listenerMember Listener
@@ -98,34 +102,38 @@ func listen(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, addr
 	if err != nil {
 		return nil, &Error{Op: "listen", Err: err}
 	}
-	ln := &Listener{r: reactorOf(l), admit: admit, done: make(chan struct{})}
-	if ln.id, err = ln.r.NewID(space); err != nil {
+	ln := &Listener{r: reactorOf(l), prepare: prepare, admit: admit, done: make(chan struct{})}
+	id, err := ln.r.NewID(space)
+	if err != nil {
 		return nil, &Error{"listen", addr, err}
 	}
-	if err = bindIn(family, ln.id, addr); err == nil {
-		ln.addr = ln.id.LocalAddr()
-		err = prepare(ln.id)
+	ln.id.Store(id)
+	if err = bindIn(family, id, addr); err == nil {
+		ln.addr = id.LocalAddr()
+		err = prepare(id)
 	}
 	if err == nil {
 		err = ln.r.Join((*listenerMember)(ln))
 	}
 	if err != nil {
-		ln.r.CloseID(ln.id)
+		ln.r.CloseID(id)
 		return nil, &Error{"listen", addr, err}
 	}
-	ln.r.Route(ln.id, (*listenerMember)(ln))
-	if err := ln.id.Listen(0); err != nil {
+	ln.r.Route(id, (*listenerMember)(ln))
+	if err := id.Listen(0); err != nil {
 		ln.end(err)
 		return nil, &Error{"listen", addr, err}
 	}
+	ln.warnIfUnreachable()
 	return ln, nil
 }
 
 // Addr returns the address listened on, with the port that was picked.
 func (ln *Listener) Addr() netip.AddrPort { return ln.addr }
 
-// ID returns the CM id below the listener, which the listener closes.
-func (ln *Listener) ID() *cmevents.ID { return ln.id }
+// ID returns the CM id below the listener, which the listener closes. A listener on
+// one address replaces it when a bond fails over.
+func (ln *Listener) ID() *cmevents.ID { return ln.id.Load() }
 
 // Close stops listening. Connections that it has accepted carry on.
 func (ln *Listener) Close() error {
@@ -137,7 +145,8 @@ func (ln *Listener) Close() error {
 func (ln *Listener) Done() <-chan struct{} { return ln.done }
 
 // Err returns nil until the listener has stopped, and then why:
-// [net.ErrClosed], or [cmevents.ErrDeviceRemoved] if it was bound to a device that has gone.
+// [net.ErrClosed], [cmevents.ErrDeviceRemoved] if it was bound to a device that has
+// gone, or the failure to bind its address again after a fail-over.
 func (ln *Listener) Err() error {
 	select {
 	case <-ln.done:
@@ -149,8 +158,10 @@ func (ln *Listener) Err() error {
 
 func (ln *Listener) end(cause error) {
 	ln.closing.Do(func() {
+		ln.replacing.Lock()
+		defer ln.replacing.Unlock()
 		ln.err = &Error{"listen", ln.addr, cause}
-		ln.r.CloseID(ln.id)
+		ln.r.CloseID(ln.ID())
 		close(ln.done)
 		ln.r.Leave((*listenerMember)(ln))
 	})
@@ -163,6 +174,10 @@ func (m *listenerMember) CMEvent(e cmevents.Event) {
 	case cmevents.EventDeviceRemoval:
 		m.r.Log.Warn("a listener has lost its device", zap.Stringer("address", m.addr))
 		m.Abort(cmevents.ErrDeviceRemoved)
+	case cmevents.EventAddrChange:
+		if !m.addr.Addr().IsUnspecified() {
+			m.r.Lanes.Blocking.Go((*Listener)(m).rebind)
+		}
 	default:
 	}
 }
