@@ -3,7 +3,6 @@ package qpactor
 import (
 	"fmt"
 	"net/netip"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -49,8 +48,7 @@ type Endpoint struct {
 	qkey       uint32
 	peer       Peer
 
-	port       atomic.Pointer[verbs.PortInfo]
-	refreshing atomic.Bool
+	port endpointPort
 }
 
 // endpointEvents is an Endpoint as the reactor sees it.

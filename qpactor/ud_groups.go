@@ -66,7 +66,7 @@ func (e *Endpoint) wantsLocked(a *arrival) bool {
 		return e.set.OnDatagram != nil
 	}
 	own := e.groups.ignoreOwn && a.source.qp == e.link.QP.Number() && (header.Source == e.local.Addr().As16() ||
-		slices.ContainsFunc(e.port.Load().GIDs, func(entry verbs.GIDEntry) bool { return entry.GID == header.Source }))
+		slices.ContainsFunc(e.port.table.Load().GIDs, func(entry verbs.GIDEntry) bool { return entry.GID == header.Source }))
 	return !own && e.groups.heard[header.Destination] != nil
 }
 

@@ -42,11 +42,11 @@ func (e *Endpoint) fitToDevice() error {
 		return err
 	}
 	e.portNumber = max(e.id.Port(), 1)
-	port, err := e.device.Verbs.Port(e.portNumber)
+	port, err := e.currentPort()
 	if err != nil {
 		return err
 	}
-	e.port.Store(&port)
+	e.port.hadAddress = hasAddress(&port.PortInfo, e.local.Addr())
 	if e.spec, err = e.set.fitTo(&e.device.Traits, max(port.ActiveMTU, 1)); err != nil {
 		return err
 	}
@@ -67,6 +67,9 @@ func (e *Endpoint) announce() {
 	}
 	e.r.Log.Debug("endpoint opened", zap.Stringer("actor", e))
 	e.r.SweepWithin(&e.sweep, e.set.IdleTimeout)
+	if e.port.stale.Load() {
+		e.reviewPort()
+	}
 	e.answerWaiting()
 }
 
@@ -88,6 +91,9 @@ func (v *endpointEvents) CMEvent(event cmevents.Event) {
 	}
 	if event.Type == cmevents.EventDeviceRemoval {
 		e.deviceRemoved()
+	}
+	if event.Type == cmevents.EventAddrChange {
+		e.portChanged()
 	}
 }
 
@@ -132,6 +138,8 @@ func (e *Endpoint) stopping() {
 	if link != nil {
 		link.Stop()
 	}
+	stopTimer(&e.port.expiry)
+	stopTimer(&e.port.search)
 	if e.server != nil {
 		e.server.forget(e)
 	}

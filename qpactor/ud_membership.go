@@ -95,6 +95,10 @@ func (m *membership) joinedLocked(to cmevents.UDInfo) {
 	if e.set.TOS != 0 {
 		to.Path.TrafficClass = e.set.TOS
 	}
+	table := e.port.table.Load()
+	if to.Path.SourceGIDIndex = table.Lasting(to.Path.SourceGIDIndex); to.Path.DestGID.Addr().Is4() {
+		e.leaveFromHome(&table.PortInfo, &to.Path) // The CM's row may be newer than the table.
+	}
 	m.unhearLocked()
 	if m.gid = to.Path.DestGID; !m.spec.SendOnly {
 		if other := e.groups.heard[m.gid]; other != nil && other.cause == nil {

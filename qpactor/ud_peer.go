@@ -52,7 +52,7 @@ func (p Peer) String() string {
 // [Endpoint.QPNumber] and [Endpoint.QKey] are the arguments. An InfiniBand link
 // has no IP addresses, and gives [errors.ErrUnsupported]: fill in a [Peer] there.
 func (e *Endpoint) PeerAt(addr netip.Addr, qp, qkey uint32) (Peer, error) {
-	if e.port.Load() == nil {
+	if e.port.table.Load() == nil {
 		return Peer{}, &Error{Op: "address a peer", Err: errNoDevice}
 	}
 	path, err := e.pathTo(addr)
@@ -77,7 +77,7 @@ func (e *Endpoint) checkPeer(to *Peer) error {
 }
 
 func (e *Endpoint) pathTo(addr netip.Addr) (verbs.AHAttr, error) {
-	port := e.port.Load()
+	port := &e.port.table.Load().PortInfo
 	path, err := port.PathTo(addr)
 	if err == nil {
 		e.leaveFromHome(port, &path)
@@ -111,8 +111,16 @@ func (e *Endpoint) normalize(path *verbs.AHAttr) {
 
 // resolvedPeer turns the CM's answer into the value that the peer's datagrams will have.
 func (e *Endpoint) resolvedPeer(peer Peer) Peer {
-	overIP := slices.ContainsFunc(e.port.Load().GIDs, func(entry verbs.GIDEntry) bool {
-		return entry.Index == peer.Path.SourceGIDIndex && entry.Type == verbs.GIDRoCEv2
+	table, route := e.port.table.Load(), peer.Path
+	peer.Path.SourceGIDIndex = table.Lasting(route.SourceGIDIndex)
+	if table.LinkLayer == verbs.LinkEthernet {
+		// A datagram does not show its priority, so the Peer goes without, and its handle gets it.
+		e.port.route.Store(&route)
+		peer.Path.ServiceLevel = 0
+	}
+	// A row that is newer than the table is taken for RoCEv2.
+	overIP := !slices.ContainsFunc(table.GIDs, func(entry verbs.GIDEntry) bool {
+		return entry.Index == peer.Path.SourceGIDIndex && entry.Type != verbs.GIDRoCEv2
 	})
 	if path, err := e.pathTo(peer.Addr()); overIP && err == nil {
 		peer.Path = path
@@ -127,7 +135,7 @@ func (e *Endpoint) sender(a *arrival, header *verbs.UDHeader) Peer {
 	if a.hasHeader {
 		wc.Flags = verbs.WithGRH
 	}
-	port := e.port.Load()
+	port := &e.port.table.Load().PortInfo
 	path, err := port.ReplyPath(wc, headerOf(a.buf))
 	if err != nil {
 		// The port has gained an address since it was queried.
@@ -139,18 +147,6 @@ func (e *Endpoint) sender(a *arrival, header *verbs.UDHeader) Peer {
 	}
 	e.normalize(&path)
 	return Peer{path, a.source.qp, e.qkey}
-}
-
-func (e *Endpoint) refreshPort() {
-	if !e.refreshing.CompareAndSwap(false, true) {
-		return
-	}
-	e.r.Lanes.Setup.Go(func() {
-		if port, err := e.device.Verbs.Port(e.portNumber); err == nil {
-			e.port.Store(&port)
-		}
-		e.refreshing.Store(false)
-	})
 }
 
 // defaultAddr picks the address of an endpoint that was given none. It is slow.

@@ -78,7 +78,7 @@ func (e *Endpoint) findHandleLocked(o *outgoing) bool {
 			e.closeHandle(evicted)
 		}
 		if !e.isStopping() {
-			made, err = e.device.PD.NewAH(path)
+			made, err = e.newHandle(path)
 		}
 		return err
 	}, func(err error) { e.handleMade(entry, made, err) })
@@ -102,6 +102,7 @@ func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
 	delete(q.parked, entry)
 	if entry.AH = made; made != nil {
 		q.handlesMade++
+		e.ageHandles()
 	}
 	for ; waiting.Len() > 0; waiting.Drop() {
 		if err != nil {
@@ -210,6 +211,7 @@ func (e *Endpoint) notSentLocked(to Peer, cause error) {
 
 // afterResultsLocked wakes whatever waited for the send queue.
 func (e *Endpoint) afterResultsLocked() {
+	e.closeExpiredLocked()
 	if e.offerRoomLocked(); e.room.writableDue || e.deliverableLocked() {
 		e.box.WakeInBatch()
 	}

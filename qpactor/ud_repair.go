@@ -64,6 +64,8 @@ func (v *endpointEvents) Async(event verbs.AsyncEvent) {
 	show(&e.core, e.set.OnAsyncEvent, e, &event)
 	if event.Type == verbs.AsyncQPFatal {
 		e.beginRepair(fmt.Errorf("the QP failed: %v", event))
+	} else if event.Port == e.portNumber {
+		e.portChanged()
 	}
 }
 

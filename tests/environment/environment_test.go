@@ -21,7 +21,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m, testenv.Role{Name: "program", Main: program}) }
+func TestMain(m *testing.M) {
+	testenv.Main(m, testenv.Role{Name: "program", Main: program}, testenv.Role{Name: "roamer", Main: roamer})
+}
 
 // program echoes a message to itself at each of its arguments, and prints how each step went.
 func program() {

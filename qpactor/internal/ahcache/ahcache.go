@@ -10,8 +10,9 @@ type Entry struct {
 	// AH is nil until the entry's first user has made it.
 	AH *verbs.AH
 
-	path  verbs.AHAttr
-	users int
+	path    verbs.AHAttr
+	users   int
+	expired bool
 	// older and newer link the entries that have no user.
 	older, newer *Entry
 }
@@ -24,16 +25,19 @@ type Cache struct {
 	recent *Entry
 	// idle is the head of a ring: its newer is the oldest entry.
 	idle Entry
+	// lingering is the expired entries that still have users, and unused the handles of those that have none.
+	lingering map[*Entry]struct{}
+	unused    []*verbs.AH
 }
 
 // New makes a cache of up to limit entries.
 func New(limit int) *Cache {
-	c := &Cache{limit: limit, entries: map[verbs.AHAttr]*Entry{}}
+	c := &Cache{limit: limit, entries: map[verbs.AHAttr]*Entry{}, lingering: map[*Entry]struct{}{}}
 	c.idle.older, c.idle.newer = &c.idle, &c.idle
 	return c
 }
 
-// Len returns the number of entries.
+// Len returns the number of entries that have not expired.
 func (c *Cache) Len() int { return len(c.entries) }
 
 // Use adds a user to path's entry, and returns nil if there is none.
@@ -73,6 +77,11 @@ func (c *Cache) Release(e *Entry) {
 	if e.users--; e.users > 0 {
 		return
 	}
+	if e.expired {
+		delete(c.lingering, e)
+		c.discard(e)
+		return
+	}
 	if e.AH == nil {
 		c.forget(e)
 		return
@@ -81,15 +90,39 @@ func (c *Cache) Release(e *Entry) {
 	e.older.newer, e.newer.older = e, e
 }
 
-// TakeAll returns every handle, to be destroyed. Only Release may follow.
-func (c *Cache) TakeAll() (all []*verbs.AH) {
+// Expire takes every entry out of use. Those that have users last until their last Release.
+func (c *Cache) Expire() {
 	for _, e := range c.entries {
-		if e.AH != nil {
-			all = append(all, e.AH)
+		if e.expired = true; e.users > 0 {
+			c.lingering[e] = struct{}{}
+		} else {
+			e.unlink()
+			c.discard(e)
 		}
 	}
-	c.entries, c.recent = nil, nil
-	return all
+	clear(c.entries)
+	c.recent = nil
+}
+
+func (c *Cache) discard(e *Entry) {
+	if e.AH != nil {
+		c.unused = append(c.unused, e.AH)
+	}
+}
+
+// TakeExpired returns the expired handles that have no user, to be destroyed, or nil.
+func (c *Cache) TakeExpired() (unused []*verbs.AH) {
+	unused, c.unused = c.unused, nil
+	return unused
+}
+
+// TakeAll returns every handle, to be destroyed. Only Release may follow.
+func (c *Cache) TakeAll() []*verbs.AH {
+	c.Expire()
+	for e := range c.lingering {
+		c.discard(e)
+	}
+	return c.TakeExpired()
 }
 
 func (c *Cache) forget(e *Entry) {

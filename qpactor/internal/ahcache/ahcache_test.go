@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/rdmaloop/rdmaloop/internal/ahcache"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -60,4 +60,30 @@ func TestEvictsOnlyTheLongestUnused(t *testing.T) {
 		})
 		require.Len(t, cache.TakeAll(), len(live))
 	})
+}
+
+func TestAnExpiredHandleIsGivenUpOnceAndOnlyWhenUnused(t *testing.T) {
+	cache := ahcache.New(4)
+	add := func(lid uint16) *ahcache.Entry {
+		require.Nil(t, cache.Use(&verbs.AHAttr{DestLID: lid}))
+		entry, _ := cache.Add(verbs.AHAttr{DestLID: lid})
+		entry.AH = new(verbs.AH)
+		return entry
+	}
+	requireOnly := func(want *ahcache.Entry, got []*verbs.AH) {
+		require.Len(t, got, 1)
+		require.Same(t, want.AH, got[0])
+	}
+	idle, busy := add(1), add(2)
+	cache.Release(idle)
+	cache.Expire()
+	requireOnly(idle, cache.TakeExpired())
+
+	successor := add(2)
+	require.Nil(t, cache.TakeExpired())
+	cache.Release(busy)
+	requireOnly(busy, cache.TakeExpired())
+	require.Same(t, successor, cache.Use(&verbs.AHAttr{DestLID: 2}))
+	cache.Expire()
+	requireOnly(successor, cache.TakeAll())
 }
