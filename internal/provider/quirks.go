@@ -9,7 +9,6 @@ type Quirks uint32
 const (
 	QuirkReadNeedsRemoteWrite Quirks = 1 << iota
 	QuirkSendsCompleteOutOfOrder
-	QuirkNoRNRTimer
 	QuirkConnectionIsQP
 	QuirkFirstFrameCanStall
 	QuirkResetIsQPOperationError
@@ -70,7 +69,6 @@ var ringsInKernel = drivenBy(DriverSoft, DriverRXE, DriverSIW, DriverCXGB4, Driv
 var quirkRules = []QuirkRule{
 	{QuirkReadNeedsRemoteWrite, "read-needs-remote-write", "a READ's answer arrives as a write to its destination", iWARP},
 	{QuirkSendsCompleteOutOfOrder, "sends-complete-out-of-order", "a later completion does not prove that an earlier request's buffer is free", iWARP},
-	{QuirkNoRNRTimer, "no-rnr-timer", "TCP holds a sender back, so there is no RNR timer to set", iWARP},
 	{QuirkConnectionIsQP, "connection-is-qp", "the QP's error state drops the connection, and the peer's disconnect flushes the QP", iWARP},
 	{QuirkFirstFrameCanStall, "first-frame-can-stall", "a siw server can leave the first frame unread until more bytes come", iWARP},
 	{QuirkResetIsQPOperationError, "reset-is-qp-operation-error", "siw reports a socket that the peer has reset as a local QP operation error", iWARP},

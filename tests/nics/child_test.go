@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -128,6 +129,9 @@ func on(t *testing.T, test func(*testing.T, nic), nics ...nic) {
 	}
 }
 
+// symptomWait bounds a wait that, without the quirk, would never end. It is short in the run that is meant to fail.
+var symptomWait = 30 * time.Second
+
 // needs shows that test passes on the NIC, and fails with the symptom once the quirk is taken out of the table.
 func needs(t *testing.T, quirk provider.Quirks, n nic, symptom string, test func(*testing.T, nic)) {
 	t.Helper()
@@ -135,6 +139,7 @@ func needs(t *testing.T, quirk provider.Quirks, n nic, symptom string, test func
 	t.Run(n.name+"-without-the-quirk", func(t *testing.T) {
 		if inChild() {
 			provider.IgnoreQuirks(quirk)
+			symptomWait = 500 * time.Millisecond
 			test(t, n)
 			return
 		}

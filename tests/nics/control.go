@@ -18,26 +18,30 @@ import "math/bits"
 
 // observations is what the imitation has counted. fixture/control.h describes it, and faults.
 type observations struct {
-	pinned, pinsRefused, slowRNRQPs, relaxedRegions, requests, lastWQEEvents, vectors int
+	pinned, pinsRefused, slowRNRQPs, relaxedRegions, requests, lastWQEEvents, blockedConnects, unsignalledBuffers, vectors int
 }
 
 type faults struct {
-	staleRequests                int
-	portDown, requestsLackDevice bool
+	staleRequests                                        int
+	silentPort                                           uint16
+	portDown, requestsLackDevice, lateDisconnects        bool
+	firstFrameStalls, sendsMeetReset, losesSharedReceive bool
 }
 
 func observe() observations {
 	var seen C.struct_observations
 	C.observe(&seen)
 	return observations{
-		int(seen.pinned), int(seen.pins_refused), int(seen.slow_rnr_qps), int(seen.relaxed_regions),
-		int(seen.requests), int(seen.last_wqe_events), bits.OnesCount64(uint64(seen.vectors)),
+		int(seen.pinned), int(seen.pins_refused), int(seen.slow_rnr_qps), int(seen.relaxed_regions), int(seen.requests),
+		int(seen.last_wqe_events), int(seen.blocked_connects), int(seen.unsignalled_buffers), bits.OnesCount64(uint64(seen.vectors)),
 	}
 }
 
 func inject(f faults) {
 	C.inject(C.struct_faults{
-		stale_requests: C.int(f.staleRequests), port_down: C.bool(f.portDown), requests_lack_device: C.bool(f.requestsLackDevice),
+		stale_requests: C.int(f.staleRequests), silent_port: C.uint16_t(f.silentPort),
+		port_down: C.bool(f.portDown), requests_lack_device: C.bool(f.requestsLackDevice), late_disconnects: C.bool(f.lateDisconnects),
+		first_frame_stalls: C.bool(f.firstFrameStalls), sends_meet_reset: C.bool(f.sendsMeetReset), loses_shared_receive: C.bool(f.losesSharedReceive),
 	})
 }
 

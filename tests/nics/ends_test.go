@@ -80,13 +80,15 @@ func (in *inbox) expect(t *testing.T, want []byte) {
 	}
 }
 
-func (in *inbox) expectCleanEnd(t *testing.T) {
+// end waits for OnClose, and returns its cause.
+func (in *inbox) end(t *testing.T) error {
 	t.Helper()
 	select {
 	case err := <-in.closed:
-		require.NoError(t, err)
+		return err
 	case <-patient(t).Done():
 		t.Fatal("OnClose did not run")
+		return nil
 	}
 }
 

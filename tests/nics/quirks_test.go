@@ -3,12 +3,15 @@
 package nics
 
 import (
+	"errors"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -94,4 +97,25 @@ func TestAnEmptySendBehindAnotherStaysEmpty(t *testing.T) {
 
 func TestAReadLandsInMemoryThatIWARPMayWrite(t *testing.T) {
 	needs(t, provider.QuirkReadNeedsRemoteWrite, cxgb4, "local protection", workOut)
+}
+
+func TestASmallWriteSurvivesBeingMergedWithTheMessageBehindIt(t *testing.T) {
+	needs(t, provider.QuirkNoInlineWrite, cxgb4, "local protection", func(t *testing.T, _ nic) {
+		c, _ := connectEcho(t, openLoop(t, loop.Config{Inline: true}), qpactor.Config{})
+		c.echo(t, 1)
+		region, source := must(c.Memory().Expose(16, qpactor.AllowWrite)), must(c.Memory().NewBuffer(16))
+		defer region.Close()
+		defer source.Release()
+		copy(source.Bytes(), noise(16))
+		for range 4 { // A credit can ride in a batch, and then cxgb4 merges nothing.
+			// On an inline loop the two share a batch. With its header the message has the 16 bytes that cxgb4 looks for.
+			require.NoError(t, c.Do(func() {
+				if err := errors.Join(c.WriteFunc(region.Remote(), 0, source, func(error) {}), c.Send(noise(8))); err != nil {
+					c.Abort(err)
+				}
+			}))
+			c.expect(t, noise(8))
+		}
+		require.Equal(t, noise(16), region.Bytes())
+	})
 }

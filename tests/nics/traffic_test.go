@@ -31,8 +31,8 @@ func workOut(t *testing.T, n nic) {
 			c.writeAndRead(t, size)
 		}
 		require.NoError(t, c.Close())
-		c.expectCleanEnd(t)
-		server.expectCleanEnd(t)
+		require.NoError(t, c.end(t))
+		require.NoError(t, server.end(t))
 	}
 }
 

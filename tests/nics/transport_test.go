@@ -1,0 +1,91 @@
+//go:build cgo && linux
+
+package nics
+
+import (
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// These are the quirks of a whole transport. Most come from siw or Soft-RoCE, whose habit is injected here.
+
+func TestEveryBufferSentOverIWARPGetsItsOwnCompletion(t *testing.T) {
+	needs(t, provider.QuirkSendsCompleteOutOfOrder, cxgb4, "buffers without a completion", func(t *testing.T, _ nic) {
+		c, _ := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})
+		c.echo(t, 256<<10)
+		require.Zero(t, observe().unsignalledBuffers, "buffers without a completion")
+	})
+}
+
+func TestAFlushOnIWARPIsBlamedOnThePeerAndNotTheLink(t *testing.T) {
+	needs(t, provider.QuirkConnectionIsQP, cxgb4, "stopped without giving a reason", func(t *testing.T, _ nic) {
+		c, server := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})
+		c.echo(t, 1)
+		inject(faults{lateDisconnects: true})
+		c.Abort(nil)
+		require.ErrorIs(t, server.end(t), qpactor.ErrReset)
+	})
+}
+
+func TestASendIntoAResetSocketIsBlamedOnThePeer(t *testing.T) {
+	needs(t, provider.QuirkResetIsQPOperationError, erdma, "local QP operation", func(t *testing.T, _ nic) {
+		c, _ := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})
+		c.echo(t, 1)
+		inject(faults{sendsMeetReset: true})
+		_ = c.Send(nil) // A credit may have met the reset first.
+		require.ErrorIs(t, c.end(t), qpactor.ErrReset)
+	})
+}
+
+func TestAServerOpensThoughTheFirstFrameStalls(t *testing.T) {
+	needs(t, provider.QuirkFirstFrameCanStall, erdma, "the server never opened", func(t *testing.T, _ nic) {
+		inject(faults{firstFrameStalls: true})
+		l, config, opened := openLoop(t, loop.Config{}), qpactor.Config{PeerTimeout: -1}, make(chan bool, 1)
+		ln := must(qpactor.Listen(l, host+":0", config, qpactor.Handler{OnOpen: func(*qpactor.Conn) { opened <- true }}))
+		must(dialEcho(t, l, ln, config))
+		require.Eventually(t, func() bool { return len(opened) == 1 }, symptomWait, time.Millisecond, "the server never opened")
+	})
+}
+
+func TestConnectsThatBlockInTheKernelHoldUpNoOther(t *testing.T) {
+	needs(t, provider.QuirkCMCallsWaitForPeer, cxgb4, "the connects queue", func(t *testing.T, _ nic) {
+		const silent = 40
+		l := openLoop(t, loop.Config{})
+		var dials sync.WaitGroup
+		defer dials.Wait()
+		defer inject(faults{})
+		inject(faults{silentPort: 7471})
+		for range silent {
+			dials.Go(func() { _, _ = qpactor.Dial(t.Context(), l, host+":7471", qpactor.Config{}, qpactor.Handler{}) })
+		}
+		require.Eventually(t, func() bool { return observe().blockedConnects == silent }, symptomWait, time.Millisecond, "the connects queue")
+		c, _ := connectEcho(t, l, qpactor.Config{})
+		c.echo(t, 1)
+	})
+}
+
+func TestAnSRQOutlivesTheReceivesThatFailedQPsTakeWithThem(t *testing.T) {
+	needs(t, provider.QuirkLosesPartialReceive, mlx5RoCE, "the SRQ has run dry", func(t *testing.T, _ nic) {
+		l, config := openLoop(t, loop.Config{}), qpactor.Config{SharedRecvDepth: 8, PeerTimeout: -1}
+		ln, server := serveEcho(t, l, config)
+		keeper := must(dialEcho(t, l, ln, config))
+		keeper.echo(t, 1)
+		inject(faults{losesSharedReceive: true})
+		for range 4 {
+			c := must(dialEcho(t, l, ln, config))
+			c.echo(t, 1)
+			c.Abort(nil)
+			require.Error(t, c.end(t))
+			require.Error(t, server.end(t))
+		}
+		require.NoError(t, keeper.Send(nil))
+		require.Eventually(t, func() bool { return len(keeper.messages) == 1 }, symptomWait, time.Millisecond, "the SRQ has run dry")
+	})
+}
