@@ -18,7 +18,7 @@ const handshakeLinger = 50 * time.Millisecond
 // fail is stop for what the QP or the CM reports. Once each side has all of
 // the other's data, a last frame whose acknowledgement is lost is no failure.
 func (c *Conn) fail(cause error) {
-	if c.session.Complete() {
+	if c.life.opened && c.session.Complete() {
 		cause = nil
 	}
 	c.stop(cause)

@@ -1,8 +1,6 @@
 package qpactor
 
 import (
-	"errors"
-
 	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
@@ -153,7 +151,8 @@ func (v *coreActor) Crashed(value any, stack []byte) {
 		c.consumeLocked()
 	}
 	c.abortLocked(cause)
-	takenByOnClose := errors.Is(c.life.cause, cause) && c.life.owesClose && c.has.onClose
+	kept, _ := c.life.cause.(*PanicError) //nolint:errorlint // Unwrapping could run a user's code.
+	takenByOnClose := kept == cause && c.life.owesClose && c.has.onClose
 	c.box.Unlock()
 	c.r.ReportPanic(v, value, stack, takenByOnClose)
 }

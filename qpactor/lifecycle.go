@@ -74,6 +74,8 @@ type life struct {
 	owesClose bool
 	// endedWell means that a graceful close is complete, whatever the teardown stirs up.
 	endedWell bool
+	// lastStage is stageSealed or stageClosed, once the actor is that far.
+	lastStage Stage
 	// cause is for OnClose. lateCause is that of an abort during a teardown which may yet find an earlier one.
 	cause, lateCause error
 	// firstRefusal is what sends got before the cause was known.
@@ -83,7 +85,16 @@ type life struct {
 	promised int
 }
 
-func (c *core) enterLocked(s Stage) { c.stage = max(c.stage, s) }
+// enterLocked keeps the last stages apart, since a worker enters them while the reactor reads c.stage without the lock.
+func (c *core) enterLocked(s Stage) {
+	if s > stageDelivering {
+		c.life.lastStage = s
+	} else {
+		c.stage = max(c.stage, s)
+	}
+}
+
+func (c *core) stageLocked() Stage { return max(c.stage, c.life.lastStage) }
 
 func (c *core) enter(s Stage) {
 	c.box.Lock()
@@ -112,7 +123,7 @@ func (c *core) ask(i intent) {
 }
 
 func (c *core) abortLocked(cause error) {
-	if c.intent == intentAbort || c.stage == stageClosed {
+	if c.intent == intentAbort || c.stageLocked() == stageClosed {
 		return
 	}
 	if c.stage >= stageStopping && c.stage < stageDelivering {
@@ -158,6 +169,7 @@ func (c *core) open() bool {
 		c.box.Post(c.greet)
 	}
 	c.releaseEarlyTasksLocked()
+	c.wakeIfDueLocked()
 	c.scheduleReviewLocked()
 	return true
 }
@@ -275,13 +287,13 @@ func (c *core) finish() {
 
 // closeIfDueLocked is the end of every turn from stageDelivering on.
 func (c *core) closeIfDueLocked() {
-	if c.stage == stageDelivering && c.in.arrivals.Len() == 0 && c.life.promised == 0 {
+	if c.stageLocked() == stageDelivering && c.in.arrivals.Len() == 0 && c.life.promised == 0 {
 		// Not before: a paused handler may need a task to resume. Not later: tasks can renew themselves for ever.
 		c.enterLocked(stageSealed)
 		c.box.Seal()
 		c.timers.StopAll()
 	}
-	if c.stage != stageSealed || c.box.Tasks() > 0 {
+	if c.stageLocked() != stageSealed || c.box.Tasks() > 0 {
 		return
 	}
 	c.enterLocked(stageClosed)

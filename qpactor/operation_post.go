@@ -133,6 +133,10 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 	if wr.Immediate = op.immediate; opcode.HasImmediate() && c.managed {
 		c.session.SpendOnWrite()
 	}
+	if s.size >= copiedSliceSize {
+		// Its completion shows progress, and lets the next slice in while the others are under way.
+		wr.Flags |= provider.SendSignaled
+	}
 	if inline {
 		k.Inline(wr, 0, data)
 	} else {

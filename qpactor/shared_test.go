@@ -140,3 +140,24 @@ func TestPeersThatStopInsideAMessageDoNotHoldTheReassemblyBudget(t *testing.T) {
 		})
 	}
 }
+
+func TestAPausedHandlerDoesNotHoldTheReassemblyBudget(t *testing.T) {
+	const window, waiting = 32, 30
+	server, clients := rig.NewLoop(t, loop.Config{ReassemblyLimit: 32 << 10}), rig.NewLoop(t, loop.Config{})
+	address := rig.Listen(t, server, patient(qpactor.Config{RecvDepth: window}), qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+		if len(m.Data) == 0 {
+			c.Pause()
+		} else {
+			rig.Echo(c, m)
+		}
+	}})
+	// The messages that wait leave less than half of the credits for the long one behind them.
+	paused := dialBadPeers(t, clients, 1, address, qpactor.Config{})[0]
+	for range waiting {
+		require.NoError(t, paused.Send(nil))
+	}
+	require.NoError(t, paused.Send(make([]byte, 2<<20)))
+	testenv.Eventually(t, func() bool { return server.Stats().MessagesReceived >= waiting })
+	testenv.Eventually(t, func() bool { s := server.Stats(); return s.ReassemblyBytes > 0 || s.MessagesReceived > waiting })
+	requireServed(t, clients, address, 1<<20)
+}

@@ -68,7 +68,7 @@ func (c *Conn) Stats() ConnStats {
 	c.box.Lock()
 	defer c.box.Unlock()
 	s := ConnStats{
-		Stage:        c.stage,
+		Stage:        c.stageLocked(),
 		MessagesSent: c.out.messages, BytesSent: c.out.bytes,
 		MessagesReceived: c.in.messages, BytesReceived: c.in.bytes,
 		Queued: c.out.items.Len(), QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),

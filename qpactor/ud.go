@@ -195,7 +195,7 @@ func (e *Endpoint) Stats() EndpointStats {
 	e.box.Lock()
 	defer e.box.Unlock()
 	return EndpointStats{
-		Stage:         e.stage,
+		Stage:         e.stageLocked(),
 		DatagramsSent: e.out.sent, BytesSent: e.out.bytes,
 		DatagramsReceived: e.in.messages, BytesReceived: e.in.bytes,
 		Dropped: e.dropped, Unsent: e.out.unsent, Recoveries: e.repair.count,

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -184,4 +185,40 @@ func TestEndpointSetUpFailsCleanlyAtEveryStep(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestADatagramThatBeatsTheOpeningIsDeliveredWithoutAnother(t *testing.T) {
+	l, stack := faultyUDLoop(t, faulty.Config{})
+	got, accepted, held := newUDRecorder(), make(chan *qpactor.Endpoint, 1), make(chan struct{})
+	address := rig.ListenEndpoints(t, l, udConfig{PerRequest: true}, udHandler{
+		OnDatagram: got.Handler().OnDatagram,
+		OnRequest: func(r *qpactor.EndpointRequest) {
+			e, err := r.Accept(nil)
+			assert.NoError(t, err)
+			accepted <- e
+		},
+	})
+	client := rig.OpenEndpoint(t, l, udConfig{}, udHandler{})
+	accepting, release := make(chan struct{}), sync.OnceFunc(func() { close(held) })
+	defer release()
+	stack.SetHook(func(call faulty.Call) error {
+		if call == faulty.Accept {
+			close(accepting)
+			<-held
+		}
+		return nil
+	})
+	resolved := make(chan error, 1)
+	go func() {
+		_, _, err := client.Resolve(testenv.Context(t), address, nil)
+		resolved <- err
+	}()
+	// A real peer can send as soon as the call of Accept has answered it, and before that call has returned.
+	testenv.Receive(t, accepting)
+	server := testenv.Receive(t, accepted)
+	require.NoError(t, client.Send(rig.PeerOf(t, client, server), []byte("early")))
+	testenv.Eventually(t, func() bool { return server.Stats().Undelivered == 1 && l.Stats().BusyWorkers == 0 })
+	release()
+	require.NoError(t, testenv.Receive(t, resolved))
+	assert.Equal(t, "early", string(testenv.Receive(t, got.datagrams).Data))
 }

@@ -98,8 +98,10 @@ func (s *Session) Signalling() bool { return s.signals != 0 }
 
 // ControlDue reports whether a control frame should be sent now.
 func (s *Session) ControlDue() bool {
+	// An unfinished message holds memory that others may need, so it does not wait for half a window.
+	credits := 2*s.owed >= s.window && !s.PeerEnded() || s.owed > 0 && s.granted == 0 && s.total != 0
 	// Returning control credits takes one, so they go back two at a time or the exchange would never end.
-	if s.signals == 0 && !s.pinged && s.controlOwed < 2 && (2*s.owed < s.window || s.PeerEnded()) {
+	if s.signals == 0 && !s.pinged && s.controlOwed < 2 && !credits {
 		return false
 	}
 	// The last control credit is spent only on a frame that returns one, so that both sides cannot run out.
