@@ -16,6 +16,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/bench/internal/bulk"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
 	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
@@ -38,6 +39,9 @@ func main() {
 // playRole returns only in a process that is not one of the benchmark's own children.
 func playRole() {
 	nulldev.Role.PlayIfAsked()
+	nulldev.LargeRole.PlayIfAsked()
+	bulk.Server.PlayIfAsked()
+	bulk.Client.PlayIfAsked()
 	loopback.Server.PlayIfAsked()
 	loopback.Client.PlayIfAsked()
 	kernel.Role.PlayIfAsked()
@@ -66,7 +70,7 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	s := &settings{args: args}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(stderr)
-	parts := flags.String("parts", "a,b,c", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), scale, scale-soft")
+	parts := flags.String("parts", "a,b,c", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), bulk, bulk-kernel, scale, scale-soft")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")

@@ -59,6 +59,11 @@ func TestLoopback(t *testing.T) {
 	assertEveryRowHasFigures(t, "-parts", "c", "-rows", "(rtt|rate)-(inline|pool)|rate-pool-busy-1p")
 }
 
+func TestLargeTransfers(t *testing.T) {
+	needCgo(t)
+	assertEveryRowHasFigures(t, "-parts", "bulk")
+}
+
 func TestScaleOnSoft(t *testing.T) {
 	assert.Contains(t, smoke(t, "-parts", "scale-soft"), "| Server | 2 connections | 20 connections |")
 }

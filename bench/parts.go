@@ -13,6 +13,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/bench/internal/bulk"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
 	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
@@ -57,6 +58,13 @@ func (s *settings) allParts() []part {
 		name: "scale", run: scaleOn(verbs.RDMACore, s.host), needsDevice: true,
 	}, {
 		name: "scale-soft", run: scaleOn(verbs.Soft, "127.0.0.1"),
+	}, {
+		name: "bulk", rows: append(bulk.SoftRows(), null.LargeRows()...),
+		title:   "Large transfers on default settings, two in flight: the soft provider against TCP, and the null device",
+		prepare: func(ctx context.Context) error { return nulldev.Build(ctx, null.Dir) },
+	}, {
+		name: "bulk-kernel", rows: bulk.KernelRows(cmp.Or(s.host, guestHost)), needsDevice: true,
+		title: "Large transfers on default settings, two in flight, on the kernel's stack against UCX",
 	}}
 }
 

@@ -16,6 +16,7 @@ static int load(void) {
 }
 static void dial(int conns, int managed) { control->dial(conns, managed); }
 static void start(int window) { control->start(window); }
+static void mirror(void) { control->mirror(); }
 static void stop(void) { control->stop(); }
 static void read_counters(struct null_counters *into) { control->read(into); }
 static int open_baseline(struct baseline *b, int conns, int separate_cqs) { return control->open_baseline(b, conns, separate_cqs); }
@@ -30,7 +31,7 @@ import (
 	"unsafe"
 )
 
-type counters struct{ established, offered, echoed uint64 }
+type counters struct{ established, offered, echoed, mirrorNanos uint64 }
 
 func loadFixture() error {
 	if C.load() == 0 {
@@ -41,6 +42,7 @@ func loadFixture() error {
 
 func dial(conns int, managed bool) { C.dial(C.int(conns), cBool(managed)) }
 func startTraffic(inFlight int)    { C.start(C.int(inFlight)) }
+func mirror()                      { C.mirror() }
 func stopTraffic()                 { C.stop() }
 
 // readCounters fails once the server has broken a rule.
@@ -50,7 +52,7 @@ func readCounters() (counters, error) {
 	if c.fault[0] != 0 {
 		return counters{}, errors.New(C.GoString(&c.fault[0]))
 	}
-	return counters{uint64(c.established), uint64(c.offered), uint64(c.echoed)}, nil
+	return counters{uint64(c.established), uint64(c.offered), uint64(c.echoed), uint64(c.mirror_ns)}, nil
 }
 
 func cBool(b bool) C.int {

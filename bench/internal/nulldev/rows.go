@@ -61,9 +61,12 @@ type Options struct {
 // Build compiles the null device into dir, under the names of both libraries.
 func Build(ctx context.Context, dir string) error {
 	const library = "libnulldev.so"
+	if _, err := os.Stat(filepath.Join(dir, library)); err == nil {
+		return nil // Another part has built it.
+	}
 	return errors.Join(
 		cbuild.Compile(ctx, sources, dir, "-shared", "-fPIC", "-Wl,-Bsymbolic,-z,defs", "-o", library,
-			"fixture/baseline.c", "fixture/cm.c", "fixture/datapath.c", "fixture/verbs.c"),
+			"fixture/baseline.c", "fixture/cm.c", "fixture/datapath.c", "fixture/mirror.c", "fixture/verbs.c"),
 		os.Symlink(library, filepath.Join(dir, "libibverbs.so.1")),
 		os.Symlink(library, filepath.Join(dir, "librdmacm.so.1")),
 	)
