@@ -24,6 +24,7 @@ const (
 	QuirkLatePostIsInvalid
 	QuirkHostTCP
 	QuirkBadQueueOffset
+	QuirkEmptyReadNeedsSGE
 )
 
 // Has reports whether q includes all of want.
@@ -86,6 +87,7 @@ var quirkRules = []QuirkRule{
 	{QuirkLatePostIsInvalid, "late-post-is-invalid", "a request posted after the peer has closed is refused as invalid", drivenBy(DriverCXGB4)},
 	{QuirkHostTCP, "host-tcp", "a closed port is reported as refused and a rejection as reset, where NICs do the reverse", drivenBy(DriverSoft, DriverSIW)},
 	{QuirkBadQueueOffset, "bad-queue-offset", "the queue that is mapped at offset 0x90000 cannot be created, so a spare CQ takes that place", drivenBy(DriverSIW)},
+	{QuirkEmptyReadNeedsSGE, "empty-read-needs-sge", "a READ with no SGE takes that of an earlier request, so it is given an empty one", drivenBy(DriverSIW)},
 }
 
 // ignored is empty outside tests.
