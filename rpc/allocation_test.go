@@ -1,0 +1,22 @@
+//go:build !race
+
+package rpc_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/rpc"
+)
+
+func TestASmallCallAllocatesItsReplyItsCallAndItsGoroutine(t *testing.T) {
+	client, server, _ := pair(t, rpc.ServerConfig{})
+	server.HandleInline(opOther, echo)
+	ctx, body := testenv.Context(t), make([]byte, 64)
+	for method, most := range map[rpc.Method]float64{opEcho: 3, opOther: 2} {
+		requireEcho(t, client, 64)
+		assert.LessOrEqual(t, testing.AllocsPerRun(testenv.Scale(2000, 200), func() { must(client.Call(ctx, method, body)) }), most)
+	}
+}

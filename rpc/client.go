@@ -1,0 +1,166 @@
+package rpc
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/loop"
+)
+
+// closeGrace is how long Close lets a connection end gracefully.
+const closeGrace = time.Second
+
+// Client makes calls to one server at a time. It dials in the background, and
+// when that server leaves or fails it goes on to the next of its addresses.
+type Client struct {
+	config    ClientConfig
+	loop      *loop.Loop
+	addresses []string
+	counts    clientCounts
+	// open ends with Close. running counts the goroutine that dials, and the sessions.
+	open    context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+
+	// mu also guards the sessions, and the attempts that they or waiting hold.
+	mu       sync.Mutex
+	sessions map[*clientSession]struct{}
+	// current takes the new calls. It is nil between connections.
+	current *clientSession
+	// waiting is the attempts that have no place yet, oldest first.
+	waiting list.List
+	// dialErr is why there is no current session, and fatal why there will never be one again.
+	dialErr, fatal error
+}
+
+// NewClient returns at once, and begins to dial the addresses in turn, each a
+// "host:port". Calls wait for a connection under their context. Close the client before its loop.
+func NewClient(l *loop.Loop, config ClientConfig, addresses ...string) (*Client, error) {
+	err := config.fill()
+	if len(addresses) == 0 {
+		err = errors.Join(err, errors.New("no address was given"))
+	}
+	for _, address := range addresses {
+		_, _, malformed := net.SplitHostPort(address)
+		err = errors.Join(err, malformed)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("make rpc client: %w", err)
+	}
+	c := &Client{config: config, loop: l, addresses: slices.Clone(addresses), sessions: map[*clientSession]struct{}{}}
+	c.open, c.stop = context.WithCancel(context.Background())
+	c.running.Go(c.stayConnected)
+	return c, nil
+}
+
+// Peer returns the server that new calls go to, or false between connections.
+func (c *Client) Peer() (_ Peer, connected bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.current == nil {
+		return Peer{}, false
+	}
+	return peerOf(c.current.conns[roleMain], c.config.Fallback), true
+}
+
+// Close fails the unfinished calls with [ErrClosed], and waits until the
+// connections have ended. After that no server can touch what was offered.
+func (c *Client) Close() error {
+	c.fail(ErrClosed)
+	c.endSessions(func(s *clientSession) bool { return len(s.calls) > 0 })
+	limit := time.AfterFunc(closeGrace, func() { c.endSessions(func(*clientSession) bool { return true }) })
+	defer limit.Stop()
+	c.running.Wait()
+	return nil
+}
+
+// endSessions aborts those that abort picks. The others close when their calls are over.
+func (c *Client) endSessions(abort func(*clientSession) bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for s := range c.sessions {
+		if abort(s) {
+			s.endLocked(ErrClosed)
+		} else {
+			s.retireLocked()
+		}
+	}
+}
+
+// fail stops the dials for good, and fails the calls that wait and those to come.
+func (c *Client) fail(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.fatal == nil {
+		c.fatal = cause
+	}
+	c.stop()
+	for c.waiting.Len() > 0 {
+		c.dequeueLocked(c.waiting.Front().Value.(*attempt))
+	}
+}
+
+// place waits until a has a place in a session.
+func (c *Client) place(ctx context.Context, a *attempt) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.fatal != nil {
+		return c.fatal
+	}
+	// While there is a free place, all that wait are bulk requests, which a small one need not follow.
+	if c.current != nil && (a.weight == 0 || c.waiting.Len() == 0) && c.current.takeLocked(a) {
+		return nil
+	}
+	a.queued = c.waiting.PushBack(a)
+	c.mu.Unlock()
+	woken := await(ctx, a.wake)
+	c.mu.Lock()
+	if a.queued != nil {
+		c.waiting.Remove(a.queued)
+		a.queued = nil
+		c.placeWaitingLocked()
+		return c.whyWaitingLocked(whyEnded(ctx))
+	}
+	if !woken {
+		<-a.wake
+	}
+	if a.session == nil {
+		return c.fatal
+	}
+	return nil
+}
+
+func (c *Client) whyWaitingLocked(err error) error {
+	switch {
+	case c.current != nil:
+		return fmt.Errorf("%w, while waiting for earlier calls to be answered (ServerConfig.MaxClientCalls and MaxClientBytes)", err)
+	case c.dialErr != nil:
+		return fmt.Errorf("%w, while waiting for a connection: %w", err, c.dialErr)
+	}
+	return fmt.Errorf("%w, while waiting for a first connection to %q", err, c.addresses)
+}
+
+// placeWaitingLocked serves the oldest first, but lets small requests pass a bulk one that lacks room.
+func (c *Client) placeWaitingLocked() {
+	s, bulkWaits := c.current, false
+	for e := c.waiting.Front(); e != nil && s != nil && len(s.calls) < s.maxCalls; {
+		a := e.Value.(*attempt)
+		if e = e.Next(); (a.weight == 0 || !bulkWaits) && s.takeLocked(a) {
+			c.dequeueLocked(a)
+		} else {
+			bulkWaits = true
+		}
+	}
+}
+
+func (c *Client) dequeueLocked(a *attempt) {
+	c.waiting.Remove(a.queued)
+	a.queued = nil
+	a.wake <- struct{}{}
+}

@@ -1,0 +1,142 @@
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// Handlers that have started may take the backlog of replies to this many times its limit.
+const backlogFactor = 4
+
+var errBacklog = &StatusError{CodeBacklog, "the reply was dropped, since too many bytes of others have yet to be taken; " +
+	"make fewer large calls at once, offer memory for them, or raise ServerConfig.MaxClientBytes and MaxBytes"}
+
+// link is the server's end of one connection.
+type link struct {
+	session *serverSession
+	conn    *qpactor.Conn
+	role    role
+	// gone is closed by OnClose.
+	gone chan struct{}
+	// parked counts the answers that wait for room.
+	parked atomic.Int32
+}
+
+// received returns an error if the client has broken the protocol.
+func (k *link) received(m qpactor.Message) error {
+	if len(m.Data) > 0 && kind(m.Data[0]) == kindRequest {
+		return k.receivedRequest(m)
+	}
+	var f frame
+	if err := f.parse(m.Data); err != nil {
+		return err
+	}
+	if f.kind != kindCancel {
+		return violation("a client sent a message of kind %d", f.kind)
+	}
+	k.session.cancel(f.id)
+	return nil
+}
+
+func (k *link) receivedRequest(m qpactor.Message) error {
+	call, err := newCall(k, m)
+	if err != nil {
+		return err
+	}
+	verdict, err := k.session.enter(call)
+	switch verdict {
+	case start:
+		if r := (*k.session.server.routes.Load())[call.Method]; r.inline {
+			call.run(r.handler)
+		} else {
+			go call.run(r.handler)
+		}
+		return nil
+	case refuse:
+		k.refuse(kindBusy, call.id)
+	case sendElsewhere:
+		k.refuse(kindLeaving, call.id)
+	case ignore:
+	}
+	call.kept.Release()
+	return err
+}
+
+func (k *link) refuse(why kind, id uint32) {
+	k.session.server.counts.refused.Add(1)
+	_ = k.post(&frame{kind: why, id: id}, nil, nil) // If the connection has ended, the client knows.
+}
+
+// isFlooded reports whether the client has sent more requests than the answers that it has taken allow.
+// The slack is for answers that have left and whose goroutines have yet to say so.
+func (k *link) isFlooded() bool {
+	const slack = 1024
+	return int(k.parked.Load()) > k.session.server.config.MaxClientCalls+slack
+}
+
+// post sends an answer, and never waits: if there is no room, a goroutine does.
+// Unless it fails it takes the parts, and runs released when the device has let go of them.
+func (k *link) post(f *frame, parts []qpactor.Buffer, released func()) error {
+	err := sender{conn: k.conn}.send(f, parts)
+	switch {
+	case errors.Is(err, qpactor.ErrWouldBlock):
+		return k.park(*f, parts, released)
+	case err == nil && released != nil:
+		k.session.addWork()
+		go func() {
+			defer k.session.finishWork()
+			k.awaitDevice()
+			released()
+		}()
+	}
+	return err
+}
+
+func (k *link) park(f frame, parts []qpactor.Buffer, released func()) error {
+	s, config := k.session, &k.session.server.config
+	size := len(f.body) + lengthOf(parts)
+	own, all := s.addBacklog(size)
+	if len(f.body) > bulkSize && own > int64(size) &&
+		(own/backlogFactor > int64(config.MaxClientBytes) || all/backlogFactor > int64(config.MaxBytes)) {
+		s.addBacklog(-size)
+		return errBacklog
+	}
+	k.parked.Add(1)
+	s.addWork()
+	kept := frame{kind: f.kind, notRun: f.notRun, code: f.code, id: f.id, body: bytes.Clone(f.body)}
+	keptParts := append([]qpactor.Buffer(nil), parts...)
+	go func() {
+		defer s.finishWork()
+		patient := sender{k.conn, context.Background()}
+		err := patient.send(&kept, keptParts)
+		if err != nil {
+			releaseAll(keptParts)
+			failure := failureOf(err)
+			failure.id = kept.id
+			_ = patient.send(&failure, nil) // If the connection has ended, the client knows.
+		}
+		k.parked.Add(-1)
+		if s.addBacklog(-size); released != nil {
+			k.awaitDevice()
+			released()
+		}
+	}()
+	return nil
+}
+
+// awaitDevice returns once the device has let go of all that has been sent.
+func (k *link) awaitDevice() {
+	if k.conn.Flush(context.Background()) != nil {
+		<-k.gone
+	}
+}
+
+func releaseAll(parts []qpactor.Buffer) {
+	for _, part := range parts {
+		part.Release() // It does nothing to a part of a region.
+	}
+}

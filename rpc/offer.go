@@ -1,0 +1,78 @@
+package rpc
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// Offered returns how many bytes the caller has offered, in all the parts of [Request.Offer].
+func (c *Call) Offered() (size int) {
+	for _, part := range c.offer {
+		size += int(part.Length)
+	}
+	return size
+}
+
+// ReadOffer fills dst, one buffer after another, from the caller's offer, whose parts count as joined end
+// to end. It begins offset bytes into that. The buffers are as for [qpactor.Conn.ReadBatch], and stay the handler's.
+//
+// It waits until the device has let go of them, even if the call's context ends meanwhile.
+func (c *Call) ReadOffer(offset int, dst ...qpactor.Buffer) error {
+	return c.transfer((*qpactor.Conn).ReadBatch, offset, dst)
+}
+
+// WriteOffer is [Call.ReadOffer] in the other direction. The caller has the bytes once it has the answer.
+func (c *Call) WriteOffer(offset int, src ...qpactor.Buffer) error {
+	return c.transfer((*qpactor.Conn).WriteBatch, offset, src)
+}
+
+func (c *Call) transfer(move func(*qpactor.Conn, context.Context, []qpactor.Segment) error, offset int, local []qpactor.Buffer) error {
+	if size := lengthOf(local); offset < 0 || size > c.Offered()-offset {
+		return fmt.Errorf("%w: %d bytes at offset %d, and the caller has offered %d", qpactor.ErrOutOfBounds, size, offset, c.Offered())
+	}
+	c.transfers.RLock()
+	defer c.transfers.RUnlock()
+	if c.answered.Load() {
+		return ErrAnswered
+	}
+	if c.ctx.Err() != nil {
+		return whyEnded(&c.ctx)
+	}
+	segments := pairUp(c.offer, uint64(offset), local)
+	if len(segments) == 0 {
+		return nil
+	}
+	return move(c.link.conn, context.Background(), segments)
+}
+
+// pairUp cuts both sides at each other's edges. The offer must hold all of local after offset.
+func pairUp(offer []qpactor.Remote, offset uint64, local []qpactor.Buffer) (segments []qpactor.Segment) {
+	for _, rest := range local {
+		for rest.Len() > 0 {
+			for offset >= offer[0].Length {
+				offset, offer = offset-offer[0].Length, offer[1:]
+			}
+			n := int(min(uint64(rest.Len()), offer[0].Length-offset))
+			segments = append(segments, qpactor.Segment{Local: rest.Slice(0, n), Remote: offer[0], Offset: offset})
+			rest, offset = rest.Slice(n, rest.Len()), offset+uint64(n)
+		}
+	}
+	return segments
+}
+
+// describe returns the descriptors of the parts for peers of memory.
+func describe(parts []qpactor.Buffer, memory qpactor.Memory) ([]qpactor.Remote, error) {
+	if len(parts) == 0 {
+		return nil, nil
+	}
+	offer := make([]qpactor.Remote, len(parts))
+	for i, part := range parts {
+		var err error
+		if offer[i], err = part.RemoteOn(memory); err != nil {
+			return nil, fmt.Errorf("offer part %d, which must be of a region registered for the client's loops: %w", i, err)
+		}
+	}
+	return offer, nil
+}

@@ -1,0 +1,239 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// Handler serves a request. It must answer call once, before it returns or later
+// from any goroutine; until then the request holds its place in every limit.
+// ctx ends at the caller's deadline, and when the caller cancels, the connection ends or the call is answered.
+type Handler func(ctx context.Context, call *Call)
+
+type route struct {
+	handler Handler
+	inline  bool
+}
+
+// Server answers the calls of any number of clients, on any number of listeners.
+type Server struct {
+	config ServerConfig
+	// routes is replaced, and never changed.
+	routes atomic.Pointer[map[Method]route]
+	counts serverCounts
+	// done is closed once a shutdown has ended every session.
+	done chan struct{}
+
+	mu        sync.Mutex
+	listeners []*qpactor.Listener
+	sessions  map[token]*serverSession
+	leaving   bool
+}
+
+// NewServer returns a server with no handlers and no listeners.
+func NewServer(config ServerConfig) (*Server, error) {
+	if err := config.fill(); err != nil {
+		return nil, fmt.Errorf("make rpc server: %w", err)
+	}
+	s := &Server{config: config, done: make(chan struct{}), sessions: map[token]*serverSession{}}
+	s.routes.Store(&map[Method]route{})
+	return s, nil
+}
+
+// Handle has handler serve method from now on, each request on a goroutine of its own. A nil handler removes it.
+func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, route{handler: handler}) }
+
+// HandleInline is [Server.Handle] for a handler that never blocks, though it may answer later. It runs as
+// a callback of the connection, which saves a goroutine, and the client's other requests wait until it returns.
+func (s *Server) HandleInline(method Method, handler Handler) {
+	s.setRoute(method, route{handler, true})
+}
+
+func (s *Server) setRoute(method Method, r route) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	routes := maps.Clone(*s.routes.Load())
+	routes[method] = r
+	s.routes.Store(&routes)
+}
+
+// Listen serves at "host:port", which is read as in [qpactor.Listen], and returns at
+// once. The listener has the address, and tells if its device goes. The server closes it.
+func (s *Server) Listen(l *loop.Loop, address string) (*qpactor.Listener, error) {
+	return s.listen(l, address, func() (*qpactor.Listener, error) { return s.listenOn(l, address) })
+}
+
+// ListenGroup is [Server.Listen] with the connections dealt in turn to the group's loops.
+func (s *Server) ListenGroup(g *loop.Group, address string) (*qpactor.Listener, error) {
+	return s.listen(g.Loops()[0], address, func() (*qpactor.Listener, error) {
+		return qpactor.ListenGroup(g, address, s.config.Conn, s.connHandler())
+	})
+}
+
+func (s *Server) listenOn(l *loop.Loop, address string) (*qpactor.Listener, error) {
+	return qpactor.Listen(l, address, s.config.Conn, s.connHandler())
+}
+
+func (s *Server) listen(l *loop.Loop, address string, listen func() (*qpactor.Listener, error)) (*qpactor.Listener, error) {
+	// A port that RDMA picks can be taken on TCP.
+	const portTries = 16
+	all, err := s.listenBothWays(l, address, listen)
+	for try := 1; try < portTries && errors.Is(err, syscall.EADDRINUSE) && strings.HasSuffix(address, ":0"); try++ {
+		all, err = s.listenBothWays(l, address, listen)
+	}
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.leaving {
+		closeAll(all)
+		return nil, &qpactor.Error{Op: "listen", Addr: all[0].Addr(), Err: ErrClosed}
+	}
+	s.listeners = append(s.listeners, all...)
+	return all[0], nil
+}
+
+func (s *Server) listenBothWays(l *loop.Loop, address string, listen func() (*qpactor.Listener, error)) ([]*qpactor.Listener, error) {
+	ln, err := listen()
+	switch fallback := s.config.Fallback; {
+	case !differs(fallback, l):
+	case errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EADDRINUSE):
+		// No device has that address.
+		ln, err = s.listenOn(fallback, address)
+	case err == nil && !speaksIWARP(l, ln):
+		second, err := s.listenOn(fallback, ln.Addr().String())
+		if err != nil {
+			_ = ln.Close()
+			return nil, fmt.Errorf("on ServerConfig.Fallback: %w", err)
+		}
+		return []*qpactor.Listener{ln, second}, nil
+	}
+	return []*qpactor.Listener{ln}, err
+}
+
+// speaksIWARP reports whether ln owns its TCP port, and so already serves the embedded provider's clients.
+func speaksIWARP(l *loop.Loop, ln *qpactor.Listener) bool {
+	devices := []*verbs.Device{ln.ID().Device()}
+	if devices[0] == nil {
+		devices, _ = l.Provider().Devices()
+	}
+	return slices.ContainsFunc(devices, func(d *verbs.Device) bool { return d.Info().Transport == verbs.TransportIWARP })
+}
+
+func closeAll(listeners []*qpactor.Listener) {
+	for _, ln := range listeners {
+		_ = ln.Close() // It cannot fail.
+	}
+}
+
+func (s *Server) connHandler() qpactor.Handler {
+	linkOf := qpactor.State[link]
+	return qpactor.Handler{
+		OnRequest: s.admit,
+		OnOpen:    func(q *qpactor.Conn) { linkOf(q).session.opened(linkOf(q)) },
+		OnMessage: func(q *qpactor.Conn, m qpactor.Message) {
+			if err := linkOf(q).received(m); err != nil {
+				q.Abort(err)
+			}
+		},
+		OnClose: func(q *qpactor.Conn, err error) { linkOf(q).session.closed(linkOf(q), err) },
+	}
+}
+
+// admit begins a session with a client's main connection, or adds its bulk connection to one.
+func (s *Server) admit(r *qpactor.Request) {
+	greeting, err := parseHello(r.PrivateData())
+	answer := hello{version, version, greeting.role, greeting.token, uint32(s.config.MaxClientCalls), uint32(s.config.MaxClientBytes)}.encode()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	session, known := s.sessions[greeting.token]
+	if !known {
+		session = newServerSession(s, greeting.token)
+	}
+	if err != nil || s.leaving || known != (greeting.role == roleBulk) || !session.accept(r, greeting.role, answer) {
+		_ = r.Reject(answer) // It fails only if the peer has given up.
+		return
+	}
+	s.sessions[greeting.token] = session
+}
+
+func (s *Server) forget(session *serverSession) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if delete(s.sessions, session.token); s.leaving && len(s.sessions) == 0 {
+		close(s.done)
+	}
+}
+
+// Shutdown stops listening, tells clients to go elsewhere, and waits until the requests in hand are
+// answered and their handlers have returned. Clients send the others again. If ctx ends
+// first it does as [Server.Close], and returns ctx's error. The loops stay yours to shut down.
+func (s *Server) Shutdown(ctx context.Context) error {
+	for _, session := range s.stopListening() {
+		session.leave()
+	}
+	select {
+	case <-s.done:
+	case <-ctx.Done():
+	}
+	if left := s.abort(); left > 0 {
+		return fmt.Errorf("shut rpc server down: aborted %d clients: %w", left, whyEnded(ctx))
+	}
+	return nil
+}
+
+// Close stops listening, aborts every connection and ends the handlers' contexts. It does not wait for them.
+func (s *Server) Close() error {
+	s.abort()
+	return nil
+}
+
+func (s *Server) abort() (aborted int) {
+	sessions := s.stopListening()
+	for _, session := range sessions {
+		session.end(ErrClosed)
+	}
+	return len(sessions)
+}
+
+// stopListening returns the sessions that are left.
+func (s *Server) stopListening() []*serverSession {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.leaving && len(s.sessions) == 0 {
+		close(s.done)
+	}
+	closeAll(s.listeners)
+	s.leaving, s.listeners = true, nil
+	return slices.Collect(maps.Values(s.sessions))
+}
+
+// reserve counts a request against the server's limits, unless it would pass one.
+func (s *Server) reserve(weight int) bool {
+	fits := s.counts.inFlight.Add(1) <= int64(s.config.MaxCalls)
+	if weight > 0 && s.counts.requestBytes.Add(int64(weight)) > int64(max(weight, s.config.MaxBytes)) {
+		fits = false
+	}
+	if !fits {
+		s.release(weight)
+	}
+	return fits
+}
+
+func (s *Server) release(weight int) {
+	if s.counts.inFlight.Add(-1); weight > 0 {
+		s.counts.requestBytes.Add(-int64(weight))
+	}
+}
