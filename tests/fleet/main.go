@@ -1,0 +1,104 @@
+// Fleet is one host of a fleet in which only some have an RDMA device. It serves HTTP and rpc
+// with fallback, and fails unless it reaches another such host over both within a second.
+// tests/interop/mixed-fleet.sh runs it in two guests.
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/rdmanet"
+	"github.com/rdmaloop/rdmaloop/rpc"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+const (
+	httpPort, rpcPort, meetingPort = "7492", "7493", "7494"
+
+	opWho rpc.Method = 1
+	limit            = time.Second
+	// An emulated host can stand still for longer than the limit. Each try starts afresh, with nothing remembered.
+	tries = 5
+)
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		log.Fatal(err)
+	}
+	return value
+}
+
+func main() {
+	log.SetFlags(0)
+	self, peer := flag.String("self", "", "this host's `address`"), flag.String("peer", "", "the other host's `address`")
+	tcpPort := flag.Uint("tcp-port", 0, "a second `port` for HTTP over TCP, which kernel iWARP needs")
+	flag.Parse()
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	l, embedded := must(loop.New(loop.Config{})), must(loop.New(loop.Config{Provider: verbs.Soft}))
+	fmt.Println("provider:", l.Provider().Name())
+
+	listening := rdmanet.ListenConfig{Loop: l, Fallback: &rdmanet.Fallback{Port: uint16(*tcpPort)}}
+	web := must(listening.Listen(ctx, "tcp", ":"+httpPort))
+	go func() {
+		log.Fatal(http.Serve(web, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, *self) })))
+	}()
+	server := must(rpc.NewServer(rpc.ServerConfig{Fallback: embedded}))
+	server.Handle(opWho, func(_ context.Context, call *rpc.Call) { _ = call.Reply([]byte(*self)) }) // The caller reports a failure.
+	must(server.Listen(l, ":"+rpcPort))
+
+	meet := meeting(ctx, *peer)
+	meet()
+	reach("HTTP", *peer, func() (answer, way string) {
+		dialer := rdmanet.Dialer{Loop: l, Fallback: &rdmanet.Fallback{Port: uint16(*tcpPort)}}
+		client := http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}, Timeout: time.Minute}
+		response, err := client.Get("http://" + net.JoinHostPort(*peer, httpPort))
+		defer must(response, err).Body.Close()
+		return string(must(io.ReadAll(response.Body))), fmt.Sprintf("%+v", dialer.Fallback.Stats())
+	})
+	reach("rpc", *peer, func() (answer, way string) {
+		client := must(rpc.NewClient(l, rpc.ClientConfig{Fallback: embedded}, net.JoinHostPort(*peer, rpcPort)))
+		reply := must(client.Call(ctx, opWho, nil))
+		through, _ := client.Peer()
+		return string(reply), fmt.Sprintf("%s, fallback %v", through.Provider, through.Fallback)
+	})
+	meet()
+}
+
+func reach(protocol, peer string, ask func() (answer, way string)) {
+	for try := 1; try <= tries; try++ {
+		start := time.Now()
+		answer, way := ask()
+		took := time.Since(start)
+		if answer != peer {
+			log.Fatalf("%s: %q answered in place of %s", protocol, answer, peer)
+		}
+		if fmt.Printf("%s went by %s, in %v at try %d\n", protocol, way, took.Round(time.Millisecond), try); took < limit {
+			return
+		}
+	}
+	log.Fatalf("%s: no try was within %v", protocol, limit)
+}
+
+// meeting returns a func that waits until the peer has called its own as often.
+func meeting(ctx context.Context, peer string) func() {
+	ln := must(net.Listen("tcp", ":"+meetingPort))
+	address := net.JoinHostPort(peer, meetingPort)
+	out, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	for ; err != nil && ctx.Err() == nil; out, err = new(net.Dialer).DialContext(ctx, "tcp", address) {
+		time.Sleep(50 * time.Millisecond)
+	}
+	must(out, err)
+	in := must(ln.Accept())
+	return func() {
+		must(out.Write([]byte{0}))
+		must(in.Read([]byte{0}))
+	}
+}

@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Two guests, one with its device removed, reach each other both ways within a second, over HTTP and over rpc.
+# The device is Soft-RoCE, or with SIW=1 siw. See lib.sh for the other settings.
+source "$(dirname "$0")/lib.sh"
+
+LIMIT=90
+
+# reach PEER [FLAG...]: the figures are shown even if it passes.
+reach() {
+  client "$BIN/fleet" -self "$HOST" -peer "$@" && cp "$OUT/client" "$WORK/figures.$HOST"
+}
+
+with_roce() {
+  reach 192.0.2.2 && says client "provider: rdmacore" && says client "{RDMA:0 TCP:1}" && says client "soft, fallback true"
+}
+
+# siw speaks to the embedded provider, so either way may win.
+with_iwarp() { reach 192.0.2.2 -tcp-port 7495 && says client "provider: rdmacore"; }
+
+without() {
+  rdma link del "$1" && reach 192.0.2.1 "${@:2}" && says client "provider: soft" && says client "{RDMA:0 TCP:1}"
+}
+
+on_rxe() { check "from Soft-RoCE to no device" with_roce; }
+off_rxe() { check "from no device to Soft-RoCE" without rxe0; }
+on_siw() { check "from siw to no device" with_iwarp; }
+off_siw() { check "from no device to siw" without siw0 -tcp-port 7495; }
+
+outside() {
+  go build -ldflags=-w -o "$BIN/" ./tests/fleet || exit
+  if [[ -n ${SIW:-} ]]; then guest --siw --peer off_siw on_siw; else guest --peer off_rxe on_rxe; fi
+  cat "$WORK"/figures.*
+}
+
+main "$@"
