@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/rpc"
 )
 
 const defaultMaxWatched = 100
@@ -26,7 +27,7 @@ var (
 
 // Config describes a collector. The zero value works.
 type Config struct {
-	// MaxWatched is the most loops, the most connections and the most endpoints
+	// MaxWatched is the most loops, connections, endpoints, rpc servers and rpc clients
 	// that are watched at once, and so bounds the series: 100 of each by default.
 	MaxWatched int
 }
@@ -39,6 +40,8 @@ type Collector struct {
 	loops     family[loop.Stats]
 	conns     family[qpactor.ConnStats]
 	endpoints family[qpactor.EndpointStats]
+	servers   family[rpc.ServerStats]
+	clients   family[rpc.ClientStats]
 }
 
 // NewCollector returns an empty collector. It may be registered before anything is added.
@@ -51,6 +54,8 @@ func NewCollector(config Config) *Collector {
 	c.loops.init("loop", limit, loopMetrics)
 	c.conns.init("conn", limit, connMetrics)
 	c.endpoints.init("endpoint", limit, endpointMetrics)
+	c.servers.init("rpc_server", limit, serverMetrics)
+	c.clients.init("rpc_client", limit, clientMetrics)
 	return c
 }
 
@@ -80,6 +85,8 @@ func (c *Collector) Describe(to chan<- *prometheus.Desc) {
 	c.loops.describe(to)
 	c.conns.describe(to)
 	c.endpoints.describe(to)
+	c.servers.describe(to)
+	c.clients.describe(to)
 }
 
 // Collect implements [prometheus.Collector].
@@ -87,6 +94,8 @@ func (c *Collector) Collect(to chan<- prometheus.Metric) {
 	c.loops.collect(to)
 	c.conns.collect(to)
 	c.endpoints.collect(to)
+	c.servers.collect(to)
+	c.clients.collect(to)
 }
 
 // family is the watched objects whose stats are an S.
