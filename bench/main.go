@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/bulk"
+	"github.com/rdmaloop/rdmaloop/bench/internal/calls"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
 	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
@@ -45,6 +46,8 @@ func playRole() {
 	loopback.Server.PlayIfAsked()
 	loopback.Client.PlayIfAsked()
 	kernel.Role.PlayIfAsked()
+	calls.Server.PlayIfAsked()
+	calls.Client.PlayIfAsked()
 	scale.Server.PlayIfAsked()
 	scale.Client.PlayIfAsked()
 }
@@ -70,7 +73,7 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	s := &settings{args: args}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(stderr)
-	parts := flags.String("parts", "a,b,c", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), bulk, bulk-kernel, scale, scale-soft")
+	parts := flags.String("parts", "a,b,c", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")

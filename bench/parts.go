@@ -14,6 +14,7 @@ import (
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/bulk"
+	"github.com/rdmaloop/rdmaloop/bench/internal/calls"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
 	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
@@ -55,6 +56,12 @@ func (s *settings) allParts() []part {
 		name: "c", rows: loopback.Options{InFlight: s.inFlight, Polling: s.polling}.Rows(),
 		title: "The soft provider against TCP on loopback, 64-byte messages",
 	}, {
+		name: "rpc", rows: calls.Options{Provider: verbs.Soft, Host: "127.0.0.1", Polling: s.polling}.Rows(),
+		title: "Package rpc on the soft provider",
+	}, {
+		name: "rpc-kernel", rows: calls.Options{Provider: verbs.RDMACore, Host: s.host, Polling: s.polling}.Rows(), needsDevice: true,
+		title: "Package rpc on the kernel's stack",
+	}, {
 		name: "scale", run: scaleOn(verbs.RDMACore, s.host), needsDevice: true,
 	}, {
 		name: "scale-soft", run: scaleOn(verbs.Soft, "127.0.0.1"),
@@ -75,8 +82,8 @@ func (s *settings) chosenParts() (chosen []part, err error) {
 		if index < 0 {
 			return nil, fmt.Errorf("there is no part %q; -h lists them", name)
 		}
-		if name == "scale" && s.remote != "" {
-			return nil, errors.New("part scale runs on one host; use -host instead of -server")
+		if (name == "scale" || name == "rpc-kernel") && s.remote != "" {
+			return nil, fmt.Errorf("part %s runs on one host; use -host instead of -server", name)
 		}
 		p := all[index]
 		p.rows = slices.DeleteFunc(slices.Clone(p.rows), func(row measure.Row) bool { return !s.rows.MatchString(row.Name) })
