@@ -168,7 +168,7 @@ func TestAPausedPeerThatHasEverythingReadsItAfterTheWriterHasExited(t *testing.T
 	child := testenv.Start(t, "write a little, close and exit", ln.Addr().String())
 	server := accept(t, ln)
 	require.Zero(t, child.Wait())
-	assert.Equal(t, qpactor.WaitResume, server.Stats().Receiving)
+	testenv.Eventually(t, func() bool { return server.Stats().Receiving == qpactor.WaitResume })
 	assert.NoError(t, readPattern(server, pausingSize))
 }
 

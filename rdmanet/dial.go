@@ -54,17 +54,14 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 
 // DialContext is the function [DialContext] with d's options.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	set, err := newSettings(d.Config, d.Linger, d.TCPAddrs)
+	set, err := newSettings(network, d.Config, d.Linger, d.TCPAddrs)
 	if err == nil && d.Loop != nil && d.Group != nil {
 		err = errLoopAndGroup
-	}
-	if err == nil {
-		_, err = tcpNetwork(network)
 	}
 	if err != nil {
 		return nil, setupFailed("dial", err)
 	}
-	to := route{set: set, own: d.Loop, network: network, address: address}
+	to := route{set: set, own: d.Loop, address: address}
 	if d.Group != nil {
 		to.own = d.Group.Next()
 	}
@@ -82,8 +79,8 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 type route struct {
 	set *settings
 	// own is nil on the shared loop.
-	own              *loop.Loop
-	network, address string
+	own     *loop.Loop
+	address string
 	// probes is set if an iWARP dial might meet a plain TCP server.
 	probes bool
 }
@@ -101,16 +98,12 @@ func (r route) dialRDMA(ctx context.Context) (*Conn, error) {
 			return nil, err
 		}
 	}
-	address, err := withinNetwork(ctx, r.network, r.address)
-	if err != nil {
-		return nil, err
-	}
 	l, release, err := useLoop(r.own)
 	if err != nil {
 		return nil, err
 	}
 	c := newConn(r.set, release)
-	c.actor, err = qpactor.Dial(ctx, l, address, r.set.config, qpactor.Handler{OnMessage: c.received, OnEOF: c.sawEOF, OnClose: c.ended})
+	c.actor, err = qpactor.Dial(ctx, l, r.address, r.set.config, qpactor.Handler{OnMessage: c.received, OnEOF: c.sawEOF, OnClose: c.ended})
 	if err != nil {
 		release()
 		return nil, explainRejection(err)

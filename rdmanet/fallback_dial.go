@@ -73,16 +73,12 @@ func (f *Fallback) dialTCP(ctx context.Context, to route) (net.Conn, error) {
 }
 
 func (r route) dialTCP(ctx context.Context) (net.Conn, error) {
-	network, err := tcpNetwork(r.network)
-	if err != nil {
-		return nil, err
-	}
 	const handshakeTimeout = 30 * time.Second
 	dialer := net.Dialer{Timeout: max(0, cmp.Or(r.set.config.HandshakeTimeout, handshakeTimeout))}
 	if local := r.set.config.LocalAddr; local.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(local, 0))
 	}
-	return dialer.DialContext(ctx, network, r.address)
+	return dialer.DialContext(ctx, tcpNetwork(r.set.config.Family), r.address)
 }
 
 // dialInTurn is for RDMA that is TCP to the same port. There TCP opens against a

@@ -31,12 +31,12 @@ type mixedListener struct {
 	closed  chan struct{}
 }
 
-func (lc *ListenConfig) listenMixed(ctx context.Context, network, address string) (net.Listener, error) {
+func (lc *ListenConfig) listenMixed(ctx context.Context, set *settings, address string) (net.Listener, error) {
 	ln := &mixedListener{fallback: lc.Fallback, plain: make(chan attempt), closed: make(chan struct{})}
-	err := ln.bind(ctx, lc, network, address)
+	err := ln.bind(ctx, lc, set, address)
 	for try := 1; try < portTries && errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, errIWARPOwnsPort) &&
 		lc.Fallback.Port == 0 && strings.HasSuffix(address, ":0"); try++ {
-		err = ln.bind(ctx, lc, network, address)
+		err = ln.bind(ctx, lc, set, address)
 	}
 	if err != nil {
 		return nil, setupFailed("listen", err)
@@ -45,12 +45,9 @@ func (lc *ListenConfig) listenMixed(ctx context.Context, network, address string
 	return ln, nil
 }
 
-func (ln *mixedListener) bind(ctx context.Context, lc *ListenConfig, network, address string) error {
-	plain, err := tcpNetwork(network)
-	if err != nil {
-		return err
-	}
-	ln.rdma, err = lc.listen(ctx, network, address)
+func (ln *mixedListener) bind(ctx context.Context, lc *ListenConfig, set *settings, address string) (err error) {
+	plain := tcpNetwork(set.config.Family)
+	ln.rdma, err = lc.listen(set, address)
 	if errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EADDRINUSE) {
 		ln.tcp, err = new(net.ListenConfig).Listen(ctx, plain, ln.fallback.tcpAddress(address))
 	} else if err == nil {

@@ -49,27 +49,24 @@ func Listen(network, address string) (net.Listener, error) {
 
 // Listen is the function [Listen] with lc's options. Once it has returned, ctx no longer matters.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
-	if lc.Fallback != nil {
-		return lc.listenMixed(ctx, network, address)
+	set, err := newSettings(network, lc.Config, lc.Linger, lc.TCPAddrs)
+	if err != nil {
+		return nil, setupFailed("listen", err)
 	}
-	ln, err := lc.listen(ctx, network, address)
+	if lc.Fallback != nil {
+		return lc.listenMixed(ctx, set, address)
+	}
+	ln, err := lc.listen(set, address)
 	if err != nil {
 		return nil, setupFailed("listen", err)
 	}
 	return ln, nil
 }
 
-func (lc *ListenConfig) listen(ctx context.Context, network, address string) (*listener, error) {
-	set, err := newSettings(lc.Config, lc.Linger, lc.TCPAddrs)
-	if err != nil {
-		return nil, err
-	}
+func (lc *ListenConfig) listen(set *settings, address string) (_ *listener, err error) {
 	backlog := cmp.Or(lc.Backlog, defaultBacklog)
 	if limit := min(max(backlog, 1), largestBacklog); limit != backlog {
 		return nil, &verbs.LimitError{Field: "ListenConfig.Backlog", Value: int64(backlog), Limit: int64(limit), Of: "a listener"}
-	}
-	if address, err = withinNetwork(ctx, network, address); err != nil {
-		return nil, err
 	}
 	ln := &listener{set: set, own: lc.Loop, ready: make(chan *Conn, backlog)}
 	if lc.Group != nil {

@@ -126,7 +126,7 @@ func TestTheNetworkPicksTheIPVersion(t *testing.T) {
 	c, err := rdmanet.Dial("rdma6", ln.Addr().String())
 	assert.Equal(t, ln.Addr(), own(t, c, err).RemoteAddr())
 	_, err = rdmanet.Dial("tcp4", ln.Addr().String())
-	assert.ErrorContains(t, err, "wrong IP version")
+	assert.ErrorAs(t, err, new(*net.AddrError))
 }
 
 func TestBadOptionsAreExplained(t *testing.T) {

@@ -30,11 +30,15 @@ type settings struct {
 	tcpAddrs bool
 }
 
-func newSettings(config qpactor.Config, linger time.Duration, tcpAddrs bool) (*settings, error) {
+func newSettings(network string, config qpactor.Config, linger time.Duration, tcpAddrs bool) (*settings, error) {
 	if config.Raw {
 		return nil, errRaw
 	}
-	config.MaxMessageSize = largestChunk
+	family, err := familyOf(network)
+	if err != nil {
+		return nil, err
+	}
+	config.Family, config.MaxMessageSize = cmp.Or(family, config.Family), largestChunk
 	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
 	return &settings{
 		config: config, chunk: min(max(config.RecvSize, defaultChunk), largestChunk),

@@ -147,7 +147,7 @@ func (c *Call) Reply(body []byte) error {
 	return c.answer(&frame{kind: kindReply, body: body}, nil, nil, nil)
 }
 
-// ReplyParts is [Call.Reply] with the parts joined, and none of a region or a pool copied.
+// ReplyParts is [Call.Reply] with up to 4,094 parts joined, and none of a region or a pool copied.
 // Whether it succeeds or not, it takes the pool buffers among them. Leave all the bytes unchanged
 // until released has run, which it does exactly once, on any goroutine. It may be nil.
 func (c *Call) ReplyParts(parts []qpactor.Buffer, released func()) error {

@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -40,11 +41,12 @@ func (c *Call) transfer(move func(*qpactor.Conn, context.Context, []qpactor.Segm
 	if c.ctx.Err() != nil {
 		return whyEnded(&c.ctx)
 	}
-	segments := pairUp(c.offer, uint64(offset), local)
-	if len(segments) == 0 {
-		return nil
+	for batch := range slices.Chunk(pairUp(c.offer, uint64(offset), local), qpactor.MaxParts) {
+		if err := move(c.link.conn, context.Background(), batch); err != nil {
+			return err
+		}
 	}
-	return move(c.link.conn, context.Background(), segments)
+	return nil
 }
 
 // pairUp cuts both sides at each other's edges. The offer must hold all of local after offset.

@@ -68,6 +68,22 @@ func TestScatteredOffersAreReadAndWrittenAsOneRange(t *testing.T) {
 	}
 }
 
+func TestTheLargestOfferIsFilledFromPartsThatStraddleItsOwn(t *testing.T) {
+	client, server, l := pair(t, rpc.ServerConfig{})
+	mem, region := ownMemory(t, 4*rpc.MaxOffer, readWrite, l)
+	source, want := 2*rpc.MaxOffer, testenv.Pattern(1, 2*rpc.MaxOffer)
+	copy(mem[source:], want)
+	var offer []qpactor.Buffer
+	for i := range rpc.MaxOffer {
+		offer = append(offer, region.Buffer(2*i, 2))
+	}
+	call, result := hold(testenv.Context(t), t, client, server, rpc.Request{Offer: offer})
+	require.NoError(t, call.WriteOffer(0, region.Buffer(source, 1), region.Buffer(source+1, source-1)))
+	require.NoError(t, call.Reply(nil))
+	require.NoError(t, testenv.Receive(t, result).err)
+	assert.Equal(t, want, mem[:source])
+}
+
 func TestAnOfferKeepsItsRegionsRights(t *testing.T) {
 	client, server, l := pair(t, rpc.ServerConfig{})
 	_, readOnly := ownMemory(t, 4096, qpactor.AllowRead, l)
