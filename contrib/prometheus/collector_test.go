@@ -83,11 +83,11 @@ type fixed[S any] struct{ stats S }
 
 func (f fixed[S]) Stats() S { return f.stats }
 
-// numbered gives each number in an S a value of its own, and returns those by field.
+// numbered gives each number in an S a value of its own, and returns those by field. Enums and flags are no figures.
 func numbered[S any]() (source fixed[S], values map[string]int) {
 	values = map[string]int{}
 	for field, v := range reflect.ValueOf(&source.stats).Elem().Fields() {
-		if n := 1000 + len(values); field.Type != reflect.TypeFor[qpactor.Wait]() {
+		if n := 1000 + len(values); field.Type.Kind() != reflect.Uint8 && field.Type.Kind() != reflect.Bool {
 			v.Set(reflect.ValueOf(n).Convert(field.Type))
 			values[field.Name] = n
 		}
