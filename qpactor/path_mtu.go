@@ -40,11 +40,11 @@ func (c *Conn) suspectMTULocked(cause error) error {
 	sentLarge, gotLarge := c.out.bytes > ethernetPacket, c.in.bytes > c.in.messages*ethernetPacket
 	switch {
 	case sizes.path > sizes.port:
-		return fmt.Errorf("%w; the likely cause is the MTU: the dialler chose packets of %d bytes, and this port takes %d, "+
-			"so give both interfaces one MTU", cause, sizes.path, sizes.port)
+		return fmt.Errorf("%w (the likely cause is the MTU: the dialler chose packets of %d bytes, and this port takes %d, "+
+			"so give both interfaces one MTU)", cause, sizes.path, sizes.port)
 	case dead || sentLarge && !gotLarge:
-		return fmt.Errorf("%w; if only large messages fail, the cause is the MTU: this connection's packets have %d bytes, "+
-			"which the peer's interface and every switch must take", cause, sizes.path)
+		return fmt.Errorf("%w (if only large messages fail, the cause is the MTU: this connection's packets have %d bytes, "+
+			"which the peer's interface and every switch must take)", cause, sizes.path)
 	}
 	return cause
 }
