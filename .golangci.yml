@@ -153,6 +153,10 @@ linters:
           deny:
             - { pkg: github.com/rdmaloop/rdmaloop/internal/provider/soft, desc: "ask what the device can do, not which provider it is" }
             - { pkg: github.com/rdmaloop/rdmaloop/internal/provider/rdmacore, desc: "ask what the device can do, not which provider it is" }
+        rpc:
+          files: ["${config-path}/rpc/*.go", "!$test"]
+          deny:
+            - { pkg: github.com/rdmaloop/rdmaloop/internal, desc: rpc proves that the public API is enough }
         programs:
           files: ["${config-path}/examples/**", "${config-path}/cmd/**", "!**/examples/internal/**", "!$test"]
           deny:

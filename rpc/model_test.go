@@ -93,8 +93,15 @@ func TestEveryCallGetsExactlyOneResultAndItsOwn(t *testing.T) {
 	}
 }
 
+func anySize(dice *rand.Rand) int { return []int{0, 60, 600, 9000, 70 << 10}[dice.IntN(5)] }
+
 func newWorld(t *testing.T, seed uint64) *world {
 	w := &world{t: t, records: make([]record, callers*testenv.Scale(60, 20))}
+	dice := rand.New(rand.NewPCG(seed, callers+1))
+	for i := range w.records {
+		r := &w.records[i]
+		r.number, r.manner, r.replySize = i, manner(dice.IntN(int(manners))), anySize(dice)
+	}
 	var loops [2]*loop.Loop
 	for i := range loops {
 		stack, name := rig.Faulty(t, faulty.Config{Seed: seed, MaxDelay: time.Millisecond, Garbage: true})
@@ -203,12 +210,10 @@ func (w *world) trouble(dice *rand.Rand) {
 }
 
 func (w *world) call(dice *rand.Rand, caller, number int) {
-	size := func() int { return []int{0, 60, 600, 9000, 70 << 10}[dice.IntN(5)] }
 	r := &w.records[number]
-	r.number, r.manner, r.replySize = number, manner(dice.IntN(int(manners))), size()
 	returned, offer := make(chan bool, 2), w.offered[caller*offerSize:][:offerSize]
 	request := rpc.Request{
-		Method: opOther, Body: append(binary.BigEndian.AppendUint32(nil, uint32(number)), testenv.Pattern(-number, size())...),
+		Method: opOther, Body: append(binary.BigEndian.AppendUint32(nil, uint32(number)), testenv.Pattern(-number, anySize(dice))...),
 		Returned: func() { r.returns.Add(1); returned <- true },
 	}
 	if r.manner == fillOffer {

@@ -212,7 +212,7 @@ func (a *attempt) exchange(ctx context.Context, request *Request) result {
 		return a.result
 	}
 	// A deadline needs no message: the handler's context has it too.
-	if !errors.Is(ctx.Err(), context.DeadlineExceeded) {
+	if _, timed := ctx.Deadline(); !timed || !errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		sendCancel(a.conn, a.id)
 	}
 	return result{fate: abandoned, err: whyEnded(ctx)}

@@ -211,13 +211,15 @@ func (s *Server) abort() (aborted int) {
 // stopListening returns the sessions that are left.
 func (s *Server) stopListening() []*serverSession {
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	if !s.leaving && len(s.sessions) == 0 {
 		close(s.done)
 	}
-	closeAll(s.listeners)
-	s.leaving, s.listeners = true, nil
-	return slices.Collect(maps.Values(s.sessions))
+	listeners, sessions := s.listeners, slices.Collect(maps.Values(s.sessions))
+	s.leaving = true
+	s.mu.Unlock()
+	// That can wait for the kernel, and an inline loop must not wait for the lock meanwhile.
+	closeAll(listeners)
+	return sessions
 }
 
 // reserve counts a request against the server's limits, unless it would pass one.
