@@ -40,9 +40,9 @@ type Scheduler struct {
 
 // NewPooled makes a scheduler that runs up to workers callbacks at once.
 func NewPooled(workers int) (*Scheduler, error) {
-	// The limit is kept here. In ants it would refuse a Submit while a worker
-	// that has finished is still on its way back.
-	pool, err := ants.NewPool(-1)
+	// The limit is kept here. In ants it would refuse a Submit while a worker that has finished is still
+	// on its way back. A callback's panic never reaches ants, so one that does is a fault of the library.
+	pool, err := ants.NewPool(-1, ants.WithPanicHandler(func(value any) { panic(value) }))
 	if err != nil {
 		return nil, fmt.Errorf("start worker pool: %w", err)
 	}
@@ -76,23 +76,26 @@ func (s *Scheduler) unlockAndHire() {
 		s.workers++
 	}
 	s.mu.Unlock()
+	if hire {
+		s.Go(s.work)
+	}
+}
+
+// Go runs f on a worker of a pooled scheduler, without counting it against the limit.
+func (s *Scheduler) Go(f func()) {
 	// Submit fails only after Close, for an actor that outlived its loop.
-	if hire && s.pool.Submit(s.work) != nil {
-		go s.drain()
+	if s.pool.Submit(f) != nil {
+		go f()
 	}
 }
 
 func (s *Scheduler) drain() {
 	var current *Actor
 	defer func() {
-		if current == nil {
-			return
+		if current != nil {
+			current.behaviour.Crashed(recover(), debug.Stack())
+			s.retire(current, true)
 		}
-		current.behaviour.Crashed(recover(), debug.Stack())
-		s.mu.Lock()
-		s.workers--
-		s.queue.Push(current)
-		s.unlockAndHire()
 	}()
 
 	s.mu.Lock()
@@ -109,6 +112,43 @@ func (s *Scheduler) drain() {
 	}
 	s.workers--
 	s.mu.Unlock()
+}
+
+// retire gives up the caller's place among the workers, after a turn of a.
+func (s *Scheduler) retire(a *Actor, more bool) {
+	s.mu.Lock()
+	s.workers--
+	if more {
+		s.queue.Push(a)
+	}
+	s.unlockAndHire()
+}
+
+// HasLone reports whether a pooled scheduler's batch is a single actor. Only the reactor calls it.
+func (s *Scheduler) HasLone() bool { return s.batch.Len() == 1 && s.pool != nil }
+
+// TakeLone follows HasLone. It returns that actor and counts the caller, which must Run
+// it, as a worker. It returns nil if that would pass the limit, or overtake another actor.
+func (s *Scheduler) TakeLone() *Actor {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.workers >= s.limit || s.queue.Len() > 0 {
+		return nil
+	}
+	s.workers++
+	return s.batch.Pop()
+}
+
+// Run gives one turn to the actor that TakeLone returned.
+func (s *Scheduler) Run(a *Actor) {
+	more, crashed := true, true
+	defer func() {
+		if crashed {
+			a.behaviour.Crashed(recover(), debug.Stack())
+		}
+		s.retire(a, more)
+	}()
+	more, crashed = a.turn(), false
 }
 
 // Dispatch starts the actors that were woken in a batch. Only the reactor calls
@@ -177,11 +217,15 @@ func (s *Scheduler) Load() (backlog, workers int) {
 	return s.queue.Len(), s.workers
 }
 
-// Close ends the workers, which must have nothing left to run.
-func (s *Scheduler) Close() error {
+// Close ends the workers, which must have nothing left to run. It must not be called from one.
+func (s *Scheduler) Close() {
 	if s.pool == nil {
 		s.watchdog.stop()
-		return nil
+		return
 	}
-	return s.pool.ReleaseTimeout(time.Minute)
+	// The pool's own ways to wait for its goroutines spin.
+	s.pool.Release()
+	for running := true; running; running = s.pool.Running() > 0 {
+		time.Sleep(50 * time.Microsecond)
+	}
 }

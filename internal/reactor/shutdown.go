@@ -136,9 +136,10 @@ func (r *Reactor) windDown() {
 	}()
 }
 
-// stop is the last thing that the reactor's goroutine does.
+// stop is the last thing that the reactor does.
 func (r *Reactor) stop() {
 	r.sweep.stop()
+	r.carrier.timer.Stop()
 	r.Queues.Seal()
 	r.postMu.Lock()
 	r.stopped = true
@@ -148,7 +149,8 @@ func (r *Reactor) stop() {
 	r.publishTraffic()
 	r.Queues.Close()
 	r.Lanes.Wait()
-	err := errors.Join(r.Queues.Err(), r.closeEpoll(), r.closeCM(), r.Scheduler.Close())
+	err := errors.Join(r.Queues.Err(), r.closeEpoll(), r.closeCM())
+	r.Scheduler.Close()
 
 	r.members.mu.Lock()
 	r.members.err = errors.Join(r.members.aborted, err)

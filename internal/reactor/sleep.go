@@ -46,9 +46,12 @@ func (r *Reactor) openEpoll() (err error) {
 	return nil
 }
 
+// parks reports whether the set is in Go's poller. Reactor only.
+func (s *sleeper) parks() bool { return s.parking != nil }
+
 // choose sets the way of later sleeps, as far as it can. Blockers get at most half of the Ps.
 func (s *sleeper) choose(block bool) {
-	if block == (s.parking == nil) {
+	if block != s.parks() {
 		return
 	}
 	s.mu.Lock()

@@ -72,3 +72,6 @@ func Unmap([]byte) error { return ErrNotLinux }
 
 // LockedMemoryLimit reports no limit.
 func LockedMemoryLimit() (limit int64, limited bool) { return 0, false }
+
+// YieldCPU does nothing.
+func YieldCPU() {}

@@ -1,0 +1,111 @@
+package reactor
+
+import "time"
+
+// Forever is the Spin of a reactor that never sleeps.
+const Forever = time.Duration(1<<63 - 1)
+
+const (
+	// steadyTurns is how many turns in a row it takes to start blocking, or to stop.
+	steadyTurns = 16
+	// After a longer sleep than this, what a wake-up costs does not matter.
+	longSleep = 5 * time.Millisecond
+	// mostPenalty bounds how many spins are skipped for each spin's worth of time that was wasted.
+	mostPenalty = 255
+	// mostOverrun bounds how many spins' worth one can waste, so that a stopped process soon spins again.
+	mostOverrun = 16
+)
+
+// pace decides how a reactor that has run out of work waits for more. It has two rules:
+//
+//   - If its messages have gone on to other goroutines, it parks at once, which gives them its thread.
+//   - If they are being answered as they come, it keeps its thread, and sleeps in the kernel.
+//
+// In either case but the first it spins beforehand, as long as that has been finding messages.
+type pace struct {
+	spinner
+	in, out uint64
+	// helped is set when another goroutine has sent, and so may be waiting for an answer.
+	// The runtime does not say whether a callback has readied a goroutine, so that is the guess.
+	helped bool
+	steady int
+	blocks bool
+}
+
+// judge follows each turn, and reports whether that is likely to have readied another goroutine.
+func (p *pace) judge(t *Traffic, hiredWorker bool) (handedOff bool) {
+	received, answered := t.MessagesIn != p.in, t.MessagesOut != p.out
+	p.in, p.out = t.MessagesIn, t.MessagesOut
+	switch {
+	case received && answered:
+		p.helped = false
+		p.add(1)
+	case received:
+		handedOff, p.helped = p.helped, false
+		p.add(-1)
+	}
+	return handedOff || hiredWorker
+}
+
+// sentByOthers notes that the messages sent since the last turn answered nothing.
+func (p *pace) sentByOthers(t *Traffic) { p.helped, p.out = true, t.MessagesOut }
+
+func (p *pace) slept(d time.Duration) {
+	if d > longSleep {
+		p.add(-steadyTurns)
+	}
+}
+
+func (p *pace) add(evidence int) {
+	p.steady = min(max(p.steady+evidence, 0), steadyTurns)
+	p.blocks = p.steady == steadyTurns || p.blocks && p.steady > 0
+}
+
+// givesWay reports whether other goroutines need the thread, or are about to, so that the reactor should not spin.
+func (p *pace) givesWay(handedOff bool) bool { return (handedOff || p.helped) && !p.keepsThread() }
+
+// keepsThread reports whether the reactor must yield to the goroutines that it readies, since it will not park.
+func (p *pace) keepsThread() bool { return p.blocks || p.limit == Forever }
+
+// spinner decides whether a reactor that has run out of work keeps polling. That pays only if the
+// next message comes soon, so each spin that finds none in time doubles the number that are skipped.
+type spinner struct {
+	limit time.Duration
+
+	active        bool
+	began         time.Duration
+	messages      uint64
+	skip, penalty int
+}
+
+// goOn reports whether to poll again. messages counts all that were ever received.
+func (s *spinner) goOn(now time.Duration, messages uint64) bool {
+	switch {
+	case s.limit == 0 || s.limit == Forever:
+		return s.limit == Forever
+	case s.active && now-s.began >= s.limit:
+		s.end(now)
+	case s.active:
+	case s.skip == 0:
+		s.active, s.began, s.messages = true, now, messages
+	case messages != s.messages:
+		s.skip, s.messages = s.skip-1, messages
+	}
+	return s.active
+}
+
+// found reports whether a spin has met a message.
+func (s *spinner) found(messages uint64) bool { return s.active && messages != s.messages }
+
+// end ends a spin. One that overran its limit has failed even if it found a message:
+// other work had the CPU meanwhile, and a sleeper would have been given it back sooner.
+func (s *spinner) end(now time.Duration) {
+	s.active = false
+	overrun := int(min((now-s.began)/s.limit, mostOverrun))
+	if overrun == 0 {
+		s.penalty /= 2
+		return
+	}
+	s.penalty = min(2*s.penalty+1, mostPenalty)
+	s.skip = s.penalty * overrun
+}

@@ -1,0 +1,170 @@
+package reactor
+
+import (
+	"context"
+	"runtime"
+	"runtime/debug"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+)
+
+func newReactor(t *testing.T, workers int) *Reactor {
+	before := goleak.IgnoreCurrent()
+	r, err := New(Options{Provider: testenv.Provider(t), Log: zap.NewNop(), Workers: workers, MemoryLimit: 1})
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		r.BeginShutdown(context.Background())
+		testenv.Receive(t, r.Done())
+		assert.NoError(t, r.Err())
+		goleak.VerifyNone(t, before)
+	})
+	return r
+}
+
+// turns waits until the reactor has run a posted func.
+func turns(t *testing.T, r *Reactor) {
+	t.Helper()
+	ran := make(chan struct{})
+	require.True(t, r.Post(func() { close(ran) }))
+	testenv.Receive(t, ran, "a turn of the reactor")
+}
+
+type flusher func()
+
+func (f flusher) Flush() { f() }
+
+func TestPostedWorkRunsInOrderAndNoWakeUpIsLost(t *testing.T) {
+	r := newReactor(t, 2)
+	var posters sync.WaitGroup
+	// Only the holder of the turn touches these, which the race detector checks.
+	flushes, next := 0, make([]int, 4)
+	for poster := range next {
+		posters.Go(func() {
+			flushed := make(chan struct{}, 1)
+			dirty := &Dirty{Flusher: flusher(func() { flushes++; flushed <- struct{}{} })}
+			for i := range testenv.Scale(2000, 100) {
+				if i%3 == 0 {
+					r.Post(func() {
+						assert.Equal(t, next[poster], i)
+						next[poster], flushes = i+3, flushes+1
+					})
+				}
+				r.MarkForKick(dirty)
+				r.Kick()
+				<-flushed
+			}
+		})
+	}
+	done := make(chan struct{})
+	go func() { posters.Wait(); close(done) }()
+	testenv.Receive(t, done, "every flush")
+}
+
+func TestWhoeverFindsTheReactorAsleepFlushesByItselfUnlessItStreams(t *testing.T) {
+	r, flushedOn := newReactor(t, 1), make(chan goroutine.ID, 1)
+	dirty := &Dirty{Flusher: flusher(func() { flushedOn <- goroutine.Current() })}
+	turns(t, r)
+	testenv.Eventually(t, func() bool {
+		free := r.driving.TryLock()
+		if free {
+			r.driving.Unlock()
+		}
+		return free
+	})
+	var bySelf []bool
+	for range mostKicks + 1 {
+		r.MarkForKick(dirty)
+		r.Kick()
+		bySelf = append(bySelf, testenv.Receive(t, flushedOn) == goroutine.Current())
+	}
+	assert.Equal(t, []bool{true, true, false}, bySelf)
+}
+
+// caller is an actor that only runs tasks.
+type caller struct {
+	actor.Actor
+	crashes chan any
+}
+
+func (c *caller) Deliver() bool               { return false }
+func (c *caller) Crashed(value any, _ []byte) { c.crashes <- value }
+func (c *caller) String() string              { return "caller" }
+
+// carried has the reactor's own goroutine call f, as the callback of a lone actor.
+func carried(t *testing.T, r *Reactor, f func()) *caller {
+	c := &caller{crashes: make(chan any, 1)}
+	c.Init(r.Scheduler, c)
+	testenv.Eventually(t, func() bool {
+		wasCarried := make(chan bool, 1)
+		r.Post(func() {
+			driver := goroutine.Current()
+			r.carrier.lastLone, r.carrier.paidAt = r.now(), 0
+			c.Lock()
+			defer c.Unlock()
+			c.WakeInBatch()
+			c.Post(func() {
+				here := goroutine.Current() == driver && r.carrier.since.Load() != 0
+				if wasCarried <- here; here {
+					f()
+				}
+			})
+		})
+		return testenv.Receive(t, wasCarried)
+	})
+	return c
+}
+
+func TestACarriedCallbackRunsOnAWorkerOfThePool(t *testing.T) {
+	r, stack := newReactor(t, 1), make(chan string, 1)
+	carried(t, r, func() {
+		assert.NoError(t, r.MayWait())
+		stack <- string(debug.Stack())
+	})
+	assert.Contains(t, testenv.Receive(t, stack), "panjf2000/ants")
+}
+
+func TestTheLoopGoesOnWhateverACarriedCallbackDoes(t *testing.T) {
+	t.Run("blocks", func(t *testing.T) {
+		r, release := newReactor(t, 8), make(chan struct{})
+		defer close(release)
+		for i := range 3 {
+			carried(t, r, func() { <-release })
+			turns(t, r)
+			testenv.Eventually(t, func() bool { _, workers := r.Scheduler.Load(); return workers == i+1 })
+		}
+	})
+	t.Run("says that it will wait", func(t *testing.T) {
+		r, left := newReactor(t, 1), make(chan int64, 1)
+		carried(t, r, func() {
+			assert.NoError(t, r.MayWait())
+			left <- r.carrier.since.Load()
+		})
+		assert.Zero(t, testenv.Receive(t, left), "the loop must pass on at once")
+		turns(t, r)
+	})
+	for want, crash := range map[any]func(){"boom": func() { panic("boom") }, nil: runtime.Goexit} {
+		t.Run("crashes", func(t *testing.T) {
+			r := newReactor(t, 1)
+			assert.Equal(t, want, testenv.Receive(t, carried(t, r, crash).crashes))
+			turns(t, r)
+			carried(t, r, func() {})
+		})
+	}
+}
+
+func TestAPostAfterTheEndIsRefused(t *testing.T) {
+	r := newReactor(t, 0)
+	r.BeginShutdown(context.Background())
+	testenv.Receive(t, r.Done())
+	assert.False(t, r.Post(func() {}))
+	assert.ErrorIs(t, r.Join(nil), ErrClosed)
+}
