@@ -1,0 +1,140 @@
+package queues
+
+import (
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// countingSRQ counts the times that its limit event was armed.
+type countingSRQ struct {
+	provider.SRQ
+	armed atomic.Int32
+}
+
+func (s *countingSRQ) SetLimit(int) error {
+	s.armed.Add(1)
+	return nil
+}
+
+func (b *bench) newShared(t *testing.T, depth int) *sharedQueue {
+	q := &sharedQueue{receives: newReceives(0, 64), device: b.d, spec: sharedSpec{depth, 0, 64}, raw: &countingSRQ{}}
+	buffers, err := b.d.receiveBuffers(q.spec.firstBuffers(), 64)
+	require.NoError(t, err)
+	q.adopt(buffers)
+	q.attach()
+	b.d.submit()
+	return q
+}
+
+func TestASharedQueueGrowsWithItsLinksUpToItsDepth(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		q := b.newShared(t, 1000)
+		for links := 1; links <= 800; links++ {
+			b.newLink(t, 8, q)
+			b.pass(time.Millisecond)
+			require.GreaterOrEqual(t, len(b.receives), min(links*3/2, 1000))
+			require.LessOrEqual(t, len(b.receives), min(max(3*links, firstSharedBuffers), 1000))
+		}
+	})
+}
+
+func TestASharedQueueGrowsUnderLoadAndSaysWhenMailboxesHoldMostOfIt(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		o := b.newLink(t, 8, b.newShared(t, 200))
+		for taken := 1; taken <= 200; taken++ {
+			b.take(o)()
+			b.pass(time.Millisecond)
+			require.Equal(t, taken > 150, o.link.ReceivesAreLow(), "with %d lent", taken)
+		}
+		require.Empty(t, b.receives)
+		b.d.set.SweepingSince(time.Now())
+		b.pass(time.Second)
+		o.repost()
+		assert.Len(t, b.receives, 200)
+		assert.False(t, o.link.ReceivesAreLow())
+		assert.True(t, o.link.RanDry(), "since the last sweep")
+		b.d.set.SweepingSince(time.Now())
+		assert.False(t, o.link.RanDry())
+	})
+}
+
+func TestAReceiveThatCompletesForNoLinkIsPostedAgainOnce(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		o := b.newLink(t, 8, b.newShared(t, 8))
+		complete := b.take(o)
+		o.link.unroute()
+		complete()
+		b.d.submit()
+		assert.Len(t, b.receives, 8)
+		assert.Empty(t, o.lent)
+	})
+}
+
+func TestTheLimitEventGrowsASharedQueueAndIsArmedAgain(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		q := b.newShared(t, 1000)
+		q.ranLow()
+		q.ranLow()
+		b.pass(frozenAfter / 2)
+		assert.Len(t, b.receives, 2*firstSharedBuffers)
+		b.pass(time.Minute)
+		assert.EqualValues(t, 2, q.raw.(*countingSRQ).armed.Load(), "an event that came during a watch is not lost")
+	})
+}
+
+func TestOnlyLinksThatShowNoLifeAreEndedWhenASharedQueueFreezes(t *testing.T) {
+	for name, thaws := range map[string]bool{"it stays frozen": false, "a message ends meanwhile": true} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, b *bench) {
+				q := b.newShared(t, 2)
+				healthy, unconnected := b.newLink(t, 8, q), b.newLink(t, 8, q)
+				holders := []*owner{b.newLink(t, 8, q), b.newLink(t, 8, q)}
+				for _, o := range append(holders, healthy) {
+					b.take(o)()
+					o.repost()
+				}
+				b.take(holders[0])
+				finish := b.take(holders[1])
+				q.ranLow()
+
+				b.pass(frozenAfter + time.Millisecond)
+				require.Len(t, b.sends, 3, "a probe for each link that is known to be connected")
+				assert.True(t, healthy.link.RanDry())
+				b.d.set.complete(&verbs.Completion{ID: healthy.link.sendID})
+				if thaws {
+					finish()
+				}
+				b.pass(answerWithin - 2*time.Millisecond)
+				require.NoError(t, holders[0].broke)
+				b.pass(2 * time.Millisecond)
+
+				assert.NoError(t, healthy.broke)
+				assert.NoError(t, unconnected.broke)
+				for _, o := range holders {
+					if thaws {
+						assert.NoError(t, o.broke)
+					} else {
+						assert.ErrorIs(t, o.broke, ErrSilentHolder)
+					}
+				}
+			})
+		})
+	}
+}
+
+func TestTheDefaultDepthIsCappedInBytes(t *testing.T) {
+	for _, c := range []struct{ limit, size, want int }{
+		{bufpool.Unlimited, 8 << 10, 1023}, {bufpool.Unlimited, 4 << 20, 16}, {bufpool.Unlimited, 1 << 30, 2}, {8 << 20, 8 << 10, 256},
+	} {
+		traits := Traits{Budgets: bufpool.Budgets{bufpool.NewBudget(int64(c.limit), "")}}
+		assert.Equal(t, c.want, traits.SharedDepth(c.size), "%+v", c)
+	}
+}
