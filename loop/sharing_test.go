@@ -184,9 +184,30 @@ func TestHalfArrivedMessagesDoNotFreezeOtherConnections(t *testing.T) {
 				return
 			}
 			assert.GreaterOrEqual(t, server.Stats().SilentPeersEnded, uint64(c.depth))
-			assert.ErrorContains(t, testenv.Receive(t, ends.Closed), "Config.SharedRecvDepth")
+			cause := testenv.Receive(t, ends.Closed)
+			assert.ErrorIs(t, cause, qpactor.ErrPeerDead)
+			assert.ErrorContains(t, cause, "Config.SharedRecvDepth")
 		})
 	}
+}
+
+func TestLargeSharedReceivesAreCappedInBytes(t *testing.T) {
+	testenv.Require(t, verbs.CapSRQ|verbs.CapWaitsForReceive)
+	const size = 4 << 20
+	server, clients, got := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{}), make(chan struct{}, 1<<12)
+	address := rig.Listen(t, server, qpactor.Config{RecvSize: size}, qpactor.Handler{
+		OnMessage: func(*qpactor.Conn, qpactor.Message) { got <- struct{}{} },
+	})
+	for range 32 {
+		c := rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{})
+		for range 32 {
+			require.NoError(t, c.Send(nil))
+		}
+	}
+	for range 32 * 32 {
+		testenv.Receive(t, got)
+	}
+	assert.Less(t, server.Stats().RegisteredBytes, int64(66<<20))
 }
 
 func TestAWaitOnAnotherLoopsReactorIsRefused(t *testing.T) {

@@ -198,7 +198,7 @@ func (c *Conn) findCauseLocked() error {
 	case !c.life.opened:
 		return fmt.Errorf("%w before the connection opened", ErrReset)
 	}
-	s, lost := &c.session, c.out.items.Len() > 0 || !c.link.Confirmed(c.out.lastData)
+	s, lost := &c.session, c.out.items.Len() > 0 || !c.link.Succeeded(c.out.lastData)
 	switch {
 	case s.Complete() || s.PeerLeaving() && !lost:
 		return nil

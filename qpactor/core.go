@@ -114,6 +114,14 @@ func (c *core) scheduleFlushLocked() {
 	}
 }
 
+// scheduleKickLocked is scheduleFlushLocked for a caller that ends with unlockAndKick. It wakes nobody.
+func (c *core) scheduleKickLocked() {
+	if !c.flushDue {
+		c.flushDue = true
+		c.r.MarkForKick(&c.dirty)
+	}
+}
+
 func (c *core) scheduleReviewLocked() {
 	c.reviewDue = true
 	c.scheduleFlushLocked()

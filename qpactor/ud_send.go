@@ -93,12 +93,12 @@ func (e *Endpoint) admitLocked(p patience, to *Peer, size int) (claim, error) {
 	return cl, err
 }
 
-// enqueueLocked adds a datagram, for the caller to fill in.
+// enqueueLocked adds a datagram. The caller fills it in, and then calls unlockAndKick.
 func (e *Endpoint) enqueueLocked(to *Peer, cl claim) *outgoing {
 	o := e.out.fresh.Add()
 	o.to, o.serial, o.claim = *to, e.out.accepted, cl
 	e.out.accepted++
-	e.scheduleFlushLocked()
+	e.scheduleKickLocked()
 	return o
 }
 

@@ -194,3 +194,22 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 		})
 	}
 }
+
+func TestADrainShowsWhetherQuietSendsGotThrough(t *testing.T) {
+	for _, second := range []verbs.Status{verbs.StatusSuccess, verbs.StatusFlushed} {
+		inBubble(t, func(t *testing.T, b *bench) {
+			k := b.newLink(t, 32, nil).link
+			k.AddSmall(0, &Small{}, 1)
+			k.AddSmall(0, &Small{}, 1)
+			k.EndSendsQuietly()
+			k.Drain(nil, nil)
+			b.d.submit()
+			for _, status := range []verbs.Status{verbs.StatusSuccess, second, verbs.StatusFlushed} {
+				require.False(t, k.allAnswered())
+				b.finishSend(status)
+			}
+			assert.True(t, k.Succeeded(1))
+			assert.Equal(t, second == verbs.StatusSuccess, k.Succeeded(2))
+		})
+	}
+}

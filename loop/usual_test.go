@@ -1,0 +1,86 @@
+package loop_test
+
+import (
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// These tests have one request in flight at a time, which takes the loop's short cuts.
+
+func roundTrip(t *testing.T, c *qpactor.Conn, replies *rig.Recorder, request string) {
+	t.Helper()
+	require.NoError(t, c.Send([]byte(request)))
+	require.Equal(t, request, string(testenv.Receive(t, replies.Messages)))
+}
+
+func TestAHandlerThatBlocksAmidSteadyTrafficHoldsUpNeitherItsReplyNorOthers(t *testing.T) {
+	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+		server, clients, replies := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
+		release := make(chan struct{})
+		defer close(release)
+		address := rig.Listen(t, server, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+			if rig.Echo(c, m); string(m.Data) == "block" {
+				<-release
+			}
+		}})
+		for range 4 {
+			c := rig.Dial(t, clients, address, config, replies.Handler())
+			for range 50 {
+				roundTrip(t, c, replies, "steady")
+			}
+			roundTrip(t, c, replies, "block")
+		}
+	})
+}
+
+func TestAFlushEndsThoughTheSendsBeforeItAskedForNoCompletion(t *testing.T) {
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		replies := rig.NewRecorder()
+		c, _ := rig.Connect(t, l, config, replies.Handler(), qpactor.Handler{OnMessage: rig.Echo})
+		for sends := range 12 {
+			for range sends {
+				roundTrip(t, c, replies, "small")
+			}
+			require.NoError(t, c.Flush(testenv.Context(t)))
+			assert.Zero(t, c.Stats().InFlight)
+		}
+	})
+}
+
+func TestAPeerThatClosesAndVanishesAfterItsLastReplyHasEndedCleanly(t *testing.T) {
+	server, clients, ends := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
+	address := rig.Listen(t, server, qpactor.Config{}, qpactor.Handler{
+		OnMessage: rig.Echo,
+		OnClose:   ends.Handler().OnClose,
+	})
+	frame := func(h wire.Header) []byte {
+		b := make([]byte, wire.HeaderSize)
+		h.Put(b)
+		return b
+	}
+	hello := wire.Hello{Oldest: 1, Newest: 1, Window: 4, FrameSize: 1024, MaxMessage: 1024}
+	for range testenv.Scale(20, 3) {
+		var frames atomic.Int32
+		c := rig.Dial(t, clients, address, qpactor.Config{Raw: true, PrivateData: hello.Encode()}, qpactor.Handler{
+			OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+				if h, _ := wire.ParseHeader(m.Data); h.Kind == wire.Begin {
+					frames.Add(1)
+				}
+			},
+		})
+		require.NoError(t, c.Send(frame(wire.Header{Kind: wire.Begin})))
+		testenv.Eventually(t, func() bool { return frames.Load() == 1 })
+		require.NoError(t, c.Send(frame(wire.Header{Kind: wire.Control, Value: uint32(wire.End | wire.Leave)})))
+		require.NoError(t, c.Close())
+		require.NoError(t, testenv.Receive(t, ends.Closed))
+	}
+}
