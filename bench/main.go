@@ -73,7 +73,8 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	s := &settings{args: args}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(stderr)
-	parts := flags.String("parts", "a,b,c", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
+	parts := flags.String("parts", "a,b,c,d", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), "+
+		"d (sleeps, UCX and libfabric on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")
@@ -83,8 +84,8 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	flags.IntVar(&s.inFlight, "inflight", 8, "messages in flight on each connection under load")
 	flags.IntVar(&s.many, "many", 10000, "connections in the largest runs; b accepts and idles a tenth as many")
 	flags.Var(&s.polling, "polling", "polling `mode` of rows that name none: default, events, adaptive or busy")
-	flags.StringVar(&s.guest, "guest", "../scripts/rdma-guest", "the `script` that boots a Soft-RoCE guest for b and scale, if no address is given")
-	flags.StringVar(&s.host, "host", "", "run both ends of b and scale here, on the RDMA device with this `address`")
+	flags.StringVar(&s.guest, "guest", "../scripts/rdma-guest", "the `script` that boots a Soft-RoCE guest for b, d and scale, if no address is given")
+	flags.StringVar(&s.host, "host", "", "run both ends of b, d and scale here, on the RDMA device with this `address`")
 	flags.BoolVar(&s.agent, "agent", false, "only start the servers of b on -host, for another host; it obeys whoever reaches TCP port "+agentPort)
 	flags.StringVar(&s.remote, "server", "", "run the clients of b here, against the agent at this RDMA `address`")
 	flags.StringVar(&s.cEcho, "cecho", "", "use this `program` as the C echo server and client, instead of compiling it")
@@ -140,8 +141,15 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	for _, p := range parts {
 		if s.list {
 			p.list(stdout)
-		} else if err := s.runPart(ctx, p, stdout, stderr); err != nil {
+			continue
+		}
+		before := measure.ReadMachine()
+		if err := s.runPart(ctx, p, stdout, stderr); err != nil {
 			failures = errors.Join(failures, fmt.Errorf("part %s: %w", p.name, err))
+		}
+		// An emulated guest is not told of the time that it loses, so the run that booted it reports that.
+		if os.Getenv("RDMA_GUEST_ADDR") == "" {
+			fmt.Fprintf(stdout, "Steal time: %.1f %% of this machine's CPUs.\n\n", measure.ReadMachine().StolenSince(before))
 		}
 	}
 	return failures

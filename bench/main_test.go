@@ -36,6 +36,7 @@ func assertEveryRowHasFigures(t *testing.T, args ...string) {
 		assert.Regexp(t, `(?m)^\| `+strings.Fields(line)[1]+` \|[^|]+\| \d`, table)
 	}
 	assert.NotRegexp(t, "NaN|Inf", table)
+	assert.Contains(t, table, "Steal time")
 }
 
 func needCgo(t *testing.T) {
@@ -56,7 +57,7 @@ func TestNullDeviceWakesAnArmedLoop(t *testing.T) {
 }
 
 func TestLoopback(t *testing.T) {
-	assertEveryRowHasFigures(t, "-parts", "c", "-rows", "(rtt|rate)-(inline|pool)|rate-pool-busy-1p")
+	assertEveryRowHasFigures(t, "-parts", "c", "-rows", "(rtt|rate)-(inline|pool)|request.*|grpc|polling-1cpu|rate-pool-busy")
 }
 
 func TestLargeTransfers(t *testing.T) {

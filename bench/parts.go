@@ -41,6 +41,7 @@ type part struct {
 func (s *settings) allParts() []part {
 	null := nulldev.Options{Dir: filepath.Join(s.dir, "null"), InFlight: s.inFlight, ManyConns: s.many, Polling: s.polling}
 	onKernel := &kernel.Options{Host: cmp.Or(s.remote, s.host), InFlight: s.inFlight, ManyConns: s.many / 10, Polling: s.polling}
+	onOneHost := loopback.Options{InFlight: s.inFlight, Polling: s.polling}
 	scaleOn := func(provider verbs.ProviderName, host string) func(context.Context, io.Writer) error {
 		return scale.Options{Provider: provider, Host: host, Conns: s.many, Idle: 5 * s.Length, Progress: s.Progress}.Run
 	}
@@ -53,8 +54,11 @@ func (s *settings) allParts() []part {
 		title:   "Raw echo servers on the kernel's stack, driven by the same C client",
 		prepare: func(ctx context.Context) error { return s.prepareKernel(ctx, onKernel) },
 	}, {
-		name: "c", rows: loopback.Options{InFlight: s.inFlight, Polling: s.polling}.Rows(),
+		name: "c", rows: onOneHost.Rows(),
 		title: "The soft provider against TCP on loopback, 64-byte messages",
+	}, {
+		name: "d", rows: onOneHost.KernelRows(cmp.Or(s.host, guestHost)), needsDevice: true,
+		title: "rdmaloop at both ends on the kernel's stack, one 64-byte message in flight",
 	}, {
 		name: "rpc", rows: calls.Options{Provider: verbs.Soft, Host: "127.0.0.1", Polling: s.polling}.Rows(),
 		title: "Package rpc on the soft provider",
@@ -82,7 +86,7 @@ func (s *settings) chosenParts() (chosen []part, err error) {
 		if index < 0 {
 			return nil, fmt.Errorf("there is no part %q; -h lists them", name)
 		}
-		if (name == "scale" || name == "rpc-kernel") && s.remote != "" {
+		if p := all[index]; p.needsDevice && p.name != "b" && s.remote != "" {
 			return nil, fmt.Errorf("part %s runs on one host; use -host instead of -server", name)
 		}
 		p := all[index]

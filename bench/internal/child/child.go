@@ -11,6 +11,8 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
@@ -36,6 +38,8 @@ func (p Pipe) AwaitEnd() { _ = p.Read(new(json.RawMessage)) }
 type Role[J any] struct {
 	Name string
 	Play func(job J, parent Pipe) error
+	// Under, if set, is a command that runs the child, such as taskset.
+	Under []string
 }
 
 // PlayIfAsked plays the role and exits, if this process was started for it.
@@ -77,7 +81,8 @@ func (r Role[J]) Start(ctx context.Context, job J, env ...string) (*Process, err
 	if err != nil {
 		return nil, err
 	}
-	p := &Process{name: r.Name, cmd: exec.CommandContext(ctx, self), ctx: ctx}
+	words := append(slices.Clone(r.Under), self)
+	p := &Process{name: r.Name, cmd: exec.CommandContext(ctx, words[0], words[1:]...), ctx: ctx}
 	p.cmd.Env = append(append(os.Environ(), env...), roleVariable+"="+r.Name)
 	p.cmd.Stderr, p.cmd.WaitDelay = &p.stderr, time.Second
 	stdin, err := p.cmd.StdinPipe()
@@ -139,4 +144,14 @@ func (p *Process) Close() error {
 		return fmt.Errorf("%s: %s (%w)", p.name, strings.TrimSpace(p.stderr.String()), errors.Join(err, context.Cause(p.ctx)))
 	}
 	return nil
+}
+
+// FirstCPU returns the number of the first CPU that this process may run on.
+func FirstCPU() (string, error) {
+	status, err := os.ReadFile("/proc/self/status")
+	match := regexp.MustCompile(`Cpus_allowed_list:\s*(\d+)`).FindSubmatch(status)
+	if match == nil {
+		return "", errors.Join(errors.New("find the CPUs that this process may use"), err)
+	}
+	return string(match[1]), nil
 }

@@ -64,8 +64,8 @@ func (o *Options) Rows() []measure.Row {
 
 	lone := load{size: small, conns: 1, inFlight: 1}
 	ours, theirs := o.echoing("rtt-inline", inline, lone), o.echoing("c-rtt", c, lone)
-	add("rtt-inline", "One 64-byte message in flight, inline", roundTrips, ours, theirs, measure.AtLeast(0.8))
-	add("rtt-pool", "The same, pool", roundTrips, o.echoing("rtt-pool", pool, lone), theirs, none)
+	add("rtt-inline", "One 64-byte message in flight, inline", roundTrips, ours, theirs, measure.AtLeast(0.9))
+	add("rtt-pool", "The same, pool", roundTrips, o.echoing("rtt-pool", pool, lone), theirs, measure.AtLeast(0.7))
 	add("rtt-perftest", "Inline, beside perftest", roundTrips, ours, o.perftest(sendLatency, small), none)
 
 	busy := load{size: small, conns: loadedConns, inFlight: o.InFlight}

@@ -1,16 +1,16 @@
-// Package loopback compares the soft provider with TCP frameworks. Each contender
-// runs both the server and the client, in a process each.
+// Package loopback compares rdmaloop with TCP frameworks and other RDMA libraries on one
+// host. Each contender runs both the server and the client, in a process each.
 package loopback
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
@@ -18,9 +18,10 @@ const (
 	roundTripTail measure.Metric = "µs p99"
 	rate          measure.Metric = "msg/s"
 	cpuPerMessage measure.Metric = "CPU µs"
+	callerSleeps  measure.Metric = "caller sleeps"
+	serverSleeps  measure.Metric = "server sleeps"
 
 	loadedConns = 64
-	anyPort     = "127.0.0.1:0"
 )
 
 type stack string
@@ -28,22 +29,33 @@ type stack string
 const (
 	standard stack = "net"
 	gnetTCP  stack = "gnet"
-	soft     stack = "soft"
+	// These two are managed connections. Their clients send from OnMessage, and from a goroutine that awaits each echo.
+	callbacks    stack = "callbacks"
+	requests     stack = "requests"
+	streams      stack = "rdmanet"
+	grpcOverTCP  stack = "grpc"
+	grpcOverRDMA stack = "grpc-rdmanet"
 )
 
 type job struct {
 	measure.Window
 	echo.Mode
 	Stack           stack
+	Provider        verbs.ProviderName
+	Host            string
 	Conns, InFlight int
+	// OneCPU pins both processes to the same CPU, with GOMAXPROCS=2. Idle runs them in the
+	// scheduler's idle class, so that their polling leaves an emulated device its CPU.
+	OneCPU, Idle bool
 	// Address is the server's, for the client.
 	Address string
 }
 
-// report is what one process saw in the window. A server fills in only CPU.
+// report is what one process saw in the window. A server fills in only its usage.
 type report struct {
-	CPU, Elapsed, Tail time.Duration
-	Messages           uint64
+	measure.Usage
+	Elapsed, Tail time.Duration
+	Messages      uint64
 }
 
 // Options describes the load.
@@ -52,103 +64,101 @@ type Options struct {
 	Polling  echo.Polling
 }
 
-// Rows lists the comparisons: those with a target, and then every polling mode, on all cores and on one.
+// Rows lists the comparisons on the embedded provider: those with a target, and then every polling mode.
 func (o Options) Rows() []measure.Row {
-	var rows, oneCoreRows []measure.Row
-	for _, oneCore := range []bool{false, true} {
-		var suffix, note string
-		var env []string
-		into := &rows
-		if oneCore {
-			suffix, note, env, into = "-1p", ", GOMAXPROCS=1", []string{"GOMAXPROCS=1"}, &oneCoreRows
+	var (
+		base    = job{Provider: verbs.Soft, Host: "127.0.0.1", Mode: echo.Mode{Polling: o.Polling}, Conns: 1, InFlight: 1}
+		tcp     = base.side("net-rtt", standard)
+		oneCPU  = base
+		inline  = base
+		loaded  = base
+		none    measure.Target
+		rivals  = []*measure.Side{tcp, base.side("gnet-rtt", gnetTCP)}
+		rows    []measure.Row
+		explore []measure.Row
+	)
+	oneCPU.OneCPU, inline.Inline = true, true
+	loaded.Conns, loaded.InFlight = loadedConns, o.InFlight
+	oneCPUTCP := oneCPU.side("net-rtt-1cpu", standard)
+	rows = append(rows,
+		base.timed("request", "A request from a goroutine, managed", requests, measure.AtMost(1.75), tcp),
+		base.timed("request-rdmanet", "The same, rdmanet", streams, measure.AtMost(1.5), tcp),
+		oneCPU.timed("request-1cpu", "A request from a goroutine, managed, both ends on one CPU", requests, none, oneCPUTCP),
+		oneCPU.timed("request-rdmanet-1cpu", "The same, rdmanet", streams, measure.AtMost(1.5), oneCPUTCP),
+		base.timed("grpc", "A unary gRPC call over rdmanet", grpcOverRDMA, none, base.side("grpc-tcp", grpcOverTCP)),
+		base.timed("rtt-pool", "Round trip between callbacks, pool", callbacks, measure.AtMost(1.25), rivals...),
+		inline.timed("rtt-inline", "The same, inline", callbacks, measure.AtMost(1.25), rivals...),
+	)
+	for _, suffix := range []string{"", "-1cpu"} {
+		j, what := inline, "Default polling over PollEvents, inline"
+		if j.OneCPU = suffix != ""; j.OneCPU {
+			what += ", on one CPU"
 		}
-		for _, load := range o.loads() {
-			side := func(s stack, mode echo.Mode, name string) *measure.Side {
-				j := job{Stack: s, Mode: mode, Conns: load.conns, InFlight: load.inFlight}
-				return &measure.Side{Name: name, Turn: func(ctx context.Context, w measure.Window) (measure.Sample, error) {
-					j.Window = w
-					return j.turn(ctx, env)
-				}}
-			}
-			for _, rival := range []stack{standard, gnetTCP} {
-				load.Baselines = append(load.Baselines, side(rival, echo.Mode{}, fmt.Sprintf("%s-%s%s", rival, load.Name, suffix)))
-			}
-			add := func(mode echo.Mode, name, what string, target measure.Target) {
-				row := load.Row
-				row.Name, row.Measure, row.Target = load.Name+"-"+name+suffix, load.Measure+", "+what+note, target
-				row.Ours = side(soft, mode, "soft-"+row.Name)
-				*into = append(*into, row)
-			}
-			for _, inline := range []bool{true, false} {
-				mode := echo.Mode{Inline: inline, Polling: o.Polling}
-				if !oneCore {
-					add(mode, mode.Dispatch(), mode.Dispatch(), load.Target)
-				}
-				for _, mode.Polling = range echo.ExplicitPolling {
-					add(mode, fmt.Sprintf("%s-%s", mode.Dispatch(), mode.Polling),
-						fmt.Sprintf("%s, %s polling", mode.Dispatch(), mode.Polling), measure.Target{})
-				}
-			}
+		events := j
+		events.Polling = echo.Polling(loop.PollEvents)
+		rows = append(rows, j.timed("polling"+suffix, what, callbacks, measure.AtMost(1.2), events.side("events"+suffix, callbacks)))
+	}
+
+	loadedRivals := []*measure.Side{loaded.side("net-rate", standard), loaded.side("gnet-rate", gnetTCP)}
+	for _, isInline := range []bool{false, true} {
+		lone, busy := base, loaded
+		lone.Inline, busy.Inline = isInline, isInline
+		what := fmt.Sprintf("%d connections × %d, %s", loadedConns, o.InFlight, busy.Dispatch())
+		rows = append(rows, busy.rated("rate-"+busy.Dispatch(), what, measure.AtLeast(0.8), loadedRivals))
+		for _, polling := range echo.ExplicitPolling {
+			lone.Polling, busy.Polling = polling, polling
+			name, note := fmt.Sprintf("%s-%s", busy.Dispatch(), polling), fmt.Sprintf(", %s polling", polling)
+			explore = append(explore,
+				lone.timed("rtt-"+name, "Round trip between callbacks, "+lone.Dispatch()+note, callbacks, none, rivals...),
+				busy.rated("rate-"+name, what+note, none, loadedRivals))
 		}
 	}
-	return append(rows, oneCoreRows...)
+	return append(rows, explore...)
 }
 
-// load is a pattern of traffic, and the row that its variants start from.
-type load struct {
-	measure.Row
-	conns, inFlight int
-}
-
-func (o Options) loads() []load {
-	return []load{
-		{measure.Row{
-			Name: "rtt", Measure: "Round trip", Target: measure.AtMost(1.25),
-			Metric: roundTrip, Beside: []measure.Metric{roundTripTail, cpuPerMessage},
-		}, 1, 1},
-		{measure.Row{
-			Name: "rate", Measure: fmt.Sprintf("%d connections × %d", loadedConns, o.InFlight), Target: measure.AtLeast(0.8),
-			Metric: rate, Beside: []measure.Metric{cpuPerMessage}, HigherIsBetter: true,
-		}, loadedConns, o.InFlight},
+// KernelRows lists the comparisons that have rdmaloop at both ends of the device with the address host.
+func (o Options) KernelRows(host string) []measure.Row {
+	base := job{Provider: verbs.RDMACore, Host: host, Mode: echo.Mode{Polling: o.Polling}, Conns: 1, InFlight: 1}
+	busy := base
+	busy.Mode, busy.Idle = echo.Mode{Inline: true, Polling: echo.Polling(loop.PollBusy)}, true
+	counted := func(name, what string, s stack) measure.Row {
+		return measure.Row{
+			Name: name, Measure: what, Ours: base.side(name, s),
+			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage}, Target: measure.AtMost(3),
+		}
+	}
+	var none measure.Target
+	againstUCX := busy.timed("ucx", "Managed, inline and PollBusy, over UCX's tag_lat", callbacks, measure.AtMost(1), ucx(host))
+	againstLibfabric := againstUCX
+	againstLibfabric.Name, againstLibfabric.Measure = "libfabric", "The same, over libfabric's fi_pingpong"
+	againstLibfabric.Baselines, againstLibfabric.Target = []*measure.Side{libfabric(host)}, none
+	return []measure.Row{
+		counted("sleeps", "A request from a goroutine, managed", requests),
+		counted("sleeps-rdmanet", "The same, rdmanet", streams),
+		{Name: "sleeps-net", Measure: "The same, net.Conn over TCP", Ours: base.side("net-rtt", standard),
+			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage}},
+		againstUCX, againstLibfabric,
 	}
 }
 
-func (j job) turn(ctx context.Context, env []string) (_ measure.Sample, err error) {
-	server, err := Server.Start(ctx, j, env...)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, server.Close()) }()
-	if err := server.Read(&j.Address); err != nil {
-		return nil, err
-	}
-	client, err := Client.Start(ctx, j, env...)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, client.Close()) }()
-
-	var warm bool
-	if err := client.Read(&warm); err != nil {
-		return nil, err
-	}
-	var served, seen report
-	if err := errors.Join(server.Write(warm), server.Read(&served), client.Read(&seen)); err != nil {
-		return nil, err
-	}
-	micros := func(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
-	messages := float64(seen.Messages)
-	sample := measure.Sample{cpuPerMessage: micros(served.CPU+seen.CPU) / messages}
-	if j.Conns == 1 {
-		sample[roundTrip], sample[roundTripTail] = micros(seen.Elapsed)/messages, micros(seen.Tail)
-	} else {
-		sample[rate] = messages / seen.Elapsed.Seconds()
-	}
-	return sample, nil
+func (j job) side(name string, s stack) *measure.Side {
+	j.Stack = s
+	return &measure.Side{Name: name, Turn: func(ctx context.Context, w measure.Window) (measure.Sample, error) {
+		j.Window = w
+		return j.turn(ctx)
+	}}
 }
 
-// The children in which a turn runs.
-var (
-	Server = child.Role[job]{Name: "loopback server", Play: serve}
-	Client = child.Role[job]{Name: "loopback client", Play: drive}
-)
+func (j job) timed(name, what string, s stack, target measure.Target, baselines ...*measure.Side) measure.Row {
+	return measure.Row{
+		Name: name, Measure: what, Ours: j.side(string(j.Provider)+"-"+name, s), Baselines: baselines, Target: target,
+		Metric: roundTrip, Beside: []measure.Metric{roundTripTail, cpuPerMessage, callerSleeps, serverSleeps},
+	}
+}
+
+func (j job) rated(name, what string, target measure.Target, baselines []*measure.Side) measure.Row {
+	return measure.Row{
+		Name: name, Measure: what, Ours: j.side(string(j.Provider)+"-"+name, callbacks), Baselines: baselines, Target: target,
+		Metric: rate, Beside: []measure.Metric{cpuPerMessage}, HigherIsBetter: true,
+	}
+}

@@ -9,6 +9,8 @@ import (
 
 	"github.com/panjf2000/gnet/v2"
 	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/rdmanet"
 )
 
 const (
@@ -57,11 +59,16 @@ func (f *framer) feed(in []byte) (used int) {
 	return used
 }
 
-// netStack is the standard library, with a goroutine for each connection.
-type netStack struct{}
+// netStack is net.Conn, with a goroutine for each connection.
+type netStack struct {
+	Listen func(network, address string) (net.Listener, error)
+	Dial   func(network, address string) (net.Conn, error)
+}
 
-func (netStack) listen() (string, error) {
-	listener, err := net.Listen("tcp", anyPort)
+var tcp, rdma = netStack{net.Listen, net.Dial}, netStack{rdmanet.Listen, rdmanet.Dial}
+
+func (s netStack) listen(on string) (string, error) {
+	listener, err := s.Listen("tcp", on)
 	if err != nil {
 		return "", err
 	}
@@ -75,9 +82,9 @@ func (netStack) listen() (string, error) {
 	return listener.Addr().String(), nil
 }
 
-func (netStack) dial(address string, callers []*caller) error {
+func (s netStack) dial(address string, callers []*caller) error {
 	for _, c := range callers {
-		conn, err := net.Dial("tcp", address)
+		conn, err := s.Dial("tcp", address)
 		if err != nil {
 			return err
 		}
@@ -112,9 +119,9 @@ func gnetOptions() []gnet.Option {
 	return []gnet.Option{gnet.WithTCPNoDelay(gnet.TCPNoDelay), gnet.WithLogger(zap.NewNop().Sugar())}
 }
 
-func (gnetStack) listen() (string, error) {
+func (gnetStack) listen(on string) (string, error) {
 	events := &gnetEvents{booted: make(chan gnet.Engine, 1)}
-	go func() { must(gnet.Run(events, "tcp://"+anyPort, gnetOptions()...)) }()
+	go func() { must(gnet.Run(events, "tcp://"+on, gnetOptions()...)) }()
 	fd, err := (<-events.booted).Dup()
 	if err != nil {
 		return "", err

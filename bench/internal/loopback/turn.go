@@ -3,6 +3,7 @@ package loopback
 import (
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -14,17 +15,20 @@ import (
 
 // contender is an echo server and its client. Both run until the process ends.
 type contender interface {
-	listen() (address string, err error)
+	listen(on string) (address string, err error)
 	// dial opens a connection for each caller, sends its first messages, and feeds it the echoes.
 	dial(address string, callers []*caller) error
 }
 
 func (j job) contender() contender {
-	return map[stack]contender{standard: netStack{}, gnetTCP: gnetStack{}, soft: softStack{j.Mode}}[j.Stack]
+	return map[stack]contender{
+		standard: tcp, streams: rdma, gnetTCP: gnetStack{}, grpcOverTCP: grpcStack{tcp}, grpcOverRDMA: grpcStack{rdma},
+		callbacks: managedStack{j, false}, requests: managedStack{j, true},
+	}[j.Stack]
 }
 
 func serve(j job, parent child.Pipe) error {
-	address, err := j.contender().listen()
+	address, err := j.contender().listen(net.JoinHostPort(j.Host, "0"))
 	if err != nil {
 		return err
 	}
@@ -38,10 +42,10 @@ func serve(j job, parent child.Pipe) error {
 	if err != nil {
 		return err
 	}
-	before := measure.CPUTime()
+	before := measure.Used()
 	time.Sleep(j.Length)
-	used := measure.CPUTime() - before
-	if err := errors.Join(stopProfile(), parent.Write(report{CPU: used})); err != nil {
+	used := measure.Used().Since(before)
+	if err := errors.Join(stopProfile(), parent.Write(report{Usage: used})); err != nil {
 		return err
 	}
 	parent.AwaitEnd()
@@ -114,10 +118,10 @@ func drive(j job, parent child.Pipe) error {
 	}
 
 	now.measuring.Store(true)
-	start, cpu, before := time.Now(), measure.CPUTime(), received()
+	start, used, before := time.Now(), measure.Used(), received()
 	time.Sleep(j.Length)
 	must(await("an echo", func() bool { return received() > before+1 }))
-	seen := report{Messages: received() - before, Elapsed: time.Since(start), CPU: measure.CPUTime() - cpu}
+	seen := report{Messages: received() - before, Elapsed: time.Since(start), Usage: measure.Used().Since(used)}
 	now.measuring.Store(false)
 	now.stopping.Store(true)
 	must(stopProfile())

@@ -42,7 +42,7 @@ func playLarge(j largeJob, parent child.Pipe) error {
 		var memory runtime.MemStats
 		runtime.ReadMemStats(&memory)
 		c, fault := readCounters()
-		return measure.CPUTime() - time.Duration(c.mirrorNanos), messages.Load(), memory.Mallocs, errors.Join(err, fault)
+		return measure.Used().CPU - time.Duration(c.mirrorNanos), messages.Load(), memory.Mallocs, errors.Join(err, fault)
 	}
 	time.Sleep(j.WarmUp())
 	stopProfile, err := j.StartProfile("")

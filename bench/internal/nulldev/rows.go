@@ -78,6 +78,9 @@ func (o Options) side(s server, inline bool, conns int) *measure.Side {
 	if s == cLoop || s == goLoop {
 		name = fmt.Sprintf("%s-%d", s, conns)
 	}
+	if o.InFlight == 1 {
+		name += "x1"
+	}
 	return &measure.Side{Name: name, Turn: func(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
 		err = Role.Run(ctx, job{w, mode, s, conns, o.InFlight}, &sample, "LD_LIBRARY_PATH="+o.Dir)
 		return sample, err
@@ -93,6 +96,9 @@ func (o Options) Rows() []measure.Row {
 		managedInline, managedPool = o.side(managed, inline, fewConns), o.side(managed, pool, fewConns)
 		none                       measure.Target
 	)
+	lone := o
+	lone.InFlight = 1
+	loneThin := lone.side(goLoop, inline, fewConns)
 	timed := func(name, what string, ours, baseline *measure.Side, target measure.Target) measure.Row {
 		return measure.Row{Name: name, Measure: what, Metric: timePerMessage, Ours: ours, Baselines: []*measure.Side{baseline}, Target: target}
 	}
@@ -105,9 +111,12 @@ func (o Options) Rows() []measure.Row {
 	}
 	return []measure.Row{
 		timed("inline", "Raw, inline", rawInline, thin, measure.AtMost(0.5)),
-		timed("inline-c", "Raw, inline, against C", rawInline, c, none),
+		timed("inline-c", "Raw, inline, against C", rawInline, c, measure.AtMost(3)),
 		timed("pool", "Raw, pool", rawPool, thin, measure.AtMost(1)),
 		{Name: "pool-cpu", Measure: "Raw, pool, CPU of all threads", Metric: cpuPerMessage, Ours: rawPool, Baselines: []*measure.Side{thin}},
+		timed("lone-inline", "Raw, inline, one in flight on each", lone.side(raw, inline, fewConns), loneThin, measure.AtMost(0.65)),
+		timed("lone-pool", "Raw, pool, one in flight on each", lone.side(raw, pool, fewConns), loneThin, measure.AtMost(1)),
+		timed("lone-managed", "Managed, pool, one in flight on each", lone.side(managed, pool, fewConns), loneThin, none),
 		timed("managed", "Managed, inline", managedInline, rawInline, measure.AtMost(1.3)),
 		timed("managed-pool", "Managed, pool", managedPool, rawPool, measure.AtMost(1.3)),
 		crowded("many-managed", "Managed, inline", managed, inline, managedInline, measure.AtMost(2)),

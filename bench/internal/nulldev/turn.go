@@ -77,7 +77,7 @@ func read() (reading, error) {
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
 	c, err := readCounters()
-	return reading{time.Now(), measure.CPUTime(), c.echoed, memory.Mallocs}, err
+	return reading{time.Now(), measure.Used().CPU, c.echoed, memory.Mallocs}, err
 }
 
 func (j job) observe() (measure.Sample, error) {
