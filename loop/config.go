@@ -26,8 +26,9 @@ const (
 	PollDefault Polling = iota
 	// PollEvents arms the completion queues and sleeps at once.
 	PollEvents
-	// PollAdaptive keeps polling for Config.Spin, then sleeps. While that finds
-	// no messages it spins more and more rarely.
+	// PollAdaptive keeps polling for Config.Spin, then sleeps. It yields its CPU to other threads
+	// meanwhile, spins more and more rarely while that finds no messages, and does not spin
+	// while messages go on to goroutines of yours, which need the thread.
 	PollAdaptive
 	// PollBusy never sleeps, and so takes a whole core.
 	PollBusy
@@ -43,7 +44,9 @@ type Config struct {
 	Logger *zap.Logger
 
 	// Workers is the most callbacks that run at once: 256 by default. Workers
-	// exist only while there is work. Setting it with Inline is an error.
+	// exist only while there is work. In steady traffic the worker that polls also runs a lone
+	// message's callback; if that blocks, others wait up to 5 ms, and for under 1 % of the
+	// time in all. Setting it with Inline is an error.
 	Workers int
 	// Inline runs callbacks on the reactor itself, for the lowest latency. They
 	// must not block; one that does for 100 ms is named in the log.
