@@ -21,11 +21,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-const (
-	asyncBudget = 64
-	// Memory that has lain unused for this long is given back.
-	trimEvery = 10 * time.Second
-)
+// Memory that has lain unused for this long is given back.
+const trimEvery = 10 * time.Second
 
 // Device is what one loop's QPs share on one device.
 type Device struct {
@@ -128,56 +125,6 @@ func (d *Device) trim() {
 		}
 	})
 	d.trimTimer.Reset(trimEvery)
-}
-
-func (d *Device) readAsync(sys.Readiness) {
-	for range asyncBudget {
-		event, ok, err := d.async.Next()
-		if err != nil {
-			d.Fail(fmt.Errorf("device %s: %w: %w", d.Info.Name, cmevents.ErrDeviceRemoved, err))
-		}
-		if !ok {
-			return
-		}
-		d.routeAsync(event)
-	}
-}
-
-func (d *Device) routeAsync(e verbs.AsyncEvent) {
-	switch kind := provider.AsyncType(e.Type); {
-	case kind == provider.AsyncDeviceFatal:
-		d.Removed()
-	case kind == provider.AsyncCQError:
-		for _, cq := range d.polled {
-			if cq.verbs == e.CQ {
-				cq.fail(errors.New("the device reported it as overrun or corrupt"))
-			}
-		}
-	case kind == provider.AsyncSRQError:
-		for _, q := range d.sharedQueues {
-			if q.verbs == e.SRQ {
-				q.fail(errors.New("the device reported an error on it"))
-			}
-		}
-	case kind == provider.AsyncSRQLimitReached:
-		for _, q := range d.sharedQueues {
-			if q.verbs == e.SRQ {
-				q.ranLow()
-			}
-		}
-	case e.QP != nil:
-		if k := d.numbers.find(e.QP.Number()); k != nil && k.QP == e.QP {
-			k.asyncEvent(e)
-		}
-	case e.Port != 0:
-		d.set.log.Info("port event", zap.String("device", d.Info.Name), zap.Stringer("event", e.Type))
-		// An RC QP's path is the CM's business, but the owner of a UD QP keeps addresses and groups itself.
-		for _, k := range d.numbers.all() {
-			if k.QP.Type() == verbs.UD {
-				k.owner.Async(e)
-			}
-		}
-	}
 }
 
 // Removed is Fail for a device that is going away. Reactor only.

@@ -12,16 +12,17 @@ type overrunSigns struct {
 	// time. They may have come too late for a message that the next poll shows.
 	fresh   int32
 	emptied uint64
-	// ranOut is set if the latest message may have taken the last receive.
+	// ranOut is set if the latest message may have taken the last receive. last then says more, and
+	// lies outside the link so as to cost the message path no cache line.
 	ranOut bool
-	last   *ranOut
+	last   *emptying
 }
 
-type ranOut struct {
+type emptying struct {
 	at time.Time
 	// sent is the link's count of requests at that time.
 	sent uint32
-	// outlived is set if the QP flushed a receive long afterwards.
+	// flushed is set once the QP has flushed a receive, and outlived if that was long afterwards.
 	flushed, outlived bool
 }
 
@@ -38,9 +39,9 @@ func (o *overrunSigns) received(k *Link) {
 		return
 	}
 	if o.last == nil {
-		o.last = new(ranOut)
+		o.last = new(emptying)
 	}
-	*o.last = ranOut{at: time.Now(), sent: k.sent}
+	*o.last = emptying{at: time.Now(), sent: k.sent}
 }
 
 func (o *overrunSigns) flushed() {
