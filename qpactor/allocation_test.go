@@ -54,7 +54,10 @@ func BenchmarkRoundTrip(b *testing.B) {
 }
 
 func TestLargeTransfersInSteadyStateAllocateNothing(t *testing.T) {
-	size := testenv.Scale(2<<20, 300<<10)
+	if testenv.InGuest() {
+		t.Skip("under emulation a transfer lasts longer than a sweep, whose timer allocates")
+	}
+	const size = 2 << 20
 	l := rig.NewLoop(t, loop.Config{})
 	c, server := rig.Connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
 	far, near := rig.Expose(t, server.Memory(), size, qpactor.AllowRead|qpactor.AllowWrite), rig.Expose(t, c.Memory(), size, qpactor.AllowWrite)
@@ -66,13 +69,7 @@ func TestLargeTransfersInSteadyStateAllocateNothing(t *testing.T) {
 		"Write":    func() { assert.NoError(t, c.Write(ctx, far.Remote(), 0, local)) },
 		"ReadFunc": func() { assert.NoError(t, cmp.Or(c.ReadFunc(local, far.Remote(), 0, done), <-results)) },
 	} {
-		// The pools grow off the caller's goroutine, and so take a few rounds to settle.
-		allocations := 1.0
-		for range 5 {
-			if allocations = testing.AllocsPerRun(testenv.Scale(10, 3), transfer); allocations == 0 {
-				break
-			}
-		}
-		assert.Zero(t, allocations, name)
+		// Pools take a few rounds to settle, and timers allocate with time. One object for each transfer would show in every round.
+		testenv.Eventually(t, func() bool { return testing.AllocsPerRun(5, transfer) == 0 }, name)
 	}
 }

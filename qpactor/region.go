@@ -139,7 +139,7 @@ func (r *Region) Revoke() error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	r.mu.Lock()
-	all, inUse := r.registrations, r.holds > 0 && len(r.registrations) > 0
+	all, inUse := r.registrations, r.holds > 0 && !r.revoked && len(r.registrations) > 0
 	if !inUse {
 		r.registrations, r.revoked = nil, true
 	}
@@ -149,7 +149,13 @@ func (r *Region) Revoke() error {
 	}
 	var err error
 	for _, g := range all {
-		err = errors.Join(err, g.deregister())
+		if failure := g.deregister(); failure != nil {
+			// Its key still works, so a later Revoke must not report success without trying it again.
+			err = errors.Join(err, failure)
+			r.mu.Lock()
+			r.registrations = append(r.registrations, g)
+			r.mu.Unlock()
+		}
 	}
 	return err
 }

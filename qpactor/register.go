@@ -206,10 +206,14 @@ func (g *registration) deregister() error {
 	if err := g.mr.Close(); err != nil {
 		return fmt.Errorf("revoke region: %w", err)
 	}
+	g.forget()
+	return nil
+}
+
+func (g *registration) forget() {
 	g.device.Forget(g)
 	g.device.Budgets.Refund(g.pinned)
 	g.pinned = 0
-	return nil
 }
 
 // Close is for a device that is closing, and whose QPs are gone. It leaves the memory to its owner.
@@ -220,5 +224,7 @@ func (g *registration) Close() error {
 	r.mu.Lock()
 	r.registrations = slices.DeleteFunc(r.registrations, func(other *registration) bool { return other == g })
 	r.mu.Unlock()
+	// There is no later chance, so the budgets get their bytes back even after a failure.
+	defer g.forget()
 	return g.deregister()
 }
