@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -157,7 +158,13 @@ func (cl *client) onNewConnection(ctx context.Context, c check) (string, error) 
 	defer s.abort()
 	detail, err := c.run(ctx, s)
 	if err == nil {
-		err = s.close(ctx)
+		return detail, s.close(ctx)
+	}
+	// A refused operation may come before the connection knows why it is ending.
+	if errors.Is(err, net.ErrClosed) {
+		if cause := s.ending(ctx); cause != nil {
+			err = fmt.Errorf("%w: %w", err, cause)
+		}
 	}
 	return detail, err
 }
