@@ -65,7 +65,12 @@ func checkRead(ctx context.Context, s *session) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	for _, size := range transferSizes {
+	sizes := transferSizes
+	if s.report.Peer.Driver == "siw" {
+		// When siw has to queue an empty READ, it answers with the bytes that it sent last, which ends the connection.
+		sizes = sizes[1:]
+	}
+	for _, size := range sizes {
 		for _, offset := range transferOffsets {
 			if err := r.read(ctx, offset, size); err != nil {
 				return "", err
@@ -73,8 +78,8 @@ func checkRead(ctx context.Context, s *session) (string, error) {
 		}
 	}
 	const many = 128
-	err = inParallel(ctx, many, func(i int) error { return r.read(ctx, i*4001, i%8*500) })
-	return fmt.Sprintf("%d sizes from 0 bytes to 1 MiB, and many at once", len(transferSizes)), err
+	err = inParallel(ctx, many, func(i int) error { return r.read(ctx, i*4001, sizes[0]+i%8*500) })
+	return fmt.Sprintf("%d sizes from %d B to 1 MiB, and many at once", len(sizes), sizes[0]), err
 }
 
 // source returns new bytes to WRITE at offset, and expects them there.
