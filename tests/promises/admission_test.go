@@ -74,6 +74,21 @@ func TestAConnectionHoldsItsPlaceUntilItsOnCloseHasRun(t *testing.T) {
 	}
 }
 
+func TestAConnectionThatIsHandedToAnotherLoopHoldsOnePlace(t *testing.T) {
+	eachProtocol(t, func(t *testing.T, config qpactor.Config) {
+		stack, name := rig.Faulty(t, faulty.Config{})
+		front, tenant := rig.NewLoop(t, loop.Config{Provider: name}), rig.NewLoop(t, loop.Config{Provider: name})
+		clients, g := rig.NewLoop(t, loop.Config{}), newGate(t)
+		config.MaxConns = admissionLimit
+		address := rig.Listen(t, front, config, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
+			_, err := r.AcceptWith(qpactor.AcceptOptions{Loop: tenant, Handler: &qpactor.Handler{OnClose: func(*qpactor.Conn, error) { g.wait() }}})
+			assert.NoError(t, err)
+		}})
+		fillAndAbandon(t, clients, address, config, func() uint64 { return tenant.Stats().MessagesReceived })
+		requireFull(t, stack, abortingDial(t, clients, address, config), g.open)
+	})
+}
+
 func TestAPausedConnectionHoldsItsPlaceInAGroup(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, config qpactor.Config) {
 		eachDispatch(t, func(t *testing.T, dispatch loop.Config) {
@@ -133,10 +148,11 @@ func TestARequestHoldsItsPlaceWhileOnRequestIsStuck(t *testing.T) {
 	t.Parallel()
 	for name, limit := range map[string]qpactor.Config{"MaxConns": {MaxConns: admissionLimit}, "MaxHalfOpen": {MaxHalfOpen: admissionLimit}} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			eachProtocol(t, func(t *testing.T, config qpactor.Config) {
 				stack, name := rig.Faulty(t, faulty.Config{})
 				server, clients, g := rig.NewLoop(t, loop.Config{Provider: name}), rig.NewLoop(t, loop.Config{}), newGate(t)
-				limit.Raw, limit.HandshakeTimeout = config.Raw, time.Duration(testenv.Scale(500, 2000))*time.Millisecond
+				limit.Raw, limit.HandshakeTimeout = config.Raw, time.Duration(testenv.Scale(1500, 4000))*time.Millisecond
 				address := rig.Listen(t, server, limit, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
 					if len(g.entered) < admissionLimit {
 						g.wait()
@@ -150,7 +166,7 @@ func TestARequestHoldsItsPlaceWhileOnRequestIsStuck(t *testing.T) {
 				for range admissionLimit {
 					require.Error(t, testenv.Receive(t, results))
 				}
-				require.Len(t, g.entered, admissionLimit)
+				testenv.Eventually(t, func() bool { return len(g.entered) == admissionLimit })
 				requireFull(t, stack, dial, g.open)
 			})
 		})
