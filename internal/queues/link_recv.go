@@ -33,7 +33,9 @@ func (k *Link) RepostAll(spent []Spent) {
 	list := k.Device.addList(k)
 	list.QP, list.Recv, list.First, list.Count = k.raw, true, int32(len(b.Recvs)), int32(len(spent))
 	wrs, sges := k.recv.reserve(b, len(spent))
-	k.overrun.posted(k.cq.emptied, len(spent))
+	if k.overrun != nil {
+		k.overrun.posted(k.cq.emptied, len(spent))
+	}
 	first := uint32(len(b.SGEs) - len(spent))
 	for i, s := range spent {
 		bufpool.Poison(s.Buf.Mem)
@@ -68,7 +70,9 @@ func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) {
 		return
 	}
 	if c.Status == verbs.StatusSuccess {
-		k.overrun.received(k)
+		if k.overrun != nil {
+			k.overrun.received(k)
+		}
 		k.owner.Received(c, buf, slot)
 	} else {
 		k.recvFailed(c, buf, slot)
@@ -79,7 +83,9 @@ func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) {
 }
 
 func (k *Link) recvFailed(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
-	k.overrun.flushed()
+	if k.overrun != nil {
+		k.overrun.sawFlush()
+	}
 	k.owner.Failed(c, true)
 	// An RC QP has failed for good, and a NIC would flush the receive again at once.
 	k.stopped = k.stopped || k.QP.Type() == verbs.RC

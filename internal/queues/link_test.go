@@ -172,6 +172,7 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 			inBubble(t, func(t *testing.T, b *bench) {
 				o := b.newLink(t, 8, nil)
 				k := o.link
+				k.overrun = new(overrunSigns)
 				b.take(o)()
 				k.cq.emptied++
 				o.repost()
@@ -188,7 +189,7 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 					b.finishSend(verbs.StatusSuccess)
 				}
 				time.Sleep(c.lived)
-				k.overrun.flushed()
+				k.overrun.sawFlush()
 				assert.Equal(t, c.want, k.NoReceiveWasLeft())
 			})
 		})

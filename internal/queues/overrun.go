@@ -12,17 +12,12 @@ type overrunSigns struct {
 	// time. They may have come too late for a message that the next poll shows.
 	fresh   int32
 	emptied uint64
-	// ranOut is set if the latest message may have taken the last receive. last then says more, and
-	// lies outside the link so as to cost the message path no cache line.
+	// ranOut is set if the latest message may have taken the last receive. It came at
+	// the time at, when the link had made sent requests.
 	ranOut bool
-	last   *emptying
-}
-
-type emptying struct {
-	at time.Time
-	// sent is the link's count of requests at that time.
-	sent uint32
-	// flushed is set once the QP has flushed a receive, and outlived if that was long afterwards.
+	at     time.Time
+	sent   uint32
+	// flushed is set once the QP has flushed a receive, and outlived if that was long after at.
 	flushed, outlived bool
 }
 
@@ -35,24 +30,20 @@ func (o *overrunSigns) posted(emptied uint64, n int) {
 
 func (o *overrunSigns) received(k *Link) {
 	o.ranOut = k.recv.posted == 0 || o.emptied == k.cq.emptied && k.recv.posted == o.fresh
-	if !o.ranOut {
-		return
-	}
-	if o.last == nil {
-		o.last = new(emptying)
-	}
-	*o.last = emptying{at: time.Now(), sent: k.sent}
-}
-
-func (o *overrunSigns) flushed() {
-	if o.ranOut && !o.last.flushed {
-		o.last.flushed, o.last.outlived = true, time.Since(o.last.at) > overrunWindow
+	if o.ranOut {
+		o.at, o.sent = time.Now(), k.sent
 	}
 }
 
-// NoReceiveWasLeft reports, after Drain, whether all the link's own receives had been used when its QP
-// stopped. Receives that were posted just too late do not count, unless a later send shows that the QP lived on.
+func (o *overrunSigns) sawFlush() {
+	if !o.flushed {
+		o.flushed, o.outlived = true, time.Since(o.at) > overrunWindow
+	}
+}
+
+// NoReceiveWasLeft reports, after Drain, whether a QP that does not wait for receives had used them all when
+// it stopped. Receives that were posted just too late do not count, unless a later send shows that the QP lived on.
 func (k *Link) NoReceiveWasLeft() bool {
-	o := &k.overrun
-	return o.ranOut && (!o.last.flushed || !o.last.outlived && int32(k.confirmed-o.last.sent) <= 0)
+	o := k.overrun
+	return o != nil && o.ranOut && (!o.flushed || !o.outlived && int32(k.confirmed-o.sent) <= 0)
 }

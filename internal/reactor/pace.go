@@ -19,7 +19,7 @@ const (
 // pace decides how a reactor that has run out of work waits for more. It has two rules:
 //
 //   - If its messages have gone on to other goroutines, it parks at once, which gives them its thread.
-//   - If they are being answered as they come, it keeps its thread, and sleeps in the kernel.
+//   - If its callbacks answer them as they come, it keeps its thread, and sleeps in the kernel.
 //
 // In either case but the first it spins beforehand, as long as that has been finding messages.
 type pace struct {
@@ -32,19 +32,20 @@ type pace struct {
 	blocks bool
 }
 
-// judge follows each turn, and reports whether that is likely to have readied another goroutine.
-func (p *pace) judge(t *Traffic, hiredWorker bool) (handedOff bool) {
+// judge follows each turn, and reports whether that is likely to have readied a goroutine of the
+// user's. A turn that has given workers much to do counts as answered, though their answers come later.
+func (p *pace) judge(t *Traffic, loadedWorkers bool) (handedOff bool) {
 	received, answered := t.MessagesIn != p.in, t.MessagesOut != p.out
 	p.in, p.out = t.MessagesIn, t.MessagesOut
 	switch {
-	case received && answered:
+	case received && (answered || loadedWorkers):
 		p.helped = false
 		p.add(1)
 	case received:
 		handedOff, p.helped = p.helped, false
 		p.add(-1)
 	}
-	return handedOff || hiredWorker
+	return handedOff
 }
 
 // sentByOthers notes that the messages sent since the last turn answered nothing.

@@ -44,7 +44,6 @@ func TestAReactorGivesWayToAGoroutineThatAwaitsAnAnswer(t *testing.T) {
 	}
 	traffic.MessagesIn++
 	assert.False(t, p.givesWay(p.judge(&traffic, false)), "a subscriber that never sends may spin")
-	assert.True(t, p.givesWay(p.judge(&traffic, true)), "unless a worker waits for the thread")
 }
 
 // spins counts how many of n messages are spun for, if a spin that begins ends after took.
