@@ -70,7 +70,7 @@ func (c *Channel) NewID(space PortSpace) (*ID, error) {
 }
 
 func (c *Channel) adopt(inner provider.ID, space PortSpace, request *depths) *ID {
-	id := &ID{inner: inner, space: space, request: request}
+	id := &ID{inner: inner, both: new(bothFamilies), space: space, request: request}
 	if request != nil {
 		id.zone = c.zoneOf(inner.Route())
 	}

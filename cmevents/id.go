@@ -33,7 +33,7 @@ type ID struct {
 	// zone belongs to such an id's link-local addresses.
 	zone  string
 	hasQP atomic.Bool
-	both  bothFamilies
+	both  *bothFamilies
 	space PortSpace
 }
 
