@@ -42,6 +42,7 @@ type longTransfer struct {
 
 // blocks cuts b into segments, last first, that lie in remote as they do in b.
 func blocks(b qpactor.Buffer, remote qpactor.Remote, count int) (segments []qpactor.Segment) {
+	count = min(count, b.Len()) // siw mishandles an empty READ that it has to queue.
 	for i := count - 1; i >= 0; i-- {
 		start, end := i*b.Len()/count, (i+1)*b.Len()/count
 		segments = append(segments, qpactor.Segment{Local: b.Slice(start, end), Remote: remote, Offset: uint64(start)})
