@@ -126,7 +126,7 @@ func TestPeersThatStopInsideAMessageDoNotHoldTheReassemblyBudget(t *testing.T) {
 	for name, frames := range map[string]int{"with credits left": 1, "waiting for credits": window} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			server, clients := rig.NewLoop(t, loop.Config{ReassemblyLimit: 1 << 20}), rig.NewLoop(t, loop.Config{})
+			server, clients := rig.NewLoop(t, loop.Config{ReassemblyLimit: int64(badPeers() * payload / 2)}), rig.NewLoop(t, loop.Config{})
 			address := rig.Listen(t, server, patient(qpactor.Config{RecvDepth: window}), qpactor.Handler{OnMessage: rig.Echo})
 			for _, c := range dialBadPeers(t, clients, badPeers(), address, impostor(1, 1)) {
 				require.NoError(t, c.Send(frame(wire.Header{Kind: wire.Begin, Value: 32 << 20}, payload)))

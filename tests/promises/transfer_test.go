@@ -59,6 +59,9 @@ func startPassive(t *testing.T, config qpactor.Config) passiveEnd {
 }
 
 func startReleasedPassive(t *testing.T, config qpactor.Config) passiveEnd {
+	if *releasePeer == "" {
+		t.Skip("run tests/interop/release-transfers.sh")
+	}
 	child := testenv.StartProgram(t, *releasePeer, "-listen", testenv.ListenAddr(),
 		"-size", fmt.Sprint(regionSize()), "-peer-timeout", config.PeerTimeout.String())
 	return passiveEnd{child.WaitFor("listening on"), func() string { return child.WaitFor("closed:") }}
@@ -172,22 +175,29 @@ func TestALongTransferIsNeitherADeadPeerNorIdleness(t *testing.T) {
 }
 
 func TestTheReleaseDoesNotTakeALongTransferForADeadPeer(t *testing.T) {
-	if *releasePeer == "" {
-		t.Skip("run tests/interop/release-transfers.sh")
-	}
 	requireTransfersAreLife(t, startReleasedPassive, "WRITE", "READ")
 }
 
 // The release reads a notice's length from the completion, so such a WRITE cannot be cut up for it.
 func TestTheReleaseIsToldTheWholeLengthOfAWrite(t *testing.T) {
-	if *releasePeer == "" {
-		t.Skip("run tests/interop/release-transfers.sh")
-	}
 	testenv.Require(t, verbs.CapWriteImmediate)
 	const size = 3*mebibyte + 5
 	a := dialSlowly(t, startReleasedPassive(t, qpactor.Config{}).address, qpactor.Config{}, nil)
 	require.NoError(t, a.WriteImmediate(testenv.Context(t), a.remote, 0, a.buffer.Slice(0, size), marker))
 	assert.Equal(t, fmt.Sprint(marker, size), string(testenv.Receive(t, a.Messages)))
+}
+
+// A small message asks for no completion, so a Flush has to get one in a way that the release accepts.
+func TestTheReleaseLetsAFlushOfSmallMessagesEnd(t *testing.T) {
+	passive := startReleasedPassive(t, qpactor.Config{})
+	a := dialSlowly(t, passive.address, qpactor.Config{}, nil)
+	for sent := range uint64(3) {
+		require.NoError(t, a.Send([]byte("small")))
+		testenv.Eventually(t, func() bool { return a.Stats().MessagesSent > sent })
+		require.NoError(t, a.Flush(testenv.Context(t)))
+	}
+	require.NoError(t, a.Close())
+	assert.Equal(t, "<nil>", passive.closed())
 }
 
 func TestALongTransferIsProgressForAClose(t *testing.T) {
