@@ -10,7 +10,7 @@ import (
 
 var errHandedOver = errors.New("handed over to the connection that AcceptWith made")
 
-// AcceptOptions is what OnRequest can choose for one connection. What is left nil is the listener's.
+// AcceptOptions is what OnRequest can choose for one connection. A nil Loop, Config or Handler is the listener's.
 type AcceptOptions struct {
 	// PrivateData goes to the peer with the acceptance.
 	PrivateData []byte

@@ -32,6 +32,7 @@ func TestOnRequestChoosesLoopHandlerAndQueues(t *testing.T) {
 				}})
 				assert.NoError(t, err)
 				assert.Equal(t, rig.MemoryOn(t, tenant), c.Memory())
+				assert.Equal(t, c.Memory(), r.Memory())
 				assert.NoError(t, c.Send([]byte("welcome")))
 			},
 			OnOpen:  func(*qpactor.Conn) { assert.Fail(t, "the listener's handler was used") },

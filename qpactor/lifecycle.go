@@ -20,26 +20,29 @@ type Stage uint8
 // actor waits for there, and so why its OnClose has not yet come.
 const (
 	// stageOpening waits for the handshake and OnRequest, up to HandshakeTimeout.
+	// A dial that fails passes through the later stages too, but gets no OnClose.
 	stageOpening Stage = iota
-	// stageOpen lasts until an abort, a failure or the end of a graceful close. That close
-	// waits for the send queue to empty and for the device to complete it and, if managed, for
-	// the peer to confirm that and to end too. CloseTimeout without progress cuts it short.
+	// stageOpen lasts until an abort, a failure or the end of a graceful close. That close waits for the send
+	// queue to empty and for the device to complete it and, if managed, for the peer to confirm that and to end
+	// too. If no message or transfer moves for CloseTimeout (10 s by default), it ends with ErrStalled.
 	stageOpen
-	// stageStopping waits for the steps that are out on a lane. On kernel iWARP one can be a connect, which TCP bounds.
+	// stageStopping waits for the slow calls that the actor has out on a lane. On kernel
+	// iWARP one can be a connect, which takes TCP about two minutes to give up.
 	stageStopping
-	// stageAwaitingEstablished is for RC that data opened before the CM said so. It waits for the CM, up to a second.
+	// stageAwaitingEstablished is for a connection whose first message came before the
+	// CM's ESTABLISHED, and opened it. It waits for that event, up to a second.
 	stageAwaitingEstablished
-	// stageDisconnecting waits for a lane to reject, to disconnect or to put the QP in the error state.
+	// stageDisconnecting waits for one slow call: the reject, the disconnect, or the QP's move to the error state.
 	stageDisconnecting
-	// stageAwaitingDisconnect is for RC that has no error yet. It waits for the CM's DISCONNECTED, up to
-	// a second. On the embedded provider a graceful close waits here while the peer takes the last bytes.
+	// stageAwaitingDisconnect is for a connection that is ending without a cause so far. It waits for the CM's DISCONNECTED,
+	// up to a second. On the provider "soft", which is not Soft-RoCE, a graceful close waits up to a minute, while the peer takes the last bytes.
 	stageAwaitingDisconnect
 	// stageDraining waits up to 250 ms for flushed requests, and then for a lane to destroy the QP.
 	stageDraining
-	// stageDelivering waits for the handler to take the messages that had arrived: so
-	// for a worker, for a callback to return, or for Resume. An abort drops them instead.
+	// stageDelivering waits, with no limit, for the handler to take the messages that had arrived: so for a
+	// worker, for a callback to return, or for Resume. Close resumes too, and an abort drops the messages.
 	stageDelivering
-	// stageSealed takes no more tasks, and waits for those that it has taken to run.
+	// stageSealed takes no more funcs or timers. It waits, with no limit, for those that it has taken to run.
 	stageSealed
 	// stageClosed begins with OnClose. When that returns, the actor gives up its place in every limit.
 	stageClosed

@@ -16,7 +16,8 @@ type Segment struct {
 // Operations and messages start in the order in which they were made. Each has
 // a form that waits, which a callback may use unless the loop is inline, and a
 // Func form. If ctx ends first the operation may still happen, so release a pooled dst
-// rather than reuse it, and Flush before you reuse part of a region. Bounds and rights are checked before anything is sent.
+// rather than reuse it, and reuse part of a region only after a Flush has succeeded, or OnClose.
+// Bounds and rights are checked before anything is sent.
 //
 // A later message or WRITE can overtake a READ, so wait for its result before
 // you change the source or let the peer do so.

@@ -29,6 +29,7 @@ type Region struct {
 	done   chan struct{}
 
 	readOnly atomic.Bool
+	freed    sync.Once
 
 	// changing is held across registering and deregistering, and never by the reactor. It is taken before mu.
 	changing sync.Mutex
@@ -127,7 +128,7 @@ func (h *regionHold) Drop() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.holds--; h.holds == 0 && h.closed {
-		// Deregistering fails only on a device that is gone, and then nothing touches the memory.
+		// After a failure Done stays open, and the owner's next Close tries again.
 		go func() { _ = (*Region)(h).free() }()
 	}
 }
@@ -165,24 +166,29 @@ func (r *Region) Revoke() error {
 // Close returns at once, peers keep their access meanwhile, and [Region.Done] tells when it is over.
 //
 // A peer that is still using it loses its connection, so wait until each has said
-// that it is done, or its OnClose has come. A second Close does nothing.
+// that it is done, or its OnClose has come. Close may be repeated.
 func (r *Region) Close() error {
 	r.mu.Lock()
-	now := !r.closed && r.holds == 0
+	inUse := r.holds > 0
 	r.closed = true
 	r.mu.Unlock()
-	if !now {
+	if inUse {
 		return nil
 	}
 	return r.free()
 }
 
-func (r *Region) free() error {
-	defer close(r.done)
-	err := r.Revoke()
-	if err == nil && r.mapped {
-		err = sys.Unmap(r.mem)
+// free leaves the memory alone if a device may still touch it. Close can then be tried again.
+func (r *Region) free() (err error) {
+	if err := r.Revoke(); err != nil {
+		return err
 	}
+	r.freed.Do(func() {
+		if r.mapped {
+			err = sys.Unmap(r.mem)
+		}
+		close(r.done)
+	})
 	return err
 }
 

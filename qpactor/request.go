@@ -38,6 +38,9 @@ func (r *Request) PrivateData() []byte { return r.conn.peerData }
 func (r *Request) Memory() Memory {
 	r.conn.box.Lock()
 	defer r.conn.box.Unlock()
+	if next := r.conn.handshake.successor; next != nil {
+		return next.Memory()
+	}
 	r.gaveMemory = true
 	return r.conn.Memory()
 }
