@@ -41,7 +41,7 @@ func (r *Request) succeed(o AcceptOptions) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	next := newAcceptor(c.listener, cmp.Or(o.Loop, c.loop), set, r.event, c.handshake.agreement)
+	next := newAcceptor(c.listener, cmp.Or(o.Loop, c.loop), set, *r.event, c.handshake.agreement)
 	next.handshake.reply, next.life.owesClose = bytes.Clone(o.PrivateData), true
 	if err = next.fitToDevice(); err == nil {
 		err = r.decideFor(next)

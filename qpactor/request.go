@@ -22,7 +22,7 @@ type Request struct {
 	conn *Conn
 	// The connection's lock guards these.
 	decided, accepted, gaveMemory bool
-	event                         cmevents.Event
+	event                         *cmevents.Event
 }
 
 // LocalAddr returns the address that the peer dialled.
@@ -176,7 +176,7 @@ func (c *Conn) requested(request cmevents.Event, err error) {
 		c.runStep(c.r.Lanes.Setup, c.fitToDevice, func() {
 			c.box.Lock()
 			defer c.box.Unlock()
-			c.box.Post(func() { c.askHandler(&Request{conn: c, event: request}) })
+			c.box.Post(func() { c.askHandler(&Request{conn: c, event: &request}) })
 		})
 	}
 }
