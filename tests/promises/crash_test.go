@@ -122,11 +122,10 @@ func TestACrashInAnyCallbackEndsOnlyItsConnection(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, config qpactor.Config) {
 		config.HighWater, config.RecvSize = 128, 256
 		requireCrashesAreIsolated(t, callbacksOf[qpactor.Handler](), func(t *testing.T, c *crasher) {
-			if c.where == "OnEOF" && config.Raw {
-				t.Skip("a raw connection closes both ways at once")
-			} else if c.where == "OnLargeMessage" && config.Raw {
-				t.Skip("a raw message is one frame")
-			} else if c.where == "OnWriteImmediate" {
+			if config.Raw && (c.where == "OnEOF" || c.where == "OnLargeMessage") {
+				t.Skip("only the managed protocol has it")
+			}
+			if c.where == "OnWriteImmediate" {
 				testenv.Require(t, verbs.CapWriteImmediate)
 			}
 			handler := qpactor.Handler{

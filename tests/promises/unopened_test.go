@@ -69,7 +69,7 @@ func useEndedConn(ctx context.Context, t *testing.T, c *qpactor.Conn) {
 		{"Do", func() error { return c.Do(func() {}) }},
 	})
 	assert.NotPanics(t, func() {
-		_ = fmt.Sprint(c, c.Stats(), c.LocalAddr(), c.RemoteAddr(), c.PrivateData(), c.QP() == nil, c.ID() == nil)
+		_ = fmt.Sprint(c, c.Stats(), c.LocalAddr(), c.RemoteAddr(), len(c.PrivateData()), c.QP() == nil, c.ID() == nil)
 		c.Pause()
 		c.Resume()
 		c.AfterFunc(time.Hour, func() {}).Stop()
