@@ -25,13 +25,15 @@ var errNotIWARP = errors.New("the port belongs to a TCP server that does not spe
 
 // probe fails if the port's TCP server is not iWARP's. The device must not find that out by
 // itself: siw, as of Linux 6.12, crashes the kernel when another protocol answers its dial.
-func (r route) probe(ctx context.Context) error {
+// So of a name's addresses, the route keeps only the one that was asked.
+func (r *route) probe(ctx context.Context) error {
 	c, err := r.dialTCP(ctx)
 	if err != nil {
 		// The RDMA dial will meet no TCP server either, and has the better words for that.
 		return nil
 	}
 	defer c.Close()
+	r.address = c.RemoteAddr().String()
 	limit := probeTimeout
 	if handshake := r.set.config.HandshakeTimeout; handshake > 0 {
 		limit = min(limit, handshake)

@@ -41,6 +41,8 @@ type Call struct {
 	// The request's bytes are in one of these.
 	kept  qpactor.Buffer
 	small [96]byte
+	// bodyLoans counts their uses beyond the call's own.
+	bodyLoans atomic.Int32
 }
 
 func newCall(k *link, m qpactor.Message) (*Call, error) {
@@ -128,7 +130,7 @@ func (c *Call) step() {
 		return
 	}
 	defer c.link.session.finishWork()
-	defer c.kept.Release()
+	defer c.dropBody()
 	if c.finish != nil {
 		returned := false
 		defer func() {
@@ -144,20 +146,14 @@ func (c *Call) step() {
 // Reply answers with a copy of body. An error means that the caller does not get it: it has given up,
 // the connection has ended, the call was already answered, or the reply is too large. In the last case the caller is told.
 func (c *Call) Reply(body []byte) error {
-	return c.answer(&frame{kind: kindReply, body: body}, nil, nil, nil)
+	return c.answer(&frame{kind: kindReply, body: body}, gathered{}, nil)
 }
 
-// ReplyParts is [Call.Reply] with up to 4,094 parts joined, and none of a region or a pool copied.
-// Whether it succeeds or not, it takes the pool buffers among them. Leave all the bytes unchanged
-// until released has run, which it does exactly once, on any goroutine. It may be nil.
+// ReplyParts is [Call.Reply] with up to [MaxReplyParts] parts joined, and none of a region or a pool copied.
+// Whether it succeeds or not, it takes the pool buffers among them. Leave all the bytes unchanged until
+// released has run, which it does exactly once, on any goroutine. It may be nil. Body may be among the bytes.
 func (c *Call) ReplyParts(parts []qpactor.Buffer, released func()) error {
-	err := c.answer(&frame{kind: kindReply}, parts, released, nil)
-	if err != nil {
-		if releaseAll(parts); released != nil {
-			released()
-		}
-	}
-	return err
+	return c.answer(&frame{kind: kindReply}, gathered{parts, released, c}, nil)
 }
 
 // Fail answers with an error. The caller gets the [*StatusError] in err, or else err's words with the code that fits.
@@ -166,19 +162,33 @@ func (c *Call) Fail(err error) error {
 		err = errors.New("the handler failed, and gave no error")
 	}
 	failure := failureOf(err)
-	return c.answer(&failure, nil, nil, err)
+	return c.answer(&failure, gathered{}, err)
 }
 
-func (c *Call) answer(f *frame, parts []qpactor.Buffer, released func(), failure error) error {
+func (c *Call) answer(f *frame, g gathered, failure error) error {
 	if c.answered.Swap(true) {
+		g.discard()
 		return ErrAnswered
 	}
-	defer c.step()
-	if c.offer != nil {
-		// The answer gives the offer back, so it waits for transfers that other goroutines have begun.
-		c.transfers.Lock()
-		defer c.transfers.Unlock()
+	if c.offer == nil {
+		return c.conclude(f, g, failure)
 	}
+	// The answer gives the offer back, so it must follow the transfers that other goroutines have begun.
+	if c.transfers.TryLock() {
+		c.transfers.Unlock()
+		return c.conclude(f, g, failure)
+	}
+	later, laterParts := f.cloneAnswer(), g.clone()
+	go func() {
+		c.transfers.Lock()
+		c.transfers.Unlock()                        //nolint:staticcheck // It only waits: no transfer begins after the answer.
+		_ = c.conclude(&later, laterParts, failure) // The hook and the stats have the error.
+	}()
+	return nil
+}
+
+func (c *Call) conclude(f *frame, g gathered, failure error) error {
+	defer c.step()
 	session := c.link.session
 	session.vacate(c)
 	f.id, f.notRun = c.id, failure != nil && !c.started.Load()
@@ -186,18 +196,26 @@ func (c *Call) answer(f *frame, parts []qpactor.Buffer, released func(), failure
 	err := c.ctx.end(errCallAnswered)
 	if err != nil {
 		session.server.counts.canceled.Add(1)
-	} else if err = c.linkFor(len(f.body)+lengthOf(parts)).post(f, parts, released); err != nil || failure != nil {
+	} else if err = c.linkFor(len(f.body)+lengthOf(g.parts)).post(f, g); err != nil || failure != nil {
 		session.server.counts.failed.Add(1)
-	}
-	if err != nil {
-		instead := failureOf(err)
-		instead.id, instead.notRun = c.id, f.notRun
-		_ = c.link.post(&instead, nil, nil) // If the connection has ended, the client knows.
 	}
 	if c.outcome = failure; failure == nil {
 		c.outcome = err
 	}
+	if err != nil {
+		instead := failureOf(err)
+		instead.id, instead.notRun = c.id, f.notRun
+		_ = c.link.post(&instead, gathered{}) // If the connection has ended, the client knows.
+		g.discard()
+	}
 	return err
+}
+
+// dropBody ends one use of the request's bytes: the call's own, or that of an answer which waits for room.
+func (c *Call) dropBody() {
+	if c.bodyLoans.Add(-1) < 0 {
+		c.kept.Release()
+	}
 }
 
 // linkFor returns the connection for an answer of that size. One that may follow WRITEs must stay behind them.

@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -68,7 +67,7 @@ func (k *link) receivedRequest(m qpactor.Message) error {
 
 func (k *link) refuse(why kind, id uint32) {
 	k.session.server.counts.refused.Add(1)
-	_ = k.post(&frame{kind: why, id: id}, nil, nil) // If the connection has ended, the client knows.
+	_ = k.post(&frame{kind: why, id: id}, gathered{}) // If the connection has ended, the client knows.
 }
 
 // isFlooded reports whether the client has sent more requests than the answers that it has taken allow.
@@ -78,13 +77,38 @@ func (k *link) isFlooded() bool {
 	return int(k.parked.Load()) > k.session.server.config.MaxClientCalls+slack
 }
 
+// gathered is what ReplyParts adds to an answer.
+type gathered struct {
+	parts    []qpactor.Buffer
+	released func()
+	// The parts may point into call's request.
+	call *Call
+}
+
+func (g gathered) clone() gathered {
+	return gathered{append([]qpactor.Buffer(nil), g.parts...), g.released, g.call}
+}
+
+func (g gathered) releaseParts() {
+	for _, part := range g.parts {
+		part.Release() // It does nothing to a part of a region.
+	}
+}
+
+// discard is for parts that were not sent.
+func (g gathered) discard() {
+	if g.releaseParts(); g.released != nil {
+		g.released()
+	}
+}
+
 // post sends an answer, and never waits: if there is no room, a goroutine does.
 // Unless it fails it takes the parts, and runs released when the device has let go of them.
-func (k *link) post(f *frame, parts []qpactor.Buffer, released func()) error {
-	err := sender{conn: k.conn}.send(f, parts)
-	switch {
+func (k *link) post(f *frame, g gathered) error {
+	err := sender{conn: k.conn}.send(f, g.parts)
+	switch released := g.released; {
 	case errors.Is(err, qpactor.ErrWouldBlock):
-		return k.park(*f, parts, released)
+		return k.park(f, g)
 	case err == nil && released != nil:
 		k.session.addWork()
 		go func() {
@@ -96,9 +120,9 @@ func (k *link) post(f *frame, parts []qpactor.Buffer, released func()) error {
 	return err
 }
 
-func (k *link) park(f frame, parts []qpactor.Buffer, released func()) error {
+func (k *link) park(f *frame, g gathered) error {
 	s, config := k.session, &k.session.server.config
-	size := len(f.body) + lengthOf(parts)
+	size := len(f.body) + lengthOf(g.parts)
 	own, all := s.addBacklog(size)
 	if len(f.body) > bulkSize && own > int64(size) &&
 		(own/backlogFactor > int64(config.MaxClientBytes) || all/backlogFactor > int64(config.MaxBytes)) {
@@ -106,37 +130,35 @@ func (k *link) park(f frame, parts []qpactor.Buffer, released func()) error {
 		return errBacklog
 	}
 	k.parked.Add(1)
-	s.addWork()
-	kept := frame{kind: f.kind, notRun: f.notRun, code: f.code, id: f.id, body: bytes.Clone(f.body)}
-	keptParts := append([]qpactor.Buffer(nil), parts...)
-	go func() {
-		defer s.finishWork()
-		patient := sender{k.conn, context.Background()}
-		err := patient.send(&kept, keptParts)
-		if err != nil {
-			releaseAll(keptParts)
-			failure := failureOf(err)
-			failure.id = kept.id
-			_ = patient.send(&failure, nil) // If the connection has ended, the client knows.
-		}
-		k.parked.Add(-1)
-		if s.addBacklog(-size); released != nil {
-			k.awaitDevice()
-			released()
-		}
-	}()
+	if s.addWork(); g.call != nil {
+		g.call.bodyLoans.Add(1)
+	}
+	go k.sendParked(f.cloneAnswer(), g.clone(), size)
 	return nil
+}
+
+func (k *link) sendParked(f frame, g gathered, size int) {
+	defer k.session.finishWork()
+	patient := sender{k.conn, context.Background()}
+	if err := patient.send(&f, g.parts); err != nil {
+		g.releaseParts()
+		failure := failureOf(err)
+		failure.id = f.id
+		_ = patient.send(&failure, nil) // If the connection has ended, the client knows.
+	}
+	k.parked.Add(-1)
+	if k.session.addBacklog(-size); g.call != nil {
+		g.call.dropBody()
+	}
+	if g.released != nil {
+		k.awaitDevice()
+		g.released()
+	}
 }
 
 // awaitDevice returns once the device has let go of all that has been sent.
 func (k *link) awaitDevice() {
 	if k.conn.Flush(context.Background()) != nil {
 		<-k.gone
-	}
-}
-
-func releaseAll(parts []qpactor.Buffer) {
-	for _, part := range parts {
-		part.Release() // It does nothing to a part of a region.
 	}
 }

@@ -8,6 +8,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
+// largestSegment is what the ports of all known devices take in one READ or WRITE.
+const largestSegment = 1 << 30
+
 // Offered returns how many bytes the caller has offered, in all the parts of [Request.Offer].
 func (c *Call) Offered() (size int) {
 	for _, part := range c.offer {
@@ -56,7 +59,7 @@ func pairUp(offer []qpactor.Remote, offset uint64, local []qpactor.Buffer) (segm
 			for offset >= offer[0].Length {
 				offset, offer = offset-offer[0].Length, offer[1:]
 			}
-			n := int(min(uint64(rest.Len()), offer[0].Length-offset))
+			n := int(min(uint64(rest.Len()), offer[0].Length-offset, largestSegment))
 			segments = append(segments, qpactor.Segment{Local: rest.Slice(0, n), Remote: offer[0], Offset: offset})
 			rest, offset = rest.Slice(n, rest.Len()), offset+uint64(n)
 		}
@@ -71,6 +74,9 @@ func describe(parts []qpactor.Buffer, memory qpactor.Memory) ([]qpactor.Remote, 
 	}
 	offer := make([]qpactor.Remote, len(parts))
 	for i, part := range parts {
+		if uint64(part.Len()) > largestPart {
+			return nil, fmt.Errorf("offer part %d: %w: a part has under 4 GiB; offer it in several", i, qpactor.ErrTooLarge)
+		}
 		var err error
 		if offer[i], err = part.RemoteOn(memory); err != nil {
 			return nil, fmt.Errorf("offer part %d, which must be of a region registered for the client's loops: %w", i, err)

@@ -3,6 +3,8 @@ package rpc_test
 import (
 	"bytes"
 	"context"
+	"errors"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -178,4 +180,75 @@ func TestPartsAreJoinedAndReleasedOnce(t *testing.T) {
 	assert.ErrorIs(t, reply(inHand[0]), rpc.ErrAnswered)
 	require.NoError(t, server.Shutdown(testenv.Context(t)))
 	assert.EqualValues(t, calls+1, released.Load())
+}
+
+func TestPartsMayBeTheRequestsOwnBytesEvenIfTheyHaveToWait(t *testing.T) {
+	const calls, size = 24, 32 << 10
+	l := rig.NewLoop(t, loop.Config{})
+	server := serve(t, l, rpc.ServerConfig{Conn: qpactor.Config{HighWater: size}})
+	conn, seen := byHand(t, l, server, "slow")
+	conn.Pause()
+	for id := range uint32(calls) {
+		require.NoError(t, conn.SendContext(testenv.Context(t), append(message(1, opHold, 1+id, 0), testenv.Pattern(int(1+id), size)...)))
+		call := testenv.Receive(t, server.held)
+		require.NoError(t, call.ReplyParts([]qpactor.Buffer{qpactor.Bytes(call.Body)}, nil))
+	}
+	require.Positive(t, server.Stats().ReplyBytes)
+	conn.Resume()
+	for range calls {
+		reply := testenv.Receive(t, seen.Messages)
+		assert.True(t, bytes.Equal(testenv.Pattern(int(reply[7]), size), reply[8:]), "the reply to request %d", reply[7])
+	}
+}
+
+func TestAnAnswerDoesNotWaitForATransferButFollowsIt(t *testing.T) {
+	clientLoop, l := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{Inline: true})
+	server := serve(t, l, rpc.ServerConfig{})
+	ours, offered := ownMemory(t, 4096, readWrite, clientLoop)
+	theirs, store := ownMemory(t, 4096, 0, l)
+	copy(theirs, "stored")
+	call, result := hold(testenv.Context(t), t, connect(t, clientLoop, rpc.ClientConfig{}, server.address), server,
+		rpc.Request{Offer: []qpactor.Buffer{offered.Buffer(0, 6)}})
+
+	// The transfer cannot finish while the loop's callback runs.
+	wrote, replied := make(chan error, 1), make(chan error, 1)
+	require.NoError(t, l.Do(func() {
+		go func() { wrote <- call.WriteOffer(0, store.Buffer(0, 6)) }()
+		for !rpc.IsTransferring(call.Call) {
+			runtime.Gosched()
+		}
+		reply := []byte("done")
+		replied <- call.Reply(reply)
+		clear(reply)
+	}))
+	require.NoError(t, testenv.Receive(t, replied))
+	assert.Equal(t, outcome{reply: []byte("done")}, testenv.Receive(t, result))
+	if err := testenv.Receive(t, wrote); !errors.Is(err, rpc.ErrAnswered) {
+		assert.NoError(t, err)
+		assert.Equal(t, "stored", string(ours[:6]))
+	}
+}
+
+func TestAPartOf4GiBIsRefusedBeforeItIsSent(t *testing.T) {
+	client, _, _ := pair(t, rpc.ServerConfig{})
+	huge := must(syscall.Mmap(-1, 0, 4<<30, syscall.PROT_NONE, syscall.MAP_PRIVATE|syscall.MAP_ANON))
+	defer func() { assert.NoError(t, syscall.Munmap(huge)) }()
+	_, err := client.Do(testenv.Context(t), rpc.Request{Offer: []qpactor.Buffer{qpactor.Bytes(huge)}})
+	assertFailed(t, err, qpactor.ErrTooLarge, false)
+}
+
+func TestInAGroupEachClientHasOneLoopAndClientsTakeTurns(t *testing.T) {
+	l, server := rig.NewLoop(t, loop.Config{}), newService(t, rpc.ServerConfig{})
+	address := must(server.ListenGroup(rig.NewGroup(t, 2, loop.Config{}), testenv.ListenAddr())).Addr().String()
+	used := map[qpactor.Memory]bool{}
+	for range 2 {
+		client := connect(t, l, rpc.ClientConfig{}, address)
+		withBulkConn(t, client)
+		small, _ := hold(testenv.Context(t), t, client, server, rpc.Request{})
+		large, _ := hold(testenv.Context(t), t, client, server, rpc.Request{Body: make([]byte, 65<<10)})
+		assert.True(t, small.Memory() == large.Memory()) //nolint:testifylint // Equal would compare what they point to.
+		used[small.Memory()] = true
+		assert.NoError(t, errors.Join(small.Reply(nil), large.Reply(nil)))
+	}
+	assert.Len(t, used, 2)
 }

@@ -30,6 +30,7 @@ func (c *Client) stayConnected() {
 
 // dialled is the result of one way of dialling.
 type dialled struct {
+	loop    *loop.Loop
 	session *clientSession
 	err     error
 }
@@ -42,7 +43,7 @@ func (c *Client) visit(address string) (served bool) {
 		dialling++
 		go func() {
 			s, err := c.openSession(ctx, l, address)
-			results <- dialled{s, err}
+			results <- dialled{l, s, err}
 		}()
 	}
 	defer func() {
@@ -68,11 +69,11 @@ func (c *Client) visit(address string) (served bool) {
 			switch dialling--; {
 			case r.err != nil:
 				failures = errors.Join(failures, c.suspectUnlikeHosts(r.err))
-				if c.dialFailed(failures); fallBack != nil && !isRefusal(r.err) {
+				if c.dialFailed(r, failures); fallBack != nil && !isRefusal(r.err) {
 					fallBack = nil
 					dial(c.config.Fallback)
 				}
-			case session != nil && r.session.loop != c.loop:
+			case session != nil && r.loop != c.loop:
 				c.retire(r.session)
 			default:
 				session, retired, fallBack, began = r.session, r.session.retired, nil, time.Now()
@@ -119,18 +120,18 @@ func (c *Client) hasServed(s *clientSession) bool {
 	return s.served
 }
 
-// dialFailed keeps err for the calls that wait, and fails them if no later dial can do better.
-func (c *Client) dialFailed(err error) {
+// dialFailed keeps the visit's failures for the calls that wait, and fails those if no later dial can do better.
+func (c *Client) dialFailed(r dialled, failures error) {
 	c.counts.failedDials.Add(1)
 	c.mu.Lock()
-	c.dialErr = err
+	c.dialErr = failures
 	c.mu.Unlock()
 	select {
 	case <-c.loop.Closing():
 		c.fail(loop.ErrClosed)
 	default:
-		if _, misconfigured := errors.AsType[*verbs.LimitError](err); misconfigured {
-			c.fail(err)
+		if _, misconfigured := errors.AsType[*verbs.LimitError](r.err); misconfigured && r.loop == c.loop {
+			c.fail(r.err)
 		}
 	}
 }

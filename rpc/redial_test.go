@@ -206,3 +206,15 @@ func TestWithoutFallbackAFailedDialSuspectsUnlikeHosts(t *testing.T) {
 	client := connect(t, rig.NewLoop(t, loop.Config{}), config, testenv.SilentAddr(t).String())
 	assert.ErrorContains(t, whyUnconnected(t, client), "if the server has no RDMA device, set ClientConfig.Fallback")
 }
+
+func TestAConfigThatOnlyTheFallbackCannotMeetDoesNotEndTheClient(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
+	_, name := rig.Faulty(t, faulty.Config{NoInline: true})
+	gone := serve(t, l, rpc.ServerConfig{})
+	require.NoError(t, gone.Close())
+	config := rpc.ClientConfig{Fallback: rig.NewLoop(t, loop.Config{Provider: name}), Conn: qpactor.Config{InlineSize: 32}}
+	client := connect(t, l, config, gone.address)
+	assert.ErrorAs(t, whyUnconnected(t, client), new(*verbs.LimitError))
+	serveAt(t, l, rpc.ServerConfig{}, gone.address)
+	requireEcho(t, client, 1)
+}

@@ -27,8 +27,8 @@ type Request struct {
 	// Meta is up to [MaxMeta] bytes for the server's hook, such as a trace id or a credential.
 	Meta []byte
 
-	// Offer lends the server up to [MaxOffer] parts of regions, which its handler reads or writes with no
-	// copy. A part's key opens its whole region, with all its rights, to every peer of the client's loop.
+	// Offer lends the server up to [MaxOffer] parts of regions, each under 4 GiB, which its handler reads or
+	// writes with no copy. A part's key opens its whole region, with all its rights, to every peer of the client's loop.
 	Offer []qpactor.Buffer
 	// Returned runs exactly once, when no server can touch the offer any more. That is before the call has
 	// its result, unless its context ends it. Then it is later, on a goroutine of its own,

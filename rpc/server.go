@@ -71,26 +71,36 @@ func (s *Server) setRoute(method Method, r route) {
 // Listen serves at "host:port", which is read as in [qpactor.Listen], and returns at
 // once. The listener has the address, and tells if its device goes. The server closes it.
 func (s *Server) Listen(l *loop.Loop, address string) (*qpactor.Listener, error) {
-	return s.listen(l, address, func() (*qpactor.Listener, error) { return s.listenOn(l, address) })
+	return s.listen(address, l)
 }
 
-// ListenGroup is [Server.Listen] with the connections dealt in turn to the group's loops.
+// ListenGroup is [Server.Listen] with the clients dealt in turn to the group's loops.
 func (s *Server) ListenGroup(g *loop.Group, address string) (*qpactor.Listener, error) {
-	return s.listen(g.Loops()[0], address, func() (*qpactor.Listener, error) {
-		return qpactor.ListenGroup(g, address, s.config.Conn, s.connHandler())
-	})
+	return s.listen(address, g.Loops()...)
 }
 
-func (s *Server) listenOn(l *loop.Loop, address string) (*qpactor.Listener, error) {
-	return qpactor.Listen(l, address, s.config.Conn, s.connHandler())
+// loopTurns deals a listener's clients to its loops. qpactor.ListenGroup would count
+// their bulk connections as turns too. The server's lock guards it.
+type loopTurns struct {
+	loops []*loop.Loop
+	dealt int
 }
 
-func (s *Server) listen(l *loop.Loop, address string, listen func() (*qpactor.Listener, error)) (*qpactor.Listener, error) {
+func (t *loopTurns) next() *loop.Loop {
+	t.dealt++
+	return t.loops[(t.dealt-1)%len(t.loops)]
+}
+
+func (s *Server) listenOn(address string, loops ...*loop.Loop) (*qpactor.Listener, error) {
+	return qpactor.Listen(loops[0], address, s.config.Conn, s.connHandler(&loopTurns{loops: loops}))
+}
+
+func (s *Server) listen(address string, loops ...*loop.Loop) (*qpactor.Listener, error) {
 	// A port that RDMA picks can be taken on TCP.
 	const portTries = 16
-	all, err := s.listenBothWays(l, address, listen)
+	all, err := s.listenBothWays(address, loops)
 	for try := 1; try < portTries && errors.Is(err, syscall.EADDRINUSE) && strings.HasSuffix(address, ":0"); try++ {
-		all, err = s.listenBothWays(l, address, listen)
+		all, err = s.listenBothWays(address, loops)
 	}
 	if err != nil {
 		return nil, err
@@ -105,15 +115,15 @@ func (s *Server) listen(l *loop.Loop, address string, listen func() (*qpactor.Li
 	return all[0], nil
 }
 
-func (s *Server) listenBothWays(l *loop.Loop, address string, listen func() (*qpactor.Listener, error)) ([]*qpactor.Listener, error) {
-	ln, err := listen()
-	switch fallback := s.config.Fallback; {
+func (s *Server) listenBothWays(address string, loops []*loop.Loop) ([]*qpactor.Listener, error) {
+	ln, err := s.listenOn(address, loops...)
+	switch l, fallback := loops[0], s.config.Fallback; {
 	case !differs(fallback, l):
 	case errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EADDRINUSE):
 		// No device has that address.
-		ln, err = s.listenOn(fallback, address)
+		ln, err = s.listenOn(address, fallback)
 	case err == nil && !speaksIWARP(l, ln):
-		second, err := s.listenOn(fallback, ln.Addr().String())
+		second, err := s.listenOn(ln.Addr().String(), fallback)
 		if err != nil {
 			_ = ln.Close()
 			return nil, fmt.Errorf("on ServerConfig.Fallback: %w", err)
@@ -138,10 +148,10 @@ func closeAll(listeners []*qpactor.Listener) {
 	}
 }
 
-func (s *Server) connHandler() qpactor.Handler {
+func (s *Server) connHandler(on *loopTurns) qpactor.Handler {
 	linkOf := qpactor.State[link]
 	return qpactor.Handler{
-		OnRequest: s.admit,
+		OnRequest: func(r *qpactor.Request) { s.admit(r, on) },
 		OnOpen:    func(q *qpactor.Conn) { linkOf(q).session.opened(linkOf(q)) },
 		OnMessage: func(q *qpactor.Conn, m qpactor.Message) {
 			if err := linkOf(q).received(m); err != nil {
@@ -153,7 +163,7 @@ func (s *Server) connHandler() qpactor.Handler {
 }
 
 // admit begins a session with a client's main connection, or adds its bulk connection to one.
-func (s *Server) admit(r *qpactor.Request) {
+func (s *Server) admit(r *qpactor.Request, on *loopTurns) {
 	greeting, err := parseHello(r.PrivateData())
 	answer := hello{version, version, greeting.role, greeting.token, uint32(s.config.MaxClientCalls), uint32(s.config.MaxClientBytes)}.encode()
 	s.mu.Lock()
@@ -162,7 +172,7 @@ func (s *Server) admit(r *qpactor.Request) {
 	if !known {
 		session = newServerSession(s, greeting.token)
 	}
-	if err != nil || s.leaving || known != (greeting.role == roleBulk) || !session.accept(r, greeting.role, answer) {
+	if err != nil || s.leaving || known != (greeting.role == roleBulk) || !session.accept(r, greeting.role, answer, on) {
 		_ = r.Reject(answer) // It fails only if the peer has given up.
 		return
 	}

@@ -5,9 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
@@ -39,13 +41,20 @@ func newServerSession(server *Server, name token) *serverSession {
 	return &serverSession{server: server, token: name, calls: map[uint32]*Call{}, bytes: budget{limit: server.config.MaxClientBytes}}
 }
 
-func (s *serverSession) accept(r *qpactor.Request, as role, answer []byte) bool {
+// accept puts a bulk connection on the main one's loop, where the buffers of its replies come from.
+func (s *serverSession) accept(r *qpactor.Request, as role, answer []byte, on *loopTurns) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.links[as] != nil || s.sealed {
 		return false
 	}
-	q, err := r.Accept(answer)
+	var home *loop.Loop
+	if main := s.links[roleMain]; main != nil && slices.Contains(on.loops, main.conn.Loop()) {
+		home = main.conn.Loop()
+	} else {
+		home = on.next()
+	}
+	q, err := r.AcceptWith(qpactor.AcceptOptions{PrivateData: answer, Loop: home})
 	if err != nil {
 		return false
 	}
@@ -87,7 +96,7 @@ func (s *serverSession) end(cause error) {
 		}
 	}
 	for _, call := range s.calls {
-		call.ctx.end(fmt.Errorf("%w: %w", context.Canceled, cmp.Or(cause, errClientLeft)))
+		_ = call.ctx.end(fmt.Errorf("%w: %w", context.Canceled, cmp.Or(cause, errClientLeft)))
 	}
 }
 
@@ -100,7 +109,7 @@ func (s *serverSession) leave() {
 	s.mu.Unlock()
 	defer s.finishWork()
 	if main != nil && !again {
-		_ = main.post(&frame{kind: kindLeaving}, nil, nil) // If the connection has ended, the client knows.
+		_ = main.post(&frame{kind: kindLeaving}, gathered{}) // If the connection has ended, the client knows.
 	}
 }
 
@@ -188,7 +197,7 @@ func (s *serverSession) cancel(id uint32) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if call := s.calls[id]; call != nil {
-		call.ctx.end(context.Canceled)
+		_ = call.ctx.end(context.Canceled)
 	}
 }
 

@@ -17,12 +17,14 @@ const (
 	MaxMeta = math.MaxUint16
 	// MaxOffer is the most parts in [Request.Offer].
 	MaxOffer = 4096
+	// MaxReplyParts is the most parts in [Call.ReplyParts]. The library adds two of its own.
+	MaxReplyParts = qpactor.MaxParts - 2
 
 	version    = 1
 	helloMagic = "RRPC"
 	helloSize  = 32
 	headerSize = 8
-	// largestPart is that of a qpactor.Buffer. It keeps the sum of an offer's parts from overflowing.
+	// largestPart keeps the sum of an offer's parts from overflowing.
 	largestPart = math.MaxUint32
 	// A message, or an offer, of more bytes is bulk.
 	bulkSize = 64 << 10
@@ -110,6 +112,11 @@ type frame struct {
 	meta    []byte
 	offer   []qpactor.Remote
 	body    []byte
+}
+
+// cloneAnswer returns a copy that shares no memory with f.
+func (f *frame) cloneAnswer() frame {
+	return frame{kind: f.kind, notRun: f.notRun, code: f.code, id: f.id, body: append([]byte(nil), f.body...)}
 }
 
 // appendHead encodes all but the body.

@@ -82,15 +82,14 @@ func serve(l *loop.Loop, address string, capacity int, meanwhile func(*qpactor.L
 	if err != nil {
 		return fmt.Errorf("%w; or lower -capacity", err)
 	}
-	defer memory.Close()
 	server, err := rpc.NewServer(rpc.ServerConfig{})
 	if err != nil {
-		return err
+		return errors.Join(err, memory.Close())
 	}
 	newStore(memory).handle(server)
 	ln, err := server.Listen(l, address)
 	if err != nil {
-		return err
+		return errors.Join(err, memory.Close())
 	}
 	fmt.Println("listening on", ln.Addr())
 	err = meanwhile(ln)
@@ -99,7 +98,7 @@ func serve(l *loop.Loop, address string, capacity int, meanwhile func(*qpactor.L
 	defer cancel()
 	if stuck := server.Shutdown(ctx); stuck != nil {
 		// Handlers may still use the memory, so it must stay mapped.
-		log.Fatal(errors.Join(err, stuck))
+		return errors.Join(err, stuck)
 	}
-	return err
+	return errors.Join(err, memory.Close())
 }

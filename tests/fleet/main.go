@@ -60,7 +60,8 @@ func main() {
 		dialer := rdmanet.Dialer{Loop: l, Fallback: &rdmanet.Fallback{Port: uint16(*tcpPort)}}
 		client := http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}, Timeout: time.Minute}
 		response, err := client.Get("http://" + net.JoinHostPort(*peer, httpPort))
-		defer must(response, err).Body.Close()
+		must(response, err)
+		defer response.Body.Close()
 		return string(must(io.ReadAll(response.Body))), fmt.Sprintf("%+v", dialer.Fallback.Stats())
 	})
 	reach("rpc", *peer, func() (answer, way string) {
