@@ -3,6 +3,7 @@ package environment_test
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net/netip"
 	"os/exec"
 	"strings"
@@ -12,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -175,4 +177,46 @@ func TestDatagramsToSilentHostsDoNotHoldUpOneToALiveHost(t *testing.T) {
 	require.Less(t, testenv.Receive(t, arrived), uint64(silent/2), "datagrams that had failed by then")
 	require.Error(t, e.Flush(testenv.Context(t)))
 	require.EqualValues(t, silent, e.Stats().Unsent)
+}
+
+func TestADiallersDatagramsHaveTheAdministratorsTrafficClass(t *testing.T) {
+	requireGuestUD(t)
+	const class = 96
+	configure := func(script string) {
+		output, err := exec.Command("unshare", "--mount", "sh", "-ec",
+			"mount -t configfs none /run; cd /run/rdma_cm; "+script).CombinedOutput()
+		require.NoError(t, err, "%s", output)
+	}
+	configure(fmt.Sprintf("mkdir rxe0; echo %d >rxe0/ports/1/default_roce_tos", class))
+	t.Cleanup(func() { configure("echo 0 >rxe0/ports/1/default_roce_tos; rmdir rxe0") })
+	l := rig.NewLoop(t, loop.Config{})
+	e := rig.DialEndpoint(t, l, rig.ListenEndpoints(t, l, qpactor.EndpointConfig{}, qpactor.EndpointHandler{}), qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+
+	// Only a bare QP shows the network header.
+	channel := open(cmevents.NewChannel(l.Provider()))(t)
+	id, pd := open(channel.NewID(cmevents.SpaceUDP))(t), open(testenv.Device(t).NewPD())(t)
+	require.NoError(t, id.Bind(netip.AddrPortFrom(testenv.Host(), 0)))
+	cq, mr := open(pd.Device().NewCQ(32, open(pd.Device().NewCompChannel())(t)))(t), open(pd.NewMR(64, verbs.AccessLocalWrite))(t)
+	qp := open(id.NewQP(pd, verbs.QPConfig{Type: verbs.UD, SendCQ: cq}))(t)
+	_, err := qp.PostRecv(verbs.RecvWR{SGEs: []verbs.SGE{mr.SGE(0, 64)}})
+	require.NoError(t, err)
+
+	to := e.Peer()
+	to.QPNumber = qp.Number()
+	require.NoError(t, e.Send(to, nil))
+	_, err = cq.Wait(testenv.Context(t), make([]verbs.Completion, 1))
+	require.NoError(t, err)
+	header, err := verbs.ParseUDHeader(mr.Bytes())
+	require.NoError(t, err)
+	require.EqualValues(t, class, header.TrafficClass)
+}
+
+// open checks a constructor's results, and closes the object when the test ends.
+func open[T io.Closer](object T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		require.NoError(t, err)
+		t.Cleanup(func() { assert.NoError(t, object.Close()) })
+		return object
+	}
 }

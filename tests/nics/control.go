@@ -22,10 +22,10 @@ type observations struct {
 }
 
 type faults struct {
-	staleRequests                                        int
-	silentPort                                           uint16
-	portDown, requestsLackDevice, lateDisconnects        bool
-	firstFrameStalls, sendsMeetReset, losesSharedReceive bool
+	staleRequests                                              int
+	silentPort                                                 uint16
+	portDown, addressGone, requestsLackDevice, lateDisconnects bool
+	firstFrameStalls, sendsMeetReset, losesSharedReceive       bool
 }
 
 func observe() observations {
@@ -39,7 +39,7 @@ func observe() observations {
 
 func inject(f faults) {
 	C.inject(C.struct_faults{
-		stale_requests: C.int(f.staleRequests), silent_port: C.uint16_t(f.silentPort),
+		stale_requests: C.int(f.staleRequests), silent_port: C.uint16_t(f.silentPort), address_gone: C.bool(f.addressGone),
 		port_down: C.bool(f.portDown), requests_lack_device: C.bool(f.requestsLackDevice), late_disconnects: C.bool(f.lateDisconnects),
 		first_frame_stalls: C.bool(f.firstFrameStalls), sends_meet_reset: C.bool(f.sendsMeetReset), loses_shared_receive: C.bool(f.losesSharedReceive),
 	})

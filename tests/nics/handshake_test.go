@@ -3,6 +3,7 @@
 package nics
 
 import (
+	"net"
 	"testing"
 	"time"
 
@@ -66,6 +67,20 @@ func TestABoundListenerFollowsABondsFailOver(t *testing.T) {
 		first.echo(t, 100)
 		require.NoError(t, ln.Err())
 		require.Equal(t, addr, ln.Addr())
+	}, mlx5RoCE)
+}
+
+func TestAListenerThatCannotFollowAFailOverEndsWithThatCause(t *testing.T) {
+	on(t, func(t *testing.T, _ nic) {
+		l := openLoop(t, loop.Config{})
+		ln, _ := serveEcho(t, l, qpactor.Config{})
+		closed, _ := serveEcho(t, l, qpactor.Config{})
+		inject(faults{addressGone: true})
+		failOver()
+		require.NoError(t, closed.Close())
+		require.Eventually(t, func() bool { return ln.Err() != nil }, symptomWait, time.Millisecond)
+		require.ErrorContains(t, ln.Err(), "its address moved in a fail-over")
+		require.ErrorIs(t, closed.Err(), net.ErrClosed)
 	}, mlx5RoCE)
 }
 

@@ -3,6 +3,7 @@
 package nics
 
 import (
+	"errors"
 	"net/netip"
 	"testing"
 
@@ -30,6 +31,7 @@ func workOut(t *testing.T, n nic) {
 		for _, size := range []int{1, 64, 300_000} {
 			c.writeAndRead(t, size)
 		}
+		c.gatherAndScatter(t)
 		require.NoError(t, c.Close())
 		require.NoError(t, c.end(t))
 		require.NoError(t, server.end(t))
@@ -49,6 +51,25 @@ func (c client) writeAndRead(t *testing.T, size int) {
 	out.Release()
 	back.Release()
 	require.NoError(t, region.Close())
+}
+
+// gatherAndScatter uses the caller's own memory, in more parts than some NICs have SGEs.
+func (c client) gatherAndScatter(t *testing.T) {
+	t.Helper()
+	const parts, size = 8, 500
+	source := must(c.Memory().Register(noise(parts*size), qpactor.AllowRead))
+	sink := must(c.Memory().Register(make([]byte, parts*size), 0))
+	var buffers []qpactor.Buffer
+	var segments []qpactor.Segment
+	for at := 0; at < parts*size; at += size {
+		buffers = append(buffers, source.Buffer(at, size))
+		segments = append(segments, qpactor.Segment{Local: sink.Buffer(at, size), Remote: source.Remote(), Offset: uint64(at)})
+	}
+	require.NoError(t, c.SendParts(buffers...))
+	c.expect(t, source.Bytes())
+	require.NoError(t, c.ReadBatch(patient(t), segments))
+	require.Equal(t, source.Bytes(), sink.Bytes())
+	require.NoError(t, errors.Join(c.Flush(patient(t)), source.Close(), sink.Close()))
 }
 
 func TestAConnectionWorksOnEveryNIC(t *testing.T) { on(t, workOut, withRC...) }
@@ -108,6 +129,8 @@ func TestRelaxedOrderingReachesTheDriverOnlyWhenAskedFor(t *testing.T) {
 		require.Zero(t, observe().relaxedRegions)
 		mr := must(must(device(t).NewPD()).NewMR(4096, verbs.AccessLocalWrite|verbs.AccessRelaxedOrdering))
 		require.Equal(t, 1, observe().relaxedRegions)
-		require.NoError(t, mr.Close())
+		region := must(c.Memory().Expose(4096, qpactor.AllowWrite|qpactor.AllowRelaxedOrdering))
+		require.Equal(t, 2, observe().relaxedRegions)
+		require.NoError(t, errors.Join(mr.Close(), region.Close()))
 	}, mlx5RoCE)
 }
