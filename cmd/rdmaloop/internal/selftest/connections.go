@@ -5,7 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
@@ -74,6 +78,7 @@ func inParallel(ctx context.Context, count int, call func(i int) error) error {
 func checkConnections(ctx context.Context, s *session) (string, error) {
 	const rounds, size = 4, 3000
 	all := make([]*session, s.Connections)
+	var shortage atomic.Pointer[error]
 	defer func() {
 		for _, other := range all {
 			if other != nil {
@@ -82,10 +87,21 @@ func checkConnections(ctx context.Context, s *session) (string, error) {
 		}
 	}()
 	if err := inParallel(ctx, len(all), func(i int) (err error) {
-		all[i], err = s.dial(ctx)
+		// A NIC's rings can fill an ordinary limit with a hundred connections, which is no fault of the device.
+		if all[i], err = s.dial(ctx); lacksMemory(err) {
+			shortage.Store(&err)
+			return nil
+		}
 		return err
 	}); err != nil {
 		return "", err
+	}
+	if all = slices.DeleteFunc(all, func(other *session) bool { return other == nil }); len(all) == 0 {
+		return "", *shortage.Load()
+	}
+	detail := fmt.Sprintf("%d at once, each with its own bytes", len(all))
+	if len(all) < s.Connections {
+		detail += fmt.Sprintf("; for %d, raise the locked-memory limit (ulimit -l)", s.Connections)
 	}
 	// All send before any answer is read, so that all are busy at once.
 	for round := range rounds {
@@ -100,8 +116,13 @@ func checkConnections(ctx context.Context, s *session) (string, error) {
 	if err := inParallel(ctx, len(all), func(i int) error { return all[i].close(ctx) }); err != nil {
 		return "", err
 	}
-	_, err := s.awaitTally(ctx, len(all), 0)
-	return fmt.Sprintf("%d at once, each with its own bytes", len(all)), err
+	_, err := s.awaitTally(ctx, len(all), 0, s.Connections-len(all))
+	return detail, err
+}
+
+// lacksMemory reports whether a dial failed for want of registered memory, at either end.
+func lacksMemory(err error) bool {
+	return errors.Is(err, syscall.ENOMEM) || errors.Is(err, qpactor.ErrOverloaded) && strings.Contains(err.Error(), "registered memory")
 }
 
 func checkTeardown(ctx context.Context, s *session) (string, error) {
@@ -141,15 +162,16 @@ func checkTeardown(ctx context.Context, s *session) (string, error) {
 	}
 	// An abort under traffic races the device's own errors, so its cause is shown and not judged.
 	detail := "closes from each end, and aborts under traffic"
-	got, err := s.awaitTally(ctx, 2*each, each)
+	got, err := s.awaitTally(ctx, 2*each, each, 0)
 	if got.Surprise != "" {
 		detail += fmt.Sprintf("; the server saw an abort as %.300q", got.Surprise)
 	}
 	return detail, err
 }
 
-// awaitTally waits until the server has seen every connection but this one end, and compares how they did.
-func (s *session) awaitTally(ctx context.Context, clean, broken int) (got tally, err error) {
+// awaitTally waits until the server has seen every connection but this one end, and compares how
+// they did. It may also count as broken the dials that it took and then had to refuse.
+func (s *session) awaitTally(ctx context.Context, clean, broken, refused int) (got tally, err error) {
 	for ; ; time.Sleep(10 * time.Millisecond) {
 		answer, err := s.ask(ctx, askTally)
 		if err == nil {
@@ -159,7 +181,7 @@ func (s *session) awaitTally(ctx context.Context, clean, broken int) (got tally,
 		case err != nil:
 			return got, fmt.Errorf("wait for the server to see the connections end (%d left): %w", max(got.Open-1, 0), err)
 		case got.Open > 1:
-		case got.Clean != clean || got.Broken != broken:
+		case got.Clean != clean || got.Broken < broken || got.Broken > broken+refused:
 			return got, fmt.Errorf("the server saw %d clean ends and %d failures, in place of %d and %d", got.Clean, got.Broken, clean, broken)
 		default:
 			return got, nil

@@ -17,15 +17,20 @@ var buildCommand = sync.OnceValue(func() error { return run("go", "build", "-bui
 // consult runs the doctor on the NIC after prepare, and checks its exit status and its words.
 func consult(t *testing.T, n nic, prepare func(*testing.T), status int, words ...string) {
 	t.Helper()
+	expectOf(t, "doctor", n, prepare, status, words...)
+}
+
+func expectOf(t *testing.T, command string, n nic, prepare func(*testing.T), status int, words ...string) {
+	t.Helper()
 	if !inChild() && lacking() == nil {
 		require.NoError(t, buildCommand())
 	}
 	on(t, func(t *testing.T, _ nic) {
 		prepare(t)
-		doctor := exec.CommandContext(t.Context(), built+"/rdmaloop", "doctor", "--timeout=30s")
-		output, _ := doctor.CombinedOutput()
+		program := exec.CommandContext(t.Context(), built+"/rdmaloop", command, "--timeout=30s")
+		output, _ := program.CombinedOutput()
 		t.Log("\n" + string(output))
-		assert.Equal(t, status, doctor.ProcessState.ExitCode())
+		assert.Equal(t, status, program.ProcessState.ExitCode())
 		text := strings.Join(strings.Fields(string(output)), " ")
 		for _, want := range words {
 			assert.Contains(t, text, want)
@@ -52,4 +57,10 @@ func TestDoctorFindsAZeroGUID(t *testing.T) {
 
 func TestDoctorSaysThatEFAHasNoRC(t *testing.T) {
 	consult(t, efa, func(*testing.T) {}, 3, "Problem: this machine has no RDMA device with RC connections, only nic0")
+}
+
+func TestSelftestPassesUnderAnOrdinaryUsersLimit(t *testing.T) {
+	for _, n := range []nic{mlx5IB, bnxtRE, erdma} {
+		expectOf(t, "selftest", n, func(*testing.T) {}, 0, "for 200, raise the locked-memory limit")
+	}
 }
