@@ -295,6 +295,7 @@ func TestEndpointServesAThousandPeers(t *testing.T) {
 		seen[d.From] = true
 		echoDatagram(e, d)
 	}})
+	qpactor.SetHandleLife(server, time.Hour)
 	ln, err := server.Listen(0)
 	require.NoError(t, err)
 	replies, small := make(chan [2]uint32, peers), udConfig{RecvDepth: 2, SendDepth: 2}
