@@ -2,6 +2,7 @@ package loop_test
 
 import (
 	"runtime"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -24,13 +25,17 @@ func TestCloseDoesNotSpin(t *testing.T) {
 		require.NoError(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	least := time.Hour
-	for range 20 {
+	var costs []time.Duration
+	for range 21 {
 		l, err := loop.New(loop.Config{})
 		require.NoError(t, err)
+		ran := make(chan struct{})
+		require.NoError(t, l.Do(func() { close(ran) }))
+		<-ran
 		before := used()
 		require.NoError(t, l.Close())
-		least = min(least, used()-before)
+		costs = append(costs, used()-before)
 	}
-	assert.Less(t, least, 4*time.Millisecond, "CPU time of the cheapest Close")
+	slices.Sort(costs)
+	assert.Less(t, costs[len(costs)/2], 5*time.Millisecond, "CPU time of each Close: %v", costs)
 }

@@ -194,17 +194,18 @@ func TestHalfArrivedMessagesDoNotFreezeOtherConnections(t *testing.T) {
 func TestLargeSharedReceivesAreCappedInBytes(t *testing.T) {
 	testenv.Require(t, verbs.CapSRQ|verbs.CapWaitsForReceive)
 	const size = 4 << 20
+	conns := testenv.Scale(32, 3)
 	server, clients, got := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{}), make(chan struct{}, 1<<12)
 	address := rig.Listen(t, server, qpactor.Config{RecvSize: size}, qpactor.Handler{
 		OnMessage: func(*qpactor.Conn, qpactor.Message) { got <- struct{}{} },
 	})
-	for range 32 {
+	for range conns {
 		c := rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{})
 		for range 32 {
 			require.NoError(t, c.Send(nil))
 		}
 	}
-	for range 32 * 32 {
+	for range conns * 32 {
 		testenv.Receive(t, got)
 	}
 	assert.Less(t, server.Stats().RegisteredBytes, int64(66<<20))

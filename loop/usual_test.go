@@ -34,7 +34,7 @@ func TestAHandlerThatBlocksAmidSteadyTrafficHoldsUpNeitherItsReplyNorOthers(t *t
 		}})
 		for range 4 {
 			c := rig.Dial(t, clients, address, config, replies.Handler())
-			for range 50 {
+			for range testenv.Scale(50, 8) {
 				roundTrip(t, c, replies, "steady")
 			}
 			roundTrip(t, c, replies, "block")
@@ -46,7 +46,8 @@ func TestAFlushEndsThoughTheSendsBeforeItAskedForNoCompletion(t *testing.T) {
 	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		replies := rig.NewRecorder()
 		c, _ := rig.Connect(t, l, config, replies.Handler(), qpactor.Handler{OnMessage: rig.Echo})
-		for sends := range 12 {
+		// The eighth send in a row is signalled in any case.
+		for _, sends := range []int{0, 1, 8, 9} {
 			for range sends {
 				roundTrip(t, c, replies, "small")
 			}
