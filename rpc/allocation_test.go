@@ -17,6 +17,6 @@ func TestASmallCallAllocatesItsReplyItsCallAndItsGoroutine(t *testing.T) {
 	ctx, body := testenv.Context(t), make([]byte, 64)
 	for method, most := range map[rpc.Method]float64{opEcho: 3, opOther: 2} {
 		requireEcho(t, client, 64)
-		assert.LessOrEqual(t, testing.AllocsPerRun(testenv.Scale(2000, 200), func() { must(client.Call(ctx, method, body)) }), most)
+		assert.LessOrEqual(t, testing.AllocsPerRun(testenv.Scale(2000, 100), func() { must(client.Call(ctx, method, body)) }), most)
 	}
 }

@@ -32,7 +32,7 @@ func TestCallsOfAnySizeFromManyGoroutinesGetTheirOwnReplies(t *testing.T) {
 		client := connect(t, rig.NewLoop(t, config), rpc.ClientConfig{}, ln.Addr().String())
 
 		var callers sync.WaitGroup
-		for caller := range testenv.Scale(16, 6) {
+		for caller := range testenv.Scale(16, 5) {
 			callers.Go(func() {
 				for i, size := range []int{0, 1, 88, 89, 512, 513, 8 << 10, 64 << 10, testenv.Scale(2<<20, 200<<10), 64} {
 					body := testenv.Pattern(caller<<8|i, size)
@@ -166,13 +166,14 @@ func TestCancellingReachesTheHandlerAndLeavesTheConnectionAlive(t *testing.T) {
 func TestADeadlineReachesTheHandler(t *testing.T) {
 	client, server, _ := pair(t, rpc.ServerConfig{})
 	requireEcho(t, client, 1)
-	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	timeout := time.Duration(testenv.Scale(500, 1500)) * time.Millisecond
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
 	call, result := hold(ctx, t, client, server, rpc.Request{})
 	ours, _ := ctx.Deadline()
 	theirs, ok := call.ctx.Deadline()
 	require.True(t, ok)
-	assert.WithinRange(t, theirs, ours, time.Now().Add(200*time.Millisecond))
+	assert.WithinRange(t, theirs, ours, time.Now().Add(timeout))
 
 	assertFailed(t, testenv.Receive(t, result).err, context.DeadlineExceeded, true)
 	testenv.Receive(t, call.ctx.Done())

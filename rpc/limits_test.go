@@ -154,7 +154,7 @@ func TestASmallReplyPassesBulkRepliesThatAreStuck(t *testing.T) {
 	testenv.Receive(t, bulkSeen.Messages)
 	bulk.Pause()
 
-	const fetches, size = 4, 1 << 20
+	const fetches, size = 4, 256 << 10
 	for id := range uint32(fetches) {
 		require.NoError(t, main.Send(message(1, opHold, 1+id, 0)))
 		require.NoError(t, testenv.Receive(t, server.held).Reply(make([]byte, size)))

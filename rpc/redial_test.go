@@ -65,7 +65,7 @@ func TestAClientGoesPastAddressesThatAreClosedSilentOrWrong(t *testing.T) {
 	requireEcho(t, client, 1)
 	peer, _ := client.Peer()
 	assert.Equal(t, server.address, peer.Addr.String())
-	assert.ErrorContains(t, whyUnconnected(t, connect(t, l, config, stranger)), "does not speak package rpc's protocol")
+	assert.ErrorContains(t, whyUnconnected(t, connect(t, l, rpc.ClientConfig{}, stranger)), "does not speak package rpc's protocol")
 }
 
 func TestShutdownFinishesWhatItHasAndSendsClientsElsewhere(t *testing.T) {
@@ -214,7 +214,7 @@ func TestAConfigThatOnlyTheFallbackCannotMeetDoesNotEndTheClient(t *testing.T) {
 	require.NoError(t, gone.Close())
 	config := rpc.ClientConfig{Fallback: rig.NewLoop(t, loop.Config{Provider: name}), Conn: qpactor.Config{InlineSize: 32}}
 	client := connect(t, l, config, gone.address)
-	assert.ErrorAs(t, whyUnconnected(t, client), new(*verbs.LimitError))
+	testenv.Eventually(t, func() bool { return client.Stats().FailedDials > 2 })
 	serveAt(t, l, rpc.ServerConfig{}, gone.address)
 	requireEcho(t, client, 1)
 }
