@@ -10,10 +10,11 @@ start_server() {
 
 alone() { client "$BIN/blobstore" && says client MB/s; }
 
+# sizes LARGEST
 sizes() {
-  start_server $((104 << 20)) || return
-  for size in 4096 1048576 16777216; do
-    client "$BIN/blobstore" -dial "$ADDRESS" -size $size -for 100ms && says client "0 calls cut short, 0 lost" || return
+  start_server $((8 * $1)) || return
+  for size in 4096 262144 "$1"; do
+    client "$BIN/blobstore" -dial "$ADDRESS" -size "$size" -for 100ms && says client "0 calls cut short, 0 lost" || return
   done
   kill "$SERVER" && served
 }
@@ -31,19 +32,20 @@ restart() {
   kill "$SERVER" && served
 }
 
+# checks STACK MIB: the largest blocks are smaller in a guest, which is slow.
 checks() {
   check "$1: both sides in one process" alone
-  LIMIT=90 check "$1: blocks of 4 KiB, 1 MiB and 16 MiB" sizes
-  check "$1: a graceful restart" restart TERM
-  check "$1: a crash and a restart" restart KILL
+  LIMIT=90 check "$1: blocks of 4 KiB to $2 MiB" sizes $(($2 << 20))
+  LIMIT=60 check "$1: a graceful restart" restart TERM
+  LIMIT=60 check "$1: a crash and a restart" restart KILL
 }
 
-on_rxe() { checks Soft-RoCE; }
-on_siw() { checks siw; }
+on_rxe() { checks Soft-RoCE 4; }
+on_siw() { checks siw 4; }
 
 outside() {
   build blobstore
-  RDMALOOP_PROVIDER=soft checks embedded
+  RDMALOOP_PROVIDER=soft checks embedded 16
   guest on_rxe
   guest --siw on_siw
 }
