@@ -32,6 +32,14 @@ func onIWARP(t *testing.T) bool { return testenv.Device(t).Info().Transport == v
 
 func onKernelIWARP(t *testing.T) bool { return testenv.InGuest() && onIWARP(t) }
 
+// silentAddr skips the test on kernel iWARP, where a dial to such an address holds its loop until TCP gives up.
+func silentAddr(t *testing.T) string {
+	if onKernelIWARP(t) {
+		t.Skip("the kernel's connect cannot be interrupted")
+	}
+	return testenv.SilentAddr(t).String()
+}
+
 func listenTCP(t *testing.T) (net.Listener, uint16) {
 	ln, err := net.Listen("tcp", testenv.ListenAddr())
 	require.NoError(t, err)
@@ -249,7 +257,7 @@ func TestAFallbackDialEndsWithItsContext(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
 	dialer := rdmanet.Dialer{Fallback: &rdmanet.Fallback{Port: 1, Delay: time.Hour}}
-	_, err := dialer.DialContext(ctx, "tcp", testenv.SilentAddr(t).String())
+	_, err := dialer.DialContext(ctx, "tcp", silentAddr(t))
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 	assert.True(t, os.IsTimeout(err))
 }
@@ -273,7 +281,7 @@ func TestAHostWithoutADeviceGoesStraightToTCP(t *testing.T) {
 }
 
 func TestWithoutFallbackAFailedDialSuspectsUnlikeHosts(t *testing.T) {
-	_, err := (&rdmanet.Dialer{Config: qpactor.Config{HandshakeTimeout: 50 * time.Millisecond}}).Dial("tcp", testenv.SilentAddr(t).String())
+	_, err := (&rdmanet.Dialer{Config: qpactor.Config{HandshakeTimeout: 50 * time.Millisecond}}).Dial("tcp", silentAddr(t))
 	assert.ErrorContains(t, err, "if the server has no RDMA device, set Fallback")
 
 	closed := testenv.ClosedAddr(t).String()

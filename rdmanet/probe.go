@@ -30,7 +30,7 @@ func (r *route) probe(ctx context.Context) error {
 	c, err := r.dialTCP(ctx)
 	if err != nil {
 		// The RDMA dial will meet no TCP server either, and has the better words for that.
-		return nil
+		return context.Cause(ctx)
 	}
 	defer c.Close()
 	r.address = c.RemoteAddr().String()

@@ -31,6 +31,14 @@ func whyUnconnected(t *testing.T, client *rpc.Client) error {
 	return err
 }
 
+// silentAddr skips the test on kernel iWARP, where a dial to such an address holds its loop until TCP gives up.
+func silentAddr(t *testing.T) string {
+	if testenv.InGuest() && testenv.Device(t).Info().Transport == verbs.TransportIWARP {
+		t.Skip("the kernel's connect cannot be interrupted")
+	}
+	return testenv.SilentAddr(t).String()
+}
+
 func TestCallsWaitForAServerThatRestarts(t *testing.T) {
 	client, server, l := pair(t, rpc.ServerConfig{})
 	withBulkConn(t, client)
@@ -61,7 +69,7 @@ func TestAClientGoesPastAddressesThatAreClosedSilentOrWrong(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
 	server, stranger := serve(t, l, rpc.ServerConfig{}), rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{})
 	config := rpc.ClientConfig{Conn: qpactor.Config{HandshakeTimeout: time.Duration(testenv.Scale(300, 2000)) * time.Millisecond}}
-	client := connect(t, l, config, testenv.ClosedAddr(t).String(), testenv.SilentAddr(t).String(), stranger, server.address)
+	client := connect(t, l, config, testenv.ClosedAddr(t).String(), silentAddr(t), stranger, server.address)
 	requireEcho(t, client, 1)
 	peer, _ := client.Peer()
 	assert.Equal(t, server.address, peer.Addr.String())
@@ -203,7 +211,7 @@ func TestRDMAThatOpensLateTakesOverFromTheFallback(t *testing.T) {
 
 func TestWithoutFallbackAFailedDialSuspectsUnlikeHosts(t *testing.T) {
 	config := rpc.ClientConfig{Conn: qpactor.Config{HandshakeTimeout: 20 * time.Millisecond}}
-	client := connect(t, rig.NewLoop(t, loop.Config{}), config, testenv.SilentAddr(t).String())
+	client := connect(t, rig.NewLoop(t, loop.Config{}), config, silentAddr(t))
 	assert.ErrorContains(t, whyUnconnected(t, client), "if the server has no RDMA device, set ClientConfig.Fallback")
 }
 
