@@ -60,7 +60,9 @@ func main() {
 		dialer := rdmanet.Dialer{Loop: l, Fallback: &rdmanet.Fallback{Port: uint16(*tcpPort)}}
 		client := http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}, Timeout: time.Minute}
 		response, err := client.Get("http://" + net.JoinHostPort(*peer, httpPort))
-		must(response, err)
+		if err != nil {
+			log.Fatal(err)
+		}
 		defer response.Body.Close()
 		return string(must(io.ReadAll(response.Body))), fmt.Sprintf("%+v", dialer.Fallback.Stats())
 	})
