@@ -81,7 +81,7 @@ func TestProfiles(t *testing.T) {
 
 func TestBadArguments(t *testing.T) {
 	for args, complaint := range map[string]string{
-		"-parts d":                 `no part "d"`,
+		"-parts z":                 `no part "z"`,
 		"-rows nothing":            "matches no row",
 		"-rows (":                  "-rows",
 		"-turns 0":                 "must be positive",
