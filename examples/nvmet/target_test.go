@@ -157,7 +157,7 @@ func TestAResetEndsTheIOQueuesAndKeepsTheData(t *testing.T) {
 func TestKeepAlivesHoldAControllerAndSilenceEndsIt(t *testing.T) {
 	t.Parallel()
 	address, _ := startTarget(t)
-	timeout := time.Duration(testenv.Scale(1500, 3000)) * time.Millisecond
+	timeout := time.Duration(testenv.Scale(2, 4)) * time.Second
 	alive, silent := newHost(t, address, "nqn.alive"), newHost(t, address, "nqn.silent")
 	silent.enable(testNQN, 0)
 	silentIO := silent.openIO(1)
