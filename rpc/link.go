@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"runtime"
 	"sync/atomic"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -53,6 +54,10 @@ func (k *link) receivedRequest(m qpactor.Message) error {
 			call.run(r.handler)
 		} else {
 			go call.run(r.handler)
+			if k.session.server.counts.inFlight.Load() == 1 {
+				// A lone request need not wait for another thread to wake, while this one goes back to polling.
+				runtime.Gosched()
+			}
 		}
 		return nil
 	case refuse:
