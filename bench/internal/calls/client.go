@@ -137,7 +137,8 @@ func drive(j job, parent child.Pipe) error {
 
 	var times []time.Duration
 	var record func(time.Duration)
-	if len(beside) > 0 {
+	if j.Callers == 1 {
+		times = make([]time.Duration, 0, j.Length/(2*time.Microsecond))
 		record = func(d time.Duration) { times = append(times, d) }
 	}
 	stopProfile := must(j.StartProfile("-client"))
@@ -148,10 +149,12 @@ func drive(j job, parent child.Pipe) error {
 	check(stopProfile())
 
 	sample := measure.Sample{meanTime: 1e6 * seconds / float64(calls)}
+	if slices.Sort(times); len(times) > 0 {
+		sample[medianTime] = 1e6 * times[len(times)/2].Seconds()
+	}
 	switch {
 	case len(beside) > 0:
-		slices.Sort(times)
-		sample[medianTime], sample[bulkRate] = 1e6*times[len(times)/2].Seconds(), float64(bulk)/1e6/seconds
+		sample[bulkRate] = float64(bulk) / 1e6 / seconds
 	case j.Callers > 1:
 		sample = measure.Sample{rate: float64(calls) / seconds}
 	case j.Load == fetch || j.Load == bareRead:

@@ -66,11 +66,12 @@ func (o Options) Rows() []measure.Row {
 		j.Options, j.Callers = o, max(j.Callers, 1)
 		return &measure.Side{Name: name, Turn: j.turn}
 	}
+	median := []measure.Metric{medianTime}
 	bare := []*measure.Side{side("bare", job{Load: bareEcho})}
 	call, inline := side("call", job{Load: callEcho}), side("call-inline", job{Load: inlineEcho})
 	rows := []measure.Row{
-		{Name: "call", Measure: "64-byte call over a bare round trip", Metric: meanTime, Ours: call, Baselines: bare, Target: measure.AtMost(1.2)},
-		{Name: "call-inline", Measure: "The same, with HandleInline", Metric: meanTime, Ours: inline, Baselines: bare, Target: measure.AtMost(1.2)},
+		{Name: "call", Measure: "64-byte call over a bare round trip", Metric: meanTime, Beside: median, Ours: call, Baselines: bare, Target: measure.AtMost(1.2)},
+		{Name: "call-inline", Measure: "The same, with HandleInline", Metric: meanTime, Beside: median, Ours: inline, Baselines: bare, Target: measure.AtMost(1.2)},
 		{Name: "call-client-allocs", Measure: "Allocations of a call, at the client", Metric: clientAllocs, Ours: call, Target: measure.AtMost(2)},
 		{Name: "call-server-allocs", Measure: "Allocations of a call, at the server", Metric: serverAllocs, Ours: call, Target: measure.AtMost(2)},
 	}
@@ -88,7 +89,7 @@ func (o Options) Rows() []measure.Row {
 		Name: "rate", Measure: "Calls from 64 goroutines, over grpc-go on TCP", Metric: rate, HigherIsBetter: true, Target: measure.AtLeast(3),
 		Ours: side("rate", job{Load: callEcho, Callers: 64}), Baselines: []*measure.Side{side("grpc", job{Load: grpcEcho, Callers: 64})},
 	}, measure.Row{
-		Name: "fetch", Measure: "1 MiB fetch into the caller's region, over a bare READ", Metric: bandwidth, HigherIsBetter: true, Target: measure.AtLeast(0.9),
+		Name: "fetch", Measure: "1 MiB fetch into the caller's region, over a bare READ", Metric: bandwidth, Beside: median, HigherIsBetter: true, Target: measure.AtLeast(0.9),
 		Ours: side("fetch", job{Load: fetch}), Baselines: []*measure.Side{side("read", job{Load: bareRead})},
 	}, beside(besideMessages, "in the message"), beside(besideRegions, "into a region"))
 }
