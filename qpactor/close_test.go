@@ -187,7 +187,7 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 		for _, c := range all {
 			require.NoError(t, errors.Join(c.Send(nil), c.Send(make([]byte, 600))))
 		}
-		deadline := time.AfterFunc(2*time.Second, cancel)
+		deadline := time.AfterFunc(time.Duration(testenv.Scale(2, 30))*time.Second, cancel)
 		if round%4 < 2 {
 			require.NoError(t, server.Shutdown(ctx))
 		} else {

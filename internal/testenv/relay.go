@@ -1,9 +1,11 @@
 package testenv
 
 import (
+	"errors"
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -14,6 +16,16 @@ import (
 
 // relayChunk is the most that a relay holds of one stream, in each direction and in its socket.
 const relayChunk = 64 << 10
+
+// sharingDialer lets siw bind a port that one of its sockets has used. The kernel's connection
+// manager picks ports without regard to TCP's, and would fail on one that is in TIME_WAIT.
+var sharingDialer = net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error {
+	var err error
+	failed := socket.Control(func(fd uintptr) {
+		err = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
+	})
+	return errors.Join(failed, err)
+}}
 
 // Relay stands for the link in front of a listener: it forwards TCP streams, slowly or not at all.
 type Relay struct {
@@ -51,7 +63,7 @@ func StartRelay(target string) (*Relay, error) {
 	r.running.Go(func() {
 		var sockets []net.Conn
 		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
-			far, err := net.Dial("tcp", target)
+			far, err := sharingDialer.Dial("tcp", target)
 			if err != nil {
 				_ = near.Close()
 				continue
