@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
@@ -50,15 +51,23 @@ func Dial(ctx context.Context, l *loop.Loop, address string, config Config, hand
 // dialAddr tries once more after a stale rejection. The peer then still had an aborted connection
 // whose QP number the NIC has handed out again, and the rejection makes it let go of that one.
 func dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {
-	for again := false; ; again = true {
+	for try := 1; ; try++ {
 		c, err := startDial(l, remote, set)
 		if err == nil {
 			err = c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
 		}
-		if rejection, ok := errors.AsType[*cmevents.RejectError](err); again || !ok || rejection.Reason != cmevents.RejectStaleConnection {
+		rejection, rejected := errors.AsType[*cmevents.RejectError](err)
+		if stale := rejected && rejection.Reason == cmevents.RejectStaleConnection; (!stale || try > 1) && !pickedPortIsTaken(err, try) {
 			return c, err
 		}
 	}
+}
+
+// pickedPortIsTaken reports whether to let the CM pick another port. On kernel
+// iWARP it picks without a look at TCP's sockets, whose ports it then needs.
+func pickedPortIsTaken(err error, try int) bool {
+	const mostTries = 8
+	return try < mostTries && errors.Is(err, syscall.EADDRINUSE)
 }
 
 func startDial(l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {

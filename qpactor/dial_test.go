@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -273,4 +274,16 @@ func TestTOSAndACKTimeoutReachTheQP(t *testing.T) {
 		assert.EqualValues(t, 20, attr.ACKTimeout)
 		assert.EqualValues(t, 3, attr.RetryCount)
 	}
+}
+
+func TestAPickedPortThatTCPHoldsIsPickedAgain(t *testing.T) {
+	stack, provider := rig.Faulty(t, faulty.Config{})
+	l := rig.NewLoop(t, loop.Config{Provider: provider})
+	stack.FailNth(faulty.Listen, 1, syscall.EADDRINUSE)
+	address := rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{})
+	stack.FailNth(faulty.Connect, 1, syscall.EADDRINUSE)
+	rig.Dial(t, l, address, qpactor.Config{}, qpactor.Handler{})
+
+	_, err := qpactor.Listen(l, address, qpactor.Config{}, qpactor.Handler{})
+	assert.Error(t, err, "a port that the caller chose is not replaced")
 }

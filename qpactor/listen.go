@@ -102,6 +102,16 @@ func listen(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, addr
 	if err != nil {
 		return nil, &Error{Op: "listen", Err: err}
 	}
+	for try := 1; ; try++ {
+		if ln, err := listenAt(l, space, family, addr, prepare, admit); addr.Port() != 0 || !pickedPortIsTaken(err, try) {
+			return ln, err
+		}
+	}
+}
+
+func listenAt(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, addr netip.AddrPort,
+	prepare func(*cmevents.ID) error, admit func(*Listener, cmevents.Event),
+) (*Listener, error) {
 	ln := &Listener{r: reactorOf(l), prepare: prepare, admit: admit, done: make(chan struct{})}
 	id, err := ln.r.NewID(space)
 	if err != nil {
