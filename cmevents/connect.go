@@ -192,9 +192,18 @@ func (id *ID) NotifyEstablished() error {
 
 // Disconnect ends the connection and flushes the QP, so wait first for the sends
 // that matter. Both sides must call it, and each gets [EventDisconnected] once.
-// On the embedded provider, wait for that event before the process exits: it
-// says that the peer has what had completed. Repeating the call is harmless.
-// To abort a handshake, close the id instead.
+// Repeating it is harmless. To abort a handshake, close the id instead.
+//
+// On the embedded provider it returns once the peer has what had completed, or has taken nothing for 2 s, so that the process may exit.
 func (id *ID) Disconnect() error {
+	err := id.BeginDisconnect()
+	if err == nil {
+		id.inner.AwaitDelivery()
+	}
+	return err
+}
+
+// BeginDisconnect is [ID.Disconnect] without that wait. Do not exit before [EventDisconnected] has come.
+func (id *ID) BeginDisconnect() error {
 	return id.failed("disconnect from", inOrder(id.inner.Disconnect(), "the id is not connected"))
 }

@@ -113,7 +113,7 @@ func (c *Conn) disconnect() {
 			packets = c.queryPacketSizes()
 		}
 		// Where the error state itself drops the connection, it does so without waiting for the peer.
-		if c.link != nil && (!connected || !graceful && c.device.Has(provider.QuirkConnectionIsQP) || c.id.Disconnect() != nil) {
+		if c.link != nil && (!connected || !graceful && c.device.Has(provider.QuirkConnectionIsQP) || c.id.BeginDisconnect() != nil) {
 			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
 		c.r.Post(func() {
@@ -161,7 +161,7 @@ func (c *Conn) lingerID() {
 	h, limit := &c.handshake, handshakeLinger
 	if h.state == cmEstablished && !h.connected {
 		// The handshake finished during the drain.
-		c.r.Lanes.Teardown.Go(func() { _ = c.id.Disconnect() })
+		c.r.Lanes.Teardown.Go(func() { _ = c.id.BeginDisconnect() })
 	}
 	if h.state >= cmDisconnected || c.device.Err() != nil {
 		limit = 0

@@ -46,6 +46,8 @@ type ID interface {
 	// NotifyEstablished tells the CM that data has arrived. It succeeds if there is nothing to do.
 	NotifyEstablished() error
 	Disconnect() error
+	// AwaitDelivery follows Disconnect. It returns once the process may exit without losing sends that had completed.
+	AwaitDelivery()
 	// Migrate may run while either channel is being read.
 	Migrate(to EventChannel) error
 	// Join attaches the id's QP, if it has one and the join is not send-only, before the event is reported.

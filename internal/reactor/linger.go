@@ -35,7 +35,7 @@ func (l *lingerer) CMEvent(e cmevents.Event) {
 		l.end()
 	} else if l.timer != nil {
 		l.timer.Reset(DisconnectWait)
-		l.r.Lanes.Teardown.Go(func() { _ = l.id.Disconnect() })
+		l.r.Lanes.Teardown.Go(func() { _ = l.id.BeginDisconnect() })
 	}
 }
 

@@ -122,6 +122,8 @@ func (i *id) Disconnect() error {
 	return i.do(Disconnect, i.inner.Disconnect)
 }
 
+func (i *id) AwaitDelivery() { i.inner.AwaitDelivery() }
+
 func (i *id) Migrate(to provider.EventChannel) error {
 	target, ok := to.(*channel)
 	if !ok || target.p != i.p {

@@ -230,6 +230,9 @@ func (i *id) NotifyEstablished() error {
 	})
 }
 
+// AwaitDelivery has nothing to wait for, since what has completed is with the kernel or the peer.
+func (*id) AwaitDelivery() {}
+
 func (i *id) Disconnect() error {
 	return i.use(func() error {
 		d := i.device()

@@ -294,6 +294,15 @@ func (i *id) Disconnect() error {
 	})
 }
 
+func (i *id) AwaitDelivery() {
+	i.mu.Lock()
+	l := i.lingerer
+	i.mu.Unlock()
+	if l != nil && l.orderly {
+		<-l.told
+	}
+}
+
 func (i *id) hangUp() {
 	if q := i.carrier; q != nil {
 		q.mu.Lock()

@@ -17,13 +17,15 @@ const firstLingerLook, lastLingerLook = 100 * time.Microsecond, 20 * time.Millis
 // lingerer sees out the bytes that a closed connection had already completed.
 // Closing a socket that has or gets input resets it, and a reset discards
 // whatever is unsent; so the socket stays open, and is read, until the peer has it all.
-// It runs on timers, and nobody waits for it.
+// It runs on timers, so nobody has to wait for it.
 type lingerer struct {
 	all *lingerers
 	// backlog is the ioctl that counts the bytes at risk.
 	backlog  uint
 	deadline time.Time
 	patience time.Duration
+	// told is closed when announce has been called.
+	told chan struct{}
 
 	mu   sync.Mutex
 	fd   int
@@ -48,7 +50,7 @@ func (all *lingerers) start(fd int, sameHost bool, limits *timeouts, announce fu
 	now := time.Now()
 	l := &lingerer{
 		all: all, fd: fd, backlog: unix.SIOCOUTQ, deadline: now.Add(limits.linger), patience: limits.patience,
-		moved: now, announce: announce, orderly: announce != nil,
+		moved: now, announce: announce, orderly: announce != nil, told: make(chan struct{}),
 	}
 	if sameHost {
 		// What was sent has arrived, and its acknowledgement may be 40 ms away.
@@ -150,5 +152,6 @@ func (l *lingerer) tell() {
 	if announce := l.announce; announce != nil {
 		l.announce = nil
 		announce()
+		close(l.told)
 	}
 }

@@ -54,6 +54,23 @@ func TestDisconnectReturnsAtOnceAndItsEventFollowsTheLastByte(t *testing.T) {
 	server.event(provider.EventDisconnected)
 }
 
+func TestDeliveryCanBeWaitedFor(t *testing.T) {
+	server, p, completed := congested(t, time.Hour)
+	require.NoError(t, server.id.Disconnect())
+	delivered := make(chan struct{})
+	go func() {
+		defer close(delivered)
+		server.id.AwaitDelivery()
+	}()
+	select {
+	case <-delivered:
+		assert.Fail(t, "the wait ended while the peer had taken nothing")
+	case <-time.After(50 * time.Millisecond):
+	}
+	assert.GreaterOrEqual(t, p.readWhileTalking(), completed)
+	<-delivered
+}
+
 func TestTheEventOfADisconnectComesThoughThePeerTakesNothing(t *testing.T) {
 	server, p, completed := congested(t, time.Millisecond)
 	require.NoError(t, server.id.Disconnect())
