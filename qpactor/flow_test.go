@@ -37,7 +37,7 @@ func inOrder(t *testing.T, total int, complete chan<- *qpactor.Conn) func(*qpact
 func TestTinyQueuesCarryEverythingBothWays(t *testing.T) {
 	for name, shared := range map[string]int{"shared receives": 0, "own receives": -1} {
 		t.Run(name, func(t *testing.T) {
-			l, ctx, total := rig.NewLoop(t, loop.Config{}), testenv.Context(t), testenv.Scale(100_000, 1000)
+			l, total := rig.NewLoop(t, loop.Config{}), testenv.Scale(100_000, 1000)
 			complete := make(chan *qpactor.Conn, 2)
 			handler := qpactor.Handler{OnMessage: inOrder(t, total, complete)}
 			config := qpactor.Config{SendDepth: 4, RecvDepth: 4, SharedRecvDepth: shared, HighWater: 16 << 10}
@@ -47,8 +47,11 @@ func TestTinyQueuesCarryEverythingBothWays(t *testing.T) {
 			for side, c := range []*qpactor.Conn{client, server} {
 				b, offset := rig.ReadBuffer(t, c, 256), uint64(256*side)
 				senders.Go(func() {
+					ctx := testenv.Context(t)
 					for i := 0; i < total && assert.NoError(t, c.SendContext(ctx, numbered(i))); i++ {
 						if i%100 == 0 {
+							// The limit is on a hang, not on the whole run.
+							ctx = testenv.Context(t)
 							assert.NoError(t, errors.Join(c.Read(ctx, b, remote, offset), c.Write(ctx, remote, offset, b)))
 						}
 					}
