@@ -5,6 +5,7 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"flag"
 	"fmt"
 	"io"
@@ -24,8 +25,6 @@ const (
 
 	opWho rpc.Method = 1
 	limit            = time.Second
-	// An emulated host can stand still for longer than the limit. Each try starts afresh, with nothing remembered.
-	tries = 5
 )
 
 func must[T any](value T, err error) T {
@@ -54,6 +53,8 @@ func main() {
 	server.Handle(opWho, func(_ context.Context, call *rpc.Call) { _ = call.Reply([]byte(*self)) }) // The caller reports a failure.
 	must(server.Listen(l, ":"+rpcPort))
 
+	// The first random bytes of a guest that has just booted stop the process for a second, while its kernel gathers entropy.
+	_ = rand.Text()
 	meet := meeting(ctx, *peer)
 	meet()
 	reach("HTTP", *peer, func() (answer, way string) {
@@ -76,18 +77,16 @@ func main() {
 }
 
 func reach(protocol, peer string, ask func() (answer, way string)) {
-	for try := 1; try <= tries; try++ {
-		start := time.Now()
-		answer, way := ask()
-		took := time.Since(start)
-		if answer != peer {
-			log.Fatalf("%s: %q answered in place of %s", protocol, answer, peer)
-		}
-		if fmt.Printf("%s went by %s, in %v at try %d\n", protocol, way, took.Round(time.Millisecond), try); took < limit {
-			return
-		}
+	start := time.Now()
+	answer, way := ask()
+	took := time.Since(start)
+	fmt.Printf("%s went by %s, in %v\n", protocol, way, took.Round(time.Millisecond))
+	if answer != peer {
+		log.Fatalf("%s: %q answered in place of %s", protocol, answer, peer)
 	}
-	log.Fatalf("%s: no try was within %v", protocol, limit)
+	if took >= limit {
+		log.Fatalf("%s: that is not within %v", protocol, limit)
+	}
 }
 
 // meeting returns a func that waits until the peer has called its own as often.
