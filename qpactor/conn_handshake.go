@@ -164,7 +164,7 @@ func (c *Conn) createQP() error {
 	if err := c.createLink((*connEvents)(c)); err != nil {
 		return err
 	}
-	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.core)+unsafe.Offsetof(c.core.life))
+	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.core)+unsafe.Offsetof(core{}.life))
 	return nil
 }
 

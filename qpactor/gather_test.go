@@ -28,7 +28,7 @@ func TestGatheredMessagesArriveWholeFromManySenders(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			l, longest := rig.NewLoop(t, loop.Config{}), min(max(config.RecvSize, 300)*20, 15_000)
 			c, _ := rig.Connect(t, l, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-				(*qpactor.State[[senders]chan []byte](c))[m.Data[0]] <- bytes.Clone(m.Data)
+				qpactor.State[[senders]chan []byte](c)[m.Data[0]] <- bytes.Clone(m.Data)
 			}}, qpactor.Handler{OnMessage: rig.Echo})
 			echoes, source := qpactor.State[[senders]chan []byte](c), testenv.Pattern(1, 2*longest)
 			region := register(t, c.Memory(), source, 0)
