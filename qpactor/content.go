@@ -16,13 +16,14 @@ const (
 
 // content is the bytes of a message or datagram that waits to be sent. It holds their memory.
 type content struct {
-	// one is its only part, unless list is set. Unless indirect is set, the bytes are in small instead.
-	one      [1]Buffer
-	list     *partList
+	// Unless indirect is set the bytes are in small, which comes first to share cache lines with the item's own fields.
 	indirect bool
 	// own means that the one part is the library's copy, whose headroom may take a header.
 	own   bool
 	small queues.Small
+	// one is its only part, unless list is set.
+	one  [1]Buffer
+	list *partList
 }
 
 // partList is the parts of a gathered message.

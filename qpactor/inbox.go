@@ -104,8 +104,14 @@ func (v *coreActor) Deliver() (more bool) {
 		in.arrivals.Drop()
 		in.delivering, c.room.repliedNow = true, 0
 		in.serial++
-		c.transport.deliverLocked(&in.current)
-		c.consumeLocked()
+		if c.transport.deliverLocked(&in.current); in.current.inReceive && in.retained == nil {
+			// The usual arrival is spared consumeLocked's other cases.
+			in.delivering, in.spent = false, append(in.spent, queues.Spent{Buf: in.current.buf, Slot: in.current.slot})
+			in.consumed++
+			c.scheduleFlushLocked()
+		} else {
+			c.consumeLocked()
+		}
 	}
 	c.offerRoomLocked()
 	if c.room.writableDue && in.greeted {
