@@ -44,9 +44,9 @@ type Config struct {
 	Logger *zap.Logger
 
 	// Workers is the most callbacks that run at once: 256 by default. Workers
-	// exist only while there is work. In steady traffic the worker that polls also runs a lone
-	// message's callback; if that blocks, others wait up to 5 ms, and for under 1 % of the
-	// time in all. Setting it with Inline is an error.
+	// exist only while there is work. In steady traffic the worker that polls also runs the
+	// callbacks, as long as they are quick; if one blocks, others wait up to 5 ms, and for under
+	// 1 % of the time in all. Setting it with Inline is an error.
 	Workers int
 	// Inline runs callbacks on the reactor itself, for the lowest latency. They
 	// must not block; one that does for 100 ms is named in the log.
@@ -55,6 +55,7 @@ type Config struct {
 	// Polling trades CPU for latency.
 	Polling Polling
 	// Spin is how long PollAdaptive polls after the last work: 100 µs by default.
+	// A goroutine that waits for an answer may poll in the loop's place for as long, up to 1 ms.
 	Spin time.Duration
 
 	// MemoryLimit caps the loop's registered memory, in bytes. With or without

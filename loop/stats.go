@@ -92,6 +92,6 @@ func (l *Loop) Stats() Stats {
 		ReceiveShortages: short.Receives.Load(), SendShortages: short.Sends.Load(),
 		Panics: c.Panics.Load(), BlockingCalls: blocking.Running, BlockingShortages: blocking.Delayed, SlowCallBacklog: l.r.Lanes.Backlog(),
 		SharedReceivesLow: short.SharedLow.Load(), SilentPeersEnded: short.HoldersEnded.Load(),
-		ReassemblyBytes: l.r.Reassembly.Used(), ReassemblyShortages: c.ReassemblyShortages.Load(),
+		ReassemblyBytes: l.r.Reassembly.Used(), ReassemblyShortages: l.r.Reassembly.Waits(),
 	}
 }

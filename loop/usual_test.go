@@ -1,8 +1,12 @@
 package loop_test
 
 import (
+	"strconv"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -84,4 +88,32 @@ func TestAPeerThatClosesAndVanishesAfterItsLastReplyHasEndedCleanly(t *testing.T
 		require.NoError(t, c.Close())
 		require.NoError(t, testenv.Receive(t, ends.Closed))
 	}
+}
+
+// polledRoundTrip is roundTrip with a Poll before the wait.
+func polledRoundTrip(t *testing.T, c *qpactor.Conn, replies *rig.Recorder, request string) {
+	assert.NoError(t, c.Send([]byte(request)))
+	c.Poll()
+	assert.Equal(t, request, string(testenv.Receive(t, replies.Messages)))
+}
+
+func TestRequestsThatPollGetTheirOwnRepliesBesideOtherWork(t *testing.T) {
+	rig.EachProtocol(t, func(t *testing.T, config qpactor.Config) {
+		server, clients := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{Spin: time.Millisecond})
+		address := rig.Listen(t, server, config, qpactor.Handler{OnMessage: rig.Echo})
+		var callers sync.WaitGroup
+		for caller := range 3 {
+			callers.Go(func() {
+				replies := rig.NewRecorder()
+				c := rig.Dial(t, clients, address, config, replies.Handler())
+				// The first caller goes on alone for longest, and so has the loop to itself.
+				for i := range testenv.Scale(600, 30) >> caller {
+					polledRoundTrip(t, c, replies, strings.Repeat(strconv.Itoa(caller), i%200))
+				}
+				assert.NoError(t, c.Close())
+				assert.NoError(t, testenv.Receive(t, replies.Closed))
+			})
+		}
+		callers.Wait()
+	})
 }

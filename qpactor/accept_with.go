@@ -92,8 +92,8 @@ func (c *Conn) handOver() {
 		cause = nil
 	}
 	next.moveIDFrom(c.r, func(err error) {
-		if next.stepDone(cmp.Or(cause, err)) {
-			next.runStep(next.r.Lanes.Setup, next.createQP, next.accept)
+		if next.arrived(cmp.Or(cause, err)) {
+			next.answer()
 		}
 	})
 }

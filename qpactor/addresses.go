@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/loop"
 )
 
 // leastShare is the least time that one of a name's addresses gets, as in package net.
@@ -26,7 +27,10 @@ type search struct {
 }
 
 // run calls try for each address until one gets an answer. It returns the address that its result is about.
-func (s search) run(ctx context.Context, address string, try func(context.Context, netip.AddrPort) error) (netip.AddrPort, error) {
+func (s search) run(ctx context.Context, l *loop.Loop, address string, try func(context.Context, netip.AddrPort) error) (netip.AddrPort, error) {
+	if err := reactorOf(l).MayWait(); err != nil {
+		return netip.AddrPort{}, err
+	}
 	addrs, err := cmevents.ResolveAll(ctx, s.family, address)
 	if err != nil {
 		return netip.AddrPort{}, err
@@ -36,13 +40,13 @@ func (s search) run(ctx context.Context, address string, try func(context.Contex
 	if suited := slices.DeleteFunc(slices.Clone(addrs), unsuited); len(suited) > 0 {
 		addrs = suited
 	}
-	if len(addrs) == 1 {
-		return addrs[0], try(ctx, addrs[0])
-	}
 	if s.limit > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, s.limit, fmt.Errorf("Config.HandshakeTimeout is %v", s.limit))
+		ctx, cancel = context.WithTimeoutCause(ctx, s.limit, handshakeLimit(s.limit))
 		defer cancel()
+	}
+	if len(addrs) == 1 {
+		return addrs[0], try(ctx, addrs[0])
 	}
 	var failures error
 	for i, addr := range addrs {
@@ -82,14 +86,4 @@ func settlesDial(err error) bool {
 	}
 	return slices.ContainsFunc([]error{cmevents.ErrRejected, ErrNotManaged, ErrProtocol, net.ErrClosed},
 		func(answer error) bool { return errors.Is(err, answer) })
-}
-
-// bindIn binds a listener's id, which on :: takes IPv4 too unless the family is IPv6.
-func bindIn(family cmevents.Family, id *cmevents.ID, addr netip.AddrPort) error {
-	if family == cmevents.IPv6 {
-		if err := id.SetIPv6Only(true); err != nil {
-			return err
-		}
-	}
-	return id.Bind(addr)
 }

@@ -90,6 +90,14 @@ func (c *core) claimLocked(p patience, size int) (claim, error) {
 	return cl, nil
 }
 
+// unclaimLocked gives back room that will not be used after all.
+func (c *core) unclaimLocked(cl claim) {
+	c.room.refund(cl)
+	if c.offerRoomLocked(); c.room.writableDue || c.deliverableLocked() {
+		c.box.Wake()
+	}
+}
+
 type roomWaiter struct {
 	claim claim
 	// woken gets one value when the waiter leaves the line.

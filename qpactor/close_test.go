@@ -100,14 +100,15 @@ func TestCloseWriteLeavesTheOtherWayOpen(t *testing.T) {
 
 func TestAnAbortAnswersEveryOperationAndLooksLikeACrash(t *testing.T) {
 	l, client, server := rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), rig.NewRecorder()
-	dialled, accepted := rig.Connect(t, l, qpactor.Config{HighWater: 4096}, client.Handler(), server.Handler())
+	const window = 32
+	dialled, accepted := rig.Connect(t, l, qpactor.Config{HighWater: 4096, RecvDepth: window}, client.Handler(), server.Handler())
 	accepted.Pause()
 	require.NoError(t, dialled.Send(make([]byte, 100)))
 	testenv.Eventually(t, func() bool { return accepted.Stats().Undelivered == 1 })
-	for range 31 {
+	// The last of these finds no credit, so the flush cannot end before the abort.
+	for range window {
 		require.NoError(t, dialled.SendContext(testenv.Context(t), nil))
 	}
-	require.NoError(t, dialled.SendContext(testenv.Context(t), nil))
 	results := make(chan error, 2)
 	require.NoError(t, dialled.FlushFunc(func(err error) {
 		assert.Empty(t, client.Closed, "a result after OnClose")

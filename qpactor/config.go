@@ -25,7 +25,7 @@ const MaxPrivateData = wire.MaxUserData
 // and, where a setting can be done without, a negative number for none. Defaults
 // shrink to fit the device; a number of yours that does not fit is a [*verbs.LimitError].
 type Config struct {
-	// Raw adds no byte to the wire, and so talks to any verbs program. It gives
+	// Raw adds no byte to a message, and so talks to any verbs program. It gives
 	// up credits, messages larger than RecvSize, keepalive, and telling a peer's
 	// close from its crash. By default connections are managed, and need rdmaloop at both ends.
 	Raw bool
@@ -43,11 +43,12 @@ type Config struct {
 	// The lower of a managed connection's two ends holds in both directions.
 	MaxMessageSize int
 	// RecvSize is the size of a receive buffer. On a raw connection that is the
-	// largest message received, 4 KiB by default. A managed one, with 8 KiB, splits larger messages.
-	// If it has no shared receive queue and under 64 MiB can be registered, its
-	// defaults drop to 1 KiB and a RecvDepth of 8.
+	// largest message received, 4 KiB by default. A managed one splits larger messages. It has 8 KiB, or
+	// 32 KiB with a shared receive queue if 128 MiB can be registered. If it has no shared queue and
+	// under 64 MiB can be registered, its defaults drop to 1 KiB and a RecvDepth of 8.
 	RecvSize int
-	// RecvDepth is how many messages, or parts of one, the peer may send ahead of the handler: 32, or 16 if raw.
+	// RecvDepth is how many messages, or parts of one, the peer may send ahead of the handler: 32, or 16
+	// if raw. It is 64 where receives can have 32 KiB and MaxMessageSize is 1 MiB or more.
 	RecvDepth int
 	// SharedRecvDepth is the most buffers in the receive queue that a loop's
 	// managed connections share on a device: 1,023 by default, or as many as fit a

@@ -84,5 +84,5 @@ func (c *Conn) qpStopped() {
 	}
 	// The CM has yet to say how the handshake went, and knows more.
 	c.link.Stop()
-	c.handshake.postponed = append(c.handshake.postponed, func() { c.stop(nil) })
+	c.opening.postpone(func() { c.stop(nil) })
 }

@@ -55,11 +55,8 @@ type handshake struct {
 	reply []byte
 	// successor takes over the id and the place in the listener's limits, after AcceptWith. The lock guards it.
 	successor *Conn
-	// timer bounds the present wait for the CM or the peer, and timedOut is set if a wait of the teardown has run out.
-	timer    *time.Timer
-	timedOut bool
-	// postponed is what the QP reported before the CM had said how the handshake went.
-	postponed []func()
+	// alarm bounds the present wait for the CM or the peer.
+	alarm alarm
 
 	// connected says whether the peer knew of the connection when its teardown
 	// began, and peerLeft that the peer ended it before this side did.
@@ -81,13 +78,6 @@ func (c *Conn) enterCM(next cmState) bool {
 	defer c.box.Unlock()
 	c.handshake.state = next
 	return true
-}
-
-func (h *handshake) stopTimer() {
-	if h.timer != nil {
-		h.timer.Stop()
-		h.timer = nil
-	}
 }
 
 func (v *connEvents) CMEvent(e cmevents.Event) {
@@ -153,7 +143,10 @@ func (c *Conn) meetPeerLocked() {
 }
 
 func (c *Conn) ownLimits() managed.Limits {
-	return managed.Limits{Window: c.depths.window, FrameSize: c.spec.RecvSize, MaxMessage: c.set.MaxMessageSize}
+	return managed.Limits{
+		Window: c.depths.window, FrameSize: c.spec.RecvSize, MaxMessage: c.set.MaxMessageSize,
+		LargestCopy: min(c.device.LinkShare/4, 64<<10),
+	}
 }
 
 // createQP may block.
@@ -231,33 +224,23 @@ func (c *Conn) announce() {
 		entry.Write(c.logFields()...)
 	}
 	if c.stage == stageOpen {
-		c.endHandshake()
+		c.handshake.alarm.stop()
+		c.opening.resume()
 	}
 }
 
-// endHandshake runs when the connection has opened or never will.
-func (c *Conn) endHandshake() {
-	c.handshake.stopTimer()
-	c.endOpening()
-	postponed := c.handshake.postponed
-	c.handshake.postponed = nil
-	for _, replay := range postponed {
-		replay()
-	}
+// handshakeLimit is the cause of a handshake that has had all of its time.
+func handshakeLimit(limit time.Duration) error {
+	return &kindError{fmt.Sprintf("Config.HandshakeTimeout is %v", limit), os.ErrDeadlineExceeded}
 }
 
-func (c *Conn) handshakeTimedOut() {
-	c.box.Lock()
-	defer c.box.Unlock()
-	limit := fmt.Errorf("Config.HandshakeTimeout is %v", c.set.HandshakeTimeout)
-	switch {
-	case c.stage != stageOpening:
-	case c.listener == nil:
-		c.abortLocked(dialTimeout(c.dialStepLocked(), c.id, limit))
-	case c.handshake.state == cmEstablished:
-		c.abortLocked(protocolErrorf("the peer connected and then sent nothing (%w): %w", limit, os.ErrDeadlineExceeded))
-	default:
-		c.abortLocked(fmt.Errorf("the connection did not open in time (%w): %w", limit, os.ErrDeadlineExceeded))
+// requestTimedOut is for an acceptor. A dialler's limit is in its context.
+func (c *Conn) requestTimedOut() {
+	limit := handshakeLimit(c.set.HandshakeTimeout)
+	if c.handshake.state == cmEstablished {
+		c.abort(protocolErrorf("the peer connected and then sent nothing (%w): %w", limit, os.ErrDeadlineExceeded))
+	} else {
+		c.abort(fmt.Errorf("the connection did not open in time (%w): %w", limit, os.ErrDeadlineExceeded))
 	}
 }
 

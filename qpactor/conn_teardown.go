@@ -30,7 +30,7 @@ func (c *Conn) stopping() {
 		c.setCauseLocked(fmt.Errorf("%w during the handshake", ErrReset))
 		c.box.Unlock()
 	}
-	c.endHandshake()
+	c.handshake.alarm.stop()
 }
 
 func (c *Conn) continueTeardown() {
@@ -47,18 +47,17 @@ func (c *Conn) continueTeardown() {
 		}
 		// Before ESTABLISHED a disconnect sends nothing, and one right behind a notify
 		// leaves Linux repeating the acceptance, and the id's destroy blocked, for a minute.
-		c.awaitCM(stageAwaitingEstablished, reactor.DisconnectWait)
-		c.r.After(reactor.DisconnectWait/2, func() {
-			if c.stage == stageAwaitingEstablished {
-				c.confirmHandshake()
-			}
+		c.enter(stageAwaitingEstablished)
+		h.alarm.set(c.r, reactor.DisconnectWait/2, func() {
+			c.confirmHandshake()
+			h.alarm.set(c.r, reactor.DisconnectWait/2, c.disconnect)
 		})
 	case stageAwaitingEstablished:
-		if h.state != cmConnecting || h.timedOut {
+		if h.state != cmConnecting {
 			c.disconnect()
 		}
 	case stageAwaitingDisconnect:
-		if h.state >= cmDisconnected || h.timedOut || c.isAborted() {
+		if h.state >= cmDisconnected || c.isAborted() {
 			c.destroy()
 		}
 	default:
@@ -71,22 +70,10 @@ func (c *Conn) isAborted() bool {
 	return c.intent == intentAbort
 }
 
-// awaitCM enters a stage that the CM's next event ends, or else limit.
-func (c *Conn) awaitCM(s Stage, limit time.Duration) {
-	c.enter(s)
-	c.handshake.timedOut = false
-	c.handshake.timer = c.r.After(limit, func() {
-		if c.stage == s {
-			c.handshake.timedOut = true
-			c.continueTeardown()
-		}
-	})
-}
-
 // disconnect tells the peer, and puts the QP in the error state.
 func (c *Conn) disconnect() {
 	h := &c.handshake
-	h.stopTimer()
+	h.alarm.stop()
 	h.connected = c.life.opened || h.state == cmEstablished || h.state == cmDisconnected
 	reject, connected := h.state == cmRequested, h.connected
 	var refusal []byte
@@ -122,7 +109,8 @@ func (c *Conn) disconnect() {
 				c.destroy()
 				return
 			}
-			c.awaitCM(stageAwaitingDisconnect, c.disconnectWait(graceful))
+			c.enter(stageAwaitingDisconnect)
+			h.alarm.set(c.r, c.disconnectWait(graceful), c.destroy)
 			c.continueTeardown()
 		})
 	})
@@ -140,7 +128,7 @@ func (c *Conn) disconnectWait(graceful bool) time.Duration {
 // destroy sees to the QP, and then to the id.
 func (c *Conn) destroy() {
 	h := &c.handshake
-	h.stopTimer()
+	h.alarm.stop()
 	closeID := func() { c.r.CloseID(c.id) }
 	switch isQP := c.link != nil && c.device.Has(provider.QuirkConnectionIsQP); {
 	case isQP && !h.connected:
@@ -174,8 +162,8 @@ func (c *Conn) lingerID() {
 // reclaim runs once the QP is gone, and with it the device's hold on any buffer.
 func (c *Conn) reclaim() {
 	c.box.Lock()
-	c.life.cause = c.suspectMTULocked(c.life.cause)
-	unfinished := c.settleCauseLocked(c.suspectMTULocked(c.findCauseLocked()))
+	c.life.cause = c.suspectMTULocked(cmp.Or(c.life.cause, c.findCauseLocked()))
+	unfinished := c.settleCauseLocked()
 	unsent := c.takeUnsentLocked()
 	c.r.Reassembly.Discard(&c.partial)
 	c.box.Unlock()

@@ -49,13 +49,12 @@ type core struct {
 	spec     queues.LinkSpec
 	local    netip.AddrPort
 	peerData []byte
-	// ready, if anybody waits for it, is closed when the actor has opened or never will.
-	ready chan struct{}
-	has   struct{ onOpen, onWritable, onClose bool }
+	has      struct{ onOpen, onWritable, onClose bool }
 
 	// These belong to the reactor. steps counts the calls that are out on a lane.
-	steps int
-	sweep reactor.SweepEntry
+	steps   int
+	opening opening
+	sweep   reactor.SweepEntry
 
 	userState atomic.Pointer[stateEntry]
 }

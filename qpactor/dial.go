@@ -15,8 +15,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
-// firstFrameRepeat is how long a first frame may go unanswered where it can stall.
-const firstFrameRepeat = 250 * time.Millisecond
+// firstFramePatience is how long a first frame may go unanswered where it can stall.
+const firstFramePatience = 250 * time.Millisecond
 
 // Dial connects to "host:port", until ctx ends or Config.HandshakeTimeout
 // passes. Once it has returned, ctx no longer matters. A callback may call it,
@@ -30,29 +30,37 @@ const firstFrameRepeat = 250 * time.Millisecond
 // data), [cmevents.ErrUnreachable], [ErrNotManaged], [ErrOverloaded] or ctx's error.
 func Dial(ctx context.Context, l *loop.Loop, address string, config Config, handler Handler) (*Conn, error) {
 	set, err := newSettings(config, handler)
-	var c *Conn
-	var remote netip.AddrPort
-	if err == nil {
-		err = reactorOf(l).MayWait()
-	}
-	if err == nil {
-		remote, err = search{set.Family, set.LocalAddr, set.HandshakeTimeout}.run(ctx, address, func(ctx context.Context, to netip.AddrPort) (err error) {
-			c, err = dialAddr(ctx, l, to, set)
-			return err
-		})
-	}
 	if err != nil {
-		reactorOf(l).Counters.FailedDials.Add(1)
-		return nil, &Error{"dial", remote, err}
+		return nil, dialFailed(l, netip.AddrPort{}, err)
 	}
-	return c, nil
+	return dial(ctx, l, address, search{set.Family, set.LocalAddr, set.HandshakeTimeout}, set.dialAddr)
+}
+
+// dial makes a connection or an endpoint by try, at the first of a name's addresses that answers.
+func dial[Actor any](ctx context.Context, l *loop.Loop, address string, s search,
+	try func(context.Context, *loop.Loop, netip.AddrPort) (*Actor, error),
+) (*Actor, error) {
+	var dialled *Actor
+	remote, err := s.run(ctx, l, address, func(ctx context.Context, to netip.AddrPort) (err error) {
+		dialled, err = try(ctx, l, to)
+		return err
+	})
+	if err != nil {
+		return nil, dialFailed(l, remote, err)
+	}
+	return dialled, nil
+}
+
+func dialFailed(l *loop.Loop, remote netip.AddrPort, cause error) error {
+	reactorOf(l).Counters.FailedDials.Add(1)
+	return &Error{"dial", remote, cause}
 }
 
 // dialAddr tries once more after a stale rejection. The peer then still had an aborted connection
 // whose QP number the NIC has handed out again, and the rejection makes it let go of that one.
-func dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {
+func (s *settings) dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort) (*Conn, error) {
 	for try := 1; ; try++ {
-		c, err := startDial(l, remote, set)
+		c, err := startDial(l, remote, s)
 		if err == nil {
 			err = c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
 		}
@@ -76,22 +84,23 @@ func startDial(l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error
 		return nil, err
 	}
 	c := newConn(l, set, id, remote)
-	c.ready = make(chan struct{})
+	c.opening.expectWaiter()
 	if err := c.join(); err != nil {
 		reactorOf(l).CloseID(id)
 		return nil, err
 	}
-	var source netip.AddrPort
-	if set.LocalAddr.IsValid() {
-		source = netip.AddrPortFrom(set.LocalAddr, 0)
-	}
-	if err = setTOS(id, set.TOS); err == nil {
-		err = id.ResolveAddr(source, remote, 0)
-	}
-	if err != nil {
+	if err := resolveAddr(id, set.TOS, set.LocalAddr, remote); err != nil {
 		c.abort(err)
 	}
 	return c, nil
+}
+
+// resolveAddr is a dial's first step. from may be the zero value.
+func resolveAddr(id *cmevents.ID, tos uint8, from netip.Addr, remote netip.AddrPort) error {
+	if err := setTOS(id, tos); err != nil {
+		return err
+	}
+	return id.ResolveAddr(netip.AddrPortFrom(from, 0), remote, 0)
 }
 
 func (c *Conn) dialStepLocked() string {
@@ -107,13 +116,10 @@ func (c *Conn) dialStepLocked() string {
 
 // gaveUp explains a dial whose context has ended.
 func gaveUp(ctx context.Context, step string, id *cmevents.ID) error {
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return dialTimeout(step, id, context.Cause(ctx))
+	limit := context.Cause(ctx)
+	if !errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return fmt.Errorf("%s: %w", step, limit)
 	}
-	return fmt.Errorf("%s: %w", step, context.Cause(ctx))
-}
-
-func dialTimeout(step string, id *cmevents.ID, limit error) error {
 	where := ""
 	if dev := id.Device(); dev != nil {
 		where = " on " + dev.String()
@@ -151,17 +157,23 @@ func (c *Conn) accepted(e cmevents.Event) {
 	}
 	c.box.Unlock()
 	c.announce()
-	if c.managed && c.stage == stageOpen && c.device.Has(provider.QuirkFirstFrameCanStall) {
-		c.handshake.timer = c.r.After(firstFrameRepeat, c.repeatFirstFrame)
+	mayFollowUp := c.managed || c.device.Has(provider.QuirkSendsNoRTR)
+	if mayFollowUp && c.stage == stageOpen && c.device.Has(provider.QuirkFirstFrameCanStall) {
+		c.handshake.alarm.set(c.r, firstFramePatience, c.followFirstFrame)
 	}
 }
 
-func (c *Conn) repeatFirstFrame() {
+// followFirstFrame sends more bytes, which make a server read a first frame that it has overlooked.
+func (c *Conn) followFirstFrame() {
 	c.box.Lock()
 	defer c.box.Unlock()
-	if !c.signs.heardOnce {
+	switch {
+	case c.signs.heardOnce:
+	case c.managed:
 		c.session.Ping()
 		c.scheduleFlushLocked()
+	case c.link.Sends() > 0 && c.link.Room():
+		c.link.PostEmptyWrite()
 	}
 }
 

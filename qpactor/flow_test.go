@@ -114,7 +114,7 @@ func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 		OnOpen: func(c *qpactor.Conn) { publishers <- c }, OnWritable: publish,
 	})
 	handler := qpactor.Handler{OnMessage: inOrder(t, total, complete)}
-	slow, toSlow := rig.Dial(t, l, address, qpactor.Config{}, handler), testenv.Receive(t, publishers)
+	slow, toSlow := rig.Dial(t, l, address, qpactor.Config{RecvDepth: 32}, handler), testenv.Receive(t, publishers)
 	for range subscribers - 1 {
 		rig.Dial(t, l, address, qpactor.Config{}, handler)
 	}
@@ -220,7 +220,7 @@ func TestTwoEchoingPeersThatHoldEachOtherBackEndAsStalled(t *testing.T) {
 
 func TestRepliesThatAreNeverTakenEndAsStalled(t *testing.T) {
 	l, ends := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
-	client, _ := rig.Connect(t, l, qpactor.Config{HighWater: 4 << 10, StallTimeout: 200 * time.Millisecond},
+	client, _ := rig.Connect(t, l, qpactor.Config{HighWater: 4 << 10, RecvDepth: 32, StallTimeout: 200 * time.Millisecond},
 		qpactor.Handler{OnOpen: (*qpactor.Conn).Pause}, qpactor.Handler{
 			OnMessage: func(c *qpactor.Conn, _ qpactor.Message) { _ = c.Send(make([]byte, 1<<20)) },
 			OnClose:   ends.Handler().OnClose,

@@ -105,7 +105,7 @@ func TestTheReceiverChoosesWhereALargeMessageGoes(t *testing.T) {
 	rig.EachDispatch(t, func(t *testing.T, config loop.Config) {
 		l, seen := rig.NewLoop(t, config), make(chan int, len(sizes))
 		region, next := register(t, rig.MemoryOn(t, l), make([]byte, 3<<20), 0), 0
-		c, _ := rig.Connect(t, l, qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{
+		c, _ := rig.Connect(t, l, qpactor.Config{RecvSize: 8192}, qpactor.Handler{}, qpactor.Handler{
 			OnLargeMessage: func(_ *qpactor.Conn, size int, first []byte) qpactor.Buffer {
 				assert.Equal(t, sizes[next], size)
 				assert.Equal(t, testenv.Pattern(next, size)[:8192], first)
@@ -180,7 +180,9 @@ func TestTheRepliesOfOneCallAreTakenUpToMaxMessageSize(t *testing.T) {
 func TestThoseWhoWaitForRoomAreServedInTurn(t *testing.T) {
 	const bulkSenders = 4
 	size := testenv.Scale(2<<20, 64<<10)
-	c, _ := rig.Connect(t, rig.NewLoop(t, loop.Config{}), qpactor.Config{HighWater: size / 2}, qpactor.Handler{}, qpactor.Handler{})
+	// A narrow window makes each turn long beside the delays of the scheduler.
+	config := qpactor.Config{HighWater: size / 2, RecvSize: 8 << 10, RecvDepth: 4}
+	c, _ := rig.Connect(t, rig.NewLoop(t, loop.Config{}), config, qpactor.Handler{}, qpactor.Handler{})
 	ctx, bulk := testenv.Context(t), make([]byte, size)
 	var accepted atomic.Int64
 	var stop atomic.Bool

@@ -165,7 +165,7 @@ func (v *coreActor) Crashed(value any, stack []byte) {
 
 func (v *coreActor) String() string { return v.transport.String() }
 
-// Messages up to this size are cheaper to copy than to give a new receive buffer for.
+// Messages up to this size are cheaper to copy than to give a new receive buffer for. Those that would leave most of a large one unused are copied too.
 const retainByCopy = 512
 
 // retain is Retain for the delivery with that serial. c is nil for a message made by hand, as in a handler's unit test.
@@ -187,7 +187,7 @@ func (c *core) giveAway(data []byte, serial uint32, misuse string) Buffer {
 	}
 	a := &c.in.current
 	buf := a.buf
-	if len(data) <= retainByCopy || buf == nil || &buf.Mem[bufpool.Headroom] != &data[0] {
+	if len(data) <= max(retainByCopy, c.spec.RecvSize/16) || buf == nil || &buf.Mem[bufpool.Headroom] != &data[0] {
 		return Buffer{}
 	}
 	var spare *bufpool.Buffer

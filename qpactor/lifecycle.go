@@ -193,22 +193,35 @@ func (c *core) releaseEarlyTasksLocked() {
 	c.life.early = nil
 }
 
-// endOpening lets awaitOpen return. It may be repeated. Reactor only.
-func (c *core) endOpening() {
-	if c.ready == nil {
-		return
-	}
-	select {
-	case <-c.ready:
-	default:
-		close(c.ready)
+// opening is all that waits until the actor has opened or never will.
+type opening struct {
+	// postponed belongs to the reactor, once the actor has joined its loop.
+	postponed []func()
+	// over is nil unless someone is going to call awaitOpen.
+	over chan struct{}
+}
+
+func (o *opening) postpone(f func()) { o.postponed = append(o.postponed, f) }
+
+// expectWaiter comes before the actor joins its loop.
+func (o *opening) expectWaiter() {
+	o.over = make(chan struct{})
+	o.postpone(func() { close(o.over) })
+}
+
+// resume runs what was postponed.
+func (o *opening) resume() {
+	postponed := o.postponed
+	o.postponed = nil
+	for _, f := range postponed {
+		f()
 	}
 }
 
 // awaitOpen waits until the actor has opened, or gives the reason why it never will. giveUpLocked explains the end of ctx.
 func (c *core) awaitOpen(ctx context.Context, giveUpLocked func() error) error {
 	select {
-	case <-c.ready:
+	case <-c.opening.over:
 	case <-ctx.Done():
 	}
 	c.box.Lock()
@@ -237,6 +250,7 @@ func (c *core) stop(cause error) {
 	c.box.Unlock()
 	if first {
 		c.transport.stopping()
+		c.opening.resume()
 	}
 	if c.steps == 0 {
 		c.transport.continueTeardown()
@@ -256,10 +270,9 @@ func (c *core) drain(closeRest, reclaim func()) {
 	})
 }
 
-// settleCauseLocked fixes the cause once the QP is gone, given what the teardown
-// has found. It returns the error of all work that is left unfinished.
-func (c *core) settleCauseLocked(found error) (unfinished error) {
-	c.setCauseLocked(cmp.Or(found, c.life.lateCause))
+// settleCauseLocked fixes the cause once the QP is gone. It returns the error of all work that is left unfinished.
+func (c *core) settleCauseLocked() (unfinished error) {
+	c.setCauseLocked(c.life.lateCause)
 	closed := &closedError{c.life.cause}
 	if c.life.cause != nil {
 		c.room.refusal = c.transport.refusalFor(closed)

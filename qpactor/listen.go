@@ -23,21 +23,25 @@ const lookupTimeout = 30 * time.Second
 
 // Listener takes connect requests.
 type Listener struct {
-	r    *reactor.Reactor
-	id   atomic.Pointer[cmevents.ID]
-	addr netip.AddrPort
+	r      *reactor.Reactor
+	space  cmevents.PortSpace
+	family cmevents.Family
 	// prepare sets up a bound id.
 	prepare func(*cmevents.ID) error
 	// admit runs on the reactor, and owns the request's id.
 	admit func(ln *Listener, request cmevents.Event)
 
-	conns, halfOpen atomic.Int64
+	// actors counts the connections or endpoints that it has made, and halfOpen the requests that are not yet served.
+	actors, halfOpen atomic.Int64
+	// shared has the endpoint that serves each local address. It belongs to the reactor.
+	shared map[netip.Addr]*Endpoint
 
-	// replacing keeps a change of id apart from the end.
-	replacing sync.Mutex
-	closing   sync.Once
-	done      chan struct{}
-	err       error
+	// mu keeps a change of id apart from the end.
+	mu   sync.Mutex
+	id   atomic.Pointer[cmevents.ID]
+	addr netip.AddrPort
+	done chan struct{}
+	err  error
 }
 
 type listenerMember Listener
@@ -102,40 +106,58 @@ func listen(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, addr
 	if err != nil {
 		return nil, &Error{Op: "listen", Err: err}
 	}
-	for try := 1; ; try++ {
-		if ln, err := listenAt(l, space, family, addr, prepare, admit); addr.Port() != 0 || !pickedPortIsTaken(err, try) {
-			return ln, err
-		}
+	ln := &Listener{
+		r: reactorOf(l), space: space, family: family, prepare: prepare, admit: admit,
+		shared: map[netip.Addr]*Endpoint{}, done: make(chan struct{}),
 	}
-}
-
-func listenAt(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, addr netip.AddrPort,
-	prepare func(*cmevents.ID) error, admit func(*Listener, cmevents.Event),
-) (*Listener, error) {
-	ln := &Listener{r: reactorOf(l), prepare: prepare, admit: admit, done: make(chan struct{})}
-	id, err := ln.r.NewID(space)
-	if err != nil {
-		return nil, &Error{"listen", addr, err}
-	}
-	ln.id.Store(id)
-	if err = bindIn(family, id, addr); err == nil {
-		ln.addr = id.LocalAddr()
-		err = prepare(id)
-	}
-	if err == nil {
-		err = ln.r.Join((*listenerMember)(ln))
-	}
-	if err != nil {
-		ln.r.CloseID(id)
-		return nil, &Error{"listen", addr, err}
-	}
-	ln.r.Route(id, (*listenerMember)(ln))
-	if err := id.Listen(0); err != nil {
+	if err := ln.start(addr); err != nil {
 		ln.end(err)
 		return nil, &Error{"listen", addr, err}
 	}
 	ln.warnIfUnreachable()
 	return ln, nil
+}
+
+func (ln *Listener) start(addr netip.AddrPort) error {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	if err := ln.r.Join((*listenerMember)(ln)); err != nil {
+		return err
+	}
+	for try := 1; ; try++ {
+		if err := ln.listenLocked(addr); addr.Port() != 0 || !pickedPortIsTaken(err, try) {
+			return err
+		}
+	}
+}
+
+// listenLocked listens at addr with a new id, in place of any earlier one.
+func (ln *Listener) listenLocked(addr netip.AddrPort) error {
+	id, err := ln.r.NewID(ln.space)
+	if err != nil {
+		return err
+	}
+	if old := ln.id.Swap(id); old != nil {
+		ln.r.CloseID(old)
+	}
+	// Otherwise :: takes IPv4 too.
+	if ln.family == cmevents.IPv6 {
+		if err := id.SetIPv6Only(true); err != nil {
+			return err
+		}
+	}
+	if err := id.Bind(addr); err != nil {
+		return err
+	}
+	// The user reads the address without the lock, and a rebind leaves it as it is.
+	if addr != ln.addr {
+		ln.addr = id.LocalAddr()
+	}
+	if err := ln.prepare(id); err != nil {
+		return err
+	}
+	ln.r.Route(id, (*listenerMember)(ln))
+	return id.Listen(0)
 }
 
 // Addr returns the address listened on, with the port that was picked.
@@ -167,14 +189,17 @@ func (ln *Listener) Err() error {
 }
 
 func (ln *Listener) end(cause error) {
-	ln.closing.Do(func() {
-		ln.replacing.Lock()
-		defer ln.replacing.Unlock()
-		ln.err = &Error{"listen", ln.addr, cause}
-		ln.r.CloseID(ln.ID())
-		close(ln.done)
-		ln.r.Leave((*listenerMember)(ln))
-	})
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	if ln.err != nil {
+		return
+	}
+	ln.err = &Error{"listen", ln.addr, cause}
+	if id := ln.ID(); id != nil {
+		ln.r.CloseID(id)
+	}
+	close(ln.done)
+	ln.r.Leave((*listenerMember)(ln))
 }
 
 func (m *listenerMember) CMEvent(e cmevents.Event) {
@@ -205,13 +230,10 @@ func (ln *Listener) refuse(logged string, request cmevents.Event, why error, pri
 	ln.r.Refuse(request.ID, privateData)
 }
 
-// overLimit returns the admission limit that one more connection would pass. Only the reactor adds connections.
-func (ln *Listener) overLimit(maxConns, maxHalfOpen int) error {
-	if maxConns > 0 && ln.conns.Load() >= int64(maxConns) {
-		return fmt.Errorf("at its limit of %d connections (Config.MaxConns)", maxConns)
-	}
-	if maxHalfOpen > 0 && ln.halfOpen.Load() >= int64(maxHalfOpen) {
-		return fmt.Errorf("at its limit of %d connections being opened (Config.MaxHalfOpen)", maxHalfOpen)
+// atLimit says so if count, which only the reactor raises, has no room for one more. A limit of 0 is none.
+func atLimit(count *atomic.Int64, limit int, of string) error {
+	if limit > 0 && count.Load() >= int64(limit) {
+		return fmt.Errorf("at its limit of %d %s", limit, of)
 	}
 	return nil
 }

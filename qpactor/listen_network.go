@@ -64,22 +64,10 @@ func (ln *Listener) rebind() {
 }
 
 func (ln *Listener) replaceID() error {
-	ln.replacing.Lock()
-	defer ln.replacing.Unlock()
-	if ln.Err() != nil {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	if ln.err != nil {
 		return nil
 	}
-	id, err := ln.r.NewID(ln.ID().Space())
-	if err != nil {
-		return err
-	}
-	ln.r.CloseID(ln.id.Swap(id))
-	if err = id.Bind(ln.addr); err == nil {
-		err = ln.prepare(id)
-	}
-	if err != nil {
-		return err
-	}
-	ln.r.Route(id, (*listenerMember)(ln))
-	return id.Listen(0)
+	return ln.listenLocked(ln.addr)
 }

@@ -16,7 +16,7 @@ func TestMessagesKeepTheirBytesAndBoundaries(t *testing.T) {
 	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
 		sizes := []int{0, 1, 63, 64, 65, 72, 73, 80, 81, 1023, 1024, 1025, 4096}
 		if !config.Raw {
-			sizes = append(sizes, 8191, 8192, 8193, 64<<10, 64<<10+65, 3<<20+1)
+			sizes = append(sizes, 8191, 8192, 8193, 32<<10, 32<<10+1, 64<<10, 64<<10+65, 3<<20+1)
 		}
 		client, server := rig.NewRecorder(), rig.NewRecorder()
 		c, _ := rig.Connect(t, l, config, client.Handler(), qpactor.Handler{OnMessage: rig.Echo, OnClose: server.Handler().OnClose})

@@ -11,6 +11,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -38,6 +40,36 @@ func TestWriteThenReadThroughASentDescriptor(t *testing.T) {
 			require.True(t, bytes.Equal(testenv.Pattern(size, size), region.Bytes()[7:7+size]), "%d bytes", size)
 		}
 	})
+}
+
+// A region's key is revoked on siw. The other devices end the connection instead.
+func TestAKeyIsOfNoUseAfterSendInvalidate(t *testing.T) {
+	testenv.Require(t, verbs.CapSendInvalidate)
+	rig.EachMode(t, func(t *testing.T, l *loop.Loop, config qpactor.Config) {
+		ctx := testenv.Context(t)
+		client, server := rig.Connect(t, l, config, qpactor.Handler{}, qpactor.Handler{})
+		remote, dst := rig.Expose(t, server.Memory(), 8, qpactor.AllowRead).Remote(), rig.ReadBuffer(t, client, 8)
+		require.NoError(t, client.Read(ctx, dst, remote, 0))
+		err := client.SendInvalidateContext(ctx, []byte("done"), remote.Key)
+		if !config.Raw {
+			require.ErrorIs(t, err, errors.ErrUnsupported)
+			require.NoError(t, client.Read(ctx, dst, remote, 0))
+			return
+		}
+		require.NoError(t, err)
+		err = client.Read(ctx, dst, remote, 0)
+		require.Error(t, err)
+		require.NotContains(t, err.Error(), "refused a work request", "it must be the peer that objects")
+		require.NoError(t, ctx.Err())
+	})
+}
+
+func TestSendInvalidateIsRefusedWhereTheDeviceLacksIt(t *testing.T) {
+	_, name := rig.Faulty(t, faulty.Config{Without: provider.CapSendInvalidate})
+	client, _ := rig.Connect(t, rig.NewLoop(t, loop.Config{Provider: name}), qpactor.Config{Raw: true}, qpactor.Handler{}, qpactor.Handler{})
+	err := client.SendInvalidate(nil, 1)
+	require.ErrorIs(t, err, errors.ErrUnsupported)
+	require.ErrorContains(t, err, "SEND with invalidate")
 }
 
 func TestAtomicsAndImmediatesWorkOrAreUnsupported(t *testing.T) {

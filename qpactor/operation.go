@@ -28,17 +28,16 @@ var opKinds = [...]struct {
 	// name begins its errors.
 	name   string
 	opcode provider.Opcode
-	// right is what the region must allow, and needs what both devices must have, which errors call feature.
+	// right is what the region must allow. Errors call what the opcode needs of both devices feature.
 	right   Rights
-	needs   provider.Capabilities
 	feature string
 }{
 	opFlush:          {name: "flush to", opcode: provider.OpSend},
 	opRead:           {name: "read from", opcode: provider.OpRead, right: AllowRead},
 	opWrite:          {name: "write to", opcode: provider.OpWrite, right: AllowWrite},
-	opWriteImmediate: {"write to", provider.OpWriteImmediate, AllowWrite, provider.CapWriteImmediate, "immediate data"},
-	opFetchAdd:       {"fetch-add at", provider.OpFetchAdd, AllowAtomic, provider.CapAtomics, "atomics"},
-	opCompareSwap:    {"compare-swap at", provider.OpCompareSwap, AllowAtomic, provider.CapAtomics, "atomics"},
+	opWriteImmediate: {"write to", provider.OpWriteImmediate, AllowWrite, "immediate data"},
+	opFetchAdd:       {"fetch-add at", provider.OpFetchAdd, AllowAtomic, "atomics"},
+	opCompareSwap:    {"compare-swap at", provider.OpCompareSwap, AllowAtomic, "atomics"},
 }
 
 func (k opKind) String() string          { return opKinds[k].name }
@@ -109,7 +108,7 @@ func (c *Conn) checkLocked(op *operation) error {
 	case kind.opcode.AwaitsAnswer() && c.out.readDepth == 0:
 		return fmt.Errorf("one end has a Config.ReadDepth of none: %w", errors.ErrUnsupported)
 	}
-	if err := c.requireLocked(kind.needs, kind.feature); err != nil {
+	if err := c.requireLocked(kind.opcode.Needs(), kind.feature); err != nil {
 		return err
 	}
 	for i := range op.segments {
@@ -204,6 +203,7 @@ func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
 	if err := c.submit(patience{ctx}, op); err != nil {
 		return 0, err
 	}
+	c.r.StandIn(nil, func() bool { return len(op.answered) > 0 })
 	select {
 	case <-op.answered:
 		return op.recycle()

@@ -128,7 +128,7 @@ func (h *regionHold) Drop() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.holds--; h.holds == 0 && h.closed {
-		// After a failure Done stays open, and the owner's next Close tries again.
+		// After a failure Done stays open, and the owner's next Close or the loop's end tries again.
 		go func() { _ = (*Region)(h).free() }()
 	}
 }
@@ -194,4 +194,5 @@ func (r *Region) free() (err error) {
 
 // Done returns a channel that is closed once the region is closed and no device
 // touches it any more. Only then may the caller unmap or reuse memory that it registered.
+// If a device fails to deregister it, that takes another Close, or the end of the loop.
 func (r *Region) Done() <-chan struct{} { return r.done }

@@ -223,6 +223,10 @@ func (g *registration) Close() error {
 	defer r.changing.Unlock()
 	r.mu.Lock()
 	r.registrations = slices.DeleteFunc(r.registrations, func(other *registration) bool { return other == g })
+	if r.closed && r.holds == 0 {
+		// This finishes a Close that the device had failed, once the deregistering below is over.
+		go func() { _ = r.free() }()
+	}
 	r.mu.Unlock()
 	// There is no later chance, so the budgets get their bytes back even after a failure.
 	defer g.forget()

@@ -2,6 +2,7 @@ package qpactor
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"net/netip"
 
@@ -21,8 +22,8 @@ var (
 type Request struct {
 	conn *Conn
 	// The connection's lock guards these.
-	decided, accepted, gaveMemory bool
-	event                         *cmevents.Event
+	decided, gaveMemory bool
+	event               *cmevents.Event
 }
 
 // LocalAddr returns the address that the peer dialled.
@@ -70,7 +71,7 @@ func (r *Request) decide(accept bool, data []byte, rawLimit int) error {
 	if err := r.mayDecideLocked(data, rawLimit); err != nil {
 		return err
 	}
-	r.decided, r.accepted = true, accept
+	r.decided = true
 	c.handshake.reply, c.life.owesClose = bytes.Clone(data), accept
 	if !accept {
 		c.abortLocked(errRejected)
@@ -93,7 +94,7 @@ func (r *Request) mayDecideLocked(data []byte, rawLimit int) error {
 	return err
 }
 
-// newAcceptor makes a connection for a request. It waits for a step, the id's way to its loop, which ends with stepDone.
+// newAcceptor makes a connection for a request. It waits for a step, the id's way to its loop, which ends with arrived.
 func newAcceptor(ln *Listener, l *loop.Loop, set *settings, request cmevents.Event, agreement managed.Agreement) *Conn {
 	c := newConn(l, set, request.ID, request.ID.RemoteAddr())
 	c.handshake = handshake{state: cmRequested, agreement: agreement, peerDepth: request.Conn.InitiatorDepth, reply: set.PrivateData}
@@ -104,7 +105,8 @@ func newAcceptor(ln *Listener, l *loop.Loop, set *settings, request cmevents.Eve
 
 func (ln *Listener) admitConn(l *loop.Loop, set *settings, request cmevents.Event) {
 	var agreement managed.Agreement
-	err := ln.overLimit(set.MaxConns, set.MaxHalfOpen)
+	err := cmp.Or(atLimit(&ln.actors, set.MaxConns, "connections (Config.MaxConns)"),
+		atLimit(&ln.halfOpen, set.MaxHalfOpen, "connections being opened (Config.MaxHalfOpen)"))
 	if err == nil {
 		agreement, err = set.readHandshake(request.PrivateData)
 	}
@@ -118,7 +120,7 @@ func (ln *Listener) admitConn(l *loop.Loop, set *settings, request cmevents.Even
 		ln.refuse("refused a connection", request, err, set.refusal(err, nil))
 		return
 	}
-	ln.conns.Add(1)
+	ln.actors.Add(1)
 	ln.halfOpen.Add(1)
 	if c.r == ln.r {
 		c.requested(request, nil)
@@ -138,6 +140,15 @@ func (c *Conn) moveIDFrom(from *reactor.Reactor, then func(error)) {
 		}
 		c.r.Post(func() { then(err) })
 	})
+}
+
+// arrived starts an acceptor's time limit, once its id is on its loop, and reports whether the opening can go on.
+func (c *Conn) arrived(err error) bool {
+	goOn := c.stepDone(err)
+	if goOn && c.set.HandshakeTimeout > 0 {
+		c.handshake.alarm.set(c.r, c.set.HandshakeTimeout, c.requestTimedOut)
+	}
+	return goOn
 }
 
 // refusal is the private data that tells a peer why it was turned away.
@@ -169,7 +180,7 @@ func (s *settings) refusal(cause error, userData []byte) []byte {
 // requested starts an accepting connection, on its own reactor.
 func (c *Conn) requested(request cmevents.Event, err error) {
 	switch {
-	case !c.stepDone(err):
+	case !c.arrived(err):
 	case c.set.OnRequest == nil:
 		c.runStep(c.r.Lanes.Setup, c.prepare, c.accept)
 	default:
@@ -191,10 +202,13 @@ func (c *Conn) askHandler(r *Request) {
 		c.abortLocked(errRejected)
 	case c.handshake.successor != nil:
 		c.abortLocked(errHandedOver)
-	case r.accepted:
-		c.r.Post(func() { c.runStep(c.r.Lanes.Setup, c.createQP, c.accept) })
+	case c.life.owesClose:
+		c.r.Post(c.answer)
 	}
 }
+
+// answer accepts a request that OnRequest has accepted.
+func (c *Conn) answer() { c.runStep(c.r.Lanes.Setup, c.createQP, c.accept) }
 
 func (c *Conn) accept() {
 	if !c.startLink() {

@@ -10,9 +10,14 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Below this budget, managed connections with receive queues of their own take
-// small ones, so that hundreds fit.
-const tightBudget = 64 << 20
+const (
+	// Below this budget, managed connections with receive queues of their own take
+	// small ones, so that hundreds fit.
+	tightBudget = 64 << 20
+	// From this budget on, a shared queue reaches its full depth with larger receives too. They give
+	// a long message a wider window and fewer requests, and cost a connection no deeper rings.
+	ampleBudget = 128 << 20
+)
 
 // mostSGEs is how many pieces one request gathers. More would enlarge a NIC's send ring.
 const mostSGEs = 4
@@ -65,7 +70,13 @@ func (s *settings) fitTo(d *queues.Traits) (queues.LinkSpec, depths, error) {
 	spec.RecvLead = wire.HeaderSize
 	spec.Shared = waits && d.Can(provider.CapSRQ) && s.SharedRecvDepth >= 0
 	size, window := 8<<10, 32
-	if !spec.Shared && d.Budgets.Limit() < tightBudget {
+	switch budget := d.Budgets.Limit(); {
+	case spec.Shared && budget >= ampleBudget:
+		// Where messages can fill a window, the next one goes on while the last one's credits come back.
+		if size = 32 << 10; s.MaxMessageSize >= window*size {
+			window *= 2
+		}
+	case !spec.Shared && budget < tightBudget:
 		size, window = 1<<10, 8
 	}
 	spec.RecvSize = cmp.Or(s.RecvSize, size)

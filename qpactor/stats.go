@@ -109,9 +109,7 @@ func (c *Conn) receiveWaitLocked() Wait {
 		return WaitResume
 	case c.heldBackLocked():
 		return WaitReplies
-	case c.in.arrivals.Len() > 0 || c.in.assembled > 0:
-		return WaitHandler
-	case c.placement.pending > 0:
+	case c.in.arrivals.Len() > 0 || c.in.assembled > 0 || c.placement.pending > 0:
 		return WaitHandler
 	case c.session.Withholding() && !c.flushDue:
 		return WaitMemory

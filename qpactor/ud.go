@@ -30,20 +30,17 @@ type Endpoint struct {
 	// lent counts the receives that are not with the device.
 	lent    int
 	dropped uint64
-	// listeners are those from Endpoint.Listen, and rejection is the private data for a PerRequest endpoint's peer.
+	// listeners are those from Endpoint.Listen.
 	listeners []*Listener
-	rejection []byte
 
-	// These belong to the reactor. requests wait for the endpoint to open, and
-	// owesAnswer is set until a PerRequest endpoint's peer has been accepted.
+	// These belong to the reactor. unanswered is a PerRequest endpoint's request, until that has been accepted.
 	repair     repair
 	clocks     endpointClocks
-	requests   []*EndpointRequest
-	owesAnswer bool
+	unanswered *EndpointRequest
 
-	// These are set before the user sees the endpoint. server is nil unless a listener made it.
+	// These are set before the user sees the endpoint. listener is nil unless one made it.
 	set        *endpointSettings
-	server     *endpointServer
+	listener   *Listener
 	portNumber uint8
 	qkey       uint32
 	peer       Peer
@@ -54,33 +51,35 @@ type Endpoint struct {
 // endpointEvents is an Endpoint as the reactor sees it.
 type endpointEvents Endpoint
 
-// newEndpoint fails if the loop is shutting down. Otherwise the endpoint owns
-// id, and waits for a step that the caller must end with stepDone.
-func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, prepare func(*Endpoint)) (*Endpoint, error) {
-	e := &Endpoint{set: set}
+func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener *Listener) *Endpoint {
+	e := &Endpoint{set: set, listener: listener}
 	e.init(l, id, e, (*endpointEvents)(e))
 	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
 	e.has.onOpen, e.has.onWritable, e.has.onClose = set.OnOpen != nil, set.OnWritable != nil, set.OnClose != nil
 	e.room.highWater, e.out.handles = set.HighWater, ahcache.New(set.MaxHandles)
-	e.steps, e.ready = 1, make(chan struct{})
-	prepare(e)
+	e.out.parked = map[*ahcache.Entry][]outgoing{}
+	e.opening.expectWaiter()
+	return e
+}
 
+// join fails if the loop is shutting down. Otherwise the endpoint owns its id.
+func (e *Endpoint) join() error {
 	e.box.Lock()
 	defer e.box.Unlock()
 	if err := e.joinLocked((*endpointEvents)(e)); err != nil {
-		return nil, err
+		return err
 	}
 	e.r.Counters.Endpoints.Add(1)
-	if e.server != nil {
-		e.server.endpoints.Add(1)
+	if e.listener != nil {
+		e.listener.actors.Add(1)
 	}
-	return e, nil
+	return nil
 }
 
 func (e *Endpoint) leaveLimits() {
 	e.r.Counters.Endpoints.Add(-1)
-	if e.server != nil {
-		e.server.endpoints.Add(-1)
+	if e.listener != nil {
+		e.listener.actors.Add(-1)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -124,7 +125,7 @@ func newEndpointSettings(c EndpointConfig, h EndpointHandler) (*endpointSettings
 
 func (s *endpointSettings) fitTo(d *queues.Traits, mtu int) (queues.LinkSpec, error) {
 	info, f := &d.Info, fitter{device: d.Info.Name}
-	if !info.Capabilities.Has(capUD) {
+	if !d.Can(provider.CapUD) {
 		return queues.LinkSpec{}, &kindError{info.Name + " does not support datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
 	}
 	deepest := min(info.MaxQueueDepth, info.MaxCQEntries/2)
@@ -133,7 +134,7 @@ func (s *endpointSettings) fitTo(d *queues.Traits, mtu int) (queues.LinkSpec, er
 		Type: verbs.UD, SendSGE: 1, RecvLead: verbs.UDHeaderSize, RecvSize: mtu,
 		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 64, deepest),
 		RecvDepth: f.fit("Config.RecvDepth", s.RecvDepth, affordable, deepest),
-		Inline:    f.fit("Config.InlineSize", s.InlineSize, smallMessage, info.MaxInline),
+		Inline:    f.fit("Config.InlineSize", s.InlineSize, 64, info.MaxInline),
 	}
 	return spec, f.err
 }

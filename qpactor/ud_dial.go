@@ -1,9 +1,9 @@
 package qpactor
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
@@ -17,46 +17,50 @@ import (
 //
 // A device without UD, such as kernel iWARP, gives [errors.ErrUnsupported].
 func OpenEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) (*Endpoint, error) {
-	set, err := newEndpointSettings(config, handler)
-	if err == nil {
-		err = reactorOf(l).MayWait()
-	}
-	var e *Endpoint
-	if err == nil {
-		e, err = startEndpoint(l, set, set.LocalAddr, nil)
-	}
-	if err == nil {
-		err = e.awaitOpen(context.Background(), nil)
-	}
+	e, err := openEndpoint(l, config, handler)
 	if err != nil {
 		return nil, &Error{Op: "open endpoint", Err: err}
 	}
 	return e, nil
 }
 
+func openEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) (*Endpoint, error) {
+	set, err := newEndpointSettings(config, handler)
+	if err := cmp.Or(err, reactorOf(l).MayWait()); err != nil {
+		return nil, err
+	}
+	e, err := startEndpoint(l, set, set.LocalAddr, nil)
+	if err != nil {
+		return nil, err
+	}
+	return e, e.awaitOpen(context.Background(), nil)
+}
+
 // startEndpoint begins to open an endpoint on addr, or on the default address.
-func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, server *endpointServer) (*Endpoint, error) {
+func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, listener *Listener) (*Endpoint, error) {
 	id, err := reactorOf(l).NewID(set.Space)
 	if err != nil {
 		return nil, err
 	}
-	e, err := newEndpoint(l, set, id, func(e *Endpoint) { e.server = server })
-	if err != nil {
+	e := newEndpoint(l, set, id, listener)
+	if err := e.join(); err != nil {
 		return nil, errors.Join(err, id.Close())
 	}
-	bind := func() (err error) {
-		if !addr.IsValid() || addr.IsUnspecified() {
-			if addr, err = defaultAddr(l.Provider(), set.Family); err != nil {
-				return err
-			}
-		}
-		if err := setTOS(id, set.TOS); err != nil {
+	e.r.Post(func() { e.runStep(e.r.Lanes.Setup, func() error { return e.bind(addr) }, e.build) })
+	return e, nil
+}
+
+// bind gives the id its device. It may block.
+func (e *Endpoint) bind(addr netip.Addr) (err error) {
+	if !addr.IsValid() || addr.IsUnspecified() {
+		if addr, err = defaultAddr(e.r.Provider, e.set.Family); err != nil {
 			return err
 		}
-		return id.Bind(netip.AddrPortFrom(addr, 0))
 	}
-	e.r.Post(func() { e.build(bind) })
-	return e, nil
+	if err := setTOS(e.id, e.set.TOS); err != nil {
+		return err
+	}
+	return e.id.Bind(netip.AddrPortFrom(addr, 0))
 }
 
 // DialEndpoint asks the listener at "host:port" for its QP, and opens an
@@ -66,45 +70,27 @@ func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, server 
 // It waits, and fails, as [Dial] does.
 func DialEndpoint(ctx context.Context, l *loop.Loop, address string, config EndpointConfig, handler EndpointHandler) (*Endpoint, error) {
 	set, err := newEndpointSettings(config, handler)
-	var e *Endpoint
-	var remote netip.AddrPort
-	if err == nil {
-		err = reactorOf(l).MayWait()
-	}
-	if err == nil {
-		remote, err = search{set.Family, set.LocalAddr, set.HandshakeTimeout}.run(ctx, address, func(ctx context.Context, to netip.AddrPort) (err error) {
-			e, err = dialEndpoint(ctx, l, to, set)
-			return err
-		})
-	}
 	if err != nil {
-		reactorOf(l).Counters.FailedDials.Add(1)
-		return nil, &Error{"dial", remote, err}
+		return nil, dialFailed(l, netip.AddrPort{}, err)
 	}
-	return e, nil
+	return dial(ctx, l, address, search{set.Family, set.LocalAddr, set.HandshakeTimeout}, set.dialAddr)
 }
 
-func dialEndpoint(ctx context.Context, l *loop.Loop, remote netip.AddrPort, set *endpointSettings) (*Endpoint, error) {
-	q, err := newLookup(ctx, reactorOf(l), set)
-	if err != nil {
-		return nil, err
-	}
+func (s *endpointSettings) dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort) (*Endpoint, error) {
+	q := &lookup{r: reactorOf(l), set: s}
 	defer q.end()
-	answer, err := q.run(set.LocalAddr, remote, set.PrivateData)
+	answer, err := q.run(ctx, s.LocalAddr, remote, s.PrivateData)
 	if err != nil {
 		return nil, err
 	}
-	e, err := newEndpoint(l, set, q.id, func(e *Endpoint) {
-		e.peer, e.peerData = Peer(answer.UD), answer.PrivateData
-		for _, event := range q.seen {
-			e.showCMEvent(event)
-		}
-	})
-	if err != nil {
+	e := newEndpoint(l, s, q.id, nil)
+	e.peer, e.peerData = Peer(answer.UD), answer.PrivateData
+	e.showCMEvents(q.seen...)
+	if err := e.join(); err != nil {
 		return nil, err
 	}
 	q.id = nil
-	e.r.Post(func() { e.build(nil) })
+	e.r.Post(e.build)
 	return e, e.awaitOpen(ctx, func() error { return context.Cause(ctx) })
 }
 
@@ -115,21 +101,13 @@ func (e *Endpoint) Resolve(ctx context.Context, address string, privateData []by
 	if err := e.refusal(); err != nil {
 		return Peer{}, nil, err
 	}
-	if err := e.r.MayWait(); err != nil {
-		return Peer{}, nil, &Error{Op: "resolve", Err: err}
-	}
 	var answer cmevents.Event
 	from := e.local.Addr()
-	remote, err := search{e.set.Family, from, e.set.HandshakeTimeout}.run(ctx, address, func(ctx context.Context, to netip.AddrPort) error {
-		q, err := newLookup(ctx, e.r, e.set)
-		if err != nil {
-			return err
-		}
+	remote, err := search{e.set.Family, from, e.set.HandshakeTimeout}.run(ctx, e.loop, address, func(ctx context.Context, to netip.AddrPort) (err error) {
+		q := &lookup{r: e.r, set: e.set}
 		defer q.end()
-		answer, err = q.run(from, to, privateData)
-		for _, event := range q.seen {
-			e.showCMEvent(event)
-		}
+		answer, err = q.run(ctx, from, to, privateData)
+		e.showCMEvents(q.seen...)
 		return err
 	})
 	if err != nil {
@@ -143,26 +121,9 @@ type lookup struct {
 	r      *reactor.Reactor
 	set    *endpointSettings
 	id     *cmevents.ID
-	ctx    context.Context
 	cancel context.CancelCauseFunc
 	events chan cmevents.Event
 	seen   []cmevents.Event
-}
-
-func newLookup(ctx context.Context, r *reactor.Reactor, set *endpointSettings) (*lookup, error) {
-	// Each step has one answer, and few events come unasked.
-	q := &lookup{r: r, set: set, events: make(chan cmevents.Event, 16)}
-	q.ctx, q.cancel = context.WithCancelCause(ctx)
-	err := r.Join(q)
-	if err == nil {
-		q.id, err = r.NewID(set.Space)
-	}
-	if err != nil {
-		q.end()
-		return nil, err
-	}
-	r.Route(q.id, q)
-	return q, nil
 }
 
 func (q *lookup) Shutdown()         { q.cancel(loop.ErrClosed) }
@@ -176,34 +137,34 @@ func (q *lookup) CMEvent(event cmevents.Event) {
 }
 
 func (q *lookup) end() {
-	q.cancel(nil)
 	if q.id != nil {
 		q.r.CloseID(q.id)
 	}
 	q.r.Leave(q)
 }
 
-func (q *lookup) run(from netip.Addr, remote netip.AddrPort, privateData []byte) (answer cmevents.Event, err error) {
-	ctx := q.ctx
-	if limit := q.set.HandshakeTimeout; limit > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("Config.HandshakeTimeout is %v", limit))
-		defer cancel()
-	}
-	var source netip.AddrPort
-	if from.IsValid() {
-		source = netip.AddrPortFrom(from, 0)
-	}
-	if err := errors.Join(checkDataLength("the private data", privateData, q.id.PrivateDataLimits().Connect, "a datagram request"),
-		setTOS(q.id, q.set.TOS)); err != nil {
+// run may be called once, and end must follow.
+func (q *lookup) run(ctx context.Context, from netip.Addr, remote netip.AddrPort, privateData []byte) (answer cmevents.Event, err error) {
+	ctx, q.cancel = context.WithCancelCause(ctx)
+	defer q.cancel(nil)
+	if err := q.r.Join(q); err != nil {
 		return answer, err
 	}
+	if q.id, err = q.r.NewID(q.set.Space); err != nil {
+		return answer, err
+	}
+	if err := checkDataLength("the private data", privateData, q.id.PrivateDataLimits().Connect, "a datagram request"); err != nil {
+		return answer, err
+	}
+	// Each step has one answer, and few events come unasked.
+	q.events = make(chan cmevents.Event, 16)
+	q.r.Route(q.id, q)
 	for _, step := range []struct {
 		name   string
 		start  func() error
 		answer cmevents.EventType
 	}{
-		{"resolve address", func() error { return q.id.ResolveAddr(source, remote, 0) }, cmevents.EventAddrResolved},
+		{"resolve address", func() error { return resolveAddr(q.id, q.set.TOS, from, remote) }, cmevents.EventAddrResolved},
 		{"resolve route", func() error { return q.id.ResolveRoute(0) }, cmevents.EventRouteResolved},
 		{"connect", func() error { return q.id.Connect(cmevents.ConnParam{PrivateData: privateData}) }, cmevents.EventEstablished},
 	} {

@@ -33,8 +33,6 @@ type groupSeat struct {
 	broken bool
 	// reconciling is set while a join, a leave or a call of reconcile is pending. Each ends by calling reconcile.
 	reconciling bool
-	// backOff runs until the next attempt to join again.
-	backOff *time.Timer
 }
 
 // endpointGroups is an Endpoint as package mcast sees it.
@@ -86,7 +84,7 @@ func (e *Endpoint) reconcile(seat *groupSeat) {
 	case seat.joined != nil && (seat.joined != m || seat.broken):
 		seat.broken = true
 		e.out.afterSends(func() { e.r.Post(func() { e.vacate(seat) }) })
-	case seat.joined == nil && m != nil && seat.backOff == nil:
+	case seat.joined == nil && m != nil && !m.backingOff:
 		seat.joined, seat.broken = m, false
 		e.runOnLane(e.r.Lanes.Setup, func() error {
 			return e.id.Join(seat.group, cmevents.JoinConfig{SendOnly: m.spec.SendOnly})
@@ -162,16 +160,14 @@ func (e *Endpoint) lostLocked(seat *groupSeat, cause error) {
 		m.rejoined = make(chan struct{})
 	}
 	m.delay = min(max(2*m.delay, m.spec.RejoinDelay), m.spec.MaxRejoinDelay)
-	var backOff *time.Timer
-	backOff = time.AfterFunc(m.delay, func() {
+	m.backingOff = true
+	time.AfterFunc(m.delay, func() {
 		e.box.Lock()
 		defer e.box.Unlock()
-		if seat.backOff == backOff {
-			seat.backOff = nil
+		if m.backingOff = false; seat.wanted == m {
 			e.reviewSeatLocked(seat)
 		}
 	})
-	seat.backOff = backOff
 	e.reviewSeatLocked(seat)
 }
 

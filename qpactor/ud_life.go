@@ -3,6 +3,8 @@ package qpactor
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"net/netip"
 	"time"
 
 	"go.uber.org/zap"
@@ -14,24 +16,16 @@ import (
 
 // This file is an endpoint's part of the life cycle. It runs on the reactor, or in its steps.
 
-// build opens the endpoint, after bind, which may block or be nil, has given its id a device.
-func (e *Endpoint) build(bind func() error) {
-	if !e.stepDone(nil) {
-		return
-	}
-	e.runStep(e.r.Lanes.Setup, func() error {
-		if bind != nil {
-			if err := bind(); err != nil {
-				return err
-			}
-		}
-		if err := e.fitToDevice(); err != nil {
-			return err
-		}
-		return e.createQP()
-	}, func() {
+// build opens an endpoint whose id has its device.
+func (e *Endpoint) build() {
+	e.runStep(e.r.Lanes.Setup, e.fitToDevice, func() { e.startQP(e.announce) })
+}
+
+// startQP makes the QP and posts its receives. next follows if the opening can go on.
+func (e *Endpoint) startQP(next func()) {
+	e.runStep(e.r.Lanes.Setup, func() error { return e.createLink((*endpointEvents)(e)) }, func() {
 		if e.startLink() {
-			e.announce()
+			next()
 		}
 	})
 }
@@ -58,8 +52,6 @@ func (e *Endpoint) fitToDevice() error {
 	return err
 }
 
-func (e *Endpoint) createQP() error { return e.createLink((*endpointEvents)(e)) }
-
 func (e *Endpoint) announce() {
 	if !e.open() {
 		e.stop(nil)
@@ -70,22 +62,12 @@ func (e *Endpoint) announce() {
 	if e.port.stale.Load() {
 		e.reviewPort()
 	}
-	e.answerWaiting()
-}
-
-// answerWaiting serves all who wait for the endpoint to open, once it has or never will.
-func (e *Endpoint) answerWaiting() {
-	e.endOpening()
-	requests := e.requests
-	e.requests = nil
-	for _, r := range requests {
-		e.consider(r)
-	}
+	e.opening.resume()
 }
 
 func (v *endpointEvents) CMEvent(event cmevents.Event) {
 	e := (*Endpoint)(v)
-	e.showCMEvent(event)
+	e.showCMEvents(event)
 	if event.Group.IsValid() {
 		e.groupEvent(event)
 	}
@@ -97,7 +79,11 @@ func (v *endpointEvents) CMEvent(event cmevents.Event) {
 	}
 }
 
-func (e *Endpoint) showCMEvent(event cmevents.Event) { show(&e.core, e.set.OnCMEvent, e, &event) }
+func (e *Endpoint) showCMEvents(events ...cmevents.Event) {
+	for _, event := range events {
+		show(&e.core, e.set.OnCMEvent, e, &event)
+	}
+}
 
 // endpointClocks has the counts of datagrams that have moved and that have their results, and how long each has stood still.
 type endpointClocks struct {
@@ -138,12 +124,11 @@ func (e *Endpoint) stopping() {
 	if link != nil {
 		link.Stop()
 	}
-	stopTimer(&e.port.expiry)
-	stopTimer(&e.port.search)
-	if e.server != nil {
-		e.server.forget(e)
+	e.port.expiry.stop()
+	e.port.search.stop()
+	if e.listener != nil {
+		maps.DeleteFunc(e.listener.shared, func(_ netip.Addr, other *Endpoint) bool { return other == e })
 	}
-	e.answerWaiting()
 }
 
 func (e *Endpoint) continueTeardown() {
@@ -152,12 +137,13 @@ func (e *Endpoint) continueTeardown() {
 	}
 	e.box.Lock()
 	e.enterLocked(stageDisconnecting)
-	handles, joined, rejection := e.out.handles.TakeAll(), e.endGroupsLocked(), e.rejection
-	e.box.Unlock()
-	reject := e.owesAnswer
+	handles, joined, reject := e.out.handles.TakeAll(), e.endGroupsLocked(), e.unanswered != nil
+	var rejection []byte
 	if reject {
+		rejection = e.unanswered.rejection()
 		e.r.Counters.Refused.Add(1)
 	}
+	e.box.Unlock()
 	closeRest := func() {
 		for _, ah := range handles {
 			e.closeHandle(ah)
@@ -182,7 +168,7 @@ func (e *Endpoint) continueTeardown() {
 // reclaim runs once the QP and the id are gone, and with them the device's hold on any buffer.
 func (e *Endpoint) reclaim() {
 	e.box.Lock()
-	unfinished := e.settleCauseLocked(nil)
+	unfinished := e.settleCauseLocked()
 	e.failAllLocked(unfinished)
 	if e.link != nil {
 		e.repostSpentLocked()

@@ -3,10 +3,8 @@ package qpactor
 import (
 	"bytes"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -26,8 +24,12 @@ func ListenEndpoints(l *loop.Loop, address string, config EndpointConfig, handle
 	if err != nil {
 		return nil, &Error{Op: "listen", Err: err}
 	}
-	s := &endpointServer{loop: l, set: set, shared: map[netip.Addr]*Endpoint{}}
-	return listen(l, set.Space, set.Family, address, func(id *cmevents.ID) error { return set.checkListener(l, id) }, s.admit)
+	prepare := func(id *cmevents.ID) error { return set.checkListener(l, id) }
+	return listen(l, set.Space, set.Family, address, prepare, func(ln *Listener, request cmevents.Event) {
+		if err := ln.admitPeer(l, set, request); err != nil {
+			refuseRequest(ln, request, err)
+		}
+	})
 }
 
 // Listen makes the endpoint the answer to requests at a port of its address; 0
@@ -107,9 +109,6 @@ func (r *EndpointRequest) Reject(privateData []byte) error {
 	return nil
 }
 
-// ownsEndpoint reports whether the endpoint was made for this request alone.
-func (r *EndpointRequest) ownsEndpoint() bool { return r.event.ID == r.endpoint.id }
-
 func (r *EndpointRequest) decide(accept bool, data []byte) error {
 	e := r.endpoint
 	err := checkDataLength("the private data", data, r.event.ID.PrivateDataLimits().Accept, "an answer to a datagram request")
@@ -128,8 +127,29 @@ func (r *EndpointRequest) decide(accept bool, data []byte) error {
 	return nil
 }
 
-// ask runs OnRequest, and then answer on the reactor, even after a panic.
+// rejection is the private data for a peer that is turned away, which may be in spite of an Accept.
+func (r *EndpointRequest) rejection() []byte {
+	if r.accepted {
+		return nil
+	}
+	return r.reply
+}
+
+// ask has OnRequest decide, or accepts if there is none. It then runs answer. Reactor only.
 func (r *EndpointRequest) ask(answer func()) {
+	e := r.endpoint
+	if e.set.OnRequest == nil {
+		r.accepted, r.reply = true, e.set.PrivateData
+		answer()
+		return
+	}
+	e.box.Lock()
+	defer e.box.Unlock()
+	e.box.Post(func() { r.callOnRequest(answer) })
+}
+
+// callOnRequest has the reactor run answer afterwards, even after a panic.
+func (r *EndpointRequest) callOnRequest(answer func()) {
 	e := r.endpoint
 	returned := false
 	defer func() {
@@ -139,8 +159,8 @@ func (r *EndpointRequest) ask(answer func()) {
 		if !returned {
 			r.accepted, r.reply = false, nil
 		}
-		// The panic, not the rejection, must be the cause of an endpoint that was accepted.
-		if returned || !r.ownsEndpoint() {
+		// The panic, not the rejection, must be the cause of an endpoint that was made for this request.
+		if returned || r.event.ID != e.id {
 			e.r.Post(answer)
 		}
 	}()
@@ -148,79 +168,53 @@ func (r *EndpointRequest) ask(answer func()) {
 	returned = true
 }
 
-// endpointServer is the state of ListenEndpoints.
-type endpointServer struct {
-	loop      *loop.Loop
-	set       *endpointSettings
-	endpoints atomic.Int64
-	// shared has the endpoint for each local address. It belongs to the reactor.
-	shared map[netip.Addr]*Endpoint
-}
-
-func (s *endpointServer) admit(ln *Listener, request cmevents.Event) {
+// admitPeer finds or makes the endpoint for a request.
+func (ln *Listener) admitPeer(l *loop.Loop, set *endpointSettings, request cmevents.Event) error {
 	local := request.ID.LocalAddr().Addr()
-	e := s.shared[local]
-	var err error
-	switch limit := s.set.MaxEndpoints; {
-	case e != nil && e.refusal() == nil:
-	case limit > 0 && s.endpoints.Load() >= int64(limit):
-		err = fmt.Errorf("at its limit of %d endpoints (Config.MaxEndpoints)", limit)
-	case s.set.PerRequest:
-		e, err = newEndpoint(s.loop, s.set, request.ID, func(e *Endpoint) {
-			e.server, e.owesAnswer, e.life.owesClose, e.peerData = s, true, s.set.OnRequest == nil, request.PrivateData
-		})
-	default:
-		e, err = startEndpoint(s.loop, s.set, local, s)
+	if e := ln.shared[local]; e != nil && e.refusal() == nil {
+		e.serve(ln, request)
+		return nil
 	}
-	switch {
-	case err != nil:
-		refuseRequest(ln, request, err)
-	case s.set.PerRequest:
-		e.requested(newEndpointRequest(e, ln, request))
-	default:
-		s.shared[local] = e
+	if err := atLimit(&ln.actors, set.MaxEndpoints, "endpoints (Config.MaxEndpoints)"); err != nil {
+		return err
+	}
+	if set.PerRequest {
+		return newEndpoint(l, set, request.ID, ln).serveOne(request)
+	}
+	e, err := startEndpoint(l, set, local, ln)
+	if err == nil {
+		ln.shared[local] = e
 		e.serve(ln, request)
 	}
-}
-
-func (s *endpointServer) forget(ended *Endpoint) {
-	maps.DeleteFunc(s.shared, func(_ netip.Addr, e *Endpoint) bool { return e == ended })
+	return err
 }
 
 func refuseRequest(ln *Listener, request cmevents.Event, why error) {
 	ln.refuse("refused a datagram request", request, why, nil)
 }
 
-// requested starts a PerRequest endpoint.
-func (e *Endpoint) requested(r *EndpointRequest) {
-	e.showCMEvent(r.event)
-	if !e.stepDone(nil) {
+// serveOne starts a PerRequest endpoint, which has the request's id.
+func (e *Endpoint) serveOne(request cmevents.Event) error {
+	r := newEndpointRequest(e, e.listener, request)
+	e.unanswered, e.life.owesClose, e.peerData = r, e.set.OnRequest == nil, request.PrivateData
+	if err := e.join(); err != nil {
+		return err
+	}
+	e.showCMEvents(request)
+	e.runStep(e.r.Lanes.Setup, e.fitToDevice, func() { r.ask(r.answerAlone) })
+	return nil
+}
+
+// answerAlone opens or ends the endpoint that was made for the request.
+func (r *EndpointRequest) answerAlone() {
+	e := r.endpoint
+	if !r.accepted {
+		e.abort(errRejected)
 		return
 	}
-	answer := func() {
-		if !r.accepted {
-			e.box.Lock()
-			defer e.box.Unlock()
-			e.rejection = r.reply
-			e.abortLocked(errRejected)
-			return
-		}
-		e.runStep(e.r.Lanes.Setup, e.createQP, func() {
-			if e.startLink() {
-				e.owesAnswer = false
-				e.runStep(e.r.Lanes.Setup, func() error { return e.id.Accept(cmevents.ConnParam{PrivateData: r.reply}) }, e.announce)
-			}
-		})
-	}
-	e.runStep(e.r.Lanes.Setup, e.fitToDevice, func() {
-		if e.set.OnRequest == nil {
-			r.accepted, r.reply = true, e.set.PrivateData
-			answer()
-			return
-		}
-		e.box.Lock()
-		defer e.box.Unlock()
-		e.box.Post(func() { r.ask(answer) })
+	e.startQP(func() {
+		e.unanswered = nil
+		e.runStep(e.r.Lanes.Setup, func() error { return e.id.Accept(cmevents.ConnParam{PrivateData: r.reply}) }, e.announce)
 	})
 }
 
@@ -231,39 +225,30 @@ func (e *Endpoint) serve(ln *Listener, request cmevents.Event) {
 		return
 	}
 	ln.halfOpen.Add(1)
-	e.showCMEvent(request)
+	e.showCMEvents(request)
 	if r := newEndpointRequest(e, ln, request); e.stage == stageOpening {
-		e.requests = append(e.requests, r)
+		e.opening.postpone(r.consider)
 	} else {
-		e.consider(r)
+		r.consider()
 	}
 }
 
-func (e *Endpoint) consider(r *EndpointRequest) {
-	e.box.Lock()
-	refusal := e.room.refusal
-	if refusal == nil && e.set.OnRequest != nil {
-		e.box.Post(func() { r.ask(func() { e.answer(r) }) })
-	}
-	e.box.Unlock()
-	if refusal != nil {
+func (r *EndpointRequest) consider() {
+	if refusal := r.endpoint.refusal(); refusal != nil {
 		r.listener.halfOpen.Add(-1)
 		refuseRequest(r.listener, r.event, refusal)
-	} else if e.set.OnRequest == nil {
-		r.accepted, r.reply = true, e.set.PrivateData
-		e.answer(r)
+		return
 	}
+	r.ask(r.answerShared)
 }
 
-func (e *Endpoint) answer(r *EndpointRequest) {
-	id := r.event.ID
+// answerShared gives the peer the QP of an endpoint that is open, or refuses it.
+func (r *EndpointRequest) answerShared() {
+	e, id := r.endpoint, r.event.ID
 	if !r.accepted || e.stage >= stageStopping {
 		r.listener.halfOpen.Add(-1)
 		e.r.Counters.Refused.Add(1)
-		if r.accepted {
-			r.reply = nil
-		}
-		e.r.Refuse(id, r.reply)
+		e.r.Refuse(id, r.rejection())
 		return
 	}
 	e.runOnLane(e.r.Lanes.Setup, func() error {

@@ -30,11 +30,11 @@ type membership struct {
 	// cause is why the membership has ended, and left is set if the user ended it.
 	cause error
 	left  bool
-	// delay is the latest wait before a rejoin, and rejoined is closed when the
-	// rejoining is over. blocked is set if a publisher was refused meanwhile.
-	delay    time.Duration
-	rejoined chan struct{}
-	blocked  bool
+	// delay is the latest wait before a rejoin, during which backingOff is set. rejoined is
+	// closed when the rejoining is over. blocked is set if a publisher was refused meanwhile.
+	delay               time.Duration
+	rejoined            chan struct{}
+	backingOff, blocked bool
 }
 
 func (m *membership) Join(ctx context.Context) error {
@@ -139,10 +139,7 @@ func (m *membership) endLocked(cause error) {
 	m.to.Store(nil)
 	m.answerLocked(cause)
 	if seat := m.e.groups.seats[m.spec.Group]; seat != nil && seat.wanted == m {
-		if seat.wanted = nil; seat.backOff != nil {
-			seat.backOff.Stop()
-			seat.backOff = nil
-		}
+		seat.wanted = nil
 		m.e.reviewSeatLocked(seat)
 	}
 }

@@ -1,7 +1,6 @@
 package qpactor
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -9,14 +8,10 @@ import (
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
-	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-const (
-	capUD    = provider.CapUD
-	hopLimit = 64
-)
+const hopLimit = 64
 
 // Peer is the address of a UD QP, as seen from one local port. It is a plain
 // value: keep it, compare it, or key a map with it. An endpoint gives equal
@@ -155,30 +150,19 @@ func defaultAddr(p *verbs.Provider, family cmevents.Family) (netip.Addr, error) 
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	var fallback netip.Addr
-	capable := false
-	for _, device := range devices {
-		if !device.Info().Capabilities.Has(verbs.CapUD) {
-			continue
-		}
-		capable = true
-		for number := range device.Info().Ports {
-			port, err := device.Port(uint8(number + 1))
-			port.Addrs = slices.DeleteFunc(port.Addrs, func(a netip.Addr) bool { return !family.Includes(a) })
-			if err != nil || port.State != verbs.PortActive || len(port.Addrs) == 0 {
-				continue
-			}
-			if i := slices.IndexFunc(port.Addrs, netip.Addr.Is4); i >= 0 {
-				return port.Addrs[i], nil
-			}
-			fallback = cmp.Or(fallback, port.Addrs[0])
+	hasUD := func(device *verbs.Device) bool { return device.Info().Capabilities.Has(verbs.CapUD) }
+	if !slices.ContainsFunc(devices, hasUD) {
+		return netip.Addr{}, &kindError{"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
+	}
+	var addrs []netip.Addr
+	for device, port := range activePorts(p) {
+		if hasUD(device) {
+			addrs = append(addrs, port.Addrs...)
 		}
 	}
-	switch {
-	case !capable:
-		err = &kindError{"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
-	case !fallback.IsValid():
-		err = &kindError{"no RDMA port with UD is up and has an IP address; see `rdma link` and `ip address`", syscall.EADDRNOTAVAIL}
+	if addrs = slices.DeleteFunc(addrs, func(a netip.Addr) bool { return !family.Includes(a) }); len(addrs) == 0 {
+		return netip.Addr{}, &kindError{"no RDMA port with UD is up and has an IP address; see `rdma link` and `ip address`", syscall.EADDRNOTAVAIL}
 	}
-	return fallback, err
+	// The first IPv4 address, or else the first.
+	return addrs[max(slices.IndexFunc(addrs, netip.Addr.Is4), 0)], nil
 }

@@ -37,9 +37,9 @@ type endpointPort struct {
 	route atomic.Pointer[verbs.AHAttr]
 
 	// These belong to the reactor. expiry runs while there are handles, and search while the endpoint's address is away.
-	handleLife     time.Duration
-	expiry, search *time.Timer
-	hadAddress     bool
+	handleLife       time.Duration
+	expiry, search   alarm
+	hadAddress, away bool
 }
 
 // currentPort queries the port if it may have changed. It may block.
@@ -96,24 +96,17 @@ func (e *Endpoint) reviewPort() {
 			e.stop(err)
 			return
 		}
-		if away && p.search == nil {
+		if away && !p.away {
 			e.r.Log.Warn("an endpoint's address has gone from its port; it carries on when that is back", zap.Stringer("actor", e))
 		}
-		if stopTimer(&p.search); away && e.stage < stageStopping {
-			p.search = e.r.After(addressSearch, e.refreshPort)
+		if p.away = away; away && e.stage < stageStopping {
+			p.search.set(e.r, addressSearch, e.refreshPort)
 		}
 	})
 }
 
 func hasAddress(port *verbs.PortInfo, addr netip.Addr) bool {
 	return slices.ContainsFunc(port.Addrs, func(a netip.Addr) bool { return a.WithZone("") == addr.WithZone("") })
-}
-
-func stopTimer(t **time.Timer) {
-	if *t != nil {
-		(*t).Stop()
-		*t = nil
-	}
 }
 
 // newHandle makes the address handle for a Peer's path, as the port is now. It may block for seconds.
@@ -133,14 +126,14 @@ func (e *Endpoint) newHandle(path verbs.AHAttr) (*verbs.AH, error) {
 
 // ageHandles starts the clock on the endpoint's handles, unless it is running. Reactor only.
 func (e *Endpoint) ageHandles() {
-	if p := &e.port; p.expiry == nil && e.stage < stageStopping {
-		p.expiry = e.r.After(cmp.Or(p.handleLife, handleLife), e.expireHandles)
+	if p := &e.port; !p.expiry.isSet() && e.stage < stageStopping {
+		p.expiry.set(e.r, cmp.Or(p.handleLife, handleLife), e.expireHandles)
 	}
 }
 
 // expireHandles has every later datagram get a new handle. Reactor only.
 func (e *Endpoint) expireHandles() {
-	stopTimer(&e.port.expiry)
+	e.port.expiry.stop()
 	e.box.Lock()
 	defer e.box.Unlock()
 	if e.stage < stageStopping {

@@ -46,7 +46,7 @@ func (e *Endpoint) pumpLocked() {
 		}
 		switch {
 		case o.handle.AH == nil:
-			q.parked[o.handle].Push(*o)
+			q.parked[o.handle] = append(q.parked[o.handle], *o)
 		case e.postDatagramLocked(o):
 			q.flying.Push(*o)
 		default:
@@ -67,10 +67,6 @@ func (e *Endpoint) findHandleLocked(o *outgoing) bool {
 		return false
 	}
 	o.handle = entry
-	if q.parked == nil {
-		q.parked = map[*ahcache.Entry]*fifo.Queue[outgoing]{}
-	}
-	q.parked[entry] = new(fifo.Queue[outgoing])
 	path := o.to.Path
 	var made *verbs.AH
 	e.runOnLane(e.r.Lanes.Blocking, func() (err error) {
@@ -91,26 +87,23 @@ func (e *Endpoint) closeHandle(ah *verbs.AH) {
 	}
 }
 
+// handleMade lets go of the datagrams that were parked. With neither a handle nor an error, the endpoint is stopping and posts none.
 func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
-	if made == nil && err == nil {
-		return
-	}
 	e.box.Lock()
 	defer e.box.Unlock()
 	q := &e.out
-	waiting := q.parked[entry]
-	delete(q.parked, entry)
 	if entry.AH = made; made != nil {
 		q.handlesMade++
 		e.ageHandles()
 	}
-	for ; waiting.Len() > 0; waiting.Drop() {
+	for _, o := range q.parked[entry] {
 		if err != nil {
-			e.settleLocked(waiting.At(0), err)
+			e.settleLocked(&o, err)
 		} else {
-			q.ready.Push(*waiting.At(0))
+			q.ready.Push(o)
 		}
 	}
+	delete(q.parked, entry)
 	e.afterResultsLocked()
 }
 
@@ -133,12 +126,8 @@ func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 		o.adopt(buf, size)
 		span = queues.SpanOf(buf, bufpool.Headroom, size)
 	}
-	op := provider.OpSend
-	if o.hasImmediate {
-		op = provider.OpSendImmediate
-	}
-	wr := k.AddSend(op)
-	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.immediate, o.to.QPNumber, o.to.QKey
+	wr := k.AddSend(o.rider.opcode())
+	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.rider.value, o.to.QPNumber, o.to.QKey
 	k.Address(wr, handle.Get[provider.AH](o.handle.AH))
 	if inline {
 		k.Inline(wr, 0, payload.bytes())
@@ -220,15 +209,10 @@ func (e *Endpoint) afterResultsLocked() {
 	}
 }
 
-// failAllLocked settles every datagram that is left.
+// failAllLocked settles every datagram that is left. None is parked, since no step is out.
 func (e *Endpoint) failAllLocked(cause error) {
 	q := &e.out
-	queues := []*fifo.Queue[outgoing]{&q.flying, &q.flushed, &q.ready, &q.fresh}
-	for _, waiting := range q.parked {
-		queues = append(queues, waiting)
-	}
-	q.parked = nil
-	for _, queue := range queues {
+	for _, queue := range []*fifo.Queue[outgoing]{&q.flying, &q.flushed, &q.ready, &q.fresh} {
 		for ; queue.Len() > 0; queue.Drop() {
 			e.settleLocked(queue.At(0), cause)
 		}

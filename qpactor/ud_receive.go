@@ -82,9 +82,9 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 	e.repostSpentLocked()
 }
 
-// repostSpentLocked keeps the buffers back during a repair. Reactor only.
+// repostSpentLocked is for the reactor only.
 func (e *Endpoint) repostSpentLocked() {
-	if len(e.in.spent) > 0 && (!e.repair.active || e.stage >= stageStopping) {
+	if len(e.in.spent) > 0 {
 		e.link.RepostAll(e.in.spent)
 		e.lent -= len(e.in.spent)
 		e.in.spent = e.in.spent[:0]

@@ -8,8 +8,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -25,10 +23,8 @@ type repair struct {
 	// blamed is set once a datagram has been given the failure.
 	blamed bool
 	// waiting is the time limit on the first step, in which the sends come back.
-	waiting *time.Timer
-	// vacant is the slots of flushed receives, whose buffers have gone back to the pool.
-	vacant []uint32
-	count  uint64
+	waiting alarm
+	count   uint64
 }
 
 func (v *endpointEvents) Failed(wc *verbs.Completion, receive bool) {
@@ -53,9 +49,6 @@ func (v *endpointEvents) Failed(wc *verbs.Completion, receive bool) {
 	e.box.Unlock()
 	if flushed || !receive {
 		e.beginRepair(wc.Err())
-	}
-	if receive && e.repair.active {
-		e.repair.vacant = append(e.repair.vacant, queues.SlotOf(wc))
 	}
 }
 
@@ -82,27 +75,20 @@ func (e *Endpoint) beginRepair(why error) {
 		e.box.Lock()
 		e.repair.active = true
 		e.box.Unlock()
-		e.link.Stop()
-		var limit *time.Timer
-		limit = e.r.After(flushWait, func() {
-			if e.repair.waiting == limit {
-				e.revive()
-			}
-		})
-		e.repair.waiting = limit
+		e.link.Suspend()
+		e.repair.waiting.set(e.r, flushWait, e.revive)
 	}
 	e.reviveWhenQuiet()
 }
 
 func (e *Endpoint) reviveWhenQuiet() {
-	if e.repair.waiting != nil && e.out.flying.Len() == 0 {
+	if e.repair.waiting.isSet() && e.out.flying.Len() == 0 {
 		e.revive()
 	}
 }
 
 func (e *Endpoint) revive() {
-	e.repair.waiting.Stop()
-	e.repair.waiting = nil
+	e.repair.waiting.stop()
 	if e.stage >= stageStopping {
 		return
 	}
@@ -114,35 +100,14 @@ func (e *Endpoint) revive() {
 				return fmt.Errorf("the QP failed, and could not be brought back: %w", err)
 			}
 			return nil
-		}, func() { e.link.AfterPolling(func() { e.refill(wasReset) }) })
-	})
-}
-
-// refill finds buffers for the vacant slots, and ends the repair.
-func (e *Endpoint) refill(wasReset bool) {
-	vacant := e.repair.vacant
-	e.repair.vacant = nil
-	var spares []*bufpool.Buffer
-	e.runOnLane(e.r.Lanes.Setup, func() (err error) {
-		spares, err = e.link.SpareReceives(len(vacant), e.spec.RecvSize)
-		return err
-	}, func(err error) {
-		if err != nil {
-			e.stop(fmt.Errorf("the QP failed, and could not be brought back: %w", err))
-		}
-		if e.stage < stageStopping {
-			e.resume(wasReset)
-		}
-		for i, buf := range spares {
-			e.link.Repost(vacant[i], buf)
-		}
-		if len(e.repair.vacant) > 0 {
-			e.beginRepair(errors.New("the QP failed again"))
-		}
+		}, func() { e.link.AfterPolling(func() { e.resume(wasReset) }) })
 	})
 }
 
 func (e *Endpoint) resume(wasReset bool) {
+	if e.stage >= stageStopping {
+		return
+	}
 	e.link.Resume(wasReset)
 	e.box.Lock()
 	defer e.box.Unlock()

@@ -33,7 +33,7 @@ type flushWaiter struct {
 // QP gave back unsent wait in flushed.
 type datagramQueue struct {
 	fresh, ready, flying, flushed fifo.Queue[outgoing]
-	parked                        map[*ahcache.Entry]*fifo.Queue[outgoing]
+	parked                        map[*ahcache.Entry][]outgoing
 	handles                       *ahcache.Cache
 	// failure is the first since a Flush last reported one.
 	failure error
@@ -108,15 +108,15 @@ func (e *Endpoint) enqueueLocked(to *Peer, cl claim) *outgoing {
 // [ErrWouldBlock] and OnWritable work as in [Conn.Send]. So do replies from OnDatagram, which
 // are taken up to four times HighWater. An endpoint that is ending gives [net.ErrClosed].
 func (e *Endpoint) Send(to Peer, data []byte) error {
-	return e.sendCopy(patience{}, &to, data, 0, false)
+	return e.sendCopy(patience{}, &to, data, rider{})
 }
 
 // SendImmediate is [Endpoint.Send] with 32 bits of immediate data.
 func (e *Endpoint) SendImmediate(to Peer, data []byte, immediate uint32) error {
-	return e.sendCopy(patience{}, &to, data, immediate, true)
+	return e.sendCopy(patience{}, &to, data, rider{immediate, immediateData})
 }
 
-func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, immediate uint32, hasImmediate bool) error {
+func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, r rider) error {
 	e.box.Lock()
 	defer e.unlockAndKick()
 	cl, err := e.admitLocked(p, to, len(data))
@@ -124,7 +124,7 @@ func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, immediate uint32,
 		return err
 	}
 	o := e.enqueueLocked(to, cl)
-	o.immediate, o.hasImmediate = immediate, hasImmediate
+	o.rider = r
 	if len(data) <= smallMessage {
 		copy(o.small[:], data)
 	} else {
@@ -137,7 +137,7 @@ func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, immediate uint32,
 
 // SendImmediateContext is [Endpoint.SendImmediate] that waits for room as [Conn.SendContext] does.
 func (e *Endpoint) SendImmediateContext(ctx context.Context, to Peer, data []byte, immediate uint32) error {
-	return e.sendCopy(patience{ctx}, &to, data, immediate, true)
+	return e.sendCopy(patience{ctx}, &to, data, rider{immediate, immediateData})
 }
 
 // SendBuffer is [Endpoint.SendParts] of one part.
@@ -179,7 +179,7 @@ func (e *Endpoint) sendParts(p patience, to *Peer, parts []Buffer) error {
 
 // SendContext is [Endpoint.Send] that waits for room as [Conn.SendContext] does.
 func (e *Endpoint) SendContext(ctx context.Context, to Peer, data []byte) error {
-	return e.sendCopy(patience{ctx}, &to, data, 0, false)
+	return e.sendCopy(patience{ctx}, &to, data, rider{})
 }
 
 // Flush waits until every datagram accepted so far has left or failed. It

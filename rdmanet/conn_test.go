@@ -65,7 +65,7 @@ func TestWritesOfAnySizeFormOneStream(t *testing.T) {
 	client, server := pair(t, rdmanet.Dialer{})
 	const size = 1 << 20
 	wrote := inBackground(func() error {
-		source, sizes := pattern(size), []int{1, 0, 64, 65, 3000, 3000, 4095, 4096, 7, 8192, 8193, 513, 70000}
+		source, sizes := pattern(size), []int{1, 0, 64, 65, 3000, 3000, 4095, 4096, 7, 8191, 8192, 8193, 513, 32768, 32769, 70000}
 		for i := 0; ; i++ {
 			piece := make([]byte, sizes[i%len(sizes)])
 			n, end := io.ReadFull(source, piece)
@@ -94,21 +94,29 @@ func TestCloseWriteEndsOneDirection(t *testing.T) {
 }
 
 func TestAReaderThatRestsHoldsTheWriterBackInBoundedMemory(t *testing.T) {
-	client, server := pair(t, rdmanet.Dialer{})
-	result := stall(t, client, server)
-	require.NoError(t, client.SetWriteDeadline(time.Now()))
-	accepted, err := result()
-	assertOpError(t, err, "write", os.ErrDeadlineExceeded)
-	assert.Less(t, accepted, int64(2<<20))
+	for name, reader := range map[string]struct {
+		recvSize int
+		holds    int64
+	}{"receives of 8 KiB": {8 << 10, 2 << 20}, "the default receives": {0, 2<<20 + 512<<10}} {
+		t.Run(name, func(t *testing.T) {
+			ln := listen(t, rdmanet.ListenConfig{Config: qpactor.Config{RecvSize: reader.recvSize}})
+			client, server := dial(t, rdmanet.Dialer{}, ln), accept(t, ln)
+			result := stall(t, client, server)
+			require.NoError(t, client.SetWriteDeadline(time.Now()))
+			accepted, err := result()
+			assertOpError(t, err, "write", os.ErrDeadlineExceeded)
+			assert.Less(t, accepted, reader.holds)
 
-	// The count is exact, so the stream can go on from there.
-	require.NoError(t, client.SetWriteDeadline(time.Time{}))
-	read := inBackground(func() error { return readPattern(server, 2<<20) })
-	rest := pattern(2 << 20)
-	_, err = io.CopyN(io.Discard, rest, accepted)
-	require.NoError(t, err)
-	_, err = io.Copy(client, rest)
-	assert.NoError(t, errors.Join(err, client.Close(), read()))
+			// The count is exact, so the stream can go on from there.
+			require.NoError(t, client.SetWriteDeadline(time.Time{}))
+			read := inBackground(func() error { return readPattern(server, reader.holds) })
+			rest := pattern(reader.holds)
+			_, err = io.CopyN(io.Discard, rest, accepted)
+			require.NoError(t, err)
+			_, err = io.Copy(client, rest)
+			assert.NoError(t, errors.Join(err, client.Close(), read()))
+		})
+	}
 }
 
 func TestCloseWakesBlockedCallsAndAPausedPeerStillGetsEverything(t *testing.T) {
@@ -173,7 +181,7 @@ func TestAPausedPeerThatHasEverythingReadsItAfterTheWriterHasExited(t *testing.T
 }
 
 func TestCloseReportsWhatAFailureKeptItFromSending(t *testing.T) {
-	ln := listen(t, rdmanet.ListenConfig{})
+	ln := listen(t, rdmanet.ListenConfig{Config: qpactor.Config{RecvSize: 8 << 10}})
 	client := dial(t, rdmanet.Dialer{Linger: time.Hour}, ln)
 	_, err := io.Copy(client, pattern(900<<10))
 	require.NoError(t, err)

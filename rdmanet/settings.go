@@ -12,8 +12,8 @@ import (
 const (
 	// largestChunk bounds a message, and with it what a peer can make us hold.
 	largestChunk = 64 << 10
-	// defaultChunk fills one of qpactor's receive buffers, so it needs no reassembly.
-	defaultChunk = 8 << 10
+	// A message fills one of the peer's receives, so that it needs no reassembly, unless they are smaller than this.
+	smallestChunk = 8 << 10
 
 	defaultLinger = 3 * time.Second
 	// A reader may rest for longer than the 10 s that qpactor allows a close.
@@ -23,7 +23,6 @@ const (
 // settings is what a Dialer and a ListenConfig have in common, with the defaults filled in.
 type settings struct {
 	config qpactor.Config
-	chunk  int
 	linger time.Duration
 	// insists is set by an explicit Linger, with which only the peer's word ends the wait of a Close.
 	insists  bool
@@ -40,10 +39,7 @@ func newSettings(network string, config qpactor.Config, linger time.Duration, tc
 	}
 	config.Family, config.MaxMessageSize = cmp.Or(family, config.Family), largestChunk
 	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
-	return &settings{
-		config: config, chunk: min(max(config.RecvSize, defaultChunk), largestChunk),
-		linger: cmp.Or(linger, defaultLinger), insists: linger > 0, tcpAddrs: tcpAddrs,
-	}, nil
+	return &settings{config: config, linger: cmp.Or(linger, defaultLinger), insists: linger > 0, tcpAddrs: tcpAddrs}, nil
 }
 
 func (s *settings) addr(at netip.AddrPort) net.Addr {

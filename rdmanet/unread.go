@@ -8,7 +8,7 @@ import (
 )
 
 // Messages smaller than a page are packed into pages, since each would otherwise hold a whole receive buffer.
-type page [4096]byte
+type page [smallestChunk]byte
 
 var pages = sync.Pool{New: func() any { return new(page) }}
 

@@ -204,6 +204,9 @@ func (a *attempt) exchange(ctx context.Context, request *Request) result {
 		}
 		return unsent
 	}
+	if len(a.answer) == 0 {
+		a.conn.Poll()
+	}
 	if await(ctx, a.answer) {
 		return a.result
 	}

@@ -20,6 +20,7 @@ func TestConstantsAreTheProvidersAndHaveTheirNames(t *testing.T) {
 	}{
 		{verbs.TransportIWARP, provider.TransportIWARP, "iWARP"},
 		{verbs.CapPinsMemory, provider.CapPinsMemory, "PinsMemory"},
+		{verbs.CapSendInvalidate, provider.CapSendInvalidate, "SendInvalidate"},
 		{verbs.PortActiveDefer, provider.PortActiveDefer, "active (deferred)"},
 		{verbs.LinkEthernet, provider.LinkEthernet, "Ethernet"},
 		{verbs.GIDRoCEv2, provider.GIDRoCEv2, "RoCEv2"},
@@ -44,6 +45,6 @@ func TestConstantsAreTheProvidersAndHaveTheirNames(t *testing.T) {
 }
 
 func TestUnknownValuesHaveNames(t *testing.T) {
-	assert.Equal(t, "Status(99) QPType(3) Opcode(7) none LocalWrite|0x100",
-		fmt.Sprint(verbs.Status(99), verbs.QPType(3), verbs.Opcode(7), verbs.Access(0), verbs.Access(0x101)))
+	assert.Equal(t, "Status(99) QPType(3) Opcode(70) none LocalWrite|0x100",
+		fmt.Sprint(verbs.Status(99), verbs.QPType(3), verbs.Opcode(70), verbs.Access(0), verbs.Access(0x101)))
 }

@@ -5,11 +5,15 @@ import (
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/fdwait"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
+type channelHandle = handle.Of[provider.CompChannel]
+
 // CompChannel reports which of its armed CQs have gained a completion.
 type CompChannel struct {
+	channelHandle
 	inner  provider.CompChannel
 	device *Device
 	waiter fdwait.Waiter
@@ -21,7 +25,7 @@ func (d *Device) NewCompChannel() (*CompChannel, error) {
 	if err != nil {
 		return nil, d.createFailed("completion channel", err)
 	}
-	return &CompChannel{inner: inner, device: d}, nil
+	return &CompChannel{channelHandle: handle.To(inner), inner: inner, device: d}, nil
 }
 
 // FD returns a descriptor that is readable while [CompChannel.Next] may have an

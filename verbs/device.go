@@ -196,6 +196,8 @@ const (
 	CapAcceptorSendsFirst
 	// CapPinsMemory means that registered memory counts against ulimit -l.
 	CapPinsMemory
+	// CapSendInvalidate is OpSendInvalidate.
+	CapSendInvalidate
 )
 
 // Has reports whether c includes all of want.
@@ -205,6 +207,6 @@ func (c Capabilities) Has(want Capabilities) bool { return c&want == want }
 func (c Capabilities) String() string {
 	return namesOf(c, []string{
 		"UD", "Multicast", "SRQ", "Atomics", "SendImmediate", "WriteImmediate", "WaitsForReceive",
-		"ManualConnect", "LastWQEEvent", "LoopbackAddress", "AcceptorSendsFirst", "PinsMemory",
+		"ManualConnect", "LastWQEEvent", "LoopbackAddress", "AcceptorSendsFirst", "PinsMemory", "SendInvalidate",
 	})
 }

@@ -166,10 +166,10 @@ func (qp *QP) checkOperation(op Opcode, flags SendFlags) error {
 		return invalid("unknown operation %s", op)
 	case flags&^allSendFlags != 0:
 		return invalid("unknown flags %s", flags&^allSendFlags)
-	case qp.kind == UD && operations[op].raw.IsOneSided():
+	case qp.kind == UD && operations[op].raw.NeedsConnection():
 		return invalid("a UD QP can only SEND, not %s", op)
 	}
-	needs := operations[op].needs
+	needs := Capabilities(operations[op].raw.Needs())
 	if needs == 0 || qp.Capabilities().Has(needs) {
 		return nil
 	}

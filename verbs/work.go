@@ -20,20 +20,24 @@ const (
 	OpFetchAdd
 	// OpCompareSwap is like OpFetchAdd, but stores Swap if the old value equals Compare.
 	OpCompareSwap
+	// OpSendInvalidate is OpSend that also revokes Remote.Key at the peer, as kernel storage clients ask for. That must be the key
+	// of a fast registration or a memory window. An ordinary MR's, which are all that this package makes, may end the connection.
+	// On siw it cannot be inline.
+	OpSendInvalidate
 )
 
 var operations = [...]struct {
-	name  string
-	raw   provider.Opcode
-	needs Capabilities
+	name string
+	raw  provider.Opcode
 }{
-	OpSend:           {"SEND", provider.OpSend, 0},
-	OpSendImmediate:  {"SEND with immediate", provider.OpSendImmediate, CapSendImmediate},
-	OpWrite:          {"WRITE", provider.OpWrite, 0},
-	OpWriteImmediate: {"WRITE with immediate", provider.OpWriteImmediate, CapWriteImmediate},
-	OpRead:           {"READ", provider.OpRead, 0},
-	OpFetchAdd:       {"fetch-add", provider.OpFetchAdd, CapAtomics},
-	OpCompareSwap:    {"compare-swap", provider.OpCompareSwap, CapAtomics},
+	OpSend:           {"SEND", provider.OpSend},
+	OpSendImmediate:  {"SEND with immediate", provider.OpSendImmediate},
+	OpWrite:          {"WRITE", provider.OpWrite},
+	OpWriteImmediate: {"WRITE with immediate", provider.OpWriteImmediate},
+	OpRead:           {"READ", provider.OpRead},
+	OpFetchAdd:       {"fetch-add", provider.OpFetchAdd},
+	OpCompareSwap:    {"compare-swap", provider.OpCompareSwap},
+	OpSendInvalidate: {"SEND with invalidate", provider.OpSendInvalidate},
 }
 
 // String names the operation.
@@ -75,7 +79,7 @@ type SendWR struct {
 	Inline []byte
 	// Immediate is for OpSendImmediate and OpWriteImmediate.
 	Immediate uint32
-	// Remote is the target of a WRITE, READ or atomic.
+	// Remote is the target of a WRITE, READ or atomic. OpSendInvalidate uses only its Key.
 	Remote RemoteAddr
 	// Add, Compare and Swap are the operands of the atomics.
 	Add, Compare, Swap uint64

@@ -15,8 +15,8 @@ import (
 
 // Scheduler is a loop's run queue. Workers drain it or, inline, the reactor does.
 type Scheduler struct {
-	// batch belongs to the reactor.
-	batch    fifo.Queue[*Actor]
+	// Batch is the actors that the reactor has woken since its last Dispatch. It and running belong to the reactor.
+	Batch    fifo.Queue[*Actor]
 	running  *Actor
 	watchdog *watchdog
 	wake     func()
@@ -94,7 +94,7 @@ func (s *Scheduler) drain() {
 	defer func() {
 		if current != nil {
 			current.behaviour.Crashed(recover(), debug.Stack())
-			s.retire(current, true)
+			s.Retire(current)
 		}
 	}()
 
@@ -114,41 +114,39 @@ func (s *Scheduler) drain() {
 	s.mu.Unlock()
 }
 
-// retire gives up the caller's place among the workers, after a turn of a.
-func (s *Scheduler) retire(a *Actor, more bool) {
-	s.mu.Lock()
-	s.workers--
-	if more {
-		s.queue.Push(a)
-	}
-	s.unlockAndHire()
-}
-
-// HasLone reports whether a pooled scheduler's batch is a single actor. Only the reactor calls it.
-func (s *Scheduler) HasLone() bool { return s.batch.Len() == 1 && s.pool != nil }
-
-// TakeLone follows HasLone. It returns that actor and counts the caller, which must Run
-// it, as a worker. It returns nil if that would pass the limit, or overtake another actor.
-func (s *Scheduler) TakeLone() *Actor {
+// Enlist counts the reactor of a pooled scheduler as a worker, so that it may Run what it has woken,
+// until it calls Retire. It reports false if that would pass the limit, or overtake another actor.
+func (s *Scheduler) Enlist() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.workers >= s.limit || s.queue.Len() > 0 {
-		return nil
+		return false
 	}
 	s.workers++
-	return s.batch.Pop()
+	return true
 }
 
-// Run gives one turn to the actor that TakeLone returned.
-func (s *Scheduler) Run(a *Actor) {
-	more, crashed := true, true
+// Run gives a one turn, and reports whether it needs another.
+func (s *Scheduler) Run(a *Actor) (more bool) {
+	crashed := true
 	defer func() {
 		if crashed {
+			more = true
 			a.behaviour.Crashed(recover(), debug.Stack())
 		}
-		s.retire(a, more)
 	}()
 	more, crashed = a.turn(), false
+	return more
+}
+
+// Retire gives up the caller's place among the workers. unfinished, unless it is nil, needs another turn.
+func (s *Scheduler) Retire(unfinished *Actor) {
+	s.mu.Lock()
+	s.workers--
+	if unfinished != nil {
+		s.queue.Push(unfinished)
+	}
+	s.unlockAndHire()
 }
 
 // Dispatch starts the actors that were woken in a batch. Only the reactor calls
@@ -158,12 +156,12 @@ func (s *Scheduler) Dispatch() {
 		s.runInline()
 		return
 	}
-	if s.batch.Len() == 0 {
+	if s.Batch.Len() == 0 {
 		return
 	}
 	s.mu.Lock()
-	for s.batch.Len() > 0 {
-		s.queue.Push(s.batch.Pop())
+	for s.Batch.Len() > 0 {
+		s.queue.Push(s.Batch.Pop())
 	}
 	s.unlockAndHire()
 }
@@ -172,24 +170,24 @@ func (s *Scheduler) Dispatch() {
 func (s *Scheduler) Starting() bool { return s.starting.Load() }
 
 // Pending reports whether Dispatch has work. Only the reactor calls it.
-func (s *Scheduler) Pending() bool { return s.batch.Len() > 0 || s.waiting.Load() }
+func (s *Scheduler) Pending() bool { return s.Batch.Len() > 0 || s.waiting.Load() }
 
 func (s *Scheduler) runInline() {
 	if s.waiting.Load() {
 		s.mu.Lock()
 		s.waiting.Store(false)
 		for s.queue.Len() > 0 {
-			s.batch.Push(s.queue.Pop())
+			s.Batch.Push(s.queue.Pop())
 		}
 		s.mu.Unlock()
 	}
-	n := s.batch.Len()
+	n := s.Batch.Len()
 	for range n {
-		a := s.batch.Pop()
+		a := s.Batch.Pop()
 		s.running = a
 		s.watchdog.enter(a)
 		if a.turn() {
-			s.batch.Push(a)
+			s.Batch.Push(a)
 		}
 	}
 	if n > 0 {
@@ -207,7 +205,7 @@ func (s *Scheduler) Rescue(value any) {
 	s.running = nil
 	s.watchdog.leave()
 	a.behaviour.Crashed(value, debug.Stack())
-	s.batch.Push(a)
+	s.Batch.Push(a)
 }
 
 // Load returns how many actors wait for a worker, and how many workers are busy.

@@ -97,19 +97,22 @@ func TestACrashCostsNeitherTheWorkerNorLaterTasks(t *testing.T) {
 	})
 }
 
-func TestALoneActorIsTakenOnlyWithinTheLimit(t *testing.T) {
+func TestTheReactorCountsAsAWorkerOnlyWithinTheLimit(t *testing.T) {
 	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
 		newTasker(s).do(func() { time.Sleep(time.Second) })
-		lone, ran := newTasker(s), false
-		lone.Lock()
-		lone.WakeInBatch()
-		lone.Post(func() { ran = true })
-		lone.Unlock()
-		require.True(t, s.HasLone())
-		require.Nil(t, s.TakeLone())
+		woken, ran := newTasker(s), false
+		woken.Lock()
+		woken.WakeInBatch()
+		woken.Post(func() { ran = true })
+		woken.Unlock()
+		require.False(t, s.Enlist())
 		time.Sleep(time.Minute)
-		s.Run(s.TakeLone())
+		require.True(t, s.Enlist())
+		require.False(t, s.Enlist())
+		assert.False(t, s.Run(s.Batch.Pop()))
 		assert.True(t, ran)
+		s.Retire(nil)
+		assert.True(t, s.Enlist())
 	})
 }
 

@@ -146,9 +146,12 @@ func (p *Pool) addSlab(class int, l layout) error {
 		return err
 	}
 	s := &slab{pool: p, recycle: p.put, mem: mem, registration: registration, touched: true}
+	// Huge pages all start in the same cache set, so each slab skips a different number of the pages that it has to spare.
+	page := os.Getpagesize()
+	start := len(p.classes[class].slabs) % ((l.length-l.count*l.stride)/page + 1) * page
 	buffers := make([]Buffer, l.count)
 	for i := range buffers {
-		b, end := &buffers[i], (i+1)*l.stride
+		b, end := &buffers[i], start+(i+1)*l.stride
 		b.Mem = mem[end-l.size-Headroom : end : end]
 		b.Addr = uint64(uintptr(unsafe.Pointer(&b.Mem[0])))
 		b.Key, b.class, b.slab = key, uint8(class), s

@@ -15,9 +15,19 @@ func (q *Queue[T]) Len() int { return int(q.tail - q.head) }
 
 // Add appends an item, zero unless Skip is used, and returns it to be filled in before the next Add.
 func (q *Queue[T]) Add() *T {
+	q.Reserve()
+	return q.AddReserved()
+}
+
+// Reserve makes room for one item. With AddReserved it is Add for a hot path, since each alone is small enough to be inlined.
+func (q *Queue[T]) Reserve() {
 	if q.Len() == len(q.ring) {
 		q.grow()
 	}
+}
+
+// AddReserved is Add after Reserve.
+func (q *Queue[T]) AddReserved() *T {
 	q.tail++
 	return &q.ring[(q.tail-1)&uint32(len(q.ring)-1)]
 }

@@ -54,6 +54,7 @@ const (
 	CapAcceptorSendsFirst
 	// CapPinsMemory: registrations count against RLIMIT_MEMLOCK.
 	CapPinsMemory
+	CapSendInvalidate
 )
 
 // Has reports whether c includes all of want.

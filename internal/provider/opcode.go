@@ -9,6 +9,7 @@ const (
 	atomicOp
 	immediate
 	takesReceive
+	invalidates
 )
 
 // opcodes is the one place that classifies them. Their numbers are ibverbs', and their order means nothing.
@@ -17,6 +18,7 @@ var opcodes = [256]opcodeTraits{
 	OpWriteImmediate: known | oneSided | immediate | takesReceive,
 	OpSend:           known | takesReceive,
 	OpSendImmediate:  known | immediate | takesReceive,
+	OpSendInvalidate: known | invalidates | takesReceive,
 	OpRead:           known | oneSided | awaitsAnswer,
 	OpCompareSwap:    known | oneSided | awaitsAnswer | atomicOp,
 	OpFetchAdd:       known | oneSided | awaitsAnswer | atomicOp,
@@ -40,3 +42,21 @@ func (op Opcode) HasImmediate() bool { return opcodes[op]&immediate != 0 }
 
 // TakesReceive reports whether op uses up one of the peer's receives.
 func (op Opcode) TakesReceive() bool { return opcodes[op]&takesReceive != 0 }
+
+// NeedsConnection reports whether op names a key of the peer's, which a datagram cannot.
+func (op Opcode) NeedsConnection() bool { return opcodes[op]&(oneSided|invalidates) != 0 }
+
+// Needs returns what a device must have to post op.
+func (op Opcode) Needs() Capabilities {
+	switch traits := opcodes[op]; {
+	case traits&atomicOp != 0:
+		return CapAtomics
+	case traits&invalidates != 0:
+		return CapSendInvalidate
+	case traits&immediate == 0:
+		return 0
+	case traits&oneSided != 0:
+		return CapWriteImmediate
+	}
+	return CapSendImmediate
+}

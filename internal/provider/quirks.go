@@ -25,6 +25,8 @@ const (
 	QuirkHostTCP
 	QuirkBadQueueOffset
 	QuirkEmptyReadNeedsSGE
+	QuirkNoInlineInvalidate
+	QuirkSendsNoRTR
 )
 
 // Has reports whether q includes all of want.
@@ -88,6 +90,8 @@ var quirkRules = []QuirkRule{
 	{QuirkHostTCP, "host-tcp", "a closed port is reported as refused and a rejection as reset, where NICs do the reverse", drivenBy(DriverSoft, DriverSIW)},
 	{QuirkBadQueueOffset, "bad-queue-offset", "the queue that is mapped at offset 0x90000 cannot be created, so a spare CQ takes that place", drivenBy(DriverSIW)},
 	{QuirkEmptyReadNeedsSGE, "empty-read-needs-sge", "a READ with no SGE takes that of an earlier request, so it is given an empty one", drivenBy(DriverSIW)},
+	{QuirkNoInlineInvalidate, "no-inline-invalidate", "an inline SEND with invalidate fails its QP, so it goes from a buffer", drivenBy(DriverSIW)},
+	{QuirkSendsNoRTR, "sends-no-rtr", "a raw dialler's own message is the first frame, which can stall, so an empty WRITE follows one that gets no answer", drivenBy(DriverSIW)},
 }
 
 // ignored is empty outside tests.

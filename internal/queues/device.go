@@ -16,6 +16,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -41,6 +42,8 @@ type Device struct {
 	raw     provider.Device
 	channel *verbs.CompChannel
 	async   *verbs.AsyncQueue
+	// holder is the channel, if its events can be held back.
+	holder provider.EventHolder
 
 	// making is held while a CQ or SRQ is made, and never by the reactor.
 	making        sync.Mutex
@@ -88,6 +91,7 @@ func (d *Device) open() (err error) {
 	if d.channel, err = d.Verbs.NewCompChannel(); err != nil {
 		return err
 	}
+	d.holder, _ = handle.Get[provider.CompChannel](d.channel).(provider.EventHolder)
 	d.async, err = d.Verbs.NewAsyncQueue()
 	return err
 }

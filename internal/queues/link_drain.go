@@ -18,10 +18,11 @@ func (k *Link) Stop() { k.stopped = true }
 // It then calls also, unless that is nil, on the Blocking lane, and last done, which must call Reclaim.
 func (k *Link) Drain(also, done func()) {
 	k.stopped = true
+	k.endSuspension()
 	k.cq.attach()
 	if k.unsignalled > 0 && !k.unaccounted {
 		// Its flush comes behind those of any quiet sends that did not get through.
-		k.postEmptyWrite()
+		k.PostEmptyWrite()
 	}
 	limit := k.Device.set.host.After(drainLimit, func() {
 		k.unaccounted = true
@@ -86,11 +87,11 @@ func (k *Link) unroute() {
 // Reclaim frees what a destroyed QP held, and fails its unfinished work with
 // cause. Unless the peer is known to have finished sending, pass midMessage.
 func (k *Link) Reclaim(cause error, midMessage bool) {
+	k.inFlight.Store(0)
 	for k.tracked.Len() > 0 {
 		k.finishOldest(cause)
 	}
 	k.tracked.Trim()
-	k.inFlight.Store(0)
 	if midMessage && k.shared != nil && k.Device.Has(provider.QuirkLosesPartialReceive) {
 		k.shared.addSpare()
 	}

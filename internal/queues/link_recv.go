@@ -24,6 +24,10 @@ func (k *Link) RepostAll(spent []Spent) {
 		return
 	}
 	if k.stopped || k.shared != nil {
+		if k.suspended {
+			k.unposted = append(k.unposted, spent...)
+			return
+		}
 		for _, s := range spent {
 			s.Buf.Put()
 		}

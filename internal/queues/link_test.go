@@ -121,6 +121,33 @@ func TestALaterCompletionDoesNotFinishARead(t *testing.T) {
 	})
 }
 
+// workFunc is Work that runs when it is finished.
+type workFunc func()
+
+func (f workFunc) Finish(error) { f() }
+
+func TestWhoeverHearsOfAResultNoLongerSeesItInFlight(t *testing.T) {
+	for name, finish := range map[string]func(*bench, *Link){
+		"completed": func(b *bench, _ *Link) { b.finishSend(verbs.StatusSuccess) },
+		"reclaimed": func(_ *bench, k *Link) { k.Reclaim(errors.New("ended"), false) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, b *bench) {
+				k := b.newLink(t, 8, nil).link
+				var seen []int
+				look := Cargo{Work: workFunc(func() { seen = append(seen, k.InFlight()) })}
+				k.Track(k.AddSend(provider.OpRead), look)
+				k.AfterSends(look)
+				k.EndSends()
+				b.d.submit()
+				require.Equal(t, 1, k.InFlight())
+				finish(b, k)
+				assert.Equal(t, []int{0, 0}, seen)
+			})
+		})
+	}
+}
+
 func TestFailedWorkGetsItsOwnCauseAndFlushedWorkTheLinks(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		o, results, ended := b.newLink(t, 8, nil), []*result{{}, {}, {}}, errors.New("ended")
@@ -153,7 +180,7 @@ func TestAQuietSendAsksForNoCompletionUntilOneIsAwaited(t *testing.T) {
 		assert.Zero(t, b.sends[0].Flags&provider.SendSignaled)
 		k.AfterSends(Cargo{Work: &result{}})
 		b.d.submit()
-		assert.Equal(t, provider.SendWR{ID: b.sends[1].ID, Opcode: provider.OpWrite, Flags: provider.SendSignaled}, b.sends[1])
+		assert.Equal(t, provider.SendWR{ID: b.sends[1].ID, Opcode: provider.OpWrite, Flags: provider.SendSignaled, RemoteKey: 1}, b.sends[1])
 	})
 }
 

@@ -1,10 +1,8 @@
 package queues
 
 import (
-	"fmt"
 	"math"
 
-	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -16,13 +14,13 @@ func (k *Link) SendsAfter(c *verbs.Completion) int {
 	return int((k.sent - 1 - uint32(c.ID)) & indexMask)
 }
 
-// SlotOf returns the slot of the receive that c completes.
-func SlotOf(c *verbs.Completion) uint32 { return uint32(c.ID & indexMask) }
+// Suspend is Stop for a UD QP that will be revived. The link keeps the receives that it cannot post for Resume.
+func (k *Link) Suspend() { k.stopped, k.suspended = true, true }
 
 // Revive brings a UD QP back to RTS after a failed send, which leaves a NIC's
 // in SQE and Soft-RoCE's in ERROR. From ERROR, or unless every send has been
 // answered, the way leads through RESET, which empties both queues but keeps
-// the QP's number and groups. The link must be stopped. It is slow.
+// the QP's number and groups. The link must be suspended. It is slow.
 func (k *Link) Revive(port uint8, qkey uint32, answered bool) (wasReset bool, err error) {
 	now, err := k.QP.Query()
 	switch {
@@ -50,28 +48,26 @@ func (k *Link) Revive(port uint8, qkey uint32, answered bool) (wasReset bool, er
 	return true, nil
 }
 
-// SpareReceives returns n buffers for slots whose own were given up while the link was stopped. It is slow.
-func (k *Link) SpareReceives(n, size int) ([]*bufpool.Buffer, error) {
-	buffers, err := k.Device.receiveBuffers(n, size)
-	if err != nil {
-		putAll(buffers)
-		return nil, fmt.Errorf("get receive buffers: %w", err)
-	}
-	return buffers, nil
-}
-
-// Resume undoes Stop after Revive and AfterPolling. The link must have tracked nothing.
+// Resume undoes Suspend after Revive and AfterPolling. The link must have tracked nothing.
 func (k *Link) Resume(wasReset bool) {
 	k.freed, k.confirmed, k.answered = k.sent, k.sent, k.sent
-	k.stopped, k.sendsFailed = false, false
+	k.stopped, k.suspended, k.sendsFailed = false, false, false
 	k.inFlight.Store(0)
-	if !wasReset {
-		return
-	}
-	k.recv.posted = 0
-	for slot, buf := range k.recv.slots {
-		if buf != nil {
-			k.Repost(uint32(slot), buf)
+	if wasReset {
+		k.recv.posted = 0
+		for slot, buf := range k.recv.slots {
+			if buf != nil {
+				k.Repost(uint32(slot), buf)
+			}
 		}
+	}
+	k.endSuspension()
+}
+
+// endSuspension posts the receives that were kept back or, if the link is stopped, frees them.
+func (k *Link) endSuspension() {
+	unposted := k.unposted
+	if k.suspended, k.unposted = false, nil; len(unposted) > 0 {
+		k.RepostAll(unposted)
 	}
 }

@@ -82,8 +82,9 @@ type Set struct {
 	links    slots.Table[*Link]
 	shared   slots.Table[*sharedQueue]
 	attached []*Device
-	// hot is the CQs that are polled every turn. The others are armed.
+	// hot is the CQs that are polled, and latest the place of the one that last was. The others are armed.
 	hot         []*completionQueue
+	latest      int
 	sweptSince  time.Time
 	completions [pollBatch]verbs.Completion
 }

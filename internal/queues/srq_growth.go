@@ -9,14 +9,14 @@ import (
 )
 
 const (
-	// An SRQ starts with this many buffers or bytes, whichever is less.
-	firstSharedBuffers, firstSharedBytes = 64, 1 << 20
+	// An SRQ starts with this many buffers or bytes, whichever is less. Either holds one default window and its control frames.
+	firstSharedBuffers, firstSharedBytes = 68, 68 * 32 << 10
 	// By default it grows to this many.
 	mostSharedBuffers, mostSharedBytes = 1023, 64 << 20
 	growthBackOff                      = time.Second
 
 	// An SRQ that has run low and then completes nothing for frozenAfter is taken to be
-	// held by half-arrived messages. Their peers then have answerWithin to show life.
+	// held by half-arrived messages. Their peers then have at least answerWithin to show life.
 	frozenAfter  = 250 * time.Millisecond
 	answerWithin = 750 * time.Millisecond
 )
@@ -108,23 +108,25 @@ func (q *sharedQueue) ranLow() {
 		q.armLimit()
 		s.host.Post(func() {
 			q.grow()
-			q.ifFrozenFor(frozenAfter, q.challengeLinks)
+			q.ifStillFrozen(q.challengeLinks)
 		})
 	})
 }
 
-// ifFrozenFor runs then after d, if nothing has completed meanwhile and the
+// ifStillFrozen runs then after frozenAfter, if nothing has completed meanwhile and the
 // links are enough to hold all that is posted. Otherwise it ends the watch.
-func (q *sharedQueue) ifFrozenFor(d time.Duration, then func()) {
+func (q *sharedQueue) ifStillFrozen(then func()) {
 	before := q.completions
-	q.device.set.host.After(d, func() {
-		if !q.gone && q.completions == before && q.links > q.surelyPosted()-q.spec.lowMark() {
+	q.device.set.host.After(frozenAfter, func() {
+		if !q.gone && q.completions == before && q.couldBeHeldBy(q.links) {
 			then()
 		} else {
 			q.endWatch()
 		}
 	})
 }
+
+func (q *sharedQueue) couldBeHeldBy(links int) bool { return links > q.surelyPosted()-q.spec.lowMark() }
 
 func (q *sharedQueue) endWatch() {
 	if q.frozen {
@@ -149,15 +151,35 @@ func (q *sharedQueue) challengeLinks() {
 			suspects[k] = stillSilent
 		}
 	}
-	q.ifFrozenFor(answerWithin, func() {
+	q.awaitAnswers(suspects, q.links, frozenAfter)
+}
+
+// awaitAnswers waits on while answers still come, since a device may need seconds for thousands of
+// probes. It ends nobody once the links that have not answered are too few to hold the queue.
+func (q *sharedQueue) awaitAnswers(suspects map[*Link]func() bool, unanswered int, waited time.Duration) {
+	q.ifStillFrozen(func() {
+		before := unanswered
 		for k, stillSilent := range suspects {
-			if !k.stopped && stillSilent() {
-				q.device.set.Shortages.HoldersEnded.Add(1)
-				k.owner.Broke(fmt.Errorf("%w, for %v (all %d of Config.SharedRecvDepth, or all that memory allows)",
-					ErrSilentHolder, frozenAfter+answerWithin, q.buffers-q.spares))
+			if k.stopped {
+				delete(suspects, k)
+			} else if !stillSilent() {
+				delete(suspects, k)
+				unanswered--
 			}
 		}
-		q.endWatch()
+		switch {
+		case !q.couldBeHeldBy(unanswered):
+			q.endWatch()
+		case unanswered < before || waited < answerWithin:
+			q.awaitAnswers(suspects, unanswered, waited+frozenAfter)
+		default:
+			for k := range suspects {
+				q.device.set.Shortages.HoldersEnded.Add(1)
+				k.owner.Broke(fmt.Errorf("%w, for %v (all %d of Config.SharedRecvDepth, or all that memory allows)",
+					ErrSilentHolder, frozenAfter+waited, q.buffers-q.spares))
+			}
+			q.endWatch()
+		}
 	})
 }
 
@@ -175,7 +197,7 @@ func (k *Link) challenge() (stillSilent func() bool) {
 	}
 	// A NIC stops in mid-message only if its link is lost, and otherwise acknowledges a request that needs no receive.
 	if k.allAnswered() && k.Room() {
-		k.postEmptyWrite()
+		k.PostEmptyWrite()
 	}
 	before := k.answered
 	return func() bool { return k.answered == before }

@@ -130,6 +130,48 @@ func TestOnlyLinksThatShowNoLifeAreEndedWhenASharedQueueFreezes(t *testing.T) {
 	}
 }
 
+// challenged returns links that share a queue of that depth, and have just been probed.
+func (b *bench) challenged(t *testing.T, depth, links int) []*owner {
+	q, owners := b.newShared(t, depth), make([]*owner, links)
+	for i := range owners {
+		owners[i] = b.newLink(t, 8, q)
+		b.take(owners[i])()
+		owners[i].repost()
+	}
+	q.ranLow()
+	b.pass(frozenAfter + time.Millisecond)
+	require.Len(t, b.sends, links)
+	return owners
+}
+
+// A burst raises the limit event too, and a device takes its time over thousands of probes.
+func TestNoLinkIsEndedWhileProbesAreStillBeingAnswered(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		owners := b.challenged(t, 4, 40)
+		for _, o := range owners {
+			b.pass(frozenAfter / 2)
+			require.NoError(t, o.broke)
+			b.d.set.complete(&verbs.Completion{ID: o.link.sendID})
+		}
+	})
+}
+
+// One lost packet can keep a probe's answer for longer than answerWithin.
+func TestSilentLinksAreEndedOnlyIfTheyAreEnoughToHoldTheQueue(t *testing.T) {
+	for silent, ended := range map[int]bool{1: false, 6: false, 7: true} {
+		inBubble(t, func(t *testing.T, b *bench) {
+			owners := b.challenged(t, 8, 20)
+			for _, o := range owners[silent:] {
+				b.d.set.complete(&verbs.Completion{ID: o.link.sendID})
+			}
+			b.pass(time.Minute)
+			for i, o := range owners {
+				assert.Equal(t, ended && i < silent, o.broke != nil, "link %d, with %d silent", i, silent)
+			}
+		})
+	}
+}
+
 func TestTheDefaultDepthIsCappedInBytes(t *testing.T) {
 	for _, c := range []struct{ limit, size, want int }{
 		{bufpool.Unlimited, 8 << 10, 1023}, {bufpool.Unlimited, 4 << 20, 16}, {bufpool.Unlimited, 1 << 30, 2}, {8 << 20, 8 << 10, 256},

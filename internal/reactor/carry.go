@@ -3,6 +3,9 @@ package reactor
 import (
 	"sync/atomic"
 	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 )
 
 const (
@@ -11,22 +14,25 @@ const (
 	watchEvery   = 4 * time.Millisecond
 	blockedAfter = time.Millisecond
 
-	// A turn may take quickTurn for nothing. Each unit of time beyond that stops
-	// the carrying for overrunCost units, once overruns have used up overrunGrace.
+	// The callbacks of one turn may take quickTurn for nothing, and for each message quickMessage, which a hand-off would
+	// cost too. Each unit of time beyond that stops the carrying for overrunCost units, once overruns have used up overrunGrace.
 	quickTurn    = 100 * time.Microsecond
+	quickMessage = 500 * time.Nanosecond
 	overrunCost  = 200
 	overrunGrace = 8 * time.Millisecond
 )
 
-// carrier lets a pooled reactor, which runs on a worker, call a lone actor's callbacks itself.
-// Handing them to another worker would wake a thread, which costs more than the rest of a small
-// message's path. If a callback blocks, the loop passes to a new worker, and the old one stays with the actor.
+// carrier lets a pooled reactor, which runs on a worker, call quick callbacks itself. Handing them to
+// another worker would wake a thread and move their state to another core, which costs more than the rest of a
+// small message's path. If a callback blocks, the loop passes to a new worker, and the old one stays with the actor.
 type carrier struct {
 	// since is when the present carrying began, or 0. Whoever resets it drives the loop from then on.
 	since atomic.Int64
-	// lastLone is when a turn last woke a lone actor, and paidAt when the
+	// runner is the goroutine.ID of the latest to carry.
+	runner atomic.Uint64
+	// lastWoke is when a turn last woke an actor, and paidAt when the
 	// overruns so far will have been paid for. They belong to the reactor.
-	lastLone, paidAt time.Duration
+	lastWoke, paidAt time.Duration
 
 	watch atomic.Int32
 	timer *time.Timer
@@ -39,11 +45,11 @@ const (
 	watchNeeded
 )
 
-// admits reports whether to carry an actor that is woken now. Under sparse traffic the timer would cost more than it saves.
+// admits reports whether to carry the actors that are woken now. Under sparse traffic the timer would cost more than it saves.
 func (c *carrier) admits(now time.Duration) bool {
-	steady := now-c.lastLone < watchEvery
+	steady := now-c.lastWoke < watchEvery
 	// Even on a coarse clock, no two carryings begin at the same time.
-	c.lastLone = max(now, c.lastLone+1)
+	c.lastWoke = max(now, c.lastWoke+1)
 	return steady && now >= c.paidAt-overrunGrace*overrunCost
 }
 
@@ -54,35 +60,42 @@ func (c *carrier) charge(began, now time.Duration) {
 	}
 }
 
-// carryLoneActor runs the turn of the only actor that has been woken, if there is one and
-// that pays. It reports false if the calling goroutine no longer drives the loop.
-func (r *Reactor) carryLoneActor() (driving bool) {
-	if !r.Scheduler.HasLone() {
+// carry runs the turns of the actors that so many completions have woken, if that pays.
+// It reports false if the calling goroutine no longer drives the loop.
+func (r *Reactor) carry(polled int) (driving bool) {
+	s, c := r.Scheduler, &r.carrier
+	if r.inline || s.Batch.Len() == 0 || !c.admits(r.now()) || !s.Enlist() {
 		return true
 	}
-	c := &r.carrier
-	if !c.admits(r.now()) {
-		return true
-	}
-	a := r.Scheduler.TakeLone()
-	if a == nil {
-		return true
-	}
-	began := c.lastLone
-	c.since.Store(int64(began))
-	if c.watch.Load() != watchNeeded && c.watch.Swap(watchNeeded) == watchOff {
-		c.timer.Reset(watchEvery)
-	}
+	// Whoever relieves this goroutine begins a new turn, and must not find half of the last one unposted.
+	r.Queues.Submit()
+	began := c.lastWoke
+	c.runner.Store(uint64(goroutine.Current()))
+	var unfinished *actor.Actor
 	// If a callback calls runtime.Goexit, the timer finds that as it would a blocked one.
-	r.Scheduler.Run(a)
-	if !c.since.CompareAndSwap(int64(began), 0) {
-		return false
+	defer func() { s.Retire(unfinished) }()
+	for range s.Batch.Len() {
+		unfinished = s.Batch.Pop()
+		c.since.Store(int64(began))
+		if c.watch.Load() != watchNeeded && c.watch.Swap(watchNeeded) == watchOff {
+			c.timer.Reset(watchEvery)
+		}
+		if !s.Run(unfinished) {
+			unfinished = nil
+		}
+		if !c.since.CompareAndSwap(int64(began), 0) {
+			return false
+		}
+		if unfinished != nil {
+			s.Batch.Push(unfinished)
+			unfinished = nil
+		}
 	}
-	c.charge(began, r.now())
+	c.charge(began+time.Duration(polled)*quickMessage, r.now())
 	return true
 }
 
-// relieve passes the loop to a new worker if the present one has been in an actor's turn for at least limit.
+// relieve takes the loop from a goroutine that has been carrying for at least limit.
 func (r *Reactor) relieve(limit time.Duration) {
 	c := &r.carrier
 	began := c.since.Load()
@@ -91,7 +104,11 @@ func (r *Reactor) relieve(limit time.Duration) {
 	}
 	if now := r.now(); (limit == 0 || now-time.Duration(began) >= limit) && c.since.CompareAndSwap(began, 0) {
 		c.charge(time.Duration(began), now)
-		r.start()
+		if r.standIn.present {
+			r.giveBack(true)
+		} else {
+			r.start()
+		}
 	}
 }
 

@@ -51,6 +51,9 @@ func (p *pace) judge(t *Traffic, loadedWorkers bool) (handedOff bool) {
 // sentByOthers notes that the messages sent since the last turn answered nothing.
 func (p *pace) sentByOthers(t *Traffic) { p.helped, p.out = true, t.MessagesOut }
 
+// awaited notes that the messages since the last turn were those of a goroutine that stood in.
+func (p *pace) awaited(t *Traffic) { p.in, p.out = t.MessagesIn, t.MessagesOut }
+
 func (p *pace) slept(d time.Duration) {
 	if d > longSleep {
 		p.add(-steadyTurns)

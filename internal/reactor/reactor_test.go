@@ -15,11 +15,16 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 func newReactor(t *testing.T, workers int) *Reactor {
+	return newReactorOn(t, testenv.Provider(t), workers)
+}
+
+func newReactorOn(t *testing.T, stack *verbs.Provider, workers int) *Reactor {
 	before := goleak.IgnoreCurrent()
-	r, err := New(Options{Provider: testenv.Provider(t), Log: zap.NewNop(), Workers: workers, MemoryLimit: 1})
+	r, err := New(Options{Provider: stack, Log: zap.NewNop(), Workers: workers, MemoryLimit: 1})
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		r.BeginShutdown(context.Background())
@@ -99,19 +104,29 @@ func (c *caller) Deliver() bool               { return false }
 func (c *caller) Crashed(value any, _ []byte) { c.crashes <- value }
 func (c *caller) String() string              { return "caller" }
 
-// carried has the reactor's own goroutine call f, as the callback of a lone actor.
-func carried(t *testing.T, r *Reactor, f func()) *caller {
+func newCaller(r *Reactor) *caller {
 	c := &caller{crashes: make(chan any, 1)}
 	c.Init(r.Scheduler, c)
+	return c
+}
+
+// wakeInBatch gives the actor a task as an arrival would. Reactor only.
+func (c *caller) wakeInBatch(task func()) {
+	c.Lock()
+	defer c.Unlock()
+	c.WakeInBatch()
+	c.Post(task)
+}
+
+// carried has the reactor's own goroutine call f, as the callback of an actor.
+func carried(t *testing.T, r *Reactor, f func()) *caller {
+	c := newCaller(r)
 	testenv.Eventually(t, func() bool {
 		wasCarried := make(chan bool, 1)
 		r.Post(func() {
 			driver := goroutine.Current()
-			r.carrier.lastLone, r.carrier.paidAt = r.now(), 0
-			c.Lock()
-			defer c.Unlock()
-			c.WakeInBatch()
-			c.Post(func() {
+			r.carrier.lastWoke, r.carrier.paidAt = r.now(), 0
+			c.wakeInBatch(func() {
 				here := goroutine.Current() == driver && r.carrier.since.Load() != 0
 				if wasCarried <- here; here {
 					f()
@@ -142,15 +157,20 @@ func TestTheLoopGoesOnWhateverACarriedCallbackDoes(t *testing.T) {
 			testenv.Eventually(t, func() bool { _, workers := r.Scheduler.Load(); return workers == i+1 })
 		}
 	})
-	t.Run("says that it will wait", func(t *testing.T) {
-		r, left := newReactor(t, 1), make(chan int64, 1)
-		carried(t, r, func() {
-			assert.NoError(t, r.MayWait())
-			left <- r.carrier.since.Load()
+	for name, announce := range map[string]func(*Reactor){
+		"says that it will wait": func(r *Reactor) { assert.NoError(t, r.MayWait()) },
+		"offers to stand in":     func(r *Reactor) { r.StandIn(nil, func() bool { return true }) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, left := newReactor(t, 1), make(chan int64, 1)
+			carried(t, r, func() {
+				announce(r)
+				left <- r.carrier.since.Load()
+			})
+			assert.Zero(t, testenv.Receive(t, left), "the loop must pass on at once")
+			turns(t, r)
 		})
-		assert.Zero(t, testenv.Receive(t, left), "the loop must pass on at once")
-		turns(t, r)
-	})
+	}
 	for want, crash := range map[any]func(){"boom": func() { panic("boom") }, nil: runtime.Goexit} {
 		t.Run("crashes", func(t *testing.T) {
 			r := newReactor(t, 1)
@@ -159,6 +179,18 @@ func TestTheLoopGoesOnWhateverACarriedCallbackDoes(t *testing.T) {
 			carried(t, r, func() {})
 		})
 	}
+}
+
+func TestActorsBehindABlockedOneInTheSameBatchAreServed(t *testing.T) {
+	r, release, served := newReactor(t, 8), make(chan struct{}), make(chan int, 3)
+	defer close(release)
+	r.Post(func() {
+		r.carrier.lastWoke = r.now()
+		for i := range cap(served) {
+			newCaller(r).wakeInBatch(func() { served <- i; <-release })
+		}
+	})
+	assert.ElementsMatch(t, []int{0, 1, 2}, []int{testenv.Receive(t, served), testenv.Receive(t, served), testenv.Receive(t, served)})
 }
 
 func TestAPostAfterTheEndIsRefused(t *testing.T) {

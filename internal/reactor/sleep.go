@@ -70,9 +70,8 @@ func (s *sleeper) choose(block bool) {
 	}
 }
 
-// sleep returns what is ready, or nothing after a wake. The caller sets asleep first.
+// sleep returns what is ready, or nothing after a wake. The caller sets asleep first, and clears it afterwards.
 func (s *sleeper) sleep() []sys.Ready {
-	defer s.asleep.Store(false)
 	if s.parking == nil {
 		return s.set.Block()
 	}

@@ -1,5 +1,5 @@
 // Package reassembly puts messages together from their frames, under a cap for
-// a whole loop. Only the reactor uses it, but for Used and the buffers that it gives out.
+// a whole loop. Only the reactor uses it, but for Used, Waits and the buffers that it gives out.
 package reassembly
 
 import (
@@ -21,6 +21,7 @@ type Ledger struct {
 	Limit int64
 
 	used     atomic.Int64
+	waits    atomic.Uint64
 	favoured *Message
 	waiters  []*Message
 	spares   spares
@@ -28,6 +29,9 @@ type Ledger struct {
 
 // Used returns the bytes that unfinished messages hold.
 func (l *Ledger) Used() int64 { return l.used.Load() }
+
+// Waits counts the times that a message began to wait for room.
+func (l *Ledger) Waits() uint64 { return l.waits.Load() }
 
 // Exhausted reports whether the limit is reached and holds up a message.
 func (l *Ledger) Exhausted() bool { return len(l.waiters) > 0 }
@@ -40,6 +44,8 @@ type Message struct {
 	mapping          *mapping
 	arrived, charged int
 	waiting          Waiter
+	// refused lasts until the message is admitted, however often it is told to ask again.
+	refused bool
 }
 
 // Begin starts a message of total bytes.
@@ -83,12 +89,17 @@ func (l *Ledger) Move(m *Message, into []byte) {
 
 // Admit reports whether m may be sent more frames. If not, w is told later.
 func (l *Ledger) Admit(m *Message, w Waiter) bool {
-	if m.buf == nil || l.favoured == m || l.Used() < l.Limit {
+	fits := m.buf == nil || l.Used() < l.Limit
+	if !fits && l.favoured == nil {
+		l.favoured = m
+	}
+	if fits || l.favoured == m {
+		m.refused = false
 		return true
 	}
-	if l.favoured == nil {
-		l.favoured = m
-		return true
+	if !m.refused {
+		m.refused = true
+		l.waits.Add(1)
 	}
 	if m.waiting == nil {
 		m.waiting = w

@@ -75,6 +75,7 @@ func TestAboveTheLimitOneMessageAtATimeGrows(t *testing.T) {
 	require.True(t, l.Admit(first, w))
 	require.False(t, l.Admit(second, w))
 	require.False(t, l.Admit(second, w))
+	assert.EqualValues(t, 1, l.Waits(), "asking again is the same wait")
 	require.True(t, l.Exhausted())
 	l.Notify()
 	require.Zero(t, w.told)
@@ -84,6 +85,7 @@ func TestAboveTheLimitOneMessageAtATimeGrows(t *testing.T) {
 	require.Equal(t, 1, w.told)
 	require.True(t, l.Admit(second, w))
 	require.False(t, l.Admit(third, w))
+	assert.EqualValues(t, 2, l.Waits())
 
 	own := make([]byte, 2*mib)
 	l.Move(third, own)

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -81,10 +82,16 @@ func Device(t testing.TB) *verbs.Device {
 	return nil
 }
 
+// described spares Require the search for the device, which takes the guest several milliseconds.
+var described atomic.Pointer[verbs.DeviceInfo]
+
 // Require skips the test unless [Device] has all the capabilities.
 func Require(t testing.TB, capabilities verbs.Capabilities) {
 	t.Helper()
-	info := Device(t).Info()
+	if described.Load() == nil {
+		described.Store(new(Device(t).Info()))
+	}
+	info := described.Load()
 	if lacking := capabilities &^ info.Capabilities; lacking != 0 {
 		t.Skipf("%s lacks %s", info.Name, lacking)
 	}

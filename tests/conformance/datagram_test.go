@@ -254,3 +254,10 @@ func TestInvalidAndAbandonedJoins(t *testing.T) {
 	require.NoError(t, err)
 	assert.False(t, ok, "%s", event)
 }
+
+func TestADatagramInvalidatesNoKey(t *testing.T) {
+	testenv.Require(t, verbs.CapUD|verbs.CapSendInvalidate)
+	a, b := boundUD(t, testenv.Host()), boundUD(t, testenv.Host())
+	_, err := a.qp.PostSend(verbs.SendWR{Opcode: verbs.OpSendInvalidate, To: a.addressOf(b)})
+	require.ErrorContains(t, err, "a UD QP can only SEND")
+}

@@ -77,7 +77,7 @@ func TestCloseTowardsStoppedPeerFailsWaitersAndEndsAlone(t *testing.T) {
 	freeze(t, child)
 
 	// One READ and one WRITE are accepted behind messages that have no credits, and the next find the queue full.
-	for range 64 {
+	for range 2 * c.Stats().SendCredits {
 		require.NoError(t, c.Send(nil))
 	}
 	accepted := make(chan error, 2)

@@ -35,6 +35,7 @@ var (
 	cxgb4      = nic{"cxgb4", rnic, "cxgb4", "cxgb4"}
 	hfi1       = nic{"hfi1", channelAdapter, "hfi1", "hfi1"}
 	erdma      = nic{"erdma", rnic, "erdma", "erdma"}
+	siw        = nic{"siw", rnic, "siw", "siw"}
 	mana       = nic{"mana", channelAdapter, "mana", "mana"}
 	qedr       = nic{"qedr", channelAdapter, "qede", "qedr"}
 	efa        = nic{"efa", "7: unspecified", "efa", "efa"}

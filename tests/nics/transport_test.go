@@ -54,6 +54,21 @@ func TestAServerOpensThoughTheFirstFrameStalls(t *testing.T) {
 	})
 }
 
+func TestARawMessageArrivesThoughTheFirstFrameStalls(t *testing.T) {
+	needs(t, provider.QuirkSendsNoRTR, siw, "the message never arrived", func(t *testing.T, _ nic) {
+		inject(faults{firstFrameStalls: true})
+		l, config, arrived := openLoop(t, loop.Config{}), qpactor.Config{Raw: true}, make(chan string, 2)
+		ln := must(qpactor.Listen(l, host+":0", config, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { arrived <- string(m.Data) }}))
+		c := must(dialEcho(t, l, ln, config))
+		require.NoError(t, c.Send([]byte("first")))
+		require.Eventually(t, func() bool { return len(arrived) > 0 }, symptomWait, time.Millisecond, "the message never arrived")
+		require.NoError(t, c.Close())
+		require.NoError(t, c.end(t))
+		require.Equal(t, "first", <-arrived)
+		require.Empty(t, arrived, "the peer's software sees no more than was sent")
+	})
+}
+
 func TestConnectsThatBlockInTheKernelHoldUpNoOther(t *testing.T) {
 	needs(t, provider.QuirkCMCallsWaitForPeer, cxgb4, "the connects queue", func(t *testing.T, _ nic) {
 		const silent = 40

@@ -108,7 +108,10 @@ func panickerMain() {
 			}
 			panic("boom")
 		})
-		<-crashed
+		// A panic during a teardown is also printed, since its OnClose may yet get an earlier cause.
+		for <-crashed; l.Stats().Panics == 0; {
+			runtime.Gosched()
+		}
 		must(l.Close())
 		if config.Logger != nil && logs.Len() == 0 {
 			must(errors.New("nothing was logged"))

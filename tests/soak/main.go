@@ -145,7 +145,7 @@ func (s *soak) runEnds(config loop.Config) ([]sample, error) {
 		if err != nil {
 			return nil, err
 		}
-		ln, err := qpactor.Listen(l, s.listen, qpactor.Config{}, s.serverHandler())
+		ln, err := qpactor.Listen(l, s.listen, qpactor.Config{RecvSize: frameSize}, s.serverHandler())
 		if err != nil {
 			return nil, err
 		}

@@ -248,7 +248,7 @@ func (s *soak) runClient(l *loop.Loop, dice *rand.Rand, stream bool) {
 
 // converse takes one connection through its plan. A dial that fails from an injected error is repeated.
 func (s *soak) converse(l *loop.Loop, p plan) error {
-	config := qpactor.Config{PrivateData: p.encode()}
+	config := qpactor.Config{PrivateData: p.encode(), RecvSize: frameSize}
 	if p.seed%4 == 0 {
 		config.SharedRecvDepth = -1
 	}

@@ -167,13 +167,6 @@ func (d *device) Post(b *provider.Batch) {
 	scratch.Put(u)
 }
 
-var demands = [...]provider.Capabilities{
-	provider.OpWriteImmediate: provider.CapWriteImmediate,
-	provider.OpSendImmediate:  provider.CapSendImmediate,
-	provider.OpCompareSwap:    provider.CapAtomics,
-	provider.OpFetchAdd:       provider.CapAtomics,
-}
-
 // admit returns how many of a list's requests the device takes, and why no more.
 func (d *device) admit(b *provider.Batch, list *provider.List) (int32, error) {
 	call := PostSend
@@ -205,8 +198,8 @@ func (q *qp) admit(wr *provider.SendWR) error {
 	if wr.Flags&provider.SendInline != 0 {
 		limit = q.limits.Inline
 	}
-	if int(wr.Count) > limit || int(wr.Opcode) >= len(demands) {
+	if int(wr.Count) > limit || !wr.Opcode.IsKnown() {
 		return syscall.EINVAL
 	}
-	return q.device.require(demands[wr.Opcode])
+	return q.device.require(wr.Opcode.Needs())
 }

@@ -188,7 +188,7 @@ func assertEnums(a *assertions) {
 	})
 	enum(a, "IBV_WR_", map[string]p.Opcode{
 		"RDMA_WRITE": p.OpWrite, "RDMA_WRITE_WITH_IMM": p.OpWriteImmediate, "SEND": p.OpSend, "SEND_WITH_IMM": p.OpSendImmediate,
-		"RDMA_READ": p.OpRead, "ATOMIC_CMP_AND_SWP": p.OpCompareSwap, "ATOMIC_FETCH_AND_ADD": p.OpFetchAdd,
+		"RDMA_READ": p.OpRead, "ATOMIC_CMP_AND_SWP": p.OpCompareSwap, "ATOMIC_FETCH_AND_ADD": p.OpFetchAdd, "SEND_WITH_INV": p.OpSendInvalidate,
 	})
 	enum(a, "IBV_SEND_", map[string]p.SendFlags{
 		"FENCE": p.SendFence, "SIGNALED": p.SendSignaled, "SOLICITED": p.SendSolicited, "INLINE": p.SendInline,

@@ -9,6 +9,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 	"sort"
 	"syscall"
 
@@ -62,6 +63,9 @@ func (d *device) describe() error {
 	return nil
 }
 
+// invalidatingDrivers can post a SEND with invalidate in rdma-core 44. The device's own flag speaks only for the kernel's half of a driver.
+var invalidatingDrivers = []string{"hns", "mlx4", "mlx5", provider.DriverCXGB4, provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW}
+
 // capabilities never includes CapLoopbackAddress. On Ethernet a loopback address has
 // no GID, and on InfiniBand the listening side refuses a request that names one.
 func (d *device) capabilities(atomics bool) (caps provider.Capabilities) {
@@ -71,6 +75,7 @@ func (d *device) capabilities(atomics bool) (caps provider.Capabilities) {
 		}
 	}
 	add(provider.CapSRQ, d.info.MaxSRQ > 0)
+	add(provider.CapSendInvalidate, slices.Contains(invalidatingDrivers, d.info.Driver))
 	if d.info.Transport != provider.TransportIB {
 		return caps
 	}

@@ -14,9 +14,10 @@ import (
 )
 
 const (
-	// burstSize is where a write stops growing. It also bounds what a full socket leaves to be kept.
-	burstSize   = 256 << 10
-	burstPieces = 128
+	// burstSize is where a write stops growing, which bounds what a full socket leaves to be copied. Each write
+	// ends in a short TCP segment and wakes the peer, so one that the socket has room for may go on to longBurst.
+	burstSize, longBurst = 256 << 10, 1 << 20
+	burstPieces          = 512
 	// copyLimit is the size up to which copying a payload is cheaper than pointing at it.
 	copyLimit = 2048
 )
@@ -57,8 +58,12 @@ func (p *burstPool) put(b *burst) {
 	p.free = append(p.free, b)
 }
 
-func (b *burst) size() int  { return len(b.staged) + b.lent }
-func (b *burst) full() bool { return b.size() >= burstSize || len(b.vector) >= burstPieces }
+func (b *burst) size() int { return len(b.staged) + b.lent }
+
+// takesMore reports whether another frame may join a write that is to stop at limit.
+func (b *burst) takesMore(limit int) bool {
+	return b.size() < limit && len(b.staged) < burstSize && len(b.vector) < burstPieces
+}
 
 // gather adds size bytes from offset within l. If a region is gone it adds
 // nothing, and takes back what was staged since start.

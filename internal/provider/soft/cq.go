@@ -27,10 +27,8 @@ type compChannel struct {
 	signal sys.EventFD
 	raised bool
 	closed bool
-	// fetching counts the calls of Next that are driving. They will find new events with no signal.
+	// fetching counts the holds, and the calls of Next that are driving. Their callers will find new events with no signal.
 	fetching int
-	// driven says that the present run of Next calls has had its turn.
-	driven bool
 }
 
 func (d *device) NewCompChannel() (provider.CompChannel, error) {
@@ -53,25 +51,36 @@ func (c *compChannel) FD() int { return c.engine.fd }
 func (c *compChannel) Next() (provider.CQ, bool, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.events.Len() == 0 && !c.driven && !c.closed {
+	if c.events.Len() == 0 && !c.closed {
 		c.fetching++
 		c.mu.Unlock()
 		c.engine.drive()
 		c.mu.Lock()
 		c.fetching--
-		c.driven = true
 	}
 	if c.closed {
 		return nil, false, net.ErrClosed
 	}
 	if c.events.Len() == 0 {
-		c.driven = false
 		return nil, false, nil
 	}
 	queue := c.events.Pop()
 	queue.fresh.Store(true)
 	c.updateSignal()
 	return queue, true, nil
+}
+
+func (c *compChannel) HoldEvents() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.fetching++
+}
+
+func (c *compChannel) ReleaseEvents() (waiting bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.fetching--
+	return c.events.Len() > 0
 }
 
 func (c *compChannel) notify(queue *cq) {

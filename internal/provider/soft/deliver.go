@@ -306,14 +306,14 @@ func (s *stream) takeResponse(segment *iwarp.Segment) error {
 		return nil
 	}
 	w := s.oldestQuestion()
-	if w == nil || isAtomic(w.Opcode) != (segment.Opcode == iwarp.OpAtomicResponse) {
+	if w == nil || w.Opcode.IsAtomic() != (segment.Opcode == iwarp.OpAtomicResponse) {
 		return iwarp.FaultOpcode
 	}
 	data := segment.Payload
 	var original [atomicSize]byte
 	var err error
 	switch end := s.responseOffset + uint64(len(data)); {
-	case isAtomic(w.Opcode):
+	case w.Opcode.IsAtomic():
 		r := segment.AtomicResponse()
 		if data = binary.NativeEndian.AppendUint64(original[:0], r.Original); r.ID != s.answers {
 			err = iwarp.FaultMalformed

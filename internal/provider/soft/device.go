@@ -28,7 +28,7 @@ const (
 
 	capabilities = provider.CapUD | provider.CapMulticast | provider.CapSRQ | provider.CapAtomics |
 		provider.CapSendImmediate | provider.CapWriteImmediate | provider.CapWaitsForReceive |
-		provider.CapLastWQEEvent | provider.CapLoopbackAddress | provider.CapAcceptorSendsFirst
+		provider.CapLastWQEEvent | provider.CapLoopbackAddress | provider.CapAcceptorSendsFirst | provider.CapSendInvalidate
 	// softOnly is what iWARP cannot negotiate, and so only another soft end is known to have.
 	softOnly = provider.CapAtomics | provider.CapSendImmediate | provider.CapWriteImmediate | provider.CapWaitsForReceive
 )

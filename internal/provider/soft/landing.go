@@ -13,7 +13,7 @@ import (
 
 const (
 	// largePayload is the size from which a read of its own costs less than a copy.
-	largePayload = 32 << 10
+	largePayload = 40 << 10
 	// lookAhead is how far a read among large frames goes past the present one. It takes in the next header, also behind a lead segment.
 	lookAhead = 2 * leadSize
 	// bulkPatience is how many small frames in a row end that way of reading.

@@ -50,7 +50,7 @@ func (f *fed) feed(data []byte) {
 // framesOf cuts payload into frames, most of them large.
 func framesOf(random *rand.Rand, h iwarp.Header, payload []byte) (frames []byte) {
 	for len(payload) > 0 {
-		size := min(len(payload), []int{maxPayload, largePayload + random.IntN(30000), 1 + random.IntN(200)}[random.IntN(3)])
+		size := min(len(payload), []int{maxPayload, largePayload + random.IntN(maxPayload-largePayload), 1 + random.IntN(200)}[random.IntN(3)])
 		h.Last = size == len(payload)
 		frames = iwarp.AppendFrame(frames, h, payload[:size], false)
 		payload, h.Offset = payload[size:], h.Offset+uint64(size)

@@ -26,26 +26,18 @@ type send struct {
 
 func (w *send) inline() bool { return w.Flags&provider.SendInline != 0 }
 
-func isAtomic(op provider.Opcode) bool {
-	return op == provider.OpCompareSwap || op == provider.OpFetchAdd
-}
+func (w *send) awaitsResponse() bool { return w.Opcode.AwaitsAnswer() && !w.answered }
 
-func hasResponse(op provider.Opcode) bool { return op == provider.OpRead || isAtomic(op) }
-
-func (w *send) awaitsResponse() bool { return hasResponse(w.Opcode) && !w.answered }
-
-// operations says how each opcode completes, and what it needs of the peer.
-var operations = [...]struct {
-	completed provider.CompletionOpcode
-	needs     provider.Capabilities
-}{
-	provider.OpWrite:          {completed: provider.CompletedWrite},
-	provider.OpWriteImmediate: {provider.CompletedWrite, provider.CapWriteImmediate},
-	provider.OpSend:           {completed: provider.CompletedSend},
-	provider.OpSendImmediate:  {provider.CompletedSend, provider.CapSendImmediate},
-	provider.OpRead:           {completed: provider.CompletedRead},
-	provider.OpCompareSwap:    {provider.CompletedCompareSwap, provider.CapAtomics},
-	provider.OpFetchAdd:       {provider.CompletedFetchAdd, provider.CapAtomics},
+// completedAs says how each opcode completes.
+var completedAs = [...]provider.CompletionOpcode{
+	provider.OpWrite:          provider.CompletedWrite,
+	provider.OpWriteImmediate: provider.CompletedWrite,
+	provider.OpSend:           provider.CompletedSend,
+	provider.OpSendImmediate:  provider.CompletedSend,
+	provider.OpSendInvalidate: provider.CompletedSend,
+	provider.OpRead:           provider.CompletedRead,
+	provider.OpCompareSwap:    provider.CompletedCompareSwap,
+	provider.OpFetchAdd:       provider.CompletedFetchAdd,
 }
 
 func (q *qp) postSends(b *provider.Batch, list *provider.List) (err error) {
@@ -99,21 +91,21 @@ func (q *qp) enqueue(b *provider.Batch, wr *provider.SendWR) error {
 func (q *qp) checkSend(b *provider.Batch, wr *provider.SendWR) error {
 	inline, end := wr.Flags&provider.SendInline != 0, int(wr.First)+int(wr.Count)
 	switch {
-	case int(wr.Opcode) >= len(operations):
+	case !wr.Opcode.IsKnown():
 		return invalid("unknown opcode %d", wr.Opcode)
-	case !q.Capabilities().Has(operations[wr.Opcode].needs):
+	case !q.Capabilities().Has(wr.Opcode.Needs()):
 		return fmt.Errorf("atomics and immediate data need the soft provider at both ends, and the peer is another iWARP stack: %w", errors.ErrUnsupported)
 	case inline && end > len(b.Inline), !inline && end > len(b.SGEs):
 		return invalid("the request's data lies outside its batch")
-	case inline && hasResponse(wr.Opcode):
+	case inline && wr.Opcode.AwaitsAnswer():
 		return invalid("a READ or an atomic cannot be inline")
 	case inline && int(wr.Count) > q.limits.Inline:
 		return invalid("%d bytes are inline, and the QP allows %d", wr.Count, q.limits.Inline)
 	case !inline && int(wr.Count) > q.limits.SendSGE:
 		return invalid("the request has %d buffers, and the QP allows %d", wr.Count, q.limits.SendSGE)
-	case hasResponse(wr.Opcode) && q.stream != nil && q.attr.InitiatorDepth == 0:
+	case wr.Opcode.AwaitsAnswer() && q.stream != nil && q.attr.InitiatorDepth == 0:
 		return invalid("READs and atomics need an initiator depth, and the connection agreed on 0")
-	case isAtomic(wr.Opcode) && (wr.Count != 1 || b.SGEs[wr.First].Length != atomicSize || wr.RemoteAddr%atomicSize != 0):
+	case wr.Opcode.IsAtomic() && (wr.Count != 1 || b.SGEs[wr.First].Length != atomicSize || wr.RemoteAddr%atomicSize != 0):
 		return invalid("an atomic needs one buffer of 8 bytes, and a remote address that is a multiple of 8")
 	}
 	return nil
@@ -122,7 +114,7 @@ func (q *qp) checkSend(b *provider.Batch, wr *provider.SendWR) error {
 // vet finds what a NIC would on fetching w.
 func (q *qp) vet(w *send, maxSize uint64) provider.Status {
 	var need provider.Access
-	if hasResponse(w.Opcode) {
+	if w.Opcode.AwaitsAnswer() {
 		need = provider.AccessLocalWrite
 	}
 	switch {
@@ -141,7 +133,7 @@ func (q *qp) completeSend(result provider.Status) {
 	if result != provider.StatusSuccess || q.signalAll || w.Flags&provider.SendSignaled != 0 {
 		c := provider.Completion{ID: w.ID, Status: result, QPNumber: q.number}
 		if result == provider.StatusSuccess {
-			c.Opcode, c.Length = operations[w.Opcode].completed, uint32(w.size)
+			c.Opcode, c.Length = completedAs[w.Opcode], uint32(w.size)
 		}
 		if !q.sendCQ.push(entry{c, q.sendSlots, q.unsignalled}) {
 			q.overrun = true

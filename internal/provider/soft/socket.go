@@ -182,6 +182,16 @@ func rawSendVector(fd int, vector []unix.Iovec) (int, syscall.Errno) {
 	return int(n), 0
 }
 
+// sendRoom estimates how many bytes a TCP socket would take now. It is 0 where the kernel does not say.
+func sendRoom(fd int) int {
+	var memory [unix.SK_MEMINFO_VARS]uint32
+	size := uint32(unsafe.Sizeof(memory))
+	_, _, _ = unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+		uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
+	// The kernel charges its own overhead too.
+	return (int(memory[unix.SK_MEMINFO_SNDBUF]) - int(memory[unix.SK_MEMINFO_WMEM_QUEUED])) / 8 * 7
+}
+
 func iovec(data []byte) unix.Iovec {
 	v := unix.Iovec{Base: &data[0]}
 	v.SetLen(len(data))

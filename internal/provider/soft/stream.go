@@ -224,11 +224,11 @@ func blame(op provider.Opcode, fault iwarp.Fault) provider.Status {
 	write := op == provider.OpWrite || op == provider.OpWriteImmediate
 	tagged := fault == iwarp.FaultTaggedSTag || fault == iwarp.FaultTaggedBounds || fault == iwarp.FaultTaggedWrap
 	switch {
-	case write && tagged, hasResponse(op) && fault.Protection() && !tagged:
+	case write && tagged, op.AwaitsAnswer() && fault.Protection() && !tagged:
 		return provider.StatusRemoteAccess
-	case hasResponse(op) && fault == iwarp.FaultStream, !hasResponse(op) && !write && fault == iwarp.FaultTooLong:
+	case op.AwaitsAnswer() && fault == iwarp.FaultStream, !op.AwaitsAnswer() && !write && fault == iwarp.FaultTooLong:
 		return provider.StatusRemoteInvalidRequest
-	case !hasResponse(op) && fault == iwarp.FaultNoBuffer:
+	case !op.AwaitsAnswer() && fault == iwarp.FaultNoBuffer:
 		return provider.StatusRNRRetryExceeded
 	}
 	return provider.StatusFlushed

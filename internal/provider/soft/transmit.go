@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// burstsPerTurn bounds one call's work. The socket is then watched for room, which brings the next turn.
-	burstsPerTurn = 4
+	// bytesPerTurn bounds one call's work. The socket is then watched for room, which brings the next turn.
+	bytesPerTurn = longBurst
 	// sinkSTag stands for every READ's destination, so that no real key or address leaves the process.
 	sinkSTag = 1
 	// A write that starts with a large payload sends a short segment first. With
@@ -72,19 +72,27 @@ func (s *stream) transmit() {
 	if aligned {
 		flags = unix.MSG_EOR
 	}
-	for budget := burstsPerTurn * burstSize; s.hasWork() && !s.blocked && !s.broken; b.reset() {
+	for budget := bytesPerTurn; s.hasWork() && !s.blocked && !s.broken; b.reset() {
 		if budget <= 0 {
 			s.blocked = true
 			return
 		}
-		for s.frame(b); !aligned && !b.full() && s.hasWork(); {
-			s.frame(b)
+		if s.frame(b); !aligned && s.fill(b, burstSize) {
+			s.fill(b, min(sendRoom(s.sock.fd), budget))
 		}
 		if b.size() > 0 {
 			budget -= b.size()
 			s.wrote(b.write(s.sock.fd, flags, &s.unsent))
 		}
 	}
+}
+
+// fill adds frames until b has limit bytes, and reports whether any are left.
+func (s *stream) fill(b *burst, limit int) (more bool) {
+	for more = s.hasWork(); more && b.takesMore(limit); more = s.hasWork() {
+		s.frame(b)
+	}
+	return more
 }
 
 func (s *stream) writeUnsent() bool {
@@ -124,7 +132,7 @@ func (s *stream) canRequest() bool {
 	w := s.q.sends.At(s.framed)
 	return w.status == provider.StatusSuccess &&
 		(w.Flags&provider.SendFence == 0 || s.outstanding == 0) &&
-		(!hasResponse(w.Opcode) || s.outstanding < int(s.ord))
+		(!w.Opcode.AwaitsAnswer() || s.outstanding < int(s.ord))
 }
 
 // frame adds the next segment to b. Requests and responses take turns.
@@ -198,7 +206,7 @@ func (s *stream) frameRequest(b *burst, w *send) {
 			return
 		}
 	}
-	if hasResponse(w.Opcode) {
+	if w.Opcode.AwaitsAnswer() {
 		s.frameQuestion(b, w)
 		s.outstanding++
 		s.framed++
@@ -207,6 +215,10 @@ func (s *stream) frameRequest(b *burst, w *send) {
 	h, immediate := iwarp.Header{Opcode: iwarp.OpSend}, iwarp.Header{Opcode: iwarp.OpImmediate}
 	if w.Flags&provider.SendSolicited != 0 {
 		h.Opcode, immediate.Opcode = iwarp.OpSendSolicited, iwarp.OpImmediateSolicited
+	}
+	if w.Opcode == provider.OpSendInvalidate {
+		// Each form of Send is followed in the numbering by its form with invalidate.
+		h.Opcode, h.STag = h.Opcode+1, w.RemoteKey
 	}
 	var body [iwarp.MaxBodySize]byte
 	if w.Opcode == provider.OpWrite || w.Opcode == provider.OpWriteImmediate {

@@ -3,7 +3,11 @@
 // It is not safe for concurrent use.
 package ahcache
 
-import "github.com/rdmaloop/rdmaloop/verbs"
+import (
+	"container/list"
+
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
 
 // Entry is the place of one path's handle.
 type Entry struct {
@@ -13,8 +17,7 @@ type Entry struct {
 	path    verbs.AHAttr
 	users   int
 	expired bool
-	// older and newer link the entries that have no user.
-	older, newer *Entry
+	place   *list.Element
 }
 
 // Cache finds entries by path, and evicts the one that has been unused longest.
@@ -23,19 +26,14 @@ type Cache struct {
 	entries map[verbs.AHAttr]*Entry
 	// recent spares a run of sends to one peer the map.
 	recent *Entry
-	// idle is the head of a ring: its newer is the oldest entry.
-	idle Entry
-	// lingering is the expired entries that still have users, and unused the handles of those that have none.
-	lingering map[*Entry]struct{}
-	unused    []*verbs.AH
+	// order has every entry, expired or not, by the time of its last release.
+	order list.List
+	// unused is the handles that have expired and have no user.
+	unused []*verbs.AH
 }
 
 // New makes a cache of up to limit entries.
-func New(limit int) *Cache {
-	c := &Cache{limit: limit, entries: map[verbs.AHAttr]*Entry{}, lingering: map[*Entry]struct{}{}}
-	c.idle.older, c.idle.newer = &c.idle, &c.idle
-	return c
-}
+func New(limit int) *Cache { return &Cache{limit: limit, entries: map[verbs.AHAttr]*Entry{}} }
 
 // Len returns the number of entries that have not expired.
 func (c *Cache) Len() int { return len(c.entries) }
@@ -49,9 +47,7 @@ func (c *Cache) Use(path *verbs.AHAttr) *Entry {
 		}
 		c.recent = e
 	}
-	if e.users++; e.users == 1 {
-		e.unlink()
-	}
+	e.users++
 	return e
 }
 
@@ -59,55 +55,47 @@ func (c *Cache) Use(path *verbs.AHAttr) *Entry {
 // all are in use. The caller must destroy evicted, if there is one.
 func (c *Cache) Add(path verbs.AHAttr) (e *Entry, evicted *verbs.AH) {
 	if len(c.entries) >= c.limit {
-		oldest := c.idle.newer
-		if oldest == &c.idle {
+		oldest := c.longestUnused()
+		if oldest == nil {
 			return nil, nil
 		}
-		oldest.unlink()
 		c.forget(oldest)
 		evicted = oldest.AH
 	}
 	e = &Entry{path: path, users: 1}
-	c.entries[path] = e
+	c.entries[path], e.place = e, c.order.PushBack(e)
 	return e, evicted
 }
 
-// Release takes a user away. An entry that never got its handle goes with its last user.
+func (c *Cache) longestUnused() *Entry {
+	for place := c.order.Front(); place != nil; place = place.Next() {
+		if e := place.Value.(*Entry); e.users == 0 {
+			return e
+		}
+	}
+	return nil
+}
+
+// Release takes a user away. An entry that has expired, or never got its handle, goes with its last user.
 func (c *Cache) Release(e *Entry) {
-	if e.users--; e.users > 0 {
-		return
-	}
-	if e.expired {
-		delete(c.lingering, e)
+	switch e.users--; {
+	case e.users > 0:
+	case e.expired || e.AH == nil:
 		c.discard(e)
-		return
+	default:
+		c.order.MoveToBack(e.place)
 	}
-	if e.AH == nil {
-		c.forget(e)
-		return
-	}
-	e.older, e.newer = c.idle.older, &c.idle
-	e.older.newer, e.newer.older = e, e
 }
 
 // Expire takes every entry out of use. Those that have users last until their last Release.
 func (c *Cache) Expire() {
 	for _, e := range c.entries {
-		if e.expired = true; e.users > 0 {
-			c.lingering[e] = struct{}{}
-		} else {
-			e.unlink()
+		if e.expired = true; e.users == 0 {
 			c.discard(e)
 		}
 	}
 	clear(c.entries)
 	c.recent = nil
-}
-
-func (c *Cache) discard(e *Entry) {
-	if e.AH != nil {
-		c.unused = append(c.unused, e.AH)
-	}
 }
 
 // TakeExpired returns the expired handles that have no user, to be destroyed, or nil.
@@ -118,21 +106,23 @@ func (c *Cache) TakeExpired() (unused []*verbs.AH) {
 
 // TakeAll returns every handle, to be destroyed. Only Release may follow.
 func (c *Cache) TakeAll() []*verbs.AH {
-	c.Expire()
-	for e := range c.lingering {
-		c.discard(e)
+	for c.order.Len() > 0 {
+		c.discard(c.order.Front().Value.(*Entry))
 	}
 	return c.TakeExpired()
 }
 
-func (c *Cache) forget(e *Entry) {
-	delete(c.entries, e.path)
-	if c.recent == e {
-		c.recent = nil
+func (c *Cache) discard(e *Entry) {
+	c.forget(e)
+	if e.AH != nil {
+		c.unused = append(c.unused, e.AH)
 	}
 }
 
-func (e *Entry) unlink() {
-	e.older.newer, e.newer.older = e.newer, e.older
-	e.older, e.newer = nil, nil
+func (c *Cache) forget(e *Entry) {
+	c.order.Remove(e.place)
+	if !e.expired {
+		delete(c.entries, e.path)
+		c.recent = nil
+	}
 }

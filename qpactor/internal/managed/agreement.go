@@ -11,6 +11,8 @@ type Limits struct {
 	// Window is how many data frames the peer may send ahead, and FrameSize the largest payload of one.
 	Window, FrameSize int
 	MaxMessage        int
+	// A peer's FrameSize is followed up to LargestCopy, or up to this side's own, so that it cannot make us pin much.
+	LargestCopy int
 }
 
 // Agreement is what a peer's hello settles.
@@ -32,7 +34,7 @@ func Agree(privateData []byte) (Agreement, error) {
 	const largest = 1<<31 - 1
 	return Agreement{
 		Version: version, Features: hello.Features & wire.KnownFeatures, UserData: hello.UserData,
-		Peer: Limits{int(hello.Window), int(min(hello.FrameSize, largest)), int(min(hello.MaxMessage, largest))},
+		Peer: Limits{Window: int(hello.Window), FrameSize: int(min(hello.FrameSize, largest)), MaxMessage: int(min(hello.MaxMessage, largest))},
 	}, err
 }
 

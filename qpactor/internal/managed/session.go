@@ -6,9 +6,6 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
-// A peer's frame size is followed up to this, or up to our own, so that it cannot make us pin much.
-const generousFrame = 64 << 10
-
 // Session is one end of a managed connection. The zero value has no credits.
 type Session struct {
 	// credits and controlCredits are the frames that the peer will take.
@@ -39,7 +36,7 @@ func NewSession(own Limits, a Agreement) Session {
 		version: a.Version, features: a.Features,
 		credits: int32(a.Peer.Window), peerWindow: int32(a.Peer.Window), controlCredits: wire.ControlWindow,
 		granted: int32(own.Window), window: int32(own.Window), maxMessage: uint32(own.MaxMessage),
-		frameSize: uint32(min(a.Peer.FrameSize, max(generousFrame, own.FrameSize))),
+		frameSize: uint32(min(a.Peer.FrameSize, max(own.LargestCopy, own.FrameSize))),
 	}
 }
 

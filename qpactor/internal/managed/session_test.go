@@ -57,13 +57,15 @@ func receive(t *testing.T, s *managed.Session, f []byte) managed.Meaning {
 
 func TestBothEndsAgreeOnVersionAndFeatures(t *testing.T) {
 	other := managed.Limits{Window: 9, FrameSize: 1 << 20, MaxMessage: 77}
+	generous := limits
+	generous.LargestCopy = 64 << 10
 	atServer, err := managed.Agree(limits.Offer([]byte("hello")))
 	require.NoError(t, err)
 	assert.Equal(t, managed.Agreement{Version: 1, Features: wire.LongTransfers, Peer: limits, UserData: []byte("hello")}, atServer)
 
 	atClient, err := managed.Agree(other.Accept(atServer, nil))
 	require.NoError(t, err)
-	s := managed.NewSession(limits, atClient)
+	s := managed.NewSession(generous, atClient)
 	assert.Equal(t, uint8(1), s.Version())
 	assert.True(t, s.Has(wire.LongTransfers))
 	assert.Equal(t, 9, s.Credits())

@@ -75,7 +75,7 @@ type Header struct {
 	Opcode Opcode
 	// Last marks a message's final segment.
 	Last bool
-	// STag is a tagged segment's key, and MSN an untagged one's message number.
+	// STag is a tagged segment's key or the one to invalidate, and MSN an untagged one's message number.
 	STag, MSN uint32
 	// Offset is an address if the segment is tagged, and else counts from the message's start.
 	Offset uint64

@@ -1,0 +1,74 @@
+package queues
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+// All of this file runs on the reactor. It serves a device's completion channel.
+
+func (d *Device) readChannel(sys.Readiness) {
+	// Each CQ has at most one event outstanding.
+	for range max(len(d.polled), 1) {
+		fired, ok, err := d.channel.Next()
+		if err != nil {
+			d.Fail(fmt.Errorf("device %s: %w", d.Info.Name, err))
+		}
+		if !ok {
+			return
+		}
+		for _, cq := range d.polled {
+			if cq.verbs == fired {
+				cq.armed = false
+				cq.heat()
+			}
+		}
+	}
+}
+
+// post posts the batch. A CQ in which that itself completes something is hot afterwards.
+func (d *Device) post() {
+	if d.holder != nil {
+		d.holder.HoldEvents()
+	}
+	d.raw.Post(&d.batch)
+	if d.holder != nil && d.holder.ReleaseEvents() {
+		d.readChannel(sys.Readable)
+	}
+}
+
+// Mute stops watching the channels whose CQs are all being polled anyway. One that stays
+// readable under load would wake a thread in Go's poller again and again.
+func (s *Set) Mute() {
+	for _, d := range s.attached {
+		if d.muted || d.channelSource == nil || slices.ContainsFunc(d.polled, func(cq *completionQueue) bool { return !cq.hot }) {
+			continue
+		}
+		d.muted = d.channelSource.Want(0) == nil
+		if d.muted && d.holder != nil {
+			d.holder.HoldEvents()
+		}
+	}
+}
+
+// Unmute undoes Mute. It fetches the events that came meanwhile, which would end a sleep at once.
+func (s *Set) Unmute() {
+	for _, d := range s.attached {
+		if !d.muted {
+			continue
+		}
+		d.muted = false
+		if d.holder == nil || d.holder.ReleaseEvents() {
+			d.readChannel(sys.Readable)
+		}
+		// The reading may have found that the device has gone.
+		if d.channelSource == nil {
+			continue
+		}
+		if err := d.channelSource.Want(sys.Readable); err != nil {
+			d.Fail(fmt.Errorf("watch device %s: %w", d.Info.Name, err))
+		}
+	}
+}
