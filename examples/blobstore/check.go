@@ -73,8 +73,9 @@ func (c *checker) run(ctx context.Context, length time.Duration) error {
 		last = time.Now().After(end)
 		i := round % blocks
 		err := c.renew(ctx, i)
-		if err == nil {
-			err = c.verify(ctx, i, i+1)
+		if oldest := (i + 1) % blocks; err == nil {
+			// The block that was just put would survive any restart, and so hide it.
+			err = c.verify(ctx, oldest, oldest+1)
 		}
 		if err == nil && (i == 0 || last) {
 			err = c.verify(ctx, 0, blocks)

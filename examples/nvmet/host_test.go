@@ -40,7 +40,7 @@ func (c capsule) carrying(data []byte) capsule {
 }
 
 func (c capsule) pointingAt(r qpactor.Remote, size int) capsule {
-	return c.with64(24, r.Addr).with32(32, uint32(size)).with32(35, r.Key).with8(39, 0x4f)
+	return c.with64(24, r.Addr).with32(32, uint32(size)).with32(35, r.Key).with8(39, 0x40)
 }
 
 func blocks(opcode byte, first uint64, size int) capsule {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const connectTimeout = 30 * time.Second
@@ -30,6 +31,8 @@ type queue struct {
 	head int
 	// unanswered counts commands, and heldEvents those of them that wait for an asynchronous event.
 	unanswered, heldEvents int
+	// keys has the host's key for each command whose answer is to revoke it. It is nil if the device cannot.
+	keys map[commandID]uint32
 	// A raw connection does not notice a dead peer, so deadline ends one that stays silent.
 	deadline *qpactor.Timer
 }
@@ -51,6 +54,9 @@ func (q *queue) handler() *qpactor.Handler {
 
 func (q *queue) onOpen(c *qpactor.Conn) {
 	q.conn = c
+	if c.QP().Capabilities().Has(verbs.CapSendInvalidate) {
+		q.keys = map[commandID]uint32{}
+	}
 	q.expectWithin(connectTimeout)
 }
 
@@ -116,7 +122,21 @@ func (q *queue) completeWith(id commandID, s status, result uint64) {
 	completion.put16(12, uint16(id))
 	completion.put16(14, uint16(s)<<1)
 	q.unanswered--
-	q.check(q.conn.Send(completion))
+	if key, revoke := q.keys[id]; revoke {
+		delete(q.keys, id)
+		q.check(q.conn.SendInvalidate(completion, key))
+	} else {
+		q.check(q.conn.Send(completion))
+	}
+}
+
+// hostMemory is the command's, whose key it notes if the host would like that revoked. A host otherwise does so itself, more slowly.
+func (q *queue) hostMemory(cmd command, size int) (qpactor.Remote, status) {
+	host, s := cmd.hostMemory(size)
+	if s == statusSuccess && cmd.sglKind() == sglKeyedInvalidate && q.keys != nil {
+		q.keys[cmd.id()] = host.Key
+	}
+	return host, s
 }
 
 // check ends the connection if it refused work. A host that keeps to its queue's depth never fills it.
@@ -147,7 +167,7 @@ func (q *queue) fetch(cmd command, dst qpactor.Buffer, then func()) {
 		then()
 		return
 	}
-	host, s := cmd.hostMemory(dst.Len())
+	host, s := q.hostMemory(cmd, dst.Len())
 	if s != statusSuccess {
 		q.complete(cmd.id(), s)
 		return
@@ -157,7 +177,7 @@ func (q *queue) fetch(cmd command, dst qpactor.Buffer, then func()) {
 
 // deliver answers the command with src as its data.
 func (q *queue) deliver(cmd command, src qpactor.Buffer) {
-	host, s := cmd.hostMemory(src.Len())
+	host, s := q.hostMemory(cmd, src.Len())
 	if s == statusSuccess {
 		// A message arrives after the WRITEs before it, and never if one fails, so the completion need not wait.
 		q.check(q.conn.WriteFunc(host, 0, src, func(error) {}))

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
@@ -186,4 +187,23 @@ func TestTheTimeoutThatConnectNamesHolds(t *testing.T) {
 	q.submit(q.connectCommand().with32(48, 50).carrying(h.connectData(testNQN, 0xffff)))
 	q.awaitEnd()
 	assert.Less(t, time.Since(start), connectTimeout, "it was not the wait for Connect that ended it")
+}
+
+// This host's key is no fast registration, so some devices end its queue rather than revoke it. Linux's own is in tests/interop.
+func TestTheAnswerRevokesTheHostsKeyIfItAsks(t *testing.T) {
+	testenv.Require(t, verbs.CapSendInvalidate)
+	address, _ := startTarget(t)
+	h, q := attach(t, address)
+	id := q.submit(h.into(readAt(0, 512), 512).with8(39, 0x4f))
+	select {
+	case err := <-q.closed:
+		t.Log("the queue has ended:", err)
+	case a := <-q.answers:
+		require.Equal(t, id, a.id)
+		// A WRITE may seem to succeed on iWARP, so the queue's end is the verdict.
+		q.submit(h.into(readAt(0, 512), 512))
+		q.awaitEnd()
+	case <-testenv.Context(t).Done():
+		require.Fail(t, "no answer and no end")
+	}
 }
