@@ -80,6 +80,7 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")
 	flags.DurationVar(&s.Length, "time", time.Second, "measured length of a turn")
 	flags.StringVar(&s.ProfileDir, "cpuprofile", "", "write a CPU profile of each Go side's last turn to this `directory`")
+	flags.BoolVar(&s.Count, "count", false, "also count the caller's system calls and cgo calls in c and d; this needs root, and slows each system call a little")
 	quiet := flags.Bool("quiet", false, "do not report each turn on standard error")
 	flags.IntVar(&s.inFlight, "inflight", 8, "messages in flight on each connection under load")
 	flags.IntVar(&s.many, "many", 10000, "connections in the largest runs; b accepts and idles a tenth as many")

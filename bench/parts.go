@@ -114,6 +114,9 @@ func (s *settings) runPart(ctx context.Context, p part, stdout, stderr io.Writer
 	if p.run != nil {
 		return p.run(ctx, stdout)
 	}
+	if err := s.HoldCounters(); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	if p.prepare != nil {
@@ -189,8 +192,12 @@ func (s *settings) runInGuest(ctx context.Context, p part, stdout, stderr io.Wri
 		return err
 	}
 	defer func() { _ = os.Remove(table) }()
+	script := `"$@" >"$GUEST_SHARE/table.md"`
+	if s.Count {
+		script = "mount -t tracefs tracefs /sys/kernel/tracing && " + script
+	}
 	cmd := exec.CommandContext(ctx, s.guest, slices.Concat(
-		[]string{"sh", "-c", `"$@" >"$GUEST_SHARE/table.md"`, "sh", self}, s.args,
+		[]string{"sh", "-c", script, "sh", self}, s.args,
 		[]string{"-parts", p.name, "-host", guestHost, "-cecho", s.cEcho, "-cpuprofile", s.ProfileDir})...)
 	cmd.Env = append(os.Environ(), "GUEST_SHARE="+share, "GUEST_TIMEOUT="+cmp.Or(os.Getenv("GUEST_TIMEOUT"), "1800"))
 	cmd.Stdout, cmd.Stderr = stderr, stderr

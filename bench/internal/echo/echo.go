@@ -46,9 +46,14 @@ func (m Mode) Dispatch() string {
 	return "pool"
 }
 
-// NewLoop starts a loop in this mode.
+// Config describes a loop in this mode.
+func (m Mode) Config(provider verbs.ProviderName) loop.Config {
+	return loop.Config{Provider: provider, Inline: m.Inline, Polling: loop.Polling(m.Polling)}
+}
+
+// NewLoop starts such a loop.
 func (m Mode) NewLoop(provider verbs.ProviderName) (*loop.Loop, error) {
-	return loop.New(loop.Config{Provider: provider, Inline: m.Inline, Polling: loop.Polling(m.Polling)})
+	return loop.New(m.Config(provider))
 }
 
 // Handler sends every message back.

@@ -9,10 +9,7 @@ import (
 )
 
 // managedStack is managed connections with the zero Config, on one loop at each end.
-type managedStack struct {
-	job
-	fromGoroutine bool
-}
+type managedStack struct{ job }
 
 func (s managedStack) listen(on string) (string, error) {
 	l, err := s.NewLoop(s.Provider)
@@ -33,8 +30,8 @@ func (s managedStack) dial(address string, callers []*caller) error {
 	}
 	for _, caller := range callers {
 		handler := sendFromCallbacks(caller)
-		if s.fromGoroutine {
-			handler = sendFromGoroutine(caller)
+		if s.Stack != callbacks {
+			handler = sendFromGoroutine(caller, s.Stack == polled)
 		}
 		handler.OnClose = func(_ *qpactor.Conn, err error) { must(errors.Join(errors.New("a connection ended"), err)) }
 		if _, err := qpactor.Dial(context.Background(), l, address, qpactor.Config{}, handler); err != nil {
@@ -59,7 +56,7 @@ func sendFromCallbacks(caller *caller) qpactor.Handler {
 	}
 }
 
-func sendFromGoroutine(caller *caller) qpactor.Handler {
+func sendFromGoroutine(caller *caller, poll bool) qpactor.Handler {
 	var reply []byte
 	arrived := make(chan struct{}, 1)
 	return qpactor.Handler{
@@ -67,6 +64,9 @@ func sendFromGoroutine(caller *caller) qpactor.Handler {
 			go func() {
 				for next := caller.Next(); next != nil; next = caller.answer(reply) {
 					must(c.Send(next))
+					if poll {
+						c.Poll()
+					}
 					<-arrived
 				}
 			}()

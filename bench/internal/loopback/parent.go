@@ -52,6 +52,9 @@ func (j job) turn(ctx context.Context) (_ measure.Sample, err error) {
 	if j.Conns == 1 {
 		sample[roundTrip], sample[roundTripTail] = micros(seen.Elapsed)/messages, micros(seen.Tail)
 		sample[callerSleeps], sample[serverSleeps] = float64(seen.Sleeps)/messages, float64(served.Sleeps)/messages
+		if j.Count {
+			sample[callerCalls], sample[callerCgo] = float64(seen.SystemCalls)/messages, float64(seen.CgoCalls)/messages
+		}
 	} else {
 		sample[rate] = messages / seen.Elapsed.Seconds()
 	}

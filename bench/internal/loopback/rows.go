@@ -20,6 +20,8 @@ const (
 	cpuPerMessage measure.Metric = "CPU µs"
 	callerSleeps  measure.Metric = "caller sleeps"
 	serverSleeps  measure.Metric = "server sleeps"
+	callerCalls   measure.Metric = "caller system calls"
+	callerCgo     measure.Metric = "caller cgo calls"
 
 	loadedConns = 64
 )
@@ -29,9 +31,11 @@ type stack string
 const (
 	standard stack = "net"
 	gnetTCP  stack = "gnet"
-	// These two are managed connections. Their clients send from OnMessage, and from a goroutine that awaits each echo.
+	// These three are managed connections. Their clients send from OnMessage, from a
+	// goroutine that awaits each echo, and from one that calls Poll before it does.
 	callbacks    stack = "callbacks"
 	requests     stack = "requests"
+	polled       stack = "polled"
 	streams      stack = "rdmanet"
 	grpcOverTCP  stack = "grpc"
 	grpcOverRDMA stack = "grpc-rdmanet"
@@ -82,6 +86,7 @@ func (o Options) Rows() []measure.Row {
 	oneCPUTCP := oneCPU.side("net-rtt-1cpu", standard)
 	rows = append(rows,
 		base.timed("request", "A request from a goroutine, managed", requests, measure.AtMost(1.75), tcp),
+		base.timed("request-poll", "The same, with Conn.Poll", polled, measure.AtMost(1.75), tcp),
 		base.timed("request-rdmanet", "The same, rdmanet", streams, measure.AtMost(1.5), tcp),
 		oneCPU.timed("request-1cpu", "A request from a goroutine, managed, both ends on one CPU", requests, none, oneCPUTCP),
 		oneCPU.timed("request-rdmanet-1cpu", "The same, rdmanet", streams, measure.AtMost(1.5), oneCPUTCP),
@@ -124,7 +129,7 @@ func (o Options) KernelRows(host string) []measure.Row {
 	counted := func(name, what string, s stack) measure.Row {
 		return measure.Row{
 			Name: name, Measure: what, Ours: base.side(name, s),
-			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage}, Target: measure.AtMost(3),
+			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage, callerCalls, callerCgo}, Target: measure.AtMost(3),
 		}
 	}
 	var none measure.Target
@@ -134,9 +139,10 @@ func (o Options) KernelRows(host string) []measure.Row {
 	againstLibfabric.Baselines, againstLibfabric.Target = []*measure.Side{libfabric(host)}, none
 	return []measure.Row{
 		counted("sleeps", "A request from a goroutine, managed", requests),
+		counted("sleeps-poll", "The same, with Conn.Poll", polled),
 		counted("sleeps-rdmanet", "The same, rdmanet", streams),
 		{Name: "sleeps-net", Measure: "The same, net.Conn over TCP", Ours: base.side("net-rtt", standard),
-			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage}},
+			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage, callerCalls, callerCgo}},
 		againstUCX, againstLibfabric,
 	}
 }
@@ -152,7 +158,7 @@ func (j job) side(name string, s stack) *measure.Side {
 func (j job) timed(name, what string, s stack, target measure.Target, baselines ...*measure.Side) measure.Row {
 	return measure.Row{
 		Name: name, Measure: what, Ours: j.side(string(j.Provider)+"-"+name, s), Baselines: baselines, Target: target,
-		Metric: roundTrip, Beside: []measure.Metric{roundTripTail, cpuPerMessage, callerSleeps, serverSleeps},
+		Metric: roundTrip, Beside: []measure.Metric{roundTripTail, cpuPerMessage, callerSleeps, serverSleeps, callerCalls, callerCgo},
 	}
 }
 

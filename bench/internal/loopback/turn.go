@@ -23,7 +23,7 @@ type contender interface {
 func (j job) contender() contender {
 	return map[stack]contender{
 		standard: tcp, streams: rdma, gnetTCP: gnetStack{}, grpcOverTCP: grpcStack{tcp}, grpcOverRDMA: grpcStack{rdma},
-		callbacks: managedStack{j, false}, requests: managedStack{j, true},
+		callbacks: managedStack{j}, requests: managedStack{j}, polled: managedStack{j},
 	}[j.Stack]
 }
 
@@ -117,6 +117,9 @@ func drive(j job, parent child.Pipe) error {
 		return err
 	}
 
+	if err := j.StartCounting(); err != nil {
+		return err
+	}
 	now.measuring.Store(true)
 	start, used, before := time.Now(), measure.Used(), received()
 	time.Sleep(j.Length)

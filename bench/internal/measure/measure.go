@@ -33,6 +33,8 @@ type Window struct {
 	Length time.Duration
 	// Profile, if set, is the path of the CPU profile, less its extension.
 	Profile string
+	// Count asks for system calls and cgo calls to be counted.
+	Count bool
 }
 
 // WarmUp is how long the load runs before the window opens.
@@ -77,6 +79,7 @@ type Plan struct {
 	Turns      int
 	Length     time.Duration
 	ProfileDir string
+	Count      bool
 	// Progress gets a line for each turn.
 	Progress io.Writer
 }
@@ -122,7 +125,7 @@ func (p Plan) Run(ctx context.Context, rows []Row) (Results, error) {
 }
 
 func (p Plan) turn(ctx context.Context, side *Side) (Sample, error) {
-	window := Window{Length: p.Length}
+	window := Window{Length: p.Length, Count: p.Count}
 	if p.ProfileDir != "" {
 		window.Profile = filepath.Join(p.ProfileDir, side.Name)
 	}

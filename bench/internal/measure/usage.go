@@ -3,6 +3,7 @@ package measure
 import (
 	"fmt"
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 )
@@ -12,17 +13,21 @@ type Usage struct {
 	CPU time.Duration
 	// Sleeps counts the times that a thread gave up its CPU to wait (ru_nvcsw).
 	Sleeps int64
+	// SystemCalls stays 0 until Window.StartCounting.
+	SystemCalls, CgoCalls int64
 }
 
 // Used returns this process's usage so far.
 func Used() Usage {
 	var usage syscall.Rusage
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for bad arguments
-	return Usage{time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), usage.Nvcsw}
+	return Usage{time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), usage.Nvcsw, systemCalls(), runtime.NumCgoCall()}
 }
 
 // Since returns what was used after before.
-func (u Usage) Since(before Usage) Usage { return Usage{u.CPU - before.CPU, u.Sleeps - before.Sleeps} }
+func (u Usage) Since(before Usage) Usage {
+	return Usage{u.CPU - before.CPU, u.Sleeps - before.Sleeps, u.SystemCalls - before.SystemCalls, u.CgoCalls - before.CgoCalls}
+}
 
 // Machine is the time of all CPUs so far, in ticks, and the part that a hypervisor gave to others.
 type Machine struct{ total, stolen int64 }

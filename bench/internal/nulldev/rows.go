@@ -21,6 +21,7 @@ var sources embed.FS
 const (
 	timePerMessage measure.Metric = "ns"
 	cpuPerMessage  measure.Metric = "CPU ns"
+	rate           measure.Metric = "msg/s"
 	allocations    measure.Metric = "allocs"
 
 	fewConns = 64
@@ -35,6 +36,7 @@ const (
 	goLoop    server = "go-loop"
 	raw       server = "raw"
 	managed   server = "managed"
+	twoLoops  server = "group"
 	unicast   server = "ud"
 	multicast server = "multicast"
 )
@@ -119,6 +121,8 @@ func (o Options) Rows() []measure.Row {
 		timed("lone-managed", "Managed, pool, one in flight on each", lone.side(managed, pool, fewConns), loneThin, none),
 		timed("managed", "Managed, inline", managedInline, rawInline, measure.AtMost(1.3)),
 		timed("managed-pool", "Managed, pool", managedPool, rawPool, measure.AtMost(1.3)),
+		{Name: "group", Measure: "Managed, inline, message rate of a group of two loops over one loop", Metric: rate, HigherIsBetter: true,
+			Ours: o.side(twoLoops, inline, fewConns), Baselines: []*measure.Side{managedInline}, Target: measure.AtLeast(1.7)},
 		crowded("many-managed", "Managed, inline", managed, inline, managedInline, measure.AtMost(2)),
 		crowded("many-managed-pool", "Managed, pool", managed, pool, managedPool, measure.AtMost(2)),
 		crowded("many-raw", "Raw, inline", raw, inline, rawInline, measure.AtMost(2)),

@@ -30,29 +30,38 @@ func (j job) startServer() error {
 		}
 		return err
 	}
+	if j.Server == twoLoops || j.Server == raw || j.Server == managed {
+		return j.echoMessages()
+	}
 	l, err := j.NewLoop(verbs.RDMACore)
 	switch {
 	case err != nil:
 		return err
 	case j.Server == unicast:
 		return echoDatagrams(l)
-	case j.Server == multicast:
-		return echoToGroup(l)
 	default:
-		return j.echoMessages(l)
+		return echoToGroup(l)
 	}
 }
 
 func ended[Actor any](_ Actor, err error) { die(errors.Join(errors.New("an actor ended"), err)) }
 
-func (j job) echoMessages(l *loop.Loop) error {
+func (j job) echoMessages() error {
+	loops := 1
+	if j.Server == twoLoops {
+		loops = 2
+	}
+	group, err := loop.NewGroup(loops, j.Config(verbs.RDMACore))
+	if err != nil {
+		return err
+	}
 	var open atomic.Int64
 	handler := echo.Handler()
 	handler.OnOpen, handler.OnClose = func(*qpactor.Conn) { open.Add(1) }, ended
-	if _, err := qpactor.Listen(l, deviceAddr+":7471", qpactor.Config{Raw: j.Server == raw}, handler); err != nil {
+	if _, err := qpactor.ListenGroup(group, deviceAddr+":7471", qpactor.Config{Raw: j.Server == raw}, handler); err != nil {
 		return err
 	}
-	dial(j.Conns, j.Server == managed)
+	dial(j.Conns, j.Server != raw)
 	return await("the connections", func(counters) bool { return open.Load() == int64(j.Conns) })
 }
 

@@ -92,6 +92,7 @@ func (j job) observe() (measure.Sample, error) {
 	messages := float64(after.echoed - before.echoed)
 	return measure.Sample{
 		timePerMessage: float64(after.at.Sub(before.at)) / messages,
+		rate:           messages / after.at.Sub(before.at).Seconds(),
 		cpuPerMessage:  float64(after.cpu-before.cpu) / messages,
 		allocations:    float64(after.mallocs-before.mallocs) / messages,
 	}, errors.Join(beforeErr, progressErr, afterErr, stopProfile())
