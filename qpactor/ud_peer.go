@@ -146,14 +146,6 @@ func (e *Endpoint) sender(a *arrival, header *verbs.UDHeader) Peer {
 
 // defaultAddr picks the address of an endpoint that was given none. It is slow.
 func defaultAddr(p *verbs.Provider, family cmevents.Family) (netip.Addr, error) {
-	devices, err := p.Devices()
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	hasUD := func(device *verbs.Device) bool { return device.Info().Capabilities.Has(verbs.CapUD) }
-	if !slices.ContainsFunc(devices, hasUD) {
-		return netip.Addr{}, &kindError{"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
-	}
 	var addrs []netip.Addr
 	for device, port := range activePorts(p) {
 		if hasUD(device) {
@@ -161,8 +153,21 @@ func defaultAddr(p *verbs.Provider, family cmevents.Family) (netip.Addr, error) 
 		}
 	}
 	if addrs = slices.DeleteFunc(addrs, func(a netip.Addr) bool { return !family.Includes(a) }); len(addrs) == 0 {
-		return netip.Addr{}, &kindError{"no RDMA port with UD is up and has an IP address; see `rdma link` and `ip address`", syscall.EADDRNOTAVAIL}
+		return netip.Addr{}, whyNoDefaultAddr(p)
 	}
 	// The first IPv4 address, or else the first.
 	return addrs[max(slices.IndexFunc(addrs, netip.Addr.Is4), 0)], nil
+}
+
+func hasUD(device *verbs.Device) bool { return device.Info().Capabilities.Has(verbs.CapUD) }
+
+func whyNoDefaultAddr(p *verbs.Provider) error {
+	devices, err := p.Devices()
+	switch {
+	case err != nil:
+		return err
+	case !slices.ContainsFunc(devices, hasUD):
+		return &kindError{"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
+	}
+	return &kindError{"no RDMA port with UD is up and has an IP address; see `rdma link` and `ip address`", syscall.EADDRNOTAVAIL}
 }
