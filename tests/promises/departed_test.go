@@ -16,11 +16,11 @@ import (
 )
 
 func TestALoopThatAcceptedDepartedDiallersCloses(t *testing.T) {
-	eachProtocol(t, func(t *testing.T, config qpactor.Config) { acceptDepartingDiallers(t, config, loop.Config{}) })
+	eachProtocol(t, acceptDepartingDiallers)
 }
 
 // acceptDepartingDiallers has dials given up before, during and after their acceptance.
-func acceptDepartingDiallers(t *testing.T, config qpactor.Config, dialling loop.Config) {
+func acceptDepartingDiallers(t *testing.T, config qpactor.Config) {
 	const diallers = 16
 	var stays [diallers]context.Context
 	var leave [diallers]context.CancelFunc
@@ -28,7 +28,7 @@ func acceptDepartingDiallers(t *testing.T, config qpactor.Config, dialling loop.
 		stays[i], leave[i] = context.WithCancel(testenv.Context(t))
 	}
 	var accepted, closed atomic.Int32
-	server, clients := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, dialling)
+	server, clients := rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{})
 	address := rig.Listen(t, server, config, qpactor.Handler{
 		OnRequest: func(r *qpactor.Request) {
 			i := int(r.PrivateData()[0])
