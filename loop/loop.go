@@ -90,6 +90,11 @@ func (l *Loop) Shutdown(ctx context.Context) error {
 	return l.r.Wait(ctx)
 }
 
+// MayWait is for code that blocks until a callback of the loop has done something. Call it just before
+// blocking, from any goroutine. It returns an error in an inline callback of any loop, where such a wait
+// would never end. In any other callback it lets the loop go on without the caller.
+func (l *Loop) MayWait() error { return l.r.MayWait() }
+
 // Close is [Loop.Shutdown] with a deadline of 5 seconds.
 func (l *Loop) Close() error { return closeWith(l.Shutdown) }
 

@@ -4,12 +4,9 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
-	"fmt"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -50,61 +47,6 @@ type clientSession struct {
 
 	ended bool
 	cause error
-}
-
-// openSession dials a main connection.
-func (c *Client) openSession(ctx context.Context, l *loop.Loop, address string) (*clientSession, error) {
-	s := &clientSession{client: c, loop: l, retired: make(chan struct{}), links: 1, calls: map[uint32]*attempt{}}
-	_, _ = rand.Read(s.token[:]) // It never fails.
-	s.alive, s.stopDials = context.WithCancel(c.open)
-	c.mu.Lock()
-	c.sessions[s] = struct{}{}
-	c.running.Add(1)
-	c.mu.Unlock()
-
-	q, err := s.dial(ctx, address, roleMain)
-	if err != nil {
-		return nil, err
-	}
-	limits, err := parseHello(q.PrivateData())
-	if err == nil && (limits.calls == 0 || limits.token != s.token) {
-		err = errNotRPC
-	}
-	if err != nil {
-		q.Abort(err)
-		return nil, &qpactor.Error{Op: "dial", Addr: q.RemoteAddr(), Err: err}
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	s.conns[roleMain], s.maxCalls, s.bytes.limit = q, int(limits.calls), int(limits.bytes)
-	return s, nil
-}
-
-// dial needs one of links, which it gives back when it fails or its connection ends.
-func (s *clientSession) dial(ctx context.Context, address string, as role) (*qpactor.Conn, error) {
-	config := s.client.config.Conn
-	config.PrivateData = hello{oldest: version, newest: version, role: as, token: s.token}.encode()
-	q, err := qpactor.Dial(ctx, s.loop, address, config, qpactor.Handler{
-		OnOpen: func(q *qpactor.Conn) { s.opened(q, as) },
-		OnMessage: func(q *qpactor.Conn, m qpactor.Message) {
-			if err := s.received(m.Data); err != nil {
-				s.end(err)
-				q.Abort(err)
-			}
-		},
-		OnClose: func(_ *qpactor.Conn, err error) {
-			s.end(err)
-			s.dropLink()
-		},
-	})
-	if err != nil {
-		s.dropLink()
-	}
-	if rejection, ok := errors.AsType[*cmevents.RejectError](err); ok && len(rejection.PrivateData) > 0 {
-		_, why := parseHello(rejection.PrivateData)
-		err = fmt.Errorf("%w: %w", err, cmp.Or(why, qpactor.ErrOverloaded))
-	}
-	return q, err
 }
 
 func (s *clientSession) opened(q *qpactor.Conn, as role) {
