@@ -128,7 +128,7 @@ func halfSendersOverRoCE(t *testing.T, address string, n int) (stop func()) {
 		await(cmevents.EventRouteResolved)
 		qp, err := id.NewQP(pd, verbs.QPConfig{SendCQ: cq, Limits: verbs.QPLimits{SendSGE: 2}})
 		closing(qp, err)
-		hello := wire.Hello{Oldest: 1, Newest: 1, Window: 4, FrameSize: 1024, MaxMessage: 1024}
+		hello := wire.Hello{Oldest: 1, Newest: 1, Features: wire.KnownFeatures, Window: 4, FrameSize: 1024, MaxMessage: 1024}
 		require.NoError(t, id.Connect(cmevents.ConnParam{PrivateData: hello.Encode()}))
 		await(cmevents.EventEstablished)
 		_, err = qp.PostSend(verbs.SendWR{Opcode: verbs.OpSend, SGEs: []verbs.SGE{good.SGE(0, wire.HeaderSize)}})

@@ -72,7 +72,7 @@ func TestAPeerThatClosesAndVanishesAfterItsLastReplyHasEndedCleanly(t *testing.T
 		h.Put(b)
 		return b
 	}
-	hello := wire.Hello{Oldest: 1, Newest: 1, Window: 4, FrameSize: 1024, MaxMessage: 1024}
+	hello := wire.Hello{Oldest: 1, Newest: 1, Features: wire.KnownFeatures, Window: 4, FrameSize: 1024, MaxMessage: 1024}
 	for range testenv.Scale(20, 3) {
 		var frames atomic.Int32
 		c := rig.Dial(t, clients, address, qpactor.Config{Raw: true, PrivateData: hello.Encode()}, qpactor.Handler{

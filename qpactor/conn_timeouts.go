@@ -189,8 +189,8 @@ func (c *Conn) checkCloseLocked(elapsed time.Duration, moved, peerMoved bool) er
 // outwaitedLocked reports whether a wait for the peer has reached its limit. From
 // a third of that on it asks the peer about its READs and WRITEs, which this side cannot see.
 func (c *Conn) outwaitedLocked(waited, limit time.Duration) bool {
-	if limit > 0 && waited >= limit/3 {
-		c.session.AskAboutTransfers()
+	if c.managed && limit > 0 && waited >= limit/3 {
+		c.session.Ping()
 		c.scheduleFlushLocked()
 	}
 	return reactor.Reached(waited, limit)

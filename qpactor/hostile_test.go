@@ -17,7 +17,7 @@ import (
 
 // impostor is a raw connection's Config that makes it pass for a managed one.
 func impostor(oldest, newest uint8) qpactor.Config {
-	hello := wire.Hello{Oldest: oldest, Newest: newest, Window: 4, FrameSize: 1024, MaxMessage: 1024}
+	hello := wire.Hello{Oldest: oldest, Newest: newest, Features: wire.KnownFeatures, Window: 4, FrameSize: 1024, MaxMessage: 1024}
 	return qpactor.Config{Raw: true, PrivateData: hello.Encode()}
 }
 
@@ -89,4 +89,19 @@ func TestTheHelloAgreesOnAVersion(t *testing.T) {
 	err = dialError(t, l, address, impostor(8, 9))
 	require.ErrorIs(t, err, cmevents.ErrRejected)
 	assert.ErrorContains(t, err, "upgrade the older side")
+}
+
+func TestAPeerWithoutLongTransfersIsToldToUpgrade(t *testing.T) {
+	const words = "lacks long transfers; upgrade that side"
+	l := rig.NewLoop(t, loop.Config{})
+	hello := wire.Hello{Oldest: 1, Newest: 1, Window: 4, FrameSize: 1024, MaxMessage: 1024}.Encode()
+
+	err := dialError(t, l, rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{}), qpactor.Config{Raw: true, PrivateData: hello})
+	require.ErrorIs(t, err, cmevents.ErrRejected)
+	assert.ErrorContains(t, err, words, "as a dialler")
+
+	old := rig.Listen(t, l, qpactor.Config{Raw: true}, qpactor.Handler{OnRequest: func(r *qpactor.Request) { _, _ = r.Accept(hello) }})
+	err = dialError(t, l, old, qpactor.Config{})
+	require.ErrorIs(t, err, qpactor.ErrProtocol)
+	assert.ErrorContains(t, err, words, "as a listener")
 }

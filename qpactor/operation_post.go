@@ -7,7 +7,6 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
-	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
 // All of this file runs on the reactor.
@@ -82,9 +81,9 @@ func (c *Conn) postAtomicLocked(op *operation) bool {
 	return true
 }
 
-// canSliceLocked is false for a notice to a peer that takes its length from its one request.
+// canSliceLocked is false for a notice to a raw peer, which takes its length from its one request.
 func (c *Conn) canSliceLocked(kind opKind) bool {
-	return kind != opWriteImmediate || c.session.Has(wire.LongTransfers)
+	return kind != opWriteImmediate || c.managed
 }
 
 // postSliceLocked reports false if it must wait.

@@ -78,12 +78,6 @@ func StartUnder(t testing.TB, wrapper []string, role string, args ...string) *Ch
 	return start(t, role, slices.Concat(wrapper, []string{self}, args))
 }
 
-// StartProgram is [Start] for a program other than the test binary.
-func StartProgram(t testing.TB, path string, args ...string) *Child {
-	t.Helper()
-	return start(t, "", append([]string{path}, args...))
-}
-
 func start(t testing.TB, role string, line []string) *Child {
 	t.Helper()
 	c := &Child{t: t, exited: make(chan struct{}), output: transcript{grew: make(chan struct{}, 1)}}

@@ -20,7 +20,7 @@ const (
 	More
 	// Control has no payload, and Signals in Value.
 	Control
-	// WritePrefix needs LongTransfers. It has no payload, and says that the next WRITE with
+	// WritePrefix has no payload, and says that the next WRITE with
 	// immediate data is the last slice of one whose earlier slices had Value bytes.
 	WritePrefix
 )
@@ -38,11 +38,11 @@ const (
 	Leave
 	// EndSeen confirms that everything up to End has arrived.
 	EndSeen
-	// Moving needs LongTransfers. It answers a ping with the news that the sender's READs or WRITEs are making progress.
+	// Moving answers a ping with the news that the sender's READs or WRITEs are making progress.
 	Moving
 
-	// KnownSignals is those that need no feature.
-	KnownSignals = Ping | End | Leave | EndSeen
+	// KnownSignals is all of them.
+	KnownSignals = Ping | End | Leave | EndSeen | Moving
 )
 
 // Header starts a frame.

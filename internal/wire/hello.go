@@ -36,7 +36,7 @@ var ErrNoHello = errors.New("no hello")
 type Features uint16
 
 const (
-	// LongTransfers adds the frame WritePrefix and the signal Moving.
+	// LongTransfers adds the frame WritePrefix and the signal Moving. Every peer must have it.
 	LongTransfers Features = 1 << iota
 
 	// KnownFeatures is all that this code has.

@@ -2,7 +2,6 @@ package promises
 
 import (
 	"bytes"
-	"flag"
 	"fmt"
 	"testing"
 	"time"
@@ -16,8 +15,6 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
-
-var releasePeer = flag.String("release-peer", "", "the program in testdata/passive, built with the release")
 
 const (
 	mebibyte = 1 << 20
@@ -56,15 +53,6 @@ func startPassive(t *testing.T, config qpactor.Config) passiveEnd {
 	region := rig.Expose(t, rig.MemoryOn(t, l), regionSize(), qpactor.AllowRead|qpactor.AllowWrite)
 	address := rig.Listen(t, l, config, passiveHandler(region.Remote(), ends.Handler().OnClose))
 	return passiveEnd{address, func() string { return fmt.Sprint(testenv.Receive(t, ends.Closed, "the passive end's OnClose")) }}
-}
-
-func startReleasedPassive(t *testing.T, config qpactor.Config) passiveEnd {
-	if *releasePeer == "" {
-		t.Skip("run tests/interop/release-transfers.sh")
-	}
-	child := testenv.StartProgram(t, *releasePeer, "-listen", testenv.ListenAddr(),
-		"-size", fmt.Sprint(regionSize()), "-peer-timeout", config.PeerTimeout.String())
-	return passiveEnd{child.WaitFor("listening on"), func() string { return child.WaitFor("closed:") }}
 }
 
 // activeEnd is a connection to a passive end over a slow link.
@@ -141,8 +129,9 @@ func requireSucceed(t *testing.T, results chan error, count int) {
 	}
 }
 
-func requireTransfersAreLife(t *testing.T, start func(*testing.T, qpactor.Config) passiveEnd, names ...string) {
-	for _, name := range names {
+func TestALongTransferIsNeitherADeadPeerNorIdleness(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"WRITE", "READ", "WRITE with immediate data"} {
 		how := transfers[name]
 		for shape, size := range map[string]int{"one long": regionSize(), "many": 2 * mebibyte} {
 			if shape == "many" && (testenv.InGuest() || how.needs != 0) {
@@ -151,7 +140,7 @@ func requireTransfersAreLife(t *testing.T, start func(*testing.T, qpactor.Config
 			t.Run(shape+" "+name, func(t *testing.T) {
 				t.Parallel()
 				testenv.Require(t, how.needs)
-				passive := start(t, qpactor.Config{PeerTimeout: limit()})
+				passive := startPassive(t, qpactor.Config{PeerTimeout: limit()})
 				a := dialSlowly(t, passive.address, qpactor.Config{PeerTimeout: limit(), IdleTimeout: limit()}, nil)
 				results, count := a.occupy(how, size)
 				requireSucceed(t, results, count)
@@ -167,37 +156,6 @@ func requireTransfersAreLife(t *testing.T, start func(*testing.T, qpactor.Config
 			})
 		}
 	}
-}
-
-func TestALongTransferIsNeitherADeadPeerNorIdleness(t *testing.T) {
-	t.Parallel()
-	requireTransfersAreLife(t, startPassive, "WRITE", "READ", "WRITE with immediate data")
-}
-
-func TestTheReleaseDoesNotTakeALongTransferForADeadPeer(t *testing.T) {
-	requireTransfersAreLife(t, startReleasedPassive, "WRITE", "READ")
-}
-
-// The release reads a notice's length from the completion, so such a WRITE cannot be cut up for it.
-func TestTheReleaseIsToldTheWholeLengthOfAWrite(t *testing.T) {
-	testenv.Require(t, verbs.CapWriteImmediate)
-	const size = 3*mebibyte + 5
-	a := dialSlowly(t, startReleasedPassive(t, qpactor.Config{}).address, qpactor.Config{}, nil)
-	require.NoError(t, a.WriteImmediate(testenv.Context(t), a.remote, 0, a.buffer.Slice(0, size), marker))
-	assert.Equal(t, fmt.Sprint(marker, size), string(testenv.Receive(t, a.Messages)))
-}
-
-// A small message asks for no completion, so a Flush has to get one in a way that the release accepts.
-func TestTheReleaseLetsAFlushOfSmallMessagesEnd(t *testing.T) {
-	passive := startReleasedPassive(t, qpactor.Config{})
-	a := dialSlowly(t, passive.address, qpactor.Config{}, nil)
-	for sent := range uint64(3) {
-		require.NoError(t, a.Send([]byte("small")))
-		testenv.Eventually(t, func() bool { return a.Stats().MessagesSent > sent })
-		require.NoError(t, a.Flush(testenv.Context(t)))
-	}
-	require.NoError(t, a.Close())
-	assert.Equal(t, "<nil>", passive.closed())
 }
 
 func TestALongTransferIsProgressForAClose(t *testing.T) {

@@ -4,7 +4,11 @@
 // docs/wire-formats.md describes the protocol.
 package managed
 
-import "github.com/rdmaloop/rdmaloop/internal/wire"
+import (
+	"errors"
+
+	"github.com/rdmaloop/rdmaloop/internal/wire"
+)
 
 // Limits is what one side takes.
 type Limits struct {
@@ -31,11 +35,17 @@ func Agree(privateData []byte) (Agreement, error) {
 		return Agreement{}, err
 	}
 	version, err := hello.Agree()
+	if err != nil {
+		return Agreement{}, err
+	}
+	if hello.Features&wire.LongTransfers == 0 {
+		return Agreement{}, errors.New("one side's rdmaloop is too old: its managed protocol lacks long transfers; upgrade that side")
+	}
 	const largest = 1<<31 - 1
 	return Agreement{
 		Version: version, Features: hello.Features & wire.KnownFeatures, UserData: hello.UserData,
 		Peer: Limits{Window: int(hello.Window), FrameSize: int(min(hello.FrameSize, largest)), MaxMessage: int(min(hello.MaxMessage, largest))},
-	}, err
+	}, nil
 }
 
 // Offer returns a dialler's private data.

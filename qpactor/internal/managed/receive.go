@@ -96,7 +96,7 @@ func (s *Session) receive(frame []byte) (Meaning, error) {
 		return Nothing, errors.New("a frame came between the slices of a WRITE")
 	case h.Kind == wire.Begin || h.Kind == wire.More:
 		return s.receiveData(h, payload)
-	case h.Kind != wire.WritePrefix || !s.Has(wire.LongTransfers):
+	case h.Kind != wire.WritePrefix:
 		return Nothing, fmt.Errorf("a frame of unknown kind %d", h.Kind)
 	case payload != 0 || s.total != 0 || h.Value > 1<<30:
 		return Nothing, fmt.Errorf("a WRITE of %d bytes was announced inside a message, with a payload, or above 1 GiB", h.Value)
@@ -144,15 +144,11 @@ func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
 }
 
 func (s *Session) receiveControl(signals wire.Signals, payload uint32) (Meaning, error) {
-	known := wire.KnownSignals
-	if s.Has(wire.LongTransfers) {
-		known |= wire.Moving
-	}
 	s.controlOwed++
 	switch {
 	case s.controlOwed > wire.ControlWindow:
 		return Nothing, errors.New("the peer sent more control frames than it had credits for")
-	case payload != 0 || signals&^known != 0:
+	case payload != 0 || signals&^wire.KnownSignals != 0:
 		return Nothing, fmt.Errorf("a control frame with signals %#x and %d bytes of payload", uint32(signals), payload)
 	case signals&wire.End != 0 && (s.PeerEnded() || s.total != 0):
 		return Nothing, errors.New("the peer ended twice, or inside a message")

@@ -24,8 +24,6 @@ type Session struct {
 	broken        bool
 
 	transferring, peerTransferring bool
-	version                        uint8
-	features                       wire.Features
 	writePrefix                    uint32
 	silence                        Silence
 }
@@ -33,18 +31,11 @@ type Session struct {
 // NewSession starts a session on the terms of both ends.
 func NewSession(own Limits, a Agreement) Session {
 	return Session{
-		version: a.Version, features: a.Features,
 		credits: int32(a.Peer.Window), peerWindow: int32(a.Peer.Window), controlCredits: wire.ControlWindow,
 		granted: int32(own.Window), window: int32(own.Window), maxMessage: uint32(own.MaxMessage),
 		frameSize: uint32(min(a.Peer.FrameSize, max(own.LargestCopy, own.FrameSize))),
 	}
 }
-
-// Version returns the version that was agreed.
-func (s *Session) Version() uint8 { return s.version }
-
-// Has reports whether both ends have the feature.
-func (s *Session) Has(feature wire.Features) bool { return s.features&feature != 0 }
 
 // FrameSize returns the largest payload to send in one frame.
 func (s *Session) FrameSize() int { return int(s.frameSize) }
@@ -167,14 +158,7 @@ func (s *Session) Tick(elapsed, pingAfter time.Duration) Silence {
 
 // SetTransferring says whether this side has READs or WRITEs under way that have just made progress.
 // The peer sees no completions for them, and learns of them by pinging.
-func (s *Session) SetTransferring(moving bool) { s.transferring = moving && s.Has(wire.LongTransfers) }
-
-// AskAboutTransfers pings a peer that can tell of its READs and WRITEs.
-func (s *Session) AskAboutTransfers() {
-	if s.Has(wire.LongTransfers) {
-		s.Ping()
-	}
-}
+func (s *Session) SetTransferring(moving bool) { s.transferring = moving }
 
 // TakePeerTransferring reports whether the peer has told of such progress since the last call.
 func (s *Session) TakePeerTransferring() (moving bool) {

@@ -13,8 +13,8 @@ import (
 
 var limits = managed.Limits{Window: 4, FrameSize: 100, MaxMessage: 1000}
 
-func newSession(features wire.Features) *managed.Session {
-	return new(managed.NewSession(limits, managed.Agreement{Version: 1, Features: features, Peer: limits}))
+func newSession() *managed.Session {
+	return new(managed.NewSession(limits, managed.Agreement{Version: 1, Peer: limits}))
 }
 
 func frame(h wire.Header, payload int) []byte {
@@ -66,27 +66,24 @@ func TestBothEndsAgreeOnVersionAndFeatures(t *testing.T) {
 	atClient, err := managed.Agree(other.Accept(atServer, nil))
 	require.NoError(t, err)
 	s := managed.NewSession(generous, atClient)
-	assert.Equal(t, uint8(1), s.Version())
-	assert.True(t, s.Has(wire.LongTransfers))
 	assert.Equal(t, 9, s.Credits())
 	assert.Equal(t, 64<<10, s.FrameSize(), "a peer's frame size is followed only so far")
 }
 
-func TestAFeatureNeedsBothEnds(t *testing.T) {
-	for _, offered := range []wire.Features{0, ^wire.KnownFeatures} {
-		a, err := managed.Agree(wire.Hello{Oldest: 1, Newest: 9, Features: offered, Window: 1, FrameSize: 64}.Encode())
-		require.NoError(t, err)
-		answer, err := wire.ParseHello(limits.Accept(a, nil))
-		require.NoError(t, err)
-		assert.Zero(t, answer.Features)
-		assert.Equal(t, [2]uint8{1, 1}, [2]uint8{answer.Oldest, answer.Newest})
-	}
-	_, err := managed.Agree([]byte("something else"))
+func TestAnAcceptanceLeavesOutWhatOnlyTheDiallerHas(t *testing.T) {
+	a, err := managed.Agree(wire.Hello{Oldest: 1, Newest: 9, Features: ^wire.Features(0), Window: 1, FrameSize: 64}.Encode())
+	require.NoError(t, err)
+	answer, err := wire.ParseHello(limits.Accept(a, nil))
+	require.NoError(t, err)
+	assert.Equal(t, wire.KnownFeatures, answer.Features)
+	assert.Equal(t, [2]uint8{1, 1}, [2]uint8{answer.Oldest, answer.Newest})
+
+	_, err = managed.Agree([]byte("something else"))
 	assert.ErrorIs(t, err, wire.ErrNoHello)
 }
 
 func TestWhatFramesMean(t *testing.T) {
-	s := newSession(0)
+	s := newSession()
 	for i, step := range []struct {
 		frame   []byte
 		meaning managed.Meaning
@@ -108,38 +105,36 @@ func TestWhatFramesMean(t *testing.T) {
 func TestABrokenRuleIsNamedAndEndsTheSession(t *testing.T) {
 	whole, ping := begin(1, 1), control(wire.Ping)
 	for _, c := range []struct {
-		want     string
-		features wire.Features
-		frames   [][]byte
+		want   string
+		frames [][]byte
 	}{
-		{"shorter than its header", 0, [][]byte{{1, 2, 3}}},
-		{"more credits than had been spent", 0, [][]byte{frame(wire.Header{Kind: wire.Begin, Credits: 1}, 0)}},
-		{"more credits than had been spent", 0, [][]byte{frame(wire.Header{Kind: wire.Control, ControlCredits: 1}, 0)}},
-		{"more frames than it had credits for", 0, [][]byte{whole, whole, whole, whole, whole}},
-		{"more control frames", 0, [][]byte{ping, ping, ping, ping, ping}},
-		{"unknown kind 9", 0, [][]byte{frame(wire.Header{Kind: 9}, 0)}},
-		{"unknown kind 4", 0, [][]byte{prefix(1)}},
-		{"signals 0x10", 0, [][]byte{control(wire.Moving)}},
-		{"1 bytes of payload", 0, [][]byte{frame(wire.Header{Kind: wire.Control}, 1)}},
-		{"1001 bytes, and Config.MaxMessageSize is 1000", 0, [][]byte{begin(1001, 1)}},
-		{"began inside another", 0, [][]byte{begin(9, 1), whole}},
-		{"continues a message at byte 0", 0, [][]byte{more(0, 1)}},
-		{"continues a message at byte 2", 0, [][]byte{begin(9, 1), more(2, 1)}},
-		{"a frame of 0 bytes", 0, [][]byte{begin(9, 0)}},
-		{"a frame of 9 bytes, where its message lacks 8", 0, [][]byte{begin(9, 1), more(1, 9)}},
-		{"a frame of 1 bytes, where its message lacks 0", 0, [][]byte{begin(0, 1)}},
-		{"data after its end", 0, [][]byte{control(wire.End), whole}},
-		{"ended twice", 0, [][]byte{control(wire.End), control(wire.End)}},
-		{"inside a message", 0, [][]byte{begin(9, 1), control(wire.End)}},
-		{"before its end", 0, [][]byte{control(wire.Leave)}},
-		{"left twice", 0, [][]byte{control(wire.End | wire.Leave), control(wire.Leave)}},
-		{"never sent", 0, [][]byte{control(wire.EndSeen)}},
-		{"between the slices", wire.LongTransfers, [][]byte{prefix(1), whole}},
-		{"inside a message", wire.LongTransfers, [][]byte{begin(9, 1), prefix(1)}},
-		{"above 1 GiB", wire.LongTransfers, [][]byte{prefix(1<<30 + 1)}},
+		{"shorter than its header", [][]byte{{1, 2, 3}}},
+		{"more credits than had been spent", [][]byte{frame(wire.Header{Kind: wire.Begin, Credits: 1}, 0)}},
+		{"more credits than had been spent", [][]byte{frame(wire.Header{Kind: wire.Control, ControlCredits: 1}, 0)}},
+		{"more frames than it had credits for", [][]byte{whole, whole, whole, whole, whole}},
+		{"more control frames", [][]byte{ping, ping, ping, ping, ping}},
+		{"unknown kind 9", [][]byte{frame(wire.Header{Kind: 9}, 0)}},
+		{"signals 0x20", [][]byte{control(wire.Moving << 1)}},
+		{"1 bytes of payload", [][]byte{frame(wire.Header{Kind: wire.Control}, 1)}},
+		{"1001 bytes, and Config.MaxMessageSize is 1000", [][]byte{begin(1001, 1)}},
+		{"began inside another", [][]byte{begin(9, 1), whole}},
+		{"continues a message at byte 0", [][]byte{more(0, 1)}},
+		{"continues a message at byte 2", [][]byte{begin(9, 1), more(2, 1)}},
+		{"a frame of 0 bytes", [][]byte{begin(9, 0)}},
+		{"a frame of 9 bytes, where its message lacks 8", [][]byte{begin(9, 1), more(1, 9)}},
+		{"a frame of 1 bytes, where its message lacks 0", [][]byte{begin(0, 1)}},
+		{"data after its end", [][]byte{control(wire.End), whole}},
+		{"ended twice", [][]byte{control(wire.End), control(wire.End)}},
+		{"inside a message", [][]byte{begin(9, 1), control(wire.End)}},
+		{"before its end", [][]byte{control(wire.Leave)}},
+		{"left twice", [][]byte{control(wire.End | wire.Leave), control(wire.Leave)}},
+		{"never sent", [][]byte{control(wire.EndSeen)}},
+		{"between the slices", [][]byte{prefix(1), whole}},
+		{"inside a message", [][]byte{begin(9, 1), prefix(1)}},
+		{"above 1 GiB", [][]byte{prefix(1<<30 + 1)}},
 	} {
 		t.Run(c.want, func(t *testing.T) {
-			s, last := newSession(c.features), len(c.frames)-1
+			s, last := newSession(), len(c.frames)-1
 			for _, f := range c.frames[:last] {
 				receive(t, s, f)
 			}
@@ -153,7 +148,7 @@ func TestABrokenRuleIsNamedAndEndsTheSession(t *testing.T) {
 }
 
 func TestCreditsGetAFrameOfTheirOwnAtHalfTheWindow(t *testing.T) {
-	s := newSession(0)
+	s := newSession()
 	receive(t, s, begin(1, 1))
 	receive(t, s, begin(200, 100))
 	s.Consumed(1)
@@ -164,7 +159,7 @@ func TestCreditsGetAFrameOfTheirOwnAtHalfTheWindow(t *testing.T) {
 }
 
 func TestASlicedWriteIsReportedWhole(t *testing.T) {
-	s := newSession(wire.LongTransfers)
+	s := newSession()
 	assert.Equal(t, managed.Nothing, receive(t, s, prefix(1000)))
 	for _, want := range []uint32{1005, 5} {
 		whole, ok, err := s.ReceiveWrite(5)
@@ -176,7 +171,7 @@ func TestASlicedWriteIsReportedWhole(t *testing.T) {
 
 func TestASilentPeerIsPingedOnce(t *testing.T) {
 	const tick, pingAfter = time.Second, 2 * time.Second
-	s := newSession(0)
+	s := newSession()
 	assert.Equal(t, managed.Silence{Total: tick}, s.Tick(tick, pingAfter))
 	assert.False(t, s.ControlDue())
 	assert.Equal(t, managed.Silence{Total: 2 * tick, Pinged: true}, s.Tick(tick, pingAfter))
@@ -187,16 +182,12 @@ func TestASilentPeerIsPingedOnce(t *testing.T) {
 	assert.Zero(t, s.Tick(tick, pingAfter))
 }
 
-func TestOnlyAPeerWithTheFeatureHearsOfTransfers(t *testing.T) {
-	for features, want := range map[wire.Features]wire.Signals{0: 0, wire.LongTransfers: wire.Moving} {
-		active, passive := newSession(features), newSession(features)
-		passive.AskAboutTransfers()
-		assert.Equal(t, want != 0, passive.ControlDue())
-		active.SetTransferring(true)
-		receive(t, active, control(wire.Ping))
-		require.Equal(t, uint32(want), nextControl(t, active).Value)
-		receive(t, passive, control(want))
-		assert.Equal(t, want != 0, passive.TakePeerTransferring())
-		assert.False(t, passive.TakePeerTransferring())
-	}
+func TestAPingLearnsOfTransfersOnce(t *testing.T) {
+	active, passive := newSession(), newSession()
+	active.SetTransferring(true)
+	receive(t, active, control(wire.Ping))
+	require.Equal(t, uint32(wire.Moving), nextControl(t, active).Value)
+	receive(t, passive, control(wire.Moving))
+	assert.True(t, passive.TakePeerTransferring())
+	assert.False(t, passive.TakePeerTransferring())
 }
