@@ -27,6 +27,8 @@ const (
 	QuirkEmptyReadNeedsSGE
 	QuirkNoInlineInvalidate
 	QuirkSendsNoRTR
+	QuirkReadCompletesEarly
+	QuirkDialNeedsProbe
 )
 
 // Has reports whether q includes all of want.
@@ -92,6 +94,8 @@ var quirkRules = []QuirkRule{
 	{QuirkEmptyReadNeedsSGE, "empty-read-needs-sge", "a READ with no SGE takes that of an earlier request, so it is given an empty one", drivenBy(DriverSIW)},
 	{QuirkNoInlineInvalidate, "no-inline-invalidate", "an inline SEND with invalidate fails its QP, so it goes from a buffer", drivenBy(DriverSIW)},
 	{QuirkSendsNoRTR, "sends-no-rtr", "a raw dialler's own message is the first frame, which can stall, so an empty WRITE follows one that gets no answer", drivenBy(DriverSIW)},
+	{QuirkReadCompletesEarly, "read-completes-early", "a READ of several packets can succeed with bytes missing, so its result waits for a later request's", drivenBy(DriverRXE)},
+	{QuirkDialNeedsProbe, "dial-needs-probe", "the kernel crashes if a dialled port answers in another protocol, so the port is tried over TCP first", drivenBy(DriverSIW)},
 }
 
 // ignored is empty outside tests.
