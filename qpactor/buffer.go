@@ -48,6 +48,9 @@ func (b Buffer) Bytes() []byte {
 
 func (b *Buffer) bytes() []byte { return unsafe.Slice(b.data, b.length) }
 
+// isZero reports whether b is the zero Buffer, which stands for no memory at all.
+func (b *Buffer) isZero() bool { return !b.borrowed && b.holder() == nil }
+
 // Len returns the number of bytes.
 func (b Buffer) Len() int { return b.length }
 

@@ -14,7 +14,7 @@ import (
 )
 
 // Region is registered memory that is no pool's: the library's from [Memory.Expose], or the
-// caller's from [Memory.Register] or [Register]. Its parts are sent, read into and written from
+// caller's from [Memory.Register], [Register] or [Memory.Grant]. Its parts are sent, read into and written from
 // with no copy. With rights, peers reach it without this side's handlers. Until it is revoked,
 // every peer of its [Memory] that holds or guesses its key can, not just the one that was sent the descriptor.
 //
@@ -25,6 +25,8 @@ type Region struct {
 	rights Rights
 	mapped bool
 	loops  []*loop.Loop
+	// source is the buffer that a grant holds.
+	source Buffer
 	remote Remote
 	done   chan struct{}
 
@@ -187,6 +189,7 @@ func (r *Region) free() (err error) {
 		if r.mapped {
 			err = sys.Unmap(r.mem)
 		}
+		r.source.drop()
 		close(r.done)
 	})
 	return err
