@@ -83,14 +83,17 @@ func (c *controller) properties() (config, state uint32) {
 }
 
 // attach adds an I/O queue, unless the controller is not running or has one with that id.
-func (c *controller) attach(id uint16, conn *qpactor.Conn) bool {
+func (c *controller) attach(id uint16, conn *qpactor.Conn) status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !isRunning(c.config) || c.ioQueues[id] != nil {
-		return false
+	switch {
+	case !isRunning(c.config):
+		return statusOutOfSequence
+	case c.ioQueues[id] != nil:
+		return statusInvalidQueueID
 	}
 	c.ioQueues[id] = conn
-	return true
+	return statusSuccess
 }
 
 func (c *controller) detach(id uint16) {

@@ -64,7 +64,6 @@ func (q *queue) executeFabrics(cmd command) {
 // connect ties the queue to a controller. When it refuses, its result is the offset of the field at fault.
 func (q *queue) connect(cmd command) {
 	id, size := cmd.id(), int(cmd.get16(connectQueueSize))+1
-	keepAlive := time.Duration(cmd.get32(connectKeepAlive)) * time.Millisecond
 	switch {
 	case cmd.get16(connectFormat) != 0:
 		q.complete(id, statusIncompatible)
@@ -73,15 +72,38 @@ func (q *queue) connect(cmd command) {
 	case size < 2 || size > q.depth:
 		q.completeWith(id, statusInvalidConnection, connectQueueSize)
 	default:
-		data := make(record, connectDataSize)
-		q.fetch(cmd, qpactor.Bytes(data), func() {
-			s, result := q.associate(data, keepAlive)
-			if s == statusSuccess {
-				q.depth, q.head = size, q.head%size
-			}
-			q.completeWith(id, s, result)
-		})
+		request := &connectRequest{
+			id: id, size: size, data: make(record, connectDataSize),
+			keepAlive: time.Duration(cmd.get32(connectKeepAlive)) * time.Millisecond,
+		}
+		q.fetch(cmd, qpactor.Bytes(request.data), func() { q.finishConnect(request) })
 	}
+}
+
+// connectRequest is a Connect command that has yet to be answered.
+type connectRequest struct {
+	id        commandID
+	size      int
+	keepAlive time.Duration
+	data      record
+	// waited is how long an older queue has kept it from its id.
+	waited time.Duration
+}
+
+// finishConnect answers the request. A host may reuse a queue's id before the old queue's end has reached the
+// target, as SPDK's does, so a request for an id that is in use is refused only after a wait.
+func (q *queue) finishConnect(request *connectRequest) {
+	const retryAfter, longestWait = 5 * time.Millisecond, time.Second
+	s, result := q.associate(request.data, request.keepAlive)
+	if s == statusInvalidQueueID && request.waited < longestWait {
+		request.waited += retryAfter
+		q.conn.AfterFunc(retryAfter, func() { q.finishConnect(request) })
+		return
+	}
+	if s == statusSuccess {
+		q.depth, q.head = request.size, q.head%request.size
+	}
+	q.completeWith(request.id, s, result)
 }
 
 func (q *queue) associate(data record, keepAlive time.Duration) (s status, result uint64) {
@@ -113,8 +135,8 @@ func (q *queue) joinController(id uint16, from host) (s status, result uint64) {
 	if c == nil || c.discovery || c.host != from {
 		return statusInvalidConnection, inConnectData | connectControllerID
 	}
-	if !c.attach(q.id, q.conn) {
-		return statusOutOfSequence, 0
+	if s := c.attach(q.id, q.conn); s != statusSuccess {
+		return s, 0
 	}
 	q.controller = c
 	q.expectWithin(0)

@@ -10,6 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// getGeneration is the ioctl FS_IOC_GETVERSION, which differs from FS_IOC_GETFLAGS only in its group.
+const getGeneration = unix.FS_IOC_GETFLAGS&^('f'<<8) | 'v'<<8
+
 // newFileNamespace maps a whole file. A size other than 0 makes the file, or must be the one that it has.
 func newFileNamespace(path string, size int, nqn string) (*namespace, error) {
 	flags := os.O_RDWR
@@ -24,8 +27,31 @@ func newFileNamespace(path string, size int, nqn string) (*namespace, error) {
 	if err != nil {
 		return nil, fmt.Errorf("serve %s: %w", path, errors.Join(err, file.Close()))
 	}
-	n.uuid = uuidFrom([]byte(nqn))
+	identity, err := identityOf(file)
+	if err != nil {
+		return nil, fmt.Errorf("identify %s: %w", path, errors.Join(err, n.close()))
+	}
+	n.uuid = uuidFrom([]byte(nqn + " " + identity))
 	return n, nil
+}
+
+// identityOf returns what tells the file from every other, a copy too, and lasts through restarts.
+// The file holds only the host's blocks, so that has to come from the file system.
+func identityOf(file *os.File) (string, error) {
+	fd := int(file.Fd())
+	var info unix.Statx_t
+	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_INO|unix.STATX_BTIME, &info); err != nil {
+		return "", err
+	}
+	// The generation tells apart files that two machines made in the same instant. It is 0 where there is none.
+	generation, _ := unix.IoctlGetUint32(fd, getGeneration)
+	if info.Mask&unix.STATX_BTIME != 0 {
+		return fmt.Sprintln(info.Ino, generation, info.Btime.Sec, info.Btime.Nsec), nil
+	}
+	// With no birth time, files on other machines or mounts can have the same inode.
+	machine, nameErr := os.Hostname()
+	path, pathErr := filepath.Abs(file.Name())
+	return fmt.Sprintln(info.Ino, generation, machine, path), errors.Join(nameErr, pathErr)
 }
 
 func mapFile(file *os.File, wanted int) (*namespace, error) {

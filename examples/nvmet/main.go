@@ -11,6 +11,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -32,6 +33,7 @@ type options struct {
 	listen, nqn, file string
 	sizeMiB, pinMiB   int
 	queues, loops     int
+	uuid              uuid
 }
 
 func main() {
@@ -43,6 +45,7 @@ func main() {
 	flags.StringVar(&o.nqn, "nqn", "nqn.2026-01.com.example:nvmet", "the subsystem's `name`")
 	flags.IntVar(&o.sizeMiB, "size", 0, "serve this many `MiB` of memory, or make the file that large")
 	flags.StringVar(&o.file, "file", "", "serve the file at this `path`")
+	flags.Var(&o.uuid, "uuid", "give the file this `UUID`, in place of the one that follows from the file itself")
 	flags.IntVar(&o.queues, "queues", 4, "the most I/O queues that a host gets")
 	flags.IntVar(&o.loops, "loops", 1, "how many loops, and so cores, share the queues")
 	flags.IntVar(&o.pinMiB, "pin", 4096, "the most `MiB` that a loop registers, or 0 for no limit; a namespace that does not fit is copied")
@@ -69,6 +72,8 @@ func (o options) validate(extra []string) error {
 		return fmt.Errorf("unexpected argument %q", extra[0])
 	case o.listen == "" || o.sizeMiB == 0 && o.file == "":
 		return errors.New("give -listen, and -size or -file")
+	case o.file == "" && o.uuid != uuid{}:
+		return errors.New("-uuid needs -file, since memory is a new disk at each start")
 	case !strings.HasPrefix(o.nqn, "nqn.") || len(o.nqn) > maxNameSize || o.nqn == discoveryNQN:
 		return fmt.Errorf(`-nqn must begin with "nqn.", have at most %d bytes, and not be the discovery service's`, maxNameSize)
 	case min(o.sizeMiB, o.pinMiB) < 0 || max(o.sizeMiB, o.pinMiB) > mostMiB:
@@ -80,10 +85,15 @@ func (o options) validate(extra []string) error {
 }
 
 func (o options) openNamespace() (*namespace, error) {
-	if o.file != "" {
-		return newFileNamespace(o.file, o.sizeMiB<<20, o.nqn)
+	if o.file == "" {
+		return newMemoryNamespace(o.sizeMiB << 20)
 	}
-	return newMemoryNamespace(o.sizeMiB << 20)
+	ns, err := newFileNamespace(o.file, o.sizeMiB<<20, o.nqn)
+	if err != nil {
+		return nil, err
+	}
+	ns.uuid = cmp.Or(o.uuid, ns.uuid)
+	return ns, nil
 }
 
 // loopConfig runs callbacks on the reactor: they are short, and leave syncs to a goroutine.
@@ -116,6 +126,7 @@ func serve(ctx context.Context, loops *loop.Group, ns *namespace, o options) err
 	if err != nil {
 		return err
 	}
+	fmt.Println("uuid", &ns.uuid)
 	fmt.Println("listening", ln.Addr())
 	select {
 	case <-ctx.Done():

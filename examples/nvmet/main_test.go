@@ -103,6 +103,7 @@ func TestBadFlagsAreExplained(t *testing.T) {
 		"must begin with": func(o *options) { o.nqn = "disk" },
 		"discovery":       func(o *options) { o.nqn = discoveryNQN },
 		"-size and -pin":  func(o *options) { o.sizeMiB = 1 << 44 },
+		"needs -file":     func(o *options) { o.uuid[0] = 1 },
 		"-queues":         func(o *options) { o.queues = 0 },
 	} {
 		o := options{listen: testenv.ListenAddr(), nqn: testNQN, sizeMiB: 1, queues: 1, loops: 1}

@@ -124,7 +124,7 @@ func TestABadConnectNamesItsField(t *testing.T) {
 		{"an unknown controller", second, connect(second, fresh()), 0x182, inData | 16},
 		{"another host's name", second, connect(second, joining().with8(512, 'x')), 0x182, inData | 16},
 		{"another host's id", second, connect(second, joining().with8(0, 1)), 0x182, inData | 16},
-		{"a queue that exists", twin, connect(twin, joining()), 0x0c, 0},
+		{"a queue that exists", twin, connect(twin, joining()), 0x101, 0},
 	} {
 		a := c.queue.do(c.command)
 		assert.Equal(t, c.code, a.code, c.name)

@@ -2,7 +2,6 @@ package main
 
 import (
 	"crypto/rand"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"syscall"
@@ -17,7 +16,7 @@ const blockSize = 512
 type namespace struct {
 	mem []byte
 	// uuid tells a host that reconnects whether it has found the same data.
-	uuid [16]byte
+	uuid uuid
 	// region is nil if mem is not registered.
 	region *qpactor.Region
 	// writesBack is set for a file on a disk. The kernel would not see what a device wrote into its pages.
@@ -33,13 +32,6 @@ func newMemoryNamespace(size int) (*namespace, error) {
 		return nil, fmt.Errorf("map %d bytes of memory: %w", size, err)
 	}
 	return &namespace{mem: mem, uuid: uuidFrom([]byte(rand.Text())), release: func() error { return syscall.Munmap(mem) }}, nil
-}
-
-// uuidFrom makes a UUID of version 8, whose other bits are ours to choose.
-func uuidFrom(seed []byte) [16]byte {
-	sum := sha256.Sum256(seed)
-	sum[6], sum[8] = sum[6]&0x0f|0x80, sum[8]&0x3f|0x80
-	return [16]byte(sum[:])
 }
 
 func (n *namespace) blocks() uint64 { return uint64(len(n.mem) / blockSize) }

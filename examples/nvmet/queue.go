@@ -40,12 +40,9 @@ type queue struct {
 func (q *queue) isAdmin() bool { return q.id == 0 }
 
 // config has a receive for every command that the host may send ahead, since iWARP does not wait for one.
+// Admin commands may carry as much data as writes, as SPDK's do.
 func (q *queue) config() *qpactor.Config {
-	config := &qpactor.Config{Raw: true, RecvDepth: q.depth, SendDepth: 2 * q.depth, RecvSize: commandSize + maxCapsuleData}
-	if q.isAdmin() {
-		config.RecvSize = commandSize + connectDataSize
-	}
-	return config
+	return &qpactor.Config{Raw: true, RecvDepth: q.depth, SendDepth: 2 * q.depth, RecvSize: commandSize + maxCapsuleData}
 }
 
 func (q *queue) handler() *qpactor.Handler {

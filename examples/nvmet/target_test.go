@@ -207,3 +207,27 @@ func TestTheAnswerRevokesTheHostsKeyIfItAsks(t *testing.T) {
 		require.Fail(t, "no answer and no end")
 	}
 }
+
+// SPDK's host puts up to 4 KiB in the capsule on any queue.
+func TestAnAdminCommandMayCarryAsMuchAsAWrite(t *testing.T) {
+	const firmwareDownload, invalidOpcode = 0x11, 1
+	address, _ := startTarget(t)
+	h, _ := attach(t, address)
+	download := newCapsule(firmwareDownload, 0).carrying(make([]byte, 4096))
+	assert.EqualValues(t, invalidOpcode, h.admin.do(download).code)
+	h.admin.must(keepAlive())
+}
+
+// SPDK's host reuses a queue's id without waiting for the target to notice the old queue's end.
+func TestAQueueIDIsGivenAgainOnceItsOldQueueHasEnded(t *testing.T) {
+	address, _ := startTarget(t)
+	h, old := attach(t, address)
+	successor := h.dial(old.id)
+	connect := successor.submit(successor.connectCommand().carrying(h.connectData(testNQN, h.controller)))
+	// Commands are taken in order, so this answer shows that the Connect has met the old queue.
+	assert.EqualValues(t, 0xc, successor.do(flushAll()).code)
+
+	require.NoError(t, old.conn.Close())
+	require.Zero(t, successor.await(connect).code)
+	successor.must(flushAll())
+}

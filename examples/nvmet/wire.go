@@ -54,6 +54,7 @@ const (
 	statusInvalidSGLType    status = 0x011
 	statusInvalidSGLOffset  status = 0x016
 	statusOutOfRange        status = 0x080
+	statusInvalidQueueID    status = 0x101
 	statusTooManyEvents     status = 0x105
 	statusInvalidLogPage    status = 0x109
 	statusIncompatible      status = 0x180

@@ -47,6 +47,20 @@ killed_and_restarted() {
     dmesg | grep "Successfully reconnected" && detach && stop_target && cmp "$file" /tmp/data
 }
 
+# The host refuses the first try at the second target for its controller's id alone, so there are two.
+two_files_under_one_name() {
+  local first name
+  name=$(nqn)
+  start_target -file /tmp/ext4/first -size 1 && attach -l 0 || return
+  first=$SERVER
+  serve "$BIN/nvmet" -listen "$HOST:4419" -nqn "$name" -file /tmp/ext4/second -size 1 && await_listener 4419 || return
+  for _ in 1 2; do nvme connect -t rdma -a "$HOST" -s 4419 -n "$name" -l 0 "${IDENTITY[@]}"; done
+  await logged "IDs don't match for shared namespace"
+  nvme disconnect -n "$name" && kill "$first" && stop_target
+}
+
+logged() { dmesg | grep -F "$1"; }
+
 # on_its_own NAME FUNCTION: a check with its own port and kernel log, which a failed one before it cannot spoil.
 on_its_own() {
   PORT=$((PORT + 1))
@@ -68,7 +82,12 @@ prepare() {
   head -c 1 /dev/random >/dev/null # the embedded provider's keys would wait for it
 }
 
-on_rxe() { prepare; checks Soft-RoCE; }
+on_rxe() {
+  prepare
+  checks Soft-RoCE
+  on_its_own "Soft-RoCE: two files under one name are not taken for one disk" two_files_under_one_name
+}
+
 on_siw() { prepare; checks siw; RDMALOOP_PROVIDER=soft checks "embedded against siw"; }
 
 outside() {
