@@ -24,6 +24,8 @@ type bench struct {
 	// sends and receives are the requests that the device has, oldest first.
 	sends    []provider.SendWR
 	receives []uint64
+	// ackTimeout is that of the QPs made from now on.
+	ackTimeout uint8
 }
 
 func newBench() *bench {
@@ -69,6 +71,14 @@ func (n nic) Post(batch *provider.Batch) {
 	}
 }
 
+// idleQP is a provider.QP that can only be queried.
+type idleQP struct {
+	provider.QP
+	attr provider.QPAttr
+}
+
+func (q idleQP) Query() (provider.QPAttr, error) { return q.attr, nil }
+
 // owner records what its link tells it.
 type owner struct {
 	LinkOwner
@@ -94,7 +104,7 @@ func (o *owner) repost() {
 func (b *bench) newLink(t require.TestingT, depth uint32, q *sharedQueue) *owner {
 	o := &owner{}
 	o.link = &Link{
-		owner: o, Device: b.d, depth: depth, inline: 64, shared: q,
+		owner: o, Device: b.d, depth: depth, inline: 64, shared: q, raw: idleQP{attr: provider.QPAttr{ACKTimeout: b.ackTimeout}},
 		number: uint32(len(b.d.numbers.links)), cq: &completionQueue{device: b.d, attached: true},
 	}
 	if q == nil {

@@ -92,7 +92,6 @@ func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
 	d.shared[spec] = q
 	d.mu.Unlock()
 	q.adopt(buffers)
-	q.armLimit()
 	d.set.host.Post(q.attach)
 	return q, nil
 }
@@ -111,6 +110,9 @@ func (q *sharedQueue) attach() {
 	q.key, _ = q.device.set.shared.Add(q)
 	q.id, q.attached = uint64(q.key)<<keyShift|fromSharedQueue, true
 	q.device.sharedQueues = append(q.device.sharedQueues, q)
+	// A device may raise the limit event at once for an empty queue, so the receives go first.
+	q.device.submit()
+	q.device.set.lanes.Setup.Go(q.armLimit)
 }
 
 func (q *sharedQueue) adopt(buffers []*bufpool.Buffer) {

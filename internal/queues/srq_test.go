@@ -17,20 +17,28 @@ import (
 type countingSRQ struct {
 	provider.SRQ
 	armed atomic.Int32
+	// onArm runs first, if it is set.
+	onArm func()
 }
 
 func (s *countingSRQ) SetLimit(int) error {
+	if s.onArm != nil {
+		s.onArm()
+	}
 	s.armed.Add(1)
 	return nil
 }
 
 func (b *bench) newShared(t *testing.T, depth int) *sharedQueue {
-	q := &sharedQueue{receives: newReceives(0, 64), device: b.d, spec: sharedSpec{depth, 0, 64}, raw: &countingSRQ{}}
+	return b.newSharedOn(t, depth, &countingSRQ{})
+}
+
+func (b *bench) newSharedOn(t *testing.T, depth int, srq provider.SRQ) *sharedQueue {
+	q := &sharedQueue{receives: newReceives(0, 64), device: b.d, spec: sharedSpec{depth, 0, 64}, raw: srq}
 	buffers, err := b.d.receiveBuffers(q.spec.firstBuffers(), 64)
 	require.NoError(t, err)
 	q.adopt(buffers)
 	q.attach()
-	b.d.submit()
 	return q
 }
 
@@ -86,7 +94,7 @@ func TestTheLimitEventGrowsASharedQueueAndIsArmedAgain(t *testing.T) {
 		b.pass(frozenAfter / 2)
 		assert.Len(t, b.receives, 2*firstSharedBuffers)
 		b.pass(time.Minute)
-		assert.EqualValues(t, 2, q.raw.(*countingSRQ).armed.Load(), "an event that came during a watch is not lost")
+		assert.EqualValues(t, 3, q.raw.(*countingSRQ).armed.Load(), "an event that came during a watch is not lost")
 	})
 }
 
@@ -156,7 +164,6 @@ func TestNoLinkIsEndedWhileProbesAreStillBeingAnswered(t *testing.T) {
 	})
 }
 
-// One lost packet can keep a probe's answer for longer than answerWithin.
 func TestSilentLinksAreEndedOnlyIfTheyAreEnoughToHoldTheQueue(t *testing.T) {
 	for silent, ended := range map[int]bool{1: false, 6: false, 7: true} {
 		inBubble(t, func(t *testing.T, b *bench) {
@@ -170,6 +177,27 @@ func TestSilentLinksAreEndedOnlyIfTheyAreEnoughToHoldTheQueue(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestSilentLinksGetFourOfTheirACKTimeouts(t *testing.T) {
+	for exponent, limit := range map[uint8]time.Duration{0: answerWithin, 17: 4 * 537 * time.Millisecond, 31: longestAnswer} {
+		inBubble(t, func(t *testing.T, b *bench) {
+			b.ackTimeout = exponent
+			owners := b.challenged(t, 4, 4)
+			b.pass(limit - 2*time.Millisecond)
+			require.NoError(t, owners[0].broke, "before %v", limit)
+			b.pass(frozenAfter)
+			assert.ErrorIs(t, owners[0].broke, ErrSilentHolder, "after %v", limit)
+		})
+	}
+}
+
+func TestTheLimitEventIsFirstArmedOnceTheQueueHasItsReceives(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		postedAtArm := make(chan int, 1)
+		b.newSharedOn(t, 8, &countingSRQ{onArm: func() { postedAtArm <- len(b.receives) }})
+		assert.Equal(t, 8, <-postedAtArm)
+	})
 }
 
 func TestTheDefaultDepthIsCappedInBytes(t *testing.T) {
