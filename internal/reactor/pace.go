@@ -10,6 +10,10 @@ const (
 	steadyTurns = 16
 	// After a longer sleep than this, what a wake-up costs does not matter.
 	longSleep = 5 * time.Millisecond
+	// To go back to parking, Linux walks every descriptor that the epoll set leads to, which takes a
+	// millisecond for 10,000 sockets. The reactor then parks for parkingFactor times as long, up to longestParking.
+	parkingFactor  = 100
+	longestParking = time.Second
 	// mostPenalty bounds how many spins are skipped for each spin's worth of time that was wasted.
 	mostPenalty = 255
 	// mostOverrun bounds how many spins' worth one can waste, so that a stopped process soon spins again.
@@ -30,6 +34,8 @@ type pace struct {
 	helped bool
 	steady int
 	blocks bool
+	// parksUntil is the earliest time to block again.
+	parksUntil time.Duration
 }
 
 // judge follows each turn, and reports whether that is likely to have readied a goroutine of the
@@ -58,6 +64,14 @@ func (p *pace) slept(d time.Duration) {
 	if d > longSleep {
 		p.add(-steadyTurns)
 	}
+}
+
+// wantsToBlock reports whether a sleep that begins now should be in the kernel.
+func (p *pace) wantsToBlock(now time.Duration) bool { return p.blocks && now >= p.parksUntil }
+
+// wentBackToParking notes when that change began and ended.
+func (p *pace) wentBackToParking(began, ended time.Duration) {
+	p.parksUntil = ended + min(parkingFactor*(ended-began), longestParking)
 }
 
 func (p *pace) add(evidence int) {

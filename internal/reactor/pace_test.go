@@ -32,6 +32,29 @@ func TestAReactorKeepsItsThreadOnlyWhileItsMessagesAreAnswered(t *testing.T) {
 	assert.False(t, p.blocks)
 }
 
+func TestGoingBackToParkingTakesAtMostAHundredthOfTheTime(t *testing.T) {
+	for _, cost := range []time.Duration{4 * time.Microsecond, 1300 * time.Microsecond} {
+		var p pace
+		var now, spent time.Duration
+		var blockedBursts int
+		const bursts = 10_000
+		for range bursts {
+			p.add(steadyTurns)
+			blocking := p.wantsToBlock(now)
+			now += 2 * longSleep
+			p.slept(2 * longSleep)
+			if blocking {
+				p.wentBackToParking(now, now+cost)
+				now += cost
+				spent += cost
+				blockedBursts++
+			}
+		}
+		assert.LessOrEqual(t, spent, now/100+cost)
+		assert.Positive(t, blockedBursts)
+	}
+}
+
 func TestAReactorGivesWayToAGoroutineThatAwaitsAnAnswer(t *testing.T) {
 	var p pace
 	var traffic Traffic
