@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -121,4 +122,30 @@ func TestPortsThatNoGuestHasGetTheirOwnFixes(t *testing.T) {
 		assert.True(t, found)
 		assert.True(t, slices.ContainsFunc(p.Fixes, func(f fix) bool { return f.Command == want }), "%v", p)
 	}
+}
+
+func TestDoctorFindsTwoDevicesThatAnswerARPForEachOther(t *testing.T) {
+	_, netdev, _ := testenv.AddDownDevice(t)
+	prepare := fmt.Sprintf("ip address add 192.0.2.99/24 dev %s metric 100; ip link set %[1]s up", netdev)
+	report := consult(t, inShell(prepare), exitOK, "arp", "arp_ignore=1 net.ipv4.conf.all.arp_announce=2")
+	assert.Contains(t, report.Problems[0].What, "both on 192.0.2.0/24")
+
+	for setting, value := range map[string]string{"arp_ignore": "1", "arp_announce": "2"} {
+		path := "/proc/sys/net/ipv4/conf/all/" + setting
+		require.NoError(t, os.WriteFile(path, []byte(value), 0))
+		t.Cleanup(func() { assert.NoError(t, os.WriteFile(path, []byte("0"), 0)) })
+	}
+	cured := testenv.Start(t, "rdmaloop", "doctor")
+	assert.Equal(t, exitOK, cured.Wait())
+	assert.NotContains(t, cured.Output(), "Problem")
+}
+
+// inShell is a wrapper that runs a script before the child.
+func inShell(script string) []string { return []string{"sh", "-ec", script + `; exec "$@"`, "sh"} }
+
+func TestDoctorAdvisesSoftRoCEOnAnInterfaceThatHasAnAddress(t *testing.T) {
+	testenv.RequireGuest(t)
+	const links = `for d in /sys/class/infiniband* /dev/infiniband; do mount -t tmpfs none $d; done; unset RDMALOOP_PROVIDER
+		ip link set lo up; ip link add bare0 up type dummy; ip link add used0 up type dummy; ip address add 198.51.100.1/24 dev used0`
+	consult(t, append([]string{"unshare", "--mount", "--net"}, inShell(links)...), exitEmbeddedOnly, "no-device", "type rxe netdev used0")
 }

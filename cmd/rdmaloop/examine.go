@@ -55,6 +55,9 @@ func examine(ctx context.Context, timeout time.Duration, con console) *doctorRep
 	}
 	if wantsKernel {
 		r.examineKernelLimits(installed.WithoutRC)
+		if p, found := arpProblem(r.Devices, hostInterfaces()); found {
+			r.add(p)
+		}
 	}
 	if slices.ContainsFunc(r.Connections, func(c selfTest) bool { return c.Error == "" }) {
 		if r.Verdict = usable; provider.Fallback() {

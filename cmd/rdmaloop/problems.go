@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"strings"
 	"syscall"
@@ -49,7 +48,7 @@ func noDeviceProblem(withoutRC []string) problem {
 		what += " with RC connections, only " + strings.Join(withoutRC, ", ")
 	}
 	return problem{"no-device", what, []fix{
-		{"sudo modprobe rdma_rxe && sudo rdma link add rxe0 type rxe netdev " + likelyInterface(), "without an RDMA adapter, add a Soft-RoCE link"},
+		{"sudo modprobe rdma_rxe && sudo rdma link add rxe0 type rxe netdev " + likelyInterface(hostInterfaces()), "without an RDMA adapter, add a Soft-RoCE link"},
 		{"lspci -k | grep -iA3 -e ethernet -e infiniband", "with one, see whether its driver is loaded"},
 		containerFix,
 		{"export RDMALOOP_PROVIDER=soft", "if the embedded provider is what you want"},
@@ -61,17 +60,6 @@ func zeroGUIDProblem(device string) problem {
 		{"sudo ip link set PF vf N node_guid GUID", "on the host, for an InfiniBand virtual function; then bind its driver again"},
 		{"sudo ip link set PF vf N mac ADDRESS", "likewise for an Ethernet one"},
 	}}
-}
-
-// likelyInterface names an interface that Soft-RoCE could run on.
-func likelyInterface() string {
-	interfaces, _ := net.Interfaces()
-	for _, candidate := range interfaces {
-		if candidate.Flags&net.FlagUp != 0 && len(candidate.HardwareAddr) == 6 {
-			return candidate.Name
-		}
-	}
-	return "INTERFACE"
 }
 
 // accessProblem is for devices that the kernel has, and that this process cannot open.
