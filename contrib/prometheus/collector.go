@@ -51,11 +51,12 @@ func NewCollector(config Config) *Collector {
 		limit = defaultMaxWatched
 	}
 	c := new(Collector)
-	c.loops.init("loop", limit, loopMetrics)
-	c.conns.init("conn", limit, connMetrics)
-	c.endpoints.init("endpoint", limit, endpointMetrics)
-	c.servers.init("rpc_server", limit, serverMetrics)
-	c.clients.init("rpc_client", limit, clientMetrics)
+	c.loops.init("loop", "loop", limit, loopMetrics)
+	c.conns.init("conn", "conn", limit, connMetrics)
+	// The Prometheus Operator gives its targets a label "endpoint", which would displace ours.
+	c.endpoints.init("endpoint", "ud_endpoint", limit, endpointMetrics)
+	c.servers.init("rpc_server", "rpc_server", limit, serverMetrics)
+	c.clients.init("rpc_client", "rpc_client", limit, clientMetrics)
 	return c
 }
 
@@ -72,7 +73,7 @@ func (c *Collector) AddConn(name string, conn Conn) (remove func(), err error) {
 	return c.conns.add(name, conn.Stats)
 }
 
-// AddEndpoint is [Collector.AddConn] for a datagram endpoint, with the label endpoint=name.
+// AddEndpoint is [Collector.AddConn] for a datagram endpoint, with the label ud_endpoint=name.
 func (c *Collector) AddEndpoint(name string, endpoint Endpoint) (remove func(), err error) {
 	return c.endpoints.add(name, endpoint.Stats)
 }
@@ -110,11 +111,11 @@ type family[S any] struct {
 	watched map[string]func() S
 }
 
-func (f *family[S]) init(kind string, limit int, samples func(S) []sample) {
+func (f *family[S]) init(kind, label string, limit int, samples func(S) []sample) {
 	f.kind, f.limit, f.samples, f.watched = kind, limit, samples, map[string]func() S{}
 	var zero S
 	for _, s := range samples(zero) {
-		f.descs = append(f.descs, prometheus.NewDesc("rdmaloop_"+kind+"_"+s.name, s.help, []string{kind}, s.labels))
+		f.descs = append(f.descs, prometheus.NewDesc("rdmaloop_"+kind+"_"+s.name, s.help, []string{label}, s.labels))
 	}
 }
 

@@ -116,6 +116,7 @@ func TestEveryFigureIsExportedOnceUnderAConventionalName(t *testing.T) {
 	remove, err = collector.AddEndpoint("e", endpoint)
 	require.NoError(t, err)
 	check(collector, values)
+	assert.Contains(t, scrape(t, collector), `{ud_endpoint="e"}`, "the Prometheus Operator has a label named endpoint")
 	remove()
 
 	l, err := loop.New(loop.Config{})
