@@ -29,6 +29,9 @@ const (
 	QuirkSendsNoRTR
 	QuirkReadCompletesEarly
 	QuirkDialNeedsProbe
+	QuirkReusesKeys
+	QuirkPollWritesBuffers
+	QuirkEmptyReadMisanswered
 )
 
 // Has reports whether q includes all of want.
@@ -45,6 +48,7 @@ const (
 	DriverHFI1   = "hfi1"
 	DriverIRDMA  = "irdma"
 	DriverMANA   = "mana"
+	DriverMLX5   = "mlx5"
 	DriverQEDR   = "qedr"
 	DriverQIB    = "qib"
 )
@@ -72,7 +76,8 @@ func iWARPOn(drivers ...string) func(*DeviceInfo) bool {
 var ringsInKernel = drivenBy(DriverSoft, DriverRXE, DriverSIW, DriverCXGB4, DriverHFI1, DriverQIB)
 
 var quirkRules = []QuirkRule{
-	{QuirkReadNeedsRemoteWrite, "read-needs-remote-write", "a READ's answer arrives as a write to its destination", iWARP},
+	{QuirkReadNeedsRemoteWrite, "read-needs-remote-write", "a READ's answer arrives as a write to its destination, so it lands in memory that only its connection uses, and is copied",
+		func(d *DeviceInfo) bool { return kernelIWARP(d) && d.Driver != DriverSIW }},
 	{QuirkSendsCompleteOutOfOrder, "sends-complete-out-of-order", "a later completion does not prove that an earlier request's buffer is free", iWARP},
 	{QuirkConnectionIsQP, "connection-is-qp", "the QP's error state drops the connection, and the peer's disconnect flushes the QP", iWARP},
 	{QuirkFirstFrameCanStall, "first-frame-can-stall", "a siw server can leave the first frame unread until more bytes come", iWARP},
@@ -96,6 +101,9 @@ var quirkRules = []QuirkRule{
 	{QuirkSendsNoRTR, "sends-no-rtr", "a raw dialler's own message is the first frame, which can stall, so an empty WRITE follows one that gets no answer", drivenBy(DriverSIW)},
 	{QuirkReadCompletesEarly, "read-completes-early", "a READ of several packets can succeed with bytes missing, so its result waits for a later request's", drivenBy(DriverRXE)},
 	{QuirkDialNeedsProbe, "dial-needs-probe", "the kernel crashes if a dialled port answers in another protocol, so the port is tried over TCP first", drivenBy(DriverSIW)},
+	{QuirkReusesKeys, "reuses-keys", "a new region can get a revoked one's key, so each that peers can reach gets a device address of its own", drivenBy(DriverMLX5)},
+	{QuirkPollWritesBuffers, "poll-writes-buffers", "polling copies a small message to its buffer with no look at the key, so a closed MR stays mapped while a queue may name it", drivenBy(DriverMLX5)},
+	{QuirkEmptyReadMisanswered, "empty-read-misanswered", "a siw peer answers an empty READ with an earlier request's bytes, so one byte is read instead", iWARP},
 }
 
 // ignored is empty outside tests.

@@ -36,6 +36,7 @@ var (
 	hfi1       = nic{"hfi1", channelAdapter, "hfi1", "hfi1"}
 	erdma      = nic{"erdma", rnic, "erdma", "erdma"}
 	siw        = nic{"siw", rnic, "siw", "siw"}
+	rxe        = nic{"rxe", channelAdapter, "rxe", "rxe"}
 	mana       = nic{"mana", channelAdapter, "mana", "mana"}
 	qedr       = nic{"qedr", channelAdapter, "qede", "qedr"}
 	efa        = nic{"efa", "7: unspecified", "efa", "efa"}

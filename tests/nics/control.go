@@ -19,6 +19,8 @@ import "math/bits"
 // observations is what the imitation has counted. fixture/control.h describes it, and faults.
 type observations struct {
 	pinned, pinsRefused, slowRNRQPs, relaxedRegions, requests, lastWQEEvents, blockedConnects, unsignalledBuffers, vectors int
+
+	lastSinkKey, lastSinkAddress int
 }
 
 type faults struct {
@@ -26,6 +28,7 @@ type faults struct {
 	silentPort                                                 uint16
 	portDown, addressGone, requestsLackDevice, lateDisconnects bool
 	firstFrameStalls, sendsMeetReset, losesSharedReceive       bool
+	readLosesPacket, jumboDialler, losesAcknowledgements       bool
 }
 
 func observe() observations {
@@ -34,6 +37,7 @@ func observe() observations {
 	return observations{
 		int(seen.pinned), int(seen.pins_refused), int(seen.slow_rnr_qps), int(seen.relaxed_regions), int(seen.requests),
 		int(seen.last_wqe_events), int(seen.blocked_connects), int(seen.unsignalled_buffers), bits.OnesCount64(uint64(seen.vectors)),
+		int(seen.last_sink_key), int(seen.last_sink_address),
 	}
 }
 
@@ -42,6 +46,7 @@ func inject(f faults) {
 		stale_requests: C.int(f.staleRequests), silent_port: C.uint16_t(f.silentPort), address_gone: C.bool(f.addressGone),
 		port_down: C.bool(f.portDown), requests_lack_device: C.bool(f.requestsLackDevice), late_disconnects: C.bool(f.lateDisconnects),
 		first_frame_stalls: C.bool(f.firstFrameStalls), sends_meet_reset: C.bool(f.sendsMeetReset), loses_shared_receive: C.bool(f.losesSharedReceive),
+		read_loses_packet: C.bool(f.readLosesPacket), jumbo_dialler: C.bool(f.jumboDialler), loses_acknowledgements: C.bool(f.losesAcknowledgements),
 	})
 }
 

@@ -64,7 +64,7 @@ func (d *device) describe() error {
 }
 
 // invalidatingDrivers can post a SEND with invalidate in rdma-core 44. The device's own flag speaks only for the kernel's half of a driver.
-var invalidatingDrivers = []string{"hns", "mlx4", "mlx5", provider.DriverCXGB4, provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW}
+var invalidatingDrivers = []string{"hns", "mlx4", provider.DriverMLX5, provider.DriverCXGB4, provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW}
 
 // capabilities never includes CapLoopbackAddress. On Ethernet a loopback address has
 // no GID, and on InfiniBand the listening side refuses a request that names one.

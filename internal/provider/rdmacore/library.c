@@ -91,6 +91,16 @@ struct ibv_mr *rl_register(struct ibv_pd *pd, uintptr_t start, size_t length, un
 	return ibv_reg_mr(pd, start, length, access);
 }
 
+struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access, unsigned optional)
+{
+	UNINTERRUPTED;
+
+	if (reg_mr_iova2 && (optional || *iova != start))
+		return reg_mr_iova2(pd, start, length, *iova, access | optional);
+	*iova = start;
+	return ibv_reg_mr(pd, start, length, access);
+}
+
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data)
 {
 	param.private_data = data;

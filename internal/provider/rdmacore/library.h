@@ -78,6 +78,9 @@ long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entri
 // rl_register is ibv_reg_mr. Before rdma-core 28 it leaves out the optional access flags.
 struct ibv_mr *rl_register(struct ibv_pd *pd, uintptr_t start, size_t length, unsigned access, unsigned optional);
 
+// rl_register_at is ibv_reg_mr_iova2. Before rdma-core 28 it leaves out the optional access flags, and sets iova to start.
+struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access, unsigned optional);
+
 // These take apart what the library wants nested, because cgo forbids passing a
 // Go pointer inside a struct.
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);
