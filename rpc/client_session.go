@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"time"
 
@@ -47,6 +48,19 @@ type clientSession struct {
 
 	ended bool
 	cause error
+}
+
+// newClientSession returns a session whose main connection is about to be dialled.
+func newClientSession(c *Client, l *loop.Loop) *clientSession {
+	s := &clientSession{client: c, loop: l, retired: make(chan struct{}), links: 1, calls: map[uint32]*attempt{}}
+	_, _ = rand.Read(s.token[:]) // It never fails.
+	s.alive, s.stopDials = context.WithCancel(c.open)
+	return s
+}
+
+// greetedLocked takes the main connection, and the hello with which the server accepted it.
+func (s *clientSession) greetedLocked(q *qpactor.Conn, server hello) {
+	s.conns[roleMain], s.maxCalls, s.bytes.limit = q, int(server.calls), int(server.bytes)
 }
 
 func (s *clientSession) opened(q *qpactor.Conn, as role) {
