@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/rdmaloop/rdmaloop/internal/handle"
@@ -19,7 +20,8 @@ type ProviderName string
 const (
 	// Auto follows the environment variable RDMALOOP_PROVIDER. If that is unset
 	// or "auto", it takes RDMACore where the machine has an InfiniBand, RoCE
-	// or iWARP device, and Soft where it has none. The name "auto" means the same.
+	// or iWARP device, and Soft where it has none. Linux's software iWARP, siw, does not count:
+	// Soft speaks the same wire format, and cannot crash the kernel. The name "auto" means the same.
 	Auto ProviderName = ""
 	// RDMACore is the kernel's RDMA stack, through libibverbs and librdmacm.
 	RDMACore ProviderName = "rdmacore"
@@ -63,12 +65,16 @@ func choose(name ProviderName) *Provider {
 	if name := ProviderName(os.Getenv(providerVariable)); !name.isAuto() {
 		return &Provider{name: name, reason: providerVariable + " names it"}
 	}
-	usable, withoutRC := splitByRC(rdmacore.KernelDevices())
+	withRC, withoutRC := splitByRC(rdmacore.KernelDevices())
+	usable := slices.DeleteFunc(slices.Clone(withRC), rdmacore.IsSIW)
 	if len(usable) > 0 {
 		return &Provider{name: RDMACore, reason: "this machine has " + strings.Join(usable, ", ")}
 	}
 	reason := "this machine has no RDMA device"
-	if len(withoutRC) > 0 {
+	if len(withRC) > 0 {
+		reason += " but software iWARP (" + strings.Join(withRC, ", ") + "), whose driver a peer can crash, " +
+			"and the embedded provider speaks the same wire format"
+	} else if len(withoutRC) > 0 {
 		reason += " with RC connections, only " + strings.Join(withoutRC, ", ")
 	}
 	return &Provider{name: Soft, reason: reason, fallback: true}
@@ -94,7 +100,7 @@ func (p *Provider) Name() ProviderName { return p.name }
 // Reason says in words why this provider was chosen.
 func (p *Provider) Reason() string { return p.reason }
 
-// Fallback reports whether [Auto] took [Soft] for want of an RDMA device.
+// Fallback reports whether [Auto] took [Soft] for want of an RDMA device other than siw.
 func (p *Provider) Fallback() bool { return p.fallback }
 
 // Devices lists the devices present now.

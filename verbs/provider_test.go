@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -24,7 +25,7 @@ func TestTheProgramOutranksTheEnvironment(t *testing.T) {
 	assert.False(t, p.Fallback())
 }
 
-func TestAutoTakesSoftOnlyWithoutADevice(t *testing.T) {
+func TestAutoTakesSoftOnlyWithoutADeviceOrInPlaceOfSIW(t *testing.T) {
 	t.Setenv("RDMALOOP_PROVIDER", "auto")
 	p, err := verbs.Open("auto")
 	present := rdmacore.KernelDevices()
@@ -34,6 +35,11 @@ func TestAutoTakesSoftOnlyWithoutADevice(t *testing.T) {
 		assert.Equal(t, verbs.Soft, p.Name())
 		assert.True(t, p.Fallback())
 		assert.Contains(t, p.Reason(), "no RDMA device")
+	case testenv.InGuest() && testenv.Device(t).Info().Driver == provider.DriverSIW:
+		require.NoError(t, err)
+		assert.Equal(t, verbs.Soft, p.Name())
+		assert.True(t, p.Fallback())
+		assert.Contains(t, p.Reason(), "software iWARP ("+present[0]+"), whose driver a peer can crash")
 	case err != nil:
 		assert.ErrorContains(t, err, present[0])
 	default:
