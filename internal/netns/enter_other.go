@@ -1,0 +1,10 @@
+//go:build !linux
+
+package netns
+
+import (
+	"errors"
+	"os"
+)
+
+func enter(*os.File) error { return errors.ErrUnsupported }
