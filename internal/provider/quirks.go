@@ -32,6 +32,9 @@ const (
 	QuirkReusesKeys
 	QuirkPollWritesBuffers
 	QuirkEmptyReadMisanswered
+	QuirkSendRingIsLimited
+	QuirkSpendsRetries
+	QuirkListenerCanDie
 )
 
 // Has reports whether q includes all of want.
@@ -104,6 +107,9 @@ var quirkRules = []QuirkRule{
 	{QuirkReusesKeys, "reuses-keys", "a new region can get a revoked one's key, so each that peers can reach gets a device address of its own", drivenBy(DriverMLX5)},
 	{QuirkPollWritesBuffers, "poll-writes-buffers", "polling copies a small message to its buffer with no look at the key, so a closed MR stays mapped while a queue may name it", drivenBy(DriverMLX5)},
 	{QuirkEmptyReadMisanswered, "empty-read-misanswered", "a siw peer answers an empty READ with an earlier request's bytes, so one byte is read instead", iWARP},
+	{QuirkSendRingIsLimited, "send-ring-is-limited", "a send queue is limited in bytes, so one of large requests cannot have the depth that the device reports", drivenBy(DriverMLX5)},
+	{QuirkSpendsRetries, "spends-retries", "packets out of order use up a QP's retries, and 7 never run out, so a managed connection takes 7 and leaves a dead peer to its pings", drivenBy(DriverRXE)},
+	{QuirkListenerCanDie, "listener-can-die", "a client that hangs up before the driver has accepted it closes the listener unseen, so listeners are watched", drivenBy(DriverSIW)},
 }
 
 // ignored is empty outside tests.
