@@ -35,6 +35,7 @@ const (
 	QuirkSendRingIsLimited
 	QuirkSpendsRetries
 	QuirkListenerCanDie
+	QuirkBuffersDatagrams
 )
 
 // Has reports whether q includes all of want.
@@ -110,6 +111,7 @@ var quirkRules = []QuirkRule{
 	{QuirkSendRingIsLimited, "send-ring-is-limited", "a send queue is limited in bytes, so one of large requests cannot have the depth that the device reports", drivenBy(DriverMLX5)},
 	{QuirkSpendsRetries, "spends-retries", "packets out of order use up a QP's retries, and 7 never run out, so a managed connection takes 7 and leaves a dead peer to its pings", drivenBy(DriverRXE)},
 	{QuirkListenerCanDie, "listener-can-die", "a client that hangs up before the driver has accepted it closes the listener unseen, so listeners are watched", drivenBy(DriverSIW)},
+	{QuirkBuffersDatagrams, "buffers-datagrams", "a datagram waits in a socket for its receive, so a burst needs no deep receive queue", drivenBy(DriverSoft)},
 }
 
 // ignored is empty outside tests.
