@@ -99,12 +99,14 @@ type coreActor core
 
 func (v *coreActor) Deliver() (more bool) {
 	c, in := (*core)(v), &v.in
+	taskBudget := actor.TurnBudget
 	for n := actor.TurnBudget; n > 0 && c.deliverableLocked(); n-- {
 		in.current = *in.arrivals.At(0)
 		in.arrivals.Drop()
 		in.delivering, c.room.repliedNow = true, 0
 		in.serial++
-		if c.transport.deliverLocked(&in.current); in.current.inReceive && in.retained == nil {
+		c.transport.deliverLocked(&in.current)
+		if in.current.inReceive && in.retained == nil {
 			// The usual arrival is spared consumeLocked's other cases.
 			in.delivering, in.spent = false, append(in.spent, queues.Spent{Buf: in.current.buf, Slot: in.current.slot})
 			in.consumed++
@@ -112,19 +114,33 @@ func (v *coreActor) Deliver() (more bool) {
 		} else {
 			c.consumeLocked()
 		}
+		// What has come due meanwhile goes before the next message. Past the budget, tasks and messages take turns.
+		if in.arrivals.Len() > 0 && (c.box.MayHaveTasks() || c.room.writableDue) {
+			taskBudget -= c.box.RunTasks(max(taskBudget, 1))
+			c.tellWritableLocked()
+		}
 	}
 	c.offerRoomLocked()
-	if c.room.writableDue && in.greeted {
-		if c.room.writableDue = false; c.room.refusal == nil {
-			c.box.BeginCallback()
-			c.transport.onWritable()
-			c.box.EndCallback()
-		}
+	if c.room.writableDue {
+		c.tellWritableLocked()
 	}
 	if c.stage >= stageDelivering {
 		c.closeIfDueLocked()
 	}
 	return c.deliverableLocked() || c.room.writableDue && in.greeted
+}
+
+// tellWritableLocked runs OnWritable, if it is due.
+func (c *core) tellWritableLocked() {
+	if !c.room.writableDue || !c.in.greeted {
+		return
+	}
+	c.room.writableDue = false
+	if c.room.refusal == nil {
+		c.box.BeginCallback()
+		c.transport.onWritable()
+		c.box.EndCallback()
+	}
 }
 
 // consumeLocked frees what the current arrival holds.
