@@ -45,6 +45,19 @@ func (c *Conn) assembleLocked(part managed.Meaning, payload []byte, a *arrival) 
 	}
 }
 
+// settleAssemblyLocked decides whether the peer may send more of its long messages. Reactor only.
+func (c *Conn) settleAssemblyLocked() {
+	s := &c.session
+	if c.placement.moveDue {
+		c.moveAssemblyLocked()
+	}
+	switch {
+	case !s.Withholding() || c.in.assembled >= int64(c.room.highWater) || c.placement.pending > 0:
+	case s.Missing() == 0 || c.r.Reassembly.Admit(&c.partial, (*connEvents)(c)):
+		s.ReleaseWithheld()
+	}
+}
+
 // moveAssemblyLocked continues the unfinished message in the place that was chosen. Reactor only.
 func (c *Conn) moveAssemblyLocked() {
 	c.placement.moveDue = false

@@ -43,6 +43,9 @@ func (s *Session) FrameSize() int { return int(s.frameSize) }
 // Credits returns how many data frames may be sent.
 func (s *Session) Credits() int { return int(s.credits) }
 
+// MaySend reports whether the peer takes the frame that carries a message of total bytes from offset on.
+func (s *Session) MaySend(_, _ uint32) bool { return s.credits > 0 }
+
 // Granted returns how many data frames the peer may send.
 func (s *Session) Granted() int { return int(s.granted) }
 
