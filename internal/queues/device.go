@@ -45,6 +45,9 @@ type Device struct {
 	// holder is the channel, if its events can be held back.
 	holder provider.EventHolder
 
+	opening sync.Once
+	openErr error
+
 	// making is held while a CQ or SRQ is made, and never by the reactor.
 	making        sync.Mutex
 	growingSpares atomic.Bool
@@ -69,7 +72,8 @@ type Device struct {
 	trimTimer                  *time.Timer
 }
 
-func (d *Device) open() (err error) {
+// describe fills in all that needs no call of the device.
+func (d *Device) describe() {
 	d.Traits = *d.set.Traits(d.Verbs)
 	d.shared, d.regions = map[sharedSpec]*sharedQueue{}, map[io.Closer]struct{}{}
 	d.LinkShare = int(min(max(d.Budgets.Limit()/32, 32<<10), 8<<20))
@@ -80,11 +84,9 @@ func (d *Device) open() (err error) {
 	d.Sends, d.Reads = d.newPool(verbs.AccessLocalWrite, os.Getpagesize()), d.newPool(readAccess, os.Getpagesize())
 	// Receives are many and stay posted, so only large ones are worth the page that alignment costs.
 	d.Receives = d.newPool(verbs.AccessLocalWrite, 16*os.Getpagesize())
+}
 
-	d.MaxTransfer = bufpool.MaxSize
-	if port, err := d.raw.Port(1); err == nil && port.MaxMessageSize > 0 {
-		d.MaxTransfer = int(min(port.MaxMessageSize, bufpool.MaxSize))
-	}
+func (d *Device) open() (err error) {
 	if d.PD, err = d.Verbs.NewPD(); err != nil {
 		return err
 	}
@@ -98,6 +100,9 @@ func (d *Device) open() (err error) {
 
 func (d *Device) newPool(access verbs.Access, alignFrom int) *bufpool.Pool {
 	return bufpool.NewPool(func(mem []byte) (uint32, io.Closer, error) {
+		if err := d.Open(); err != nil {
+			return 0, nil, err
+		}
 		mr, err := d.PD.Register(mem, access)
 		if err != nil {
 			return 0, nil, err
@@ -249,6 +254,7 @@ func (d *Device) retire() {
 }
 
 func (d *Device) close() {
+	d.preventOpen()
 	d.mu.Lock()
 	cqs, shared, regions := d.cqs, slices.Collect(maps.Values(d.shared)), slices.Collect(maps.Keys(d.regions))
 	d.mu.Unlock()

@@ -8,6 +8,7 @@
 package queues
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"net"
@@ -71,12 +72,10 @@ type Set struct {
 	lanes  lane.Set
 	budget *bufpool.Budget
 
-	// opening is held across slow calls, and never by the reactor.
-	opening sync.Mutex
-	mu      sync.Mutex
-	open    map[*verbs.Device]*Device
-	sealed  bool
-	err     error
+	mu     sync.Mutex
+	open   map[*verbs.Device]*Device
+	sealed bool
+	err    error
 
 	// These belong to the reactor.
 	links    slots.Table[*Link]
@@ -100,45 +99,83 @@ func NewSet(host Host, lanes lane.Set, log *zap.Logger, memoryLimit int64) *Set 
 // MemoryUsage returns the state of the loop's registered memory.
 func (s *Set) MemoryUsage() bufpool.Usage { return s.budget.Usage() }
 
-// Device returns the loop's state for dev, which the caller must Release. It is slow.
+// Device returns the loop's state for dev, open, which the caller must Release. It is slow.
 func (s *Set) Device(dev *verbs.Device) (*Device, error) {
 	if dev == nil {
 		return nil, errors.New("no RDMA device is tied to this address")
 	}
-	s.opening.Lock()
-	defer s.opening.Unlock()
 	s.mu.Lock()
-	d, sealed := s.open[dev], s.sealed
+	d, err := s.acquireLocked(dev)
 	s.mu.Unlock()
-	if sealed {
-		return nil, ErrClosed
-	}
-	if d != nil && d.Acquire() == nil {
-		return d, nil
-	}
-
-	d = &Device{set: s, Verbs: dev, raw: handle.Get[provider.Device](dev), users: 1}
-	err := d.open()
-	if err == nil {
-		err = s.add(d)
+	if d == nil && err == nil {
+		d, err = s.reserve(dev, maxTransferOn(dev))
 	}
 	if err != nil {
-		d.close()
+		return nil, err
+	}
+	if err := d.Open(); err != nil {
+		d.Release()
 		return nil, err
 	}
 	return d, nil
 }
 
-func (s *Set) add(d *Device) error {
+// Reserve is [Set.Device] for the device of other, which may be another loop's. It never
+// waits, so the result may not be open yet: call [Device.Open] before using its PD.
+func (s *Set) Reserve(other *Device) (*Device, error) {
+	return s.reserve(other.Verbs, other.MaxTransfer)
+}
+
+func (s *Set) reserve(dev *verbs.Device, maxTransfer int) (*Device, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.sealed {
-		return ErrClosed
+	if d, err := s.acquireLocked(dev); d != nil || err != nil {
+		return d, err
 	}
-	s.open[d.Verbs] = d
-	s.host.Post(d.attach)
-	return nil
+	d := &Device{set: s, Verbs: dev, raw: handle.Get[provider.Device](dev), MaxTransfer: maxTransfer, users: 1}
+	d.describe()
+	s.open[dev] = d
+	return d, nil
 }
+
+// acquireLocked returns nil, and no error, if the loop has no usable state for dev.
+func (s *Set) acquireLocked(dev *verbs.Device) (*Device, error) {
+	if s.sealed {
+		return nil, ErrClosed
+	}
+	if d := s.open[dev]; d != nil && d.Acquire() == nil {
+		return d, nil
+	}
+	return nil, nil
+}
+
+// maxTransferOn is slow.
+func maxTransferOn(dev *verbs.Device) int {
+	port, err := handle.Get[provider.Device](dev).Port(1)
+	if err != nil || port.MaxMessageSize == 0 {
+		return bufpool.MaxSize
+	}
+	return int(min(port.MaxMessageSize, bufpool.MaxSize))
+}
+
+// Open makes the device's PD and channels. The first call is slow, and so is any that meets it.
+// After a failure, later users of the device get fresh state.
+func (d *Device) Open() error {
+	d.opening.Do(func() {
+		d.openErr = d.open()
+		if d.openErr == nil {
+			d.set.host.Post(d.attach)
+			return
+		}
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.failure = cmp.Or(d.failure, d.openErr)
+	})
+	return d.openErr
+}
+
+// preventOpen waits for an Open that is under way, and fails those to come.
+func (d *Device) preventOpen() { d.opening.Do(func() { d.openErr = ErrClosed }) }
 
 // Seal refuses to open any more devices.
 func (s *Set) Seal() {
