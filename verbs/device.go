@@ -16,7 +16,8 @@ type deviceHandle = handle.Of[provider.Device]
 // and added again is a new Device.
 type Device struct {
 	deviceHandle
-	info DeviceInfo
+	info              DeviceInfo
+	pollWritesBuffers bool
 
 	// Events name the provider's objects; these find the public ones.
 	qps  index[provider.QP, *QP]
@@ -69,7 +70,8 @@ func deviceFor(inner provider.Device) *Device {
 	if knownDevices.public == nil {
 		knownDevices.public = map[provider.Device]weak.Pointer[Device]{}
 	}
-	d := &Device{deviceHandle: handle.To(inner), info: publicDeviceInfo(inner.Info())}
+	info := inner.Info()
+	d := &Device{deviceHandle: handle.To(inner), info: publicDeviceInfo(info), pollWritesBuffers: info.Quirks().Has(provider.QuirkPollWritesBuffers)}
 	knownDevices.public[inner] = weak.Make(d)
 	runtime.AddCleanup(d, forgetDevice, inner)
 	return d

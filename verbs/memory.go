@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
@@ -53,11 +53,13 @@ const (
 
 	// AccessRelaxedOrdering lets a NIC reorder its writes to an MR on the bus, which
 	// some hosts need for full bandwidth. A completion still means that all bytes
-	// are in place, but the last byte of a WRITE no longer does: do not set it on
-	// memory that you poll. It is a hint, which a device without it ignores, and is not for QPs.
+	// are in place, but the last byte of a WRITE no longer does, and two WRITEs to the same bytes
+	// can leave either's. Do not set it on memory that you poll, or that is overwritten unacknowledged. It is a hint, which a device without it ignores, and is not for QPs.
 	AccessRelaxedOrdering Access = 1 << 20
 
 	allAccess = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessRelaxedOrdering
+	// accessVetted is for the layers above, which often know what memory they register.
+	accessVetted = Access(provider.AccessVetted)
 )
 
 // String lists the rights.
@@ -75,11 +77,16 @@ type MR struct {
 	access     Access
 	mapped     bool
 	closed     atomic.Bool
-	closing    sync.Mutex
+
+	mu sync.Mutex
+	// users counts the MR itself until it is closed, and the pollTargets that name it. The memory stays until none is left.
+	users  int
+	pinner runtime.Pinner
+	// local is the same memory at its virtual address, if inner is at another and a poll may write there.
+	local provider.MR
 }
 
-// borrowed keeps callers' memory reachable while it is registered. Should it be
-// Go memory after all, the collector cannot reuse it under the device.
+// borrowed keeps the MRs of callers' memory reachable, and so their pins, for as long as a device may use it.
 var borrowed index[*MR, struct{}]
 
 // NewMR maps size zeroed bytes outside Go's heap and registers them. The MR owns the memory.
@@ -91,7 +98,7 @@ func (pd *PD) NewMR(size int, access Access) (*MR, error) {
 	if err != nil {
 		return nil, failed("create MR", err)
 	}
-	mr, err := pd.register(mem, access)
+	mr, err := pd.register(mem, access|accessVetted)
 	if err != nil {
 		return nil, errors.Join(err, sys.Unmap(mem))
 	}
@@ -99,8 +106,9 @@ func (pd *PD) NewMR(size int, access Access) (*MR, error) {
 	return mr, nil
 }
 
-// Register registers the caller's own memory, such as a mapped file or huge
-// pages. It should lie outside Go's heap, and must stay mapped until the MR is closed.
+// Register registers the caller's own memory: a mapped file, huge pages or a Go slice. A mapping must stay
+// until the MR is closed. If it was named by requests whose completions you have not polled, it must stay until
+// their QP or SRQ is closed too, since some drivers copy small messages there during the poll.
 func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 	if err := pd.checkMR(len(mem), access); err != nil {
 		return nil, pd.registerFailed(len(mem), err)
@@ -114,7 +122,7 @@ func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 
 func (pd *PD) checkMR(size int, access Access) error {
 	switch {
-	case access&^allAccess != 0:
+	case access&^(allAccess|accessVetted) != 0:
 		return invalid("unknown access rights %s", access&^allAccess)
 	case access&(AccessRemoteWrite|AccessRemoteAtomic) != 0 && access&AccessLocalWrite == 0:
 		return invalid("access %s also needs AccessLocalWrite", access)
@@ -124,28 +132,42 @@ func (pd *PD) checkMR(size int, access Access) error {
 }
 
 func (pd *PD) register(mem []byte, access Access) (*MR, error) {
+	mr := &MR{pd: pd, mem: mem, access: access &^ accessVetted, users: 1}
+	// C may keep the address of Go memory only while that is pinned. For a mapping this does nothing.
+	mr.pinner.Pin(&mem[0])
 	inner, err := pd.inner.Register(mem, provider.Access(access))
 	if err != nil {
+		mr.pinner.Unpin()
 		return nil, pd.registerFailed(len(mem), err)
 	}
-	return &MR{
-		inner: inner, pd: pd, mem: mem, access: access,
-		addr: uint64(uintptr(unsafe.Pointer(&mem[0]))), lkey: inner.LKey(), rkey: inner.RKey(),
-	}, nil
+	mr.inner, mr.addr, mr.lkey, mr.rkey = inner, inner.Addr(), inner.LKey(), inner.RKey()
+	return mr, nil
 }
+
+// largeMR is a size from which a driver's table of the pages can be too large to allocate.
+const largeMR = 256 << 20
 
 func (pd *PD) registerFailed(size int, err error) error {
 	remedy := ""
 	limit, limited := sys.LockedMemoryLimit()
 	limited = limited && pd.device.info.Capabilities.Has(CapPinsMemory)
+	const smaller = "a driver may not take so much in one region (Soft-RoCE takes at most 1 GiB): register several smaller regions"
+	noMemory := errors.Is(err, syscall.ENOMEM)
 	switch {
-	case limited && (errors.Is(err, syscall.ENOMEM) || limit == 0 && errors.Is(err, syscall.EPERM)):
+	case limited && (noMemory || limit == 0 && errors.Is(err, syscall.EPERM)):
 		remedy = fmt.Sprintf("; this process may lock only %d KiB in all: raise that with ulimit -l, "+
 			"LimitMEMLOCK=infinity under systemd, or --ulimit memlock=-1 in a container", limit>>10)
-	case errors.Is(err, syscall.ENOMEM):
+		if size >= largeMR && int64(size) <= limit {
+			remedy += "; if that is not used up, " + smaller
+		}
+	case noMemory && size >= largeMR:
+		remedy = "; unless the machine is short of memory, " + smaller
+	case noMemory:
 		remedy = "; the machine is short of memory to lock, or the device of MRs: register fewer, larger regions"
 	case errors.Is(err, syscall.EFAULT):
 		remedy = "; all of the memory must be mapped, and writable if the access includes writing"
+	case errors.Is(err, syscall.EOPNOTSUPP):
+		remedy = "; Linux does not pin a file on a DAX file system, even for reading: map a /dev/dax device instead, or mount without dax"
 	}
 	return fmt.Errorf("register %d bytes on %s: %w%s", size, pd.device, err, remedy)
 }
@@ -171,25 +193,39 @@ func (mr *MR) LKey() uint32 { return mr.lkey }
 
 // Remote returns what a peer needs to reach the MR's first byte. Whoever holds
 // it, and is connected to a QP of this PD, has the MR's remote rights until Close.
+// After that it opens nothing, even where the device gives its key to another MR.
 func (mr *MR) Remote() RemoteAddr { return RemoteAddr{Addr: mr.addr, Key: mr.rkey} }
 
 // SGE selects length bytes at offset. The bounds are checked when it is posted.
 func (mr *MR) SGE(offset, length int) SGE { return SGE{MR: mr, Offset: offset, Length: length} }
 
-// Close revokes the keys and, if the MR owns its memory, unmaps it. Work
-// requests that still need the memory fail.
+// Close revokes the keys and, if the MR owns its memory, unmaps it. Work requests that still need
+// the memory fail, or complete with bytes that nobody can see any more.
 func (mr *MR) Close() error {
-	mr.closing.Lock()
-	defer mr.closing.Unlock()
+	mr.mu.Lock()
+	defer mr.mu.Unlock()
 	if mr.closed.Load() {
 		return nil
 	}
-	if err := mr.inner.Close(); err != nil {
+	err := mr.inner.Close()
+	if mr.local != nil {
+		err = errors.Join(err, mr.local.Close())
+	}
+	if err != nil {
 		return failed("close MR", err)
 	}
 	mr.closed.Store(true)
+	return failed("close MR", mr.leaveLocked())
+}
+
+// leaveLocked lets the memory go with its last user.
+func (mr *MR) leaveLocked() error {
+	if mr.users--; mr.users > 0 {
+		return nil
+	}
+	mr.pinner.Unpin()
 	if mr.mapped {
-		return failed("close MR", sys.Unmap(mr.mem))
+		return sys.Unmap(mr.mem)
 	}
 	borrowed.remove(mr)
 	return nil
@@ -204,12 +240,14 @@ type SGE struct {
 // maxMessage is the most that any transport moves in one work request.
 const maxMessage = 1 << 31
 
+var errMRClosed = worded(net.ErrClosed, "its MR is closed")
+
 func (s SGE) check(pd *PD) error {
 	switch {
 	case s.MR == nil:
 		return invalid("it has no MR")
 	case s.MR.closed.Load():
-		return worded(net.ErrClosed, "its MR is closed")
+		return errMRClosed
 	case s.MR.pd != pd:
 		return invalid("its MR belongs to another PD")
 	case s.Offset < 0 || s.Length < 0 || s.Length > len(s.MR.mem)-s.Offset:
@@ -220,7 +258,7 @@ func (s SGE) check(pd *PD) error {
 
 // RemoteAddr is a place in a peer's MR.
 type RemoteAddr struct {
-	// Addr is a virtual address in the peer's process.
+	// Addr is an address that the peer's device knows. It need not be a virtual address in the peer's process.
 	Addr uint64
 	// Key is the MR's remote key.
 	Key uint32

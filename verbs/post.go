@@ -17,6 +17,18 @@ type poster struct {
 	mu sync.Mutex
 	// batch is made on first use: most QPs are posted to by a loop, which has its own.
 	batch *provider.Batch
+	// requests is the length of the list that is being posted.
+	requests int
+	// A poll writes the answer to a READ or an atomic only on a QP that signals all its sends.
+	recvTargets, sendTargets *pollTargets
+}
+
+// closed lets go of the memory that the destroyed queues named.
+func (p *poster) closed() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.recvTargets.close()
+	p.sendTargets.close()
 }
 
 // PostSend posts a list of requests in one call to the device, and returns how
@@ -60,8 +72,9 @@ func (qp *QP) postFailed(what string, needs QPState, err error) error {
 	return err
 }
 
-func (p *poster) begin() *provider.Batch {
+func (p *poster) begin(requests int) *provider.Batch {
 	p.mu.Lock()
+	p.requests = requests
 	if p.batch == nil {
 		p.batch = new(provider.Batch)
 	}
@@ -73,7 +86,8 @@ func (p *poster) end() {
 	p.mu.Unlock()
 }
 
-func (p *poster) submit(list provider.List, count int) (int, error) {
+func (p *poster) submit(list provider.List, targets *pollTargets) (int, error) {
+	count := p.requests
 	if count == 0 {
 		return 0, nil
 	}
@@ -81,6 +95,7 @@ func (p *poster) submit(list provider.List, count int) (int, error) {
 	p.batch.Lists = append(p.batch.Lists, list)
 	p.pd.device.raw().Post(p.batch)
 	result := &p.batch.Lists[0]
+	targets.count(int(result.Posted))
 	if errors.Is(result.Err, syscall.ENOMEM) && int(result.Posted) < count {
 		return int(result.Posted), ErrQueueFull
 	}
@@ -88,11 +103,11 @@ func (p *poster) submit(list provider.List, count int) (int, error) {
 }
 
 func (p *poster) postRecvs(list provider.List, requests []RecvWR, maxSGE int) (int, error) {
-	batch := p.begin()
+	batch := p.begin(len(requests))
 	defer p.end()
 	for i := range requests {
 		first := len(batch.SGEs)
-		if _, err := p.addSGEs("len(RecvWR.SGEs)", requests[i].SGEs, maxSGE); err != nil {
+		if _, err := p.addSGEs("len(RecvWR.SGEs)", requests[i].SGEs, maxSGE, p.recvTargets); err != nil {
 			return 0, fmt.Errorf("request %d: %w", i, err)
 		}
 		if len(batch.SGEs) == first {
@@ -103,11 +118,11 @@ func (p *poster) postRecvs(list provider.List, requests []RecvWR, maxSGE int) (i
 			ID: requests[i].ID, First: uint32(first), Count: uint32(len(batch.SGEs) - first),
 		})
 	}
-	return p.submit(list, len(requests))
+	return p.submit(list, p.recvTargets)
 }
 
 // addSGEs leaves out empty elements, whose length some NICs read as 2 GiB.
-func (p *poster) addSGEs(field string, sges []SGE, limit int) (total int, err error) {
+func (p *poster) addSGEs(field string, sges []SGE, limit int, targets *pollTargets) (total int, err error) {
 	if err := within(field, len(sges), 0, limit, "this queue"); err != nil {
 		return 0, err
 	}
@@ -118,24 +133,30 @@ func (p *poster) addSGEs(field string, sges []SGE, limit int) (total int, err er
 		if total += s.Length; int64(total) > maxMessage {
 			return 0, &LimitError{Field: "the length", Value: int64(total), Limit: maxMessage, Of: "a work request"}
 		}
-		if s.Length > 0 {
-			p.batch.SGEs = append(p.batch.SGEs, provider.SGE{
-				Addr: s.MR.addr + uint64(s.Offset), Length: uint32(s.Length), LKey: s.MR.lkey,
-			})
+		if s.Length == 0 {
+			continue
 		}
+		sge := provider.SGE{Addr: s.MR.addr, LKey: s.MR.lkey}
+		if targets != nil {
+			if sge, err = targets.name(s.MR, p.requests); err != nil {
+				return 0, fmt.Errorf("SGE %d: %w", i, err)
+			}
+		}
+		sge.Addr, sge.Length = sge.Addr+uint64(s.Offset), uint32(s.Length)
+		p.batch.SGEs = append(p.batch.SGEs, sge)
 	}
 	return total, nil
 }
 
 func (qp *QP) postSends(requests []SendWR) (int, error) {
-	qp.begin()
+	qp.begin(len(requests))
 	defer qp.end()
 	for i := range requests {
 		if err := qp.addSend(&requests[i]); err != nil {
 			return 0, fmt.Errorf("request %d: %w", i, err)
 		}
 	}
-	return qp.submit(provider.List{QP: qp.raw()}, len(requests))
+	return qp.submit(provider.List{QP: qp.raw()}, qp.sendTargets)
 }
 
 func (qp *QP) addSend(wr *SendWR) error {
@@ -186,8 +207,12 @@ func (qp *QP) addPayload(wr *SendWR, raw *provider.SendWR) (length int, err erro
 		if wr.Opcode == OpRead {
 			limit = min(limit, max(qp.pd.device.info.MaxReadSGE, 1))
 		}
+		var targets *pollTargets
+		if raw.Opcode.AwaitsAnswer() {
+			targets = qp.sendTargets
+		}
 		raw.First = uint32(len(batch.SGEs))
-		length, err = qp.addSGEs("len(SendWR.SGEs)", wr.SGEs, limit)
+		length, err = qp.addSGEs("len(SendWR.SGEs)", wr.SGEs, limit, targets)
 		raw.Count = uint32(len(batch.SGEs)) - raw.First
 		return length, err
 	}

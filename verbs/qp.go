@@ -85,6 +85,14 @@ func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {
 		qpHandle: handle.To(inner), poster: poster{pd: pd}, srq: config.SRQ,
 		limits: QPLimits(inner.Limits()), number: inner.Number(), kind: config.Type,
 	}
+	if config.SRQ != nil {
+		config.SRQ.completeOn(config.RecvCQ)
+	} else {
+		qp.recvTargets = pd.device.newPollTargets(qp.limits.RecvDepth)
+	}
+	if config.SignalAll {
+		qp.sendTargets = pd.device.newPollTargets(qp.limits.SendDepth)
+	}
 	pd.device.qps.put(inner, qp)
 	return qp, nil
 }
@@ -178,5 +186,6 @@ func (qp *QP) Close() error {
 		return closeFailed(qp.String(), "leave or detach from its multicast groups", err)
 	}
 	qp.pd.device.qps.remove(qp.raw())
+	qp.closed()
 	return nil
 }

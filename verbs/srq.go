@@ -23,6 +23,8 @@ type SRQ struct {
 	srqHandle
 	poster
 	maxSGE int
+	// firstCQ is where its first QP's receives complete. The poster's lock guards it.
+	firstCQ *CQ
 }
 
 // NewSRQ makes a shared receive queue.
@@ -40,12 +42,25 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	if err != nil {
 		return nil, d.createFailed("SRQ", err)
 	}
-	srq := &SRQ{srqHandle: handle.To(inner), poster: poster{pd: pd}, maxSGE: maxSGE}
+	srq := &SRQ{srqHandle: handle.To(inner), poster: poster{pd: pd, recvTargets: d.newPollTargets(inner.Depth())}, maxSGE: maxSGE}
 	d.srqs.put(inner, srq)
 	return srq, nil
 }
 
 func (s *SRQ) raw() provider.SRQ { return handle.Get[provider.SRQ](s) }
+
+// completeOn takes note of a new QP's CQ.
+func (s *SRQ) completeOn(cq *CQ) {
+	if s.recvTargets == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.firstCQ = cmp.Or(s.firstCQ, cq)
+	if cq != s.firstCQ {
+		s.recvTargets.loseOrder()
+	}
+}
 
 // Depth returns the capacity, which may exceed what was asked for.
 func (s *SRQ) Depth() int { return s.raw().Depth() }
@@ -72,5 +87,6 @@ func (s *SRQ) Close() error {
 		return closeFailed("SRQ", "close its QPs", err)
 	}
 	s.pd.device.srqs.remove(s.raw())
+	s.closed()
 	return nil
 }

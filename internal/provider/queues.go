@@ -2,7 +2,7 @@ package provider
 
 // PD is a protection domain.
 type PD interface {
-	// Register takes memory outside Go's heap. Its address on the wire is that of mem[0].
+	// Register takes memory that stays where it is until the MR is closed.
 	Register(mem []byte, access Access) (MR, error)
 	// NewQP makes a QP in the RESET state.
 	NewQP(config QPConfig) (QP, error)
@@ -23,10 +23,19 @@ const (
 
 	// AccessRelaxedOrdering is a hint for Register, which a device without it ignores.
 	AccessRelaxedOrdering Access = 1 << 20
+	// AccessVetted is no right, and no flag of the kernel's. It tells Register that the
+	// memory is known to be mapped and fit for the rights, so that it need not look.
+	AccessVetted Access = 1 << 31
+
+	// AccessRemote is all the rights of peers.
+	AccessRemote = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
 )
 
 // MR is registered memory. Once Close returns, the device no longer touches it.
 type MR interface {
+	// Addr is the first byte's address in work requests, both this side's and a peer's. It is the
+	// virtual address, but for an MR with remote rights on a device that has QuirkReusesKeys.
+	Addr() uint64
 	LKey() uint32
 	RKey() uint32
 	Close() error

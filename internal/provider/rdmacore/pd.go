@@ -33,38 +33,6 @@ func (p *pd) Close() error {
 	})
 }
 
-type mr struct {
-	object
-	c          *C.struct_ibv_mr
-	lkey, rkey uint32
-}
-
-func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
-	m := &mr{}
-	if err := m.open(p.device, func() (errno error) {
-		if len(mem) == 0 {
-			return invalid("the memory is empty")
-		}
-		if access&(provider.AccessRemoteWrite|provider.AccessRemoteAtomic) != 0 && access&provider.AccessLocalWrite == 0 {
-			return invalid("remote write and atomic access need local write access")
-		}
-		m.c, errno = C.rl_register(p.c, address(&mem[0]), C.size_t(len(mem)),
-			C.uint(access&^provider.AccessRelaxedOrdering), C.uint(access&provider.AccessRelaxedOrdering))
-		return made(m.c, errno)
-	}, &p.object); err != nil {
-		return nil, err
-	}
-	m.lkey, m.rkey = uint32(m.c.lkey), uint32(m.c.rkey)
-	return m, nil
-}
-
-func (m *mr) LKey() uint32 { return m.lkey }
-func (m *mr) RKey() uint32 { return m.rkey }
-
-func (m *mr) Close() error {
-	return m.close("", func() error { return returned(C.rl_ibv_dereg_mr(m.c)) })
-}
-
 type ah struct {
 	object
 	c *C.struct_ibv_ah

@@ -14,7 +14,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 )
 
-const remoteAccess = provider.AccessRemoteWrite | provider.AccessRemoteRead | provider.AccessRemoteAtomic
+const remoteAccess = provider.AccessRemote
 
 type pd struct {
 	dev  *device
@@ -48,13 +48,15 @@ func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 	switch {
 	case len(mem) == 0:
 		return nil, invalid("a region cannot be empty")
-	case access&^(remoteAccess|provider.AccessLocalWrite|provider.AccessRelaxedOrdering) != 0:
+	case access&^(remoteAccess|provider.AccessLocalWrite|provider.AccessRelaxedOrdering|provider.AccessVetted) != 0:
 		return nil, invalid("unknown access rights %#x", access)
 	case access&(provider.AccessRemoteWrite|provider.AccessRemoteAtomic) != 0 && access&provider.AccessLocalWrite == 0:
 		return nil, invalid("remote write and atomic access need local write access")
 	}
-	if err := checkMapped(mem, access&provider.AccessLocalWrite != 0); err != nil {
-		return nil, err
+	if access&provider.AccessVetted == 0 {
+		if err := checkMapped(mem, access&provider.AccessLocalWrite != 0); err != nil {
+			return nil, err
+		}
 	}
 	if err := p.dev.use(&p.life); err != nil {
 		return nil, err
@@ -90,6 +92,7 @@ func random() uint64 {
 	return binary.NativeEndian.Uint64(b[:])
 }
 
+func (m *mr) Addr() uint64 { return m.base }
 func (m *mr) LKey() uint32 { return m.key }
 func (m *mr) RKey() uint32 { return m.key }
 

@@ -3,16 +3,13 @@
 package soft
 
 import (
-	"bufio"
-	"errors"
 	"fmt"
-	"os"
 	"runtime/debug"
-	"strconv"
-	"strings"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
+
+	"github.com/rdmaloop/rdmaloop/internal/memmap"
 )
 
 // A kernel pins the pages of a region, and this provider cannot. So it checks
@@ -20,56 +17,33 @@ import (
 
 var errMemoryGone = fmt.Errorf("registered memory was unmapped, protected or cut from its file while in use: %w", syscall.EFAULT)
 
-// checkMapped refuses what a kernel could not pin. It reads the process's map,
+// checkMapped refuses what a kernel could not pin. It asks for the process's map,
 // since trying each page would make all of a large region resident.
 func checkMapped(mem []byte, write bool) error {
-	base := uintptr(unsafe.Pointer(&mem[0]))
-	maps, err := os.Open("/proc/self/maps")
+	mappings, err := memmap.Overlapping(mem)
 	if err != nil {
 		return checkReadable(mem, len(mem)-1)
 	}
-	defer maps.Close()
-	lines := bufio.NewScanner(maps)
-	for checked := 0; checked < len(mem); {
-		if !lines.Scan() {
-			return checkReadable(mem, checked)
-		}
-		m, next := parseMapping(lines.Text()), base+uintptr(checked)
+	base, checked := uintptr(unsafe.Pointer(&mem[0])), 0
+	for _, m := range mappings {
 		switch {
-		case m.end <= next:
-			continue
-		case m.start > next || !m.readable:
+		case m.Start > base+uintptr(checked) || !m.Readable:
 			return unreadable(checked)
-		case write && !m.writable:
+		case write && !m.Writable:
 			return fmt.Errorf("the memory at offset %d is read-only: %w", checked, syscall.EFAULT)
 		}
-		checked = int(min(m.end-base, uintptr(len(mem))))
+		checked = int(min(m.End-base, uintptr(len(mem))))
 		// A mapping can reach past the end of its file.
-		if m.file {
+		if m.File {
 			if err := checkReadable(mem, checked-1); err != nil {
 				return err
 			}
 		}
 	}
-	return nil
-}
-
-// mapping is a line of /proc/self/maps.
-type mapping struct {
-	start, end               uintptr
-	readable, writable, file bool
-}
-
-// parseMapping gives the zero value for a line that it does not understand.
-func parseMapping(line string) mapping {
-	span, rest, _ := strings.Cut(line, " ")
-	from, to, _ := strings.Cut(span, "-")
-	start, startErr := strconv.ParseUint(from, 16, 64)
-	end, endErr := strconv.ParseUint(to, 16, 64)
-	if errors.Join(startErr, endErr) != nil || len(rest) < 2 {
-		return mapping{}
+	if checked < len(mem) {
+		return unreadable(checked)
 	}
-	return mapping{uintptr(start), uintptr(end), rest[0] == 'r', rest[1] == 'w', strings.Contains(rest, "/")}
+	return nil
 }
 
 func checkReadable(mem []byte, offset int) error {
