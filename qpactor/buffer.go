@@ -8,6 +8,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // Buffer is bytes to send, to WRITE from or to READ into. Any Buffer works on any
@@ -67,19 +68,36 @@ func (b Buffer) Slice(start, end int) Buffer {
 // reports false, and does nothing, if the buffer is not pooled or was no longer the caller's.
 func (b Buffer) Release() bool { return b.raw != nil && b.raw.Release(b.ticket) }
 
-// RemoteOn is [Region.RemoteOn] for just this part of a region. Its key still opens the whole region.
+// Rights returns those of the region that the buffer is part of, even once that is closed, and 0 for any
+// other buffer. AllowRead is among them if the region's memory could be registered only for reading.
+func (b Buffer) Rights() Rights {
+	switch {
+	case b.region == nil:
+		return 0
+	case b.region.readOnly.Load():
+		return b.region.rights | AllowRead
+	}
+	return b.region.rights
+}
+
+// RemoteOn is [Region.RemoteOn] for just this part of a region. Its key still opens
+// the whole region; [Memory.Grant] gives one that does not.
 func (b Buffer) RemoteOn(m Memory) (Remote, error) {
 	if b.region == nil {
-		return Remote{}, fmt.Errorf("describe a buffer to a peer: %w: only parts of a region are open to peers", ErrNoRight)
+		return Remote{}, fmt.Errorf("describe a buffer to a peer: %w: only parts of a region are open to peers; Memory.Grant opens any buffer", ErrNoRight)
 	}
 	whole, err := b.region.RemoteOn(m)
 	if err != nil {
 		return Remote{}, err
 	}
-	return whole.Slice(b.addr()-whole.Addr, uint64(b.length))
+	return whole.Slice(b.offsetInRegion(), uint64(b.Len()))
 }
 
-func (b *Buffer) addr() uint64 { return uint64(uintptr(unsafe.Pointer(b.data))) }
+func (b *Buffer) offsetInRegion() uint64 { return b.addr() - addressOf(b.region.mem) }
+
+func addressOf(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
+
+func (b *Buffer) addr() uint64 { return addressOf(b.bytes()) }
 
 // holder is what keeps memory from being reused or deregistered, until Drop.
 type holder interface{ Drop() }
@@ -113,23 +131,29 @@ func (b *Buffer) drop() {
 }
 
 // asSource returns the held buffer as d reads it, or false if it has to be copied.
-func (b *Buffer) asSource(d *queues.Device) (queues.Span, bool) {
-	span, ok := queues.Span{Addr: b.addr(), Length: uint32(b.length)}, false
-	if b.raw != nil {
-		span.Key, ok = b.raw.Key, d.Owns(b.raw)
-	} else if b.region != nil {
-		span.Key, ok = b.region.keyOn(d)
-	}
-	return span, ok
+func (b *Buffer) asSource(d *queues.Device) (queues.Span, bool) { return b.spanOn(d, 0) }
+
+// asDestination is asSource for a READ. A device that tells the peer a key by which to write there is never given a user's memory.
+func (b *Buffer) asDestination(d *queues.Device) (queues.Span, bool) {
+	span, ok := b.spanOn(d, verbs.AccessLocalWrite)
+	return span, ok && !d.Has(provider.QuirkReadNeedsRemoteWrite)
 }
 
-// asDestination is asSource for a READ. Where that needs the right to write remotely, it is never granted unasked.
-func (b *Buffer) asDestination(d *queues.Device) (queues.Span, bool) {
-	span, ok := b.asSource(d)
-	if ok && d.Has(provider.QuirkReadNeedsRemoteWrite) {
-		ok = b.raw != nil && b.raw.Pool() == d.Reads || b.region != nil && b.region.rights&AllowWrite != 0
+func (b *Buffer) spanOn(d *queues.Device, need verbs.Access) (queues.Span, bool) {
+	switch {
+	case b.raw != nil:
+		return queues.Span{Addr: b.addr(), Length: uint32(b.Len()), Key: b.raw.Key}, d.Owns(b.raw)
+	case b.region != nil:
+		if g := b.region.registrationOn(d); g != nil && g.mr.Access()&need == need {
+			return queues.Span{Addr: g.remote.Addr + b.offsetInRegion(), Length: uint32(b.Len()), Key: g.mr.LKey()}, true
+		}
 	}
-	return span, ok
+	return queues.Span{}, false
+}
+
+// isVetted reports whether a registration has shown if a device can write to the memory.
+func (b *Buffer) isVetted() bool {
+	return b.raw != nil || b.region != nil && (!b.region.isGrant() || b.region.source.isVetted())
 }
 
 func (b *Buffer) checkWritable() error {

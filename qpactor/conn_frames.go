@@ -75,7 +75,7 @@ func (c *Conn) gatherFrameLocked(op provider.Opcode, parts []Buffer, lead, size 
 	k, after, inPlace, copied := c.link, c.out.next, 0, 0
 	for seen := 0; seen < size; {
 		piece := after.next(parts, size-seen)
-		seen += piece.length
+		seen += piece.Len()
 		if span, ok := piece.asSource(c.device); ok && inPlace+min(lead+copied, 1) < c.spec.SendSGE {
 			spans[inPlace] = span
 			inPlace++

@@ -78,8 +78,8 @@ type cursor struct{ part, offset uint32 }
 // next returns the bytes that follow, as far as their part goes and up to most. There must be some.
 func (cur *cursor) next(parts []Buffer, most int) Buffer {
 	part, start := &parts[cur.part], int(cur.offset)
-	end := min(part.length, start+most)
-	if cur.offset = uint32(end); end == part.length {
+	end := min(part.Len(), start+most)
+	if cur.offset = uint32(end); end == part.Len() {
 		cur.part, cur.offset = cur.part+1, 0
 	}
 	return part.Slice(start, end)
@@ -98,7 +98,7 @@ func sizeOf(parts []Buffer) (size int, err error) {
 		return 0, fmt.Errorf("%w: %d parts, and the limit is %d", ErrTooLarge, len(parts), MaxParts)
 	}
 	for i := range parts {
-		size += parts[i].length
+		size += parts[i].Len()
 	}
 	return size, nil
 }
@@ -126,7 +126,7 @@ func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool)
 			return false
 		}
 		if parts[i].borrowed || flatten {
-			toCopy += parts[i].length
+			toCopy += parts[i].Len()
 		}
 	}
 	switch {
@@ -161,13 +161,13 @@ func (c *core) listParts(parts []Buffer, toCopy int, soon bool) *partList {
 		defer room.Release()
 	}
 	for _, part := range parts {
-		if part.length == 0 {
+		if part.Len() == 0 {
 			part.drop()
 			continue
 		}
 		if part.borrowed {
 			n := copy(room.bytes(), part.bytes())
-			part, room = room.Slice(0, n), room.Slice(n, room.length)
+			part, room = room.Slice(0, n), room.Slice(n, room.Len())
 			part.hold()
 		}
 		list.parts = append(list.parts, part)

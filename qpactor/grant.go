@@ -9,7 +9,7 @@ import "fmt"
 // region is in use, so its Done waits too. The grant's Bytes stay valid through either. With no rights it is only
 // such a hold: it needs no device, so the zero Memory will do, and its parts are sent by a copy.
 //
-// On the embedded provider it costs about as much as a small message. A kernel device pins the pages anew,
+// On the embedded provider it takes no part of the memory limit, and costs less than a small message. A kernel device pins the pages anew,
 // which counts against the memory limit and takes system calls, as Close does. Any goroutine may call it.
 func (m Memory) Grant(b Buffer, rights Rights) (*Region, error) {
 	r, err := m.grant(b, rights)
@@ -27,7 +27,7 @@ func (m Memory) grant(b Buffer, rights Rights) (*Region, error) {
 	if !b.hold() {
 		return nil, ErrReleased
 	}
-	r := &Region{mem: b.bytes(), rights: rights, source: b, done: make(chan struct{})}
+	r := &Region{mem: b.bytes(), rights: rights, source: b}
 	r.readOnly.Store(readOnly != nil)
 	if rights == 0 || b.Len() == 0 {
 		r.remote.Rights = rights & remoteRights

@@ -43,8 +43,8 @@ func (m Memory) Device() *verbs.Device {
 
 var errNoDevice = errors.New("there is no device: it could not be opened, or this is a zero value")
 
-// NewBuffer returns size bytes of pooled memory, which hold whatever they last
-// held. From a page on they are page-aligned. The caller must release or send the buffer.
+// NewBuffer returns size zeroed bytes of pooled memory. From 4 KiB on they are
+// aligned to 4 KiB, as O_DIRECT needs. The caller must release or send the buffer.
 func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(patience{}, size, false) }
 
 // NewBufferContext is [Memory.NewBuffer] that waits at a limit, in turn with its other callers, until
@@ -53,8 +53,8 @@ func (m Memory) NewBufferContext(ctx context.Context, size int) (Buffer, error) 
 	return m.newBuffer(patience{ctx}, size, false)
 }
 
-// NewReadBuffer is [Memory.NewBuffer] for a READ's destination. On iWARP such buffers, and
-// no other pooled ones, are open to remote writes, which spares the READ a copy.
+// NewReadBuffer is [Memory.NewBuffer] for a READ's destination. Any buffer can be one, but these come
+// from a pool of their own, so keeping many does not take the buffers that sends have ready.
 func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(patience{}, size, true) }
 
 // NewReadBufferContext is [Memory.NewReadBuffer] that waits as [Memory.NewBufferContext] does.
@@ -67,6 +67,7 @@ func (m Memory) newBuffer(p patience, size int, forRead bool) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: %w", size, err)
 	}
+	raw.Clean(size)
 	return lend(raw, size), nil
 }
 

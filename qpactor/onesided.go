@@ -10,13 +10,13 @@ type Segment struct {
 }
 
 // Read copies from src, at offset, into all of dst, which stays the caller's. The bytes land there
-// directly if dst is registered with the connection's device and, on iWARP, comes from
-// [Memory.NewReadBuffer] or a region with [AllowWrite]. Otherwise they pass through pool buffers.
+// directly if dst is registered with the connection's device. Otherwise, and always on an iWARP NIC,
+// they pass through pool buffers. On iWARP an empty READ fetches one byte of src, and discards it.
 //
 // Operations and messages start in the order in which they were made. Each has
 // a form that waits, which a callback may use unless the loop is inline, and a
-// Func form. If ctx ends first the operation may still happen, so release a pooled dst
-// rather than reuse it, and reuse part of a region only after a Flush has succeeded, or OnClose.
+// Func form. If ctx ends first, an operation that has not begun is dropped. One that has may still
+// happen, so release a pooled dst rather than reuse it, and reuse part of a region only after a Flush has succeeded, or OnClose.
 // Bounds and rights are checked before anything is sent.
 //
 // A later message or WRITE can overtake a READ, so wait for its result before

@@ -60,12 +60,17 @@ type operation struct {
 
 	// The connection's lock guards the rest. next is where the bytes that have yet to be posted begin.
 	next cursor
+	// claim is the operation's room in the send queue, for as long as queued is set.
+	claim  claim
+	queued bool
 	// unfinished counts the operation's place in the send queue and its slices with the device; the result is due at 0.
 	unfinished int
 	value      uint64
 	err        error
 	// abandoned is set when its caller has stopped waiting, and announced once the peer knows of a WRITE's earlier slices.
 	abandoned, announced bool
+	// discarded takes the byte that stands in for an empty READ.
+	discarded [1]byte
 }
 
 var operations sync.Pool
@@ -122,7 +127,7 @@ func (c *Conn) checkLocked(op *operation) error {
 }
 
 func (c *Conn) checkSegmentLocked(kind opKind, s *Segment) error {
-	size, limit := s.Local.length, c.device.MaxTransfer
+	size, limit := s.Local.Len(), c.device.MaxTransfer
 	if _, inPlace := s.Local.asSource(c.device); !inPlace && !c.canSliceLocked(kind) {
 		// It must be copied in one piece.
 		limit = int(min(int64(limit), c.device.Budgets.Limit()/2))
@@ -185,9 +190,33 @@ func (c *Conn) submit(p patience, op *operation) error {
 		c.unclaimLocked(cl)
 		return err
 	}
-	op.conn, op.unfinished = c, 1
-	c.enqueueLocked(cl).op = op
+	if op.kind == opRead && c.device.Has(provider.QuirkEmptyReadMisanswered) {
+		op.avoidEmptyReads()
+	}
+	op.conn, op.unfinished, op.claim, op.queued = c, 1, cl, true
+	c.enqueueLocked(claim{}).op = op
 	return nil
+}
+
+// avoidEmptyReads has each empty READ fetch one byte, which proves as much. Where the peer's
+// region has none it is left out, and if nothing else is left, the operation is a flush.
+func (op *operation) avoidEmptyReads() {
+	kept := op.segments[:0]
+	for _, s := range op.segments {
+		if s.Local.Len() == 0 {
+			s.Local.drop()
+			if s.Remote.Length == 0 {
+				continue
+			}
+			s.Local, s.Offset = Bytes(op.discarded[:]), min(s.Offset, s.Remote.Length-1)
+		}
+		kept = append(kept, s)
+	}
+	if len(kept) == 0 && len(op.segments) > 0 {
+		op.kind = opFlush
+	}
+	clear(op.segments[len(kept):])
+	op.segments = kept
 }
 
 func dropAll(segments []Segment) {
@@ -210,24 +239,33 @@ func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
 	case <-ctx.Done():
 	}
 	c.box.Lock()
-	defer c.box.Unlock()
+	defer c.unlockAndKick()
 	op.abandonLocked()
 	return 0, c.errorOf(op.kind.String(), context.Cause(ctx))
 }
 
-// abandonLocked gives the caller its ordinary bytes back. A WRITE that has begun still finishes, from a copy of them.
+// abandonLocked gives the caller its ordinary bytes back, and withdraws what has yet to be posted.
+// Only a WRITE that has begun still finishes, from a copy of those bytes.
 func (op *operation) abandonLocked() {
 	op.abandoned = true
-	for i := int(op.next.part); i < len(op.segments) && !op.isMootLocked(); i++ {
+	if !op.queued {
+		return
+	}
+	if op.kind == opRead || op.next == (cursor{}) {
+		op.conn.withdrawLocked(op)
+		return
+	}
+	for i := int(op.next.part); i < len(op.segments); i++ {
 		if local := &op.segments[i].Local; local.borrowed {
 			*local = Bytes(bytes.Clone(local.bytes()))
 		}
 	}
 }
 
-// isMootLocked reports whether what is left of the operation can be left out.
-func (op *operation) isMootLocked() bool {
-	return op.abandoned && (op.kind == opRead || op.next == cursor{})
+// leaveQueueLocked gives the operation's room back. The caller goes on to finish its place in the queue.
+func (op *operation) leaveQueueLocked() {
+	op.queued = false
+	op.conn.room.refund(op.claim)
 }
 
 // Finish ends the operation's place in the send queue, or a flush's wait.
@@ -243,13 +281,19 @@ func (op *operation) finishLocked(err error) {
 	if err != nil && op.err == nil {
 		op.err = c.errorOf(op.kind.String(), err)
 	}
-	if op.unfinished--; op.unfinished > 0 {
+	op.unfinished--
+	if op.unfinished > 0 {
 		return
 	}
 	// Their owner may reuse the buffers as soon as it hears.
-	if dropAll(op.segments); op.hasCallback() {
+	dropAll(op.segments)
+	switch {
+	case op.hasCallback():
 		c.fulfilLocked(op.run)
-	} else {
+	case op.abandoned:
+		// Its entry may stay in the queue for a while, and must not keep the caller's memory from the collector.
+		op.segments = nil
+	default:
 		op.answered <- struct{}{}
 	}
 }

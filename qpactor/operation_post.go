@@ -49,7 +49,9 @@ type slice struct {
 func (c *Conn) postOperationLocked(op *operation) progress {
 	out, k := &c.out, c.link
 	switch opcode := op.kind.opcode(); {
-	case op.isMootLocked():
+	case !op.queued:
+		out.withdrawn--
+		return postedAll
 	case op.kind == opFlush && !k.Idle():
 		op.unfinished++
 		k.AfterSends(queues.Cargo{Work: op})
@@ -65,12 +67,13 @@ func (c *Conn) postOperationLocked(op *operation) progress {
 	case int(op.next.part) < len(op.segments):
 		return postedSome
 	}
+	op.leaveQueueLocked()
 	op.finishLocked(nil)
 	return postedAll
 }
 
 func (c *Conn) postAtomicLocked(op *operation) bool {
-	staging := c.link.Buffer(c.device.Reads, atomicSize)
+	staging := c.link.Buffer(c.link.ReadPool(), atomicSize)
 	if staging == nil {
 		return false
 	}
@@ -93,15 +96,15 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 	span, inPlace := local.asSource(c.device)
 	if op.kind == opRead {
 		span, inPlace = local.asDestination(c.device)
-		pool = c.device.Reads
+		pool = k.ReadPool()
 	}
-	s := slice{op: op, size: local.length - from}
+	s := slice{op: op, size: local.Len() - from}
 	if c.canSliceLocked(op.kind) && inPlace {
 		s.size = min(s.size, sliceSize)
 	} else if c.canSliceLocked(op.kind) {
 		s.size = min(s.size, copiedSliceSize)
 	}
-	data, last, opcode := local.bytes()[from:from+s.size], from+s.size == local.length, op.kind.opcode()
+	data, last, opcode := local.bytes()[from:from+s.size], from+s.size == local.Len(), op.kind.opcode()
 	switch {
 	case op.kind != opWriteImmediate:
 	case !last:
@@ -122,14 +125,16 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 		if s.staging = k.Buffer(pool, s.size); s.staging == nil {
 			return false
 		}
-		if span = queues.SpanOf(s.staging, bufpool.Headroom, s.size); op.kind == opRead {
+		span = queues.SpanOf(s.staging, bufpool.Headroom, s.size)
+		if op.kind == opRead {
 			s.into = data
 		} else {
 			copy(s.staging.Payload(s.size), data)
 		}
 	}
 	wr := k.AddSend(opcode)
-	if wr.Immediate = op.immediate; opcode.HasImmediate() && c.managed {
+	wr.Immediate = op.immediate
+	if opcode.HasImmediate() && c.managed {
 		c.session.SpendOnWrite()
 	}
 	if s.size >= copiedSliceSize {
@@ -142,7 +147,8 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 		k.Gather(wr, span)
 	}
 	c.trackLocked(wr, s)
-	if op.next.offset += uint32(s.size); last {
+	op.next.offset += uint32(s.size)
+	if last {
 		op.next = cursor{part: op.next.part + 1}
 	}
 	return true

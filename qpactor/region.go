@@ -28,7 +28,6 @@ type Region struct {
 	// source is the buffer that a grant holds.
 	source Buffer
 	remote Remote
-	done   chan struct{}
 
 	readOnly atomic.Bool
 	freed    sync.Once
@@ -39,9 +38,12 @@ type Region struct {
 
 	mu            sync.Mutex
 	registrations []*registration
-	// holds counts the sends and operations that use the memory.
+	// holds counts the sends, operations and grants that use the memory.
 	holds  int
 	closed bool
+	// done is made when it is first asked for, since most grants never are. over is set once it is due.
+	done chan struct{}
+	over bool
 }
 
 // Bytes returns the memory, or nil after Close. Peers with the right can change it at any moment.
@@ -100,12 +102,7 @@ func (r *Region) registrationOn(d *queues.Device) *registration {
 	return nil
 }
 
-func (r *Region) keyOn(d *queues.Device) (key uint32, ok bool) {
-	if g := r.registrationOn(d); g != nil {
-		return g.mr.LKey(), true
-	}
-	return 0, false
-}
+func (r *Region) isGrant() bool { return !r.source.isZero() }
 
 func (r *Region) isOpen() bool {
 	r.mu.Lock()
@@ -129,15 +126,16 @@ type regionHold Region
 func (h *regionHold) Drop() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.holds--; h.holds == 0 && h.closed {
+	h.holds--
+	if h.holds == 0 && h.closed {
 		// After a failure Done stays open, and the owner's next Close or the loop's end tries again.
 		go func() { _ = (*Region)(h).free() }()
 	}
 }
 
-// Revoke ends all remote access, and keeps the bytes. A peer that uses the key afterwards
+// Revoke ends all remote access, and keeps the bytes. A peer that uses the descriptor afterwards
 // fails, and loses its connection. The end of the loop or the device revokes too. Parts of a revoked
-// region still work, by a copy. While sends or operations use the region it gives [ErrInUse], and does nothing.
+// region still work, by a copy. While sends, operations or grants use the region it gives [ErrInUse], and does nothing.
 func (r *Region) Revoke() error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
@@ -164,7 +162,7 @@ func (r *Region) Revoke() error {
 }
 
 // Close revokes the region, and unmaps it if it came from Expose. From then on its
-// parts give [ErrReleased]. Sends and operations that already use it finish first: then
+// parts give [ErrReleased]. Sends, operations and grants that already use it finish first: then
 // Close returns at once, peers keep their access meanwhile, and [Region.Done] tells when it is over.
 //
 // A peer that is still using it loses its connection, so wait until each has said
@@ -190,7 +188,12 @@ func (r *Region) free() (err error) {
 			err = sys.Unmap(r.mem)
 		}
 		r.source.drop()
-		close(r.done)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.over = true
+		if r.done != nil {
+			close(r.done)
+		}
 	})
 	return err
 }
@@ -198,4 +201,14 @@ func (r *Region) free() (err error) {
 // Done returns a channel that is closed once the region is closed and no device
 // touches it any more. Only then may the caller unmap or reuse memory that it registered.
 // If a device fails to deregister it, that takes another Close, or the end of the loop.
-func (r *Region) Done() <-chan struct{} { return r.done }
+func (r *Region) Done() <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.done == nil {
+		r.done = make(chan struct{})
+		if r.over {
+			close(r.done)
+		}
+	}
+	return r.done
+}

@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"syscall"
-	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -22,27 +21,33 @@ type Rights uint8
 const (
 	// AllowRead lets peers READ.
 	AllowRead Rights = 1 << iota
-	// AllowWrite lets peers WRITE. On iWARP it also spares this side's READs into the region a copy.
+	// AllowWrite lets peers WRITE.
 	AllowWrite
 	// AllowAtomic lets peers use fetch-add and compare-swap.
 	AllowAtomic
 
 	// AllowRelaxedOrdering lets the device's writes reach the region's memory in any order, which is faster
-	// on some hosts. Do not give it for memory whose bytes you poll. Peers are not told, and a device may ignore it.
+	// on some hosts. The last byte of a WRITE then says nothing of the others, and two WRITEs to the same bytes can leave
+	// either's, unless this side has had a message between them. Peers are not told, and a device may ignore it.
 	AllowRelaxedOrdering Rights = 1 << 7
 
 	remoteRights = AllowRead | AllowWrite | AllowAtomic
 )
 
+var rightsAccess = [...]struct {
+	right  Rights
+	access verbs.Access
+}{
+	{AllowRead, verbs.AccessRemoteRead},
+	{AllowWrite, verbs.AccessRemoteWrite | verbs.AccessLocalWrite},
+	{AllowAtomic, verbs.AccessRemoteAtomic | verbs.AccessLocalWrite},
+	{AllowRelaxedOrdering, verbs.AccessRelaxedOrdering},
+}
+
 func (r Rights) access() (access verbs.Access) {
-	for right, grants := range map[Rights]verbs.Access{
-		AllowRead:            verbs.AccessRemoteRead,
-		AllowWrite:           verbs.AccessRemoteWrite | verbs.AccessLocalWrite,
-		AllowAtomic:          verbs.AccessRemoteAtomic | verbs.AccessLocalWrite,
-		AllowRelaxedOrdering: verbs.AccessRelaxedOrdering,
-	} {
-		if r&right != 0 {
-			access |= grants
+	for _, row := range rightsAccess {
+		if r&row.right != 0 {
+			access |= row.access
 		}
 	}
 	return access
@@ -72,7 +77,7 @@ func (m Memory) expose(size int, rights Rights) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	return m.adopt(&Region{mem: mem, rights: rights, mapped: true, done: make(chan struct{})})
+	return m.adopt(&Region{mem: mem, rights: rights, mapped: true})
 }
 
 // Register makes a region of the caller's own memory: a mapping, huge pages or a Go slice. Rights of 0
@@ -80,7 +85,7 @@ func (m Memory) expose(size int, rights Rights) (*Region, error) {
 // stay mapped until [Region.Done]. Memory that a device cannot write, such as a
 // read-only file, is registered for reading, unless the rights need more.
 func (m Memory) Register(mem []byte, rights Rights) (*Region, error) {
-	r, err := m.adopt(&Region{mem: slices.Clip(mem), rights: rights, done: make(chan struct{})})
+	r, err := m.adopt(&Region{mem: slices.Clip(mem), rights: rights})
 	if err != nil {
 		return nil, fmt.Errorf("register %d bytes: %w", len(mem), err)
 	}
@@ -102,7 +107,7 @@ func (m Memory) adopt(r *Region) (*Region, error) {
 // device pins the pages anew, and has its own descriptor, which [Region.RemoteOn] gives.
 // A device that comes later gets the region with its first RemoteOn; until then its connections copy.
 func Register(mem []byte, rights Rights, loops ...*loop.Loop) (*Region, error) {
-	r := &Region{mem: slices.Clip(mem), rights: rights, loops: slices.Clone(loops), done: make(chan struct{})}
+	r := &Region{mem: slices.Clip(mem), rights: rights, loops: slices.Clone(loops)}
 	if err := r.registerEverywhere(); err != nil {
 		return nil, fmt.Errorf("register %d bytes: %w", len(mem), errors.Join(err, r.Close()))
 	}
@@ -151,8 +156,9 @@ type registration struct {
 	device *queues.Device
 	mr     *verbs.MR
 	remote Remote
-	// pinned is what the budgets were charged, and 0 once they have it back.
-	pinned int
+	// charged is what the budgets were charged. They have it back once it is forgotten.
+	charged   int
+	forgotten bool
 }
 
 // registerOn needs changing held.
@@ -164,13 +170,14 @@ func (r *Region) registerOn(d *queues.Device) (_ *registration, err error) {
 		return nil, err
 	}
 	defer d.Release()
-	intoPage := int(uintptr(unsafe.Pointer(&r.mem[0])) % uintptr(os.Getpagesize()))
-	g := &registration{region: r, device: d, pinned: bufpool.RoundToPages(intoPage + len(r.mem))}
-	if err := d.Budgets.Charge(g.pinned, bufpool.Newcomer); err != nil {
-		return nil, err
+	g := &registration{region: r, device: d, charged: r.chargeOn(d)}
+	if g.charged > 0 {
+		if err := d.Budgets.Charge(g.charged, bufpool.Newcomer); err != nil {
+			return nil, err
+		}
 	}
 	if g.mr, err = r.newMR(d.PD); err != nil {
-		d.Budgets.Refund(g.pinned)
+		d.Budgets.Refund(g.charged)
 		return nil, err
 	}
 	at := g.mr.Remote()
@@ -184,23 +191,39 @@ func (r *Region) registerOn(d *queues.Device) (_ *registration, err error) {
 	return g, nil
 }
 
-// newMR lets the device write to the memory if it can, so that READs can land there.
+// chargeOn returns what a registration with d counts for. A grant brings no memory of its own, so it counts only where it is pinned anew.
+func (r *Region) chargeOn(d *queues.Device) int {
+	if r.isGrant() && !d.Can(provider.CapPinsMemory) {
+		return 0
+	}
+	intoPage := int(addressOf(r.mem) % uint64(os.Getpagesize()))
+	return bufpool.RoundToPages(intoPage + len(r.mem))
+}
+
+// newMR lets the device write to the memory if it can, so that READs can land there. A grant asks only for what its rights need.
 func (r *Region) newMR(pd *verbs.PD) (*verbs.MR, error) {
 	needed := r.rights.access()
+	mustWrite := needed&verbs.AccessLocalWrite != 0
+	if r.mapped || r.isGrant() && (!mustWrite || r.source.isVetted()) {
+		needed |= queues.Vetted
+	}
+	if r.isGrant() && !mustWrite {
+		return pd.Register(r.mem, needed)
+	}
 	mr, err := pd.Register(r.mem, needed|verbs.AccessLocalWrite)
 	switch {
 	case !errors.Is(err, syscall.EFAULT):
 		return mr, err
-	case needed&verbs.AccessLocalWrite != 0:
-		return nil, fmt.Errorf("%w. Nor will Linux pin a writable mapping of a file on ext4 or XFS: "+
-			"put the file on tmpfs, hugetlbfs or DAX, or register it with at most AllowRead and copy what is written", err)
+	case mustWrite:
+		return nil, fmt.Errorf("%w. Nor can a device write to a mapped file on ext4, XFS or the like: "+
+			"put the file on tmpfs or hugetlbfs, or register it with at most AllowRead and copy what is written", err)
 	}
 	r.readOnly.Store(true)
 	return pd.Register(r.mem, needed)
 }
 
 func (g *registration) deregister() error {
-	if g.pinned == 0 {
+	if g.forgotten {
 		return nil
 	}
 	if err := g.mr.Close(); err != nil {
@@ -212,8 +235,8 @@ func (g *registration) deregister() error {
 
 func (g *registration) forget() {
 	g.device.Forget(g)
-	g.device.Budgets.Refund(g.pinned)
-	g.pinned = 0
+	g.device.Budgets.Refund(g.charged)
+	g.charged, g.forgotten = 0, true
 }
 
 // Close is for a device that is closing, and whose QPs are gone. It leaves the memory to its owner.

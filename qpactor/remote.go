@@ -11,7 +11,7 @@ const RemoteSize = wire.DescriptorSize
 
 // Remote describes a peer's region. Fill one in by hand for a peer that has its own encoding.
 type Remote struct {
-	// Addr is the address of the first byte, in the peer's process.
+	// Addr is the address of the first byte, as the peer's device knows it. It need not be a virtual address.
 	Addr, Length uint64
 	Key          uint32
 	// Rights and Length are checked locally, because the peer's own check ends the connection.

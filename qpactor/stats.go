@@ -71,7 +71,7 @@ func (c *Conn) Stats() ConnStats {
 		Stage:        c.stageLocked(),
 		MessagesSent: c.out.messages, BytesSent: c.out.bytes,
 		MessagesReceived: c.in.messages, BytesReceived: c.in.bytes,
-		Queued: c.out.items.Len(), QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),
+		Queued: c.out.items.Len() - c.out.withdrawn, QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),
 		Undelivered: c.in.arrivals.Len(), Callbacks: c.box.Tasks(),
 		SendCredits: c.session.Credits(), RecvCredits: c.session.Granted(),
 	}

@@ -12,6 +12,8 @@ const (
 	// Headroom precedes every payload, for a protocol or UD header. It also
 	// staggers buffers, which at a power-of-two stride would share cache sets.
 	Headroom = 64
+	// Alignment is what O_DIRECT can ask of a payload's address, whatever the size of a page.
+	Alignment = 4096
 	// MaxSize is the largest payload.
 	MaxSize = 1 << 30
 
@@ -32,13 +34,22 @@ type Buffer struct {
 	Key  uint32
 
 	class uint8
-	slab  *slab
+	// untouched is set until a registered buffer first comes back: so long it holds the zeros that it was mapped with.
+	untouched bool
+	slab      *slab
 	// loan is a generation, a count of holds, and in bit 0 whether a user owns the buffer.
 	loan atomic.Uint64
 }
 
 // Payload returns the first n bytes after the headroom.
 func (b *Buffer) Payload(n int) []byte { return b.Mem[Headroom : Headroom+n : Headroom+n] }
+
+// Clean zeroes the first n bytes after the headroom of a buffer that has just been taken.
+func (b *Buffer) Clean(n int) {
+	if !b.untouched {
+		clear(b.Payload(n))
+	}
+}
 
 // Pool returns the pool of a registered buffer, and nil for any other.
 func (b *Buffer) Pool() *Pool {

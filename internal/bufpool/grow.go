@@ -76,8 +76,8 @@ type layout struct{ size, stride, count, length int }
 func (p *Pool) layOut(size, bytes int) layout {
 	stride := Headroom + size
 	if size >= p.alignFrom {
-		size = RoundToPages(size)
-		stride = RoundToPages(Headroom) + size
+		size = roundUp(size, Alignment)
+		stride = Alignment + size
 	}
 	l := layout{size: size, stride: stride, count: RoundToPages(max(bytes, stride)) / stride}
 	l.length = RoundToPages(l.count * stride)
@@ -125,10 +125,12 @@ func (p *Pool) chargeSlab(class int, l layout, priority Priority) error {
 }
 
 // RoundToPages returns what the kernel charges for registering n bytes.
-func RoundToPages(n int) int {
-	page := os.Getpagesize()
-	return (n + page - 1) / page * page
-}
+func RoundToPages(n int) int { return roundUp(n, pageSize) }
+
+// pageSize is a variable so that a test can try those of other machines.
+var pageSize = os.Getpagesize()
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
 func (p *Pool) addSlab(class int, l layout) error {
 	p.changing.Lock()
@@ -147,14 +149,13 @@ func (p *Pool) addSlab(class int, l layout) error {
 	}
 	s := &slab{pool: p, recycle: p.put, mem: mem, registration: registration, touched: true}
 	// Huge pages all start in the same cache set, so each slab skips a different number of the pages that it has to spare.
-	page := os.Getpagesize()
-	start := len(p.classes[class].slabs) % ((l.length-l.count*l.stride)/page + 1) * page
+	start := len(p.classes[class].slabs) % ((l.length-l.count*l.stride)/Alignment + 1) * Alignment
 	buffers := make([]Buffer, l.count)
 	for i := range buffers {
 		b, end := &buffers[i], start+(i+1)*l.stride
 		b.Mem = mem[end-l.size-Headroom : end : end]
 		b.Addr = uint64(uintptr(unsafe.Pointer(&b.Mem[0])))
-		b.Key, b.class, b.slab = key, uint8(class), s
+		b.Key, b.class, b.slab, b.untouched = key, uint8(class), s, true
 	}
 
 	p.mu.Lock()

@@ -15,7 +15,7 @@ type Registrar func(mem []byte) (key uint32, registration io.Closer, err error)
 type Pool struct {
 	register Registrar
 	budgets  Budgets
-	// Buffers of at least alignFrom bytes have their payload at the start of a page.
+	// Buffers of at least alignFrom bytes have their payload at a multiple of Alignment.
 	alignFrom int
 	// turn is held by the GetContext that has waited longest.
 	turn chan struct{}
@@ -47,7 +47,7 @@ type slab struct {
 }
 
 // NewPool makes an empty pool. The payload of a buffer for alignFrom bytes or more
-// starts on a page boundary, as O_DIRECT needs, which costs that buffer a page.
+// starts at a multiple of Alignment, which costs that buffer as many bytes.
 func NewPool(register Registrar, budgets Budgets, alignFrom int) *Pool {
 	p := &Pool{register: register, budgets: budgets, alignFrom: alignFrom, turn: make(chan struct{}, 1)}
 	for _, b := range budgets {
@@ -79,6 +79,7 @@ func (p *Pool) TryGet(size int) *Buffer {
 }
 
 func (p *Pool) put(b *Buffer) {
+	b.untouched = false
 	p.mu.Lock()
 	p.inUse--
 	b.slab.inUse--

@@ -56,6 +56,17 @@ func (q *Queue[T]) Pop() T {
 	return item
 }
 
+// DeleteFunc removes the items for which del returns true, and keeps the order of the rest.
+func (q *Queue[T]) DeleteFunc(del func(*T) bool) {
+	for range q.Len() {
+		if del(q.At(0)) {
+			q.Drop()
+		} else {
+			q.Push(q.Pop())
+		}
+	}
+}
+
 // Trim lets go of an empty queue's memory.
 func (q *Queue[T]) Trim() {
 	if q.Len() == 0 {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -30,8 +29,7 @@ type Device struct {
 	Traits
 	Verbs *verbs.Device
 	PD    *verbs.PD
-	// Sends, Receives and Reads are kept apart so that none can starve another,
-	// and so that only READ destinations are ever open to remote writes.
+	// Sends, Receives and Reads are kept apart so that none can starve another. None is open to peers.
 	Sends, Receives, Reads *bufpool.Pool
 	// LinkShare is how many bytes of send buffers one link may hold.
 	LinkShare int
@@ -59,6 +57,8 @@ type Device struct {
 	cqs     []*completionQueue
 	shared  map[sharedSpec]*sharedQueue
 	regions map[io.Closer]struct{}
+	// sinks is the pools that links have for themselves.
+	sinks map[*bufpool.Pool]struct{}
 
 	// These belong to the reactor.
 	batch                      provider.Batch
@@ -77,13 +77,10 @@ func (d *Device) describe() {
 	d.Traits = *d.set.Traits(d.Verbs)
 	d.shared, d.regions = map[sharedSpec]*sharedQueue{}, map[io.Closer]struct{}{}
 	d.LinkShare = int(min(max(d.Budgets.Limit()/32, 32<<10), 8<<20))
-	readAccess := verbs.AccessLocalWrite
-	if d.Has(provider.QuirkReadNeedsRemoteWrite) {
-		readAccess |= verbs.AccessRemoteWrite
-	}
-	d.Sends, d.Reads = d.newPool(verbs.AccessLocalWrite, os.Getpagesize()), d.newPool(readAccess, os.Getpagesize())
-	// Receives are many and stay posted, so only large ones are worth the page that alignment costs.
-	d.Receives = d.newPool(verbs.AccessLocalWrite, 16*os.Getpagesize())
+	d.Sends, d.Reads = d.newPool(0, bufpool.Alignment), d.newPool(0, bufpool.Alignment)
+	// Receives are many and stay posted, so only large ones are worth what alignment costs.
+	d.Receives = d.newPool(0, 16*bufpool.Alignment)
+	d.sinks = map[*bufpool.Pool]struct{}{}
 }
 
 func (d *Device) open() (err error) {
@@ -98,7 +95,12 @@ func (d *Device) open() (err error) {
 	return err
 }
 
-func (d *Device) newPool(access verbs.Access, alignFrom int) *bufpool.Pool {
+// Vetted, among the rights for PD.Register, says that the memory is known to be fit for them. That spares it a look at the process's map.
+const Vetted = verbs.Access(provider.AccessVetted)
+
+func (d *Device) newPool(remote verbs.Access, alignFrom int) *bufpool.Pool {
+	// Nobody looks at a pool's bytes before their completion, so the order in which they land does not matter.
+	access := remote | verbs.AccessLocalWrite | verbs.AccessRelaxedOrdering | Vetted
 	return bufpool.NewPool(func(mem []byte) (uint32, io.Closer, error) {
 		if err := d.Open(); err != nil {
 			return 0, nil, err
@@ -129,7 +131,10 @@ func (d *Device) trim() {
 	}
 	d.dropIdleSharedQueues()
 	d.set.lanes.Memory.Go(func() {
-		for _, pool := range []*bufpool.Pool{d.Sends, d.Receives, d.Reads} {
+		d.mu.Lock()
+		pools := slices.AppendSeq([]*bufpool.Pool{d.Sends, d.Receives, d.Reads}, maps.Keys(d.sinks))
+		d.mu.Unlock()
+		for _, pool := range pools {
 			pool.Trim()
 		}
 	})

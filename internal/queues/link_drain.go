@@ -48,6 +48,7 @@ func (k *Link) destroy(also, done func()) {
 		if err := k.QP.Close(); err != nil {
 			s.log.Warn("could not destroy a QP", zap.Uint32("qp", k.number), zap.Error(err))
 		}
+		k.closeSink()
 		if also == nil {
 			finish()
 			return

@@ -16,7 +16,7 @@ type starvation struct {
 	err error
 }
 
-// Buffer returns a buffer from one of the device's pools. Given nil, the owner
+// Buffer returns a buffer from one of the device's pools, or from the link's ReadPool. Given nil, the owner
 // tries again after its Sent or Fed.
 func (k *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 	d := k.Device
@@ -27,15 +27,18 @@ func (k *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 		return buf
 	}
 	s := &d.starving
-	if !k.starving {
-		k.starving = true
+	if k.sink != nil && pool == k.sink.pool {
+		s = &k.sink.starvation
+	}
+	if k.starving == nil {
+		k.starving = s
 		s.waiters = append(s.waiters, k)
 	}
 	if !s.growing {
 		s.growing = true
 		d.set.lanes.Memory.Go(func() {
 			err := pool.Grow(size, bufpool.Essential)
-			d.set.host.Post(func() { d.grown(err) })
+			d.set.host.Post(func() { d.grown(s, err) })
 		})
 	}
 	return nil
@@ -43,18 +46,19 @@ func (k *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 
 // Shortage returns why the link has been left waiting for a buffer, or nil.
 func (k *Link) Shortage() error {
-	if !k.starving {
+	if k.starving == nil {
 		return nil
 	}
-	return k.Device.starving.err
+	return k.starving.err
 }
 
-func (d *Device) grown(err error) {
+func (d *Device) grown(s *starvation, err error) {
 	resume := func() {
-		d.starving.growing = false
-		d.feedStarving()
+		s.growing = false
+		s.feed()
 	}
-	if d.starving.err = err; err == nil {
+	s.err = err
+	if err == nil {
 		resume()
 		return
 	}
@@ -62,14 +66,14 @@ func (d *Device) grown(err error) {
 	d.set.host.After(starvedRetry, resume)
 }
 
-func (d *Device) feedStarving() {
-	waiters := d.starving.waiters
+func (s *starvation) feed() {
+	waiters := s.waiters
 	for _, k := range waiters {
-		k.starving = false
+		k.starving = nil
 		k.owner.Fed()
 	}
 	clear(waiters)
-	d.starving.waiters = waiters[:0]
+	s.waiters = waiters[:0]
 }
 
 // Owns reports whether buf is registered with the device.
