@@ -31,6 +31,20 @@ type ConnParam struct {
 	// QP is for an id that has no QP of its own: a UD QP that serves many ids,
 	// or an RC QP that the caller moves with [ID.QPAttr].
 	QP *verbs.QP
+	// KeepQP makes Disconnect leave the id's own QP working, so that it still acknowledges what has
+	// arrived. Move it to the error state yourself, after [EventDisconnected]. iWARP ignores it.
+	KeepQP bool
+	// Tune may change what the id's own QP is about to get. Both sides see the private data of the acceptance,
+	// and so can agree by it. It is called from inside Accept, and on the side that connects from inside
+	// [Channel.Next] or [Channel.Wait]. It must not block, or use the channel or its ids. iWARP never calls it.
+	Tune func(acceptance []byte, t *Tuning)
+}
+
+// Tuning is what the connection manager has chosen for one side's QP, in the units of [verbs.QPAttr].
+type Tuning struct {
+	// PathMTU comes from the dialler's interface alone on RoCE. Both sides must end up with the same.
+	PathMTU                int
+	ACKTimeout, RetryCount uint8
 }
 
 const (
@@ -140,6 +154,10 @@ func (id *ID) connParam(param *ConnParam, dataLimit int) (provider.ConnParam, er
 	if id.space.datagram() {
 		return raw, nil
 	}
+	raw.KeepQP = param.KeepQP
+	if tune := param.Tune; tune != nil {
+		raw.Tune = func(acceptance []byte, t *provider.Tuning) { tune(acceptance, (*Tuning)(t)) }
+	}
 	info := device.Info()
 	usual, most := depths{defaultDepth, defaultDepth}, depths{maxDepth, maxDepth}
 	if id.request != nil {
@@ -190,7 +208,7 @@ func (id *ID) NotifyEstablished() error {
 	return id.failed("confirm connection from", id.inner.NotifyEstablished())
 }
 
-// Disconnect ends the connection and flushes the QP, so wait first for the sends
+// Disconnect ends the connection and, without ConnParam.KeepQP, flushes the QP, so wait first for the sends
 // that matter. Both sides must call it, and each gets [EventDisconnected] once.
 // Repeating it is harmless. To abort a handshake, close the id instead.
 //

@@ -6,13 +6,16 @@ import (
 )
 
 // SetTOS sets the IP type of service, or InfiniBand's traffic class. Call it
-// before ResolveRoute, or on a listener before Listen. The siw driver ignores it.
+// before ResolveRoute, or on a listener before Listen. On InfiniBand and RoCE a dialler's holds
+// for both sides, unless the listener has its own. The service level, and with it a VLAN's
+// priority, always follows the dialler's. The siw driver ignores it.
 func (id *ID) SetTOS(tos uint8) error {
 	return id.failed("set TOS", id.setOption(func(inner provider.ID) error { return inner.SetTOS(tos) }))
 }
 
 // SetACKTimeout makes the QP wait 4.096 µs × 2^exponent for an acknowledgement
-// before it retries. Call it before Connect or Accept. iWARP ignores it.
+// before it retries. Call it before Connect or Accept. On RoCE, one that is set before ResolveRoute is also
+// the acceptor's default, raised to the time that this device may take to acknowledge. iWARP ignores it.
 func (id *ID) SetACKTimeout(exponent uint8) error {
 	const op, most = "set ACK timeout", 31
 	if exponent > most {

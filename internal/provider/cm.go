@@ -86,6 +86,15 @@ type ConnParam struct {
 	// SRQ and QP describe a QP that the id does not own; in an event, the peer's.
 	SRQ bool
 	QP  uint32
+	// KeepQP and Tune are as in package cmevents. iWARP ignores them.
+	KeepQP bool
+	Tune   func(acceptance []byte, t *Tuning)
+}
+
+// Tuning is what ConnParam.Tune may change, in the units of QPAttr.
+type Tuning struct {
+	PathMTU                int
+	ACKTimeout, RetryCount uint8
 }
 
 // UDParam is the address in a UD id's EventEstablished or in EventMulticastJoin.

@@ -10,6 +10,8 @@ type Device interface {
 	Info() DeviceInfo
 	// Port describes a port as it is now. Ports count from 1.
 	Port(number uint8) (PortInfo, error)
+	// ActiveMTU is that of Port, at a fraction of the cost.
+	ActiveMTU(port uint8) (int, error)
 	NewPD() (PD, error)
 	// NewCompChannel takes the completion vector that has the fewest channels, and its CQs use that.
 	NewCompChannel() (CompChannel, error)
@@ -83,6 +85,8 @@ type DeviceInfo struct {
 	// MaxResponderResources and MaxInitiatorDepth bound the READs and atomics that one QP serves and issues.
 	MaxResponderResources, MaxInitiatorDepth int
 	MaxMulticastGroups, MaxQPsPerGroup       int
+	// MaxSendRing is the bytes of the largest send queue, with QuirkSendRingIsLimited. See MaxSendDepth.
+	MaxSendRing int
 }
 
 // PortState is ibv_port_state.

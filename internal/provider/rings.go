@@ -22,13 +22,20 @@ func (d *DeviceInfo) QPRingBytes(limits QPLimits) int {
 		send = powerOfTwo(limits.SendDepth*quanta+258)*32 + os.Getpagesize()
 		recv = powerOfTwo(limits.RecvDepth+1) * recvEntry(limits.RecvSGE)
 	default:
-		entry := roundUp(192+max(16*limits.SendSGE, 4+limits.Inline), 64)
-		send, recv = powerOfTwo(limits.SendDepth*entry), powerOfTwo(limits.RecvDepth)*recvEntry(limits.RecvSGE)
+		send, recv = powerOfTwo(limits.SendDepth*sendEntry(RC, limits)), powerOfTwo(limits.RecvDepth)*recvEntry(limits.RecvSGE)
 	}
 	if limits.RecvDepth == 0 {
 		recv = 0
 	}
 	return d.pinned(send) + d.pinned(recv)
+}
+
+// MaxSendDepth returns the deepest send queue of a QP with the SGEs and inline size of limits.
+func (d *DeviceInfo) MaxSendDepth(kind QPType, limits QPLimits) int {
+	if d.MaxSendRing == 0 {
+		return d.MaxQueueDepth
+	}
+	return min(d.MaxQueueDepth, d.MaxSendRing/sendEntry(kind, limits))
 }
 
 // CQRingBytes estimates the memory that a CQ pins.
@@ -44,6 +51,15 @@ func (d *DeviceInfo) pinned(bytes int) int {
 		return 0
 	}
 	return roundUp(bytes, os.Getpagesize())
+}
+
+// sendEntry is the bytes that one request takes in mlx5's send queue.
+func sendEntry(kind QPType, limits QPLimits) int {
+	header := 192
+	if kind == UD {
+		header = 64
+	}
+	return roundUp(header+max(16*limits.SendSGE, 4+limits.Inline), 64)
 }
 
 func recvEntry(sges int) int { return powerOfTwo(16 + 16*max(sges, 1)) }

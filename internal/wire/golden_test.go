@@ -35,6 +35,24 @@ func TestHelloVersion1(t *testing.T) {
 	}
 }
 
+func TestHelloWithAPacketSize(t *testing.T) {
+	hello := wire.Hello{
+		Oldest: 1, Newest: 1, Features: wire.LongTransfers | wire.PacketSizes,
+		Window: 32, FrameSize: 8192, MaxMessage: 64 << 20, PacketSize: 1024, UserData: []byte("hi"),
+	}
+	encoded := golden(t, "52444c48 01 01 16 02 0003 0020 00002000 04000000 0400 6869")
+	assert.Equal(t, encoded, hello.Encode())
+	parsed, err := wire.ParseHello(encoded)
+	require.NoError(t, err)
+	assert.Equal(t, hello, parsed)
+
+	parsed, err = wire.ParseHello(golden(t, "52444c48 01 01 14 02 0003 0020 00002000 04000000 0400"))
+	require.NoError(t, err)
+	assert.Zero(t, parsed.PacketSize, "the user's data is not taken for one")
+	_, err = wire.ParseHello(golden(t, "52444c48 01 01 16 00 0003 0020 00002000 04000000 05dc"))
+	require.ErrorContains(t, err, "packets of 1500 bytes")
+}
+
 func TestRefusalVersion1(t *testing.T) {
 	for reason, code := range map[wire.Reason]string{
 		wire.ByApplication: "01", wire.NotManaged: "02", wire.BadHello: "03", wire.Overloaded: "04", wire.ShuttingDown: "05",

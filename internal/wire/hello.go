@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 )
 
 const (
@@ -21,10 +22,12 @@ const (
 	// MaxWindow is the most credits that a peer may announce.
 	MaxWindow = 1<<16 - 1
 
-	helloMagic   = "RDLH"
-	helloSize    = 20
-	refusalMagic = "RDLR"
-	refusalSize  = 7
+	helloMagic = "RDLH"
+	helloSize  = 20
+	// sizedHelloSize is that of a hello with a packet size.
+	sizedHelloSize = 22
+	refusalMagic   = "RDLR"
+	refusalSize    = 7
 	// maxRefusalData fits InfiniBand's 148 bytes of private data in a reject.
 	maxRefusalData = 148 - refusalSize
 )
@@ -38,9 +41,13 @@ type Features uint16
 const (
 	// LongTransfers adds the frame WritePrefix and the signal Moving. Every peer must have it.
 	LongTransfers Features = 1 << iota
+	// PacketSizes lets an acceptance name the largest packet that its port takes. Both ends then keep to it.
+	PacketSizes
+	// Turns makes a large message wait, after its start, until the receiver has room for it. A control frame's upper 24 bits say how far the sender may go.
+	Turns
 
 	// KnownFeatures is all that this code has.
-	KnownFeatures = LongTransfers
+	KnownFeatures = LongTransfers | PacketSizes | Turns
 )
 
 // Hello opens a managed connection, in each direction. In a reply the range is
@@ -52,7 +59,9 @@ type Hello struct {
 	Window uint16
 	// FrameSize and MaxMessage are the largest frame payload and message that it takes.
 	FrameSize, MaxMessage uint32
-	UserData              []byte
+	// PacketSize is an MTU of InfiniBand, or 0 for no limit. It needs the feature PacketSizes.
+	PacketSize uint16
+	UserData   []byte
 }
 
 // Encode returns the hello's bytes.
@@ -62,6 +71,10 @@ func (h Hello) Encode() []byte {
 	b = binary.BigEndian.AppendUint16(b, h.Window)
 	b = binary.BigEndian.AppendUint32(b, h.FrameSize)
 	b = binary.BigEndian.AppendUint32(b, h.MaxMessage)
+	if h.PacketSize != 0 {
+		b = binary.BigEndian.AppendUint16(b, h.PacketSize)
+		b[6] = sizedHelloSize
+	}
 	return append(b, h.UserData...)
 }
 
@@ -88,6 +101,12 @@ func ParseHello(b []byte) (Hello, error) {
 	if h.Oldest > h.Newest || h.Window == 0 || h.FrameSize < MinFrameSize {
 		return Hello{}, fmt.Errorf("hello with versions %d to %d, a window of %d and frames of %d bytes",
 			h.Oldest, h.Newest, h.Window, h.FrameSize)
+	}
+	if h.Features&PacketSizes != 0 && start >= sizedHelloSize {
+		h.PacketSize = binary.BigEndian.Uint16(b[helloSize:])
+	}
+	if !slices.Contains([]uint16{0, 256, 512, 1024, 2048, 4096}, h.PacketSize) {
+		return Hello{}, fmt.Errorf("hello with packets of %d bytes", h.PacketSize)
 	}
 	return h, nil
 }

@@ -72,6 +72,13 @@ func (d *device) Port(number uint8) (provider.PortInfo, error) {
 	return d.inner.Port(number)
 }
 
+func (d *device) ActiveMTU(port uint8) (int, error) {
+	if err := d.check(QueryPort); err != nil {
+		return 0, err
+	}
+	return d.inner.ActiveMTU(port)
+}
+
 type pd struct {
 	object
 	inner provider.PD

@@ -228,6 +228,12 @@ struct ibv_gid_entry {
 	uint32_t ndev_ifindex;
 };
 
+struct ibv_ece {
+	uint32_t vendor_id;
+	uint32_t options;
+	uint32_t comp_mask;
+};
+
 struct ibv_async_event {
 	uintptr_t element;
 	uint32_t event_type;

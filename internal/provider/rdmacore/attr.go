@@ -34,6 +34,10 @@ func mtuCode(bytes int) C.uint32_t {
 	return 0
 }
 
+func errPathMTU(bytes int) error {
+	return invalid("the path MTU is %d, and must be 256, 512, 1024, 2048 or 4096", bytes)
+}
+
 func toCap(limits provider.QPLimits) C.struct_ibv_qp_cap {
 	return C.struct_ibv_qp_cap{
 		max_send_wr:     C.uint32_t(limits.SendDepth),
@@ -93,7 +97,7 @@ func toQPAttr(attr provider.QPAttr, mask provider.QPAttrMask) (to C.struct_ibv_q
 		return to, invalid("unknown attributes %#x", uint32(unknown))
 	}
 	if mask&provider.AttrPathMTU != 0 && mtuCode(attr.PathMTU) == 0 {
-		return to, invalid("the path MTU is %d, and must be 256, 512, 1024, 2048 or 4096", attr.PathMTU)
+		return to, errPathMTU(attr.PathMTU)
 	}
 	return C.struct_ibv_qp_attr{
 		qp_state:           C.uint32_t(attr.State),

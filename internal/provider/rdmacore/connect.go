@@ -31,15 +31,15 @@ func (i *id) NewQP(domain provider.PD, config provider.QPConfig) (provider.QP, e
 		if q, err = p.newQP(config); err != nil {
 			return err
 		}
-		if err := i.initQP(q); err != nil {
+		if err := i.initQP(d, q); err != nil {
 			return errors.Join(err, q.Close())
 		}
 		q.id = i
 		q.publish()
 		return i.betweenEvents(func() error {
 			i.qp = q
-			// The library would attach a UD QP to groups behind our back, so it is not told of one.
-			if !i.datagram {
+			// The library would attach a UD QP to groups behind our back, and drive.go moves an RC QP everywhere but on iWARP.
+			if d.info.Transport == provider.TransportIWARP {
 				i.c.qp = q.c
 			}
 			return nil
@@ -51,10 +51,18 @@ func (i *id) NewQP(domain provider.PD, config provider.QPConfig) (provider.QP, e
 	return q, nil
 }
 
-func (i *id) initQP(q *qp) error {
-	attr, mask, err := i.qpAttr(provider.StateInit)
+// initQP takes an RC QP to INIT, and a UD QP to RTS.
+func (i *id) initQP(d *device, q *qp) error {
+	negotiates := !i.datagram && d.info.Transport == provider.TransportIB
+	init, err := i.transitionTo(provider.StateInit)
+	if err == nil && negotiates && i.requested {
+		err = i.takeECE(q)
+	}
 	if err == nil {
-		err = q.modify(&attr, mask)
+		err = q.modify(&init.attr, init.mask)
+	}
+	if err == nil && negotiates {
+		err = i.offerECE(q)
 	}
 	if err != nil || !i.datagram {
 		return err
@@ -80,18 +88,11 @@ func (i *id) dropQP() error {
 	})
 }
 
-func (i *id) qpAttr(state provider.QPState) (C.struct_ibv_qp_attr, provider.QPAttrMask, error) {
-	attr := C.struct_ibv_qp_attr{qp_state: C.uint32_t(state)}
-	var mask C.int
-	result, errno := C.rl_rdma_init_qp_attr(i.c, &attr, &mask)
-	return attr, provider.QPAttrMask(mask) & knownAttrs, check(result, errno)
-}
-
 func (i *id) QPAttr(state provider.QPState) (attr provider.QPAttr, mask provider.QPAttrMask, err error) {
 	err = i.useDevice(func(*device) error {
-		from, needed, err := i.qpAttr(state)
+		next, err := i.transitionTo(state)
 		if err == nil {
-			attr, mask = fromQPAttr(&from), needed
+			attr, mask = fromQPAttr(&next.attr), next.mask
 		}
 		return err
 	})
@@ -184,8 +185,9 @@ func (i *id) Accept(param provider.ConnParam) error {
 		if err != nil {
 			return err
 		}
-		if i.offer(d, param); i.terms.rnrTimer != 0 {
-			if err := i.readyQP(); err != nil {
+		i.offer(d, param)
+		if i.drivesQP() {
+			if err := i.readyQP(param.PrivateData); err != nil {
 				return err
 			}
 		}
@@ -239,8 +241,10 @@ func (i *id) Disconnect() error {
 		if d == nil {
 			return errNoDevice
 		}
-		if err := i.failQP(); err != nil {
-			return d.unlessGone(err)
+		if !i.terms.keepQP {
+			if err := i.failQP(); err != nil {
+				return d.unlessGone(err)
+			}
 		}
 		result, errno := C.rl_rdma_disconnect(i.c)
 		return d.unlessGone(check(result, errno))

@@ -35,16 +35,12 @@ func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (pro
 
 	switch event.Type {
 	case provider.EventConnectRequest:
-		event.Listener = i
-		i = c.addID(i.datagram)
-		i.c, i.requested = from.id, true
+		listener := i
+		event.Listener, i = listener, c.addID(listener.datagram)
+		i.c, i.requested, i.tos = from.id, true, listener.tos
 		from.id.context = i.handle
 		if event.Cause = i.updateRoute(); i.c.verbs == nil {
 			event.Cause = errNoGUID("the device that the request came to")
-		}
-	case provider.EventConnectResponse:
-		if i.qp != nil && i.terms.rnrTimer != 0 {
-			i.confirm(&event)
 		}
 	case provider.EventRejected:
 		_ = i.failQP() // it fails only with its device
@@ -69,6 +65,9 @@ func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (pro
 	event.ID = i
 	if event.Type <= provider.EventTimewaitExit {
 		i.copyParam(&event, from)
+	}
+	if event.Type == provider.EventConnectResponse && i.drivesQP() {
+		i.confirm(&event)
 	}
 	return event, true
 }

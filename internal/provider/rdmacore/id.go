@@ -39,7 +39,11 @@ type id struct {
 	closed  bool
 	qp      *qp
 	groups  map[netip.Addr]*membership
-	terms   terms
+	// joins holds the same memberships by their handles.
+	joins map[C.uintptr_t]*membership
+	terms terms
+	// tos is nil until one is set. A request starts with its listener's.
+	tos *uint8
 
 	// These are guarded by channel.mu.
 	toldOfRemoval bool
@@ -170,7 +174,17 @@ func setOption[T C.uint8_t | C.int](i *id, option C.int, value T) error {
 	})
 }
 
-func (i *id) SetTOS(tos uint8) error { return setOption(i, C.RDMA_OPTION_ID_TOS, C.uint8_t(tos)) }
+func (i *id) SetTOS(tos uint8) error {
+	if err := setOption(i, C.RDMA_OPTION_ID_TOS, C.uint8_t(tos)); err != nil {
+		return err
+	}
+	return i.use(func() error {
+		return i.betweenEvents(func() error {
+			i.tos = &tos
+			return nil
+		})
+	})
+}
 
 func (i *id) SetACKTimeout(exponent uint8) error {
 	return setOption(i, C.RDMA_OPTION_ID_ACK_TIMEOUT, C.uint8_t(exponent))

@@ -7,10 +7,8 @@ import "C"
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"slices"
-	"sort"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -96,54 +94,4 @@ func kernelAtLeast(major, minor int) bool {
 	var hasMajor, hasMinor int
 	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &hasMajor, &hasMinor)
 	return hasMajor > major || hasMajor == major && hasMinor >= minor
-}
-
-// probeInline finds the most inline data that a QP is granted, which no query reports. Some drivers
-// refuse a size that they lack, and others accept it and grant less. A shortage of memory is an
-// error, so that the next listing asks again.
-func (d *device) probeInline() (int, error) {
-	if d.quirks.Has(provider.QuirkIgnoresInline) {
-		return 0, nil
-	}
-	pd, errno := C.rl_ibv_alloc_pd(d.c)
-	if pd == nil {
-		return 0, d.shortage(errno)
-	}
-	defer C.rl_ibv_dealloc_pd(pd)
-	cq, errno := C.rl_ibv_create_cq(d.c, 2, nil, nil, 0)
-	if cq == nil {
-		return 0, d.shortage(errno)
-	}
-	defer C.rl_ibv_destroy_cq(cq)
-
-	grant := func(size int) (int, error) {
-		attr := C.struct_ibv_qp_init_attr{
-			send_cq: cq, recv_cq: cq, qp_type: C.uint32_t(provider.RC),
-			cap: toCap(provider.QPLimits{SendDepth: 1, RecvDepth: 1, SendSGE: 1, RecvSGE: 1, Inline: size}),
-		}
-		qp, errno := C.rl_ibv_create_qp(pd, &attr) //nolint:gocritic // cgo's pointer check expands to 0 == 0
-		if qp == nil {
-			return 0, failure(errno)
-		}
-		C.rl_ibv_destroy_qp(qp)
-		return int(attr.cap.max_inline_data), nil
-	}
-	if _, err := grant(0); err != nil {
-		return 0, d.shortage(err)
-	}
-	const ceiling = 1024
-	return sort.Search(ceiling, func(size int) bool {
-		granted, _ := grant(size + 1)
-		return granted <= size
-	}), nil
-}
-
-// shortage explains a probe that failed for want of locked memory. It is nil for any
-// other failure: the device then has no inline size, and using it gives the real cause.
-func (d *device) shortage(err error) error {
-	if !d.quirks.Has(provider.QuirkPinsRings) || !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
-		return nil
-	}
-	return fmt.Errorf("the locked-memory limit leaves no room for its smallest queues: raise it "+
-		"(ulimit -l, LimitMEMLOCK= in a systemd unit, --ulimit memlock in Docker): %w", syscall.ENOMEM)
 }

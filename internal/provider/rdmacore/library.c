@@ -40,6 +40,10 @@ static void restore_signals(const sigset_t *before)
 	result rl_##name parameters { UNINTERRUPTED; return name arguments; }
 RL_VERBS(RL_DEFINE)
 RL_CM(RL_DEFINE)
+RL_VERBS_ECE(RL_DEFINE)
+RL_CM_ECE(RL_DEFINE)
+
+bool rl_has_ece(void) { return ibv_query_ece && ibv_set_ece && rdma_set_local_ece && rdma_get_remote_ece; }
 
 static long (*query_gid_table)(struct ibv_context *, struct ibv_gid_entry *, size_t, uint32_t, size_t);
 static struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *, uintptr_t, size_t, uint64_t, unsigned);
@@ -48,6 +52,7 @@ static struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *, uintptr_t, size_t, uint64
 #define RL_FIND(result, name, parameters, arguments) \
 	if (!(name = symbol = dlsym(handle, #name))) \
 		goto fail;
+#define RL_FIND_OPTIONAL(result, name, parameters, arguments) name = dlsym(handle, #name);
 
 int rl_load(int library, const char *name, char *text, size_t size)
 {
@@ -60,8 +65,10 @@ int rl_load(int library, const char *name, char *text, size_t size)
 	if (library == RL_LIBIBVERBS) {
 		query_gid_table = dlsym(handle, "_ibv_query_gid_table");
 		reg_mr_iova2 = dlsym(handle, "ibv_reg_mr_iova2");
+		RL_VERBS_ECE(RL_FIND_OPTIONAL)
 		RL_VERBS(RL_FIND)
 	} else {
+		RL_CM_ECE(RL_FIND_OPTIONAL)
 		RL_CM(RL_FIND)
 	}
 	snprintf(text, size, "%s", dladdr(symbol, &info) ? info.dli_fname : name);

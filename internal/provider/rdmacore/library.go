@@ -12,6 +12,7 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync"
 	"syscall"
@@ -31,7 +32,18 @@ func open() (provider.Provider, error) {
 			return nil, library.Err
 		}
 	}
+	keepDriverLocks()
 	return &process, nil
+}
+
+// keepDriverLocks withdraws the user's promise to mlx5 that the program has one thread. The driver would
+// leave out its locks, and abort when a QP is destroyed during a poll. It reads the variable whenever
+// anything in the process opens a device, and for all devices, so the value cannot be put back.
+func keepDriverLocks() {
+	const variable = "MLX5_SINGLE_THREADED"
+	if os.Getenv(variable) == "1" {
+		_ = os.Unsetenv(variable) // It fails only for a name that is not valid.
+	}
 }
 
 func libraries() []Library {

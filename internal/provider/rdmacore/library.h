@@ -4,6 +4,7 @@
 #pragma once
 
 #include <errno.h>
+#include <stdbool.h>
 
 #include "abi.h"
 
@@ -61,9 +62,22 @@
 	X(int, rdma_join_multicast_ex, (struct rdma_cm_id *a, struct rdma_cm_join_mc_attr_ex *b, uintptr_t c), (a, b, c)) \
 	X(int, rdma_leave_multicast, (struct rdma_cm_id *a, struct sockaddr_storage *b), (a, b))
 
+// These came with rdma-core 31, so call them only if rl_has_ece.
+#define RL_VERBS_ECE(X) \
+	X(int, ibv_query_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b)) \
+	X(int, ibv_set_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b))
+
+#define RL_CM_ECE(X) \
+	X(int, rdma_set_local_ece, (struct rdma_cm_id *a, struct ibv_ece *b), (a, b)) \
+	X(int, rdma_get_remote_ece, (struct rdma_cm_id *a, struct ibv_ece *b), (a, b))
+
 #define RL_DECLARE(result, name, parameters, arguments) result rl_##name parameters;
 RL_VERBS(RL_DECLARE)
 RL_CM(RL_DECLARE)
+RL_VERBS_ECE(RL_DECLARE)
+RL_CM_ECE(RL_DECLARE)
+
+bool rl_has_ece(void);
 
 enum { RL_LIBIBVERBS, RL_LIBRDMACM };
 

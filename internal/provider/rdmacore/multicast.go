@@ -19,6 +19,7 @@ import (
 type membership struct {
 	// handle is the join's context, by which its events find it.
 	handle C.uintptr_t
+	ip     netip.Addr
 	// addr is kept because leaving compares it byte for byte.
 	addr     *C.struct_sockaddr_storage
 	sendOnly bool
@@ -46,7 +47,7 @@ func (i *id) Join(addr netip.Addr, sendOnly bool) error {
 		if err := i.clearFailedJoin(addr); err != nil {
 			return err
 		}
-		m := &membership{handle: process.newHandle(), addr: sockaddr, sendOnly: sendOnly}
+		m := &membership{handle: process.newHandle(), ip: addr, addr: sockaddr, sendOnly: sendOnly}
 		i.setMembership(addr, m)
 		flags := C.uint32_t(C.RDMA_MC_JOIN_FLAG_FULLMEMBER)
 		if sendOnly {
@@ -84,14 +85,15 @@ func (i *id) clearFailedJoin(addr netip.Addr) error {
 func (i *id) setMembership(addr netip.Addr, m *membership) {
 	i.channel.mu.Lock()
 	defer i.channel.mu.Unlock()
-	switch {
-	case m == nil:
+	if m == nil {
+		delete(i.joins, i.groups[addr].handle)
 		delete(i.groups, addr)
-	case i.groups == nil:
-		i.groups = map[netip.Addr]*membership{addr: m}
-	default:
-		i.groups[addr] = m
+		return
 	}
+	if i.groups == nil {
+		i.groups, i.joins = map[netip.Addr]*membership{}, map[C.uintptr_t]*membership{}
+	}
+	i.groups[addr], i.joins[m.handle] = m, m
 }
 
 func (i *id) Leave(addr netip.Addr) error {
@@ -114,25 +116,23 @@ func (i *id) leave(addr netip.Addr) (err error) {
 // completeJoin attaches the QP and fills in a multicast event. It reports false
 // if the group has been left. It needs channel.mu.
 func (i *id) completeJoin(event *provider.Event, param *C.struct_rdma_ud_param) bool {
-	for addr, m := range i.groups {
-		if m.handle != param.private_data {
-			continue
-		}
-		event.Group = addr
-		if event.Type == provider.EventMulticastJoin {
-			event.UD = fromUDParam(param)
-			if i.qp != nil && !m.sendOnly && !m.attached {
-				m.group = group{event.UD.Path.DestGID, event.UD.Path.DestLID}
-				if err := i.qp.attach(m.group); err != nil {
-					event.Type, event.Status = provider.EventMulticastError, statusOf(err)
-					event.Cause = fmt.Errorf("attach the QP to the group: %w", err)
-				} else {
-					m.attached = true
-				}
+	m := i.joins[param.private_data]
+	if m == nil {
+		return false
+	}
+	event.Group = m.ip
+	if event.Type == provider.EventMulticastJoin {
+		event.UD = fromUDParam(param)
+		if i.qp != nil && !m.sendOnly && !m.attached {
+			m.group = group{event.UD.Path.DestGID, event.UD.Path.DestLID}
+			if err := i.qp.attach(m.group); err != nil {
+				event.Type, event.Status = provider.EventMulticastError, statusOf(err)
+				event.Cause = fmt.Errorf("attach the QP to the group: %w", err)
+			} else {
+				m.attached = true
 			}
 		}
-		m.failed = event.Type == provider.EventMulticastError
-		return true
 	}
-	return false
+	m.failed = event.Type == provider.EventMulticastError
+	return true
 }

@@ -14,11 +14,13 @@ import (
 // object is the lifetime of a verbs object.
 //
 // A slow method runs inside use, which Close waits for. Post, Poll and Arm
-// instead hold the device's gate, which Close takes only to set closed. Either
+// instead hold one of the device's gates, which Close passes through once it has set closed. Either
 // way nothing is inside the C object by the time it is destroyed.
 type object struct {
 	device *device
 	closed atomic.Bool
+	// gate is its first parent's, so that the objects of one loop share few gates, and those of two none.
+	gate gate
 
 	mu       sync.RWMutex
 	children atomic.Int32
@@ -40,6 +42,11 @@ func (o *object) open(d *device, create func() error, parents ...*object) error 
 		return err
 	}
 	o.device = d
+	if len(parents) > 0 {
+		o.gate = parents[0].gate
+	} else {
+		o.gate = d.gates.assign()
+	}
 	for _, parent := range parents {
 		if err := parent.use(func() error { parent.children.Add(1); return nil }); err != nil {
 			o.letGo()
@@ -90,9 +97,8 @@ func (o *object) closeIf(ready, destroy func() error) error {
 	if err := ready(); err != nil {
 		return err
 	}
-	o.device.gate.Lock()
 	o.closed.Store(true)
-	o.device.gate.Unlock()
+	o.device.gates.awaitHolders()
 
 	defer o.letGo()
 	return o.device.unlessGone(destroy())

@@ -24,6 +24,15 @@ type gidRow struct {
 	ifindex int
 }
 
+func (d *device) ActiveMTU(port uint8) (int, error) {
+	if err := d.hold(); err != nil {
+		return 0, err
+	}
+	defer d.release()
+	attr, err := d.queryPort(port)
+	return mtuBytes(attr.active_mtu), err
+}
+
 func (d *device) Port(number uint8) (provider.PortInfo, error) {
 	if err := inRange("the port number", int(number), 1, d.info.Ports); err != nil {
 		return provider.PortInfo{}, err

@@ -111,7 +111,7 @@ func (d *device) checkQP(config provider.QPConfig) error {
 	}
 	return cmp.Or(
 		unusable,
-		inRange("the send depth", config.Limits.SendDepth, 0, d.info.MaxQueueDepth),
+		inRange("the send depth", config.Limits.SendDepth, 0, d.info.MaxSendDepth(config.Type, config.Limits)),
 		inRange("the receive depth", config.Limits.RecvDepth, 0, d.info.MaxQueueDepth),
 		inRange("the number of send SGEs", config.Limits.SendSGE, 0, d.info.MaxSGE),
 		inRange("the number of receive SGEs", config.Limits.RecvSGE, 0, d.info.MaxSGE),

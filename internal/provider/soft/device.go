@@ -85,6 +85,8 @@ func (*device) Info() provider.DeviceInfo {
 	}
 }
 
+func (*device) ActiveMTU(uint8) (int, error) { return mtu, nil }
+
 func (*device) Port(number uint8) (provider.PortInfo, error) {
 	if number != 1 {
 		return provider.PortInfo{}, invalid("soft0 has no port %d", number)

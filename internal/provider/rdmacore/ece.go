@@ -1,0 +1,60 @@
+//go:build cgo && linux
+
+package rdmacore
+
+// #include "library.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+)
+
+// Enhanced connection establishment (ECE) lets two NICs of one vendor agree on options, such as selective repeat.
+// The dialler offers those of its QP, the acceptor's driver keeps the ones that it has too, and the dialler takes the
+// answer. A driver applies new options with the QP's next change of state. rdma_create_qp would see to all this.
+
+// queryECE returns the zero value if the libraries or the driver have no ECE.
+func (q *qp) queryECE() (C.struct_ibv_ece, error) {
+	var own C.struct_ibv_ece
+	if !C.rl_has_ece() {
+		return own, nil
+	}
+	err := returned(C.rl_ibv_query_ece(q.c, &own)) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+	return own, eceFailure(err)
+}
+
+// takeECE gives q the options that came with the peer's request or acceptance.
+func (i *id) takeECE(q *qp) error {
+	own, err := q.queryECE()
+	if err != nil || own.vendor_id == 0 {
+		return err
+	}
+	var peers C.struct_ibv_ece
+	result, errno := C.rl_rdma_get_remote_ece(i.c, &peers) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+	if err := check(result, errno); err != nil {
+		return eceFailure(err)
+	}
+	if peers.vendor_id != own.vendor_id {
+		peers = C.struct_ibv_ece{vendor_id: own.vendor_id}
+	}
+	return eceFailure(returned(C.rl_ibv_set_ece(q.c, &peers))) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+}
+
+// offerECE has q's options go with this side's request or acceptance.
+func (i *id) offerECE(q *qp) error {
+	own, err := q.queryECE()
+	if err != nil || own.vendor_id == 0 {
+		return err
+	}
+	result, errno := C.rl_rdma_set_local_ece(i.c, &own) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+	return eceFailure(check(result, errno))
+}
+
+func eceFailure(err error) error {
+	if err == nil || errors.Is(err, syscall.EOPNOTSUPP) {
+		return nil
+	}
+	return fmt.Errorf("negotiate ECE options: %w", err)
+}
