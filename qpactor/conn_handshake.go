@@ -51,6 +51,8 @@ type handshake struct {
 	// agreement and peerDepth are what the peer's private data and parameters have said.
 	agreement managed.Agreement
 	peerDepth int
+	// packetSize is the largest packet that a managed acceptor's port takes, or 0. The step that makes the QP sets it.
+	packetSize int
 	// reply is the private data with which to accept or reject. The lock guards it until OnRequest has returned.
 	reply []byte
 	// successor takes over the id and the place in the listener's limits, after AcceptWith. The lock guards it.
@@ -61,6 +63,8 @@ type handshake struct {
 	// connected says whether the peer knew of the connection when its teardown
 	// began, and peerLeft that the peer ended it before this side did.
 	connected, peerLeft bool
+	// qpIsKept is set while the QP works on after this side's disconnect.
+	qpIsKept bool
 	// disconnectErr is what the CM knew of why it ended.
 	disconnectErr error
 	// packets is asked for only once the connection has failed.
@@ -100,10 +104,18 @@ func (v *connEvents) CMEvent(e cmevents.Event) {
 			c.stop(nil)
 		}
 	case e.Type == cmevents.EventAddrResolved && c.enterCM(cmResolvingRoute):
-		c.runStep(c.r.Lanes.Setup, func() error { return c.id.ResolveRoute(0) }, nil)
+		c.runStep(c.r.Lanes.Setup, c.resolveRoute, nil)
 	case e.Type == cmevents.EventRouteResolved && c.enterCM(cmPreparing):
 		c.runStep(c.r.Lanes.Setup, c.prepare, c.connect)
 	}
+}
+
+// resolveRoute sets the ACK timeout first, since only then does it travel with the request. It may block.
+func (c *Conn) resolveRoute() error {
+	if err := c.set.setACKTimeout(c.id); err != nil {
+		return err
+	}
+	return c.id.ResolveRoute(0)
 }
 
 // prepare takes a connection from a resolved id to a QP. It may block.
@@ -145,14 +157,16 @@ func (c *Conn) meetPeerLocked() {
 func (c *Conn) ownLimits() managed.Limits {
 	return managed.Limits{
 		Window: c.depths.window, FrameSize: c.spec.RecvSize, MaxMessage: c.set.MaxMessageSize,
-		LargestCopy: min(c.device.LinkShare/4, 64<<10),
+		LargestCopy: min(c.device.LinkShare/4, 64<<10), PacketSize: c.handshake.packetSize,
 	}
 }
 
 // createQP may block.
 func (c *Conn) createQP() error {
-	if err := c.set.setACKTimeout(c.id); err != nil {
-		return err
+	if c.listener != nil {
+		if err := cmp.Or(c.set.setACKTimeout(c.id), c.findPacketSize()); err != nil {
+			return err
+		}
 	}
 	if err := c.createLink((*connEvents)(c)); err != nil {
 		return err
@@ -172,8 +186,16 @@ func (c *Conn) laneFor(usual *lane.Lane) *lane.Lane {
 func (c *Conn) connParam(privateData []byte) cmevents.ConnParam {
 	const none = -1
 	return cmevents.ConnParam{
-		PrivateData: privateData, RetryCount: c.set.RetryCount, MinRNRTimer: rnrWait,
+		PrivateData: privateData, RetryCount: c.set.RetryCount, MinRNRTimer: rnrWait, KeepQP: true, Tune: c.tune,
 		ResponderResources: cmp.Or(c.depths.serves, none), InitiatorDepth: cmp.Or(c.depths.issues, none),
+	}
+}
+
+// tune has the last word on the QP's attributes. Both sides read the same acceptance, and so choose the same packet size.
+func (c *Conn) tune(acceptance []byte, t *cmevents.Tuning) {
+	// A dialler reads the acceptance again once it is established, and reports what is wrong with it then.
+	if agreement, _ := c.set.readHandshake(acceptance); agreement.Peer.PacketSize > 0 {
+		t.PathMTU = min(t.PathMTU, agreement.Peer.PacketSize)
 	}
 }
 

@@ -6,11 +6,12 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// All of this file runs on the reactor. It takes a connection from stageStopping to stageDelivering.
+// But for what may block, this file runs on the reactor. It takes a connection from stageStopping to stageDelivering.
 
 // handshakeLinger is how long an abandoned handshake's id waits for an answer that is already on its way.
 const handshakeLinger = 50 * time.Millisecond
@@ -41,6 +42,10 @@ func (c *Conn) continueTeardown() {
 			c.finish()
 			return
 		}
+		if c.lacksOnlyAcks() {
+			c.awaitAcks()
+			return
+		}
 		if !c.life.opened || h.state != cmConnecting || c.device.Has(provider.QuirkConnectionIsQP) {
 			c.disconnect()
 			return
@@ -54,6 +59,10 @@ func (c *Conn) continueTeardown() {
 		})
 	case stageAwaitingEstablished:
 		if h.state != cmConnecting {
+			c.disconnect()
+		}
+	case stageAwaitingAcks:
+		if !c.lacksOnlyAcks() {
 			c.disconnect()
 		}
 	case stageAwaitingDisconnect:
@@ -70,7 +79,43 @@ func (c *Conn) isAborted() bool {
 	return c.intent == intentAbort
 }
 
-// disconnect tells the peer, and puts the QP in the error state.
+// disconnectsOutOfBand reports whether a disconnect takes another way than the QP's packets, and so can overtake them.
+func (c *Conn) disconnectsOutOfBand() bool {
+	return c.link != nil && c.device.Info.Transport == provider.TransportIB
+}
+
+// lacksOnlyAcks reports whether a raw peer has left while requests that it may well have taken are unconfirmed.
+// A managed peer confirms them in its own frames.
+func (c *Conn) lacksOnlyAcks() bool {
+	if c.managed || !c.life.opened || !c.handshake.peerLeft || !c.disconnectsOutOfBand() {
+		return false
+	}
+	c.box.Lock()
+	defer c.box.Unlock()
+	return c.life.cause == nil && c.intent != intentAbort && c.out.items.Len() == 0 && !c.link.Confirmed(c.out.lastData)
+}
+
+// awaitAcks puts off the answer to the peer's disconnect, since that would flush requests which have arrived.
+func (c *Conn) awaitAcks() {
+	c.enter(stageAwaitingAcks)
+	c.handshake.alarm.set(c.r, reactor.DisconnectWait/2, c.disconnect)
+	c.link.AfterSends(queues.Cargo{Work: (*lastAck)(c)})
+	if c.link.Room() {
+		// If an acknowledgement was lost, this one's stands in for it.
+		c.link.PostEmptyWrite()
+	}
+}
+
+// lastAck is a Conn that waits in stageAwaitingAcks.
+type lastAck Conn
+
+func (a *lastAck) Finish(err error) {
+	if err == nil {
+		(*Conn)(a).continueTeardown()
+	}
+}
+
+// disconnect tells the peer, and puts the QP in the error state unless it is kept.
 func (c *Conn) disconnect() {
 	h := &c.handshake
 	h.alarm.stop()
@@ -89,6 +134,9 @@ func (c *Conn) disconnect() {
 	if c.link != nil {
 		c.link.Stop()
 	}
+	// A message completes here before it is acknowledged, and a raw peer has no other proof that it arrived.
+	keepQP := graceful && !c.managed && h.state == cmEstablished && c.disconnectsOutOfBand()
+	h.qpIsKept = keepQP
 
 	c.laneFor(c.r.Lanes.Teardown).Go(func() {
 		// Each of these fails only if the peer or the device has already gone.
@@ -99,9 +147,18 @@ func (c *Conn) disconnect() {
 		if c.link != nil && connected && !graceful {
 			packets = c.queryPacketSizes()
 		}
-		// Where the error state itself drops the connection, it does so without waiting for the peer.
-		if c.link != nil && (!connected || !graceful && c.device.Has(provider.QuirkConnectionIsQP) || c.id.BeginDisconnect() != nil) {
-			_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
+		switch {
+		case c.link == nil:
+		case !connected || !graceful && c.device.Has(provider.QuirkConnectionIsQP):
+			// Where the error state itself drops the connection, it does so without waiting for the peer.
+			c.flushQP()
+		default:
+			if c.disconnectsOutOfBand() && !keepQP {
+				c.flushQP()
+			}
+			if c.id.BeginDisconnect() != nil {
+				c.flushQP()
+			}
 		}
 		c.r.Post(func() {
 			h.packets = packets
@@ -114,6 +171,11 @@ func (c *Conn) disconnect() {
 			c.continueTeardown()
 		})
 	})
+}
+
+// flushQP puts the QP in the error state, which fails only if the device has gone. It may block.
+func (c *Conn) flushQP() {
+	_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 }
 
 // disconnectWait bounds stageAwaitingDisconnect. A provider that keeps the last bytes in this
@@ -129,6 +191,15 @@ func (c *Conn) disconnectWait(graceful bool) time.Duration {
 func (c *Conn) destroy() {
 	h := &c.handshake
 	h.alarm.stop()
+	if h.qpIsKept {
+		h.qpIsKept = false
+		c.enter(stageDraining)
+		c.r.Lanes.Teardown.Go(func() {
+			c.flushQP()
+			c.r.Post(c.destroy)
+		})
+		return
+	}
 	closeID := func() { c.r.CloseID(c.id) }
 	switch isQP := c.link != nil && c.device.Has(provider.QuirkConnectionIsQP); {
 	case isQP && !h.connected:
@@ -197,7 +268,7 @@ func (c *Conn) findCauseLocked() error {
 	case c.handshake.disconnectErr != nil:
 		return fmt.Errorf("%w: %w", ErrReset, c.handshake.disconnectErr)
 	case c.managed && !s.PeerEnded():
-		return fmt.Errorf("%w, which aborted or crashed without closing", ErrReset)
+		return fmt.Errorf("%w, which aborted, crashed, or closed with data unread", ErrReset)
 	case !c.managed && !c.device.Can(provider.CapWaitsForReceive) && c.link.NoReceiveWasLeft():
 		return protocolErrorf("receive overrun: the peer sent more than Config.RecvDepth (%d) messages ahead of the handler, "+
 			"which ends an iWARP connection; raise it, or use the managed protocol", c.depths.window)

@@ -32,10 +32,14 @@ const (
 	// stageAwaitingEstablished is for a connection whose first message came before the
 	// CM's ESTABLISHED, and opened it. It waits for that event, up to a second.
 	stageAwaitingEstablished
+	// stageAwaitingAcks is for a raw connection whose peer's disconnect came before the
+	// acknowledgement of its last requests. It waits for that, up to half a second.
+	stageAwaitingAcks
 	// stageDisconnecting waits for one slow call: the reject, the disconnect, or the QP's move to the error state.
 	stageDisconnecting
 	// stageAwaitingDisconnect is for a connection that is ending without a cause so far. It waits for the CM's DISCONNECTED,
-	// up to a second. On the provider "soft", which is not Soft-RoCE, a graceful close waits up to a minute, while the peer takes the last bytes.
+	// up to a second, and after a raw connection's graceful close its QP works until then. On the provider "soft", which is not Soft-RoCE,
+	// a graceful close waits up to a minute, while the peer takes the last bytes.
 	stageAwaitingDisconnect
 	// stageDraining waits up to 250 ms for flushed requests, and then for a lane to destroy the QP.
 	stageDraining
@@ -50,8 +54,8 @@ const (
 
 // String names the stage.
 func (s Stage) String() string {
-	names := [...]string{"opening", "open", "stopping", "awaiting ESTABLISHED", "disconnecting",
-		"awaiting DISCONNECTED", "draining", "delivering", "sealed", "closed"}
+	names := [...]string{"opening", "open", "stopping", "awaiting ESTABLISHED", "awaiting acknowledgements",
+		"disconnecting", "awaiting DISCONNECTED", "draining", "delivering", "sealed", "closed"}
 	return names[min(s, stageClosed)]
 }
 

@@ -4,13 +4,23 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // ethernetPacket is the largest RoCE packet that fits Ethernet's usual MTU of 1500.
 const ethernetPacket = 1024
 
-// packetSizes is what a connection on RoCE sends, and what its own port takes. The dialler's port alone
+// findPacketSize learns what a managed acceptor tells the dialler of its port. It may block.
+func (c *Conn) findPacketSize() (err error) {
+	if c.managed && c.device.Info.Transport == provider.TransportIB {
+		c.handshake.packetSize, err = handle.Get[provider.Device](c.device.Verbs).ActiveMTU(c.id.Port())
+	}
+	return err
+}
+
+// packetSizes is what a connection on RoCE sends, and what its own port takes. Unless both ends agree on it, the dialler's port alone
 // sets the first. Where it is too large, small messages pass and a large one looks like the peer's failure.
 type packetSizes struct{ path, port int }
 

@@ -43,15 +43,21 @@ func (f *fitter) fit(field string, chosen, byDefault, limit int) int {
 	return min(orNone(chosen, byDefault), limit)
 }
 
+// deepestSendQueue returns the device's limit for requests of the size that spec has.
+func deepestSendQueue(info *provider.DeviceInfo, spec queues.LinkSpec) int {
+	limits := provider.QPLimits{SendSGE: spec.SendSGE, Inline: spec.Inline}
+	return min(info.MaxSendDepth(provider.QPType(spec.Type), limits), info.MaxCQEntries/2)
+}
+
 // fitTo sizes a connection's queues for a device.
 func (s *settings) fitTo(d *queues.Traits) (queues.LinkSpec, depths, error) {
 	info, f := &d.Info, fitter{device: d.Info.Name}
 	spec := queues.LinkSpec{
-		Type:      verbs.RC,
-		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 32, min(info.MaxQueueDepth, info.MaxCQEntries/2)),
-		SendSGE:   min(mostSGEs, info.MaxSGE),
-		Inline:    f.fit("Config.InlineSize", s.InlineSize, 80, info.MaxInline),
+		Type:    verbs.RC,
+		SendSGE: min(mostSGEs, info.MaxSGE),
+		Inline:  f.fit("Config.InlineSize", s.InlineSize, 80, info.MaxInline),
 	}
+	spec.SendDepth = f.fit("Config.SendDepth", s.SendDepth, 32, deepestSendQueue(info, spec))
 	deep := depths{serves: f.fit("Config.ReadDepth", s.ReadDepth, 16, info.MaxResponderResources)}
 	deep.issues = min(deep.serves, info.MaxInitiatorDepth)
 	waits := d.Can(provider.CapWaitsForReceive)

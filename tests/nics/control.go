@@ -20,7 +20,7 @@ import "math/bits"
 type observations struct {
 	pinned, pinsRefused, slowRNRQPs, relaxedRegions, requests, lastWQEEvents, blockedConnects, unsignalledBuffers, vectors int
 
-	lastSinkKey, lastSinkAddress int
+	lastSinkKey, lastSinkAddress, eceQPs int
 }
 
 type faults struct {
@@ -37,7 +37,7 @@ func observe() observations {
 	return observations{
 		int(seen.pinned), int(seen.pins_refused), int(seen.slow_rnr_qps), int(seen.relaxed_regions), int(seen.requests),
 		int(seen.last_wqe_events), int(seen.blocked_connects), int(seen.unsignalled_buffers), bits.OnesCount64(uint64(seen.vectors)),
-		int(seen.last_sink_key), int(seen.last_sink_address),
+		int(seen.last_sink_key), int(seen.last_sink_address), int(seen.ece_qps),
 	}
 }
 

@@ -17,6 +17,8 @@ type Limits struct {
 	MaxMessage        int
 	// A peer's FrameSize is followed up to LargestCopy, or up to this side's own, so that it cannot make us pin much.
 	LargestCopy int
+	// PacketSize is the largest packet that an acceptor's port takes, or 0 if that does not matter.
+	PacketSize int
 }
 
 // Agreement is what a peer's hello settles.
@@ -44,7 +46,10 @@ func Agree(privateData []byte) (Agreement, error) {
 	const largest = 1<<31 - 1
 	return Agreement{
 		Version: version, Features: hello.Features & wire.KnownFeatures, UserData: hello.UserData,
-		Peer: Limits{Window: int(hello.Window), FrameSize: int(min(hello.FrameSize, largest)), MaxMessage: int(min(hello.MaxMessage, largest))},
+		Peer: Limits{
+			Window: int(hello.Window), FrameSize: int(min(hello.FrameSize, largest)), MaxMessage: int(min(hello.MaxMessage, largest)),
+			PacketSize: int(hello.PacketSize),
+		},
 	}, nil
 }
 
@@ -55,12 +60,16 @@ func (l Limits) Offer(userData []byte) []byte {
 
 // Accept returns an acceptor's private data.
 func (l Limits) Accept(a Agreement, userData []byte) []byte {
+	if a.Features&wire.PacketSizes == 0 {
+		// The dialler would keep its own size, and the two must have the same.
+		l.PacketSize = 0
+	}
 	return l.hello(a.Version, a.Version, a.Features, userData)
 }
 
 func (l Limits) hello(oldest, newest uint8, features wire.Features, userData []byte) []byte {
 	return wire.Hello{
 		Oldest: oldest, Newest: newest, Features: features, UserData: userData,
-		Window: uint16(l.Window), FrameSize: uint32(l.FrameSize), MaxMessage: uint32(l.MaxMessage),
+		Window: uint16(l.Window), FrameSize: uint32(l.FrameSize), MaxMessage: uint32(l.MaxMessage), PacketSize: uint16(l.PacketSize),
 	}.Encode()
 }
