@@ -22,6 +22,7 @@ type Session struct {
 	// pinged is set from a peer's ping until any frame has gone to it. heard is set by every frame, and cleared by Tick.
 	pinged, heard bool
 	broken        bool
+	reset         reset
 
 	transferring, peerTransferring bool
 	writePrefix                    uint32
@@ -102,7 +103,7 @@ func (s *Session) ControlDue() bool {
 // StampControl writes the control frame that is due.
 func (s *Session) StampControl(header []byte) {
 	s.controlCredits--
-	s.stamp(header, wire.Control, uint32(s.signals))
+	s.stamp(header, wire.Control, uint32(s.reset.onWire(s.signals)))
 	s.signals = 0
 }
 
@@ -126,10 +127,10 @@ func (s *Session) PeerEnded() bool { return s.seen&wire.End != 0 }
 func (s *Session) PeerLeaving() bool { return s.seen&wire.Leave != 0 }
 
 // Delivered reports whether the peer has confirmed everything up to this side's end.
-func (s *Session) Delivered() bool { return s.seen&wire.EndSeen != 0 }
+func (s *Session) Delivered() bool { return s.seen&wire.EndSeen != 0 || s.resetConfirmed() }
 
 // Complete reports whether each side has all of the other's data.
-func (s *Session) Complete() bool { return s.PeerEnded() && s.Delivered() }
+func (s *Session) Complete() bool { return s.PeerEnded() && s.Delivered() || s.resetConfirmed() }
 
 // Ping asks the peer for any frame.
 func (s *Session) Ping() { s.signals |= wire.Ping }
