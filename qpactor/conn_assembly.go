@@ -75,12 +75,12 @@ func (c *Conn) askPlaceLocked(a *arrival) {
 	place := c.set.OnLargeMessage(c, size, a.buf.Payload(int(a.size)))
 	c.box.EndCallback()
 	p.pending--
-	if place == (Buffer{}) {
+	if place.isZero() {
 		return
 	}
 	err := place.checkWritable()
-	if place.length < size {
-		err = fmt.Errorf("it has %d bytes, and the message %d", place.length, size)
+	if place.Len() < size {
+		err = fmt.Errorf("it has %d bytes, and the message %d", place.Len(), size)
 	}
 	if err != nil || !place.hold() {
 		c.abortLocked(fmt.Errorf("the buffer from OnLargeMessage is of no use: %w", cmp.Or(err, ErrReleased)))
@@ -92,7 +92,7 @@ func (c *Conn) askPlaceLocked(a *arrival) {
 
 // bytesOfLocked returns the bytes of the message that is being delivered.
 func (c *Conn) bytesOfLocked(a *arrival) []byte {
-	if a.kind != arrivedAssembled || c.placement.place.length == 0 {
+	if a.kind != arrivedAssembled || c.placement.place.Len() == 0 {
 		return a.buf.Payload(int(a.size))
 	}
 	place := c.placement.place
