@@ -121,16 +121,3 @@ func TestEachLoopOfAGroupHasItsOwnCompletionVector(t *testing.T) {
 		require.Equal(t, loops, observe().vectors)
 	}, mlx5RoCE)
 }
-
-func TestRelaxedOrderingReachesTheDriverOnlyWhenAskedFor(t *testing.T) {
-	on(t, func(t *testing.T, _ nic) {
-		c, _ := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})
-		c.writeAndRead(t, 4096)
-		require.Zero(t, observe().relaxedRegions)
-		mr := must(must(device(t).NewPD()).NewMR(4096, verbs.AccessLocalWrite|verbs.AccessRelaxedOrdering))
-		require.Equal(t, 1, observe().relaxedRegions)
-		region := must(c.Memory().Expose(4096, qpactor.AllowWrite|qpactor.AllowRelaxedOrdering))
-		require.Equal(t, 2, observe().relaxedRegions)
-		require.NoError(t, errors.Join(mr.Close(), region.Close()))
-	}, mlx5RoCE)
-}

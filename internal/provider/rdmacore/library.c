@@ -89,15 +89,6 @@ long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entri
 	return query_gid_table ? query_gid_table(context, entries, count, 0, sizeof *entries) : -ENOSYS;
 }
 
-struct ibv_mr *rl_register(struct ibv_pd *pd, uintptr_t start, size_t length, unsigned access, unsigned optional)
-{
-	UNINTERRUPTED;
-
-	if (optional && reg_mr_iova2)
-		return reg_mr_iova2(pd, start, length, start, access | optional);
-	return ibv_reg_mr(pd, start, length, access);
-}
-
 struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access, unsigned optional)
 {
 	UNINTERRUPTED;

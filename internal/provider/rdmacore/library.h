@@ -89,9 +89,6 @@ int rl_load(int library, const char *name, char *text, size_t size);
 // Before rdma-core 32 that is always ENOSYS.
 long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t count);
 
-// rl_register is ibv_reg_mr. Before rdma-core 28 it leaves out the optional access flags.
-struct ibv_mr *rl_register(struct ibv_pd *pd, uintptr_t start, size_t length, unsigned access, unsigned optional);
-
 // rl_register_at is ibv_reg_mr_iova2. Before rdma-core 28 it leaves out the optional access flags, and sets iova to start.
 struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access, unsigned optional);
 
