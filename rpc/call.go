@@ -8,30 +8,32 @@ import (
 	"runtime/debug"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// Call is a request that a server has in hand. Answer it once, from any
-// goroutine, with Reply, ReplyParts or Fail. None of those waits for the client.
+// Call is a request that a server has in hand. Answer it once, from any goroutine, with Reply, ReplyParts or Fail.
 type Call struct {
 	Method Method
-	// Body and Meta are the caller's bytes. They are lent until the call is answered and its handler has returned.
+	// Body and Meta are the caller's bytes. They are lent until you have answered and the handler has
+	// returned. If the library answers in your place, they last until you do too, or let go of the Call.
 	Body, Meta []byte
 
-	link   *link
-	id     uint32
-	weight int
-	ctx    callContext
-	offer  []qpactor.Remote
+	link *link
+	id   uint32
+	// hasSendTime says that ctx's deadline rests on what the server knows of the client's clock.
+	hasSendTime bool
+	weight      int
+	ctx         callContext
+	offer       []qpactor.Remote
 	// transfers is held for reading while the device uses the offer.
 	transfers sync.RWMutex
 
 	// started is set once the handler is sure to be called.
-	started, answered atomic.Bool
+	started  atomic.Bool
+	answerer atomic.Int32
 	// finish is the hook's, and gets outcome.
 	finish  func(error)
 	outcome error
@@ -40,34 +42,43 @@ type Call struct {
 
 	// The request's bytes are in one of these.
 	kept  qpactor.Buffer
-	small [96]byte
+	small [104]byte
 	// bodyLoans counts their uses beyond the call's own.
 	bodyLoans atomic.Int32
 }
 
-func newCall(k *link, m qpactor.Message) (*Call, error) {
+// These are the values of Call.answerer. The user's answer can follow the library's, and then sends nothing.
+const (
+	nobody int32 = iota
+	library
+	user
+)
+
+// newCall keeps the request's bytes, and parses them into f.
+func newCall(k *link, m qpactor.Message, f *frame) (*Call, error) {
 	c := &Call{link: k, weight: weightOf(len(m.Data))}
 	var data []byte
 	if len(m.Data) <= len(c.small) {
 		data = append(c.small[:0], m.Data...)
 	} else {
+		if c.weight == 0 {
+			// A message of no connection is retained by a copy. So a call that is never answered keeps no receive buffer.
+			m = qpactor.Message{Data: m.Data}
+		}
 		c.kept = m.Retain()
 		data = c.kept.Bytes()
 	}
-	var f frame
 	if err := f.parse(data); err != nil {
 		c.kept.Release()
 		return nil, err
 	}
 	c.Method, c.Body, c.Meta, c.id, c.offer = f.method, f.body, f.meta, f.id, f.offer
-	if f.timeout > 0 {
-		c.ctx.deadline = time.Now().Add(f.timeout)
-	}
+	c.hasSendTime = f.sendTime > 0
 	return c, nil
 }
 
-// Peer returns the client's address, and the way that it came.
-func (c *Call) Peer() Peer { return peerOf(c.link.conn, c.link.session.server.config.Fallback) }
+// Peer returns the client's address, and the way that it came. It is the same for every call of a session.
+func (c *Call) Peer() Peer { return c.link.session.peer }
 
 // Memory returns where buffers for this call's reply and transfers come from.
 func (c *Call) Memory() qpactor.Memory { return c.link.conn.Memory() }
@@ -90,7 +101,7 @@ func (c *Call) run(handler Handler) {
 }
 
 func (c *Call) turnAway() {
-	c.answered.Store(true)
+	c.answerer.Store(user)
 	c.link.session.vacate(c)
 	c.link.refuse(kindBusy, c.id)
 	c.step()
@@ -104,11 +115,14 @@ func (c *Call) serve(handler Handler) {
 	// Set first, so that an answer from another goroutine cannot say "not run" of a handler that then runs.
 	c.started.Store(handler != nil)
 	switch {
-	case c.answered.Load():
+	case c.answerer.Load() != nobody:
 	case handler == nil:
 		_ = c.Fail(&StatusError{CodeNoMethod, fmt.Sprintf("the server has no handler for method %d", c.Method)})
 	default:
 		handler(ctx, c)
+	}
+	if c.answerer.Load() == nobody {
+		c.answerOnceEnded(ctx)
 	}
 }
 
@@ -145,11 +159,14 @@ func (c *Call) step() {
 
 // Reply answers with a copy of body. An error means that the caller does not get it: it has given up,
 // the connection has ended, the call was already answered, or the reply is too large. In the last case the caller is told.
+//
+// It waits only with a body over 64 KiB, for a client that is four times ServerConfig.MaxClientBytes behind with its
+// replies, and only for as long as that client goes on taking them. If not, both ends get [CodeBacklog].
 func (c *Call) Reply(body []byte) error {
 	return c.answer(&frame{kind: kindReply, body: body}, gathered{}, nil)
 }
 
-// ReplyParts is [Call.Reply] with up to [MaxReplyParts] parts joined, and none of a region or a pool copied.
+// ReplyParts is [Call.Reply] with up to [MaxReplyParts] parts joined, and none of a region or a pool copied. It never waits.
 // Whether it succeeds or not, it takes the pool buffers among them. Leave all the bytes unchanged until
 // released has run, which it does exactly once, on any goroutine. It may be nil. Body may be among the bytes.
 func (c *Call) ReplyParts(parts []qpactor.Buffer, released func()) error {
@@ -166,22 +183,41 @@ func (c *Call) Fail(err error) error {
 }
 
 func (c *Call) answer(f *frame, g gathered, failure error) error {
-	if c.answered.Swap(true) {
+	switch c.answerer.Swap(user) {
+	case user:
 		g.discard()
 		return ErrAnswered
+	case library:
+		g.discard()
+		c.dropBody()
+		return c.ctx.end(errCallAnswered)
 	}
+	if size := len(f.body); size > bulkSize {
+		if err := c.reserveCopy(size); err != nil {
+			instead := failureOf(err)
+			_ = c.concludeInTurn(&instead, g, err) // Whatever becomes of that, err is why the reply did not go.
+			return err
+		}
+		defer c.link.session.unreserve(size)
+	}
+	return c.concludeInTurn(f, g, failure)
+}
+
+// concludeInTurn has the answer, which gives the offer back, follow the transfers that other goroutines have begun.
+func (c *Call) concludeInTurn(f *frame, g gathered, failure error) error {
 	if c.offer == nil {
 		return c.conclude(f, g, failure)
 	}
-	// The answer gives the offer back, so it must follow the transfers that other goroutines have begun.
 	if c.transfers.TryLock() {
 		c.transfers.Unlock()
 		return c.conclude(f, g, failure)
 	}
 	later, laterParts := f.cloneAnswer(), g.clone()
+	c.link.session.growBacklog(len(later.body))
 	go func() {
 		c.transfers.Lock()
-		c.transfers.Unlock()                        //nolint:staticcheck // It only waits: no transfer begins after the answer.
+		c.transfers.Unlock() //nolint:staticcheck // It only waits: no transfer begins after the answer.
+		c.link.session.shrinkBacklog(len(later.body))
 		_ = c.conclude(&later, laterParts, failure) // The hook and the stats have the error.
 	}()
 	return nil
@@ -199,19 +235,25 @@ func (c *Call) conclude(f *frame, g gathered, failure error) error {
 	} else if err = c.linkFor(len(f.body)+lengthOf(g.parts)).post(f, g); err != nil || failure != nil {
 		session.server.counts.failed.Add(1)
 	}
-	if c.outcome = failure; failure == nil {
+	c.outcome = failure
+	if failure == nil {
 		c.outcome = err
 	}
 	if err != nil {
-		instead := failureOf(err)
-		instead.id, instead.notRun = c.id, f.notRun
-		_ = c.link.post(&instead, gathered{}) // If the connection has ended, the client knows.
+		c.sendFailure(err, f.notRun)
 		g.discard()
 	}
 	return err
 }
 
-// dropBody ends one use of the request's bytes: the call's own, or that of an answer which waits for room.
+// sendFailure is the library's own answer.
+func (c *Call) sendFailure(err error, unstarted bool) {
+	f := failureOf(err)
+	f.id, f.notRun, f.late = c.id, unstarted, c.hasSendTime && c.ctx.isOverdue()
+	_ = c.link.post(&f, gathered{}) // If the connection has ended, the client knows.
+}
+
+// dropBody ends one use of the request's bytes: the call's own, or that of an answer which waits for room or may yet come.
 func (c *Call) dropBody() {
 	if c.bodyLoans.Add(-1) < 0 {
 		c.kept.Release()

@@ -154,7 +154,6 @@ func TestCancellingReachesTheHandlerAndLeavesTheConnectionAlive(t *testing.T) {
 		testenv.Receive(t, derived.Done())
 		stop()
 
-		assert.Equal(t, 1, client.Stats().InFlight, "it holds its place until it is answered")
 		assert.ErrorIs(t, call.Reply([]byte("late")), context.Canceled)
 		testenv.Eventually(t, func() bool { return client.Stats().InFlight == 0 })
 		requireEcho(t, client, 5)
@@ -225,6 +224,31 @@ func TestWhatIsTooLargeFailsOnlyItsCall(t *testing.T) {
 	assertFailed(t, testenv.Receive(t, result).err, qpactor.ErrTooLarge, true)
 	requireEcho(t, client, 4000)
 	assert.EqualValues(t, 1, client.Stats().Sessions)
+}
+
+func TestAFailureIsCutToFitTheSmallestMessages(t *testing.T) {
+	for _, limit := range []int{32, 128} {
+		l := rig.NewLoop(t, loop.Config{})
+		server := serve(t, l, rpc.ServerConfig{})
+		client := connect(t, l, rpc.ClientConfig{Conn: qpactor.Config{MaxMessageSize: limit}}, server.address)
+		call, result := hold(testenv.Context(t), t, client, server, rpc.Request{})
+		assert.ErrorIs(t, call.Reply(make([]byte, 200)), qpactor.ErrTooLarge)
+		assertFailed(t, testenv.Receive(t, result).err, qpactor.ErrTooLarge, true)
+
+		call, result = hold(testenv.Context(t), t, client, server, rpc.Request{})
+		require.NoError(t, call.Fail(&rpc.StatusError{Code: 7, Message: strings.Repeat("x", 200)}))
+		assertFailed(t, testenv.Receive(t, result).err, code(7), true)
+		_, err := client.Call(testenv.Context(t), 999, nil)
+		assertFailed(t, err, code(rpc.CodeNoMethod), false)
+	}
+}
+
+func TestALimitTooSmallForTheProtocolIsRefused(t *testing.T) {
+	tiny := qpactor.Config{MaxMessageSize: 31}
+	_, err := rpc.NewServer(rpc.ServerConfig{Conn: tiny})
+	assert.ErrorAs(t, err, new(*verbs.LimitError))
+	_, err = rpc.NewClient(rig.NewLoop(t, loop.Config{}), rpc.ClientConfig{Conn: tiny}, testenv.ClosedAddr(t).String())
+	assert.ErrorContains(t, err, "MaxMessageSize")
 }
 
 func TestBadSettingsAreRefusedByName(t *testing.T) {

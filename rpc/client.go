@@ -1,15 +1,16 @@
 package rpc
 
 import (
-	"container/list"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/internal/netns"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
@@ -22,25 +23,29 @@ type Client struct {
 	config    ClientConfig
 	loop      *loop.Loop
 	addresses []string
+	// namespace is the network namespace of NewClient's caller, in which every dial is made.
+	namespace *netns.Namespace
 	counts    clientCounts
-	// open ends with Close. running counts the goroutine that dials, and the sessions.
+	// open ends with Close. running counts the goroutine that dials, the sessions, and the offers that are lent.
 	open    context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
+	// openLoans counts the offers that have keys or staging memory, or are getting them.
+	openLoans atomic.Int32
 
 	// mu also guards the sessions, and the attempts that they or waiting hold.
 	mu       sync.Mutex
 	sessions map[*clientSession]struct{}
 	// current takes the new calls. It is nil between connections.
 	current *clientSession
-	// waiting is the attempts that have no place yet, oldest first.
-	waiting list.List
+	waiting line
 	// dialErr is why there is no current session, and fatal why there will never be one again.
 	dialErr, fatal error
 }
 
 // NewClient returns at once, and begins to dial the addresses in turn, each a
 // "host:port". Calls wait for a connection under their context. Close the client before its loop.
+// Every dial is made in the network namespace of the calling thread.
 func NewClient(l *loop.Loop, config ClientConfig, addresses ...string) (*Client, error) {
 	err := config.fill()
 	if len(addresses) == 0 {
@@ -53,7 +58,11 @@ func NewClient(l *loop.Loop, config ClientConfig, addresses ...string) (*Client,
 	if err != nil {
 		return nil, fmt.Errorf("make rpc client: %w", err)
 	}
-	c := &Client{config: config, loop: l, addresses: slices.Clone(addresses), sessions: map[*clientSession]struct{}{}}
+	namespace, err := netns.OfCaller()
+	if err != nil {
+		return nil, fmt.Errorf("make rpc client: %w", err)
+	}
+	c := &Client{config: config, loop: l, namespace: namespace, addresses: slices.Clone(addresses), sessions: map[*clientSession]struct{}{}}
 	c.open, c.stop = context.WithCancel(context.Background())
 	c.running.Go(c.stayConnected)
 	return c, nil
@@ -71,13 +80,23 @@ func (c *Client) Peer() (_ Peer, connected bool) {
 
 // Close fails the unfinished calls with [ErrClosed], and waits until the
 // connections have ended. After that no server can touch what was offered.
+//
+// An inline callback cannot wait, and gets an error at once. The client then closes without it.
 func (c *Client) Close() error {
 	c.fail(ErrClosed)
 	c.endSessions(func(s *clientSession) bool { return len(s.calls) > 0 })
+	if err := c.loop.MayWait(); err != nil {
+		go c.awaitSessions()
+		return fmt.Errorf("close rpc client: begun, but %w", err)
+	}
+	c.awaitSessions()
+	return nil
+}
+
+func (c *Client) awaitSessions() {
 	limit := time.AfterFunc(closeGrace, func() { c.endSessions(func(*clientSession) bool { return true }) })
 	defer limit.Stop()
 	c.running.Wait()
-	return nil
 }
 
 // endSessions aborts those that abort picks. The others close when their calls are over.
@@ -101,9 +120,7 @@ func (c *Client) fail(cause error) {
 		c.fatal = cause
 	}
 	c.stop()
-	for c.waiting.Len() > 0 {
-		c.dequeueLocked(c.waiting.Front().Value.(*attempt))
-	}
+	c.waiting.serve(func(*attempt) bool { return true })
 }
 
 // place waits until a has a place in a session.
@@ -113,17 +130,15 @@ func (c *Client) place(ctx context.Context, a *attempt) error {
 	if c.fatal != nil {
 		return c.fatal
 	}
-	// While there is a free place, all that wait are bulk requests, which a small one need not follow.
-	if c.current != nil && (a.weight == 0 || c.waiting.Len() == 0) && c.current.takeLocked(a) {
+	if c.current != nil && c.waiting.queueFor(a).Len() == 0 && c.current.takeLocked(a) {
 		return nil
 	}
-	a.queued = c.waiting.PushBack(a)
+	c.waiting.join(a)
 	c.mu.Unlock()
 	woken := await(ctx, a.wake)
 	c.mu.Lock()
 	if a.queued != nil {
-		c.waiting.Remove(a.queued)
-		a.queued = nil
+		c.waiting.leave(a)
 		c.placeWaitingLocked()
 		return c.whyWaitingLocked(whyEnded(ctx))
 	}
@@ -146,21 +161,8 @@ func (c *Client) whyWaitingLocked(err error) error {
 	return fmt.Errorf("%w, while waiting for a first connection to %q", err, c.addresses)
 }
 
-// placeWaitingLocked serves the oldest first, but lets small requests pass a bulk one that lacks room.
 func (c *Client) placeWaitingLocked() {
-	s, bulkWaits := c.current, false
-	for e := c.waiting.Front(); e != nil && s != nil && len(s.calls) < s.maxCalls; {
-		a := e.Value.(*attempt)
-		if e = e.Next(); (a.weight == 0 || !bulkWaits) && s.takeLocked(a) {
-			c.dequeueLocked(a)
-		} else {
-			bulkWaits = true
-		}
+	if c.current != nil {
+		c.waiting.serve(c.current.takeLocked)
 	}
-}
-
-func (c *Client) dequeueLocked(a *attempt) {
-	c.waiting.Remove(a.queued)
-	a.queued = nil
-	a.wake <- struct{}{}
 }

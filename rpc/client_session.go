@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -24,6 +25,11 @@ type clientSession struct {
 	client *Client
 	loop   *loop.Loop
 	token  token
+	// born is the zero of the times of sending.
+	born time.Time
+	// clockIsOff is set when the server has ended a call early, and until a request has told it to forget the client's clock.
+	clockIsOff atomic.Bool
+	staging    staging
 	// alive bounds the session's dials.
 	alive     context.Context
 	stopDials context.CancelFunc
@@ -42,6 +48,8 @@ type clientSession struct {
 	calls    map[uint32]*attempt
 	lastID   uint32
 	maxCalls int
+	// features is set before the session takes calls.
+	features features
 	bytes    budget
 	// served is set by the first answer to a request that was started.
 	served bool
@@ -52,7 +60,7 @@ type clientSession struct {
 
 // newClientSession returns a session whose main connection is about to be dialled.
 func newClientSession(c *Client, l *loop.Loop) *clientSession {
-	s := &clientSession{client: c, loop: l, retired: make(chan struct{}), links: 1, calls: map[uint32]*attempt{}}
+	s := &clientSession{client: c, loop: l, born: time.Now(), retired: make(chan struct{}), links: 1, calls: map[uint32]*attempt{}}
 	_, _ = rand.Read(s.token[:]) // It never fails.
 	s.alive, s.stopDials = context.WithCancel(c.open)
 	return s
@@ -61,6 +69,7 @@ func newClientSession(c *Client, l *loop.Loop) *clientSession {
 // greetedLocked takes the main connection, and the hello with which the server accepted it.
 func (s *clientSession) greetedLocked(q *qpactor.Conn, server hello) {
 	s.conns[roleMain], s.maxCalls, s.bytes.limit = q, int(server.calls), int(server.bytes)
+	s.features = server.features
 }
 
 func (s *clientSession) opened(q *qpactor.Conn, as role) {
@@ -131,14 +140,21 @@ func (s *clientSession) withdraw(a *attempt, connEnded bool) bool {
 }
 
 // abandon leaves a to the session. It reports false if a result is on its way to it.
-func (s *clientSession) abandon(a *attempt, returned func()) bool {
+func (s *clientSession) abandon(a *attempt, offer *loan, returned func()) bool {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
 	if s.calls[a.id] != a {
 		return false
 	}
-	a.abandoned, a.returned = true, returned
+	a.abandoned, a.loan, a.returned = true, offer, returned
 	return true
+}
+
+// isUnanswered reports whether a, which has been abandoned, still has its place.
+func (s *clientSession) isUnanswered(a *attempt) bool {
+	s.client.mu.Lock()
+	defer s.client.mu.Unlock()
+	return s.calls[a.id] == a
 }
 
 // received returns an error if the server has broken the protocol.
@@ -162,6 +178,7 @@ func (s *clientSession) received(data []byte) error {
 		r.fate = misdirected
 	default:
 		r = result{fate: failedPerhapsRun, err: &StatusError{f.code, string(f.body[:min(len(f.body), longestMessage)])}}
+		r.late = f.late
 		if f.notRun {
 			r.fate = failedUnrun
 		}
@@ -202,8 +219,8 @@ func (a *attempt) finish(r result) {
 	if !a.abandoned {
 		a.result = r
 		a.answer <- struct{}{}
-	} else if a.returned != nil {
-		go a.returned()
+	} else if a.loan != nil || a.returned != nil {
+		go a.loan.end(a.returned)
 	}
 }
 
@@ -268,5 +285,6 @@ func (s *clientSession) dropLink() {
 	}
 	clear(s.calls)
 	delete(c.sessions, s)
+	c.running.Go(s.staging.close)
 	c.running.Done()
 }

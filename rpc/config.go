@@ -18,7 +18,8 @@ import (
 
 // ServerConfig describes a [Server]. The zero value works.
 type ServerConfig struct {
-	// Conn describes the connections, of which a client has up to two. Raw, PrivateData and IdleTimeout are refused.
+	// Conn describes the connections, of which a client has up to two. Raw, PrivateData and IdleTimeout
+	// are refused, and so is a MaxMessageSize under 32.
 	Conn qpactor.Config
 	// Fallback is a loop on the embedded provider, which stays yours to shut down. With
 	// it the server also listens there, on the same port, for hosts that have no device.
@@ -44,10 +45,11 @@ type ServerConfig struct {
 
 // ClientConfig describes a [Client]. The zero value works.
 type ClientConfig struct {
-	// Conn is as in [ServerConfig]. Its HandshakeTimeout, after which the next address is tried, is 5 s by default.
+	// Conn is as in [ServerConfig]. Its HandshakeTimeout, which bounds the
+	// wait for a look-up and the dial of each IP address, is 5 s by default.
 	Conn qpactor.Config
 	// Fallback is a loop on the embedded provider, which stays yours to shut down. It dials
-	// too once RDMA has failed or has had FallbackDelay. Should RDMA open later, it takes over.
+	// too once RDMA has failed or has had FallbackDelay. The client keeps trying RDMA meanwhile, which takes over when it opens.
 	Fallback *loop.Loop
 	// FallbackDelay is 200 ms by default.
 	FallbackDelay time.Duration
@@ -55,6 +57,10 @@ type ClientConfig struct {
 	MaxBackoff time.Duration
 	// MaxAsync is the most calls of [Client.Go] that are unfinished: 16,384 by default.
 	MaxAsync int
+	// ShareRegionKeys offers a part of a region that has remote rights under the region's own key, which
+	// spares each call a registration or a copy. That key opens the whole region, with all its rights, to
+	// every peer of the client's loop for as long as it is registered. Set it only if you trust them all.
+	ShareRegionKeys bool
 
 	// Hook runs before each call, once however often that is sent, and may change
 	// the request, as by setting its Meta. Unless finish is nil, that gets the call's error.
@@ -63,6 +69,7 @@ type ClientConfig struct {
 
 // Peer describes the other end of a session, and the way to it.
 type Peer struct {
+	// Addr is that of the session's first connection, whichever one a call takes.
 	Addr netip.AddrPort
 	// Provider is this end's RDMA stack.
 	Provider verbs.ProviderName
@@ -86,6 +93,9 @@ func fill[N int | time.Duration](field string, value *N, byDefault, most N) erro
 func checkConn(config qpactor.Config) error {
 	if config.Raw || len(config.PrivateData) > 0 || config.IdleTimeout > 0 {
 		return fmt.Errorf("leave Raw, PrivateData and IdleTimeout of Conn unset, since rpc manages its connections: %w", errors.ErrUnsupported)
+	}
+	if size := config.MaxMessageSize; size != 0 && size < leastMessageLimit {
+		return &verbs.LimitError{Field: "Conn.MaxMessageSize", Value: int64(size), Limit: leastMessageLimit, Of: "package rpc"}
 	}
 	return nil
 }

@@ -17,6 +17,55 @@ type callContext struct {
 	cause  error
 	real   context.Context
 	cancel context.CancelCauseFunc
+	// watcher is set while a call waits for the answer of a handler that has returned.
+	watcher *watcher
+}
+
+// watcher runs ended, perhaps more than once, when a context ends.
+type watcher struct {
+	ended func()
+	// These are nil without a deadline, and without a context of the hook's.
+	timer  *time.Timer
+	detach func() bool
+}
+
+func (w *watcher) stop() {
+	if w.timer != nil {
+		w.timer.Stop()
+	}
+	if w.detach != nil {
+		w.detach()
+	}
+}
+
+// afterEnd runs ended on a goroutine of its own when c ends before the answer, or when the
+// context that the hook gave in its place does. Unlike [context.AfterFunc] it needs no real context.
+func (c *callContext) afterEnd(given context.Context, ended func()) {
+	w := &watcher{ended: ended}
+	if given != c {
+		w.detach = context.AfterFunc(given, ended)
+	}
+	if !c.deadline.IsZero() {
+		w.timer = time.AfterFunc(time.Until(c.deadline), ended)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.watcher = w
+	if c.cause != nil {
+		c.tellWatcherLocked()
+	}
+}
+
+func (c *callContext) tellWatcherLocked() {
+	w := c.watcher
+	if w == nil {
+		return
+	}
+	c.watcher = nil
+	w.stop()
+	if c.cause != errCallAnswered { //nolint:errorlint // It is never wrapped.
+		go w.ended()
+	}
 }
 
 func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
@@ -49,15 +98,20 @@ func (c *callContext) realise() context.Context {
 func (c *callContext) end(cause error) (earlier error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.cause == nil && !c.deadline.IsZero() && !time.Now().Before(c.deadline) {
-		// The real context ends by itself.
-		c.cause = context.DeadlineExceeded
-	}
-	if c.cause != nil {
+	switch {
+	case c.cause != nil:
 		return c.cause
+	case c.isOverdue():
+		// The real context ends by itself.
+		c.cause, earlier = context.DeadlineExceeded, context.DeadlineExceeded
+	default:
+		c.cause = cause
+		if c.cancel != nil {
+			c.cancel(cause)
+		}
 	}
-	if c.cause = cause; c.cancel != nil {
-		c.cancel(cause)
-	}
-	return nil
+	c.tellWatcherLocked()
+	return earlier
 }
+
+func (c *callContext) isOverdue() bool { return !c.deadline.IsZero() && time.Until(c.deadline) <= 0 }

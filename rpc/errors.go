@@ -32,7 +32,7 @@ const (
 	CodeDeadline
 	// CodeTooLarge means that the reply was larger than the connection allows. It matches [qpactor.ErrTooLarge].
 	CodeTooLarge
-	// CodeBacklog means that a large reply was dropped, because too many others had yet to be taken.
+	// CodeBacklog means that a large reply was dropped, because its client had stopped taking the many before it.
 	CodeBacklog
 )
 
@@ -43,14 +43,14 @@ var (
 	ErrAnswered = errors.New("the call has already been answered; reply once")
 )
 
-// longestMessage bounds the words of a failure, so that one is never too large to send.
+// longestMessage bounds the words of a failure.
 const longestMessage = 1024
 
 // StatusError is a failure that a server reports. A handler gives one to
 // [Call.Fail], and its caller finds it with [errors.As].
 type StatusError struct {
 	Code Code
-	// Message is cut to 1,024 bytes on its way.
+	// Message is cut to 1,024 bytes on its way, or to fewer if the connection's MaxMessageSize demands it.
 	Message string
 }
 

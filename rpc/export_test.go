@@ -1,5 +1,11 @@
 package rpc
 
+import (
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
 // IsTransferring reports whether a ReadOffer or a WriteOffer of c has begun and not returned.
 func IsTransferring(c *Call) bool {
 	if c.transfers.TryLock() {
@@ -7,4 +13,14 @@ func IsTransferring(c *Call) bool {
 		return false
 	}
 	return true
+}
+
+// BufferOf returns the buffer that holds c's request.
+func BufferOf(c *Call) qpactor.Buffer { return c.kept }
+
+// AgeSession moves the clock that c tells its server on by d. No call may be under way.
+func AgeSession(c *Client, d time.Duration) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.current.born = c.current.born.Add(-d)
 }

@@ -111,7 +111,7 @@ func byHand(t *testing.T, l *loop.Loop, server *service, name string) (*qpactor.
 
 func TestAClientThatTakesNoRepliesSlowsOnlyItself(t *testing.T) {
 	const limit, size, calls = 256 << 10, 128 << 10, 40
-	healthy, server, l := pair(t, rpc.ServerConfig{MaxClientBytes: limit, MaxBytes: limit, Conn: qpactor.Config{HighWater: size}})
+	healthy, server, l := pair(t, rpc.ServerConfig{MaxClientBytes: limit, MaxBytes: limit, Conn: qpactor.Config{HighWater: size, StallTimeout: 20 * brief()}})
 	deaf, seen := byHand(t, l, server, "deaf")
 	deaf.Pause()
 	for id := range uint32(calls) {
@@ -119,7 +119,7 @@ func TestAClientThatTakesNoRepliesSlowsOnlyItself(t *testing.T) {
 	}
 	testenv.Eventually(t, func() bool { return len(server.held) == calls })
 
-	// One goroutine answers them all, and is never made to wait.
+	// One goroutine answers them all, and soon stops waiting for this client.
 	dropped, reply := 0, make([]byte, size)
 	for range calls {
 		if err := (<-server.held).Reply(reply); err != nil {
@@ -174,10 +174,14 @@ func TestABulkReplyMakesTheClientDialASecondConnection(t *testing.T) {
 	require.NoError(t, call.Reply(make([]byte, 65<<10)))
 	testenv.Receive(t, result)
 	testenv.Eventually(t, func() bool { return client.Stats().Conns == 2 })
+}
 
+func TestThePeerIsTheSameOnBothConnectionsOfASession(t *testing.T) {
+	client, server, _ := pair(t, rpc.ServerConfig{})
+	withBulkConn(t, client)
 	small, _ := hold(testenv.Context(t), t, client, server, rpc.Request{})
 	large, _ := hold(testenv.Context(t), t, client, server, rpc.Request{Body: make([]byte, 65<<10)})
-	assert.NotEqual(t, small.Peer().Addr, large.Peer().Addr)
+	assert.Equal(t, small.Peer(), large.Peer())
 	assert.NoError(t, errors.Join(small.Reply(nil), large.Reply(nil)))
 }
 

@@ -3,17 +3,14 @@ package rpc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"runtime"
 	"sync/atomic"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// Handlers that have started may take the backlog of replies to this many times its limit.
-const backlogFactor = 4
-
-var errBacklog = &StatusError{CodeBacklog, "the reply was dropped, since too many bytes of others have yet to be taken; " +
-	"make fewer large calls at once, offer memory for them, or raise ServerConfig.MaxClientBytes and MaxBytes"}
+var errExpired = fmt.Errorf("%w while the request was on its way", context.DeadlineExceeded)
 
 // link is the server's end of one connection.
 type link struct {
@@ -43,11 +40,12 @@ func (k *link) received(m qpactor.Message) error {
 }
 
 func (k *link) receivedRequest(m qpactor.Message) error {
-	call, err := newCall(k, m)
+	var request frame
+	call, err := newCall(k, m, &request)
 	if err != nil {
 		return err
 	}
-	verdict, err := k.session.enter(call)
+	verdict, err := k.session.enter(call, &request)
 	switch verdict {
 	case start:
 		if r := (*k.session.server.routes.Load())[call.Method]; r.inline {
@@ -64,6 +62,9 @@ func (k *link) receivedRequest(m qpactor.Message) error {
 		k.refuse(kindBusy, call.id)
 	case sendElsewhere:
 		k.refuse(kindLeaving, call.id)
+	case expire:
+		k.session.server.counts.expired.Add(1)
+		call.sendFailure(errExpired, true)
 	case ignore:
 	}
 	call.kept.Release()
@@ -113,7 +114,8 @@ func (k *link) post(f *frame, g gathered) error {
 	err := sender{conn: k.conn}.send(f, g.parts)
 	switch released := g.released; {
 	case errors.Is(err, qpactor.ErrWouldBlock):
-		return k.park(f, g)
+		k.park(f, g)
+		return nil
 	case err == nil && released != nil:
 		k.session.addWork()
 		go func() {
@@ -125,21 +127,15 @@ func (k *link) post(f *frame, g gathered) error {
 	return err
 }
 
-func (k *link) park(f *frame, g gathered) error {
-	s, config := k.session, &k.session.server.config
+func (k *link) park(f *frame, g gathered) {
 	size := len(f.body) + lengthOf(g.parts)
-	own, all := s.addBacklog(size)
-	if len(f.body) > bulkSize && own > int64(size) &&
-		(own/backlogFactor > int64(config.MaxClientBytes) || all/backlogFactor > int64(config.MaxBytes)) {
-		s.addBacklog(-size)
-		return errBacklog
-	}
+	k.session.growBacklog(size)
 	k.parked.Add(1)
-	if s.addWork(); g.call != nil {
+	k.session.addWork()
+	if g.call != nil {
 		g.call.bodyLoans.Add(1)
 	}
 	go k.sendParked(f.cloneAnswer(), g.clone(), size)
-	return nil
 }
 
 func (k *link) sendParked(f frame, g gathered, size int) {
@@ -152,7 +148,8 @@ func (k *link) sendParked(f frame, g gathered, size int) {
 		_ = patient.send(&failure, nil) // If the connection has ended, the client knows.
 	}
 	k.parked.Add(-1)
-	if k.session.addBacklog(-size); g.call != nil {
+	k.session.shrinkBacklog(size)
+	if g.call != nil {
 		g.call.dropBody()
 	}
 	if g.released != nil {

@@ -22,7 +22,8 @@ func (c *Call) Offered() (size int) {
 // ReadOffer fills dst, one buffer after another, from the caller's offer, whose parts count as joined end
 // to end. It begins offset bytes into that. The buffers are as for [qpactor.Conn.ReadBatch], and stay the handler's.
 //
-// It waits until the device has let go of them, even if the call's context ends meanwhile.
+// It waits until the device has let go of them, even if the call's context ends meanwhile. So an
+// inline callback gets an error at once.
 func (c *Call) ReadOffer(offset int, dst ...qpactor.Buffer) error {
 	return c.transfer((*qpactor.Conn).ReadBatch, offset, dst)
 }
@@ -36,12 +37,18 @@ func (c *Call) transfer(move func(*qpactor.Conn, context.Context, []qpactor.Segm
 	if size := lengthOf(local); offset < 0 || size > c.Offered()-offset {
 		return fmt.Errorf("%w: %d bytes at offset %d, and the caller has offered %d", qpactor.ErrOutOfBounds, size, offset, c.Offered())
 	}
+	// The lock too can be a wait for the loop: an answer takes it behind the transfers that have begun.
+	if err := c.link.conn.Loop().MayWait(); err != nil {
+		return fmt.Errorf("use an offer: %w", err)
+	}
 	c.transfers.RLock()
 	defer c.transfers.RUnlock()
-	if c.answered.Load() {
+	switch answerer := c.answerer.Load(); {
+	case answerer == user:
 		return ErrAnswered
-	}
-	if c.ctx.Err() != nil {
+	case answerer == library:
+		return c.ctx.end(errCallAnswered)
+	case c.ctx.Err() != nil:
 		return whyEnded(&c.ctx)
 	}
 	for batch := range slices.Chunk(pairUp(c.offer, uint64(offset), local), qpactor.MaxParts) {
@@ -65,22 +72,4 @@ func pairUp(offer []qpactor.Remote, offset uint64, local []qpactor.Buffer) (segm
 		}
 	}
 	return segments
-}
-
-// describe returns the descriptors of the parts for peers of memory.
-func describe(parts []qpactor.Buffer, memory qpactor.Memory) ([]qpactor.Remote, error) {
-	if len(parts) == 0 {
-		return nil, nil
-	}
-	offer := make([]qpactor.Remote, len(parts))
-	for i, part := range parts {
-		if uint64(part.Len()) > largestPart {
-			return nil, fmt.Errorf("offer part %d: %w: a part has under 4 GiB; offer it in several", i, qpactor.ErrTooLarge)
-		}
-		var err error
-		if offer[i], err = part.RemoteOn(memory); err != nil {
-			return nil, fmt.Errorf("offer part %d, which must be of a region registered for the client's loops: %w", i, err)
-		}
-	}
-	return offer, nil
 }

@@ -94,10 +94,11 @@ func TestAnOfferKeepsItsRegionsRights(t *testing.T) {
 	require.NoError(t, call.Reply(nil))
 	assert.NoError(t, testenv.Receive(t, result).err)
 
-	request, returned := lend(qpactor.Bytes([]byte("not of a region")))
+	require.NoError(t, readOnly.Close())
+	request, returned := lend(readOnly.Buffer(0, 8))
 	_, err := client.Do(testenv.Context(t), request)
 	assert.ErrorContains(t, err, "offer part 0")
-	assert.False(t, rpc.MayHaveRun(err))
+	assertFailed(t, err, qpactor.ErrReleased, false)
 	assert.Len(t, returned, 1)
 }
 
@@ -108,6 +109,10 @@ func TestACancelledOfferStaysLentUntilTheServerIsDoneOrGone(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			client, server, l := pair(t, rpc.ServerConfig{})
+			server.Handle(opHold, func(ctx context.Context, call *rpc.Call) {
+				server.held <- held{call, ctx}
+				<-t.Context().Done()
+			})
 			_, region := ownMemory(t, 4096, readWrite, l)
 			ctx, cancel := context.WithCancel(t.Context())
 			request, returned := lend(region.Buffer(0, 8))

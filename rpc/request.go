@@ -20,6 +20,10 @@ const (
 	lastRetry  = 100 * time.Millisecond
 )
 
+// cancelGrace is how long after its deadline a call that is still unanswered is cancelled. The handler's
+// context has the deadline too, and this lets it end by that, as long as the server's idea of it is about right.
+const cancelGrace = 100 * time.Millisecond
+
 // Request is a call in full. Leave its slices unchanged until the call has its result.
 type Request struct {
 	Method Method
@@ -27,12 +31,16 @@ type Request struct {
 	// Meta is up to [MaxMeta] bytes for the server's hook, such as a trace id or a credential.
 	Meta []byte
 
-	// Offer lends the server up to [MaxOffer] parts of regions, each under 4 GiB, which its handler reads or
-	// writes with no copy. A part's key opens its whole region, with all its rights, to every peer of the client's loop.
+	// Offer lends the server up to [MaxOffer] buffers of any kind, each under 4 GiB, which its handler reads or writes.
+	// The server reaches just those bytes, and only until Returned. So long they are held, as by a send: a region's
+	// Done waits, and pooled memory is not reused. Bytes that the server does not write stay as they are.
 	Offer []qpactor.Buffer
+	// OfferRights is what the server may do to the offer: [qpactor.AllowRead], [qpactor.AllowWrite] or both.
+	// By default it may do both, except that a part of a region which has remote rights gets just those.
+	OfferRights qpactor.Rights
 	// Returned runs exactly once, when no server can touch the offer any more. That is before the call has
-	// its result, unless its context ends it. Then it is later, on a goroutine of its own,
-	// when the server has answered after all or the connection is gone. It may be nil.
+	// its result, unless its context ends it or the device fails to revoke a key. Then it is later, on a goroutine
+	// of its own, when the server has answered after all or the connection is gone. It may be nil.
 	Returned func()
 }
 
@@ -44,17 +52,29 @@ func (c *Client) Call(ctx context.Context, method Method, body []byte) ([]byte, 
 // Do makes a call and waits for its result, or until ctx ends, which leaves the connection alive. The handler
 // sees ctx's deadline and its cancellation. A request that a server declares unstarted is
 // sent again. The error is an [*Error], which says whether the request can have run.
+//
+// An inline callback cannot wait, and gets an error at once. It may use [Client.Go].
 func (c *Client) Do(ctx context.Context, request Request) ([]byte, error) {
-	if c.config.Hook != nil {
-		return c.doHooked(ctx, request)
-	}
-	return c.do(ctx, &request)
+	return c.call(ctx, request, c.hold(request.Offer))
 }
 
-// doHooked is apart from Do, so that only a hook makes the request escape to the heap.
-func (c *Client) doHooked(ctx context.Context, request Request) ([]byte, error) {
+// call takes over the loan, which is that of the request's offer.
+func (c *Client) call(ctx context.Context, request Request, offer *loan) ([]byte, error) {
+	if c.config.Hook != nil {
+		return c.doHooked(ctx, request, offer)
+	}
+	return c.do(ctx, &request, offer)
+}
+
+// doHooked is apart from call, so that only a hook makes the request escape to the heap.
+func (c *Client) doHooked(ctx context.Context, request Request, offer *loan) ([]byte, error) {
+	held := request.Offer
 	finish := c.config.Hook(ctx, &request)
-	reply, err := c.do(ctx, &request)
+	if len(request.Offer) != len(held) || len(held) > 0 && &request.Offer[0] != &held[0] {
+		offer.end(nil)
+		offer = c.hold(request.Offer)
+	}
+	reply, err := c.do(ctx, &request, offer)
 	if finish != nil {
 		finish(err)
 	}
@@ -72,8 +92,9 @@ func (c *Client) Go(ctx context.Context, request Request, done func(reply []byte
 		c.counts.async.Add(-1)
 		return &Error{Method: request.Method, Err: fmt.Errorf("ClientConfig.MaxAsync: %w", qpactor.ErrWouldBlock)}
 	}
+	offer := c.hold(request.Offer)
 	go func() {
-		reply, err := c.Do(ctx, request)
+		reply, err := c.call(ctx, request, offer)
 		c.counts.async.Add(-1)
 		done(reply, err)
 	}()
@@ -91,10 +112,13 @@ const (
 	failedPerhapsRun
 	// abandoned is failedPerhapsRun, with the offer still lent.
 	abandoned
-	// These two mean that the request did not start, and is sent again.
+	// The rest mean that the request did not start, and is tried again. With cramped it found no memory for its offer.
 	busy
+	cramped
 	misdirected
 )
+
+func (f fate) triesAgain() bool { return f >= busy }
 
 // result is what an attempt comes to.
 type result struct {
@@ -102,6 +126,8 @@ type result struct {
 	reply  []byte
 	err    error
 	server netip.AddrPort
+	// late says that the server takes the deadline to have passed.
+	late bool
 }
 
 // attempt is one sending of a request. Its caller's goroutine sends it, so nothing else reads the caller's bytes.
@@ -114,11 +140,13 @@ type attempt struct {
 
 	// The client's lock guards these.
 	queued  *list.Element
+	number  uint64
 	session *clientSession
 	conn    *qpactor.Conn
 	id      uint32
-	// An abandoned attempt keeps its place until the server answers. Then returned runs.
+	// An abandoned attempt keeps its place until the server answers. Then its loan ends, and returned runs.
 	abandoned bool
+	loan      *loan
 	returned  func()
 }
 
@@ -139,28 +167,56 @@ func await(ctx context.Context, signal <-chan struct{}) bool {
 	}
 }
 
-func (c *Client) do(ctx context.Context, request *Request) ([]byte, error) {
+func (c *Client) do(ctx context.Context, request *Request, offer *loan) ([]byte, error) {
 	c.counts.calls.Add(1)
-	r := c.try(ctx, request)
-	for pause := firstRetry; r.fate == busy || r.fate == misdirected; {
-		c.counts.resent.Add(1)
-		wasBusy := r.fate == busy
-		if wasBusy {
-			sleep(ctx, pause)
-			pause = min(2*pause, lastRetry)
-		}
-		if r = c.try(ctx, request); wasBusy && r.fate == failedUnrun && ctx.Err() != nil {
-			r.err = fmt.Errorf("%w, after the server had refused it at one of its limits", r.err)
-		}
+	r := result{fate: failedUnrun, err: c.check(request, offer)}
+	if r.err == nil {
+		r = c.persist(ctx, request, offer)
 	}
-	if r.fate != abandoned && request.Returned != nil {
-		request.Returned()
+	if r.fate != abandoned {
+		offer.end(request.Returned)
 	}
 	if r.fate == replied {
 		return r.reply, nil
 	}
 	c.counts.failed.Add(1)
 	return nil, &Error{request.Method, r.server, r.fate != failedUnrun, r.err}
+}
+
+// check returns why the call cannot be made at all.
+func (c *Client) check(request *Request, offer *loan) error {
+	if err := c.loop.MayWait(); err != nil {
+		return fmt.Errorf("use Client.Go: %w", err)
+	}
+	if len(request.Meta) > MaxMeta {
+		return fmt.Errorf("%w: it has %d bytes of Meta, and the limit is %d", qpactor.ErrTooLarge, len(request.Meta), MaxMeta)
+	}
+	return offer.begin(request.OfferRights)
+}
+
+// persist tries until the request has started, or never will.
+func (c *Client) persist(ctx context.Context, request *Request, offer *loan) result {
+	r := c.try(ctx, request, offer)
+	for pause := firstRetry; r.fate.triesAgain(); {
+		before := r
+		if before.fate != cramped {
+			c.counts.resent.Add(1)
+		}
+		if before.fate != misdirected {
+			sleep(ctx, pause)
+			pause = min(2*pause, lastRetry)
+		}
+		r = c.try(ctx, request, offer)
+		if r.fate != failedUnrun || ctx.Err() == nil {
+			continue
+		}
+		if before.fate == busy {
+			r.err = fmt.Errorf("%w, after the server had refused it at one of its limits", r.err)
+		} else if before.fate == cramped {
+			r.err = fmt.Errorf("%w, while waiting for other offers to be returned: %w", r.err, before.err)
+		}
+	}
+	return r
 }
 
 // sleep waits for half of d to all of it, so that clients fall out of step.
@@ -171,34 +227,35 @@ func sleep(ctx context.Context, d time.Duration) {
 	}
 }
 
-func (c *Client) try(ctx context.Context, request *Request) result {
-	switch {
-	case ctx.Err() != nil:
+func (c *Client) try(ctx context.Context, request *Request, offer *loan) result {
+	if ctx.Err() != nil {
 		return result{fate: failedUnrun, err: whyEnded(ctx)}
-	case len(request.Meta) > MaxMeta || len(request.Offer) > MaxOffer:
-		return result{fate: failedUnrun, err: fmt.Errorf("%w: it has %d bytes of Meta and offers %d parts, and the limits are %d and %d",
-			qpactor.ErrTooLarge, len(request.Meta), len(request.Offer), MaxMeta, MaxOffer)}
 	}
 	a := attempts.Get().(*attempt)
-	a.weight = weightOf(requestSize(request))
+	// What an offer may need of staging memory counts too, so that the same limit bounds it.
+	a.weight = weightOf(requestSize(request) + stagedAtMost(request.Offer))
 	a.isBulk = a.weight > 0 || lengthOf(request.Offer) > bulkSize
 	var r result
 	if err := c.place(ctx, a); err != nil {
 		r = result{fate: failedUnrun, err: err}
 	} else {
-		r = a.exchange(ctx, request)
+		r = a.exchange(ctx, request, offer)
 		r.server = a.conn.RemoteAddr()
 	}
-	if r.fate != abandoned {
-		*a = attempt{wake: a.wake, answer: a.answer}
-		attempts.Put(a)
+	if r.fate == abandoned {
+		return r
 	}
-	return r
+	*a = attempt{wake: a.wake, answer: a.answer}
+	attempts.Put(a)
+	if offer == nil {
+		return r
+	}
+	return offer.settle(r, request.Returned)
 }
 
 // exchange sends the request of an attempt that has its place, and waits for the result.
-func (a *attempt) exchange(ctx context.Context, request *Request) result {
-	if unsent := a.send(ctx, request); unsent.fate != sent {
+func (a *attempt) exchange(ctx context.Context, request *Request, offer *loan) result {
+	if unsent := a.send(ctx, request, offer); unsent.fate != sent {
 		if !a.session.withdraw(a, unsent.fate == misdirected) {
 			<-a.answer
 		}
@@ -208,30 +265,32 @@ func (a *attempt) exchange(ctx context.Context, request *Request) result {
 		a.conn.Poll()
 	}
 	if await(ctx, a.answer) {
-		return a.result
+		return a.session.checkLateness(ctx, a.result)
 	}
-	if !a.session.abandon(a, request.Returned) {
+	if !a.session.abandon(a, offer, request.Returned) {
 		<-a.answer
 		return a.result
 	}
-	// A deadline needs no message: the handler's context has it too.
-	if _, timed := ctx.Deadline(); !timed || !errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		sendCancel(a.conn, a.id)
+	if _, timed := ctx.Deadline(); timed && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		time.AfterFunc(cancelGrace, a.cancel)
+	} else {
+		a.cancel()
 	}
 	return result{fate: abandoned, err: whyEnded(ctx)}
 }
 
-func (a *attempt) send(ctx context.Context, request *Request) result {
-	offer, err := describe(request.Offer, a.conn.Memory())
-	if err != nil && a.session.isRetired() {
-		// The connection's device may be what has gone.
-		return result{fate: misdirected}
-	} else if err != nil {
-		return result{fate: failedUnrun, err: err}
+func (a *attempt) send(ctx context.Context, request *Request, offer *loan) result {
+	f := frame{kind: kindRequest, method: request.Method, id: a.id, meta: request.Meta, body: request.Body}
+	if offer != nil {
+		var failure result
+		if f.offer, failure = offer.open(a.session, a.conn.Memory()); failure.err != nil {
+			return failure
+		}
 	}
-	f := frame{kind: kindRequest, method: request.Method, id: a.id, meta: request.Meta, offer: offer, body: request.Body}
 	if deadline, ok := ctx.Deadline(); ok {
-		if f.timeout = time.Until(deadline); f.timeout <= 0 {
+		now := time.Now()
+		f.timeout, f.sendTime = deadline.Sub(now), a.session.sendTime(now)
+		if f.timeout <= 0 {
 			return result{fate: failedUnrun, err: context.DeadlineExceeded}
 		}
 	}
@@ -247,9 +306,13 @@ func (a *attempt) send(ctx context.Context, request *Request) result {
 	}
 }
 
-// sendCancel never waits. It fails only if the connection has ended, which cancels the call too.
-func sendCancel(q *qpactor.Conn, id uint32) {
-	if errors.Is(sender{conn: q}.send(&frame{kind: kindCancel, id: id}, nil), qpactor.ErrWouldBlock) {
-		go func() { _ = sender{q, context.Background()}.send(&frame{kind: kindCancel, id: id}, nil) }()
+// cancel tells the server of an abandoned attempt, and never waits. It fails only if the connection has ended, which cancels the call too.
+func (a *attempt) cancel() {
+	if !a.session.isUnanswered(a) {
+		return
+	}
+	f := frame{kind: kindCancel, id: a.id}
+	if errors.Is(sender{conn: a.conn}.send(&f, nil), qpactor.ErrWouldBlock) {
+		go func() { _ = sender{a.conn, context.Background()}.send(&f, nil) }()
 	}
 }

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"sync"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -21,6 +22,16 @@ type sender struct {
 
 // send has copied the frame when it returns. After an error nothing was sent, and the parts are still the caller's.
 func (s sender) send(f *frame, parts []qpactor.Buffer) error {
+	err := s.sendWhole(f, parts)
+	// A failure is the answer of last resort, so its words give way to the connection's limit.
+	for f.kind == kindFailure && len(f.body) > 0 && errors.Is(err, qpactor.ErrTooLarge) {
+		f.body = f.body[:len(f.body)/2]
+		err = s.sendWhole(f, parts)
+	}
+	return err
+}
+
+func (s sender) sendWhole(f *frame, parts []qpactor.Buffer) error {
 	head := scratch.Get().(*[]byte)
 	defer scratch.Put(head)
 	*head = f.appendHead((*head)[:0])

@@ -11,9 +11,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// Handler serves a request. It must answer call once, before it returns or later
-// from any goroutine; until then the request holds its place in every limit.
+// Handler serves a request. It answers call once, before it returns or later from any goroutine.
 // ctx ends at the caller's deadline, and when the caller cancels, the connection ends or the call is answered.
+// If ctx has ended and the handler has returned without answering, the library answers in its place.
 type Handler func(ctx context.Context, call *Call)
 
 type route struct {
@@ -27,6 +27,8 @@ type Server struct {
 	// routes is replaced, and never changed.
 	routes atomic.Pointer[map[Method]route]
 	counts serverCounts
+	// reserved is the sum of the sessions' backlog.reserved.
+	reserved atomic.Int64
 	// done is closed once a shutdown has ended every session.
 	done chan struct{}
 
@@ -80,7 +82,10 @@ func (s *Server) connHandler(on *loopTurns) qpactor.Handler {
 // admit begins a session with a client's main connection, or adds its bulk connection to one.
 func (s *Server) admit(r *qpactor.Request, on *loopTurns) {
 	greeting, err := parseHello(r.PrivateData())
-	answer := hello{version, version, greeting.role, greeting.token, uint32(s.config.MaxClientCalls), uint32(s.config.MaxClientBytes)}.encode()
+	answer := hello{
+		oldest: version, newest: version, role: greeting.role, token: greeting.token,
+		calls: uint32(s.config.MaxClientCalls), bytes: uint32(s.config.MaxClientBytes), features: takesSendTimes,
+	}.encode()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	session, known := s.sessions[greeting.token]
@@ -105,10 +110,22 @@ func (s *Server) forget(session *serverSession) {
 // Shutdown stops listening, tells clients to go elsewhere, and waits until the requests in hand are
 // answered and their handlers have returned. Clients send the others again. If ctx ends
 // first it does as [Server.Close], and returns ctx's error. The loops stay yours to shut down.
+//
+// An inline callback cannot wait, and gets an error at once. The shutdown then goes on without it.
 func (s *Server) Shutdown(ctx context.Context) error {
+	var mayNotWait error
 	for _, session := range s.stopListening() {
 		session.leave()
+		mayNotWait = session.loop.MayWait()
 	}
+	if mayNotWait != nil {
+		go func() { _ = s.awaitSessions(ctx) }() // The caller has its error already.
+		return fmt.Errorf("shut rpc server down: begun, but %w", mayNotWait)
+	}
+	return s.awaitSessions(ctx)
+}
+
+func (s *Server) awaitSessions(ctx context.Context) error {
 	select {
 	case <-s.done:
 	case <-ctx.Done():

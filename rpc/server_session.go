@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -20,15 +21,18 @@ var errClientLeft = errors.New("the client has closed its connection")
 type serverSession struct {
 	server *Server
 	token  token
+	// loop and peer are the main connection's. They are set before the server knows the session.
+	loop *loop.Loop
+	peer Peer
 	// bulk is set once that connection is open.
-	bulk atomic.Pointer[link]
-	// backlog is the bytes of the answers that wait for room on a connection.
-	backlog atomic.Int64
+	bulk    atomic.Pointer[link]
+	backlog backlog
 
 	mu    sync.Mutex
 	links [roles]*link
 	calls map[uint32]*Call
 	bytes budget
+	clock clientClock
 	// work counts what must be over before a goodbye: calls, and answers on their way out.
 	work int
 	// leaving is set by a shutdown, and sealed once no more requests are looked at.
@@ -38,7 +42,13 @@ type serverSession struct {
 }
 
 func newServerSession(server *Server, name token) *serverSession {
-	return &serverSession{server: server, token: name, calls: map[uint32]*Call{}, bytes: budget{limit: server.config.MaxClientBytes}}
+	now := time.Now()
+	return &serverSession{
+		server: server, token: name, calls: map[uint32]*Call{}, bytes: budget{limit: server.config.MaxClientBytes},
+		backlog: backlog{turn: make(chan struct{}, 1), fell: make(chan struct{}, 1)},
+		// The client's clock began before it dialled.
+		clock: clientClock{zero: now, learnt: now},
+	}
 }
 
 // accept puts a bulk connection on the main one's loop, where the buffers of its replies come from.
@@ -61,6 +71,9 @@ func (s *serverSession) accept(r *qpactor.Request, as role, answer []byte, on *l
 	k := qpactor.State[link](q)
 	k.session, k.conn, k.role, k.gone = s, q, as, make(chan struct{})
 	s.links[as] = k
+	if s.loop == nil {
+		s.loop, s.peer = home, peerOf(q, s.server.config.Fallback)
+	}
 	return true
 }
 
@@ -156,13 +169,20 @@ const (
 	start verdict = iota
 	refuse
 	sendElsewhere
+	expire
 	ignore
 )
 
-// enter gives a call its place. With the verdict start, the call is work until it is over.
-func (s *serverSession) enter(call *Call) (verdict, error) {
+// enter gives a call its deadline and its place. With the verdict start, the call is work until it is over.
+func (s *serverSession) enter(call *Call, request *frame) (verdict, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	expired := false
+	if request.timeout > 0 {
+		now := time.Now()
+		left := request.timeout - s.clock.delayOf(request.sendTime, now)
+		call.ctx.deadline, expired = now.Add(left), left <= 0
+	}
 	switch {
 	case s.sealed:
 		return ignore, nil
@@ -170,6 +190,8 @@ func (s *serverSession) enter(call *Call) (verdict, error) {
 		return ignore, violation("a second request with the id %d", call.id)
 	case len(s.calls) >= s.server.config.MaxClientCalls || call.link.isFlooded():
 		return ignore, violation("more than the %d requests at once that it was allowed", s.server.config.MaxClientCalls)
+	case expired:
+		return expire, nil
 	case s.leaving:
 		return sendElsewhere, nil
 	case !s.bytes.take(call.weight):
@@ -199,15 +221,4 @@ func (s *serverSession) cancel(id uint32) {
 	if call := s.calls[id]; call != nil {
 		_ = call.ctx.end(context.Canceled)
 	}
-}
-
-// isBehind reports whether the client must take some replies before more of its requests start.
-func (s *serverSession) isBehind() bool {
-	backlog, config := s.backlog.Load(), &s.server.config
-	return backlog >= int64(config.MaxClientBytes) || backlog > 0 && s.server.counts.replyBytes.Load() >= int64(config.MaxBytes)
-}
-
-// addBacklog returns the session's and the server's new totals.
-func (s *serverSession) addBacklog(size int) (session, server int64) {
-	return s.backlog.Add(int64(size)), s.server.counts.replyBytes.Add(int64(size))
 }

@@ -11,7 +11,9 @@ type ServerStats struct {
 
 	// Calls counts the requests that started, and Refused those that were turned away unstarted, by a limit or a shutdown.
 	Calls, Refused uint64
-	// Canceled counts the calls whose caller had given up by the answer, and
+	// Expired counts the requests that were not started because their deadline had passed on the way.
+	Expired uint64
+	// Canceled counts the calls whose context had ended by the answer, and
 	// Failed the others that were answered with an error. Panics counts those in handlers and hooks.
 	Canceled, Failed, Panics uint64
 
@@ -23,8 +25,8 @@ type ServerStats struct {
 }
 
 type serverCounts struct {
-	sessions, fallbacks, calls, refused, canceled, failed, panics atomic.Uint64
-	inFlight, requestBytes, replyBytes                            atomic.Int64
+	sessions, fallbacks, calls, refused, expired, canceled, failed, panics atomic.Uint64
+	inFlight, requestBytes, replyBytes                                     atomic.Int64
 }
 
 // Stats returns the server's figures, which are not all of one instant.
@@ -34,7 +36,8 @@ func (s *Server) Stats() ServerStats {
 	n := &s.counts
 	return ServerStats{
 		Clients: len(s.sessions), Sessions: n.sessions.Load(), Fallbacks: n.fallbacks.Load(),
-		Calls: n.calls.Load(), Refused: n.refused.Load(), Canceled: n.canceled.Load(), Failed: n.failed.Load(), Panics: n.panics.Load(),
+		Calls: n.calls.Load(), Refused: n.refused.Load(), Expired: n.expired.Load(),
+		Canceled: n.canceled.Load(), Failed: n.failed.Load(), Panics: n.panics.Load(),
 		InFlight: int(n.inFlight.Load()), RequestBytes: n.requestBytes.Load(), ReplyBytes: n.replyBytes.Load(),
 	}
 }
@@ -65,7 +68,7 @@ func (c *Client) Stats() ClientStats {
 	n := &c.counts
 	stats := ClientStats{
 		Sessions: n.sessions.Load(), Fallbacks: n.fallbacks.Load(), FailedDials: n.failedDials.Load(),
-		Calls: n.calls.Load(), Failed: n.failed.Load(), Resent: n.resent.Load(), Waiting: c.waiting.Len(),
+		Calls: n.calls.Load(), Failed: n.failed.Load(), Resent: n.resent.Load(), Waiting: c.waiting.length(),
 	}
 	for s := range c.sessions {
 		stats.InFlight += len(s.calls)

@@ -28,6 +28,10 @@ const (
 	largestPart = math.MaxUint32
 	// A message, or an offer, of more bytes is bulk.
 	bulkSize = 64 << 10
+	// longestFixedHead is the header of a request with its timeout and its time of sending.
+	longestFixedHead = headerSize + 8 + 8
+	// leastMessageLimit leaves a MaxMessageSize room for such a head and a few bytes.
+	leastMessageLimit = 32
 )
 
 // role is which of a session's two connections one is.
@@ -49,10 +53,17 @@ type hello struct {
 	token          token
 	// calls and bytes are the server's limits for one session.
 	calls, bytes uint32
+	features     features
 }
 
+// features is what a server takes beyond what every server of this version does. Unknown ones are ignored.
+type features uint8
+
+// takesSendTimes lets a request say when it was sent.
+const takesSendTimes features = 1
+
 func (h hello) encode() []byte {
-	b := append([]byte(helloMagic), h.oldest, h.newest, byte(h.role), 0)
+	b := append([]byte(helloMagic), h.oldest, h.newest, byte(h.role), byte(h.features))
 	b = append(b, h.token[:]...)
 	b = binary.BigEndian.AppendUint32(b, h.calls)
 	return binary.BigEndian.AppendUint32(b, h.bytes)
@@ -64,7 +75,7 @@ func parseHello(b []byte) (hello, error) {
 	if len(b) < helloSize || string(b[:len(helloMagic)]) != helloMagic {
 		return hello{}, errNotRPC
 	}
-	h := hello{b[4], b[5], role(b[6]), token(b[8:24]), binary.BigEndian.Uint32(b[24:]), binary.BigEndian.Uint32(b[28:])}
+	h := hello{b[4], b[5], role(b[6]), token(b[8:24]), binary.BigEndian.Uint32(b[24:]), binary.BigEndian.Uint32(b[28:]), features(b[7])}
 	switch {
 	case h.oldest > version || h.newest < version:
 		return hello{}, violation("the peer speaks versions %d to %d of rpc, and this side version %d; upgrade the older", h.oldest, h.newest, version)
@@ -98,25 +109,31 @@ const (
 	hasOffer
 	// notRun marks a failure that came before the handler.
 	notRun
+	// hasSendTime announces one more field of a request that has a timeout.
+	hasSendTime
+	// late marks the failure of such a request, once the deadline that the server worked out for it has passed.
+	late
 )
 
 // frame is one message. The fields from timeout to offer are a request's.
 type frame struct {
-	kind   kind
-	notRun bool
-	method Method
-	code   Code
-	id     uint32
+	kind         kind
+	notRun, late bool
+	method       Method
+	code         Code
+	id           uint32
 
 	timeout time.Duration
-	meta    []byte
-	offer   []qpactor.Remote
-	body    []byte
+	// sendTime is the age of the session at the client when the timeout began, or 0 if it is not told.
+	sendTime time.Duration
+	meta     []byte
+	offer    []qpactor.Remote
+	body     []byte
 }
 
 // cloneAnswer returns a copy that shares no memory with f.
 func (f *frame) cloneAnswer() frame {
-	return frame{kind: f.kind, notRun: f.notRun, code: f.code, id: f.id, body: append([]byte(nil), f.body...)}
+	return frame{kind: f.kind, notRun: f.notRun, late: f.late, code: f.code, id: f.id, body: append([]byte(nil), f.body...)}
 }
 
 // appendHead encodes all but the body.
@@ -128,8 +145,14 @@ func (f *frame) appendHead(b []byte) []byte {
 	if f.notRun {
 		set |= notRun
 	}
+	if f.late {
+		set |= late
+	}
 	if f.timeout > 0 {
 		set, b = set|hasTimeout, binary.BigEndian.AppendUint64(b, uint64(f.timeout))
+	}
+	if f.sendTime > 0 {
+		set, b = set|hasSendTime, binary.BigEndian.AppendUint64(b, uint64(f.sendTime))
 	}
 	if len(f.meta) > 0 {
 		set, b = set|hasMeta, append(binary.BigEndian.AppendUint16(b, uint16(len(f.meta))), f.meta...)
@@ -144,9 +167,9 @@ func (f *frame) appendHead(b []byte) []byte {
 	return b
 }
 
-// requestSize is the length of a request's message, if that has a timeout.
+// requestSize is the most that a request's message can have.
 func requestSize(r *Request) int {
-	return headerSize + 8 + 2 + len(r.Meta) + 2 + len(r.Offer)*qpactor.RemoteSize + len(r.Body)
+	return longestFixedHead + 2 + len(r.Meta) + 2 + len(r.Offer)*qpactor.RemoteSize + len(r.Body)
 }
 
 var errShortRequest = violation("a request ends inside its head")
@@ -159,11 +182,11 @@ func (f *frame) parse(b []byte) error {
 	set, value := flags(b[1]), binary.BigEndian.Uint16(b[2:])
 	*f = frame{kind: kind(b[0]), id: binary.BigEndian.Uint32(b[4:]), body: b[headerSize:len(b):len(b)]}
 	switch {
-	case f.kind == kindRequest && f.id != 0 && set&^(hasTimeout|hasMeta|hasOffer) == 0:
+	case f.kind == kindRequest && f.id != 0 && set&^(hasTimeout|hasSendTime|hasMeta|hasOffer) == 0:
 		f.method = Method(value)
 		return f.parseOptions(set)
-	case f.kind == kindFailure && set&^notRun == 0:
-		f.code, f.notRun = Code(value), set != 0
+	case f.kind == kindFailure && set&^(notRun|late) == 0:
+		f.code, f.notRun, f.late = Code(value), set&notRun != 0, set&late != 0
 		return nil
 	case f.kind < kindCancel || f.kind > kindGoodbye || set != 0 || value != 0 || f.kind != kindReply && len(f.body) > 0:
 		return violation("a message of %d bytes with the header %x", len(b), b[:headerSize])
@@ -171,16 +194,20 @@ func (f *frame) parse(b []byte) error {
 	return nil
 }
 
-func (f *frame) parseOptions(set flags) error {
+func (f *frame) parseOptions(set flags) (err error) {
+	if set&(hasTimeout|hasSendTime) == hasSendTime {
+		return violation("a request with a time of sending and no timeout")
+	}
 	if set&hasTimeout != 0 {
-		if len(f.body) < 8 {
-			return errShortRequest
-		}
-		if f.timeout, f.body = time.Duration(binary.BigEndian.Uint64(f.body)), f.body[8:]; f.timeout <= 0 {
-			return violation("a request with a timeout of %v", f.timeout)
+		if f.timeout, err = f.takeDuration("timeout"); err != nil {
+			return err
 		}
 	}
-	var err error
+	if set&hasSendTime != 0 {
+		if f.sendTime, err = f.takeDuration("time of sending"); err != nil {
+			return err
+		}
+	}
 	if set&hasMeta != 0 {
 		if f.meta, err = f.takeList(1, MaxMeta); err != nil {
 			return err
@@ -190,6 +217,19 @@ func (f *frame) parseOptions(set flags) error {
 		return f.parseOffer()
 	}
 	return nil
+}
+
+// takeDuration cuts a positive number of nanoseconds off the front of the body.
+func (f *frame) takeDuration(name string) (time.Duration, error) {
+	if len(f.body) < 8 {
+		return 0, errShortRequest
+	}
+	d := time.Duration(binary.BigEndian.Uint64(f.body))
+	if d <= 0 {
+		return 0, violation("a request with a %s of %v", name, d)
+	}
+	f.body = f.body[8:]
+	return d, nil
 }
 
 // takeList cuts a count, and that many items, off the front of the body.

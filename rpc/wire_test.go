@@ -27,6 +27,10 @@ var goldenFrames = map[string]frame{
 		kind: kindRequest, method: 1, id: 8, timeout: time.Second, meta: []byte("m"), body: []byte("x"),
 		offer: []qpactor.Remote{{Addr: 0x1000, Length: 0x200, Key: 0xabcd, Rights: qpactor.AllowWrite}},
 	},
+	"01 11 0001 00000009 000000003b9aca00 0000000077359400": {
+		kind: kindRequest, method: 1, id: 9, timeout: time.Second, sendTime: 2 * time.Second, body: []byte{},
+	},
+	"04 28 ff03 00000009":      {kind: kindFailure, notRun: true, late: true, code: CodeDeadline, id: 9, body: []byte{}},
 	"02 00 0000 00000007":      {kind: kindCancel, id: 7, body: []byte{}},
 	"03 00 0000 00000007 6f6b": {kind: kindReply, id: 7, body: []byte("ok")},
 	"04 00 002a 00000007 6e6f": {kind: kindFailure, code: 42, id: 7, body: []byte("no")},
@@ -43,7 +47,7 @@ func TestTheWireFormatHasNotChanged(t *testing.T) {
 		require.NoError(t, got.parse(unhex(t, text)))
 		assert.Equal(t, want, got)
 	}
-	want := hello{1, 1, roleBulk, token{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, 256, 64 << 20}
+	want := hello{1, 1, roleBulk, token{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, 256, 64 << 20, 0}
 	assert.Equal(t, unhex(t, goldenHello), want.encode())
 	got, err := parseHello(unhex(t, goldenHello))
 	require.NoError(t, err)
@@ -64,7 +68,9 @@ func TestMalformedMessagesAreProtocolErrors(t *testing.T) {
 		"short":               "01 00 0000 000000",
 		"unknown kind":        "08 00 0000 00000001",
 		"request without id":  "01 00 0000 00000000",
-		"unknown flag":        "01 10 0000 00000001",
+		"unknown flag":        "01 40 0000 00000001",
+		"send time alone":     "01 10 0000 00000001 0000000000000001",
+		"short send time":     "01 11 0000 00000001 0000000000000001 00",
 		"cancel with a body":  "02 00 0000 00000001 00",
 		"reply with a code":   "03 00 0001 00000001",
 		"short timeout":       "01 01 0000 00000001 00",

@@ -1,0 +1,195 @@
+package rpc_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/rpc"
+)
+
+func TestAnOffersRightsHoldAgainstAServerThatIgnoresThem(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
+	server := newKeeper(t, l)
+	client := connect(t, l, rpc.ClientConfig{}, server.address)
+	eachShape(t, func(t *testing.T, s shape) {
+		ctx, secret := testenv.Context(t), bytes.Repeat([]byte{'S'}, s.span())
+		mem := bytes.Clone(secret)
+		for _, rights := range []qpactor.Rights{qpactor.AllowRead, qpactor.AllowWrite} {
+			result := start(ctx, t, client, rpc.Request{Offer: s.of(qpactor.Bytes(mem)), OfferRights: rights})
+			request := testenv.Receive(t, server.requests)
+			assert.Equal(t, rights, request.offer[0].Rights)
+			if rights == qpactor.AllowRead {
+				server.scribble(ctx, request.offer[0])
+			} else {
+				assert.Nil(t, server.peek(ctx, request.offer[0]))
+			}
+			request.reply()
+			require.NoError(t, testenv.Receive(t, result).err)
+			assert.True(t, bytes.Equal(secret, mem))
+		}
+	})
+	_, err := client.Do(testenv.Context(t), rpc.Request{Offer: []qpactor.Buffer{qpactor.Bytes([]byte{1})}, OfferRights: qpactor.AllowAtomic})
+	assert.ErrorContains(t, err, "Request.OfferRights")
+}
+
+func TestReadOnlyMemoryCanBeOfferedAndAWriteToItFailsTheCall(t *testing.T) {
+	client, server, _ := pair(t, rpc.ServerConfig{})
+	eachShape(t, func(t *testing.T, s shape) {
+		mem := must(syscall.Mmap(-1, 0, s.span(), syscall.PROT_READ, syscall.MAP_PRIVATE|syscall.MAP_ANON))
+		defer func() { assert.NoError(t, syscall.Munmap(mem)) }()
+		request := rpc.Request{Offer: s.of(qpactor.Bytes(mem))}
+		call, result := hold(testenv.Context(t), t, client, server, request)
+		require.NoError(t, call.ReadOffer(0, qpactor.Bytes(make([]byte, s.offered()))))
+		require.NoError(t, call.Reply(nil))
+		require.NoError(t, testenv.Receive(t, result).err)
+
+		call, result = hold(testenv.Context(t), t, client, server, request)
+		_ = call.WriteOffer(0, qpactor.Bytes([]byte("x")))
+		_ = call.Reply(nil)
+		err := testenv.Receive(t, result).err
+		require.Error(t, err)
+		if s.parts > 1 {
+			assertFailed(t, err, os.ErrPermission, true)
+		}
+	})
+}
+
+func TestARegionsOwnKeyIsSharedOnlyOnRequest(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
+	server := newKeeper(t, l)
+	_, open := ownMemory(t, 4096, readWrite, l)
+	_, private := ownMemory(t, 4096, 0, l)
+	keyOf := func(region *qpactor.Region) uint32 { return must(region.RemoteOn(rig.MemoryOn(t, l))).Key }
+	for _, share := range []bool{false, true} {
+		client := connect(t, l, rpc.ClientConfig{ShareRegionKeys: share}, server.address)
+		result := start(testenv.Context(t), t, client, rpc.Request{Offer: []qpactor.Buffer{open.Buffer(8, 8), private.Buffer(8, 8)}})
+		request := testenv.Receive(t, server.requests)
+		assert.Equal(t, share, request.offer[0].Key == keyOf(open))
+		assert.NotEqual(t, keyOf(private), request.offer[len(request.offer)-1].Key)
+		assert.ErrorIs(t, open.Revoke(), qpactor.ErrInUse)
+		request.reply()
+		require.NoError(t, testenv.Receive(t, result).err)
+	}
+}
+
+func TestAHookMayReplaceTheOffer(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
+	server := serve(t, l, rpc.ServerConfig{})
+	client := connect(t, l, rpc.ClientConfig{Hook: func(_ context.Context, request *rpc.Request) func(error) {
+		request.Offer = []qpactor.Buffer{qpactor.Bytes(make([]byte, 5))}
+		return nil
+	}}, server.address)
+	_, region := ownMemory(t, 4096, 0, l)
+	call, _ := hold(testenv.Context(t), t, client, server, rpc.Request{Offer: []qpactor.Buffer{region.Buffer(0, 9)}})
+	assert.Equal(t, 5, call.Offered())
+	assert.NoError(t, region.Revoke())
+}
+
+func TestOffersWaitForEachOthersMemoryAndThenGiveItBack(t *testing.T) {
+	const limit = 16 << 20
+	l := rig.NewLoop(t, loop.Config{MemoryLimit: limit})
+	server := serve(t, rig.NewLoop(t, loop.Config{}), rpc.ServerConfig{})
+	client := connect(t, l, rpc.ClientConfig{}, server.address)
+	withBulkConn(t, client)
+	before := l.Stats().RegisteredBytes
+
+	// Each takes a quarter of the limit, so the fourth cannot fit.
+	s := shape{parts: rpc.MaxOffer, size: 1 << 10}
+	request := rpc.Request{Method: opHold, Offer: s.of(qpactor.Bytes(make([]byte, s.span()))), OfferRights: qpactor.AllowRead}
+	var calling sync.WaitGroup
+	for range 4 {
+		calling.Go(func() {
+			_, err := client.Do(testenv.Context(t), request)
+			assert.NoError(t, err)
+		})
+	}
+	first := testenv.Receive(t, server.held)
+	testenv.Eventually(t, func() bool { return client.Stats().Calls == 2+4 })
+	require.NoError(t, first.Reply(nil))
+	for range 3 {
+		require.NoError(t, testenv.Receive(t, server.held).Reply(nil))
+	}
+	calling.Wait()
+	testenv.Eventually(t, func() bool { return l.Stats().RegisteredBytes < before+int64(s.offered()) })
+}
+
+// troubledPair returns a client whose stack fails a call for as long as the flag is set.
+func troubledPair(t *testing.T, call faulty.Call, err error) (*rpc.Client, *service, *atomic.Bool) {
+	stack, name := rig.Faulty(t, faulty.Config{})
+	server := serve(t, rig.NewLoop(t, loop.Config{}), rpc.ServerConfig{})
+	client, failing := connect(t, rig.NewLoop(t, loop.Config{Provider: name}), rpc.ClientConfig{}, server.address), new(atomic.Bool)
+	withBulkConn(t, client)
+	stack.SetHook(func(c faulty.Call) error {
+		if c == call && failing.Load() {
+			return err
+		}
+		return nil
+	})
+	return client, server, failing
+}
+
+func TestAnOfferThatCannotBeRegisteredFailsOnlyItsCall(t *testing.T) {
+	client, _, failing := troubledPair(t, faulty.Register, syscall.ENOMEM)
+	failing.Store(true)
+	request, returned := lend(qpactor.Bytes(make([]byte, 96<<10)))
+	_, err := client.Do(testenv.Context(t), request)
+	assertFailed(t, err, syscall.ENOMEM, false)
+	assert.Len(t, returned, 1)
+	failing.Store(false)
+	requireEcho(t, client, 1)
+}
+
+func TestAnOfferIsNotReturnedWhileItsKeyCannotBeRevoked(t *testing.T) {
+	client, server, failing := troubledPair(t, faulty.Close, syscall.EIO)
+	request, returned := lend(qpactor.Bytes(make([]byte, 96<<10)))
+	call, result := hold(testenv.Context(t), t, client, server, request)
+	failing.Store(true)
+	require.NoError(t, call.Reply(nil))
+	assertFailed(t, testenv.Receive(t, result).err, syscall.EIO, true)
+	assert.Empty(t, returned)
+	failing.Store(false)
+	testenv.Receive(t, returned)
+}
+
+func BenchmarkOffer(b *testing.B) {
+	for _, s := range []shape{{"", 1, 64}, {"", 1, 16 << 10}, {"", 1, 1 << 20}, {"", 256, 256}, {"", 256, 4 << 10}} {
+		for _, share := range []bool{true, false} {
+			b.Run(fmt.Sprintf("%dx%d/shared=%t", s.parts, s.size, share), func(b *testing.B) { benchmarkOffer(b, s, share) })
+		}
+	}
+}
+
+func benchmarkOffer(b *testing.B, s shape, share bool) {
+	l, serving := rig.NewLoop(b, loop.Config{}), rig.NewLoop(b, loop.Config{})
+	server := serve(b, serving, rpc.ServerConfig{})
+	stored, store := ownMemory(b, s.offered()+1, 0, serving)
+	copy(stored, testenv.Pattern(1, len(stored)))
+	var turn atomic.Int32
+	server.Handle(opOther, func(_ context.Context, call *rpc.Call) {
+		// Each call brings other bytes than the last.
+		assert.NoError(b, call.WriteOffer(0, store.Buffer(int(turn.Add(1)%2), s.offered())))
+		assert.NoError(b, call.Reply(nil))
+	})
+	_, region := ownMemory(b, s.span(), qpactor.AllowWrite, l)
+	client := connect(b, l, rpc.ClientConfig{ShareRegionKeys: share}, server.address)
+	withBulkConn(b, client)
+	request := rpc.Request{Method: opOther, Offer: s.of(region.Buffer(0, s.span()))}
+	b.SetBytes(int64(s.offered()))
+	for b.Loop() {
+		must(client.Do(context.Background(), request))
+	}
+}
