@@ -23,7 +23,7 @@ func (c *Conn) postFrameLocked(it *item) progress {
 	out, k, from := &c.out, c.link, c.out.posted
 	size, lead := int(it.size-from), 0
 	if c.managed {
-		if c.session.Credits() == 0 {
+		if !c.session.MaySend(it.size, from) {
 			return mustWait
 		}
 		size, lead = min(size, c.session.FrameSize()), wire.HeaderSize

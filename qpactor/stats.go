@@ -10,7 +10,7 @@ const (
 	WaitNone Wait = iota
 	// WaitOpen means that the connection has not opened yet.
 	WaitOpen
-	// WaitCredits means that the peer's handler is slow, paused or held.
+	// WaitCredits means that the peer's handler is slow, paused or held, or that a large message waits for its turn there.
 	WaitCredits
 	// WaitDevice means that Config.SendDepth requests, or 2 MiB of READs and WRITEs,
 	// have not completed: the link is slow or down, or a raw peer has no receive posted.
@@ -41,6 +41,7 @@ func (w Wait) String() string {
 // ConnStats is a connection's counters and levels at one instant.
 type ConnStats struct {
 	// A message counts as sent when it goes to the device, and as received before OnMessage has it.
+	// The bytes of a long one count as sent frame by frame, so BytesSent shows whether a slow peer still takes any.
 	MessagesSent, BytesSent         uint64
 	MessagesReceived, BytesReceived uint64
 
@@ -69,7 +70,7 @@ func (c *Conn) Stats() ConnStats {
 	defer c.box.Unlock()
 	s := ConnStats{
 		Stage:        c.stageLocked(),
-		MessagesSent: c.out.messages, BytesSent: c.out.bytes,
+		MessagesSent: c.out.messages, BytesSent: c.out.bytes + uint64(c.out.posted),
 		MessagesReceived: c.in.messages, BytesReceived: c.in.bytes,
 		Queued: c.out.items.Len() - c.out.withdrawn, QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),
 		Undelivered: c.in.arrivals.Len(), Callbacks: c.box.Tasks(),
@@ -93,7 +94,7 @@ func (c *Conn) sendWaitLocked(inFlight int) Wait {
 		return WaitOpen
 	case op != nil && op.kind.opcode().AwaitsAnswer() && c.out.reads >= c.out.readDepth:
 		return WaitReadDepth
-	case c.managed && c.session.Credits() == 0:
+	case c.managed && (c.session.Credits() == 0 || op == nil && !c.session.MaySend(c.out.items.At(0).size, c.out.posted)):
 		return WaitCredits
 	case inFlight > 0:
 		return WaitDevice
