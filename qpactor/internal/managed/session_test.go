@@ -61,7 +61,7 @@ func TestBothEndsAgreeOnVersionAndFeatures(t *testing.T) {
 	generous.LargestCopy = 64 << 10
 	atServer, err := managed.Agree(limits.Offer([]byte("hello")))
 	require.NoError(t, err)
-	assert.Equal(t, managed.Agreement{Version: 1, Features: wire.LongTransfers, Peer: limits, UserData: []byte("hello")}, atServer)
+	assert.Equal(t, managed.Agreement{Version: 1, Features: wire.KnownFeatures, Peer: limits, UserData: []byte("hello")}, atServer)
 
 	atClient, err := managed.Agree(other.Accept(atServer, nil))
 	require.NoError(t, err)
