@@ -131,6 +131,11 @@ func (c *Conn) fitToDevice() error {
 	if err := c.acquireDevice(); err != nil {
 		return err
 	}
+	return c.sizeQueues()
+}
+
+// sizeQueues fits the queues to the device, which need not be open yet. It never waits.
+func (c *Conn) sizeQueues() error {
 	d := c.device
 	spec, depths, err := c.set.fitTo(&d.Traits)
 	c.box.Lock()
