@@ -117,3 +117,58 @@ func TestAGrantThatIsRefusedHoldsNothing(t *testing.T) {
 	require.ErrorContains(t, err, "there is no device")
 	require.NoError(t, file.Revoke())
 }
+
+func TestAGrantOfAGrantOutlivesTheClosingOfTheirRegion(t *testing.T) {
+	c, server := rig.Connect(t, rig.NewLoop(t, loop.Config{}), qpactor.Config{}, qpactor.Handler{}, qpactor.Handler{})
+	want, got := testenv.Pattern(1, 1000), make([]byte, 1000)
+	region := register(t, c.Memory(), mapFile(t, want, syscall.PROT_READ), 0)
+	part := region.Buffer(0, len(want))
+	held := grant(t, qpactor.Memory{}, part, 0)
+	require.NoError(t, region.Close())
+	assert.Equal(t, qpactor.AllowRead, part.Rights())
+	assert.Zero(t, qpactor.Bytes(want).Rights())
+
+	g := grant(t, c.Memory(), held.Buffer(0, len(want)), qpactor.AllowRead)
+	require.NoError(t, held.Close())
+	require.NoError(t, server.Read(testenv.Context(t), qpactor.Bytes(got), g.Remote(), 0))
+	assert.Equal(t, want, got)
+	require.False(t, regionIsDone(region))
+	require.NoError(t, g.Close())
+	testenv.Receive(t, region.Done())
+}
+
+func TestThePartsOfAGrantAreBuffersLikeAnyOther(t *testing.T) {
+	const size = 5000
+	inbox := rig.NewRecorder()
+	c, server := rig.Connect(t, rig.NewLoop(t, loop.Config{}), qpactor.Config{}, qpactor.Handler{}, inbox.Handler())
+	want, far := testenv.Pattern(1, size), rig.Expose(t, server.Memory(), size, qpactor.AllowRead)
+	copy(far.Bytes(), want)
+	for _, rights := range []qpactor.Rights{0, qpactor.AllowRead, qpactor.AllowWrite} {
+		part := grant(t, c.Memory(), qpactor.Bytes(make([]byte, size+1)), rights).Buffer(1, size)
+		require.NoError(t, c.Read(testenv.Context(t), part, far.Remote(), 0))
+		require.NoError(t, c.SendBuffer(part))
+		assert.Equal(t, want, testenv.Receive(t, inbox.Messages))
+	}
+}
+
+func BenchmarkGrant(b *testing.B) {
+	memory := rig.MemoryOn(b, rig.NewLoop(b, loop.Config{}))
+	pooled, err := memory.NewBuffer(1 << 20)
+	require.NoError(b, err)
+	defer pooled.Release()
+	for _, c := range []struct {
+		name   string
+		buffer qpactor.Buffer
+		rights qpactor.Rights
+	}{{"hold", pooled, 0}, {"pooled", pooled, qpactor.AllowWrite}, {"bytes", qpactor.Bytes(make([]byte, 1<<20)), qpactor.AllowWrite}} {
+		b.Run(c.name, func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				g, err := memory.Grant(c.buffer, c.rights)
+				if err != nil || g.Close() != nil {
+					b.Fatal("could not grant a buffer, and close that:", err)
+				}
+			}
+		})
+	}
+}

@@ -4,6 +4,9 @@ package nics
 
 import (
 	"io"
+	"os"
+	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -81,4 +84,64 @@ func TestAdmittedConnectionsStillWorkAtTheLockedMemoryLimit(t *testing.T) {
 	}
 	needs(t, provider.QuirkPinsRings, mlx5RoCE, "the kernel had to refuse", test)
 	on(t, test, bnxtRE, irdmaRoCE, erdma)
+}
+
+func TestPoolsAskForRelaxedOrderingAndRegionsOnlyWhenTold(t *testing.T) {
+	on(t, func(t *testing.T, _ nic) {
+		memory := must(qpactor.MemoryOn(openLoop(t, loop.Config{}), device(t)))
+		must(memory.NewBuffer(100)).Release()
+		must(memory.NewReadBuffer(100)).Release()
+		require.Equal(t, 2, observe().relaxedRegions)
+		pd := must(device(t).NewPD())
+		require.NoError(t, must(pd.NewMR(4096, verbs.AccessLocalWrite)).Close())
+		require.NoError(t, must(memory.Expose(4096, qpactor.AllowWrite)).Close())
+		require.Equal(t, 2, observe().relaxedRegions)
+		require.NoError(t, must(pd.NewMR(4096, verbs.AccessLocalWrite|verbs.AccessRelaxedOrdering)).Close())
+		require.NoError(t, must(memory.Expose(4096, qpactor.AllowWrite|qpactor.AllowRelaxedOrdering)).Close())
+		require.Equal(t, 4, observe().relaxedRegions)
+	}, mlx5RoCE)
+}
+
+func TestGoMemoryIsPinnedForAsLongAsItIsRegistered(t *testing.T) {
+	on(t, func(t *testing.T, _ nic) {
+		mem := make([]byte, 4096)
+		mr := must(must(device(t).NewPD()).Register(mem, verbs.AccessLocalWrite))
+		require.True(t, isPinned(&mem[0]))
+		require.NoError(t, mr.Close())
+		require.False(t, isPinned(&mem[0]))
+	}, mlx5RoCE)
+}
+
+// The imitation pins whatever it is given, as kernels did before 6.5.
+func TestAnOldKernelIsNotAskedToLetADeviceWriteToAFile(t *testing.T) {
+	var fs unix.Statfs_t
+	require.NoError(t, unix.Statfs(os.TempDir(), &fs))
+	if fs.Type == unix.TMPFS_MAGIC {
+		t.Skip("needs a temporary folder on a disk")
+	}
+	on(t, func(t *testing.T, _ nic) {
+		memory := must(qpactor.MemoryOn(openLoop(t, loop.Config{}), device(t)))
+		file := must(os.Create(filepath.Join(t.TempDir(), "data")))
+		defer file.Close()
+		require.NoError(t, file.Truncate(4096))
+		mapping := func(fd, flags int) []byte { return must(unix.Mmap(fd, 0, 4096, unix.PROT_READ|unix.PROT_WRITE, flags)) }
+		// This personality has the thread see Linux 2.6. The thread ends with the test.
+		const uname26 = 0x20000
+		runtime.LockOSThread()
+		_, _, errno := unix.Syscall(unix.SYS_PERSONALITY, uname26, 0, 0)
+		if errno != 0 {
+			t.Skipf("cannot pretend to be an old kernel: %v", errno)
+		}
+
+		shared := mapping(int(file.Fd()), unix.MAP_SHARED)
+		_, err := memory.Register(shared, qpactor.AllowWrite)
+		require.ErrorIs(t, err, syscall.EFAULT)
+		require.ErrorContains(t, err, "tmpfs")
+		region := must(memory.Register(shared, 0))
+		require.Equal(t, qpactor.AllowRead, region.Buffer(0, 1).Rights(), "it is registered only for reading")
+		require.NoError(t, region.Close())
+		for _, mem := range [][]byte{mapping(int(file.Fd()), unix.MAP_PRIVATE), mapping(-1, unix.MAP_SHARED|unix.MAP_ANON), make([]byte, 4096)} {
+			require.NoError(t, must(memory.Register(mem, qpactor.AllowWrite)).Close())
+		}
+	}, mlx5RoCE)
 }
