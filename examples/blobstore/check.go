@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
-	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rpc"
 )
 
@@ -30,7 +29,7 @@ type checker struct {
 }
 
 func check(ctx context.Context, l *loop.Loop, address string, size int, length time.Duration) error {
-	memory, err := mapMemory(l, 2*blocks*size, qpactor.AllowRead|qpactor.AllowWrite)
+	memory, err := mapMemory(l, 2*blocks*size)
 	if err != nil {
 		return err
 	}

@@ -17,7 +17,7 @@ type client struct {
 }
 
 func (c client) put(ctx context.Context, k key, from extent) error {
-	request := rpc.Request{Method: opPut, Body: k.appendTo(nil)}
+	request := rpc.Request{Method: opPut, Body: k.appendTo(nil), OfferRights: qpactor.AllowRead}
 	if from.length <= largestCarried {
 		request.Body = append(request.Body, c.memory.at(from)...)
 	} else {
@@ -33,7 +33,7 @@ func (c client) get(ctx context.Context, k key, into extent) error {
 
 // getMany fills each extent with the block of its key, which must have that length.
 func (c client) getMany(ctx context.Context, keys []key, into []extent) error {
-	request, total := rpc.Request{Method: opGet}, 0
+	request, total := rpc.Request{Method: opGet, OfferRights: qpactor.AllowWrite}, 0
 	for i, k := range keys {
 		request.Body, request.Offer = k.appendTo(request.Body), append(request.Offer, c.memory.buffer(into[i]))
 		total += into[i].length

@@ -6,7 +6,7 @@
 //
 // A block has 4 KiB to 16 MiB. Up to 16 KiB it travels in the message, gathered straight
 // from the store. A larger one is READ from, or WRITTEN to, memory that the client
-// offers, so neither end copies it. Getting many blocks scatters them in one call.
+// offers for that call alone. Getting many blocks scatters them in one call.
 //
 // The client puts and gets, checks every byte, and rides out a restart of the server by putting
 // again what was lost. It exits with 0 only if no byte was wrong and it ended connected.
@@ -77,8 +77,7 @@ func main() {
 
 // serve runs a store for as long as meanwhile does.
 func serve(l *loop.Loop, address string, capacity int, meanwhile func(*qpactor.Listener) error) error {
-	// Without a remote right, iWARP's READs into the store go through a buffer. With one, clients could write to it.
-	memory, err := mapMemory(l, capacity, 0)
+	memory, err := mapMemory(l, capacity)
 	if err != nil {
 		return fmt.Errorf("%w; or lower -capacity", err)
 	}

@@ -47,7 +47,7 @@ func TestAServerStopsCleanlyOnASignal(t *testing.T) {
 
 // serveStore calls before ahead of each request.
 func serveStore(t *testing.T, l *loop.Loop, capacity int, before func(*store, *rpc.Call)) (*store, string) {
-	memory, err := mapMemory(l, capacity, 0)
+	memory, err := mapMemory(l, capacity)
 	require.NoError(t, err)
 	s := newStore(memory)
 	server, err := rpc.NewServer(rpc.ServerConfig{Hook: func(ctx context.Context, call *rpc.Call) (context.Context, func(error)) {

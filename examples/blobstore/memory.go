@@ -9,18 +9,19 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// memory is a mapping of the program's own, which the loop's devices can reach.
+// memory is a mapping of the program's own, which the loop's devices can reach. No peer has a right to it:
+// a call opens just what it offers, until it is over.
 type memory struct {
 	bytes  []byte
 	region *qpactor.Region
 }
 
-func mapMemory(l *loop.Loop, size int, rights qpactor.Rights) (*memory, error) {
+func mapMemory(l *loop.Loop, size int) (*memory, error) {
 	bytes, err := syscall.Mmap(-1, 0, size, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON)
 	if err != nil {
 		return nil, fmt.Errorf("map %d bytes: %w", size, err)
 	}
-	region, err := qpactor.Register(bytes, rights, l)
+	region, err := qpactor.Register(bytes, 0, l)
 	if err != nil {
 		return nil, errors.Join(err, syscall.Munmap(bytes))
 	}
