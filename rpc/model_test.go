@@ -32,8 +32,9 @@ var (
 )
 
 const (
-	callers   = 8
-	offerSize = 96 << 10
+	callers = 8
+	// slotSize is the memory in which one caller's offers lie. A last slot is for those to the keeper.
+	slotSize = 3 * 96 << 10
 	// reclaimed is what a caller fills an offer with once it has it back.
 	reclaimed = 0xEE
 )
@@ -48,7 +49,11 @@ const (
 	fillOffer
 	failWithCode
 	crash
+	// The rest give no answer until the caller has given up.
 	awaitCancel
+	neverAnswer
+	returnWithContext
+	answerTooLate
 	manners
 )
 
@@ -57,6 +62,11 @@ type record struct {
 	number    int
 	manner    manner
 	replySize int
+	// With fillOffer the handler reads the offer, and writes the bytes from one offset to the other.
+	offer    shape
+	from, to int
+	// onStart, if set, runs as the handler begins.
+	onStart atomic.Pointer[context.CancelFunc]
 
 	runs, results, returns atomic.Int32
 	declaredUnrun          atomic.Bool
@@ -73,11 +83,16 @@ type world struct {
 	serving *loop.Loop
 	servers [2]*service
 	clients [2]*rpc.Client
-	offers  *qpactor.Region
-	offered []byte
-	records []record
+	// keeper is a third server, which uses its descriptors after it has answered. It has a client of its own.
+	keeper       *keeper
+	keeperClient *rpc.Client
+	offers       *qpactor.Region
+	offered      []byte
+	records      []record
 
 	finished, replied atomic.Int32
+	// late counts the goroutines that answer after the library has.
+	late sync.WaitGroup
 }
 
 func TestEveryCallGetsExactlyOneResultAndItsOwn(t *testing.T) {
@@ -101,6 +116,12 @@ func newWorld(t *testing.T, seed uint64) *world {
 	for i := range w.records {
 		r := &w.records[i]
 		r.number, r.manner, r.replySize = i, manner(dice.IntN(int(manners))), anySize(dice)
+		r.offer = shapes[dice.IntN(len(shapes))]
+		r.to = r.offer.offered()
+		if dice.IntN(3) > 0 {
+			r.from = dice.IntN(r.to)
+			r.to = r.from + dice.IntN(r.to-r.from)
+		}
 	}
 	var loops [2]*loop.Loop
 	for i := range loops {
@@ -111,11 +132,13 @@ func newWorld(t *testing.T, seed uint64) *world {
 	for i := range w.servers {
 		w.startServer(i, testenv.ListenAddr())
 	}
-	w.offered, w.offers = ownMemory(t, callers*offerSize, readWrite, loops[1])
+	w.offered, w.offers = ownMemory(t, (callers+1)*slotSize, []qpactor.Rights{0, readWrite}[seed/2%2], loops[1])
 	copy(w.offered, bytes.Repeat([]byte{reclaimed}, len(w.offered)))
 	config := rpc.ClientConfig{MaxBackoff: 20 * time.Millisecond}
 	w.clients[0] = connect(t, loops[1], config, w.servers[0].address, w.servers[1].address)
 	w.clients[1] = connect(t, loops[1], config, w.servers[1].address, w.servers[0].address)
+	w.keeper = newKeeper(t, loops[1])
+	w.keeperClient = connect(t, loops[1], config, w.keeper.address)
 	return w
 }
 
@@ -138,7 +161,10 @@ func (w *world) startServer(i int, address string) {
 func (w *world) handle(ctx context.Context, call *rpc.Call) {
 	r := &w.records[binary.BigEndian.Uint32(call.Body)]
 	r.runs.Add(1)
-	assert.True(w.t, bytes.Equal(testenv.Pattern(-r.number, len(call.Body)-4), call.Body[4:]), "the request of call %d", r.number)
+	w.checkBody(r, call)
+	if giveUp := r.onStart.Load(); giveUp != nil {
+		(*giveUp)()
+	}
 	switch r.manner {
 	case replyAtOnce:
 		_ = call.Reply(r.reply())
@@ -148,14 +174,7 @@ func (w *world) handle(ctx context.Context, call *rpc.Call) {
 		reply := r.reply()
 		_ = call.ReplyParts([]qpactor.Buffer{qpactor.Bytes(reply[:2]), qpactor.Bytes(reply[2:])}, func() { clear(reply) })
 	case fillOffer:
-		buffer, err := call.Memory().NewBuffer(call.Offered())
-		if err == nil {
-			copy(buffer.Bytes(), testenv.Pattern(r.number, call.Offered()))
-			time.Sleep(time.Duration(r.number%3) * time.Millisecond)
-			err = call.WriteOffer(0, buffer)
-			buffer.Release()
-		}
-		if err != nil {
+		if err := w.fill(r, call); err != nil {
 			_ = call.Fail(err)
 		} else {
 			_ = call.Reply(r.reply())
@@ -164,10 +183,64 @@ func (w *world) handle(ctx context.Context, call *rpc.Call) {
 		_ = call.Fail(code(rpc.Code(1 + r.number)))
 	case crash:
 		panic("as the model asked")
-	default:
+	case awaitCancel:
 		<-ctx.Done()
 		_ = call.Fail(ctx.Err())
+	case returnWithContext:
+		<-ctx.Done()
+	case answerTooLate:
+		w.late.Go(func() {
+			<-ctx.Done()
+			time.Sleep(time.Duration(r.number%3) * time.Millisecond)
+			w.checkBody(r, call)
+			assert.Error(w.t, call.Reply(call.Body))
+		})
+	default:
 	}
+}
+
+func (w *world) checkBody(r *record, call *rpc.Call) {
+	assert.True(w.t, bytes.Equal(testenv.Pattern(-r.number, len(call.Body)-4), call.Body[4:]), "the request of call %d", r.number)
+}
+
+func (w *world) fill(r *record, call *rpc.Call) error {
+	buffer, err := call.Memory().NewBuffer(call.Offered())
+	if err != nil {
+		return err
+	}
+	defer buffer.Release()
+	if err := call.ReadOffer(0, buffer); err != nil {
+		return err
+	}
+	assert.True(w.t, bytes.Equal(testenv.Pattern(-r.number, r.offer.offered()), buffer.Bytes()), "what call %d offered", r.number)
+	copy(buffer.Bytes(), testenv.Pattern(r.number, r.to-r.from))
+	time.Sleep(time.Duration(r.number%3) * time.Millisecond)
+	return call.WriteOffer(r.from, buffer.Slice(0, r.to-r.from))
+}
+
+// lendToKeeper makes a call whose server then writes through its descriptor, and far beyond, while the other calls go on.
+func (w *world) lendToKeeper(s shape) {
+	ctx := testenv.Context(w.t)
+	request, returned := lend(s.of(w.offers.Buffer(callers*slotSize, slotSize))...)
+	result := start(ctx, w.t, w.keeperClient, request)
+	var kept []qpactor.Remote
+	for over := false; !over; {
+		select {
+		case arrived := <-w.keeper.requests:
+			kept = append(kept, arrived.offer[0])
+			arrived.reply()
+		case got := <-result:
+			over = true
+			assert.NotErrorIs(w.t, got.err, context.DeadlineExceeded)
+		}
+	}
+	testenv.Receive(w.t, returned)
+	for _, part := range kept {
+		w.keeper.scribble(ctx, part)
+		part.Addr -= slotSize
+		w.keeper.scribble(ctx, part)
+	}
+	w.checkReclaimed(w.offered[callers*slotSize:])
 }
 
 func (w *world) run(seed uint64) {
@@ -186,6 +259,7 @@ func (w *world) run(seed uint64) {
 	for due := 10; due < len(w.records); due += 10 + dice.IntN(50) {
 		testenv.Eventually(w.t, func() bool { return int(w.finished.Load()) >= due })
 		w.trouble(dice)
+		w.lendToKeeper(shapes[dice.IntN(len(shapes))])
 	}
 	calling.Wait()
 	w.settle()
@@ -211,28 +285,23 @@ func (w *world) trouble(dice *rand.Rand) {
 
 func (w *world) call(dice *rand.Rand, caller, number int) {
 	r := &w.records[number]
-	returned, offer := make(chan bool, 2), w.offered[caller*offerSize:][:offerSize]
+	returned, slot := make(chan bool, 2), w.offered[caller*slotSize:][:slotSize]
 	request := rpc.Request{
 		Method: opOther, Body: append(binary.BigEndian.AppendUint32(nil, uint32(number)), testenv.Pattern(-number, anySize(dice))...),
 		Returned: func() { r.returns.Add(1); returned <- true },
 	}
-	if r.manner == fillOffer {
-		offer = offer[:[]int{100, offerSize}[dice.IntN(2)]]
-		request.Offer = []qpactor.Buffer{w.offers.Buffer(caller*offerSize, 50), w.offers.Buffer(caller*offerSize+50, len(offer)-50)}
+	w.checkReclaimed(slot)
+	offers := r.manner == fillOffer || r.manner >= awaitCancel && dice.IntN(2) == 0
+	var want []byte
+	if offers {
+		whole := []qpactor.Buffer{w.offers.Buffer(caller*slotSize, slotSize), qpactor.Bytes(slot)}[dice.IntN(2)]
+		request.Offer = r.offer.of(whole)
+		r.offer.scatter(slot, 0, testenv.Pattern(-number, r.offer.offered()))
+		want = bytes.Clone(slot)
 	}
-
 	limit := testenv.Context(w.t)
-	ctx, cancel := context.WithCancel(limit)
+	ctx, cancel := r.context(limit, dice)
 	defer cancel()
-	patience := time.Duration(dice.IntN(testenv.Scale(4000, 100000))) * time.Microsecond
-	switch how := dice.IntN(8); {
-	case how == 0:
-		ctx, cancel = context.WithTimeout(ctx, patience)
-		defer cancel()
-	case how == 1 || r.manner == awaitCancel:
-		defer time.AfterFunc(patience, cancel).Stop()
-	}
-	w.checkReclaimed(offer)
 
 	result, client := make(chan outcome, 2), w.clients[caller%2]
 	done := func(reply []byte, err error) { r.results.Add(1); result <- outcome{reply, err} }
@@ -245,15 +314,51 @@ func (w *world) call(dice *rand.Rand, caller, number int) {
 	clear(request.Body)
 	assert.NoError(w.t, limit.Err(), "call %d hung", number)
 	w.judge(ctx, r, got)
-	if r.manner == fillOffer {
-		<-returned
-		assert.True(w.t, got.err != nil || bytes.Equal(testenv.Pattern(number, len(offer)), offer), "the offer of call %d", number)
-		copy(offer, bytes.Repeat([]byte{reclaimed}, len(offer)))
+	if !offers {
+		return
 	}
+	select {
+	case <-returned:
+	case <-limit.Done():
+		w.t.Errorf("the offer of call %d was never returned", number)
+	}
+	if written := testenv.Pattern(number, r.to-r.from); r.manner == fillOffer {
+		r.offer.scatter(want, r.from, written)
+		if got.err != nil {
+			// Any of those bytes may have been written, but no others.
+			r.offer.scatter(slot, r.from, written)
+		}
+	}
+	assert.True(w.t, bytes.Equal(want, slot), "the offer of call %d", number)
+	copy(slot, bytes.Repeat([]byte{reclaimed}, len(slot)))
+}
+
+// context returns the call's context, with which its caller may give up at any point.
+func (r *record) context(limit context.Context, dice *rand.Rand) (context.Context, context.CancelFunc) {
+	patience := time.Duration(dice.IntN(testenv.Scale(4000, 100000))) * time.Microsecond
+	ways := 16
+	if r.manner >= awaitCancel {
+		ways = 5
+	}
+	how := dice.IntN(ways)
+	if how < 2 {
+		return context.WithTimeout(limit, patience)
+	}
+	ctx, cancel := context.WithCancel(limit)
+	switch how {
+	case 2:
+		time.AfterFunc(patience, cancel)
+	case 3:
+		// That is before the call, or while its request is made.
+		go cancel()
+	case 4:
+		r.onStart.Store(&cancel)
+	}
+	return ctx, cancel
 }
 
 func (w *world) checkReclaimed(offer []byte) {
-	assert.Equal(w.t, len(offer), bytes.Count(offer, []byte{reclaimed}), "an offer was written after it had been returned")
+	assert.Equal(w.t, len(offer), bytes.Count(offer, []byte{reclaimed}), "memory was written that was not lent")
 }
 
 func (w *world) judge(ctx context.Context, r *record, got outcome) {
@@ -289,6 +394,7 @@ func (w *world) settle() {
 		stats := server.Stats()
 		assert.Zero(w.t, int64(stats.Clients+stats.InFlight)+stats.RequestBytes+stats.ReplyBytes, "%+v", stats)
 	}
+	w.late.Wait()
 	w.checkReclaimed(w.offered)
 	for i := range w.records {
 		r := &w.records[i]
