@@ -11,9 +11,10 @@
 //   - A request is executed at most once, and [MayHaveRun] says whether one that failed can have been.
 //   - Deadlines and cancellation reach the handler's context.
 //   - Requests and bytes in flight are bounded, for each client and for the server.
+//   - A server reaches only the memory that its calls offer, and only until that is returned.
 //
-// Bulk data goes in the message or, with no copy, through memory that the
-// caller offers in [Request]. Either way it does not hold up small calls.
+// Bulk data goes in the message, or through memory that the caller
+// offers in [Request]. Either way it does not hold up small calls.
 //
-// Any goroutine may call any method, but an inline callback of a loop must call none that waits.
+// Any goroutine may call any method. In an inline callback of a loop, those that would wait give an error.
 package rpc
