@@ -1,6 +1,7 @@
 package loop_test
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -32,17 +33,26 @@ func TestAHandlerThatBlocksAmidSteadyTrafficHoldsUpNeitherItsReplyNorOthers(t *t
 		release := make(chan struct{})
 		defer close(release)
 		address := rig.Listen(t, server, config, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-			if rig.Echo(c, m); string(m.Data) == "block" {
+			rig.Echo(c, m)
+			if string(m.Data) == "block" {
 				<-release
 			}
 		}})
-		for range 4 {
+		bystander := rig.Dial(t, clients, address, config, replies.Handler())
+		var delays []time.Duration
+		for range 5 {
 			c := rig.Dial(t, clients, address, config, replies.Handler())
 			for range testenv.Scale(50, 8) {
 				roundTrip(t, c, replies, "steady")
 			}
+			began := time.Now()
 			roundTrip(t, c, replies, "block")
+			roundTrip(t, bystander, replies, "meanwhile")
+			delays = append(delays, time.Since(began))
 		}
+		// The promise is 5 ms. A loaded machine can add far more to one round, so the worst is left out.
+		slices.Sort(delays)
+		assert.Less(t, delays[3], time.Duration(testenv.Scale(200, 1000))*time.Millisecond, "%v", delays)
 	})
 }
 

@@ -23,6 +23,8 @@ import (
 
 const (
 	closeTimeout = 2 * time.Second
+	// disconnectWait is how long a shutdown waits for a peer to answer the disconnect.
+	disconnectWait = time.Second
 
 	farewellCount, farewellSize = 1000, 200
 )
@@ -96,7 +98,7 @@ func TestCloseTowardsStoppedPeerFailsWaitersAndEndsAlone(t *testing.T) {
 	requireFailAtOnce(t, waiters, closed)
 	require.ErrorIs(t, c.ending(t), qpactor.ErrStalled)
 	assert.ErrorContains(t, c.cause, "Config.CloseTimeout")
-	requireWithin(t, closeTimeout, c.closedAt.Sub(closed), "the close")
+	requireEndedBy(t, closeTimeout, c.closedAt.Sub(closed), "the close")
 	require.Len(t, accepted, 2, "results come before OnClose")
 	for range 2 {
 		assert.ErrorIs(t, <-accepted, qpactor.ErrStalled)
@@ -132,7 +134,7 @@ func TestStreamCloseTowardsStoppedPeerFailsReadAndWriteAndEndsAlone(t *testing.T
 	requireFailAtOnce(t, waiters, closed)
 	require.ErrorIs(t, testenv.Receive(t, result, "Close"), rdmanet.ErrUndelivered)
 	require.NoError(t, l.Shutdown(testenv.Context(t)))
-	requireWithin(t, closeTimeout, time.Since(closed), "the close")
+	requireEndedBy(t, closeTimeout+disconnectWait, time.Since(closed), "the close and the shutdown")
 	assert.Zero(t, l.Stats().BuffersInUse)
 }
 
@@ -160,7 +162,7 @@ func TestShutdownTowardsStoppedPeerEndsAtItsDeadline(t *testing.T) {
 		defer cancel()
 		began := time.Now()
 		require.ErrorIs(t, l.Shutdown(ctx), context.DeadlineExceeded)
-		requireWithin(t, deadline, time.Since(began), "the shutdown")
+		require.Less(t, time.Since(began), deadline+2*disconnectWait, "the shutdown")
 		assert.ErrorIs(t, c.ending(t), qpactor.ErrAborted)
 		assert.Zero(t, l.Stats().BuffersInUse)
 	})

@@ -57,7 +57,7 @@ func TestCallsThatWaitForAStoppedPeerDelayNobody(t *testing.T) {
 				c := dial(t, l, healthy, config)
 				c.requireWorks(t)
 				c.requireClosesCleanly(t)
-				requireWithin(t, time.Duration(testenv.Scale(0, 3))*time.Second, time.Since(began), "a newcomer's whole life")
+				require.Less(t, time.Since(began), time.Duration(testenv.Scale(2, 5))*time.Second, "a newcomer's whole life")
 			}
 			cancel()
 			testenv.Eventually(t, func() bool { return l.Stats().SlowCallBacklog == 0 })

@@ -42,11 +42,12 @@ func must(err error) {
 // peerTimeout is short enough to wait for, and long enough that a loaded machine answers a ping within it.
 func peerTimeout() time.Duration { return time.Duration(testenv.Scale(2, 4)) * time.Second }
 
-// requireWithin allows for a loaded machine, yet tells a limit that a test has set from the defaults.
-func requireWithin(t *testing.T, limit, took time.Duration, what string) {
+// requireEndedBy fails unless a wait ended about when its limit said: not long before, and not after twice as long.
+// The sweep that keeps a limit counts in quarters of it.
+func requireEndedBy(t *testing.T, limit, took time.Duration, what string) {
 	t.Helper()
-	t.Logf("%s took %v, with a limit of %v", what, took.Round(time.Millisecond), limit)
-	require.Less(t, took, limit+5*time.Second, what)
+	require.Greater(t, took, limit/2, what)
+	require.Less(t, took, 2*limit, what)
 }
 
 func listen(t *testing.T, l *loop.Loop, address string, config qpactor.Config, handler qpactor.Handler) *qpactor.Listener {

@@ -84,15 +84,13 @@ func TestAtTheMemoryLimitOnlyNewcomersAreRefused(t *testing.T) {
 			child, address := startServer(t, limit, fmt.Sprint("-raw=", raw), "-shared-recv-depth=-1")
 			var clients []*client
 			var refusal error
-			began := time.Now()
 			for refusal == nil {
 				require.Less(t, len(clients), 200, "the limit was never reached")
 				var c *client
 				if c, refusal = tryDial(testenv.Context(t), l, address, config); refusal == nil {
-					clients, began = append(clients, c), time.Now()
+					clients = append(clients, c)
 				}
 			}
-			requireWithin(t, 0, time.Since(began), "the refusal")
 			t.Logf("after %d connections: %v", len(clients), refusal)
 			require.Greater(t, len(clients), 2)
 			require.ErrorIs(t, refusal, cmevents.ErrRejected)

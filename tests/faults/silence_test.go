@@ -27,7 +27,7 @@ func requireFoundDead(t *testing.T, l *loop.Loop, address string, silence func()
 	since := time.Now()
 	for name, c := range map[string]*client{"idle": idle, "busy": busy} {
 		require.ErrorIs(t, c.ending(t), qpactor.ErrPeerDead, name)
-		requireWithin(t, peerTimeout(), c.closedAt.Sub(since), "finding the "+name+" connection's peer dead")
+		requireEndedBy(t, peerTimeout(), c.closedAt.Sub(since), "finding the "+name+" connection's peer dead")
 	}
 }
 
