@@ -27,7 +27,7 @@ Exit status:
   0  RDMA is usable (or the embedded provider is, and RDMALOOP_PROVIDER asks for it)
   1  it is not: programs will fail
   2  the command line is wrong
-  3  there is no RDMA device: programs fall back to the embedded provider, over TCP
+  3  there is no RDMA device, or only siw: programs fall back to the embedded provider, over TCP
 `
 
 type verdict string
@@ -250,6 +250,8 @@ func (r *doctorReport) conclusion() string {
 	switch {
 	case r.Verdict == unusable:
 		return "RDMA is NOT usable."
+	case r.Verdict == embeddedOnly && len(r.KernelDevices) > 0:
+		return "No RDMA device that programs take by default. They will run, on the embedded provider over TCP and UDP."
 	case r.Verdict == embeddedOnly:
 		return "No RDMA device. Programs will run, on the embedded provider over TCP and UDP."
 	case r.Provider.Name == verbs.Soft:

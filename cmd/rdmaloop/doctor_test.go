@@ -149,3 +149,16 @@ func TestDoctorAdvisesSoftRoCEOnAnInterfaceThatHasAnAddress(t *testing.T) {
 		ip link set lo up; ip link add bare0 up type dummy; ip link add used0 up type dummy; ip address add 198.51.100.1/24 dev used0`
 	consult(t, append([]string{"unshare", "--mount", "--net"}, inShell(links)...), exitEmbeddedOnly, "no-device", "type rxe netdev used0")
 }
+
+func TestDoctorSaysWhySIWIsPassedOver(t *testing.T) {
+	if testenv.Device(t).Info().Driver != "siw" {
+		t.Skip("needs siw")
+	}
+	report := consult(t, []string{"env", "-u", "RDMALOOP_PROVIDER"}, exitEmbeddedOnly, "siw-only", "export RDMALOOP_PROVIDER=rdmacore")
+	assert.Equal(t, verbs.Soft, report.Provider.Name)
+}
+
+func TestDoctorNamesTheSettingThatWouldAbortMLX5(t *testing.T) {
+	testenv.RequireGuest(t)
+	consult(t, []string{"env", "MLX5_SINGLE_THREADED=1"}, exitOK, "single-threaded", "unset MLX5_SINGLE_THREADED")
+}

@@ -43,6 +43,11 @@ func examine(ctx context.Context, timeout time.Duration, con console) *doctorRep
 		if wantsKernel {
 			return r
 		}
+	} else if provider.Fallback() {
+		r.add(onlySIWProblem(provider.Reason()))
+	}
+	if wantsKernel && singleThreadedMLX5 {
+		r.add(singleThreadedProblem())
 	}
 	devices, err := provider.Devices()
 	if err != nil {
@@ -60,7 +65,8 @@ func examine(ctx context.Context, timeout time.Duration, con console) *doctorRep
 		}
 	}
 	if slices.ContainsFunc(r.Connections, func(c selfTest) bool { return c.Error == "" }) {
-		if r.Verdict = usable; provider.Fallback() {
+		r.Verdict = usable
+		if provider.Fallback() {
 			r.Verdict = embeddedOnly
 		}
 	}

@@ -55,6 +55,22 @@ func noDeviceProblem(withoutRC []string) problem {
 	}}
 }
 
+func onlySIWProblem(reason string) problem {
+	return problem{"siw-only", reason, []fix{
+		{"export RDMALOOP_PROVIDER=soft", "if the embedded provider is what you want"},
+		{"export RDMALOOP_PROVIDER=rdmacore", "to use siw all the same, where only trusted peers reach its ports"},
+	}}
+}
+
+// singleThreadedMLX5 is read before a provider is opened, since that removes the variable.
+var singleThreadedMLX5 = os.Getenv("MLX5_SINGLE_THREADED") == "1"
+
+func singleThreadedProblem() problem {
+	const what = "MLX5_SINGLE_THREADED is 1, with which the mlx5 driver would abort any Go program. " +
+		"rdmaloop removes it from its own process, so the programs that one starts do not inherit it"
+	return problem{"single-threaded", what, []fix{{Command: "unset MLX5_SINGLE_THREADED"}}}
+}
+
 func zeroGUIDProblem(device string) problem {
 	return problem{"zero-guid", device + " has a node GUID of 0, with which librdmacm cannot use it", []fix{
 		{"sudo ip link set PF vf N node_guid GUID", "on the host, for an InfiniBand virtual function; then bind its driver again"},

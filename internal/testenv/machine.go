@@ -20,18 +20,22 @@ func RequireGuest(t testing.TB) {
 }
 
 // After is a wrapper for [StartUnder]: the child has the default choice of
-// provider, and mounts of its own, which a shell script changes first.
+// provider, and mounts of its own, which a shell script changes first. On siw, which
+// the default would pass over, it asks for the kernel's stack.
 func After(t testing.TB, script string) []string {
 	t.Helper()
 	RequireGuest(t)
-	return []string{"unshare", "--mount", "sh", "-ec", script + `; unset RDMALOOP_PROVIDER; exec "$@"`, "sh"}
+	if Device(t).Info().Driver != "siw" {
+		script += "; unset RDMALOOP_PROVIDER"
+	}
+	return []string{"unshare", "--mount", "sh", "-ec", script + `; exec "$@"`, "sh"}
 }
 
 // WithoutDevices is a wrapper for [StartUnder]: the child has the default choice of provider, and sees no RDMA device.
 func WithoutDevices(t testing.TB) []string {
 	t.Helper()
 	if InGuest() {
-		return After(t, "for d in /sys/class/infiniband* /dev/infiniband; do mount -t tmpfs none $d; done")
+		return After(t, "for d in /sys/class/infiniband* /dev/infiniband; do mount -t tmpfs none $d; done; unset RDMALOOP_PROVIDER")
 	}
 	if present := verbs.Installed().KernelDevices; len(present) > 0 {
 		t.Skipf("this machine has %v", present)

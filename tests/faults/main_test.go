@@ -43,7 +43,6 @@ func must(err error) {
 func peerTimeout() time.Duration { return time.Duration(testenv.Scale(2, 4)) * time.Second }
 
 // requireEndedBy fails unless a wait ended about when its limit said: not long before, and not after twice as long.
-// The sweep that keeps a limit counts in quarters of it.
 func requireEndedBy(t *testing.T, limit, took time.Duration, what string) {
 	t.Helper()
 	require.Greater(t, took, limit/2, what)

@@ -18,6 +18,7 @@ with_roce() {
 with_iwarp() { reach 192.0.2.2 -tcp-port 7495 && says client "provider: rdmacore"; }
 
 without() {
+  unset RDMALOOP_PROVIDER
   rdma link del "$1" && reach 192.0.2.1 "${@:2}" && says client "provider: soft" && says client "{RDMA:0 TCP:1}"
 }
 

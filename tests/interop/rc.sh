@@ -49,7 +49,8 @@ hello_roles() {
     says server "rdma_server: end 0" && says client "$HOST:7471 says"
 }
 
-echo_alone() { client "$BIN/echo" && says client "provider  rdmacore" && says client "all correct"; }
+# echo_alone PROVIDER: the one that it should take by itself.
+echo_alone() { client env -u RDMALOOP_PROVIDER "$BIN/echo" && says client "provider  $1" && says client "all correct"; }
 
 serve_raw_echo() { serve "$BIN/echo" -listen :7471 -raw "$@" && await_listener 7471; }
 stop_echo() { kill -TERM "$SERVER" && served; }
@@ -73,7 +74,7 @@ echo_takes_cmtime() {
 }
 
 on_rxe() {
-  check "rxe: echo with no arguments" echo_alone
+  check "rxe: echo with no arguments" echo_alone rdmacore
   LIMIT=60 check "rxe: cmatose and ucmatose, both roles, -c 200" cmatose_roles "$HOST" -c 200
   check "rxe: cmatose and ucmatose, both roles, IPv6" cmatose_roles "$HOST6" -c4
   check "rxe: cmatose and ucmatose, both roles, -m" cmatose_roles "$HOST" -mc4
@@ -88,7 +89,7 @@ on_rxe() {
 }
 
 on_siw() {
-  check "siw: echo with no arguments" echo_alone
+  check "siw: echo with no arguments takes the embedded provider" echo_alone soft
   check "siw: cmatose and ucmatose, both roles" cmatose_roles "$HOST"
   check "siw: cmatose ends as ucmatose does at a closed port" cmatose_ends_alike -s "$HOST" -p 7999
   check "siw: rping -V, both roles" rping_roles 60 200

@@ -44,7 +44,7 @@ both_roles() {
 }
 
 on_rxe() { both_roles Soft-RoCE 20000; }
-on_siw() { RDMALOOP_PROVIDER=rdmacore both_roles siw 20000; }
+on_siw() { both_roles siw 20000; }
 
 outside() {
   local release name
