@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -125,9 +124,9 @@ func TestPortsThatNoGuestHasGetTheirOwnFixes(t *testing.T) {
 }
 
 func TestDoctorFindsTwoDevicesThatAnswerARPForEachOther(t *testing.T) {
-	_, netdev, _ := testenv.AddDownDevice(t)
-	prepare := fmt.Sprintf("ip address add 192.0.2.99/24 dev %s metric 100; ip link set %[1]s up", netdev)
-	report := consult(t, inShell(prepare), exitOK, "arp", "arp_ignore=1 net.ipv4.conf.all.arp_announce=2")
+	_, netdev, _ := testenv.AddDevice(t)
+	testenv.Configure(t, "ip address add 192.0.2.99/24 metric 100 dev "+netdev)
+	report := consult(t, nil, exitOK, "arp", "arp_ignore=1 net.ipv4.conf.all.arp_announce=2")
 	assert.Contains(t, report.Problems[0].What, "both on 192.0.2.0/24")
 
 	for setting, value := range map[string]string{"arp_ignore": "1", "arp_announce": "2"} {
@@ -140,14 +139,12 @@ func TestDoctorFindsTwoDevicesThatAnswerARPForEachOther(t *testing.T) {
 	assert.NotContains(t, cured.Output(), "Problem")
 }
 
-// inShell is a wrapper that runs a script before the child.
-func inShell(script string) []string { return []string{"sh", "-ec", script + `; exec "$@"`, "sh"} }
-
 func TestDoctorAdvisesSoftRoCEOnAnInterfaceThatHasAnAddress(t *testing.T) {
 	testenv.RequireGuest(t)
 	const links = `for d in /sys/class/infiniband* /dev/infiniband; do mount -t tmpfs none $d; done; unset RDMALOOP_PROVIDER
-		ip link set lo up; ip link add bare0 up type dummy; ip link add used0 up type dummy; ip address add 198.51.100.1/24 dev used0`
-	consult(t, append([]string{"unshare", "--mount", "--net"}, inShell(links)...), exitEmbeddedOnly, "no-device", "type rxe netdev used0")
+		ip link set lo up; ip link add bare0 up type dummy; ip link add used0 up type dummy; ip address add 198.51.100.1/24 dev used0
+		exec "$@"`
+	consult(t, []string{"unshare", "--mount", "--net", "sh", "-ec", links, "sh"}, exitEmbeddedOnly, "no-device", "type rxe netdev used0")
 }
 
 func TestDoctorSaysWhySIWIsPassedOver(t *testing.T) {

@@ -130,6 +130,7 @@ func connectionProblem(test selfTest, err error) problem {
 	return problem{"connection", what, []fix{
 		{"rdma link && ip route get " + test.Address.WithZone("").String(), "check that the address belongs to the link"},
 		{"sudo nft list ruleset", "a firewall must pass UDP port 4791 for RoCE, and TCP for iWARP"},
+		{"sudo rdma link del " + test.Device + " && sudo rdma link add " + test.Device + " type rxe netdev INTERFACE", "Soft-RoCE stays dead once its interface has been down"},
 	}}
 }
 

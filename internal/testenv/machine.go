@@ -43,23 +43,34 @@ func WithoutDevices(t testing.TB) []string {
 	return []string{"env", "-u", "RDMALOOP_PROVIDER"}
 }
 
-// AddDownDevice gives the guest a second device until the test ends, on a dummy
-// link that is down. Use it only from children: a process keeps descriptors for each device that it has seen.
-func AddDownDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
+// AddDevice gives the guest a second device until the test ends, on a dummy link.
+// Use it only from children: a process keeps descriptors for each device that it has seen.
+func AddDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
 	t.Helper()
 	RequireGuest(t)
 	driver := strings.TrimSuffix(Device(t).String(), "0")
-	device, netdev, addr = driver+"9", "down9", netip.MustParseAddr("198.51.100.9")
-	run := func(line string) {
-		words := strings.Fields(line)
-		output, err := exec.Command(words[0], words[1:]...).CombinedOutput()
-		require.NoError(t, err, "%s: %s", line, output)
-	}
-	run("ip link add " + netdev + " up type dummy")
-	t.Cleanup(func() { run("ip link del " + netdev) })
-	run("ip address add " + addr.String() + "/24 dev " + netdev)
-	run("rdma link add " + device + " type " + driver + " netdev " + netdev)
-	t.Cleanup(func() { run("rdma link del " + device) })
-	run("ip link set " + netdev + " down")
+	device, netdev, addr = driver+"9", "dummy9", netip.MustParseAddr("198.51.100.9")
+	Configure(t, "ip link add "+netdev+" up type dummy")
+	t.Cleanup(func() { Configure(t, "ip link del "+netdev) })
+	Configure(t, "ip address add "+addr.String()+"/24 dev "+netdev)
+	Configure(t, "rdma link add "+device+" type "+driver+" netdev "+netdev)
+	t.Cleanup(func() { Configure(t, "rdma link del "+device) })
 	return device, netdev, addr
+}
+
+// AddDownDevice is [AddDevice] with the link down.
+func AddDownDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
+	t.Helper()
+	device, netdev, addr = AddDevice(t)
+	Configure(t, "ip link set "+netdev+" down")
+	return device, netdev, addr
+}
+
+// Configure runs a command that changes the guest, given as words with spaces between them.
+func Configure(t testing.TB, line string) {
+	t.Helper()
+	RequireGuest(t)
+	words := strings.Fields(line)
+	output, err := exec.Command(words[0], words[1:]...).CombinedOutput()
+	require.NoError(t, err, "%s: %s", line, output)
 }
