@@ -12,8 +12,8 @@ import (
 // Config describes an endpoint. The zero value works. Where zero could be meant,
 // it stands for the default and a negative number for none.
 type Config struct {
-	// LocalAddr picks the device and the network. By default it is the first
-	// address, IPv4 if there is one, of the first active port that has UD.
+	// LocalAddr picks the device and the network. By default it is the first address of the active
+	// ports that have UD: IPv4 if there is one, and a link-local one only if there is no other.
 	LocalAddr netip.Addr
 	// IgnoreOwn keeps the endpoint from hearing its own datagrams. Other endpoints of the same host still do.
 	IgnoreOwn bool

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"slices"
 	"sync"
 
 	"github.com/rdmaloop/rdmaloop/internal/actor"
@@ -28,7 +27,7 @@ type sendRoom struct {
 	// refusal is set once nothing more is accepted.
 	refusal error
 	// waiters are served in turn.
-	waiters []*roomWaiter
+	waiters waitingLine
 	// blocked is set from an ErrWouldBlock until there is room. If waiters
 	// have taken that room, then owedTurn lets in one send that cannot wait.
 	blocked, owedTurn, writableDue bool
@@ -40,19 +39,21 @@ type claim struct {
 	reply bool
 }
 
+func (cl claim) cost() int { return int(cl.size) + entryOverhead }
+
 func (r *sendRoom) charge(cl claim) {
-	r.queued += int(cl.size) + entryOverhead
+	r.queued += cl.cost()
 	if cl.reply {
-		r.replies += int(cl.size) + entryOverhead
+		r.replies += cl.cost()
 		r.repliedNow += max(int(cl.size), entryOverhead)
 	}
 }
 
 // refund gives a claim back. The caller goes on to offerRoomLocked.
 func (r *sendRoom) refund(cl claim) {
-	r.queued -= int(cl.size) + entryOverhead
+	r.queued -= cl.cost()
 	if cl.reply {
-		r.replies -= int(cl.size) + entryOverhead
+		r.replies -= cl.cost()
 	}
 }
 
@@ -60,7 +61,7 @@ func (r *sendRoom) fits(cl claim) bool {
 	if cl.reply {
 		return r.replies < replyCapFactor*r.highWater || r.repliedNow+int(cl.size) <= r.replyAllowance
 	}
-	return r.queued < r.highWater && len(r.waiters) == 0
+	return r.queued < r.highWater && r.waiters.first == nil
 }
 
 // patience is the context under which a call waits for room. The zero value does not wait.
@@ -93,7 +94,8 @@ func (c *core) claimLocked(p patience, size int) (claim, error) {
 // unclaimLocked gives back room that will not be used after all.
 func (c *core) unclaimLocked(cl claim) {
 	c.room.refund(cl)
-	if c.offerRoomLocked(); c.room.writableDue || c.deliverableLocked() {
+	c.offerRoomLocked()
+	if c.room.writableDue || c.deliverableLocked() {
 		c.box.Wake()
 	}
 }
@@ -101,7 +103,36 @@ func (c *core) unclaimLocked(cl claim) {
 type roomWaiter struct {
 	claim claim
 	// woken gets one value when the waiter leaves the line.
-	woken chan struct{}
+	woken         chan struct{}
+	ahead, behind *roomWaiter
+}
+
+// waitingLine is a linked list, so that joining it and leaving it cost the same however long it is.
+type waitingLine struct{ first, last *roomWaiter }
+
+func (l *waitingLine) add(w *roomWaiter) {
+	if l.last == nil {
+		l.first = w
+	} else {
+		l.last.behind = w
+	}
+	w.ahead, l.last = l.last, w
+}
+
+func (l *waitingLine) has(w *roomWaiter) bool { return w.ahead != nil || l.first == w }
+
+func (l *waitingLine) remove(w *roomWaiter) {
+	if w.ahead == nil {
+		l.first = w.behind
+	} else {
+		w.ahead.behind = w.behind
+	}
+	if w.behind == nil {
+		l.last = w.ahead
+	} else {
+		w.behind.ahead = w.ahead
+	}
+	w.ahead, w.behind = nil, nil
 }
 
 var roomWaiters = sync.Pool{New: func() any { return &roomWaiter{woken: make(chan struct{}, 1)} }}
@@ -112,7 +143,8 @@ func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
 	}
 	r, w := &c.room, roomWaiters.Get().(*roomWaiter)
 	defer roomWaiters.Put(w)
-	w.claim, r.waiters = cl, append(r.waiters, w)
+	w.claim = cl
+	r.waiters.add(w)
 	c.unlockAndKick()
 	woken := false
 	select {
@@ -121,8 +153,8 @@ func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
 	case <-ctx.Done():
 	}
 	c.box.Lock()
-	if i := slices.Index(r.waiters, w); !woken && i >= 0 {
-		r.waiters = slices.Delete(r.waiters, i, i+1)
+	if r.waiters.has(w) {
+		r.waiters.remove(w)
 		return waitError{fmt.Errorf("waiting for the peer to take what is queued: %w", context.Cause(ctx))}
 	}
 	if !woken {
@@ -136,18 +168,18 @@ func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
 
 // admitWaiters gives those at the front of the line their claims, for as long as the queue is below limit.
 func (r *sendRoom) admitWaiters(limit int) {
-	n := 0
-	for ; n < len(r.waiters) && r.queued < limit; n++ {
-		r.charge(r.waiters[n].claim)
-		r.waiters[n].woken <- struct{}{}
+	for r.waiters.first != nil && r.queued < limit {
+		w := r.waiters.first
+		r.waiters.remove(w)
+		r.charge(w.claim)
+		w.woken <- struct{}{}
 	}
-	r.waiters = slices.Delete(r.waiters, 0, n)
 }
 
 // offerRoomLocked serves those who found no room, if the queues have drained to half. The caller sees to OnWritable.
 func (c *core) offerRoomLocked() {
 	r := &c.room
-	if !r.blocked && len(r.waiters) == 0 || r.queued > r.highWater/2 {
+	if !r.blocked && r.waiters.first == nil || r.queued > r.highWater/2 {
 		return
 	}
 	// The backlog does not hold up waiters, since one may be the very callback that it is stuck behind.

@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/lane"
+	"github.com/rdmaloop/rdmaloop/internal/netns"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -49,7 +50,9 @@ type core struct {
 	spec     queues.LinkSpec
 	local    netip.AddrPort
 	peerData []byte
-	has      struct{ onOpen, onWritable, onClose bool }
+	// namespace is where the actor's slow calls run.
+	namespace *netns.Namespace
+	has       struct{ onOpen, onWritable, onClose bool }
 
 	// These belong to the reactor. steps counts the calls that are out on a lane.
 	steps   int
@@ -153,7 +156,7 @@ func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {
 	}
 	c.steps++
 	l.Go(func() {
-		err := call()
+		err := c.namespace.Do(call)
 		c.r.Post(func() {
 			done(err)
 			c.stepDone(nil)

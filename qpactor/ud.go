@@ -3,6 +3,7 @@ package qpactor
 import (
 	"fmt"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -27,9 +28,8 @@ type Endpoint struct {
 	// The lock guards these.
 	out    datagramQueue
 	groups groups
-	// lent counts the receives that are not with the device.
-	lent    int
-	dropped uint64
+	// lent counts the receives that are not with the device, and mailboxBytes is the cost of the datagrams in the inbox.
+	lent, mailboxBytes int
 	// listeners are those from Endpoint.Listen.
 	listeners []*Listener
 
@@ -46,6 +46,8 @@ type Endpoint struct {
 	peer       Peer
 
 	port endpointPort
+	// dropped is atomic because the provider adds to it.
+	dropped atomic.Uint64
 }
 
 // endpointEvents is an Endpoint as the reactor sees it.
@@ -57,7 +59,8 @@ func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener 
 	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
 	e.has.onOpen, e.has.onWritable, e.has.onClose = set.OnOpen != nil, set.OnWritable != nil, set.OnClose != nil
 	e.room.highWater, e.out.handles = set.HighWater, ahcache.New(set.MaxHandles)
-	e.out.parked = map[*ahcache.Entry][]outgoing{}
+	e.out.parked, e.out.silentPaths = map[*ahcache.Entry]*parking{}, map[verbs.AHAttr]struct{}{}
+	e.namespace = set.namespace.Namespace
 	e.opening.expectWaiter()
 	return e
 }
@@ -69,6 +72,7 @@ func (e *Endpoint) join() error {
 	if err := e.joinLocked((*endpointEvents)(e)); err != nil {
 		return err
 	}
+	e.set.namespace.hold()
 	e.r.Counters.Endpoints.Add(1)
 	if e.listener != nil {
 		e.listener.actors.Add(1)
@@ -77,6 +81,7 @@ func (e *Endpoint) join() error {
 }
 
 func (e *Endpoint) leaveLimits() {
+	e.set.namespace.release()
 	e.r.Counters.Endpoints.Add(-1)
 	if e.listener != nil {
 		e.listener.actors.Add(-1)
@@ -169,8 +174,8 @@ type EndpointStats struct {
 	// A datagram counts as sent when the device is done with it, and as received when it enters the mailbox.
 	DatagramsSent, BytesSent         uint64
 	DatagramsReceived, BytesReceived uint64
-	// Dropped counts datagrams that arrived and were not delivered: the mailbox was full,
-	// the receive failed, or the endpoint was aborted. What the network or the device drops is not seen.
+	// Dropped counts datagrams that arrived and were not delivered: the mailbox or the embedded provider's socket was full,
+	// the receive failed, or the endpoint was aborted. An RDMA device does not say what it drops for want of a receive.
 	Dropped uint64
 	// Unsent counts datagrams that were accepted and did not leave. The loop's Dropped includes both.
 	Unsent uint64
@@ -181,6 +186,7 @@ type EndpointStats struct {
 	Stage Stage
 	// Queued is the datagrams that have no result yet, InFlight of them with the device,
 	// and QueuedBytes what they count against HighWater: their bytes, and 64 more for each.
+	// Those that wait for a silent host count for nothing.
 	Queued, InFlight, QueuedBytes int
 	// Undelivered is the datagrams that wait for OnDatagram, and Callbacks the timers, funcs and results that wait.
 	Undelivered, Callbacks int
@@ -197,7 +203,7 @@ func (e *Endpoint) Stats() EndpointStats {
 		Stage:         e.stageLocked(),
 		DatagramsSent: e.out.sent, BytesSent: e.out.bytes,
 		DatagramsReceived: e.in.messages, BytesReceived: e.in.bytes,
-		Dropped: e.dropped, Unsent: e.out.unsent, Recoveries: e.repair.count,
+		Dropped: e.dropped.Load(), Unsent: e.out.unsent, Recoveries: e.repair.count,
 		Queued: e.out.outstanding(), InFlight: e.out.flying.Len(), QueuedBytes: e.room.queued,
 		Undelivered: e.in.arrivals.Len(), Callbacks: e.box.Tasks(),
 		Handles: e.out.handles.Len(), HandlesMade: e.out.handlesMade,

@@ -19,9 +19,9 @@ import (
 // EndpointConfig describes datagram endpoints. The zero value works, and zero
 // and negative numbers mean what they do in [Config].
 type EndpointConfig struct {
-	// LocalAddr is the address to open on or dial from, and so picks the device.
-	// By default a dial follows the route, and OpenEndpoint takes the first
-	// address, IPv4 if there is one, of the first active port that has UD.
+	// LocalAddr is the address to open on or dial from, and so picks the device. By default a dial follows
+	// the route, and OpenEndpoint takes the first address of the active ports that have UD: IPv4
+	// if there is one, and a link-local one only if there is no other.
 	LocalAddr netip.Addr
 	// Family is as in [Config], and also holds for that default address.
 	Family cmevents.Family
@@ -36,10 +36,12 @@ type EndpointConfig struct {
 	// MaxEndpoints is the most endpoints that a listener holds: 4,096 by default.
 	MaxEndpoints int
 
-	// RecvDepth is how many datagrams the device can take before the loop has
-	// looked. It drops more unseen. The default is 256, or fewer if little memory can be registered.
+	// RecvDepth is how many datagrams an RDMA device can take before the loop has looked. It drops more, and does not
+	// count them. The default is 4 MiB of buffers for a loop's first 16 endpoints and 256 buffers for later ones, or
+	// fewer if little memory can be registered. The embedded provider has a socket's buffer instead, and takes 256.
 	RecvDepth int
-	// MailboxSize is how many datagrams may wait for OnDatagram: 4,096 by default. More are dropped and counted.
+	// MailboxSize is how many datagrams may wait for OnDatagram. More are dropped and counted.
+	// By default it is as many as fit 8 MiB, at 256 bytes more than their size, and at least 4,096.
 	MailboxSize int
 	// SendDepth is how many datagrams the device holds at once: 64 by default. More wait in the send queue.
 	SendDepth int
@@ -49,6 +51,7 @@ type EndpointConfig struct {
 	HighWater int
 	// MaxHandles is the most address handles that an endpoint keeps, one for each
 	// address that it sends to: 1,024 by default. At that the longest unused is replaced.
+	// The groups that it has joined keep theirs besides.
 	MaxHandles int
 
 	// HandshakeTimeout bounds a dial or a Resolve: 30 s by default.
@@ -75,8 +78,8 @@ type EndpointHandler struct {
 	OnDatagram func(e *Endpoint, d Datagram)
 	// OnWritable follows an ErrWouldBlock, once the send queue has drained to half of HighWater.
 	OnWritable func(e *Endpoint)
-	// OnSendError says that one accepted datagram did not leave, because no path
-	// was found or the device failed it. The endpoint carries on.
+	// OnSendError says that one accepted datagram did not leave, because the link is down,
+	// no path was found, or the device or the host refused it. The endpoint carries on.
 	OnSendError func(e *Endpoint, to Peer, err error)
 	// OnClose is the last callback, and comes exactly once for every endpoint
 	// that was opened, dialled or accepted. err is nil after a graceful close,
@@ -96,8 +99,20 @@ type EndpointHandler struct {
 type endpointSettings struct {
 	EndpointConfig
 	EndpointHandler
+	// A mailbox that holds fewer bytes than leastMailboxBytes is not full, whatever MailboxSize says.
+	leastMailboxBytes int
+	namespace         *sharedNamespace
 }
 
+const (
+	// defaultMailboxBytes is what the embedded provider's socket may hold, so the mailbox drops nothing that a socket would keep.
+	defaultMailboxBytes = 8 << 20
+	// A loop's first deepEndpoints have deepRecvBytes of receives, to ride out a burst. That would be too much to pin for each of thousands.
+	deepEndpoints, deepRecvBytes = 16, 4 << 20
+	shallowRecvDepth             = 256
+)
+
+// newEndpointSettings is followed, unless it fails, by a release of the namespace.
 func newEndpointSettings(c EndpointConfig, h EndpointHandler) (*endpointSettings, error) {
 	err := errors.Join(
 		within("RecvDepth", c.RecvDepth, 0, math.MaxInt32),
@@ -112,24 +127,36 @@ func newEndpointSettings(c EndpointConfig, h EndpointHandler) (*endpointSettings
 	if err != nil {
 		return nil, err
 	}
+	namespace, err := callersNamespace()
+	if err != nil {
+		return nil, err
+	}
+	leastMailboxBytes := 0
+	if c.MailboxSize == 0 {
+		c.MailboxSize, leastMailboxBytes = 4096, defaultMailboxBytes
+	}
 	c.LocalAddr, c.PrivateData = c.LocalAddr.Unmap(), bytes.Clone(c.PrivateData)
 	c.MaxEndpoints = orNone(c.MaxEndpoints, 4096)
-	c.MailboxSize = cmp.Or(c.MailboxSize, 4096)
 	c.HighWater = cmp.Or(c.HighWater, 256<<10)
 	c.MaxHandles = cmp.Or(c.MaxHandles, 1024)
 	c.HandshakeTimeout = orNone(c.HandshakeTimeout, 30*time.Second)
 	c.IdleTimeout = orNone(c.IdleTimeout, 0)
 	c.CloseTimeout = orNone(c.CloseTimeout, 10*time.Second)
-	return &endpointSettings{c, h}, nil
+	return &endpointSettings{c, h, leastMailboxBytes, namespace}, nil
 }
 
-func (s *endpointSettings) fitTo(d *queues.Traits, mtu int) (queues.LinkSpec, error) {
+// fitTo sizes the queues of one of so many endpoints of a loop.
+func (s *endpointSettings) fitTo(d *queues.Traits, mtu, endpoints int) (queues.LinkSpec, error) {
 	info, f := &d.Info, fitter{device: d.Info.Name}
 	if !d.Can(provider.CapUD) {
 		return queues.LinkSpec{}, &kindError{info.Name + " does not support datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
 	}
 	deepest := min(info.MaxQueueDepth, info.MaxCQEntries/2)
-	affordable := int(min(max(d.Budgets.Limit()/64/int64(mtu), 16), 256))
+	wanted := shallowRecvDepth
+	if endpoints <= deepEndpoints && !d.Has(provider.QuirkBuffersDatagrams) {
+		wanted = deepRecvBytes / max(mtu, 1024)
+	}
+	affordable := int(min(max(d.Budgets.Limit()/64/int64(mtu), 16), int64(wanted)))
 	spec := queues.LinkSpec{
 		Type: verbs.UD, SendSGE: 1, RecvLead: verbs.UDHeaderSize, RecvSize: mtu,
 		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 64, deepest),

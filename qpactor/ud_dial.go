@@ -1,7 +1,6 @@
 package qpactor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -26,7 +25,11 @@ func OpenEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) 
 
 func openEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) (*Endpoint, error) {
 	set, err := newEndpointSettings(config, handler)
-	if err := cmp.Or(err, reactorOf(l).MayWait()); err != nil {
+	if err != nil {
+		return nil, err
+	}
+	defer set.namespace.release()
+	if err := reactorOf(l).MayWait(); err != nil {
 		return nil, err
 	}
 	e, err := startEndpoint(l, set, set.LocalAddr, nil)
@@ -57,10 +60,14 @@ func (e *Endpoint) bind(addr netip.Addr) (err error) {
 			return err
 		}
 	}
-	if err := setTOS(e.id, e.set.TOS); err != nil {
+	return e.bindID(e.id, addr)
+}
+
+func (e *Endpoint) bindID(id *cmevents.ID, addr netip.Addr) error {
+	if err := setTOS(id, e.set.TOS); err != nil {
 		return err
 	}
-	return e.id.Bind(netip.AddrPortFrom(addr, 0))
+	return id.Bind(netip.AddrPortFrom(addr, 0))
 }
 
 // DialEndpoint asks the listener at "host:port" for its QP, and opens an
@@ -73,6 +80,7 @@ func DialEndpoint(ctx context.Context, l *loop.Loop, address string, config Endp
 	if err != nil {
 		return nil, dialFailed(l, netip.AddrPort{}, err)
 	}
+	defer set.namespace.release()
 	return dial(ctx, l, address, search{set.Family, set.LocalAddr, set.HandshakeTimeout}, set.dialAddr)
 }
 
@@ -164,7 +172,7 @@ func (q *lookup) run(ctx context.Context, from netip.Addr, remote netip.AddrPort
 		start  func() error
 		answer cmevents.EventType
 	}{
-		{"resolve address", func() error { return resolveAddr(q.id, q.set.TOS, from, remote) }, cmevents.EventAddrResolved},
+		{"resolve address", func() error { return q.resolveAddr(from, remote) }, cmevents.EventAddrResolved},
 		{"resolve route", func() error { return q.id.ResolveRoute(0) }, cmevents.EventRouteResolved},
 		{"connect", func() error { return q.id.Connect(cmevents.ConnParam{PrivateData: privateData}) }, cmevents.EventEstablished},
 	} {
@@ -179,6 +187,11 @@ func (q *lookup) run(ctx context.Context, from netip.Addr, remote netip.AddrPort
 		}
 	}
 	return answer, nil
+}
+
+// resolveAddr makes the id's socket, if it has one, in the endpoint's namespace.
+func (q *lookup) resolveAddr(from netip.Addr, remote netip.AddrPort) error {
+	return q.set.namespace.Do(func() error { return resolveAddr(q.id, q.set.TOS, from, remote) })
 }
 
 func (q *lookup) await(ctx context.Context, step string, want cmevents.EventType) (cmevents.Event, error) {

@@ -1,6 +1,7 @@
 package qpactor
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -33,6 +34,13 @@ type groupSeat struct {
 	broken bool
 	// reconciling is set while a join, a leave or a call of reconcile is pending. Each ends by calling reconcile.
 	reconciling bool
+	// path is that of joined's datagrams, once the CM has given it. Its address handle is pinned.
+	path *verbs.AHAttr
+
+	// ownID has joined in place of the endpoint's id, if that is bound to an interface that the address has left.
+	// attached is set once the QP has been attached for it.
+	ownID    *cmevents.ID
+	attached bool
 }
 
 // endpointGroups is an Endpoint as package mcast sees it.
@@ -86,9 +94,7 @@ func (e *Endpoint) reconcile(seat *groupSeat) {
 		e.out.afterSends(func() { e.r.Post(func() { e.vacate(seat) }) })
 	case seat.joined == nil && m != nil && !m.backingOff:
 		seat.joined, seat.broken = m, false
-		e.runOnLane(e.r.Lanes.Setup, func() error {
-			return e.id.Join(seat.group, cmevents.JoinConfig{SendOnly: m.spec.SendOnly})
-		}, func(err error) {
+		e.runOnLane(e.r.Lanes.Setup, func() error { return e.joinGroup(seat, m.spec.SendOnly) }, func(err error) {
 			if err != nil {
 				e.box.Lock()
 				e.lostLocked(seat, err)
@@ -104,34 +110,136 @@ func (e *Endpoint) reconcile(seat *groupSeat) {
 	}
 }
 
+// joinGroup may block. If it fails, there is nothing to leave.
+func (e *Endpoint) joinGroup(seat *groupSeat, sendOnly bool) error {
+	// The group's path is read against the port as it is now.
+	if _, err := e.currentPort(); err != nil {
+		return err
+	}
+	config := cmevents.JoinConfig{SendOnly: sendOnly}
+	if !e.port.relinked.Load() {
+		return e.id.Join(seat.group, config)
+	}
+	id, err := e.r.NewID(e.set.Space)
+	if err != nil {
+		return err
+	}
+	e.setOwnID(seat, id)
+	e.r.Route(id, (*endpointEvents)(e))
+	if err = e.bindID(id, e.local.Addr()); err == nil {
+		err = id.Join(seat.group, config)
+	}
+	if err != nil {
+		e.r.CloseID(id)
+		e.setOwnID(seat, nil)
+	}
+	return err
+}
+
+func (e *Endpoint) setOwnID(seat *groupSeat, id *cmevents.ID) {
+	e.box.Lock()
+	defer e.box.Unlock()
+	seat.ownID = id
+}
+
 func (e *Endpoint) vacate(seat *groupSeat) {
 	e.runOnLane(e.r.Lanes.Teardown, func() error {
-		e.leaveGroup(seat.group)
+		e.leaveGroup(seat)
 		return nil
 	}, func(error) {
 		e.box.Lock()
-		seat.joined = nil
+		e.pinPathLocked(seat, nil)
+		seat.joined, seat.ownID, seat.attached = nil, nil, false
 		e.box.Unlock()
 		e.reconcile(seat)
 	})
 }
 
-// leaveGroup may block.
-func (e *Endpoint) leaveGroup(group netip.Addr) {
-	if err := e.id.Leave(group); err != nil {
+// leaveGroup may block. The seat is broken, or the endpoint is stopping, so no event changes it meanwhile.
+func (e *Endpoint) leaveGroup(seat *groupSeat) {
+	var err error
+	switch {
+	case seat.ownID == nil:
+		err = e.id.Leave(seat.group)
+	case seat.attached:
+		err = e.link.QP.DetachMulticast(seat.path.DestGID, seat.path.DestLID)
+	}
+	if seat.ownID != nil {
+		e.r.CloseID(seat.ownID)
+	}
+	if err != nil {
 		e.r.Log.Warn("could not leave a group", zap.Error(err))
 	}
+}
+
+// pinPathLocked keeps a group's address handle for as long as the membership, in place of any earlier one.
+func (e *Endpoint) pinPathLocked(seat *groupSeat, path *verbs.AHAttr) {
+	if path != nil {
+		e.out.handles.Pin(*path)
+	}
+	if seat.path != nil {
+		e.out.handles.Unpin(*seat.path)
+		e.ageHandles()
+		e.closeExpiredLocked()
+	}
+	seat.path = path
 }
 
 func (e *Endpoint) groupEvent(event cmevents.Event) {
 	e.box.Lock()
 	defer e.box.Unlock()
-	switch seat := e.groups.seats[event.Group]; {
-	case seat == nil || seat.joined == nil || seat.joined != seat.wanted || seat.broken:
-	case event.Err != nil:
-		e.lostLocked(seat, event.Err)
-	default:
-		seat.joined.joinedLocked(event.UD)
+	seat := e.groups.seats[event.Group]
+	if seat == nil || seat.joined == nil || seat.joined != seat.wanted || seat.broken || event.ID != cmp.Or(seat.ownID, e.id) {
+		return
+	}
+	err := event.Err
+	if err == nil && seat.ownID != nil && !seat.attached && !seat.joined.spec.SendOnly {
+		// The CM attaches only an id's own QP, and does that at this point too.
+		err = e.link.QP.AttachMulticast(event.UD.Path.DestGID, event.UD.Path.DestLID)
+		seat.attached = err == nil
+	}
+	if err != nil {
+		e.lostLocked(seat, err)
+		return
+	}
+	to := e.groupDestination(event.UD)
+	e.pinPathLocked(seat, &to.Path)
+	seat.joined.joinedLocked(to)
+}
+
+// groupDestination turns the CM's answer to a join into the address to publish to.
+func (e *Endpoint) groupDestination(to cmevents.UDInfo) *cmevents.UDInfo {
+	if e.set.TOS != 0 {
+		to.Path.TrafficClass = e.set.TOS
+	}
+	table := e.port.table.Load()
+	to.Path.SourceGIDIndex = table.Lasting(to.Path.SourceGIDIndex)
+	if to.Path.DestGID.Addr().Is4() || isOverIP(&table.PortInfo, to.Path.SourceGIDIndex) {
+		e.leaveFromHome(&table.PortInfo, &to.Path) // The CM's row may be newer than the table.
+	}
+	return &to
+}
+
+// loseGroups takes the end of every membership, of which the CM will say nothing. Reactor only.
+func (e *Endpoint) loseGroups(cause error) {
+	e.box.Lock()
+	defer e.box.Unlock()
+	for _, seat := range e.groups.seats {
+		if seat.joined != nil {
+			e.lostLocked(seat, cause)
+		}
+	}
+}
+
+// rejoinNow cuts short the waits of lost memberships, since their network is back.
+func (e *Endpoint) rejoinNow() {
+	e.box.Lock()
+	defer e.box.Unlock()
+	for _, seat := range e.groups.seats {
+		if m := seat.wanted; m != nil && m.rejoined != nil {
+			m.backingOff, m.delay = false, 0
+			e.reviewSeatLocked(seat)
+		}
 	}
 }
 
@@ -171,12 +279,12 @@ func (e *Endpoint) lostLocked(seat *groupSeat, cause error) {
 	e.reviewSeatLocked(seat)
 }
 
-// endGroupsLocked ends every membership, and returns the groups that the id
-// must leave. They stay in heard, so that what has arrived is still delivered.
-func (e *Endpoint) endGroupsLocked() (joined []netip.Addr) {
+// endGroupsLocked ends every membership, and returns the seats whose groups
+// must be left. They stay in heard, so that what has arrived is still delivered.
+func (e *Endpoint) endGroupsLocked() (joined []*groupSeat) {
 	for _, seat := range e.groups.seats {
 		if seat.joined != nil {
-			joined = append(joined, seat.group)
+			joined = append(joined, seat)
 		}
 		if seat.wanted != nil {
 			seat.wanted.endLocked(e.room.refusal)

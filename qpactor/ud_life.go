@@ -24,6 +24,7 @@ func (e *Endpoint) build() {
 // startQP makes the QP and posts its receives. next follows if the opening can go on.
 func (e *Endpoint) startQP(next func()) {
 	e.runStep(e.r.Lanes.Setup, func() error { return e.createLink((*endpointEvents)(e)) }, func() {
+		e.link.KeepDatagrams(e.countDropped)
 		if e.startLink() {
 			next()
 		}
@@ -36,12 +37,17 @@ func (e *Endpoint) fitToDevice() error {
 		return err
 	}
 	e.portNumber = max(e.id.Port(), 1)
+	e.followInterface()
 	port, err := e.currentPort()
 	if err != nil {
 		return err
 	}
 	e.port.hadAddress = hasAddress(&port.PortInfo, e.local.Addr())
-	if e.spec, err = e.set.fitTo(&e.device.Traits, max(port.ActiveMTU, 1)); err != nil {
+	if port.State < verbs.PortActive {
+		// The endpoint hears no port event until it has its QP.
+		e.port.stale.Store(true)
+	}
+	if e.spec, err = e.set.fitTo(&e.device.Traits, max(port.ActiveMTU, 1), int(e.r.Counters.Endpoints.Load())); err != nil {
 		return err
 	}
 	attr, _, err := e.id.QPAttr(verbs.StateInit)
@@ -95,7 +101,7 @@ func (v *endpointEvents) Sweep(elapsed time.Duration) (limit time.Duration) {
 	e, t := (*Endpoint)(v), &v.clocks
 	e.box.Lock()
 	defer e.box.Unlock()
-	moved, settled, closing := e.in.messages+e.dropped+e.out.accepted, e.out.sent+e.out.unsent, e.intent != intentStay
+	moved, settled, closing := e.in.messages+e.dropped.Load()+e.out.accepted, e.out.sent+e.out.unsent, e.intent != intentStay
 	idle, stalled := count(&t.idle, moved == t.moved, elapsed), count(&t.stalled, closing && settled == t.settled, elapsed)
 	t.moved, t.settled = moved, settled
 	switch {
@@ -135,6 +141,9 @@ func (e *Endpoint) continueTeardown() {
 	if e.stage != stageStopping {
 		return
 	}
+	if e.port.unfollow != nil {
+		e.port.unfollow()
+	}
 	e.box.Lock()
 	e.enterLocked(stageDisconnecting)
 	handles, joined, reject := e.out.handles.TakeAll(), e.endGroupsLocked(), e.unanswered != nil
@@ -151,8 +160,8 @@ func (e *Endpoint) continueTeardown() {
 		e.r.CloseID(e.id)
 	}
 	e.r.Lanes.Teardown.Go(func() {
-		for _, group := range joined {
-			e.leaveGroup(group)
+		for _, seat := range joined {
+			e.leaveGroup(seat)
 		}
 		// Rejecting and modifying fail only if the peer or the device has already gone.
 		if reject {

@@ -24,23 +24,32 @@ func ListenEndpoints(l *loop.Loop, address string, config EndpointConfig, handle
 	if err != nil {
 		return nil, &Error{Op: "listen", Err: err}
 	}
+	defer set.namespace.release()
 	prepare := func(id *cmevents.ID) error { return set.checkListener(l, id) }
-	return listen(l, set.Space, set.Family, address, prepare, func(ln *Listener, request cmevents.Event) {
+	ln, err := listen(l, set.Space, set.Family, address, prepare, func(ln *Listener, request cmevents.Event) {
 		if err := ln.admitPeer(l, set, request); err != nil {
 			refuseRequest(ln, request, err)
 		}
 	})
+	if err == nil {
+		set.namespace.holdUntil(ln.Done())
+	}
+	return ln, err
 }
 
 // Listen makes the endpoint the answer to requests at a port of its address; 0
 // picks one. The listener stops when it is closed, or when the endpoint ends.
 func (e *Endpoint) Listen(port uint16) (*Listener, error) {
-	ln, err := listen(e.loop, e.set.Space, cmevents.AnyFamily, netip.AddrPortFrom(e.local.Addr(), port).String(), func(id *cmevents.ID) error {
-		if err := e.refusal(); err != nil {
-			return err
-		}
-		return e.set.checkListener(e.loop, id)
-	}, e.serve)
+	if err := e.refusal(); err != nil {
+		return nil, err
+	}
+	address := netip.AddrPortFrom(e.local.Addr(), port).String()
+	prepare := func(id *cmevents.ID) error { return e.set.checkListener(e.loop, id) }
+	var ln *Listener
+	err := e.namespace.Do(func() (err error) {
+		ln, err = listen(e.loop, e.set.Space, cmevents.AnyFamily, address, prepare, e.serve)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +66,7 @@ func (e *Endpoint) Listen(port uint16) (*Listener, error) {
 func (s *endpointSettings) checkListener(l *loop.Loop, id *cmevents.ID) error {
 	return checkListener(l, id, s.PrivateData, "a datagram acceptance", func(d *queues.Traits) error {
 		const anyMTU = 1024
-		_, err := s.fitTo(d, anyMTU)
+		_, err := s.fitTo(d, anyMTU, 1)
 		return err
 	})
 }

@@ -90,15 +90,8 @@ func (m *membership) beginLocked(answer func(error)) error {
 }
 
 // joinedLocked takes the CM's news that the id is a member.
-func (m *membership) joinedLocked(to cmevents.UDInfo) {
+func (m *membership) joinedLocked(to *cmevents.UDInfo) {
 	e := m.e
-	if e.set.TOS != 0 {
-		to.Path.TrafficClass = e.set.TOS
-	}
-	table := e.port.table.Load()
-	if to.Path.SourceGIDIndex = table.Lasting(to.Path.SourceGIDIndex); to.Path.DestGID.Addr().Is4() {
-		e.leaveFromHome(&table.PortInfo, &to.Path) // The CM's row may be newer than the table.
-	}
 	m.unhearLocked()
 	if m.gid = to.Path.DestGID; !m.spec.SendOnly {
 		if other := e.groups.heard[m.gid]; other != nil && other.cause == nil {
@@ -108,7 +101,7 @@ func (m *membership) joinedLocked(to cmevents.UDInfo) {
 		}
 		e.groups.heard[m.gid] = m
 	}
-	m.to.Store(&to)
+	m.to.Store(to)
 	if m.rejoined != nil && m.spec.OnRejoin != nil {
 		m.tellLocked(m.spec.OnRejoin)
 	}

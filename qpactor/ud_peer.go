@@ -1,13 +1,11 @@
 package qpactor
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"syscall"
 
-	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -113,15 +111,16 @@ func (e *Endpoint) resolvedPeer(peer Peer) Peer {
 		e.port.route.Store(&route)
 		peer.Path.ServiceLevel = 0
 	}
-	// A row that is newer than the table is taken for RoCEv2.
-	overIP := !slices.ContainsFunc(table.GIDs, func(entry verbs.GIDEntry) bool {
-		return entry.Index == peer.Path.SourceGIDIndex && entry.Type != verbs.GIDRoCEv2
-	})
-	if path, err := e.pathTo(peer.Addr()); overIP && err == nil {
+	if path, err := e.pathTo(peer.Addr()); err == nil && isOverIP(&table.PortInfo, peer.Path.SourceGIDIndex) {
 		peer.Path = path
 	}
 	e.normalize(&peer.Path)
 	return peer
+}
+
+// isOverIP reports whether a source is RoCEv2's. A row that is newer than the table is taken for that.
+func isOverIP(port *verbs.PortInfo, source uint8) bool {
+	return !slices.ContainsFunc(port.GIDs, func(entry verbs.GIDEntry) bool { return entry.Index == source && entry.Type != verbs.GIDRoCEv2 })
 }
 
 // sender works out who sent a datagram.
@@ -142,32 +141,4 @@ func (e *Endpoint) sender(a *arrival, header *verbs.UDHeader) Peer {
 	}
 	e.normalize(&path)
 	return Peer{path, a.source.qp, e.qkey}
-}
-
-// defaultAddr picks the address of an endpoint that was given none. It is slow.
-func defaultAddr(p *verbs.Provider, family cmevents.Family) (netip.Addr, error) {
-	var addrs []netip.Addr
-	for device, port := range activePorts(p) {
-		if hasUD(device) {
-			addrs = append(addrs, port.Addrs...)
-		}
-	}
-	if addrs = slices.DeleteFunc(addrs, func(a netip.Addr) bool { return !family.Includes(a) }); len(addrs) == 0 {
-		return netip.Addr{}, whyNoDefaultAddr(p)
-	}
-	// The first IPv4 address, or else the first.
-	return addrs[max(slices.IndexFunc(addrs, netip.Addr.Is4), 0)], nil
-}
-
-func hasUD(device *verbs.Device) bool { return device.Info().Capabilities.Has(verbs.CapUD) }
-
-func whyNoDefaultAddr(p *verbs.Provider) error {
-	devices, err := p.Devices()
-	switch {
-	case err != nil:
-		return err
-	case !slices.ContainsFunc(devices, hasUD):
-		return &kindError{"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
-	}
-	return &kindError{"no RDMA port with UD is up and has an IP address; see `rdma link` and `ip address`", syscall.EADDRNOTAVAIL}
 }

@@ -1,7 +1,6 @@
 package qpactor
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -12,19 +11,15 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/rdmaloop/rdmaloop/internal/netif"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/gidtable"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // This file keeps an endpoint in step with a network that changes under it.
 
-const (
-	// handleLife bounds the age of an address handle. A NIC fixes the peer's MAC address
-	// in it, so an old one misses a fail-over, or an address that has passed to another machine.
-	handleLife = 30 * time.Second
-	// addressSearch is how often an endpoint whose address has gone looks for it on other devices, whose events it does not get.
-	addressSearch = time.Second
-)
+// addressSearch is how often an endpoint whose address has gone looks for it on other devices, whose events it does not get.
+const addressSearch = time.Second
 
 // endpointPort is what an endpoint knows of its port.
 type endpointPort struct {
@@ -35,6 +30,10 @@ type endpointPort struct {
 	querying sync.Mutex
 	// route is the latest path that the CM gave, which has the administrator's default priority.
 	route atomic.Pointer[verbs.AHAttr]
+	// relinked is set for good once the address has left the interface that the endpoint's id is bound to.
+	relinked, interfaceDown atomic.Bool
+	// unfollow ends the news of that interface. A step of the opening may set it.
+	unfollow func()
 
 	// These belong to the reactor. expiry runs while there are handles, and search while the endpoint's address is away.
 	handleLife       time.Duration
@@ -70,8 +69,45 @@ func (e *Endpoint) portChanged() {
 	e.port.stale.Store(true)
 	// An endpoint that is still opening has no handles, and looks at the flag when it has opened.
 	if e.stage == stageOpen {
-		e.expireHandles()
+		e.expireHandles(e.out.handles.ExpireAll)
 		e.reviewPort()
+	}
+}
+
+// followInterface asks for news of the endpoint's interface, of which a port event says too little. It may block.
+func (e *Endpoint) followInterface() {
+	addr := e.local.Addr()
+	if addr.IsLoopback() {
+		return
+	}
+	var err error
+	e.port.unfollow, err = netif.Follow(e.namespace, addr, func(change netif.Change) {
+		e.r.Post(func() { e.interfaceChanged(change) })
+	})
+	if err != nil {
+		e.r.Log.Warn("an endpoint will not notice if its interface is replaced", zap.Stringer("address", addr), zap.Error(err))
+	}
+}
+
+// interfaceChanged runs on the reactor.
+func (e *Endpoint) interfaceChanged(change netif.Change) {
+	if e.stage >= stageStopping {
+		return
+	}
+	if change.Left && e.local.Addr().Zone() != "" {
+		e.stop(fmt.Errorf("the interface of its link-local address was deleted; open a new endpoint: %w", syscall.EADDRNOTAVAIL))
+		return
+	}
+	if change.Left || change.Arrived {
+		e.port.relinked.Store(true)
+	}
+	e.port.interfaceDown.Store(change.Down)
+	e.portChanged()
+	if change.Left {
+		e.loseGroups(fmt.Errorf("the interface that had %s has been deleted, or another has that address now: %w", e.local.Addr(), syscall.ENETRESET))
+	}
+	if change.Usable {
+		e.rejoinNow()
 	}
 }
 
@@ -107,52 +143,4 @@ func (e *Endpoint) reviewPort() {
 
 func hasAddress(port *verbs.PortInfo, addr netip.Addr) bool {
 	return slices.ContainsFunc(port.Addrs, func(a netip.Addr) bool { return a.WithZone("") == addr.WithZone("") })
-}
-
-// newHandle makes the address handle for a Peer's path, as the port is now. It may block for seconds.
-func (e *Endpoint) newHandle(path verbs.AHAttr) (*verbs.AH, error) {
-	table, err := e.currentPort()
-	if err == nil && path.Global {
-		path.SourceGIDIndex, err = table.Row(path.SourceGIDIndex)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if route := e.port.route.Load(); route != nil {
-		path.TrafficClass, path.ServiceLevel = cmp.Or(path.TrafficClass, route.TrafficClass), cmp.Or(path.ServiceLevel, route.ServiceLevel)
-	}
-	return e.device.PD.NewAH(path)
-}
-
-// ageHandles starts the clock on the endpoint's handles, unless it is running. Reactor only.
-func (e *Endpoint) ageHandles() {
-	if p := &e.port; !p.expiry.isSet() && e.stage < stageStopping {
-		p.expiry.set(e.r, cmp.Or(p.handleLife, handleLife), e.expireHandles)
-	}
-}
-
-// expireHandles has every later datagram get a new handle. Reactor only.
-func (e *Endpoint) expireHandles() {
-	e.port.expiry.stop()
-	e.box.Lock()
-	defer e.box.Unlock()
-	if e.stage < stageStopping {
-		e.out.handles.Expire()
-		e.afterResultsLocked()
-	}
-}
-
-// closeExpiredLocked destroys the expired handles that no send uses. The teardown sees to those of an endpoint that is stopping.
-func (e *Endpoint) closeExpiredLocked() {
-	if e.stage >= stageStopping {
-		return
-	}
-	if expired := e.out.handles.TakeExpired(); expired != nil {
-		e.runOnLane(e.r.Lanes.Teardown, func() error {
-			for _, ah := range expired {
-				e.closeHandle(ah)
-			}
-			return nil
-		}, func(error) {})
-	}
 }

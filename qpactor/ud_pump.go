@@ -3,14 +3,11 @@ package qpactor
 import (
 	"slices"
 
-	"go.uber.org/zap"
-
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
-	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -25,6 +22,10 @@ func (v *endpointEvents) Flush() {
 	if e.stage == stageOpen && e.intent != intentAbort && !e.repair.active {
 		e.pumpLocked()
 		e.link.EndSends()
+		// The datagrams of a silent peer give their room back, or fail, as they are parked.
+		if len(e.out.parked) > 0 {
+			e.offerRoomInBatchLocked()
+		}
 	}
 	closing := e.intent == intentClose && e.stage == stageOpen
 	e.life.endedWell = e.life.endedWell || closing && e.out.outstanding() == 0
@@ -46,7 +47,7 @@ func (e *Endpoint) pumpLocked() {
 		}
 		switch {
 		case o.handle.AH == nil:
-			q.parked[o.handle] = append(q.parked[o.handle], *o)
+			e.parkLocked(q.parked[o.handle], o)
 		case e.postDatagramLocked(o):
 			q.flying.Push(*o)
 		default:
@@ -54,57 +55,6 @@ func (e *Endpoint) pumpLocked() {
 		}
 		from.Drop()
 	}
-}
-
-// findHandleLocked reports false if o must wait until a handle is no longer in use.
-func (e *Endpoint) findHandleLocked(o *outgoing) bool {
-	q := &e.out
-	if o.handle = q.handles.Use(&o.to.Path); o.handle != nil {
-		return true
-	}
-	entry, evicted := q.handles.Add(o.to.Path)
-	if entry == nil {
-		return false
-	}
-	o.handle = entry
-	path := o.to.Path
-	var made *verbs.AH
-	e.runOnLane(e.r.Lanes.Blocking, func() (err error) {
-		if evicted != nil {
-			e.closeHandle(evicted)
-		}
-		if !e.isStopping() {
-			made, err = e.newHandle(path)
-		}
-		return err
-	}, func(err error) { e.handleMade(entry, made, err) })
-	return true
-}
-
-func (e *Endpoint) closeHandle(ah *verbs.AH) {
-	if err := ah.Close(); err != nil {
-		e.r.Log.Warn("could not destroy an address handle", zap.Stringer("actor", e), zap.Error(err))
-	}
-}
-
-// handleMade lets go of the datagrams that were parked. With neither a handle nor an error, the endpoint is stopping and posts none.
-func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
-	e.box.Lock()
-	defer e.box.Unlock()
-	q := &e.out
-	if entry.AH = made; made != nil {
-		q.handlesMade++
-		e.ageHandles()
-	}
-	for _, o := range q.parked[entry] {
-		if err != nil {
-			e.settleLocked(&o, err)
-		} else {
-			q.ready.Push(o)
-		}
-	}
-	delete(q.parked, entry)
-	e.afterResultsLocked()
 }
 
 // postDatagramLocked reports false if o must wait.
@@ -201,11 +151,16 @@ func (e *Endpoint) notSentLocked(to Peer, cause error) {
 // afterResultsLocked wakes whatever waited for the send queue.
 func (e *Endpoint) afterResultsLocked() {
 	e.closeExpiredLocked()
-	if e.offerRoomLocked(); e.room.writableDue || e.deliverableLocked() {
-		e.box.WakeInBatch()
-	}
+	e.offerRoomInBatchLocked()
 	if e.out.next() != nil || e.intent != intentStay {
 		e.scheduleFlushLocked()
+	}
+}
+
+func (e *Endpoint) offerRoomInBatchLocked() {
+	e.offerRoomLocked()
+	if e.room.writableDue || e.deliverableLocked() {
+		e.box.WakeInBatch()
 	}
 }
 

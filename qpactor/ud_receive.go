@@ -6,6 +6,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
+// arrivalOverhead is about what a datagram in the mailbox takes besides its bytes.
+const arrivalOverhead = 256
+
 // Datagram is one datagram from a peer.
 type Datagram struct {
 	// Data is the payload, without the network header. It is lent until
@@ -64,8 +67,8 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 	e.lent++
 	switch {
 	case e.groups.filtered && !e.wantsLocked(&a):
-	case e.in.arrivals.Len() >= e.set.MailboxSize || size < 0 || size > e.spec.RecvSize:
-		e.countDropLocked()
+	case e.mailboxIsFullLocked() || size < 0 || size > e.spec.RecvSize:
+		e.countDropped(1)
 	default:
 		// The device drops unseen when it has no receive, so a slow handler may keep only half of them.
 		if a.inReceive = 2*e.lent <= e.spec.RecvDepth; !a.inReceive {
@@ -73,8 +76,10 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 			copy(headerOf(a.buf), headerOf(buf))
 		}
 		e.in.arrivals.Push(a)
+		e.mailboxBytes += size + arrivalOverhead
 		e.countReceivedLocked(a.size)
-		if e.wakeForArrivalLocked(); a.inReceive {
+		e.wakeForArrivalLocked()
+		if a.inReceive {
 			return
 		}
 	}
@@ -91,14 +96,20 @@ func (e *Endpoint) repostSpentLocked() {
 	}
 }
 
-func (e *Endpoint) countDropLocked() {
-	e.dropped++
-	e.r.Counters.Dropped.Add(1)
+func (e *Endpoint) mailboxIsFullLocked() bool {
+	return e.in.arrivals.Len() >= e.set.MailboxSize && e.mailboxBytes >= e.set.leastMailboxBytes
+}
+
+// countDropped may be called from any goroutine.
+func (e *Endpoint) countDropped(count uint64) {
+	e.dropped.Add(count)
+	e.r.Counters.Dropped.Add(count)
 }
 
 func (e *Endpoint) deliverLocked(a *arrival) {
+	e.mailboxBytes -= int(a.size) + arrivalOverhead
 	if e.discardingLocked() {
-		e.countDropLocked()
+		e.countDropped(1)
 		return
 	}
 	header := a.parseHeader()

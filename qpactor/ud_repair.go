@@ -30,26 +30,44 @@ type repair struct {
 func (v *endpointEvents) Failed(wc *verbs.Completion, receive bool) {
 	e := (*Endpoint)(v)
 	show(&e.core, e.set.OnCompletion, e, wc)
-	flushed := wc.Status == verbs.StatusFlushed
+	switch {
+	case wc.Status == verbs.StatusRefusedByHost:
+		e.link.CarryOn()
+		e.sendFailed(wc)
+	case !receive:
+		e.sendFailed(wc)
+		e.beginRepair(wc.Err())
+	case wc.Status == verbs.StatusFlushed:
+		if !e.repair.active {
+			e.beginRepair(wc.Err())
+		}
+	default:
+		e.countDropped(1)
+	}
+}
+
+func (e *Endpoint) sendFailed(wc *verbs.Completion) {
 	e.box.Lock()
-	if receive && !flushed {
-		e.countDropLocked()
-	} else if after := e.link.SendsAfter(wc); !receive && e.out.flying.Len() > after {
-		e.landedLocked(after + 1)
+	defer e.box.Unlock()
+	q, after := &e.out, e.link.SendsAfter(wc)
+	if q.flying.Len() <= after {
+		return
+	}
+	e.landedLocked(after + 1)
+	switch o := q.flying.Pop(); {
+	case wc.Status == verbs.StatusRefusedByHost:
+		e.settleLocked(&o, wc.Err())
+	case wc.Status == verbs.StatusFlushed && (e.repair.blamed || e.stage >= stageStopping):
 		// A flushed datagram only stood behind the one that failed. But Soft-RoCE
 		// calls that one flushed too, and posting it again would never end.
-		if o := e.out.flying.Pop(); flushed && (e.repair.blamed || e.stage >= stageStopping) {
-			e.out.flushed.Push(o)
-		} else {
-			e.repair.blamed = true
-			e.settleLocked(&o, wc.Err())
-		}
-		e.afterResultsLocked()
+		q.flushed.Push(o)
+	default:
+		e.repair.blamed = true
+		// If the path is at fault, its next datagrams fail with the making of their handle, which stops no QP.
+		q.handles.Expire(o.handle)
+		e.settleLocked(&o, wc.Err())
 	}
-	e.box.Unlock()
-	if flushed || !receive {
-		e.beginRepair(wc.Err())
-	}
+	e.afterResultsLocked()
 }
 
 func (v *endpointEvents) Async(event verbs.AsyncEvent) {
@@ -114,6 +132,7 @@ func (e *Endpoint) resume(wasReset bool) {
 	for flying := &e.out.flying; flying.Len() > 0; flying.Drop() {
 		e.settleLocked(flying.At(0), errLostInReset)
 	}
+	e.out.releaseExpiredHandles()
 	e.repair.active, e.repair.blamed = false, false
 	e.repair.count++
 	e.afterResultsLocked()

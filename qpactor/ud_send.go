@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // outgoing is an accepted datagram. It keeps its bytes until it has its result, so that it can be posted again.
@@ -33,8 +34,11 @@ type flushWaiter struct {
 // QP gave back unsent wait in flushed.
 type datagramQueue struct {
 	fresh, ready, flying, flushed fifo.Queue[outgoing]
-	parked                        map[*ahcache.Entry][]outgoing
+	parked                        map[*ahcache.Entry]*parking
 	handles                       *ahcache.Cache
+	// silentPaths is those whose latest handle was overdue and failed, and silentBytes what is parked for silent peers.
+	silentPaths map[verbs.AHAttr]struct{}
+	silentBytes int
 	// failure is the first since a Flush last reported one.
 	failure error
 	flushes []*flushWaiter
@@ -55,6 +59,18 @@ func (q *datagramQueue) next() *fifo.Queue[outgoing] {
 		return &q.fresh
 	}
 	return nil
+}
+
+// releaseExpiredHandles has the datagrams that wait to be posted find their handles anew, if theirs have expired.
+func (q *datagramQueue) releaseExpiredHandles() {
+	for _, queue := range []*fifo.Queue[outgoing]{&q.flushed, &q.ready, &q.fresh} {
+		for i := range queue.Len() {
+			if o := queue.At(i); o.handle != nil && o.handle.Expired() {
+				q.handles.Release(o.handle)
+				o.handle = nil
+			}
+		}
+	}
 }
 
 func (q *datagramQueue) afterSends(then func()) *flushWaiter {

@@ -1,6 +1,9 @@
 package verbs
 
-import "fmt"
+import (
+	"fmt"
+	"syscall"
+)
 
 // Completion is the result of a work request. If Status is not [StatusSuccess],
 // only ID, Status, VendorError and QPNumber mean anything.
@@ -46,13 +49,23 @@ type CompletionError struct {
 // Error gives the status and its likely cause.
 func (e *CompletionError) Error() string {
 	text := fmt.Sprintf("work request on QP %d failed: %s", e.QPNumber, e.Status)
-	if e.VendorError != 0 {
+	if errno := e.Unwrap(); errno != nil {
+		text += fmt.Sprintf(" (%v)", errno)
+	} else if e.VendorError != 0 {
 		text += fmt.Sprintf(" (vendor error %#x)", e.VendorError)
 	}
 	if cause := e.Status.likelyCause(); cause != "" {
 		text += ": " + cause
 	}
 	return text
+}
+
+// Unwrap returns the errno behind [StatusRefusedByHost], and otherwise nil.
+func (e *CompletionError) Unwrap() error {
+	if e.Status != StatusRefusedByHost {
+		return nil
+	}
+	return syscall.Errno(e.VendorError)
 }
 
 // Status is how a work request ended. Values not listed here can occur.
@@ -84,8 +97,15 @@ const (
 	StatusGeneral
 )
 
+// StatusRefusedByHost means that the embedded provider's host would not send a datagram, as when it has no
+// route. VendorError is the errno, which the [CompletionError] matches. The QP carries on.
+const StatusRefusedByHost Status = 1 << 8
+
 // String names the status.
 func (s Status) String() string {
+	if s == StatusRefusedByHost {
+		return "refused by the host"
+	}
 	return nameOf(s, "Status", []string{
 		"success", "local length error", "local QP operation error", "local EE context operation error",
 		"local protection error", "flushed", "memory window bind error", "bad response", "local access error",
@@ -122,6 +142,9 @@ func (s Status) likelyCause() string {
 			"or the two QPs disagree on address, QP number or PSN"
 	case StatusRNRRetryExceeded:
 		return "the peer had no receive posted; post receives earlier, or raise the RNR retry count"
+	case StatusRefusedByHost:
+		return "the link is down or congested, the source address is gone, or no route or firewall rule lets it out; " +
+			"see `ip address` and `ip route`"
 	case StatusFatal, StatusGeneral:
 		return "the device or the connection failed; see its async events and the kernel log"
 	default:

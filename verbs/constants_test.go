@@ -35,6 +35,7 @@ func TestConstantsAreTheProvidersAndHaveTheirNames(t *testing.T) {
 		{verbs.AttrDestQP, provider.AttrDestQP, "DestQP"},
 		{verbs.SendSolicited, provider.SendSolicited, "Solicited"},
 		{verbs.StatusGeneral, provider.StatusGeneral, "general error"},
+		{verbs.StatusRefusedByHost, provider.StatusRefusedByHost, "refused by the host"},
 		{verbs.CompletedFetchAdd, provider.CompletedFetchAdd, "fetch-add"},
 		{verbs.CompletedWriteImmediate, provider.CompletedWriteImmediate, "RECV of WRITE with immediate"},
 		{verbs.WithImmediate, provider.WithImmediate, "Immediate"},

@@ -14,3 +14,10 @@ type EventHolder interface {
 	// ReleaseEvents ends a hold. If it reports true, the caller must call Next.
 	ReleaseEvents() (waiting bool)
 }
+
+// DatagramKeeper is a UD QP that has a buffer in front of its receives, as a socket has.
+type DatagramKeeper interface {
+	// KeepDatagrams has a datagram wait for its receive, however long that takes. lost hears of those
+	// that the buffer had no room for. It runs on any goroutine, and must not call the provider.
+	KeepDatagrams(lost func(count uint64))
+}

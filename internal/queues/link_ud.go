@@ -3,6 +3,7 @@ package queues
 import (
 	"math"
 
+	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -12,6 +13,20 @@ func (k *Link) RoomForAddress() bool { return len(k.Device.batch.AHs) <= math.Ma
 // SendsAfter returns how many sends were added after the one that c completes.
 func (k *Link) SendsAfter(c *verbs.Completion) int {
 	return int((k.sent - 1 - uint32(c.ID)) & indexMask)
+}
+
+// KeepDatagrams has datagrams wait for their receives, on a device that has a buffer for that. lost is
+// as in provider.DatagramKeeper. Any goroutine may call it.
+func (k *Link) KeepDatagrams(lost func(count uint64)) {
+	if keeper, ok := k.raw.(provider.DatagramKeeper); ok {
+		keeper.KeepDatagrams(lost)
+	}
+}
+
+// CarryOn frees the slots up to a send that has just failed without stopping the QP.
+func (k *Link) CarryOn() {
+	k.confirmed, k.sendsFailed = k.answered, false
+	k.freeConfirmed()
 }
 
 // Suspend is Stop for a UD QP that will be revived. The link keeps the receives that it cannot post for Resume.

@@ -56,18 +56,33 @@ func carrier(group netip.Addr, link localAddr) netip.AddrPort {
 	return netip.AddrPortFrom(group, groupPort)
 }
 
-// openPublisher makes sure of a socket that sends to groups by link and no other way.
+// openPublisher makes sure of a socket that sends to groups by link.
 func (u *datagrams) openPublisher(link localAddr) error {
 	if u.publisher != noSocket && u.publisherLink == link {
 		return nil
 	}
+	return u.namespace.Do(func() error {
+		fd, err := publisherSocket(link)
+		if err != nil {
+			return err
+		}
+		if u.publisher != noSocket {
+			closeSocket(u.publisher)
+		}
+		u.publisher, u.publisherLink = fd, link
+		return nil
+	})
+}
+
+// publisherSocket sends to groups by link and no other way.
+func publisherSocket(link localAddr) (int, error) {
 	source := link.addr
 	if source == netip.IPv6Loopback() {
 		source = loopback4()
 	}
 	fd, err := boundSocket(netip.AddrPortFrom(source, 0), false)
 	if err != nil {
-		return err
+		return noSocket, err
 	}
 	if source.Is4() {
 		err = unix.SetsockoptIPMreqn(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_IF, &unix.IPMreqn{Address: source.As4(), Ifindex: int32(link.index)})
@@ -76,14 +91,11 @@ func (u *datagrams) openPublisher(link localAddr) error {
 	}
 	if err != nil {
 		closeSocket(fd)
-		return err
+		return noSocket, err
 	}
 	tune(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0)
-	if u.publisher != noSocket {
-		closeSocket(u.publisher)
-	}
-	u.publisher, u.publisherLink = fd, link
-	return nil
+	reportErrors(fd)
+	return fd, nil
 }
 
 // groupSocket hears one group on one link. With a socket for each group, no limit on a socket's memberships applies.
@@ -95,7 +107,12 @@ func groupSocket(group netip.Addr, link localAddr) (int, error) {
 	}
 	if at.Addr().Is4() {
 		tune(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_ALL, 0)
-		err = unix.SetsockoptIPMreqn(fd, unix.IPPROTO_IP, unix.IP_ADD_MEMBERSHIP, &unix.IPMreqn{Multiaddr: at.Addr().As4(), Ifindex: int32(link.index)})
+		request := unix.IPMreqn{Multiaddr: at.Addr().As4(), Ifindex: int32(link.index)}
+		if link.index == 0 && link.addr.Is4() {
+			// With neither an index nor an address, the kernel would pick the default route's interface.
+			request.Address = link.addr.As4()
+		}
+		err = unix.SetsockoptIPMreqn(fd, unix.IPPROTO_IP, unix.IP_ADD_MEMBERSHIP, &request)
 	} else {
 		err = unix.SetsockoptIPv6Mreq(fd, unix.IPPROTO_IPV6, unix.IPV6_JOIN_GROUP, &unix.IPv6Mreq{Multiaddr: at.Addr().As16(), Interface: uint32(link.index)})
 	}
@@ -162,7 +179,7 @@ func (q *qp) DetachMulticast(gid provider.GID, _ uint16) error {
 	}
 	s := q.ud.groups[group]
 	s.unwatch(q)
-	closeSocket(s.fd)
+	s.close()
 	delete(q.ud.groups, group)
 	q.ud.unwatched = slices.DeleteFunc(q.ud.unwatched, func(other *udSocket) bool { return other == s })
 	return nil
@@ -186,6 +203,11 @@ func (i *id) join(group netip.Addr, link localAddr, sendOnly bool) error {
 		return fmt.Errorf("group %v and the id's address %v are of different families: %w", group, local, syscall.EAFNOSUPPORT)
 	case joined:
 		return fmt.Errorf("the id has joined %v already: %w", group, syscall.EADDRINUSE)
+	case link.index == 0 && local.Is6():
+		return fmt.Errorf("no interface that is up has the id's address %v: %w", local, syscall.EADDRNOTAVAIL)
+	}
+	for _, q := range i.usersOfJoin() {
+		q.follow(link)
 	}
 	member := membership{link: link}
 	event := provider.Event{Type: provider.EventMulticastJoin, Group: group, UD: provider.UDParam{Path: i.path(group), QP: multicastQP, QKey: i.qkey()}}
@@ -203,6 +225,30 @@ func (i *id) join(group netip.Addr, link localAddr, sendOnly bool) error {
 	i.groups[group], i.dev.members[group] = member, append(i.dev.members[group], i)
 	i.report(event)
 	return nil
+}
+
+// usersOfJoin returns the QPs that may send to, or be attached to, a group that i joins.
+func (i *id) usersOfJoin() (users []*qp) {
+	if i.qp != nil {
+		return []*qp{i.qp}
+	}
+	i.dev.mu.Lock()
+	defer i.dev.mu.Unlock()
+	for _, q := range i.dev.qps {
+		if q.ud != nil {
+			users = append(users, q)
+		}
+	}
+	return users
+}
+
+// follow has a QP on link's address use link's interface, which may have replaced the one that it began on.
+func (q *qp) follow(link localAddr) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.ud.link.addr == link.addr && link.index != 0 {
+		q.ud.link.index = link.index
+	}
 }
 
 func (i *id) Leave(group netip.Addr) error {

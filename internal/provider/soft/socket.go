@@ -182,12 +182,17 @@ func rawSendVector(fd int, vector []unix.Iovec) (int, syscall.Errno) {
 	return int(n), 0
 }
 
-// sendRoom estimates how many bytes a TCP socket would take now. It is 0 where the kernel does not say.
-func sendRoom(fd int) int {
-	var memory [unix.SK_MEMINFO_VARS]uint32
+// socketMemory returns a socket's accounts, which are all 0 where the kernel does not say.
+func socketMemory(fd int) (memory [unix.SK_MEMINFO_VARS]uint32) {
 	size := uint32(unsafe.Sizeof(memory))
 	_, _, _ = unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
 		uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
+	return memory
+}
+
+// sendRoom estimates how many bytes a TCP socket would take now. It is 0 where the kernel does not say.
+func sendRoom(fd int) int {
+	memory := socketMemory(fd)
 	// The kernel charges its own overhead too.
 	return (int(memory[unix.SK_MEMINFO_SNDBUF]) - int(memory[unix.SK_MEMINFO_WMEM_QUEUED])) / 8 * 7
 }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdmaloop/rdmaloop/internal/netns"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/datagram"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
@@ -38,11 +39,16 @@ type datagrams struct {
 	// unwatched are the sockets that wait for the QP to have receives.
 	unwatched []*udSocket
 	repost    alarm
+	// lost is set if datagrams wait for a receive for good. It hears of those that the kernel drops.
+	lost func(count uint64)
 
-	// publisher sends to groups, through publisherLink.
+	// publisher sends to groups, through publisherLink. It is made when it is needed, in the QP's namespace.
 	publisher     int
 	publisherLink localAddr
-	retry         alarm
+	namespace     *netns.Namespace
+	// retries counts the tries since a socket last took a datagram.
+	retry, narrowing alarm
+	retries          int
 }
 
 // udSocket receives for a QP, either its own datagrams or one group's.
@@ -50,6 +56,8 @@ type udSocket struct {
 	watched
 	ud    *datagrams
 	group netip.Addr
+	// drops is the kernel's count when it was last reported.
+	drops uint32
 }
 
 // message is struct mmsghdr.
@@ -86,17 +94,22 @@ func (m *messages) source(i int) netip.Addr {
 }
 
 func newDatagrams(q *qp, link localAddr) (*datagrams, error) {
-	u := &datagrams{q: q, link: link, salt: uint32(random()), publisher: noSocket}
+	namespace, err := netns.OfCaller()
+	if err != nil {
+		return nil, err
+	}
+	u := &datagrams{q: q, link: link, salt: uint32(random()), publisher: noSocket, namespace: namespace}
 	var fd int
-	var err error
 	if link.addr.IsValid() {
 		fd, err = boundSocket(netip.AddrPortFrom(link.addr, 0), false)
 	} else if fd, err = boundSocket(netip.AddrPortFrom(netip.IPv6Unspecified(), 0), false); errors.Is(err, unix.EAFNOSUPPORT) {
 		fd, err = boundSocket(netip.AddrPortFrom(netip.IPv4Unspecified(), 0), false)
 	}
 	if err != nil {
+		namespace.Close()
 		return nil, err
 	}
+	reportErrors(fd)
 	u.local, u.unicast = localAddrOf(fd), u.adopt(fd, netip.Addr{})
 	q.dev.readers.add(q.recvCQ.engine)
 	return u, nil
@@ -142,6 +155,11 @@ func (s *udSocket) pause() {
 	}
 }
 
+func (s *udSocket) close() {
+	s.reportOverflow()
+	closeSocket(s.fd)
+}
+
 func (u *datagrams) unwatch() {
 	u.repost.stop()
 	u.retry.stop()
@@ -151,8 +169,10 @@ func (u *datagrams) unwatch() {
 }
 
 func (u *datagrams) close() {
+	u.narrowing.stop()
+	u.namespace.Close()
 	for s := range u.sockets {
-		closeSocket(s.fd)
+		s.close()
 	}
 	if u.publisher != noSocket {
 		closeSocket(u.publisher)
@@ -190,6 +210,9 @@ func (u *datagrams) receives() int {
 
 // awaitRepost reports whether the empty receive queue is only waiting for its owner, and if so looks again later.
 func (u *datagrams) awaitRepost() bool {
+	if u.lost != nil {
+		return true
+	}
 	q, grace := u.q, u.q.dev.timeouts.repost
 	queue := &q.receives
 	if q.srq != nil {
@@ -222,7 +245,11 @@ func (u *datagrams) dropUnwanted() {
 	}
 }
 
+// discard drops what waits in the sockets, unless the QP's owner has asked to keep it.
 func (u *datagrams) discard() {
+	if u.lost != nil {
+		return
+	}
 	for s := range u.sockets {
 		s.discard(receiveBuffer / datagramsPerTurn)
 	}
@@ -238,7 +265,7 @@ func (s *udSocket) discard(limit int) {
 }
 
 // ready reads no more datagrams than there are receives, and leaves the rest in the socket.
-func (s *udSocket) ready(_ sys.Readiness, e *engine) {
+func (s *udSocket) ready(events sys.Readiness, e *engine) {
 	u := s.ud
 	u.q.mu.Lock()
 	defer u.q.mu.Unlock()
@@ -246,6 +273,9 @@ func (s *udSocket) ready(_ sys.Readiness, e *engine) {
 		return
 	}
 	defer u.q.advance()
+	if events&sys.Failed != 0 {
+		clearErrors(s.fd)
+	}
 	if u.receives() == 0 {
 		if u.awaitRepost() {
 			s.pause()
@@ -257,17 +287,21 @@ func (s *udSocket) ready(_ sys.Readiness, e *engine) {
 	if e.messages == nil {
 		e.messages = new(messages)
 	}
-	for budget := datagramsPerTurn; budget > 0; budget -= datagramsPerCall {
-		if s.read(e.messages, e.scratch, min(u.receives(), datagramsPerCall)) < datagramsPerCall {
-			return
+	backedUp := false
+	for budget := datagramsPerTurn; budget > 0 && u.receives() > 0; budget -= datagramsPerCall {
+		count := min(u.receives(), datagramsPerCall)
+		if s.read(e.messages, e.scratch, count) < count {
+			break
 		}
+		backedUp = true
+	}
+	// A socket that has overflowed fills at least one read, so light traffic is spared the question.
+	if backedUp {
+		s.reportOverflow()
 	}
 }
 
 func (s *udSocket) read(m *messages, scratch []byte, count int) int {
-	if count == 0 {
-		return 0
-	}
 	for i := range count {
 		m.set(i, scratch[i*packetSize:][:packetSize])
 	}

@@ -166,37 +166,70 @@ func (u *datagrams) transmit() {
 
 // sendRun sends the oldest requests that leave by one socket.
 func (u *datagrams) sendRun(b *burst) {
-	q, fd, count, inline := u.q, noSocket, 0, u.q.inline.bytes()
+	q, first := u.q, u.q.sends.At(0).ah
+	count := u.stageRun(b)
+	if count == 0 {
+		return
+	}
+	fd, errno := u.socketFor(first)
+	sent := 0
+	if errno == 0 {
+		sent, errno = b.messages.send(fd, count)
+	}
+	if transient(errno) {
+		u.awaitRoom(fd)
+		return
+	}
+	u.retries = 0
+	if errno != 0 {
+		u.refuse(errno)
+	}
+	for range sent {
+		if w := q.sends.At(0); w.inline() {
+			q.inline.drop(int(w.size))
+		}
+		q.completeSend(provider.StatusSuccess)
+	}
+}
+
+// stageRun returns how many requests it has put in b. One that is at fault gets its status, and ends the run.
+func (u *datagrams) stageRun(b *burst) (count int) {
+	q, inline := u.q, u.q.inline.bytes()
 	for ; count < min(q.sends.Len(), datagramsPerCall); count++ {
 		w := q.sends.At(count)
-		if count > 0 && u.groupLink(w.ah) != u.groupLink(q.sends.At(0).ah) {
+		if count > 0 && (u.groupLink(w.ah) != u.groupLink(q.sends.At(0).ah) || u.leavesLoopback(w.ah)) {
 			break
 		}
 		if w.status = q.vet(w, mtu); w.status != provider.StatusSuccess {
 			break
 		}
-		if fd, w.status = u.stage(b, count, w, inline, fd); w.status != provider.StatusSuccess {
+		if w.status = u.stage(b, count, w, inline); w.status != provider.StatusSuccess {
 			break
 		}
 		if w.inline() {
 			inline = inline[w.size:]
 		}
 	}
-	if count == 0 {
-		return
+	return count
+}
+
+// leavesLoopback reports whether the QP is bound to loopback and a leads elsewhere, which IPv6 would let out.
+func (u *datagrams) leavesLoopback(a *ah) bool {
+	return u.link.addr.IsLoopback() && !a.dest.IsLoopback() && !a.dest.IsMulticast()
+}
+
+// socketFor returns the socket by which a's datagrams leave, or why there is none.
+func (u *datagrams) socketFor(a *ah) (int, unix.Errno) {
+	switch {
+	case u.leavesLoopback(a):
+		return noSocket, unix.ENETUNREACH
+	case !a.dest.IsMulticast():
+		return u.unicast.fd, 0
 	}
-	sent, errno := b.messages.transfer(unix.SYS_SENDMMSG, fd, count)
-	if transient(errno) {
-		u.retry.set(sendRetry, &q.mu, q.advance)
-		return
+	if err := u.openPublisher(u.groupLink(a)); err != nil {
+		return noSocket, unix.Errno(-status(err))
 	}
-	// A datagram that has no route is lost, as it would be on a wire.
-	for range max(sent, 1) {
-		if w := q.sends.At(0); w.inline() {
-			q.inline.drop(int(w.size))
-		}
-		q.completeSend(provider.StatusSuccess)
-	}
+	return u.publisher, 0
 }
 
 // groupLink is the link by which a's datagrams leave if it names a group, and else zero.
@@ -207,23 +240,13 @@ func (u *datagrams) groupLink(a *ah) localAddr {
 	return cmp.Or(u.link, a.link)
 }
 
-// stage makes w the i-th message of b. The first chooses the socket.
-func (u *datagrams) stage(b *burst, i int, w *send, inline []byte, fd int) (int, provider.Status) {
+// stage makes w the i-th message of b.
+func (u *datagrams) stage(b *burst, i int, w *send, inline []byte) provider.Status {
 	q, a, start := u.q, w.ah, len(b.staged)
-	to, link, family6 := netip.AddrPortFrom(a.dest, uint16(w.RemoteQP)), u.groupLink(a), u.local.Addr().Is6()
-	switch {
-	case a.dest.IsMulticast():
+	to, link, family6 := netip.AddrPortFrom(a.dest, uint16(w.RemoteQP)), cmp.Or(u.link, a.link), u.local.Addr().Is6()
+	if a.dest.IsMulticast() {
 		to = carrier(a.dest, link)
 		family6 = to.Addr().Is6()
-		if i == 0 && u.openPublisher(link) != nil {
-			return fd, provider.StatusLocalQPOperation
-		}
-		fd = u.publisher
-	case u.link.addr.IsLoopback() && !a.dest.IsLoopback():
-		// No packet goes to port 0, so what is bound to loopback stays there.
-		fd, to = u.unicast.fd, netip.AddrPortFrom(a.dest, 0)
-	default:
-		fd, link = u.unicast.fd, cmp.Or(u.link, a.link)
 	}
 	h := datagram.Header{
 		DestQP: w.RemoteQP & multicastQP, SourceQP: q.number, QKey: w.RemoteKey, DestGID: a.attr.DestGID,
@@ -238,11 +261,11 @@ func (u *datagrams) stage(b *burst, i int, w *send, inline []byte, fd int) (int,
 	if b.staged = h.Append(b.staged); w.inline() {
 		b.staged = append(b.staged, inline[:w.size]...)
 	} else if !b.gather(q.pd, &w.buffers, 0, int(w.size), 0, true, start) {
-		return fd, provider.StatusLocalProtection
+		return provider.StatusLocalProtection
 	}
 	b.messages.set(i, b.staged[start:])
 	b.messages.address(i, to, family6, link.index, a.control[flag(to.Addr().Is6())])
-	return fd, provider.StatusSuccess
+	return provider.StatusSuccess
 }
 
 // address directs the i-th message. An IPv6 socket takes IPv4 addresses in mapped form.

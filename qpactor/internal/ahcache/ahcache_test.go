@@ -76,7 +76,7 @@ func TestAnExpiredHandleIsGivenUpOnceAndOnlyWhenUnused(t *testing.T) {
 	}
 	idle, busy := add(1), add(2)
 	cache.Release(idle)
-	cache.Expire()
+	cache.ExpireAll()
 	requireOnly(idle, cache.TakeExpired())
 
 	successor := add(2)
@@ -84,6 +84,35 @@ func TestAnExpiredHandleIsGivenUpOnceAndOnlyWhenUnused(t *testing.T) {
 	cache.Release(busy)
 	requireOnly(busy, cache.TakeExpired())
 	require.Same(t, successor, cache.Use(&verbs.AHAttr{DestLID: 2}))
-	cache.Expire()
+	cache.ExpireAll()
 	requireOnly(successor, cache.TakeAll())
+}
+
+func TestAPinnedHandleIsOutsideTheLimitAndDoesNotAge(t *testing.T) {
+	cache := ahcache.New(1)
+	path := func(lid uint16) verbs.AHAttr { return verbs.AHAttr{DestLID: lid} }
+	add := func(lid uint16) (made, evicted *verbs.AH) {
+		entry, evicted := cache.Add(path(lid))
+		entry.AH = new(verbs.AH)
+		cache.Release(entry)
+		return entry.AH, evicted
+	}
+	cache.Pin(path(1))
+	cache.Pin(path(1))
+	pinnedFirst, _ := add(1)
+	add(2)
+	cache.Pin(path(2))
+	ordinary, evicted := add(3)
+	require.Nil(t, evicted)
+	_, evicted = add(4)
+	require.Same(t, ordinary, evicted)
+
+	cache.Unpin(path(1))
+	require.Empty(t, cache.TakeExpired(), "one pin is left")
+	cache.Unpin(path(1))
+	require.Same(t, pinnedFirst, cache.TakeExpired()[0], "the limit has no room for it")
+	cache.ExpireUnpinned()
+	require.Len(t, cache.TakeExpired(), 1)
+	require.Equal(t, 1, cache.Len())
+	require.Len(t, cache.TakeAll(), 1)
 }

@@ -1,0 +1,64 @@
+// Package netif follows addresses of this host from one network interface to the next. Sockets and
+// CM ids keep an interface by its index, and are not told when it is deleted and made again.
+package netif
+
+import (
+	"net/netip"
+	"slices"
+	"strconv"
+)
+
+// Change is news of an address. With none of its fields set, the address has been removed or put back.
+type Change struct {
+	// Left means that the address's interface has been deleted, or that another has the address now.
+	Left bool
+	// Arrived means that the address is on another interface than before.
+	Arrived bool
+	// Down means that the address's interface is down, and Usable that it is up and has the address.
+	Down, Usable bool
+}
+
+// host is the interfaces at one moment, by index.
+type host map[int]*link
+
+type link struct {
+	name  string
+	up    bool
+	addrs []netip.Addr
+}
+
+// has reports whether the interface with that index has addr, whose zone may name it.
+func (h host) has(index int, addr netip.Addr) bool {
+	l, zone := h[index], addr.Zone()
+	return l != nil && slices.Contains(l.addrs, addr.WithZone("")) && (zone == "" || zone == l.name || zone == strconv.Itoa(index))
+}
+
+// place is where an address stands. index is the interface that had it last, or 0 if that is gone.
+type place struct {
+	index       int
+	present, up bool
+}
+
+// locate prefers the interface that had the address before, since several can have it.
+func (h host) locate(addr netip.Addr, before int) place {
+	if h.has(before, addr) {
+		return place{before, true, h[before].up}
+	}
+	for index, l := range h {
+		if h.has(index, addr) {
+			return place{index, true, l.up}
+		}
+	}
+	if l := h[before]; l != nil {
+		return place{before, false, l.up}
+	}
+	return place{}
+}
+
+func (p place) since(before place) Change {
+	moved := p.index != before.index
+	return Change{
+		Left: moved && before.index != 0, Arrived: moved && p.index != 0,
+		Down: p.index != 0 && !p.up, Usable: p.present && p.up,
+	}
+}

@@ -1,0 +1,81 @@
+//go:build linux
+
+package interfaces
+
+import (
+	"net/netip"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/mcast"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+func TestMembersAreToldAndCarryOnWhenTheirInterfaceIsMadeAgain(t *testing.T) {
+	// RoCEv2 has only IPv4 groups.
+	for _, c := range []struct{ subnet, group string }{{subnet4, group4}, {subnet6, group6}}[:testenv.Scale(2, 1)] {
+		t.Run(c.group, func(t *testing.T) {
+			testenv.CheckLeaks(t)
+			k := newLink(t, c.subnet)
+			l := rig.NewTidyLoop(t, loop.Config{})
+			publisher, subscriber := join(t, l, k.addr, c.group, mcast.JoinConfig{SendOnly: true}), join(t, l, k.addr, c.group, mcast.JoinConfig{})
+			requireHeard(t, publisher, subscriber, "before")
+			for _, word := range []string{"once", "twice"} {
+				losses, rejoins := subscriber.losses.Load(), subscriber.rejoins.Load()
+				k.delete()
+				testenv.Eventually(t, func() bool { return subscriber.losses.Load() > losses }, "OnGroupError")
+				k.restore()
+				requireHeard(t, publisher, subscriber, word)
+				assert.Greater(t, subscriber.rejoins.Load(), rejoins)
+			}
+		})
+	}
+}
+
+func TestListenersCarryOnWhenTheirInterfaceIsMadeAgain(t *testing.T) {
+	testenv.CheckLeaks(t)
+	k := newLink(t, subnet4)
+	l := rig.NewLoop(t, loop.Config{})
+	s := listen(t, l, k.addr)
+	k.delete()
+	k.restore()
+	dial(t, l, s).requireServed(t, "hello")
+}
+
+func TestAnEndpointOnALinkLocalAddressEndsWithItsInterface(t *testing.T) {
+	k, closed := newLink(t, "fe80::113/64"), make(chan error, 1)
+	config := qpactor.EndpointConfig{LocalAddr: k.addr.WithZone(linkName), RecvDepth: 16}
+	rig.OpenEndpoint(t, rig.NewLoop(t, loop.Config{}), config, qpactor.EndpointHandler{OnClose: func(_ *qpactor.Endpoint, err error) { closed <- err }})
+	k.delete()
+	require.ErrorIs(t, testenv.Receive(t, closed), syscall.EADDRNOTAVAIL)
+}
+
+func TestEndpointsStayInTheNamespaceOfTheThreadThatOpenedThem(t *testing.T) {
+	newLink(t, subnet4)
+	l := rig.NewTidyLoop(t, loop.Config{})
+	outside := join(t, l, testenv.Host(), group4, mcast.JoinConfig{})
+	t.Run("inside", func(t *testing.T) {
+		testenv.EnterNetworkNamespace(t)
+		own := netip.MustParseAddr("198.51.100.1")
+		// A child process starts in the namespace of the thread that makes it.
+		run(t, "ip address add %s/32 dev lo", own)
+		inside := join(t, l, testenv.Host(), group4, mcast.JoinConfig{})
+		requireHeard(t, inside, inside, "private")
+		assert.Zero(t, outside.Endpoint().Stats().DatagramsReceived)
+
+		heard := make(chan netip.Addr, 1)
+		ln, err := qpactor.ListenEndpoints(l, netip.AddrPortFrom(own, 0).String(), qpactor.EndpointConfig{}, qpactor.EndpointHandler{
+			OnDatagram: func(_ *qpactor.Endpoint, d qpactor.Datagram) { heard <- d.From.Addr() },
+		})
+		require.NoError(t, err)
+		e := rig.DialEndpoint(t, l, ln.Addr().String(), qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+		require.NoError(t, e.Send(e.Peer(), nil))
+		assert.Equal(t, own, testenv.Receive(t, heard))
+	})
+}
