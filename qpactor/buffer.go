@@ -3,6 +3,7 @@ package qpactor
 import (
 	"fmt"
 	"os"
+	"slices"
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
@@ -20,9 +21,8 @@ import (
 //   - Part of a [Region], which stays the region's.
 //   - Ordinary bytes, from [Bytes].
 type Buffer struct {
-	// A pointer and a length, unlike a slice, leave the type comparable.
-	data   *byte
-	length int
+	// data has no spare capacity, since what lies beyond it may be another's.
+	data   []byte
 	raw    *bufpool.Buffer
 	region *Region
 	ticket bufpool.Ticket
@@ -32,35 +32,35 @@ type Buffer struct {
 
 // Bytes returns ordinary memory as a Buffer. A send copies it before it returns. A READ or
 // WRITE copies it through pool buffers until its result, or until its context has ended.
-func Bytes(p []byte) Buffer { return Buffer{data: unsafe.SliceData(p), length: len(p), borrowed: true} }
+func Bytes(p []byte) Buffer { return Buffer{data: slices.Clip(p), borrowed: true} }
 
 func lend(raw *bufpool.Buffer, size int) Buffer {
-	return Buffer{data: unsafe.SliceData(raw.Payload(size)), length: size, raw: raw, ticket: raw.Lend()}
+	return Buffer{data: raw.Payload(size), raw: raw, ticket: raw.Lend()}
 }
 
 // Bytes returns the memory, or nil once the buffer is no longer the caller's or its region
 // is closed. Do not keep the slice beyond that: race builds overwrite pooled memory with 0xDB.
 func (b Buffer) Bytes() []byte {
 	if b.borrowed || b.raw != nil && b.raw.Owned(b.ticket) || b.region != nil && b.region.isOpen() {
-		return b.bytes()
+		return b.data
 	}
 	return nil
 }
 
-func (b *Buffer) bytes() []byte { return unsafe.Slice(b.data, b.length) }
+func (b *Buffer) bytes() []byte { return b.data }
 
 // isZero reports whether b is the zero Buffer, which stands for no memory at all.
 func (b *Buffer) isZero() bool { return !b.borrowed && b.holder() == nil }
 
 // Len returns the number of bytes.
-func (b Buffer) Len() int { return b.length }
+func (b Buffer) Len() int { return len(b.data) }
 
 // Slice selects the bytes from start up to end. Like slicing, it panics if they are out of range.
 func (b Buffer) Slice(start, end int) Buffer {
-	if start < 0 || end < start || end > b.length {
-		panic(fmt.Sprintf("qpactor: Buffer.Slice(%d, %d) is out of range for %d bytes", start, end, b.length))
+	if start < 0 || end < start || end > len(b.data) {
+		panic(fmt.Sprintf("qpactor: Buffer.Slice(%d, %d) is out of range for %d bytes", start, end, len(b.data)))
 	}
-	b.data, b.length = unsafe.SliceData(b.bytes()[start:end]), end-start
+	b.data = b.data[start:end:end]
 	return b
 }
 
@@ -97,7 +97,7 @@ func (b *Buffer) offsetInRegion() uint64 { return b.addr() - addressOf(b.region.
 
 func addressOf(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
 
-func (b *Buffer) addr() uint64 { return addressOf(b.bytes()) }
+func (b *Buffer) addr() uint64 { return addressOf(b.data) }
 
 // holder is what keeps memory from being reused or deregistered, until Drop.
 type holder interface{ Drop() }

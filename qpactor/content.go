@@ -89,7 +89,7 @@ func (cur *cursor) next(parts []Buffer, most int) Buffer {
 func (cur *cursor) read(parts []Buffer, into []byte) {
 	for len(into) > 0 {
 		piece := cur.next(parts, len(into))
-		into = into[copy(into, piece.bytes()):]
+		into = into[copy(into, piece.data):]
 	}
 }
 
@@ -147,7 +147,7 @@ func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool)
 // copyOut copies held parts, and lets go of them.
 func copyOut(into []byte, parts []Buffer) {
 	for i := range parts {
-		into = into[copy(into, parts[i].bytes()):]
+		into = into[copy(into, parts[i].data):]
 		parts[i].drop()
 	}
 }
@@ -166,7 +166,7 @@ func (c *core) listParts(parts []Buffer, toCopy int, soon bool) *partList {
 			continue
 		}
 		if part.borrowed {
-			n := copy(room.bytes(), part.bytes())
+			n := copy(room.data, part.data)
 			part, room = room.Slice(0, n), room.Slice(n, room.Len())
 			part.hold()
 		}

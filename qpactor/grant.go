@@ -27,7 +27,7 @@ func (m Memory) grant(b Buffer, rights Rights) (*Region, error) {
 	if !b.hold() {
 		return nil, ErrReleased
 	}
-	r := &Region{mem: b.bytes(), rights: rights, source: b}
+	r := &Region{mem: b.data, rights: rights, source: b}
 	r.readOnly.Store(readOnly != nil)
 	if rights == 0 || b.Len() == 0 {
 		r.remote.Rights = rights & remoteRights

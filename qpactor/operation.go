@@ -257,7 +257,7 @@ func (op *operation) abandonLocked() {
 	}
 	for i := int(op.next.part); i < len(op.segments); i++ {
 		if local := &op.segments[i].Local; local.borrowed {
-			*local = Bytes(bytes.Clone(local.bytes()))
+			*local = Bytes(bytes.Clone(local.data))
 		}
 	}
 }

@@ -104,7 +104,7 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 	} else if c.canSliceLocked(op.kind) {
 		s.size = min(s.size, copiedSliceSize)
 	}
-	data, last, opcode := local.bytes()[from:from+s.size], from+s.size == local.Len(), op.kind.opcode()
+	data, last, opcode := local.data[from:from+s.size], from+s.size == local.Len(), op.kind.opcode()
 	switch {
 	case op.kind != opWriteImmediate:
 	case !last:

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
@@ -57,7 +56,7 @@ func (r *Region) Bytes() []byte {
 // Buffer returns length bytes of the region from offset on. Sending or releasing
 // it never frees the region. Like slicing, it panics if they are out of range.
 func (r *Region) Buffer(offset, length int) Buffer {
-	return Buffer{data: unsafe.SliceData(r.mem), length: len(r.mem), region: r}.Slice(offset, offset+length)
+	return Buffer{data: r.mem, region: r}.Slice(offset, offset+length)
 }
 
 // Remote returns the descriptor to send to a peer. A region from [Register]
