@@ -8,7 +8,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// pollTargets is the MRs that polling one queue's completions may still write to. mlx5 puts a small message in its
+// pollTargets is the MRs that polling one queue's completions may still write to. mlx5 and hns put a small message in its
 // completion, and the poll copies it to the address in the request, with no look at the key. So that address must
 // be a virtual one, and must stay mapped although its MR is closed. On other devices it is nil. Its poster's lock guards it.
 type pollTargets struct {

@@ -150,11 +150,15 @@ func (p *Pool) addSlab(class int, l layout) error {
 	s := &slab{pool: p, recycle: p.put, mem: mem, registration: registration, touched: true}
 	// Huge pages all start in the same cache set, so each slab skips a different number of the pages that it has to spare.
 	start := len(p.classes[class].slabs) % ((l.length-l.count*l.stride)/Alignment + 1) * Alignment
+	base := uint64(uintptr(unsafe.Pointer(&mem[0])))
+	if relocated, ok := registration.(Relocated); ok {
+		base = relocated.Addr()
+	}
 	buffers := make([]Buffer, l.count)
 	for i := range buffers {
 		b, end := &buffers[i], start+(i+1)*l.stride
 		b.Mem = mem[end-l.size-Headroom : end : end]
-		b.Addr = uint64(uintptr(unsafe.Pointer(&b.Mem[0])))
+		b.Addr = base + uint64(end-len(b.Mem))
 		b.Key, b.class, b.slab, b.untouched = key, uint8(class), s, true
 	}
 

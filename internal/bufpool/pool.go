@@ -11,6 +11,9 @@ import (
 // Registrar registers a slab with a device.
 type Registrar func(mem []byte) (key uint32, registration io.Closer, err error)
 
+// Relocated is a registration whose device may know the slab by another address than its virtual one.
+type Relocated interface{ Addr() uint64 }
+
 // Pool is registered buffers, in classes by size. Any goroutine may use it.
 type Pool struct {
 	register Registrar

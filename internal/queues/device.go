@@ -109,9 +109,14 @@ func (d *Device) newPool(remote verbs.Access, alignFrom int) *bufpool.Pool {
 		if err != nil {
 			return 0, nil, err
 		}
-		return mr.LKey(), mr, nil
+		return mr.LKey(), slabMR{mr}, nil
 	}, d.Budgets, alignFrom)
 }
+
+// slabMR is a bufpool.Relocated, as a sink's slabs are on a device that reuses keys.
+type slabMR struct{ *verbs.MR }
+
+func (mr slabMR) Addr() uint64 { return mr.Remote().Addr }
 
 func (d *Device) attach() {
 	d.set.attached = append(d.set.attached, d)
