@@ -75,9 +75,7 @@ func (i *id) accept(param provider.ConnParam) error {
 		t.silence, t.skipRTR, t.ird = i.dev.timeouts.request, reply.RTRSend, max(t.ird, uint8(flag(reply.RTRRead)))
 	}
 	reply.IRD, reply.ORD = uint16(t.ird), uint16(t.ord)
-	if i.tos != 0 {
-		setTOS(i.fd, i.tos)
-	}
+	i.applyTOS()
 	if err := sendHandshake(i.fd, &reply); err != nil {
 		return fmt.Errorf("the client has given up: %w", err)
 	}

@@ -6,9 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"slices"
 	"syscall"
+	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -31,7 +34,8 @@ type handshake struct {
 	// request is ours or the client's, and param what Connect was given.
 	request iwarp.Handshake
 	param   provider.ConnParam
-	sent    bool
+	// sent is when our request left, and zero before that.
+	sent time.Time
 }
 
 func wantCRC() bool { return os.Getenv(crcVariable) == "1" }
@@ -114,44 +118,69 @@ func (i *id) dial(param provider.ConnParam) error {
 	if err != nil {
 		return err
 	}
-	if err := i.ensureSocket(); err != nil {
-		return err
-	}
+	i.applyTOS()
+	// Peer-to-peer mode is left out: siw crashes its kernel if a client in that mode leaves before its first frame.
 	h := &handshake{param: param, request: iwarp.Handshake{
-		Revision: 2, Enhanced: true, CRC: wantCRC(), Extension: iwarp.ExtensionVersion, PeerToPeer: true, RTRWrite: true,
+		Revision: 2, Enhanced: true, CRC: wantCRC(), Extension: iwarp.ExtensionVersion,
 		IRD: uint16(param.ResponderResources), ORD: uint16(param.InitiatorDepth), PrivateData: slices.Clone(param.PrivateData),
 	}}
 	i.state, i.carrier, i.handshake = connecting, q, h
-	if err = unix.Connect(i.fd, sockaddr(i.route.Remote)); err == nil || errors.Is(err, unix.EINPROGRESS) {
-		i.setRoute(localAddrOf(i.fd), i.route.Remote)
-		err = i.watchAttempt(sys.Writable, i.continueDial)
-	}
-	if err != nil {
-		i.dialFailed(err)
-		return nil
-	}
 	limit := i.dev.timeouts.reply
 	h.deadline.set(limit, &i.dev.cm, func() {
 		cause := fmt.Errorf("no answer to a TCP connect in %v", limit)
-		if h.sent {
+		if !h.sent.IsZero() {
 			cause = fmt.Errorf("no MPA reply in %v: the server has not answered the request, or does not speak iWARP", limit)
 		}
 		i.endAttempt(provider.Event{Type: provider.EventUnreachable, Status: status(unix.ETIMEDOUT), Cause: cause})
 	})
-	i.continueDial()
+	i.connectTCP()
 	return nil
 }
 
-func (i *id) ensureSocket() error {
-	if i.fd == noSocket {
-		if err := i.openSocket(i.route.Local); err != nil {
-			return err
-		}
+// connectTCP starts the TCP connection, on which the request leaves as soon as it can.
+func (i *id) connectTCP() {
+	err := unix.Connect(i.fd, i.peer)
+	if err == nil || errors.Is(err, unix.EINPROGRESS) {
+		i.setRoute(netip.AddrPortFrom(i.route.Local.Addr(), localAddrOf(i.fd).Port()), i.route.Remote)
+		err = i.watchAttempt(sys.Writable, i.continueDial)
 	}
+	if err != nil {
+		i.dialFailed(err)
+		return
+	}
+	i.continueDial()
+}
+
+// redialPeerToPeer asks again, of a server that has hung up without a word. Intel's NICs do so unless
+// a request is in peer-to-peer mode. The socket is used again, which keeps the dial in its network namespace.
+func (i *id) redialPeerToPeer() {
+	h := i.handshake
+	h.request.PeerToPeer, h.request.RTRWrite, h.sent = true, true, time.Time{}
+	i.pump.forget(i.fd)
+	// Connecting to no address at all disconnects a TCP socket.
+	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	_, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(i.fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
+	if errno != 0 {
+		i.dialFailed(io.EOF)
+		return
+	}
+	i.connectTCP()
+}
+
+// isHangUp reports whether a socket's error means that the peer has closed it.
+func isHangUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
+}
+
+func (i *id) ensureSocket() error {
+	i.applyTOS()
+	return nil
+}
+
+func (i *id) applyTOS() {
 	if i.tos != 0 {
 		setTOS(i.fd, i.tos)
 	}
-	return nil
 }
 
 // watchAttempt runs step when the socket is ready, for as long as this handshake or lookup lasts.
@@ -168,9 +197,9 @@ func (i *id) watchAttempt(want sys.Readiness, step func()) error {
 
 func (i *id) continueDial() {
 	h := i.handshake
-	if !h.sent {
-		err := sendHandshake(i.fd, &h.request)
-		if h.sent = err == nil; h.sent {
+	if h.sent.IsZero() {
+		if err := sendHandshake(i.fd, &h.request); err == nil {
+			h.sent = time.Now()
 			i.pump.rewatch(i.fd, sys.Readable)
 		} else if !errors.Is(err, unix.EAGAIN) {
 			i.dialFailed(err)
@@ -178,6 +207,8 @@ func (i *id) continueDial() {
 		return
 	}
 	switch reply, whole, err := h.read(i.fd, true); {
+	case isHangUp(err) && len(h.received) == 0 && !h.request.PeerToPeer:
+		i.redialPeerToPeer()
 	case err != nil:
 		i.dialFailed(err)
 	case !whole:
@@ -239,7 +270,7 @@ func (i *id) dialFailed(err error) {
 	switch errno, _ := errors.AsType[syscall.Errno](err); {
 	case errno == unix.ECONNREFUSED:
 		event = provider.Event{Type: provider.EventRejected, Status: status(errno)}
-	case errors.Is(err, io.EOF), errno == unix.ECONNRESET, errno == unix.EPIPE:
+	case isHangUp(err):
 		event.Type, event.Status = provider.EventRejected, status(unix.ECONNRESET)
 		event.Cause = errors.New("the server closed the connection with no MPA reply: it is shutting down, is out of descriptors, or does not speak iWARP")
 	case errno == unix.ETIMEDOUT, errno == unix.EHOSTUNREACH, errno == unix.ENETUNREACH:
@@ -282,6 +313,7 @@ func (i *id) Disconnect() error {
 		case !i.reliable():
 			return invalid("a UD id has no connection")
 		case i.state == connecting:
+			i.abandonDial()
 			i.endAttempt(provider.Event{Type: provider.EventConnectError, Status: status(unix.ECONNABORTED)})
 		case i.state < connected:
 			return invalid("the id is not connected")

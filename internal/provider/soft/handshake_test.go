@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"syscall"
 	"testing"
 	"time"
@@ -29,7 +30,6 @@ func TestDialExplainsAServerThatIsNotIWARP(t *testing.T) {
 		cause string
 	}{
 		"another protocol": {"SSH-2.0\r\n", provider.EventConnectError, syscall.EINVAL, `does not speak iWARP: it sent "SSH-2.0\r\n"`},
-		"closes":           {"", provider.EventRejected, syscall.ECONNRESET, "does not speak iWARP"},
 		"truncated":        {reply(iwarp.Handshake{})[:22], provider.EventRejected, syscall.ECONNRESET, "no MPA reply"},
 		"oversized":        {"MPA ID Rep Frame\x10\x02\xff\xff", provider.EventConnectError, syscall.EINVAL, "65535 bytes"},
 		"markers":          {reply(iwarp.Handshake{Markers: true}), provider.EventConnectError, syscall.EINVAL, "markers"},
@@ -47,6 +47,61 @@ func TestDialExplainsAServerThatIsNotIWARP(t *testing.T) {
 			client.completion(provider.StatusFlushed)
 		})
 	}
+}
+
+// hangUpOnFirstRequest has client dial a server that hangs up without a reply, and returns that server's second connection.
+func hangUpOnFirstRequest(t *testing.T, client *end) (second *peer) {
+	listener := own(net.Listen("tcp", "127.0.0.1:0"))(t)
+	client.dial(netip.MustParseAddrPort(listener.Addr().String()), generous())
+	accept := func() *peer {
+		conn, err := listener.Accept()
+		return newPeer(t, conn, err)
+	}
+	first := accept()
+	assert.False(t, first.handshake(false).PeerToPeer, "in that mode a dial that is given up can crash siw")
+	require.NoError(t, first.conn.Close())
+	return accept()
+}
+
+func TestADialAsksForPeerToPeerModeOnlyOfAServerThatHasHungUp(t *testing.T) {
+	client := newEnd(t, testDevice(t))
+	p := hangUpOnFirstRequest(t, client)
+	request := p.handshake(false)
+	assert.True(t, request.PeerToPeer && request.RTRWrite)
+	request.Reply, request.Extension = true, 0
+	p.write(request.Append(nil))
+	client.event(provider.EventEstablished)
+	assert.Empty(t, p.segment(iwarp.OpWrite).Payload)
+	assert.Equal(t, p.conn.RemoteAddr().String(), client.id.Route().Local.String())
+}
+
+func TestADialEndsWhenTheServerHangsUpTwice(t *testing.T) {
+	client := newEnd(t, testDevice(t))
+	p := hangUpOnFirstRequest(t, client)
+	p.handshake(false)
+	require.NoError(t, p.conn.Close())
+	event := client.event(provider.EventRejected)
+	assert.EqualValues(t, -int(syscall.ECONNRESET), event.Status)
+	assert.ErrorContains(t, event.Cause, "does not speak iWARP")
+}
+
+func TestADialThatIsGivenUpHangsUpOnlyOnceTheServerHasAnswered(t *testing.T) {
+	d := testDevice(t)
+	d.timeouts.unaccepted = time.Hour
+	client := newEnd(t, d)
+	p, request := foreignServer(t, client)
+	require.NoError(t, client.id.Disconnect())
+	client.event(provider.EventConnectError)
+
+	require.NoError(t, p.conn.SetReadDeadline(time.Now().Add(20*time.Millisecond)))
+	_, err := p.conn.Read(make([]byte, 1))
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+
+	request.Reply = true
+	p.write(request.Append(nil))
+	require.NoError(t, p.conn.SetReadDeadline(time.Now().Add(time.Minute)))
+	_, err = p.conn.Read(make([]byte, 1))
+	assert.True(t, isHangUp(err), err)
 }
 
 func TestDialGivesUpOnASilentServer(t *testing.T) {

@@ -48,6 +48,8 @@ type id struct {
 	state idState
 	// fd is the socket until a listener or a stream takes it.
 	fd int
+	// peer is the resolved address, with its zone as the resolving thread's network namespace numbers it.
+	peer unix.Sockaddr
 	// qp is the QP that the id made, and carrier the one that it connects.
 	qp, carrier *qp
 
@@ -134,7 +136,7 @@ func (i *id) bind(addr netip.AddrPort) error {
 	case addr.Addr().IsMulticast():
 		return fmt.Errorf("%v is a group, not an address of this host: %w", addr.Addr(), syscall.EADDRNOTAVAIL)
 	}
-	if err := i.openSocket(addr); err != nil {
+	if err := i.openSocket(addr, portAtBind); err != nil {
 		return err
 	}
 	if !i.reliable() {
@@ -161,7 +163,16 @@ func (d *device) sharedByOthers(addr netip.AddrPort) bool {
 	return false
 }
 
-func (i *id) openSocket(addr netip.AddrPort) error {
+// portChoice is when the kernel picks a TCP port for a socket that is bound to port 0.
+type portChoice uint8
+
+const (
+	portAtBind portChoice = iota
+	// A port chosen at connect can serve many destinations.
+	portAtConnect
+)
+
+func (i *id) openSocket(addr netip.AddrPort, choice portChoice) error {
 	kind := unix.SOCK_DGRAM
 	if i.reliable() {
 		kind = unix.SOCK_STREAM
@@ -176,8 +187,7 @@ func (i *id) openSocket(addr netip.AddrPort) error {
 	if i.reliable() {
 		tune(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, flag(i.reuse))
 		tune(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
-		// A port chosen at connect can serve many destinations.
-		tune(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, flag(i.state != idle))
+		tune(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, flag(choice == portAtConnect))
 	}
 	if err = unix.Bind(fd, sockaddr(addr)); errors.Is(err, unix.EADDRINUSE) && i.reliable() && !i.dev.sharedByOthers(addr) {
 		// An earlier listener's connections must not keep the port, but another id must.
@@ -226,7 +236,13 @@ func (i *id) resolve(src, dst netip.AddrPort) error {
 		i.report(provider.Event{Type: provider.EventAddrError, Status: status(err), Cause: err})
 		return nil
 	}
-	i.state = addrResolved
+	// The socket is made now, so that it is in the network namespace where the route was found.
+	if i.fd == noSocket && !dst.Addr().IsMulticast() {
+		if err := i.openSocket(netip.AddrPortFrom(source, 0), portAtConnect); err != nil {
+			return err
+		}
+	}
+	i.state, i.peer = addrResolved, sockaddr(dst)
 	i.setRoute(netip.AddrPortFrom(source, local.Port()), dst)
 	i.report(provider.Event{Type: provider.EventAddrResolved})
 	return nil
@@ -352,6 +368,7 @@ func (i *id) destroy() *lingerer {
 		i.refuse(nil)
 	}
 	delete(i.dev.sharers, i)
+	i.abandonDial()
 	i.stopAttempt()
 	i.hangUp()
 	for group := range i.groups {

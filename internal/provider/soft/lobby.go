@@ -6,21 +6,25 @@ import (
 	"container/list"
 	"errors"
 	"fmt"
-	"io"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 const (
-	// maxHalfOpen bounds the clients whose requests have not arrived, and so does a quarter of the process's descriptors.
+	// maxHalfOpen bounds the clients whose requests have not arrived, and so does an eighth of the process's descriptors.
 	maxHalfOpen    = 1024
 	acceptsPerTurn = 16
 	// acceptRetry is the pause after an accept has failed.
 	acceptRetry = 100 * time.Millisecond
+	// The last sixteenth of the descriptors, up to mostScarce, goes to one client in each scarcePause.
+	// So a crowd that is being refused does not take them all meanwhile.
+	mostScarce  = 512
+	scarcePause = 10 * time.Millisecond
 )
 
 // lobby is where an RC listener's clients wait until their requests have arrived.
@@ -29,6 +33,8 @@ type lobby struct {
 	// guests holds a *guest for each, the oldest first.
 	guests list.List
 	size   int
+	// scarceFrom is the number of the first descriptor that shows the process to be nearly out of them.
+	scarceFrom int
 	// spare is a descriptor to give up, so that a client can be turned away when there is no other.
 	spare int
 	// failingSince is when accepts began to fail.
@@ -48,11 +54,8 @@ type guest struct {
 }
 
 func (b *lobby) open() {
-	b.size = maxHalfOpen
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil {
-		b.size = int(max(1, min(limit.Cur/4, maxHalfOpen)))
-	}
+	limit := sys.DescriptorLimit()
+	b.size, b.scarceFrom = max(1, min(limit/8, maxHalfOpen)), limit-min(limit/16, mostScarce)
 	b.takeSpare()
 }
 
@@ -108,6 +111,9 @@ func (l *listener) accept() {
 			child := l.newChild(localAddrOf(fd), addrPort(peer))
 			child.fd = fd
 			l.awaitRequest(child)
+			if fd >= l.lobby.scarceFrom {
+				l.retry.set(scarcePause, &l.id.dev.cm, l.throttle)
+			}
 		}
 	}
 }
@@ -181,8 +187,8 @@ func (l *listener) readRequest(g *guest) bool {
 	h := g.handshake
 	request, whole, err := h.read(g.fd, false)
 	switch h.request = request; {
-	case len(h.received) == 0 && (errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET)):
-		// Health checks and cancelled dials come and go like this.
+	case len(h.received) == 0 && isHangUp(err), errors.Is(err, iwarp.ErrProbe):
+		// Health checks, probes and cancelled dials come and go like this.
 		g.stopAttempt()
 	case err != nil:
 		l.drop(g, err)

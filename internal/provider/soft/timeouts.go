@@ -13,6 +13,8 @@ type timeouts struct {
 	request, reply time.Duration
 	// crowded replaces request while other clients need the place.
 	crowded time.Duration
+	// unaccepted is how long a server's stack may take to accept a TCP connection.
+	unaccepted time.Duration
 	// shortage is how long clients wait for the listener's process to have a descriptor again.
 	shortage time.Duration
 	// report is the least interval between a listener's reports of failures.
@@ -39,7 +41,7 @@ type timeouts struct {
 func defaultTimeouts() timeouts {
 	return timeouts{
 		request: 5 * time.Second, reply: 10 * time.Second, stall: 30 * time.Second,
-		crowded: 250 * time.Millisecond, shortage: time.Second, report: time.Second,
+		crowded: 250 * time.Millisecond, unaccepted: time.Second, shortage: time.Second, report: time.Second,
 		firstWord: 300 * time.Millisecond, nudge: 200 * time.Millisecond, rnr: 655 * time.Millisecond,
 		linger: 30 * time.Second, patience: 2 * time.Second,
 		repost: 100 * time.Millisecond, resend: 100 * time.Millisecond,

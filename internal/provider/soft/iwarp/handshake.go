@@ -42,6 +42,9 @@ const (
 // ErrNotIWARP means that a stream does not begin as an MPA handshake does.
 var ErrNotIWARP = errors.New("the peer does not speak iWARP")
 
+// ErrProbe means a request of revision 3, with which rdmaloop asks whether a port speaks iWARP.
+var ErrProbe = errors.New("MPA revision 3 is unknown")
+
 // Handshake is an MPA request or reply.
 type Handshake struct {
 	Reply, Reject bool
@@ -87,6 +90,8 @@ func ParseHandshake(b []byte, reply bool) (h Handshake, missing int, err error) 
 	flags, revision, size := b[16], b[17], int(binary.BigEndian.Uint16(b[18:]))
 	enhanced := revision == 2 && flags&flagEnhanced != 0
 	switch {
+	case revision == 3 && !reply:
+		return h, 0, ErrProbe
 	case revision > 2:
 		return h, 0, fmt.Errorf("MPA revision %d is unknown", revision)
 	case size > maxHandshakeBody:
