@@ -26,30 +26,36 @@ type AcceptOptions struct {
 // AcceptWith is [Request.Accept] with a loop, a config or a handler of the connection's own.
 // Choosing another loop after [Request.Memory] is an error, since what came from that Memory would not
 // work there; use [MemoryOn] or [Register]. After an error the request can still be answered.
+// It never waits. If the loop then cannot open the device, the peer is refused and OnClose gets the cause.
 func (r *Request) AcceptWith(options AcceptOptions) (*Conn, error) {
-	next, err := r.succeed(options)
+	next, err := r.newSuccessor(options)
 	if err != nil {
 		return nil, r.conn.errorOf("accept", err)
 	}
 	return next, nil
 }
 
-// succeed makes a second connection for the request's id. The first, on which OnRequest runs, ends unseen.
-func (r *Request) succeed(o AcceptOptions) (*Conn, error) {
+// newSuccessor makes the Conn that AcceptWith returns. The one on which OnRequest runs ends without callbacks.
+// This may be the reactor, so nothing here waits: the device is opened on a lane, with the answer.
+func (r *Request) newSuccessor(o AcceptOptions) (*Conn, error) {
 	c := r.conn
 	set, err := c.set.with(o)
 	if err != nil {
 		return nil, err
 	}
 	next := newAcceptor(c.listener, cmp.Or(o.Loop, c.loop), set, *r.event, c.handshake.agreement)
-	next.handshake.reply, next.life.owesClose = bytes.Clone(o.PrivateData), true
-	if err = next.fitToDevice(); err == nil {
+	next.handshake.reply, next.life.owesClose, next.place = bytes.Clone(o.PrivateData), true, c.place
+	if next.device, err = next.r.Queues.Reserve(c.device); err != nil {
+		return nil, err
+	}
+	if err = next.sizeQueues(); err == nil {
 		err = r.decideFor(next)
 	}
-	if err != nil && next.device != nil {
+	if err != nil {
 		next.device.Release()
+		return nil, err
 	}
-	return next, err
+	return next, nil
 }
 
 func (s *settings) with(o AcceptOptions) (*settings, error) {
@@ -77,8 +83,7 @@ func (r *Request) decideFor(next *Conn) error {
 	if r.gaveMemory && next.loop != c.loop {
 		return errors.New("another loop was chosen after Request.Memory, whose buffers and regions belong to this one; use MemoryOn")
 	}
-	// Nothing else has next yet, so its lock can be taken under this one.
-	if err := next.join(); err != nil {
+	if err := next.enrol(); err != nil {
 		return err
 	}
 	r.decided, c.handshake.successor = true, next

@@ -31,6 +31,11 @@ func (s search) run(ctx context.Context, l *loop.Loop, address string, try func(
 	if err := reactorOf(l).MayWait(); err != nil {
 		return netip.AddrPort{}, err
 	}
+	if s.limit > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, s.limit, handshakeLimit(s.limit))
+		defer cancel()
+	}
 	addrs, err := cmevents.ResolveAll(ctx, s.family, address)
 	if err != nil {
 		return netip.AddrPort{}, err
@@ -39,11 +44,6 @@ func (s search) run(ctx context.Context, l *loop.Loop, address string, try func(
 	unsuited := func(to netip.AddrPort) bool { return s.from.IsValid() && s.from.Unmap().Is4() != to.Addr().Is4() }
 	if suited := slices.DeleteFunc(slices.Clone(addrs), unsuited); len(suited) > 0 {
 		addrs = suited
-	}
-	if s.limit > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, s.limit, handshakeLimit(s.limit))
-		defer cancel()
 	}
 	if len(addrs) == 1 {
 		return addrs[0], try(ctx, addrs[0])
@@ -79,11 +79,24 @@ func shareOf(ctx context.Context, addresses int) (context.Context, context.Cance
 	return context.WithTimeoutCause(ctx, share, fmt.Errorf("this address's share of the time is %v", share.Round(time.Millisecond)))
 }
 
-// settlesDial reports whether a failure leaves no reason to try another address: the server has answered, or the loop has ended.
+// settlesDial reports whether a failure leaves no reason to try another address: a
+// server that has room has said no, or the loop has ended.
 func settlesDial(err error) bool {
-	if rejection, ok := errors.AsType[*cmevents.RejectError](err); ok && rejection.Unexplained() {
-		return false
+	return isRefusal(err) && !errors.Is(err, ErrOverloaded) || errors.Is(err, net.ErrClosed)
+}
+
+// Refused reports whether a dial reached a server, which said no. That is not certain of a
+// rejection that carries no data, since a kernel or a server that hangs up gives the same.
+func (e *Error) Refused() bool { return isRefusal(e.Err) }
+
+func isRefusal(err error) bool {
+	if errors.Is(err, ErrOverloaded) || errors.Is(err, ErrNotManaged) || errors.Is(err, ErrProtocol) {
+		return true
 	}
-	return slices.ContainsFunc([]error{cmevents.ErrRejected, ErrNotManaged, ErrProtocol, net.ErrClosed},
-		func(answer error) bool { return errors.Is(err, answer) })
+	if _, fromCM := errors.AsType[*cmevents.Error](err); !fromCM {
+		// It is dialError's reading of a managed listener's own words, if it is a rejection at all.
+		return errors.Is(err, cmevents.ErrRejected)
+	}
+	rejection, rejected := errors.AsType[*cmevents.RejectError](err)
+	return rejected && slices.ContainsFunc(rejection.PrivateData, func(b byte) bool { return b != 0 })
 }

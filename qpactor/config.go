@@ -80,7 +80,8 @@ type Config struct {
 	// CloseTimeout ends a graceful close that has made no progress for that long: 10 s by default.
 	CloseTimeout time.Duration
 
-	// MaxConns is the most connections that a listener holds, open or not. There is no limit by default.
+	// MaxConns is the most connections that a listener holds, open or not. By default the process's listeners
+	// together stop where it has left a quarter of its descriptors (at most 2,048), an eighth of a device's QPs, or half of its memory.
 	MaxConns int
 	// MaxHalfOpen is the most of those that have not yet opened: 4,096 by default.
 	MaxHalfOpen int
@@ -127,7 +128,6 @@ func newSettings(c Config, h Handler) (*settings, error) {
 	c.IdleTimeout = orNone(c.IdleTimeout, 0)
 	c.StallTimeout = orNone(c.StallTimeout, 30*time.Second)
 	c.CloseTimeout = orNone(c.CloseTimeout, 10*time.Second)
-	c.MaxConns = orNone(c.MaxConns, 0)
 	c.MaxHalfOpen = orNone(c.MaxHalfOpen, 4096)
 	if c.Raw {
 		c.PeerTimeout = 0

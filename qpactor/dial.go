@@ -22,8 +22,9 @@ const firstFramePatience = 250 * time.Millisecond
 // passes. Once it has returned, ctx no longer matters. A callback may call it,
 // unless the loop is inline.
 //
-// A name's addresses are tried in turn, IPv4 first, until one accepts or refuses.
-// Each gets an equal share of the time left, but at least 2 s. An empty host is this one.
+// A name's addresses are tried in turn, IPv4 first, until one accepts, or refuses for another reason
+// than being full. Each gets an equal share of the time that the look-up has left, but at least 2 s.
+// An empty host is this one. The dial is made in the calling thread's network namespace.
 //
 // A failed dial runs no callback. Its [*Error] matches [cmevents.ErrNoListener],
 // [cmevents.ErrRejected] (and a [*cmevents.RejectError] has the server's private
@@ -59,8 +60,11 @@ func dialFailed(l *loop.Loop, remote netip.AddrPort, cause error) error {
 // dialAddr tries once more after a stale rejection. The peer then still had an aborted connection
 // whose QP number the NIC has handed out again, and the rejection makes it let go of that one.
 func (s *settings) dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort) (*Conn, error) {
+	// This outlasts ctx a little, so that it is gaveUp which explains a dial that has run out of time.
+	dialling, stop := context.WithCancel(context.Background())
+	defer stop()
 	for try := 1; ; try++ {
-		c, err := startDial(l, remote, s)
+		c, err := startDial(dialling, l, remote, s)
 		if err == nil {
 			err = c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
 		}
@@ -78,12 +82,13 @@ func pickedPortIsTaken(err error, try int) bool {
 	return try < mostTries && errors.Is(err, syscall.EADDRINUSE)
 }
 
-func startDial(l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {
+func startDial(dialling context.Context, l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {
 	id, err := reactorOf(l).NewID(cmevents.SpaceTCP)
 	if err != nil {
 		return nil, err
 	}
 	c := newConn(l, set, id, remote)
+	c.dialling = dialling
 	c.opening.expectWaiter()
 	if err := c.join(); err != nil {
 		reactorOf(l).CloseID(id)
@@ -128,8 +133,16 @@ func gaveUp(ctx context.Context, step string, id *cmevents.ID) error {
 	return &kindError{text, errors.Join(cmevents.ErrUnreachable, os.ErrDeadlineExceeded, limit)}
 }
 
-// connect sends the request, from a QP that is ready.
+// connect goes on from a QP that is ready.
 func (c *Conn) connect() {
+	if c.device.Has(provider.QuirkDialNeedsProbe) {
+		c.runStep(c.r.Lanes.Blocking, c.probePort, c.sendRequest)
+	} else {
+		c.sendRequest()
+	}
+}
+
+func (c *Conn) sendRequest() {
 	if !c.startLink() {
 		return
 	}

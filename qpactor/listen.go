@@ -3,6 +3,7 @@ package qpactor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -48,7 +49,7 @@ type listenerMember Listener
 
 // Listen accepts connections at "host:port", until the listener or the loop is
 // closed. An empty host or :: means every device, also those added later, in both IP
-// families; 0.0.0.0 is for IPv4 alone. Port 0 picks one.
+// families; 0.0.0.0 is for IPv4 alone. Port 0 picks one. It listens in the calling thread's network namespace.
 // Callbacks can begin before Listen returns.
 func Listen(l *loop.Loop, address string, config Config, handler Handler) (*Listener, error) {
 	return listenRC(l, func() *loop.Loop { return l }, address, config, handler)
@@ -74,9 +75,17 @@ func listenRC(home *loop.Loop, next func() *loop.Loop, address string, config Co
 			return err
 		})
 	}
-	return listen(home, cmevents.SpaceTCP, set.Family, address, prepare, func(ln *Listener, request cmevents.Event) {
+	processLedger() // The reactor must not be the first to ask for it.
+	ln, err := listen(home, cmevents.SpaceTCP, set.Family, address, prepare, func(ln *Listener, request cmevents.Event) {
 		ln.admitConn(next(), set, request)
 	})
+	if err != nil {
+		return nil, err
+	}
+	if sockets := ln.fragileSockets(); len(sockets) > 0 {
+		go ln.watchSockets(sockets)
+	}
+	return ln, nil
 }
 
 // checkListener fails a listener whose config would fail every request: by its
@@ -178,7 +187,7 @@ func (ln *Listener) Done() <-chan struct{} { return ln.done }
 
 // Err returns nil until the listener has stopped, and then why:
 // [net.ErrClosed], [cmevents.ErrDeviceRemoved] if it was bound to a device that has
-// gone, or the failure to bind its address again after a fail-over.
+// gone, the failure to bind its address again after a fail-over, or that the driver siw has dropped it.
 func (ln *Listener) Err() error {
 	select {
 	case <-ln.done:
@@ -195,7 +204,10 @@ func (ln *Listener) end(cause error) {
 		return
 	}
 	ln.err = &Error{"listen", ln.addr, cause}
-	if id := ln.ID(); id != nil {
+	if id := ln.ID(); errors.Is(cause, errDriverClosedListener) {
+		// Destroying the id would have the driver use memory that it has freed.
+		ln.r.Unroute(id)
+	} else if id != nil {
 		ln.r.CloseID(id)
 	}
 	close(ln.done)
@@ -230,7 +242,7 @@ func (ln *Listener) refuse(logged string, request cmevents.Event, why error, pri
 	ln.r.Refuse(request.ID, privateData)
 }
 
-// atLimit says so if count, which only the reactor raises, has no room for one more. A limit of 0 is none.
+// atLimit says so if count, which only the reactor raises, has no room for one more. A limit of 0 or less is none.
 func atLimit(count *atomic.Int64, limit int, of string) error {
 	if limit > 0 && count.Load() >= int64(limit) {
 		return fmt.Errorf("at its limit of %d %s", limit, of)

@@ -38,12 +38,10 @@ func (r *Request) PrivateData() []byte { return r.conn.peerData }
 // Memory is [Conn.Memory], so that a region's descriptor can go with the acceptance.
 func (r *Request) Memory() Memory {
 	r.conn.box.Lock()
-	defer r.conn.box.Unlock()
-	if next := r.conn.handshake.successor; next != nil {
-		return next.Memory()
-	}
+	owner := cmp.Or(r.conn.handshake.successor, r.conn)
 	r.gaveMemory = true
-	return r.conn.Memory()
+	r.conn.box.Unlock()
+	return owner.Memory()
 }
 
 // Accept answers with privateData once OnRequest has returned. The connection
@@ -105,18 +103,18 @@ func newAcceptor(ln *Listener, l *loop.Loop, set *settings, request cmevents.Eve
 
 func (ln *Listener) admitConn(l *loop.Loop, set *settings, request cmevents.Event) {
 	var agreement managed.Agreement
-	err := cmp.Or(atLimit(&ln.actors, set.MaxConns, "connections (Config.MaxConns)"),
-		atLimit(&ln.halfOpen, set.MaxHalfOpen, "connections being opened (Config.MaxHalfOpen)"))
+	place, err := ln.takePlace(set, request.ID)
 	if err == nil {
 		agreement, err = set.readHandshake(request.PrivateData)
 	}
 	var c *Conn
 	if err == nil {
 		c = newAcceptor(ln, l, set, request, agreement)
-		c.life.owesClose = set.OnRequest == nil
+		c.place, c.life.owesClose = place, set.OnRequest == nil
 		err = c.join()
 	}
 	if err != nil {
+		leavePlace(place)
 		ln.refuse("refused a connection", request, err, set.refusal(err, nil))
 		return
 	}
@@ -208,7 +206,15 @@ func (c *Conn) askHandler(r *Request) {
 }
 
 // answer accepts a request that OnRequest has accepted.
-func (c *Conn) answer() { c.runStep(c.r.Lanes.Setup, c.createQP, c.accept) }
+func (c *Conn) answer() {
+	c.runStep(c.r.Lanes.Setup, func() error {
+		// AcceptWith leaves this to the lane.
+		if err := c.device.Open(); err != nil {
+			return err
+		}
+		return c.createQP()
+	}, c.accept)
+}
 
 func (c *Conn) accept() {
 	if !c.startLink() {

@@ -38,6 +38,7 @@ func TestMain(m *testing.M) {
 		testenv.Role{Name: "holder", Main: holderMain},
 		testenv.Role{Name: "sender", Main: senderMain},
 		testenv.Role{Name: "cramped server", Main: crampedServerMain},
+		testenv.Role{Name: "file server", Main: fileServerMain},
 	)
 }
 
