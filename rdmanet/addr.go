@@ -10,7 +10,7 @@ import (
 
 const networkName = "rdma"
 
-// Addr is the [net.Addr] of a listener, or of one end of a connection.
+// Addr is the [net.Addr] of a listener, or of one end of a connection, on the network "rdma".
 type Addr struct {
 	// AddrPort is an IP address of an RDMA device, and a port of the connection manager.
 	AddrPort netip.AddrPort
@@ -32,7 +32,7 @@ func familyOf(network string) (cmevents.Family, error) {
 	case networkName + "6", "tcp6":
 		return cmevents.IPv6, nil
 	}
-	return 0, fmt.Errorf(`%w; use "rdma" or "tcp", which mean the same here`, net.UnknownNetworkError(network))
+	return 0, fmt.Errorf(`%w; use "rdma" or "tcp", which both use RDMA here`, net.UnknownNetworkError(network))
 }
 
 // tcpNetwork is package net's name for TCP in that family.

@@ -16,7 +16,8 @@ const (
 	longestLook = 100 * time.Millisecond
 )
 
-// Close ends blocked Reads and Writes at once, and drops what is unread.
+// Close ends blocked Reads and Writes at once, and drops what is unread. If there
+// was any, the peer reads all that was written and then gets a reset in place of EOF, as on TCP.
 //
 // No kernel delivers the rest for a program that exits, so Close then waits
 // while all that Write accepted still needs this process. It gives up when the
@@ -24,6 +25,7 @@ const (
 // has cut off the last Write. Delivery then goes on in the background, until
 // Config.CloseTimeout passes without progress. The error matches
 // [ErrUndelivered] if bytes were still on their way, or could not be sent.
+// In an inline callback it cannot wait, and so gives that error if anything was ever written.
 func (c *Conn) Close() error {
 	if !c.shut() {
 		return c.failed("close", net.ErrClosed)
@@ -31,7 +33,7 @@ func (c *Conn) Close() error {
 	c.writing.Lock()
 	written := c.written
 	c.writing.Unlock()
-	if err := c.actor.Close(); err != nil {
+	if err := c.closeBelow(); err != nil {
 		return c.failed("close", causeOf(err))
 	}
 	if c.set.linger < 0 {
@@ -49,8 +51,22 @@ func (c *Conn) Close() error {
 	return nil
 }
 
+// closeBelow follows shut, after which nothing more is read.
+func (c *Conn) closeBelow() error {
+	c.mu.Lock()
+	read := c.read
+	c.mu.Unlock()
+	if c.actor.Stats().BytesReceived > read {
+		return c.actor.CloseWithReset()
+	}
+	return c.actor.Close()
+}
+
 // linger waits until the connection has ended or no longer needs this process. Otherwise it says why it gave up.
 func (c *Conn) linger() (gaveUp error) {
+	if err := c.actor.Loop().MayWait(); err != nil {
+		return err
+	}
 	sent, moved := c.actor.Stats().BytesSent, time.Now()
 	for pause := closeGrace; ; pause = min(2*pause, longestLook) {
 		select {

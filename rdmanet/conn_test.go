@@ -57,8 +57,7 @@ func TestBothEndsAgreeOnTheAddresses(t *testing.T) {
 	assert.Equal(t, ln.Addr(), client.RemoteAddr())
 	assert.Equal(t, ln.Addr(), server.LocalAddr())
 	assert.Equal(t, client.LocalAddr(), server.RemoteAddr())
-	assert.Equal(t, "rdma", client.LocalAddr().Network())
-	assert.Equal(t, testenv.Host(), client.LocalAddr().(rdmanet.Addr).AddrPort.Addr())
+	assert.Equal(t, testenv.Host(), client.LocalAddr().(*net.TCPAddr).AddrPort().Addr())
 }
 
 func TestWritesOfAnySizeFormOneStream(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/fallback"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -27,7 +28,7 @@ type Dialer struct {
 	Linger time.Duration
 	// Fallback, if set, lets a dial end in plain TCP. It then returns a [*net.TCPConn].
 	Fallback *Fallback
-	// TCPAddrs makes connections give their addresses as [*net.TCPAddr], for code that insists on that type.
+	// TCPAddrs makes connections give their addresses as [*net.TCPAddr] on the network "rdma" too, as they do on "tcp".
 	TCPAddrs bool
 }
 
@@ -41,8 +42,8 @@ func Dial(network, address string) (net.Conn, error) {
 // DialContext connects to "host:port" on the shared loop, and returns a
 // [*Conn]. Once it has returned, ctx no longer matters.
 //
-// The network is "rdma" or "tcp", which mean the same so that the function fits
-// http.Transport.DialContext. A suffix of 4 or 6 picks the IP version.
+// The network is "tcp" or "rdma". Both use RDMA, so the function fits http.Transport.DialContext.
+// With "tcp" addresses are [*net.TCPAddr], and with "rdma" they are [Addr]. A suffix of 4 or 6 picks the IP version.
 func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	return new(Dialer).DialContext(ctx, network, address)
 }
@@ -70,7 +71,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	}
 	c, err := to.dialRDMA(ctx)
 	if err != nil {
-		return nil, setupFailed("dial", to.suspectUnlikeHosts(err))
+		return nil, setupFailed("dial", to.suggestFallback(err))
 	}
 	return c, nil
 }
@@ -81,8 +82,6 @@ type route struct {
 	// own is nil on the shared loop.
 	own     *loop.Loop
 	address string
-	// probes is set if an iWARP dial might meet a plain TCP server.
-	probes bool
 }
 
 func (r route) provider() (*verbs.Provider, error) {
@@ -93,36 +92,27 @@ func (r route) provider() (*verbs.Provider, error) {
 }
 
 func (r route) dialRDMA(ctx context.Context) (*Conn, error) {
-	if r.probes {
-		if err := r.probe(ctx); err != nil {
-			return nil, err
-		}
-	}
 	l, release, err := useLoop(r.own)
 	if err != nil {
 		return nil, err
 	}
 	c := newConn(r.set, release)
-	c.actor, err = qpactor.Dial(ctx, l, r.address, r.set.config, qpactor.Handler{OnMessage: c.received, OnEOF: c.sawEOF, OnClose: c.ended})
+	actor, err := qpactor.Dial(ctx, l, r.address, r.set.config, qpactor.Handler{OnMessage: c.received, OnEOF: c.sawEOF, OnClose: c.ended})
 	if err != nil {
 		release()
 		return nil, explainRejection(err)
 	}
-	c.window = c.actor.Stats().SendCredits
+	c.attach(actor)
 	return c, nil
 }
 
-// suspectUnlikeHosts adds to the errors that a dial gets when only one of the two hosts has a device.
-func (r route) suspectUnlikeHosts(err error) error {
-	p, _ := r.provider()
-	switch {
-	case p == nil:
-	case p.Fallback() && errors.Is(err, cmevents.ErrNoListener):
-		return withRemark(err, "this host has no RDMA device; if the server has one, set Fallback at both ends")
-	case !p.Fallback() && errors.Is(err, cmevents.ErrUnreachable):
-		return withRemark(err, "if the server has no RDMA device, set Fallback at both ends")
+func (r route) suggestFallback(err error) error {
+	p, _ := r.provider() // If it cannot be opened, err already says so.
+	if p == nil {
+		return err
 	}
-	return err
+	const remedy = "set Fallback at both ends"
+	return fallback.Remedies{ClientLacksDevice: remedy, ServerLacksDevice: remedy}.Suggest(p, err)
 }
 
 // explainRejection tells a full backlog from a server that does not want this client.

@@ -28,13 +28,6 @@ func setupFailed(op string, err error) error {
 	return failure
 }
 
-func withRemark(err error, remark string) error {
-	if below, ok := errors.AsType[*qpactor.Error](err); ok {
-		return &qpactor.Error{Op: below.Op, Addr: below.Addr, Err: fmt.Errorf("%w (%s)", below.Err, remark)}
-	}
-	return fmt.Errorf("%w (%s)", err, remark)
-}
-
 // causeOf drops the operation and the address, which a net.OpError gives itself.
 func causeOf(err error) error {
 	if below, ok := errors.AsType[*qpactor.Error](err); ok {

@@ -2,12 +2,9 @@ package rdmanet
 
 import (
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
@@ -98,13 +95,4 @@ func (f *Fallback) remember(address string, w way) {
 		keep = defaultRemember
 	}
 	f.outcomes[address] = outcome{w, time.Now().Add(keep)}
-}
-
-func isIWARP(d *verbs.Device) bool { return d.Info().Transport == verbs.TransportIWARP }
-
-// iWARPShare reports whether some, and whether all, of p's devices are iWARP, whose RDMA is itself TCP to the same port.
-func iWARPShare(p *verbs.Provider) (some, all bool) {
-	devices, _ := p.Devices()
-	others := len(slices.DeleteFunc(slices.Clone(devices), isIWARP))
-	return others < len(devices), others == 0
 }

@@ -7,17 +7,21 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strconv"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/fallback"
+	"github.com/rdmaloop/rdmaloop/internal/iwarpprobe"
+	"github.com/rdmaloop/rdmaloop/internal/netns"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// patience multiplies the delay for an address where RDMA has lately worked.
-const patience = 5
+// provenDelayFactor multiplies the delay for an address where RDMA has lately worked.
+const provenDelayFactor = 5
 
 func (f *Fallback) dial(ctx context.Context, to route) (net.Conn, error) {
 	p, err := to.provider()
@@ -25,27 +29,43 @@ func (f *Fallback) dial(ctx context.Context, to route) (net.Conn, error) {
 		return nil, setupFailed("dial", err)
 	}
 	last := f.recall(to.address)
-	var c net.Conn
-	if onlyTCP := p.Fallback() || isOutOfReach(p, to.address); onlyTCP || last == overTCP {
-		if c, err = f.dialTCP(ctx, to); err == nil {
+	onlyTCP := p.Fallback() || isOutOfReach(p, to.address)
+	if onlyTCP || last == overTCP {
+		c, err := f.dialTCP(ctx, to)
+		if err == nil {
 			return f.counted(c), nil
-		} else if onlyTCP || ctx.Err() != nil {
+		}
+		if onlyTCP || ctx.Err() != nil {
 			return nil, err
 		}
 		f.remember(to.address, unknown)
 	}
-	var onlyIWARP bool
-	if to.probes, onlyIWARP = iWARPShare(p); to.probes && f.tcpAddress(to.address) == to.address {
-		c, err = f.dialInTurn(ctx, to, onlyIWARP)
-	} else if delay := cmp.Or(f.Delay, defaultDelay); last == overRDMA {
-		c, err = f.race(ctx, to, patience*delay)
-	} else {
-		c, err = f.race(ctx, to, delay)
-	}
+	c, err := f.dialBothWays(ctx, p, to, last)
 	if err != nil {
 		return nil, setupFailed("dial", err)
 	}
 	return f.counted(c), nil
+}
+
+func (f *Fallback) dialBothWays(ctx context.Context, p *verbs.Provider, to route, last way) (net.Conn, error) {
+	// The dials may run on other goroutines, where nothing tells that this one is a callback.
+	l, release, err := useLoop(to.own)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	if err := l.MayWait(); err != nil {
+		return nil, err
+	}
+	someIWARP, onlyIWARP := fallback.IWARPShare(p)
+	if someIWARP && f.tcpAddress(to.address) == to.address {
+		return f.dialInTurn(ctx, to, onlyIWARP)
+	}
+	delay := cmp.Or(f.Delay, defaultDelay)
+	if last == overRDMA {
+		delay *= provenDelayFactor
+	}
+	return f.race(ctx, to, delay)
 }
 
 // isOutOfReach reports whether address is loopback, and no device serves that.
@@ -68,27 +88,18 @@ func (f *Fallback) tcpAddress(address string) string {
 }
 
 func (f *Fallback) dialTCP(ctx context.Context, to route) (net.Conn, error) {
-	to.address = f.tcpAddress(to.address)
-	return to.dialTCP(ctx)
-}
-
-func (r route) dialTCP(ctx context.Context) (net.Conn, error) {
-	const handshakeTimeout = 30 * time.Second
-	dialer := net.Dialer{Timeout: max(0, cmp.Or(r.set.config.HandshakeTimeout, handshakeTimeout))}
-	if local := r.set.config.LocalAddr; local.IsValid() {
-		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(local, 0))
-	}
-	return dialer.DialContext(ctx, tcpNetwork(r.set.config.Family), r.address)
+	dialer := to.set.tcpDialer()
+	return dialer.DialContext(ctx, tcpNetwork(to.set.config.Family), f.tcpAddress(to.address))
 }
 
 // dialInTurn is for RDMA that is TCP to the same port. There TCP opens against a
 // listener that speaks only iWARP too, so it proves nothing until RDMA has failed.
 func (f *Fallback) dialInTurn(ctx context.Context, to route, onlyIWARP bool) (net.Conn, error) {
-	stream, rdmaErr := to.dialRDMA(ctx)
+	stream, rdmaErr := to.probeAndDialRDMA(ctx)
 	switch {
 	case rdmaErr == nil:
 		return stream, nil
-	case isRefusal(rdmaErr) || onlyIWARP && errors.Is(rdmaErr, cmevents.ErrNoListener) || ctx.Err() != nil:
+	case fallback.IsRefusal(rdmaErr) || onlyIWARP && errors.Is(rdmaErr, cmevents.ErrNoListener) || ctx.Err() != nil:
 		return nil, rdmaErr
 	}
 	c, err := f.dialTCP(ctx, to)
@@ -96,86 +107,76 @@ func (f *Fallback) dialInTurn(ctx context.Context, to route, onlyIWARP bool) (ne
 		return nil, bothFailed(rdmaErr, err)
 	}
 	// Any other failure can come from an iWARP listener that is in trouble for a moment.
-	if errors.Is(rdmaErr, errNotIWARP) {
+	if errors.Is(rdmaErr, iwarpprobe.ErrNotIWARP) {
 		f.remember(to.address, overTCP)
 	}
 	return c, nil
 }
 
-// attempt is the result of dialling one way.
-type attempt struct {
-	way  way
-	conn net.Conn
-	err  error
+// probeAndDialRDMA finds a plain TCP server at once, where an iWARP request might wait out its time for an answer.
+func (r route) probeAndDialRDMA(ctx context.Context) (*Conn, error) {
+	dialer, probing := r.set.tcpDialer(), ctx
+	if dialer.Timeout > 0 {
+		var cancel context.CancelFunc
+		silent := fmt.Errorf("%w: no iWARP reply within Config.HandshakeTimeout: %w", cmevents.ErrUnreachable, os.ErrDeadlineExceeded)
+		probing, cancel = context.WithTimeoutCause(ctx, dialer.Timeout, silent)
+		defer cancel()
+	}
+	var err error
+	if r.address, err = iwarpprobe.Run(probing, dialer, tcpNetwork(r.set.config.Family), r.address); err != nil {
+		return nil, err
+	}
+	return r.dialRDMA(ctx)
 }
 
 // race starts TCP when RDMA has failed or has had its delay, and takes the first to open.
 func (f *Fallback) race(ctx context.Context, to route, delay time.Duration) (net.Conn, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	attempts, rdmaFailed := make(chan attempt), make(chan struct{})
-	go func() {
-		c, err := to.dialRDMA(ctx)
-		attempts <- attempt{overRDMA, c, err}
-	}()
-	go func() {
-		select {
-		case <-time.After(delay):
-		case <-rdmaFailed:
-		case <-ctx.Done():
+	namespace, err := netns.OfCaller()
+	if err != nil {
+		return nil, err
+	}
+	defer namespace.Close()
+	inNamespace := func(dial func(context.Context) (net.Conn, error)) fallback.Way[net.Conn] {
+		return fallback.Way[net.Conn]{Delay: delay, Dial: func(ctx context.Context) (c net.Conn, err error) {
+			err = namespace.Do(func() error {
+				c, err = dial(ctx)
+				return err
+			})
+			return c, err
+		}}
+	}
+	ways := [...]way{overRDMA, overTCP}
+	race := fallback.Start(ctx, discard,
+		inNamespace(func(ctx context.Context) (net.Conn, error) { return to.dialRDMA(ctx) }),
+		inNamespace(func(ctx context.Context) (net.Conn, error) { return f.dialTCP(ctx, to) }))
+	defer race.End()
+
+	var failures [len(ways)]error
+	for outcome, ok := race.Next(nil); ok; outcome, ok = race.Next(nil) {
+		if outcome.Err == nil {
+			f.remember(to.address, ways[outcome.Way])
+			return outcome.Conn, nil
 		}
-		c, err := f.dialTCP(ctx, to)
-		attempts <- attempt{overTCP, c, err}
-	}()
+		failures[outcome.Way] = outcome.Err
+	}
+	return nil, bothFailed(failures[0], failures[1])
+}
 
-	first := <-attempts
-	if first.err == nil || isRefusal(first.err) {
-		cancel()
-		discard(<-attempts)
-		return f.settle(to, first)
-	}
-	if first.way == overRDMA {
-		close(rdmaFailed)
-	}
-	switch second := <-attempts; {
-	case second.err == nil:
-		return f.settle(to, second)
-	case first.way == overRDMA:
-		return nil, bothFailed(first.err, second.err)
-	default:
-		return nil, bothFailed(second.err, first.err)
+// discard ends a connection that nobody will get, and does not wait for its peer.
+func discard(c net.Conn) {
+	if stream, ok := c.(*Conn); ok {
+		stream.shut()
+		_ = stream.actor.Close()
+	} else {
+		_ = c.Close()
 	}
 }
 
-func (f *Fallback) settle(to route, a attempt) (net.Conn, error) {
-	if a.err != nil {
-		return nil, a.err
-	}
-	f.remember(to.address, a.way)
-	return a.conn, nil
-}
-
-// discard ends a connection that opened too late, and does not wait for its peer.
-func discard(a attempt) {
-	switch {
-	case a.err != nil:
-	case a.way == overRDMA:
-		a.conn.(*Conn).shut()
-		_ = a.conn.(*Conn).actor.Close()
-	default:
-		_ = a.conn.Close()
-	}
-}
-
-// isRefusal reports whether an RDMA listener has answered, and said no. TCP must not be a way round that.
-func isRefusal(err error) bool {
-	// What comes straight from the connection manager is not a managed listener's word.
-	_, fromBelow := errors.AsType[*cmevents.Error](err)
-	return errors.Is(err, cmevents.ErrRejected) && !fromBelow ||
-		errors.Is(err, qpactor.ErrOverloaded) || errors.Is(err, qpactor.ErrNotManaged) || errors.Is(err, qpactor.ErrProtocol)
-}
-
+// bothFailed joins the errors of the two ways. tcp is nil if that way was not tried.
 func bothFailed(rdma, tcp error) error {
+	if tcp == nil {
+		return rdma
+	}
 	both := &qpactor.Error{Op: "dial", Err: fmt.Errorf("%w; and %w", causeOf(rdma), tcp)}
 	if below, ok := errors.AsType[*qpactor.Error](rdma); ok {
 		both.Addr = below.Addr

@@ -7,15 +7,12 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
 	"sync"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/fallback"
 )
-
-// portTries is how often a listener for port 0 looks for a number that both RDMA and TCP have free.
-const portTries = 16
 
 var errIWARPOwnsPort = fmt.Errorf("kernel iWARP owns its TCP port, so plain TCP needs a second one; set Fallback.Port at both ends: %w", syscall.EADDRINUSE)
 
@@ -25,52 +22,47 @@ type mixedListener struct {
 	rdma     *listener
 	tcp      net.Listener
 	fallback *Fallback
-	plain    chan attempt
+	plain    chan tcpClient
 
 	closing sync.Once
 	closed  chan struct{}
 }
 
+// tcpClient is the result of one Accept of the TCP listener.
+type tcpClient struct {
+	conn net.Conn
+	err  error
+}
+
 func (lc *ListenConfig) listenMixed(ctx context.Context, set *settings, address string) (net.Listener, error) {
-	ln := &mixedListener{fallback: lc.Fallback, plain: make(chan attempt), closed: make(chan struct{})}
-	err := ln.bind(ctx, lc, set, address)
-	for try := 1; try < portTries && errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, errIWARPOwnsPort) &&
-		lc.Fallback.Port == 0 && strings.HasSuffix(address, ":0"); try++ {
-		err = ln.bind(ctx, lc, set, address)
+	ln := &mixedListener{fallback: lc.Fallback, plain: make(chan tcpClient), closed: make(chan struct{})}
+	network := tcpNetwork(set.config.Family)
+	listenRDMA := func() (*listener, error) { return lc.listen(set, address) }
+	listenTCP := func(rdma *listener) (err error) {
+		if rdma == nil {
+			ln.tcp, err = new(net.ListenConfig).Listen(ctx, network, ln.fallback.tcpAddress(address))
+		} else {
+			ln.tcp, err = ln.fallback.listenBeside(ctx, rdma, network)
+		}
+		return err
 	}
-	if err != nil {
+	var err error
+	if ln.rdma, err = fallback.Listen(address, listenRDMA, listenTCP); err != nil {
 		return nil, setupFailed("listen", err)
 	}
 	go ln.acceptTCP()
 	return ln, nil
 }
 
-func (ln *mixedListener) bind(ctx context.Context, lc *ListenConfig, set *settings, address string) (err error) {
-	plain := tcpNetwork(set.config.Family)
-	ln.rdma, err = lc.listen(set, address)
-	if errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EADDRINUSE) {
-		ln.tcp, err = new(net.ListenConfig).Listen(ctx, plain, ln.fallback.tcpAddress(address))
-	} else if err == nil {
-		if ln.tcp, err = ln.listenBesideRDMA(ctx, plain); err != nil {
-			_ = ln.rdma.Close()
-		}
-	}
-	return err
-}
-
-func (ln *mixedListener) listenBesideRDMA(ctx context.Context, network string) (net.Listener, error) {
-	at, id := ln.rdma.below.Addr(), ln.rdma.below.ID()
-	port := cmp.Or(ln.fallback.Port, at.Port())
+func (f *Fallback) listenBeside(ctx context.Context, rdma *listener, network string) (net.Listener, error) {
+	at, id := rdma.below.Addr(), rdma.below.ID()
+	port := cmp.Or(f.Port, at.Port())
 	if port == at.Port() {
-		tcp, err := id.ShareTCP(cmp.Or(ln.fallback.Silence, defaultSilence))
+		tcp, err := id.ShareTCP(cmp.Or(f.Silence, defaultSilence))
 		if !errors.Is(err, errors.ErrUnsupported) {
 			return tcp, err
 		}
-		taken, _ := iWARPShare(ln.rdma.provider)
-		if device := id.Device(); device != nil {
-			taken = isIWARP(device)
-		}
-		if taken {
+		if fallback.OwnsTCPPort(rdma.loop.Provider(), rdma.below) {
 			return nil, errIWARPOwnsPort
 		}
 	}
@@ -82,9 +74,11 @@ func (ln *mixedListener) acceptTCP() {
 	for {
 		c, err := ln.tcp.Accept()
 		select {
-		case ln.plain <- attempt{overTCP, c, err}:
+		case ln.plain <- tcpClient{c, err}:
 		case <-ln.closed:
-			discard(attempt{overTCP, c, err})
+			if err == nil {
+				discard(c)
+			}
 			return
 		}
 	}
@@ -95,6 +89,9 @@ func (ln *mixedListener) Accept() (net.Conn, error) {
 	var stopped <-chan struct{}
 	if ln.rdma != nil {
 		streams, stopped = ln.rdma.ready, ln.rdma.below.Done()
+		if err := ln.rdma.loop.MayWait(); err != nil {
+			return nil, setupFailed("accept", err)
+		}
 	}
 	for {
 		select {

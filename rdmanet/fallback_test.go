@@ -32,14 +32,6 @@ func onIWARP(t *testing.T) bool { return testenv.Device(t).Info().Transport == v
 
 func onKernelIWARP(t *testing.T) bool { return testenv.InGuest() && onIWARP(t) }
 
-// silentAddr skips the test on kernel iWARP, where a dial to such an address holds its loop until TCP gives up.
-func silentAddr(t *testing.T) string {
-	if onKernelIWARP(t) {
-		t.Skip("the kernel's connect cannot be interrupted")
-	}
-	return testenv.SilentAddr(t).String()
-}
-
 func listenTCP(t *testing.T) (net.Listener, uint16) {
 	ln, err := net.Listen("tcp", testenv.ListenAddr())
 	require.NoError(t, err)
@@ -77,7 +69,7 @@ func dialTCP(t *testing.T, address string) net.Conn {
 func dialEither(t *testing.T, fallback *rdmanet.Fallback, address string) net.Conn {
 	t.Helper()
 	return closing(t, func() (net.Conn, error) {
-		return (&rdmanet.Dialer{Fallback: fallback}).DialContext(testenv.Context(t), "rdma", address)
+		return (&rdmanet.Dialer{Fallback: fallback}).DialContext(testenv.Context(t), "tcp", address)
 	})
 }
 
@@ -257,7 +249,7 @@ func TestAFallbackDialEndsWithItsContext(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
 	dialer := rdmanet.Dialer{Fallback: &rdmanet.Fallback{Port: 1, Delay: time.Hour}}
-	_, err := dialer.DialContext(ctx, "tcp", silentAddr(t))
+	_, err := dialer.DialContext(ctx, "tcp", testenv.SilentAddr(t).String())
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 	assert.True(t, os.IsTimeout(err))
 }
@@ -281,20 +273,10 @@ func TestAHostWithoutADeviceGoesStraightToTCP(t *testing.T) {
 }
 
 func TestWithoutFallbackAFailedDialSuspectsUnlikeHosts(t *testing.T) {
-	_, err := (&rdmanet.Dialer{Config: qpactor.Config{HandshakeTimeout: 50 * time.Millisecond}}).Dial("tcp", silentAddr(t))
+	_, err := (&rdmanet.Dialer{Config: qpactor.Config{HandshakeTimeout: 50 * time.Millisecond}}).Dial("tcp", testenv.SilentAddr(t).String())
 	assert.ErrorContains(t, err, "if the server has no RDMA device, set Fallback")
 
 	closed := testenv.ClosedAddr(t).String()
 	_, err = (&rdmanet.Dialer{Loop: withoutDevice(t)}).Dial("tcp", closed)
 	assert.ErrorContains(t, err, "this host has no RDMA device")
-}
-
-func TestTCPAddrsGivesTheTypeOfPackageNet(t *testing.T) {
-	ln := listen(t, rdmanet.ListenConfig{TCPAddrs: true})
-	client, server := dial(t, rdmanet.Dialer{TCPAddrs: true}, ln), accept(t, ln)
-	assert.IsType(t, &net.TCPAddr{}, ln.Addr())
-	assert.Equal(t, ln.Addr(), server.LocalAddr())
-	assert.Equal(t, ln.Addr(), client.RemoteAddr())
-	assert.Equal(t, client.LocalAddr(), server.RemoteAddr())
-	assert.True(t, rdmanet.IsRDMA(client))
 }

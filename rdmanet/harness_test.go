@@ -43,6 +43,13 @@ func TestMain(m *testing.M) {
 			}
 			must(0, c.Close())
 		}},
+		testenv.Role{Name: "write, close with a byte unread and exit", Main: func() {
+			c := dialAndWrite(farewellSize).(*rdmanet.Conn)
+			for c.Stats().BytesReceived == 0 {
+				time.Sleep(time.Millisecond)
+			}
+			must(0, c.Close())
+		}},
 		testenv.Role{Name: "read to the end", Main: readToTheEnd},
 		testenv.Role{Name: "serve HTTP", Main: serveHTTP},
 		testenv.Role{Name: "hold idle connections", Main: holdIdleConns},

@@ -42,7 +42,7 @@ type ListenConfig struct {
 // device, and port 0 picks one. The network is as in [DialContext].
 //
 // Accept returns a [*Conn]. Closing the listener resets the connections that
-// Accept has not returned, and leaves the others alone.
+// Accept has not returned, and leaves the others alone. In an inline callback, Accept fails instead of waiting.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
@@ -79,7 +79,8 @@ func (lc *ListenConfig) listen(set *settings, address string) (_ *listener, err 
 	if l, ln.release, err = useLoop(ln.own); err != nil {
 		return nil, err
 	}
-	if ln.provider = l.Provider(); lc.Group != nil {
+	ln.loop = l
+	if lc.Group != nil {
 		ln.below, err = qpactor.ListenGroup(lc.Group, address, set.config, ln.handler())
 	} else {
 		ln.below, err = qpactor.Listen(l, address, set.config, ln.handler())
@@ -88,13 +89,15 @@ func (lc *ListenConfig) listen(set *settings, address string) (_ *listener, err 
 		ln.release()
 		return nil, err
 	}
+	ln.addr = set.addr(ln.below.Addr())
 	return ln, nil
 }
 
 type listener struct {
-	below    *qpactor.Listener
-	provider *verbs.Provider
-	set      *settings
+	below *qpactor.Listener
+	loop  *loop.Loop
+	addr  net.Addr
+	set   *settings
 	// own is nil on the shared loop.
 	own     *loop.Loop
 	release func()
@@ -150,11 +153,12 @@ func (ln *listener) admit(r *qpactor.Request) {
 		return
 	}
 	c := newConn(ln.set, release)
-	if c.actor, err = r.Accept(ln.set.config.PrivateData); err != nil {
+	actor, err := r.Accept(ln.set.config.PrivateData)
+	if err != nil {
 		release()
 		return
 	}
-	c.window = c.actor.Stats().SendCredits
+	c.attach(actor)
 	qpactor.State[admitted](c.actor).conn = c
 	ln.opening++
 }
@@ -171,14 +175,23 @@ func (ln *listener) offer(c *Conn) {
 }
 
 func (ln *listener) Accept() (net.Conn, error) {
-	if ln.below.Err() == nil {
-		select {
-		case c := <-ln.ready:
-			return c, nil
-		case <-ln.below.Done():
-		}
+	if err := ln.below.Err(); err != nil {
+		return nil, setupFailed("accept", err)
 	}
-	return nil, setupFailed("accept", ln.below.Err())
+	select {
+	case c := <-ln.ready:
+		return c, nil
+	default:
+	}
+	if err := ln.loop.MayWait(); err != nil {
+		return nil, setupFailed("accept", err)
+	}
+	select {
+	case c := <-ln.ready:
+		return c, nil
+	case <-ln.below.Done():
+		return nil, setupFailed("accept", ln.below.Err())
+	}
 }
 
 func (ln *listener) Close() error {
@@ -201,4 +214,4 @@ func (ln *listener) Close() error {
 	}
 }
 
-func (ln *listener) Addr() net.Addr { return ln.set.addr(ln.below.Addr()) }
+func (ln *listener) Addr() net.Addr { return ln.addr }

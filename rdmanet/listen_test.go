@@ -124,7 +124,7 @@ func TestTheNetworkPicksTheIPVersion(t *testing.T) {
 	require.NoError(t, err)
 	defer ln.Close()
 	c, err := rdmanet.Dial("rdma6", ln.Addr().String())
-	assert.Equal(t, ln.Addr(), own(t, c, err).RemoteAddr())
+	assert.Equal(t, ln.Addr().String(), own(t, c, err).RemoteAddr().String())
 	_, err = rdmanet.Dial("tcp4", ln.Addr().String())
 	assert.ErrorAs(t, err, new(*net.AddrError))
 }

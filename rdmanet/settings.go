@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -15,7 +16,9 @@ const (
 	// A message fills one of the peer's receives, so that it needs no reassembly, unless they are smaller than this.
 	smallestChunk = 8 << 10
 
-	defaultLinger = 3 * time.Second
+	// defaultHandshakeTimeout is that of qpactor.
+	defaultHandshakeTimeout = 30 * time.Second
+	defaultLinger           = 3 * time.Second
 	// A reader may rest for longer than the 10 s that qpactor allows a close.
 	defaultCloseTimeout = 2 * time.Minute
 )
@@ -39,7 +42,18 @@ func newSettings(network string, config qpactor.Config, linger time.Duration, tc
 	}
 	config.Family, config.MaxMessageSize = cmp.Or(family, config.Family), largestChunk
 	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
+	// Code that asks for "tcp" may insist on package net's type.
+	tcpAddrs = tcpAddrs || strings.HasPrefix(network, "tcp")
 	return &settings{config: config, linger: cmp.Or(linger, defaultLinger), insists: linger > 0, tcpAddrs: tcpAddrs}, nil
+}
+
+// tcpDialer dials plain TCP from the same address, and within the same time, as RDMA.
+func (s *settings) tcpDialer() net.Dialer {
+	dialer := net.Dialer{Timeout: max(0, cmp.Or(s.config.HandshakeTimeout, defaultHandshakeTimeout))}
+	if local := s.config.LocalAddr; local.IsValid() {
+		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(local, 0))
+	}
+	return dialer
 }
 
 func (s *settings) addr(at netip.AddrPort) net.Addr {

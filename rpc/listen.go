@@ -1,15 +1,12 @@
 package rpc
 
 import (
-	"errors"
 	"fmt"
 	"slices"
-	"strings"
-	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/fallback"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // Listen serves at "host:port", which is read as in [qpactor.Listen], and returns at
@@ -40,12 +37,7 @@ func (s *Server) listenOn(address string, loops ...*loop.Loop) (*qpactor.Listene
 }
 
 func (s *Server) listen(address string, loops ...*loop.Loop) (*qpactor.Listener, error) {
-	// A port that RDMA picks can be taken on TCP.
-	const portTries = 16
 	all, err := s.listenBothWays(address, loops)
-	for try := 1; try < portTries && errors.Is(err, syscall.EADDRINUSE) && strings.HasSuffix(address, ":0"); try++ {
-		all, err = s.listenBothWays(address, loops)
-	}
 	if err != nil {
 		return nil, err
 	}
@@ -59,31 +51,29 @@ func (s *Server) listen(address string, loops ...*loop.Loop) (*qpactor.Listener,
 	return all[0], nil
 }
 
+// listenBothWays returns one or two listeners, RDMA's first.
 func (s *Server) listenBothWays(address string, loops []*loop.Loop) ([]*qpactor.Listener, error) {
-	ln, err := s.listenOn(address, loops...)
-	switch l, fallback := loops[0], s.config.Fallback; {
-	case !differs(fallback, l):
-	case errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EADDRINUSE):
-		// No device has that address.
-		ln, err = s.listenOn(address, fallback)
-	case err == nil && !speaksIWARP(l, ln):
-		second, err := s.listenOn(ln.Addr().String(), fallback)
-		if err != nil {
-			_ = ln.Close()
-			return nil, fmt.Errorf("on ServerConfig.Fallback: %w", err)
+	listenRDMA := func() (*qpactor.Listener, error) { return s.listenOn(address, loops...) }
+	if !differs(s.config.Fallback, loops[0]) {
+		ln, err := listenRDMA()
+		return []*qpactor.Listener{ln}, err
+	}
+	var second *qpactor.Listener
+	first, err := fallback.Listen(address, listenRDMA, func(first *qpactor.Listener) (err error) {
+		switch {
+		case first == nil:
+			second, err = s.listenOn(address, s.config.Fallback)
+		case fallback.OwnsTCPPort(loops[0].Provider(), first):
+			// It serves the embedded provider's clients itself.
+		default:
+			second, err = s.listenOn(first.Addr().String(), s.config.Fallback)
 		}
-		return []*qpactor.Listener{ln, second}, nil
-	}
-	return []*qpactor.Listener{ln}, err
-}
-
-// speaksIWARP reports whether ln owns its TCP port, and so already serves the embedded provider's clients.
-func speaksIWARP(l *loop.Loop, ln *qpactor.Listener) bool {
-	devices := []*verbs.Device{ln.ID().Device()}
-	if devices[0] == nil {
-		devices, _ = l.Provider().Devices()
-	}
-	return slices.ContainsFunc(devices, func(d *verbs.Device) bool { return d.Info().Transport == verbs.TransportIWARP })
+		if err != nil {
+			return fmt.Errorf("on ServerConfig.Fallback: %w", err)
+		}
+		return nil
+	})
+	return slices.DeleteFunc([]*qpactor.Listener{first, second}, func(ln *qpactor.Listener) bool { return ln == nil }), err
 }
 
 func closeAll(listeners []*qpactor.Listener) {

@@ -31,14 +31,6 @@ func whyUnconnected(t *testing.T, client *rpc.Client) error {
 	return err
 }
 
-// silentAddr skips the test on kernel iWARP, where a dial to such an address holds its loop until TCP gives up.
-func silentAddr(t *testing.T) string {
-	if testenv.InGuest() && testenv.Device(t).Info().Transport == verbs.TransportIWARP {
-		t.Skip("the kernel's connect cannot be interrupted")
-	}
-	return testenv.SilentAddr(t).String()
-}
-
 func TestCallsWaitForAServerThatRestarts(t *testing.T) {
 	client, server, l := pair(t, rpc.ServerConfig{})
 	withBulkConn(t, client)
@@ -69,7 +61,7 @@ func TestAClientGoesPastAddressesThatAreClosedSilentOrWrong(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
 	server, stranger := serve(t, l, rpc.ServerConfig{}), rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{})
 	config := rpc.ClientConfig{Conn: qpactor.Config{HandshakeTimeout: time.Duration(testenv.Scale(300, 2000)) * time.Millisecond}}
-	client := connect(t, l, config, testenv.ClosedAddr(t).String(), silentAddr(t), stranger, server.address)
+	client := connect(t, l, config, testenv.ClosedAddr(t).String(), testenv.SilentAddr(t).String(), stranger, server.address)
 	requireEcho(t, client, 1)
 	peer, _ := client.Peer()
 	assert.Equal(t, server.address, peer.Addr.String())
@@ -181,6 +173,31 @@ func TestAClientFallsBackWhenItsDeviceGoes(t *testing.T) {
 	assert.NoError(t, call.Reply(nil))
 }
 
+func TestAClientReturnsToRDMAWithItsDevice(t *testing.T) {
+	stack, l, fallback := withFallback(t)
+	server := serve(t, rig.NewLoop(t, loop.Config{}), rpc.ServerConfig{Fallback: fallback})
+	client := connect(t, l, rpc.ClientConfig{Fallback: fallback, FallbackDelay: time.Hour}, server.address)
+	isOn := func(fallback bool) func() bool {
+		return func() bool {
+			peer, connected := client.Peer()
+			return connected && peer.Fallback == fallback
+		}
+	}
+	for range 2 {
+		testenv.Eventually(t, isOn(false))
+		stack.RemoveDevices()
+		testenv.Eventually(t, isOn(true))
+		call, result := hold(testenv.Context(t), t, client, server, rpc.Request{})
+
+		stack.RestoreDevices()
+		testenv.Eventually(t, isOn(false), "the return to RDMA")
+		require.NoError(t, call.Reply([]byte("kept")))
+		assert.Equal(t, outcome{reply: []byte("kept")}, testenv.Receive(t, result))
+		requireEcho(t, client, 1)
+	}
+	testenv.Eventually(t, func() bool { return server.Stats().Clients == 1 })
+}
+
 func TestRDMAThatOpensLateTakesOverFromTheFallback(t *testing.T) {
 	stack, l, fallback := withFallback(t)
 	server := serve(t, rig.NewLoop(t, loop.Config{}), rpc.ServerConfig{Fallback: fallback})
@@ -211,7 +228,7 @@ func TestRDMAThatOpensLateTakesOverFromTheFallback(t *testing.T) {
 
 func TestWithoutFallbackAFailedDialSuspectsUnlikeHosts(t *testing.T) {
 	config := rpc.ClientConfig{Conn: qpactor.Config{HandshakeTimeout: 20 * time.Millisecond}}
-	client := connect(t, rig.NewLoop(t, loop.Config{}), config, silentAddr(t))
+	client := connect(t, rig.NewLoop(t, loop.Config{}), config, testenv.SilentAddr(t).String())
 	assert.ErrorContains(t, whyUnconnected(t, client), "if the server has no RDMA device, set ClientConfig.Fallback")
 }
 
