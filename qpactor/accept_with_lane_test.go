@@ -46,7 +46,9 @@ var forTenant = qpactor.Config{PrivateData: []byte("tenant")}
 func TestAcceptWithHoldsUpNobodyWhileItsLoopOpensTheDevice(t *testing.T) {
 	rig.EachDispatch(t, func(t *testing.T, config loop.Config) {
 		opening, proceed := make(chan struct{}), make(chan struct{})
-		config.Workers = 1
+		if !config.Inline {
+			config.Workers = 1
+		}
 		address := listenForTenant(t, config, qpactor.Handler{}, func() error {
 			close(opening)
 			select {
