@@ -125,40 +125,55 @@ func (c *Client) fail(cause error) {
 
 // place waits until a has a place in a session.
 func (c *Client) place(ctx context.Context, a *attempt) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.fatal != nil {
-		return c.fatal
+	if waits, err := c.placeOrQueue(a); !waits {
+		return err
 	}
-	if c.current != nil && c.waiting.queueFor(a).Len() == 0 && c.current.takeLocked(a) {
-		return nil
-	}
-	c.waiting.join(a)
-	c.mu.Unlock()
-	woken := await(ctx, a.wake)
-	c.mu.Lock()
-	if a.queued != nil {
-		c.waiting.leave(a)
-		c.placeWaitingLocked()
-		return c.whyWaitingLocked(whyEnded(ctx))
-	}
-	if !woken {
+	if !await(ctx, a.wake) {
+		if err := c.stopWaiting(ctx, a); err != nil {
+			return err
+		}
 		<-a.wake
 	}
 	if a.session == nil {
+		// It was woken by fail, which set this first and for good.
 		return c.fatal
 	}
 	return nil
 }
 
-func (c *Client) whyWaitingLocked(err error) error {
-	switch {
-	case c.current != nil:
-		return fmt.Errorf("%w, while waiting for earlier calls to be answered (ServerConfig.MaxClientCalls and MaxClientBytes)", err)
-	case c.dialErr != nil:
-		return fmt.Errorf("%w, while waiting for a connection: %w", err, c.dialErr)
+func (c *Client) placeOrQueue(a *attempt) (waits bool, _ error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.fatal != nil {
+		return false, c.fatal
 	}
-	return fmt.Errorf("%w, while waiting for a first connection to %q", err, c.addresses)
+	if c.current != nil && c.waiting.queueFor(a).Len() == 0 && c.current.takeLocked(a) {
+		return false, nil
+	}
+	c.waiting.join(a)
+	return true, nil
+}
+
+// stopWaiting takes a out of the line and says what it waited for, or returns nil if its wait was
+// over. Thousands of calls can give up at one moment, so the error is made outside the lock.
+func (c *Client) stopWaiting(ctx context.Context, a *attempt) error {
+	c.mu.Lock()
+	queued, connected, dialErr := a.queued != nil, c.current != nil, c.dialErr
+	if queued {
+		c.waiting.leave(a)
+		c.placeWaitingLocked()
+	}
+	c.mu.Unlock()
+	switch err := whyEnded(ctx); {
+	case !queued:
+		return nil
+	case connected:
+		return fmt.Errorf("%w, while waiting for earlier calls to be answered (ServerConfig.MaxClientCalls and MaxClientBytes)", err)
+	case dialErr != nil:
+		return fmt.Errorf("%w, while waiting for a connection: %w", err, dialErr)
+	default:
+		return fmt.Errorf("%w, while waiting for a first connection to %q", err, c.addresses)
+	}
 }
 
 func (c *Client) placeWaitingLocked() {

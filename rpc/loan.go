@@ -18,7 +18,7 @@ const (
 	leastPinnedPart = 64 << 10
 	// Elsewhere a key is cheap. But an offer of more than fewParts gains by having those under leastScatteredPart joined.
 	fewParts           = 16
-	leastScatteredPart = 2 << 10
+	leastScatteredPart = 8 << 10
 )
 
 // loan is a call's offer, from the moment of the call until it is returned. It holds the caller's
