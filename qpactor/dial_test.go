@@ -257,10 +257,7 @@ func TestIPv6AndAMigratedConnectionWork(t *testing.T) {
 	require.NoError(t, c.ID().Migrate(channel))
 	require.ErrorIs(t, channel.Close(), syscall.EBUSY, "the id is now this channel's")
 	require.NoError(t, c.Send(nil))
-	// The server's close can overtake the send's acknowledgement.
-	if err := testenv.Receive(t, client.Closed); err != nil {
-		require.ErrorIs(t, err, qpactor.ErrReset)
-	}
+	require.NoError(t, testenv.Receive(t, client.Closed))
 }
 
 func TestTOSAndACKTimeoutReachTheQP(t *testing.T) {
