@@ -69,6 +69,7 @@ type Device struct {
 	starving                   starvation
 	channelSource, asyncSource Source
 	muted                      bool
+	tails                      tailWatch
 	trimTimer                  *time.Timer
 }
 
