@@ -9,7 +9,7 @@ import "fmt"
 // region is in use, so its Done waits too. The grant's Bytes stay valid through either. With no rights it is only
 // such a hold: it needs no device, so the zero Memory will do, and its parts are sent by a copy.
 //
-// On the embedded provider it takes no part of the memory limit, and costs less than a small message. A kernel device pins the pages anew,
+// On the embedded provider it is cheap, and does not count against the memory limit. A kernel device pins the pages anew,
 // which counts against the memory limit and takes system calls, as Close does. Any goroutine may call it.
 func (m Memory) Grant(b Buffer, rights Rights) (*Region, error) {
 	r, err := m.grant(b, rights)

@@ -12,8 +12,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
-// Region is registered memory that is no pool's: the library's from [Memory.Expose], or the
-// caller's from [Memory.Register], [Register] or [Memory.Grant]. Its parts are sent, read into and written from
+// Region is memory with a registration of its own: the library's from [Memory.Expose], the caller's
+// from [Memory.Register] or [Register], or one buffer's from [Memory.Grant]. Its parts are sent, read into and written from
 // with no copy. With rights, peers reach it without this side's handlers. Until it is revoked,
 // every peer of its [Memory] that holds or guesses its key can, not just the one that was sent the descriptor.
 //

@@ -28,7 +28,7 @@ const (
 
 	// AllowRelaxedOrdering lets the device's writes reach the region's memory in any order, which is faster
 	// on some hosts. The last byte of a WRITE then says nothing of the others, and two WRITEs to the same bytes can leave
-	// either's, unless this side has had a message between them. Peers are not told, and a device may ignore it.
+	// either's, unless the peer awaits an answer from this side between them. Peers are not told, and a device may ignore it.
 	AllowRelaxedOrdering Rights = 1 << 7
 
 	remoteRights = AllowRead | AllowWrite | AllowAtomic

@@ -54,7 +54,8 @@ const (
 	// AccessRelaxedOrdering lets a NIC reorder its writes to an MR on the bus, which
 	// some hosts need for full bandwidth. A completion still means that all bytes
 	// are in place, but the last byte of a WRITE no longer does, and two WRITEs to the same bytes
-	// can leave either's. Do not set it on memory that you poll, or that is overwritten unacknowledged. It is a hint, which a device without it ignores, and is not for QPs.
+	// can leave either's. So do not set it on memory that you poll, or that peers overwrite without awaiting
+	// your answer. It is a hint, which a device without it ignores, and is not for QPs.
 	AccessRelaxedOrdering Access = 1 << 20
 
 	allAccess = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessRelaxedOrdering
