@@ -117,8 +117,8 @@ func (e *Endpoint) QPNumber() uint32 {
 // QKey returns the key that a datagram must carry to be received.
 func (e *Endpoint) QKey() uint32 { return e.qkey }
 
-// MTU returns the size of the largest datagram: the port's active MTU when the endpoint opened.
-func (e *Endpoint) MTU() int { return e.spec.RecvSize }
+// MTU returns the size of the largest datagram: the port's active MTU, or what that was when the endpoint opened if it has grown.
+func (e *Endpoint) MTU() int { return int(e.port.mtu.Load()) }
 
 // Peer returns the QP that [DialEndpoint] found. On other endpoints it is the zero value.
 func (e *Endpoint) Peer() Peer { return e.peer }

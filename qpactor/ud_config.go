@@ -159,9 +159,9 @@ func (s *endpointSettings) fitTo(d *queues.Traits, mtu, endpoints int) (queues.L
 	affordable := int(min(max(d.Budgets.Limit()/64/int64(mtu), 16), int64(wanted)))
 	spec := queues.LinkSpec{
 		Type: verbs.UD, SendSGE: 1, RecvLead: verbs.UDHeaderSize, RecvSize: mtu,
-		SendDepth: f.fit("Config.SendDepth", s.SendDepth, 64, deepest),
 		RecvDepth: f.fit("Config.RecvDepth", s.RecvDepth, affordable, deepest),
 		Inline:    f.fit("Config.InlineSize", s.InlineSize, 64, info.MaxInline),
 	}
+	spec.SendDepth = f.fit("Config.SendDepth", s.SendDepth, 64, deepestSendQueue(info, spec))
 	return spec, f.err
 }

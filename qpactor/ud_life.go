@@ -50,6 +50,7 @@ func (e *Endpoint) fitToDevice() error {
 	if e.spec, err = e.set.fitTo(&e.device.Traits, max(port.ActiveMTU, 1), int(e.r.Counters.Endpoints.Load())); err != nil {
 		return err
 	}
+	e.port.mtu.Store(int32(e.spec.RecvSize))
 	attr, _, err := e.id.QPAttr(verbs.StateInit)
 	e.qkey = attr.QKey
 	if e.peer.QPNumber != 0 {

@@ -30,6 +30,8 @@ type endpointPort struct {
 	querying sync.Mutex
 	// route is the latest path that the CM gave, which has the administrator's default priority.
 	route atomic.Pointer[verbs.AHAttr]
+	// mtu follows the port's, up to the size of a receive. Soft-RoCE drops a larger datagram, and reports it as sent.
+	mtu atomic.Int32
 	// relinked is set for good once the address has left the interface that the endpoint's id is bound to.
 	relinked, interfaceDown atomic.Bool
 	// unfollow ends the news of that interface. A step of the opening may set it.
@@ -132,6 +134,7 @@ func (e *Endpoint) reviewPort() {
 			e.stop(err)
 			return
 		}
+		p.mtu.Store(int32(min(e.spec.RecvSize, max(p.table.Load().ActiveMTU, 1))))
 		if away && !p.away {
 			e.r.Log.Warn("an endpoint's address has gone from its port; it carries on when that is back", zap.Stringer("actor", e))
 		}

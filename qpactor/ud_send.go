@@ -95,9 +95,9 @@ func (e *Endpoint) admitLocked(p patience, to *Peer, size int) (claim, error) {
 	if e.room.refusal != nil {
 		return claim{}, e.room.refusal
 	}
-	if size > e.spec.RecvSize {
+	if mtu := e.MTU(); size > mtu {
 		return claim{}, sendError(*to, fmt.Errorf("%w: the datagram has %d bytes, and the MTU of %s is %d; split it, or use a connection",
-			ErrTooLarge, size, e.device.Info.Name, e.spec.RecvSize))
+			ErrTooLarge, size, e.device.Info.Name, mtu))
 	}
 	if err := e.checkPeer(to); err != nil {
 		return claim{}, sendError(*to, err)

@@ -40,7 +40,7 @@ var (
 	watchers = map[*netns.Namespace]*watcher{}
 )
 
-// Follow calls changed whenever addr or its interface changes, until stop. Changes in quick succession may come as
+// Follow calls changed whenever addr comes or goes, or its interface changes in state or MTU, until stop. Changes in quick succession may come as
 // one. changed runs on a goroutine of this package, and must neither wait nor call stop. Follow is slow, and stop is not.
 func Follow(namespace *netns.Namespace, addr netip.Addr, changed func(Change)) (stop func(), err error) {
 	listing.Lock()
@@ -148,7 +148,7 @@ func (w *watcher) list() (host, error) {
 			return err
 		}
 		for _, ifc := range interfaces {
-			now[ifc.Index] = &link{name: ifc.Name, up: ifc.Flags&net.FlagUp != 0}
+			now[ifc.Index] = &link{name: ifc.Name, mtu: ifc.MTU, up: ifc.Flags&net.FlagUp != 0}
 		}
 		return now.addAddresses()
 	})

@@ -8,7 +8,7 @@ import (
 	"strconv"
 )
 
-// Change is news of an address. With none of its fields set, the address has been removed or put back.
+// Change is news of an address. With none of its fields set, the address has been removed.
 type Change struct {
 	// Left means that the address's interface has been deleted, or that another has the address now.
 	Left bool
@@ -24,6 +24,7 @@ type host map[int]*link
 type link struct {
 	name  string
 	up    bool
+	mtu   int
 	addrs []netip.Addr
 }
 
@@ -35,24 +36,28 @@ func (h host) has(index int, addr netip.Addr) bool {
 
 // place is where an address stands. index is the interface that had it last, or 0 if that is gone.
 type place struct {
-	index       int
+	index, mtu  int
 	present, up bool
 }
 
 // locate prefers the interface that had the address before, since several can have it.
 func (h host) locate(addr netip.Addr, before int) place {
 	if h.has(before, addr) {
-		return place{before, true, h[before].up}
+		return h.place(before, true)
 	}
-	for index, l := range h {
+	for index := range h {
 		if h.has(index, addr) {
-			return place{index, true, l.up}
+			return h.place(index, true)
 		}
 	}
-	if l := h[before]; l != nil {
-		return place{before, false, l.up}
+	if h[before] != nil {
+		return h.place(before, false)
 	}
 	return place{}
+}
+
+func (h host) place(index int, present bool) place {
+	return place{index: index, mtu: h[index].mtu, present: present, up: h[index].up}
 }
 
 func (p place) since(before place) Change {

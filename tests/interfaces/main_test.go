@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 			os.Exit(status)
 		}
 	}
-	testenv.Main(m, testenv.Role{Name: "opener", Main: openerMain})
+	testenv.Main(m, testenv.Role{Name: "opener", Main: openerMain}, testenv.Role{Name: "publisher", Main: publisherMain})
 }
 
 // runIsolated runs the tests again in a new network namespace, and fails if there can be none.
