@@ -57,15 +57,13 @@ func (i *id) startLookup(param provider.ConnParam) error {
 	if err := checkPrivateData(param.PrivateData, datagram.MaxRequestData); err != nil {
 		return err
 	}
-	if err := i.ensureSocket(); err != nil {
-		return err
-	}
+	i.applyTOS()
 	l := &lookup{lookupKey: lookupKey{token: random()}}
 	request := datagram.Lookup{Space: uint16(i.space), Token: l.token, PrivateData: param.PrivateData}
 	l.packet = request.Append(nil)
 	i.state, i.lookup = connecting, l
 	i.pump.forget(i.fd)
-	err := unix.Connect(i.fd, sockaddr(i.route.Remote))
+	err := unix.Connect(i.fd, i.peer)
 	if err == nil {
 		i.setRoute(localAddrOf(i.fd), i.route.Remote)
 		err = i.watchAttempt(sys.Readable, i.readReply)
