@@ -33,9 +33,7 @@ func (c *Conn) Close() error {
 	c.writing.Lock()
 	written := c.written
 	c.writing.Unlock()
-	if err := c.closeBelow(); err != nil {
-		return c.failed("close", causeOf(err))
-	}
+	c.in.close(c.actor)
 	if c.set.linger < 0 {
 		return nil
 	}
@@ -51,17 +49,6 @@ func (c *Conn) Close() error {
 	return nil
 }
 
-// closeBelow follows shut, after which nothing more is read.
-func (c *Conn) closeBelow() error {
-	c.mu.Lock()
-	read := c.read
-	c.mu.Unlock()
-	if c.actor.Stats().BytesReceived > read {
-		return c.actor.CloseWithReset()
-	}
-	return c.actor.Close()
-}
-
 // linger waits until the connection has ended or no longer needs this process. Otherwise it says why it gave up.
 func (c *Conn) linger() (gaveUp error) {
 	if err := c.actor.Loop().MayWait(); err != nil {
@@ -70,7 +57,7 @@ func (c *Conn) linger() (gaveUp error) {
 	sent, moved := c.actor.Stats().BytesSent, time.Now()
 	for pause := closeGrace; ; pause = min(2*pause, longestLook) {
 		select {
-		case <-c.done:
+		case <-c.in.done:
 			return nil
 		case <-time.After(min(pause, c.set.linger)):
 		}
@@ -97,13 +84,9 @@ func (c *Conn) isOutOfHand(stats qpactor.ConnStats) bool {
 
 // shut ends the caller's use of the stream, and reports whether it was the first to.
 func (c *Conn) shut() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
+	if !c.in.shut() {
 		return false
 	}
-	c.closed = true
-	c.unread.discard()
 	c.markClosed(net.ErrClosed)
 	c.readDeadline.set(time.Time{})
 	c.writeDeadline.set(time.Time{})

@@ -96,14 +96,13 @@ func (r route) dialRDMA(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := newConn(r.set, release)
-	actor, err := qpactor.Dial(ctx, l, r.address, r.set.config, qpactor.Handler{OnMessage: c.received, OnEOF: c.sawEOF, OnClose: c.ended})
+	in := newReceiver(release)
+	actor, err := qpactor.Dial(ctx, l, r.address, r.set.config, qpactor.Handler{OnMessage: in.received, OnEOF: in.sawEOF, OnClose: in.ended})
 	if err != nil {
 		release()
 		return nil, explainRejection(err)
 	}
-	c.attach(actor)
-	return c, nil
+	return newConn(r.set, actor, in), nil
 }
 
 func (r route) suggestFallback(err error) error {

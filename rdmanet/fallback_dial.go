@@ -165,8 +165,7 @@ func (f *Fallback) race(ctx context.Context, to route, delay time.Duration) (net
 // discard ends a connection that nobody will get, and does not wait for its peer.
 func discard(c net.Conn) {
 	if stream, ok := c.(*Conn); ok {
-		stream.shut()
-		_ = stream.actor.Close()
+		stream.in.close(stream.actor)
 	} else {
 		_ = c.Close()
 	}

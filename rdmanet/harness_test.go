@@ -54,7 +54,7 @@ func TestMain(m *testing.M) {
 		testenv.Role{Name: "serve HTTP", Main: serveHTTP},
 		testenv.Role{Name: "hold idle connections", Main: holdIdleConns},
 		testenv.Role{Name: "write and hang", Main: func() {
-			dialAndWrite(100)
+			defer dialAndWrite(100).Close()
 			time.Sleep(testenv.Timeout())
 		}},
 	)

@@ -111,7 +111,7 @@ type listener struct {
 
 // admitted is what a listener keeps with each of its connections.
 type admitted struct {
-	conn   *Conn
+	in     *receiver
 	opened bool
 }
 
@@ -121,17 +121,17 @@ func (ln *listener) handler() qpactor.Handler {
 		OnRequest: ln.admit,
 		OnOpen: func(q *qpactor.Conn) {
 			state(q).opened = true
-			ln.offer(state(q).conn)
+			ln.offer(newConn(ln.set, q, state(q).in))
 		},
-		OnMessage: func(q *qpactor.Conn, m qpactor.Message) { state(q).conn.received(q, m) },
-		OnEOF:     func(q *qpactor.Conn) { state(q).conn.sawEOF(q) },
+		OnMessage: func(q *qpactor.Conn, m qpactor.Message) { state(q).in.received(q, m) },
+		OnEOF:     func(q *qpactor.Conn) { state(q).in.sawEOF(q) },
 		OnClose: func(q *qpactor.Conn, err error) {
 			if !state(q).opened {
 				ln.mu.Lock()
 				ln.opening--
 				ln.mu.Unlock()
 			}
-			state(q).conn.ended(q, err)
+			state(q).in.ended(q, err)
 		},
 	}
 }
@@ -152,14 +152,12 @@ func (ln *listener) admit(r *qpactor.Request) {
 	if err != nil {
 		return
 	}
-	c := newConn(ln.set, release)
 	actor, err := r.Accept(ln.set.config.PrivateData)
 	if err != nil {
 		release()
 		return
 	}
-	c.attach(actor)
-	qpactor.State[admitted](c.actor).conn = c
+	qpactor.State[admitted](actor).in = newReceiver(release)
 	ln.opening++
 }
 

@@ -3,6 +3,7 @@ package rdmanet_test
 import (
 	"errors"
 	"io"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -77,4 +78,26 @@ func TestAProgramMayExitRightAfterACloseWithBytesUnread(t *testing.T) {
 	assert.NoError(t, readPattern(io.LimitReader(server, farewellSize), farewellSize))
 	assert.ErrorIs(t, readByte(server), syscall.ECONNRESET)
 	assert.Zero(t, child.Wait())
+}
+
+func TestAConnThatIsDroppedIsClosedAndLetsGoOfItsLoop(t *testing.T) {
+	testenv.CheckLeaks(t)
+	ln := listen(t, rdmanet.ListenConfig{})
+	must(rdmanet.Dial("tcp", ln.Addr().String()))
+	server := accept(t, ln)
+	client := dial(t, rdmanet.Dialer{}, ln)
+	must(ln.Accept())
+	// A Read that waits keeps its connection, though nothing else refers to that.
+	waiting := must(rdmanet.Dial("tcp", ln.Addr().String()))
+	read, writer := inBackground(func() error { return readByte(waiting) }), accept(t, ln)
+
+	for _, peer := range []*rdmanet.Conn{server, client} {
+		testenv.Eventually(t, func() bool {
+			runtime.GC()
+			return peer.Stats().EndConfirmed
+		})
+		assert.Equal(t, io.EOF, readByte(peer))
+	}
+	must(writer.Write([]byte("x")))
+	assert.NoError(t, read())
 }
