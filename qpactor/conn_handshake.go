@@ -176,6 +176,9 @@ func (c *Conn) createQP() error {
 	if err := c.createLink((*connEvents)(c)); err != nil {
 		return err
 	}
+	if c.managed && c.device.Has(provider.QuirkResendsSlowly) {
+		c.link.WatchTail()
+	}
 	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.core)+unsafe.Offsetof(core{}.life))
 	return nil
 }

@@ -74,6 +74,8 @@ type DeviceInfo struct {
 	Transport    Transport
 	Capabilities Capabilities
 	Ports        int
+	// RoCE is set if the transport is TransportIB, and any port is Ethernet.
+	RoCE bool
 
 	MaxQP, MaxQueueDepth, MaxSGE, MaxReadSGE int
 	// MaxInline is the most inline data that a QP can be created with.

@@ -33,7 +33,7 @@ const (
 	QuirkPollWritesBuffers
 	QuirkEmptyReadMisanswered
 	QuirkSendRingIsLimited
-	QuirkSpendsRetries
+	QuirkResendsSlowly
 	QuirkListenerCanDie
 	QuirkBuffersDatagrams
 )
@@ -50,6 +50,7 @@ const (
 	DriverCXGB4  = "cxgb4"
 	DriverERDMA  = "erdma"
 	DriverHFI1   = "hfi1"
+	DriverHNS    = "hns"
 	DriverIRDMA  = "irdma"
 	DriverMANA   = "mana"
 	DriverMLX5   = "mlx5"
@@ -105,11 +106,14 @@ var quirkRules = []QuirkRule{
 	{QuirkSendsNoRTR, "sends-no-rtr", "a raw dialler's own message is the first frame, which can stall, so an empty WRITE follows one that gets no answer", drivenBy(DriverSIW)},
 	{QuirkReadCompletesEarly, "read-completes-early", "a READ of several packets can succeed with bytes missing, so its result waits for a later request's", drivenBy(DriverRXE)},
 	{QuirkDialNeedsProbe, "dial-needs-probe", "the kernel crashes if a dialled port answers in another protocol, so the port is tried over TCP first", drivenBy(DriverSIW)},
-	{QuirkReusesKeys, "reuses-keys", "a new region can get a revoked one's key, so each that peers can reach gets a device address of its own", drivenBy(DriverMLX5)},
-	{QuirkPollWritesBuffers, "poll-writes-buffers", "polling copies a small message to its buffer with no look at the key, so a closed MR stays mapped while a queue may name it", drivenBy(DriverMLX5)},
+	{QuirkReusesKeys, "reuses-keys", "a new region can get a revoked one's key, so each that peers can reach gets a device address of its own",
+		drivenBy(DriverMLX5, DriverHNS, DriverQEDR, DriverERDMA)},
+	{QuirkPollWritesBuffers, "poll-writes-buffers", "polling copies a small message to its buffer with no look at the key, so a closed MR stays mapped while a queue may name it",
+		drivenBy(DriverMLX5, DriverHNS)},
 	{QuirkEmptyReadMisanswered, "empty-read-misanswered", "a siw peer answers an empty READ with an earlier request's bytes, so one byte is read instead", iWARP},
 	{QuirkSendRingIsLimited, "send-ring-is-limited", "a send queue is limited in bytes, so one of large requests cannot have the depth that the device reports", drivenBy(DriverMLX5)},
-	{QuirkSpendsRetries, "spends-retries", "packets out of order use up a QP's retries, and 7 never run out, so a managed connection takes 7 and leaves a dead peer to its pings", drivenBy(DriverRXE)},
+	{QuirkResendsSlowly, "resends-slowly", "a lost last packet is resent only after half a second, so an empty WRITE follows a managed connection's last request",
+		func(d *DeviceInfo) bool { return d.RoCE }},
 	{QuirkListenerCanDie, "listener-can-die", "a client that hangs up before the driver has accepted it closes the listener unseen, so listeners are watched", drivenBy(DriverSIW)},
 	{QuirkBuffersDatagrams, "buffers-datagrams", "a datagram waits in a socket for its receive, so a burst needs no deep receive queue", drivenBy(DriverSoft)},
 }

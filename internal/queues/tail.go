@@ -10,7 +10,7 @@ import "time"
 const (
 	// A probe leaves between one and two periods after the link's last request.
 	shortestTailPeriod = 20 * time.Millisecond
-	// tailPeriodPerLink stretches the period for many links, so that a loop posts about 10,000 probes a second at most.
+	// tailPeriodPerLink stretches the period for many links, so that a loop posts 20,000 probes a second at most.
 	tailPeriodPerLink = 50 * time.Microsecond
 	// A second probe covers the loss of the first. More would only pile up behind a peer that is slow or gone.
 	mostTailProbes = 2
@@ -25,4 +25,51 @@ type tail struct {
 	sent   uint32
 	looked bool
 	probes uint8
+}
+
+// WatchTail has the link probe for lost last packets. Its peer must allow an empty WRITE.
+func (k *Link) WatchTail() { k.wantsWatch = true }
+
+// watchTail follows a post of k's. It comes after the post, so that no message waits for the timer to be set.
+func (d *Device) watchTail(k *Link) {
+	k.wantsWatch = false
+	d.tails.tails = append(d.tails.tails, tail{link: k})
+	if len(d.tails.tails) == 1 {
+		d.set.host.After(shortestTailPeriod, d.checkTails)
+	}
+}
+
+func (d *Device) checkTails() {
+	w := &d.tails
+	kept := w.tails[:0]
+	for _, t := range w.tails {
+		if t.check() {
+			kept = append(kept, t)
+		} else {
+			t.link.wantsWatch = true
+		}
+	}
+	clear(w.tails[len(kept):])
+	w.tails = kept
+	if len(kept) > 0 {
+		d.set.host.After(max(shortestTailPeriod, time.Duration(len(kept))*tailPeriodPerLink), d.checkTails)
+	}
+}
+
+// check probes if the link has been quiet since the last look, and reports whether to look again.
+func (t *tail) check() bool {
+	k := t.link
+	switch {
+	case k.stopped || k.sendsFailed || k.Idle():
+		return false
+	case !t.looked || t.sent != k.sent:
+		t.looked, t.probes = true, 0
+	case t.probes == mostTailProbes || !k.Room():
+		return false
+	default:
+		k.PostEmptyWrite()
+		t.probes++
+	}
+	t.sent = k.sent
+	return true
 }

@@ -94,6 +94,17 @@ func TestARawConnectionAcrossUnequalMTUsFailsWithThatCause(t *testing.T) {
 	}, mlx5RoCE, bnxtRE)
 }
 
+func TestALostLastPacketDoesNotWaitForTheACKTimeout(t *testing.T) {
+	needs(t, provider.QuirkResendsSlowly, mlx5RoCE, "never arrived", func(t *testing.T, _ nic) {
+		l := openLoop(t, loop.Config{})
+		ln, _ := serveEcho(t, l, qpactor.Config{})
+		// The imitation has no timeout, and no ping comes, so only a packet behind it brings the first frame.
+		inject(faults{firstFrameStalls: true})
+		must(dialEcho(t, l, ln, qpactor.Config{PeerTimeout: -1}))
+		require.Eventually(t, func() bool { return l.Stats().Opened == 2 }, symptomWait, time.Millisecond, "the frame never arrived")
+	})
+}
+
 func TestBothEndsTakeTheECEOptionsThatTheyShare(t *testing.T) {
 	on(t, func(t *testing.T, _ nic) {
 		c, _ := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})

@@ -18,7 +18,7 @@ var driverByVendor = map[uint32]string{
 	0x1425:   provider.DriverCXGB4,
 	0x1ded:   provider.DriverERDMA,
 	0x1077:   provider.DriverQEDR,
-	0x19e5:   "hns",
+	0x19e5:   provider.DriverHNS,
 }
 
 // driverOf names the driver of the device whose sysfs directory is given. No verb reports it.

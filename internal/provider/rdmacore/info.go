@@ -53,6 +53,7 @@ func (d *device) describe() error {
 		MaxMulticastGroups:    int(attr.max_mcast_grp),
 		MaxQPsPerGroup:        int(attr.max_mcast_qp_attach),
 	}
+	d.info.RoCE = transport == C.IBV_TRANSPORT_IB && d.hasEthernetPort()
 	d.info.Capabilities = provider.CapPinsMemory
 	if d.quirks = d.info.Quirks(); d.quirks.Has(provider.QuirkSRQFlushCrashes) {
 		d.info.MaxSRQ, d.info.MaxSRQDepth, d.info.MaxSRQSGE = 0, 0, 0
@@ -62,7 +63,9 @@ func (d *device) describe() error {
 }
 
 // invalidatingDrivers can post a SEND with invalidate in rdma-core 44. The device's own flag speaks only for the kernel's half of a driver.
-var invalidatingDrivers = []string{"hns", "mlx4", provider.DriverMLX5, provider.DriverCXGB4, provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW}
+var invalidatingDrivers = []string{
+	"mlx4", provider.DriverMLX5, provider.DriverCXGB4, provider.DriverHNS, provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW,
+}
 
 // capabilities never includes CapLoopbackAddress. On Ethernet a loopback address has
 // no GID, and on InfiniBand the listening side refuses a request that names one.

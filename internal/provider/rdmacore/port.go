@@ -82,6 +82,15 @@ func (d *device) queryPort(number uint8) (attr C.struct_ibv_port_attr, err error
 	return attr, err
 }
 
+func (d *device) hasEthernetPort() bool {
+	for index := range d.info.Ports {
+		if attr, err := d.queryPort(uint8(index + 1)); err == nil && linkLayer(&attr) == provider.LinkEthernet {
+			return true
+		}
+	}
+	return false
+}
+
 // linkLayer reads "unspecified" as InfiniBand, as old kernels meant it.
 func linkLayer(attr *C.struct_ibv_port_attr) provider.LinkLayer {
 	return max(provider.LinkLayer(attr.link_layer), provider.LinkInfiniBand)

@@ -1,0 +1,88 @@
+package queues
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+func (b *bench) newWatchedLink(t *testing.T) *Link {
+	k := b.newLink(t, 1<<10, nil).link
+	t.Cleanup(k.recv.release)
+	k.WatchTail()
+	return k
+}
+
+func (b *bench) sendQuietly(k *Link) {
+	k.AddSmall(0, &Small{}, 1)
+	k.EndSendsQuietly()
+	b.d.submit()
+}
+
+// probes counts the empty WRITEs that the device has.
+func (b *bench) probes() (count int) {
+	for _, wr := range b.sends {
+		if wr.Opcode == provider.OpWrite {
+			count++
+		}
+	}
+	return count
+}
+
+func TestALinkThatFallsQuietProbesTwiceAtMost(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		k := b.newWatchedLink(t)
+		for round := range 2 {
+			b.sendQuietly(k)
+			b.pass(2*shortestTailPeriod + time.Millisecond)
+			require.Equal(t, 2*round+1, b.probes())
+			b.pass(time.Minute)
+			require.Equal(t, 2*round+2, b.probes())
+			require.Empty(t, b.d.tails.tails, "a quiet loop needs no timer")
+		}
+	})
+}
+
+func TestAnAnsweredProbeIsTheLast(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		k := b.newWatchedLink(t)
+		b.sendQuietly(k)
+		b.pass(2*shortestTailPeriod + time.Millisecond)
+		b.finishSend(verbs.StatusSuccess)
+		b.finishSend(verbs.StatusSuccess)
+		b.pass(time.Minute)
+		assert.Empty(t, b.sends)
+	})
+}
+
+func TestALinkThatKeepsSendingOrHasStoppedDoesNotProbe(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		k := b.newWatchedLink(t)
+		for range 100 {
+			b.sendQuietly(k)
+			b.pass(shortestTailPeriod - time.Millisecond)
+		}
+		k.Stop()
+		b.pass(time.Minute)
+		assert.Zero(t, b.probes())
+	})
+}
+
+func TestProbesAreBoundedHoweverManyLinksFallQuiet(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		const links = 4000
+		for range links {
+			b.sendQuietly(b.newWatchedLink(t))
+		}
+		b.pass(links * tailPeriodPerLink)
+		require.Zero(t, b.probes())
+		b.pass(links * tailPeriodPerLink)
+		require.Equal(t, links, b.probes())
+		b.pass(time.Minute)
+	})
+}
