@@ -7,7 +7,6 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/netns"
@@ -30,8 +29,6 @@ type Client struct {
 	open    context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	// openLoans counts the offers that have keys or staging memory, or are getting them.
-	openLoans atomic.Int32
 
 	// mu also guards the sessions, and the attempts that they or waiting hold.
 	mu       sync.Mutex

@@ -11,11 +11,11 @@ import (
 
 func TestADelayIsNeverOverratedAndIsFoundDespiteDrift(t *testing.T) {
 	const quickest = 10 * time.Microsecond
-	for _, ppm := range []time.Duration{-200, 0, 200} {
+	for _, ppm := range []int64{-200, 0, 200} {
 		dice, born := rand.New(rand.NewPCG(1, 2)), time.Unix(1e9, 0)
 		clock := clientClock{zero: born.Add(time.Millisecond), learnt: born.Add(time.Millisecond)}
 		send := func(at, delay time.Duration) time.Duration {
-			return clock.delayOf(at+at/1e6*ppm, born.Add(at+delay))
+			return clock.delayOf(at+time.Duration(at.Milliseconds()*ppm), born.Add(at+delay))
 		}
 		for at := time.Second; at < 24*time.Hour; at += 10 * time.Second {
 			require.LessOrEqual(t, send(at, quickest), quickest)

@@ -3,6 +3,7 @@ package rpc_test
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -103,12 +104,9 @@ func TestALargeRequestThatIsNeverAnsweredIsReleased(t *testing.T) {
 
 // timed is a request with a timeout, as a client sends it that does not tell the time.
 func timed(method rpc.Method, id uint32, timeout time.Duration) []byte {
-	request := message(1, method, id, 8)
+	request := message(1, method, id, 0)
 	request[1] = 1
-	for i := range 8 {
-		request[8+i] = byte(timeout >> (56 - 8*i))
-	}
-	return request
+	return binary.BigEndian.AppendUint64(request, uint64(timeout))
 }
 
 // block keeps the server from seeing the client's further requests, as a pause of its process would.
@@ -180,7 +178,8 @@ func TestACallIsCancelledAfterItsDeadlineIfTheServerHasNotAnswered(t *testing.T)
 		_, err := client.Call(ctx, opEcho, nil)
 		return rpc.MayHaveRun(err)
 	})
-	assert.Equal(t, testenv.Receive(t, ids), testenv.Receive(t, ids))
+	requested := testenv.Receive(t, ids)
+	assert.Equal(t, requested, testenv.Receive(t, ids), "the id of the cancel")
 }
 
 func TestCallsGoOnAfterTheClientsClockHasStoodStill(t *testing.T) {

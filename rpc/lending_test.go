@@ -3,9 +3,9 @@ package rpc_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"os"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -99,32 +99,22 @@ func TestAHookMayReplaceTheOffer(t *testing.T) {
 	assert.NoError(t, region.Revoke())
 }
 
-func TestOffersWaitForEachOthersMemoryAndThenGiveItBack(t *testing.T) {
-	const limit = 16 << 20
-	l := rig.NewLoop(t, loop.Config{MemoryLimit: limit})
+func TestStagingMemoryIsReusedAndThenGivenBack(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
 	server := serve(t, rig.NewLoop(t, loop.Config{}), rpc.ServerConfig{})
 	client := connect(t, l, rpc.ClientConfig{}, server.address)
 	withBulkConn(t, client)
 	before := l.Stats().RegisteredBytes
-
-	// Each takes a quarter of the limit, so the fourth cannot fit.
-	s := shape{parts: rpc.MaxOffer, size: 1 << 10}
-	request := rpc.Request{Method: opHold, Offer: s.of(qpactor.Bytes(make([]byte, s.span()))), OfferRights: qpactor.AllowRead}
-	var calling sync.WaitGroup
-	for range 4 {
-		calling.Go(func() {
-			_, err := client.Do(testenv.Context(t), request)
-			assert.NoError(t, err)
-		})
-	}
-	first := testenv.Receive(t, server.held)
-	testenv.Eventually(t, func() bool { return client.Stats().Calls == 2+4 })
-	require.NoError(t, first.Reply(nil))
+	s := shape{parts: 1024, size: 4 << 10}
+	request := rpc.Request{Offer: s.of(qpactor.Bytes(make([]byte, s.span()))), OfferRights: qpactor.AllowRead}
+	stages := func() int { return int(l.Stats().RegisteredBytes-before) / s.offered() }
 	for range 3 {
-		require.NoError(t, testenv.Receive(t, server.held).Reply(nil))
+		call, result := hold(testenv.Context(t), t, client, server, request)
+		assert.Equal(t, 1, stages())
+		require.NoError(t, call.Reply(nil))
+		require.NoError(t, testenv.Receive(t, result).err)
 	}
-	calling.Wait()
-	testenv.Eventually(t, func() bool { return l.Stats().RegisteredBytes < before+int64(s.offered()) })
+	testenv.Eventually(t, func() bool { return stages() == 0 })
 }
 
 // troubledPair returns a client whose stack fails a call for as long as the flag is set.
@@ -151,6 +141,24 @@ func TestAnOfferThatCannotBeRegisteredFailsOnlyItsCall(t *testing.T) {
 	assert.Len(t, returned, 1)
 	failing.Store(false)
 	requireEcho(t, client, 1)
+}
+
+func TestAnOfferWaitsForTheMemoryOfOthers(t *testing.T) {
+	client, server, failing := troubledPair(t, faulty.Register, syscall.ENOMEM)
+	request := rpc.Request{Method: opEcho, Offer: []qpactor.Buffer{qpactor.Bytes(make([]byte, 96<<10))}}
+	first, _ := hold(testenv.Context(t), t, client, server, request)
+	failing.Store(true)
+	patient := start(testenv.Context(t), t, client, request)
+	testenv.Eventually(t, func() bool {
+		ctx, cancel := context.WithTimeout(t.Context(), brief())
+		defer cancel()
+		_, err := client.Do(ctx, request)
+		return errors.Is(err, syscall.ENOMEM) && errors.Is(err, context.DeadlineExceeded)
+	})
+	assert.Empty(t, patient)
+	failing.Store(false)
+	require.NoError(t, first.Reply(nil))
+	assert.NoError(t, testenv.Receive(t, patient).err)
 }
 
 func TestAnOfferIsNotReturnedWhileItsKeyCannotBeRevoked(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -20,6 +21,10 @@ const (
 	fewParts           = 16
 	leastScatteredPart = 8 << 10
 )
+
+// borrowers counts the open loans and the idle stages of all clients, since they share the process's limit on
+// registered memory. Each will give its memory back, so while there are any a call at that limit can wait.
+var borrowers atomic.Int32
 
 // loan is a call's offer, from the moment of the call until it is returned. It holds the caller's
 // buffers throughout, and opens them to a server for each attempt. A nil loan is a call with no offer.
@@ -115,9 +120,10 @@ func stagedAtMost(offer []qpactor.Buffer) (size int) {
 // open returns the descriptors for a server of s, which is a peer of memory, or else the result of the attempt.
 func (l *loan) open(s *clientSession, memory qpactor.Memory) ([]qpactor.Remote, result) {
 	l.session = s
-	alone := l.client.openLoans.Add(1) == 1
+	alone := borrowers.Add(1) == 1
 	offer, err := l.describe(memory)
-	switch alone = alone && l.client.openLoans.Load() == 1; {
+	alone = alone && borrowers.Load() == 1
+	switch {
 	case err == nil:
 		return offer, result{}
 	case s.isRetired():
@@ -254,7 +260,7 @@ func (l *loan) close() (err error) {
 	clear(l.stages[:])
 	if err == nil {
 		l.session = nil
-		l.client.openLoans.Add(-1)
+		borrowers.Add(-1)
 	}
 	return err
 }

@@ -207,12 +207,10 @@ func (c *Client) persist(ctx context.Context, request *Request, offer *loan) res
 			pause = min(2*pause, lastRetry)
 		}
 		r = c.try(ctx, request, offer)
-		if r.fate != failedUnrun || ctx.Err() == nil {
-			continue
-		}
-		if before.fate == busy {
+		switch gaveUp := r.fate == failedUnrun && ctx.Err() != nil; {
+		case gaveUp && before.fate == busy:
 			r.err = fmt.Errorf("%w, after the server had refused it at one of its limits", r.err)
-		} else if before.fate == cramped {
+		case gaveUp && before.fate == cramped:
 			r.err = fmt.Errorf("%w, while waiting for other offers to be returned: %w", r.err, before.err)
 		}
 	}

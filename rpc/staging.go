@@ -116,6 +116,7 @@ func (p *staging) reuse(kind stageKind) *stage {
 		if last := len(idle[kind]) - 1; last >= 0 {
 			s := idle[kind][last]
 			idle[kind] = slices.Delete(idle[kind], last, last+1)
+			borrowers.Add(-1)
 			return s
 		}
 	}
@@ -140,6 +141,7 @@ func (p *staging) keep(s *stage) bool {
 		p.fresh = map[stageKind][]*stage{}
 	}
 	p.fresh[s.kind] = append(p.fresh[s.kind], s)
+	borrowers.Add(1)
 	if p.sweeper == nil {
 		p.sweeper = time.AfterFunc(stageLife, p.sweep)
 	}
@@ -162,6 +164,7 @@ func (p *staging) sweep() {
 	for _, stages := range unused {
 		for _, s := range stages {
 			s.close()
+			borrowers.Add(-1)
 		}
 	}
 }
