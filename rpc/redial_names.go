@@ -32,6 +32,10 @@ type lookupAnswer struct {
 
 // resolve returns the IP addresses in the order in which to dial them. It fails only if it has never had any.
 func (n *serverName) resolve(ctx context.Context, config *qpactor.Config) ([]netip.AddrPort, error) {
+	if len(n.lookup) > 0 {
+		// An answer that came late may be old by now, so it only stands by while the name is asked for again.
+		_ = n.take(<-n.lookup)
+	}
 	if n.lookup == nil {
 		answer := make(chan lookupAnswer, 1)
 		n.lookup = answer
@@ -49,10 +53,7 @@ func (n *serverName) resolve(ctx context.Context, config *qpactor.Config) ([]net
 	var err error
 	select {
 	case answer := <-n.lookup:
-		n.lookup, err = nil, answer.err
-		if err == nil {
-			n.known = answer.addrs
-		}
+		err = n.take(answer)
 	case <-tooLate:
 		err = fmt.Errorf("resolve %q: no answer from DNS within Conn.HandshakeTimeout: %w", n.address, os.ErrDeadlineExceeded)
 	}
@@ -64,6 +65,15 @@ func (n *serverName) resolve(ctx context.Context, config *qpactor.Config) ([]net
 		first = slices.Index(n.known, n.passed) + 1
 	}
 	return slices.Concat(n.known[first:], n.known[:first]), nil
+}
+
+// take closes the open question, and returns its error.
+func (n *serverName) take(answer lookupAnswer) error {
+	n.lookup = nil
+	if answer.err == nil {
+		n.known = answer.addrs
+	}
+	return answer.err
 }
 
 // tried has later dials begin with addr if its server was of use, and otherwise with the next.

@@ -172,11 +172,6 @@ func isHangUp(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
 }
 
-func (i *id) ensureSocket() error {
-	i.applyTOS()
-	return nil
-}
-
 func (i *id) applyTOS() {
 	if i.tos != 0 {
 		setTOS(i.fd, i.tos)
