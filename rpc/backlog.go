@@ -1,9 +1,7 @@
 package rpc
 
 import (
-	"cmp"
 	"fmt"
-	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,8 +10,6 @@ import (
 const (
 	// Handlers that have started may take the backlog to this many times its limit before Reply waits.
 	backlogFactor = 4
-	// usualStallTimeout is the default of Conn.StallTimeout.
-	usualStallTimeout = 30 * time.Second
 	// A goroutine other than the handler's may be answering many clients, so it gives one only this fraction of that.
 	sharedPatience = 10
 )
@@ -146,11 +142,8 @@ func (c *Call) reserveCopy(size int) error {
 
 // patience returns how long a reply waits for a client that takes nothing.
 func (c *Call) patience() time.Duration {
-	limit := cmp.Or(c.link.session.server.config.Conn.StallTimeout, usualStallTimeout)
-	switch handlerHasReturned := c.steps.Load() > 0; {
-	case limit < 0:
-		return math.MaxInt64
-	case handlerHasReturned:
+	limit := stallTimeout(&c.link.session.server.config.Conn)
+	if handlerHasReturned := c.steps.Load() > 0; handlerHasReturned {
 		return limit / sharedPatience
 	}
 	return limit

@@ -100,6 +100,14 @@ func checkConn(config qpactor.Config) error {
 	return nil
 }
 
+// stallTimeout returns config's, with its default, and with none as the longest there is.
+func stallTimeout(config *qpactor.Config) time.Duration {
+	if config.StallTimeout < 0 {
+		return math.MaxInt64
+	}
+	return cmp.Or(config.StallTimeout, 30*time.Second)
+}
+
 func (c *ServerConfig) fill() error {
 	return errors.Join(checkConn(c.Conn),
 		fill("ServerConfig.MaxClientCalls", &c.MaxClientCalls, 256, 1<<20),

@@ -118,10 +118,10 @@ func TestStagingMemoryIsReusedAndThenGivenBack(t *testing.T) {
 }
 
 // troubledPair returns a client whose stack fails a call for as long as the flag is set.
-func troubledPair(t *testing.T, call faulty.Call, err error) (*rpc.Client, *service, *atomic.Bool) {
+func troubledPair(t *testing.T, config rpc.ClientConfig, call faulty.Call, err error) (*rpc.Client, *service, *atomic.Bool) {
 	stack, name := rig.Faulty(t, faulty.Config{})
 	server := serve(t, rig.NewLoop(t, loop.Config{}), rpc.ServerConfig{})
-	client, failing := connect(t, rig.NewLoop(t, loop.Config{Provider: name}), rpc.ClientConfig{}, server.address), new(atomic.Bool)
+	client, failing := connect(t, rig.NewLoop(t, loop.Config{Provider: name}), config, server.address), new(atomic.Bool)
 	withBulkConn(t, client)
 	stack.SetHook(func(c faulty.Call) error {
 		if c == call && failing.Load() {
@@ -133,7 +133,7 @@ func troubledPair(t *testing.T, call faulty.Call, err error) (*rpc.Client, *serv
 }
 
 func TestAnOfferThatCannotBeRegisteredFailsOnlyItsCall(t *testing.T) {
-	client, _, failing := troubledPair(t, faulty.Register, syscall.ENOMEM)
+	client, _, failing := troubledPair(t, rpc.ClientConfig{}, faulty.Register, syscall.ENOMEM)
 	failing.Store(true)
 	request, returned := lend(qpactor.Bytes(make([]byte, 96<<10)))
 	_, err := client.Do(testenv.Context(t), request)
@@ -144,7 +144,7 @@ func TestAnOfferThatCannotBeRegisteredFailsOnlyItsCall(t *testing.T) {
 }
 
 func TestAnOfferWaitsForTheMemoryOfOthers(t *testing.T) {
-	client, server, failing := troubledPair(t, faulty.Register, syscall.ENOMEM)
+	client, server, failing := troubledPair(t, rpc.ClientConfig{}, faulty.Register, syscall.ENOMEM)
 	request := rpc.Request{Method: opEcho, Offer: []qpactor.Buffer{qpactor.Bytes(make([]byte, 96<<10))}}
 	first, _ := hold(testenv.Context(t), t, client, server, request)
 	failing.Store(true)
@@ -161,8 +161,16 @@ func TestAnOfferWaitsForTheMemoryOfOthers(t *testing.T) {
 	assert.NoError(t, testenv.Receive(t, patient).err)
 }
 
+func TestAnOfferThatNeverFitsFailsEvenBesideOthers(t *testing.T) {
+	client, server, failing := troubledPair(t, rpc.ClientConfig{Conn: qpactor.Config{StallTimeout: 5 * brief()}}, faulty.Register, syscall.ENOMEM)
+	request := rpc.Request{Offer: []qpactor.Buffer{qpactor.Bytes(make([]byte, 96<<10))}}
+	hold(testenv.Context(t), t, client, server, request)
+	failing.Store(true)
+	assertFailed(t, testenv.Receive(t, start(t.Context(), t, client, request)).err, syscall.ENOMEM, false)
+}
+
 func TestAnOfferIsNotReturnedWhileItsKeyCannotBeRevoked(t *testing.T) {
-	client, server, failing := troubledPair(t, faulty.Close, syscall.EIO)
+	client, server, failing := troubledPair(t, rpc.ClientConfig{}, faulty.Close, syscall.EIO)
 	request, returned := lend(qpactor.Bytes(make([]byte, 96<<10)))
 	call, result := hold(testenv.Context(t), t, client, server, request)
 	failing.Store(true)

@@ -197,10 +197,19 @@ func (c *Client) check(request *Request, offer *loan) error {
 // persist tries until the request has started, or never will.
 func (c *Client) persist(ctx context.Context, request *Request, offer *loan) result {
 	r := c.try(ctx, request, offer)
+	var crampedSince time.Time
 	for pause := firstRetry; r.fate.triesAgain(); {
 		before := r
-		if before.fate != cramped {
+		switch {
+		case before.fate != cramped:
 			c.counts.resent.Add(1)
+			crampedSince = time.Time{}
+		case crampedSince.IsZero():
+			crampedSince = time.Now()
+		case time.Since(crampedSince) > stallTimeout(&c.config.Conn):
+			// It may never fit, and a busy process is never without other offers.
+			r.fate = failedUnrun
+			return r
 		}
 		if before.fate != misdirected {
 			sleep(ctx, pause)
