@@ -3,8 +3,10 @@ package qpactor
 import (
 	"cmp"
 	"fmt"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/reassembly"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
 )
 
@@ -20,50 +22,140 @@ type placement struct {
 
 // assembleLocked takes a frame of a longer message. Reactor only.
 func (c *Conn) assembleLocked(part managed.Meaning, payload []byte, a *arrival) {
+	if c.intent == intentAbort {
+		return
+	}
+	ledger := &c.r.Reassembly
 	if part == managed.First {
-		total := len(payload) + c.session.Missing()
-		if err := c.r.Reassembly.Begin(&c.partial, total); err != nil {
-			c.abortLocked(fmt.Errorf("assemble a message: %w; raise vm.max_map_count or the address-space limit, or lower Config.MaxMessageSize", err))
-			return
-		}
-		c.scheduleReviewLocked()
-		if c.set.OnLargeMessage != nil {
-			c.placement.pending++
-			c.arriveLocked(&arrival{kind: arrivedFirstPart, buf: bufpool.Copy(payload), size: uint32(len(payload)), immediate: uint32(total)})
-		}
+		c.beginAssemblyLocked(payload)
 	}
-	if c.placement.moveDue {
-		c.moveAssemblyLocked()
+	// A turn that comes before the frame is copied saves copying it again.
+	c.findRoomLocked()
+	if err := ledger.Add(&c.partial, payload); err != nil {
+		c.abortLocked(cannotAssemble(err))
+		return
 	}
-	c.r.Reassembly.Add(&c.partial, payload)
 	c.signs.active, c.signs.assembled = true, true
 	if part == managed.Last {
-		buf, size := c.r.Reassembly.End(&c.partial)
+		buf, size := ledger.End(&c.partial)
 		a.kind, a.buf, a.size = arrivedAssembled, buf, uint32(size)
 		c.in.assembled += int64(size)
 		c.arriveLocked(a)
+		c.settleLedgerLocked()
 	}
 }
 
-// settleAssemblyLocked decides whether the peer may send more of its long messages. Reactor only.
-func (c *Conn) settleAssemblyLocked() {
-	s := &c.session
+func cannotAssemble(err error) error {
+	return fmt.Errorf("assemble a message: %w; raise vm.max_map_count or the address-space limit, or lower loop.Config.ReassemblyLimit", err)
+}
+
+func (c *Conn) beginAssemblyLocked(first []byte) {
+	total := c.session.Total()
+	c.r.Reassembly.Begin(&c.partial, total)
+	if c.session.Large() {
+		c.r.Reassembly.RenewAdvance(&c.partial.Account, c.windowBytes())
+	}
+	c.scheduleReviewLocked()
+	if c.set.OnLargeMessage != nil {
+		c.placement.pending++
+		c.arriveLocked(&arrival{kind: arrivedFirstPart, buf: bufpool.Copy(first), size: uint32(len(first)), immediate: uint32(total)})
+	}
+}
+
+// windowBytes returns what a whole window of frames holds, up to an amount that a mark can always express.
+func (c *Conn) windowBytes() int {
+	return int(min(int64(c.depths.window)*int64(c.spec.RecvSize), 256<<20))
+}
+
+// expectedLocked returns how much of the unfinished message the peer is free to send.
+func (c *Conn) expectedLocked() int { return c.session.Expected(c.spec.RecvSize) }
+
+// handlerIsBehindLocked reports whether finished messages have piled up in front of the handler.
+func (c *Conn) handlerIsBehindLocked() bool { return c.in.assembled >= int64(c.room.highWater) }
+
+// findRoomLocked moves the unfinished message to the place that was chosen for it, or else sees to its turn. Reactor only.
+func (c *Conn) findRoomLocked() {
+	s, m, ledger := &c.session, &c.partial, &c.r.Reassembly
 	if c.placement.moveDue {
-		c.moveAssemblyLocked()
+		c.placement.moveDue = false
+		ledger.Move(m, c.placement.place.bytes())
 	}
+	if !s.Large() || m.HasTurn() || m.Moved() {
+		return
+	}
+	// Nobody should wait behind a sender that has fallen silent, or that has yet to use what it has.
+	blocked := c.expectedLocked() == 0
+	paused, behind := c.in.paused, c.handlerIsBehindLocked()
 	switch {
-	case !s.Withholding() || c.in.assembled >= int64(c.room.highWater) || c.placement.pending > 0:
-	case s.Missing() == 0 || c.r.Reassembly.Admit(&c.partial, (*connEvents)(c)):
-		s.ReleaseWithheld()
+	case s.Unanswered() >= reassembly.PromptWait:
+		ledger.LeaveLine(&m.Account)
+	case !blocked && (m.Parked() || !s.Started()):
+	case blocked && c.placement.pending == 0 && (m.Parked() || !paused && !behind):
+		ledger.Ask(&m.Account, (*connEvents)(c))
+	case m.Parked() || paused && behind:
+	case c.in.assembled <= int64(max(s.Total(), c.room.highWater+c.windowBytes())):
+		// In a stream, the next message begins while the handler still has the last.
+		ledger.TakeIfAmple(&m.Account)
 	}
 }
 
-// moveAssemblyLocked continues the unfinished message in the place that was chosen. Reactor only.
-func (c *Conn) moveAssemblyLocked() {
-	c.placement.moveDue = false
-	if c.r.Reassembly.Move(&c.partial, c.placement.place.bytes()); c.r.Reassembly.Exhausted() {
-		c.r.Post(c.r.Reassembly.Notify)
+// settleAssemblyLocked decides how much more of its long messages the peer may send. Reactor only.
+func (c *Conn) settleAssemblyLocked() {
+	s, m := &c.session, &c.partial
+	if s.Missing() == 0 && !s.Withholding() && !m.Busy() {
+		return
 	}
+	c.r.Reassembly.Handled(&m.Account, c.in.assembled)
+	c.findRoomLocked()
+	switch {
+	case c.placement.pending > 0:
+	case m.HasTurn():
+		s.Allow(m.Allowance())
+	case m.Moved():
+		s.Allow(s.Missing() + m.Advance())
+	case !s.Large() && !c.handlerIsBehindLocked():
+		s.Allow(m.Advance())
+	}
+	c.settleLedgerLocked()
+}
+
+// settleLedgerLocked follows any change to the connection's account. Reactor only.
+func (c *Conn) settleLedgerLocked() {
+	c.session.SetWaiting(c.partial.Waiting())
+	if ledger := &c.r.Reassembly; ledger.Settle() {
+		c.r.Post(ledger.Notify)
+	}
+}
+
+// checkPaceLocked keeps a peer that dawdles inside a message, or a handler that does, from holding up other connections. Reactor only.
+func (c *Conn) checkPaceLocked(elapsed time.Duration) error {
+	m, ledger := &c.partial, &c.r.Reassembly
+	if !m.Busy() && !m.Sharing() {
+		return nil
+	}
+	defer c.settleLedgerLocked()
+	expected := c.expectedLocked()
+	// While our receives have run out, the peer cannot send.
+	switch ledger.Tick(&m.Account, elapsed, expected > 0 && !c.link.RanDry()) {
+	case reassembly.Keep:
+	case reassembly.Park:
+		// The last frame that starts before the mark ends beyond it.
+		if err := ledger.Park(m, expected+c.spec.RecvSize); err != nil {
+			return cannotAssemble(err)
+		}
+	case reassembly.Evict:
+		return fmt.Errorf("%w: the peer left a message %d bytes short, and sent next to none of it for %v while others "+
+			"needed the memory (loop.Config.ReassemblyLimit)", ErrStalled, c.session.Missing(), reassembly.Patience)
+	}
+	if c.session.Missing() == 0 && m.Advance() == 0 {
+		c.session.TakeBackRoom()
+	}
+	// A change of the handler's or the peer's state need not bring a flush.
+	c.settleAssemblyLocked()
+	if c.session.ControlDue() {
+		c.scheduleFlushLocked()
+	}
+	return nil
 }
 
 func (c *Conn) askPlaceLocked(a *arrival) {

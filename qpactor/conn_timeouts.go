@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
+	"github.com/rdmaloop/rdmaloop/internal/reassembly"
 )
 
 // All of this file runs on the reactor, whose sweep turns signs of life into time.
@@ -15,8 +16,6 @@ const (
 	trimAfter = time.Second
 	// A peer that keeps sending can draw a close out to this many times CloseTimeout.
 	longestClose = 10
-	// crowdedLimit replaces longer timeouts for a peer that holds part of an exhausted reassembly budget.
-	crowdedLimit = 2 * time.Second
 )
 
 // signs is what the message path notes.
@@ -56,9 +55,9 @@ func (c *Conn) shortestLimitLocked() (shortest time.Duration) {
 	keep(true, c.set.PeerTimeout)
 	keep(!closing, c.set.IdleTimeout)
 	keep(c.heldBackLocked() || assembling || c.link.Shortage() != nil, c.set.StallTimeout)
-	keep(assembling, crowdedLimit)
+	keep(c.partial.Busy(), reassembly.Patience)
 	keep(closing, c.set.CloseTimeout)
-	keep(c.signs.bloated, time.Minute)
+	keep(c.signs.bloated || c.partial.Sharing(), time.Minute)
 	return shortest
 }
 
@@ -76,6 +75,10 @@ func (v *connEvents) Sweep(elapsed time.Duration) time.Duration {
 	c.box.Lock()
 	if c.stage == stageOpen && c.intent != intentAbort {
 		cause = c.checkLimitsLocked(elapsed)
+	} else {
+		// A teardown can take long, and meanwhile nobody tells the budget what the handler has taken.
+		c.r.Reassembly.Handled(&c.partial.Account, 0)
+		c.settleLedgerLocked()
 	}
 	limit, endedWell := c.shortestLimitLocked(), c.life.endedWell
 	c.box.Unlock()
@@ -97,11 +100,18 @@ func (c *Conn) checkLimitsLocked(elapsed time.Duration) error {
 	moved := t.lastData != c.out.lastData || was.completed && !c.link.Confirmed(c.out.lastData)
 	peerMoved := c.session.TakePeerTransferring()
 	t.lastData = c.out.lastData
+	// A message that waits for its turn, at either end, is making the progress that it can.
+	sendingLong := c.out.posted > 0
+	moved = moved || sendingLong && peerMoved
+	waiting := c.partial.Waiting()
 
-	if err := cmp.Or(c.checkPeerLocked(elapsed, was), c.checkStallLocked(elapsed, moved || peerMoved)); err != nil {
+	if err := cmp.Or(c.checkPaceLocked(elapsed), c.checkPeerLocked(elapsed, was), c.checkStallLocked(elapsed, moved || peerMoved)); err != nil {
 		return err
 	}
-	idle := count(&t.idle, !was.active && !moved, elapsed)
+	idle := count(&t.idle, !was.active && !moved && !waiting, elapsed)
+	if sendingLong {
+		c.askPeerLocked(idle, c.set.IdleTimeout)
+	}
 	if limit := c.set.IdleTimeout; limit > 0 && idle >= limit && c.intent < intentClose {
 		c.setCauseLocked(fmt.Errorf("%w for %v (Config.IdleTimeout)", ErrIdle, limit))
 		c.askLocked(intentClose, nil)
@@ -116,15 +126,7 @@ func (c *Conn) checkLimitsLocked(elapsed time.Duration) error {
 	if c.intent < intentClose {
 		return nil
 	}
-	return c.checkCloseLocked(elapsed, moved, was.active || peerMoved)
-}
-
-// peerLimit returns the time that the peer is given, and the name of that limit.
-func (c *Conn) peerLimit(configured time.Duration, name string) (time.Duration, string) {
-	if configured > crowdedLimit && c.session.Missing() > 0 && c.r.Reassembly.Exhausted() {
-		return crowdedLimit, "the limit while it holds part of an exhausted loop.Config.ReassemblyLimit"
-	}
-	return configured, name
+	return c.checkCloseLocked(elapsed, moved || waiting, was.active || peerMoved)
 }
 
 // checkPeerLocked looks for a managed peer that is silent, or that has stopped inside a message.
@@ -135,26 +137,32 @@ func (c *Conn) checkPeerLocked(elapsed time.Duration, was signs) error {
 	t, s := &c.clocks, &c.session
 	// While our receives have run out, the peer cannot be heard.
 	unheard := c.link.RanDry()
-	limit, name := c.peerLimit(c.set.StallTimeout, "Config.StallTimeout")
-	if reactor.Reached(count(&t.unfinished, s.Missing() > 0 && s.Granted() > 0 && !unheard && !was.assembled, elapsed), limit) {
-		return fmt.Errorf("%w: the peer left a message %d bytes short for %v (%s)", ErrStalled, s.Missing(), limit, name)
+	unfinished := count(&t.unfinished, c.expectedLocked() > 0 && !unheard && !was.assembled, elapsed)
+	if limit := c.set.StallTimeout; reactor.Reached(unfinished, limit) {
+		return fmt.Errorf("%w: the peer left a message %d bytes short for %v (Config.StallTimeout)", ErrStalled, s.Missing(), limit)
 	}
-	if limit, name = c.peerLimit(c.set.PeerTimeout, "Config.PeerTimeout"); limit == 0 {
+	limit := c.set.PeerTimeout
+	if limit == 0 {
 		return nil
 	}
 	// Nor can it answer a ping that still waits behind data, as long as that data moves.
 	if unheard || t.pinged && was.completed && !c.link.Confirmed(t.aheadOfPing) {
 		elapsed = 0
 	}
-	silence := s.Tick(elapsed, limit/3)
+	pingAfter := limit / 3
+	if c.partial.Waiting() && c.r.Reassembly.TurnsGoUnused() {
+		// Silent senders often come together, and would each waste a turn.
+		pingAfter = min(pingAfter, reassembly.PromptWait)
+	}
+	silence := s.Tick(elapsed, pingAfter)
 	if silence.Pinged && !t.pinged {
 		t.aheadOfPing = c.link.Sends()
 		c.scheduleFlushLocked()
 	}
 	t.pinged = silence.Pinged
 	if reactor.Reached(silence.Total, limit) && silence.Unanswered >= limit/3 {
-		return fmt.Errorf("%w: nothing heard for %v (%s), though it was pinged; is its process stopped, or the link down?",
-			ErrPeerDead, limit, name)
+		return fmt.Errorf("%w: nothing heard for %v (Config.PeerTimeout), though it was pinged; is its process stopped, or the link down?",
+			ErrPeerDead, limit)
 	}
 	return nil
 }
@@ -186,12 +194,17 @@ func (c *Conn) checkCloseLocked(elapsed time.Duration, moved, peerMoved bool) er
 		"all that was sent (%d entries are still queued)", ErrStalled, limit, c.out.items.Len())
 }
 
-// outwaitedLocked reports whether a wait for the peer has reached its limit. From
-// a third of that on it asks the peer about its READs and WRITEs, which this side cannot see.
+// outwaitedLocked reports whether a wait for the peer has reached its limit, and asks the peer before it does.
 func (c *Conn) outwaitedLocked(waited, limit time.Duration) bool {
+	c.askPeerLocked(waited, limit)
+	return reactor.Reached(waited, limit)
+}
+
+// askPeerLocked pings the peer from a third of a limit on. The answer tells of progress that
+// this side cannot see: the peer's READs and WRITEs, or a line in which this side's message waits.
+func (c *Conn) askPeerLocked(waited, limit time.Duration) {
 	if c.managed && limit > 0 && waited >= limit/3 {
 		c.session.Ping()
 		c.scheduleFlushLocked()
 	}
-	return reactor.Reached(waited, limit)
 }

@@ -57,7 +57,7 @@ func TestAPeerThatBreaksTheProtocolLosesOnlyItsConnection(t *testing.T) {
 		"after its end":             {control(wire.End), empty},
 		"an end that was never":     {control(wire.EndSeen)},
 		"bytes short for":           {begun},
-		"a control frame with sign": {control(1 << 20)},
+		"a control frame with sign": {control(1 << 7)},
 	} {
 		c := rig.Dial(t, clients, address, impostor(1, 1), qpactor.Handler{})
 		for _, f := range frames {

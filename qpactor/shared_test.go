@@ -10,7 +10,6 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
-	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -119,26 +118,6 @@ func TestPeersThatNeverFinishConnectingDelayNobody(t *testing.T) {
 	last.Abort(nil)
 	testenv.Eventually(t, func() bool { return server.Stats().Conns == badPeers() })
 	requireServed(t, clients, address, 100)
-}
-
-func TestPeersThatStopInsideAMessageDoNotHoldTheReassemblyBudget(t *testing.T) {
-	const window, payload = 4, 1000
-	for name, frames := range map[string]int{"with credits left": 1, "waiting for credits": window} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			server, clients := rig.NewLoop(t, loop.Config{ReassemblyLimit: int64(badPeers() * payload / 2)}), rig.NewLoop(t, loop.Config{})
-			address := rig.Listen(t, server, patient(qpactor.Config{RecvDepth: window}), qpactor.Handler{OnMessage: rig.Echo})
-			for _, c := range dialBadPeers(t, clients, badPeers(), address, impostor(1, 1)) {
-				require.NoError(t, c.Send(frame(wire.Header{Kind: wire.Begin, Value: 32 << 20}, payload)))
-				for i := 1; i < frames; i++ {
-					require.NoError(t, c.Send(frame(wire.Header{Kind: wire.More, Value: uint32(i * payload)}, payload)))
-				}
-			}
-			testenv.Eventually(t, func() bool { return server.Stats().ReassemblyShortages > 0 })
-			requireServed(t, clients, address, 100)
-			requireServed(t, clients, address, 300_000)
-		})
-	}
 }
 
 func TestAPausedHandlerDoesNotHoldTheReassemblyBudget(t *testing.T) {

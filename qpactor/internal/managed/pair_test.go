@@ -43,7 +43,7 @@ func (e *end) send() bool {
 	}
 	f := make([]byte, wire.HeaderSize)
 	switch {
-	case len(e.queued) > 0 && e.Credits() > 0 && !e.Signalling():
+	case len(e.queued) > 0 && e.MaySend(uint32(e.queued[0]), uint32(e.offset)) && !e.Signalling():
 		total := e.queued[0]
 		size := min(total-e.offset, e.FrameSize())
 		e.StampMessage(f, uint32(total), uint32(e.offset))
@@ -102,7 +102,7 @@ func settle(t *rapid.T, ends [2]*end) {
 		busy = false
 		for _, e := range ends {
 			received := e.receive(t)
-			e.ReleaseWithheld()
+			e.Allow(e.Missing())
 			consumed, sent := e.consume(), e.send()
 			busy = busy || received || consumed || sent
 		}
@@ -115,10 +115,11 @@ func settle(t *rapid.T, ends [2]*end) {
 
 func TestTwoSessionsDeliverEverythingAndClose(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		ends := [2]*end{{}, {}}
+		// In the larger unit, messages are large enough to wait for room.
+		ends, unit := [2]*end{{}, {}}, rapid.SampledFrom([]int{1, 200}).Draw(t, "unit")
 		for i, e := range ends {
 			e.peer = ends[1-i]
-			e.limits = managed.Limits{Window: rapid.IntRange(1, 9).Draw(t, "window"), FrameSize: rapid.IntRange(64, 200).Draw(t, "frame"), MaxMessage: 1000}
+			e.limits = managed.Limits{Window: rapid.IntRange(1, 9).Draw(t, "window"), FrameSize: unit * rapid.IntRange(64, 200).Draw(t, "frame"), MaxMessage: unit * 1000}
 		}
 		for _, e := range ends {
 			agreement, err := managed.Agree(e.peer.limits.Offer(nil))
@@ -133,11 +134,13 @@ func TestTwoSessionsDeliverEverythingAndClose(t *testing.T) {
 			case step < 60:
 				e.receive(t)
 			case step < 70 && !e.closing:
-				e.queued = append(e.queued, rapid.IntRange(0, 1000).Draw(t, "size"))
+				e.queued = append(e.queued, unit*rapid.IntRange(0, 1000).Draw(t, "size"))
 			case step < 80:
 				e.consume()
+			case step < 88:
+				e.Allow(rapid.IntRange(0, 2000*unit).Draw(t, "room"))
 			case step < 90:
-				e.ReleaseWithheld()
+				e.TakeBackRoom()
 			case step < 97:
 				e.Ping()
 			case step == 97:

@@ -37,6 +37,9 @@ func (e *TooLargeError) Error() string {
 // Missing returns how many bytes the unfinished message lacks, or 0 if there is none.
 func (s *Session) Missing() int { return int(s.total - s.arrived) }
 
+// Total returns the length of the unfinished message, or 0 if there is none.
+func (s *Session) Total() int { return int(s.total) }
+
 // ReceiveWhole is Receive for the usual frame: a whole message that changes
 // nothing but the count of data credits. It leaves any other frame alone, and reports false.
 func (s *Session) ReceiveWhole(frame []byte) bool {
@@ -86,7 +89,7 @@ func (s *Session) receive(frame []byte) (Meaning, error) {
 	s.controlCredits += h.ControlCredits
 	payload := uint32(len(frame) - wire.HeaderSize)
 	if h.Kind == wire.Control {
-		return s.receiveControl(wire.Signals(h.Value), payload)
+		return s.receiveControl(s.turns.takeMark(h.Value), payload)
 	}
 	if err := s.takeCredit(); err != nil {
 		return Nothing, err
@@ -132,6 +135,9 @@ func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
 	default:
 		s.total, meaning = h.Value, First
 	}
+	if meaning == First && s.Large() {
+		s.turns.receivedEnd += position(s.total)
+	}
 	if payload == 0 || payload > s.total-s.arrived {
 		return Nothing, fmt.Errorf("a frame of %d bytes, where its message lacks %d", payload, s.Missing())
 	}
@@ -160,7 +166,7 @@ func (s *Session) receiveControl(signals wire.Signals, payload uint32) (Meaning,
 	s.seen |= signals & (wire.End | wire.Leave | wire.EndSeen)
 	s.peerTransferring = s.peerTransferring || signals&wire.Moving != 0
 	if signals&wire.Ping != 0 {
-		if s.pinged = true; s.transferring {
+		if s.pinged = true; s.transferring || s.turns.waiting {
 			s.transferring, s.signals = false, s.signals|wire.Moving
 		}
 	}

@@ -24,6 +24,7 @@ type Session struct {
 	broken        bool
 	reset         reset
 
+	turns                          turns
 	transferring, peerTransferring bool
 	writePrefix                    uint32
 	silence                        Silence
@@ -35,6 +36,7 @@ func NewSession(own Limits, a Agreement) Session {
 		credits: int32(a.Peer.Window), peerWindow: int32(a.Peer.Window), controlCredits: wire.ControlWindow,
 		granted: int32(own.Window), window: int32(own.Window), maxMessage: uint32(own.MaxMessage),
 		frameSize: uint32(min(a.Peer.FrameSize, max(own.LargestCopy, own.FrameSize))),
+		turns:     turns{agreed: a.Features&wire.Turns != 0},
 	}
 }
 
@@ -44,20 +46,20 @@ func (s *Session) FrameSize() int { return int(s.frameSize) }
 // Credits returns how many data frames may be sent.
 func (s *Session) Credits() int { return int(s.credits) }
 
-// MaySend reports whether the peer takes the frame that carries a message of total bytes from offset on.
-func (s *Session) MaySend(_, _ uint32) bool { return s.credits > 0 }
-
 // Granted returns how many data frames the peer may send.
 func (s *Session) Granted() int { return int(s.granted) }
 
 // StampMessage spends a credit on the frame that carries a message of total bytes from offset on, and writes its header.
 func (s *Session) StampMessage(header []byte, total, offset uint32) {
 	s.credits--
-	if offset == 0 {
-		s.stamp(header, wire.Begin, total)
-	} else {
+	if offset > 0 {
 		s.stamp(header, wire.More, offset)
+		return
 	}
+	if total > max(largestUnasked, s.frameSize) {
+		s.turns.sentEnd += position(total)
+	}
+	s.stamp(header, wire.Begin, total)
 }
 
 // StampWritePrefix spends a credit on a [wire.WritePrefix] frame, and writes it.
@@ -79,21 +81,18 @@ func (s *Session) stamp(header []byte, kind wire.Kind, value uint32) {
 // Consumed says that the handler is done with n more messages or write notices.
 func (s *Session) Consumed(n int) { s.owed += int32(n) }
 
-// Withholding reports whether credits for parts of a message wait for ReleaseWithheld.
+// Withholding reports whether credits for parts of a message wait for Allow.
 func (s *Session) Withholding() bool { return s.withheld > 0 }
 
-// ReleaseWithheld says that there is room to assemble more.
-func (s *Session) ReleaseWithheld() { s.owed, s.withheld = s.owed+s.withheld, 0 }
-
-// Signalling reports whether a signal waits for a control frame.
-func (s *Session) Signalling() bool { return s.signals != 0 }
+// Signalling reports whether a signal or a mark waits for a control frame.
+func (s *Session) Signalling() bool { return s.signals != 0 || s.markDue() }
 
 // ControlDue reports whether a control frame should be sent now.
 func (s *Session) ControlDue() bool {
 	// An unfinished message holds memory that others may need, so it does not wait for half a window.
 	credits := 2*s.owed >= s.window && !s.PeerEnded() || s.owed > 0 && s.granted == 0 && s.total != 0
 	// Returning control credits takes one, so they go back two at a time or the exchange would never end.
-	if s.signals == 0 && !s.pinged && s.controlOwed < 2 && !credits {
+	if !s.Signalling() && !s.pinged && s.controlOwed < 2 && !credits {
 		return false
 	}
 	// The last control credit is spent only on a frame that returns one, so that both sides cannot run out.
@@ -103,7 +102,7 @@ func (s *Session) ControlDue() bool {
 // StampControl writes the control frame that is due.
 func (s *Session) StampControl(header []byte) {
 	s.controlCredits--
-	s.stamp(header, wire.Control, uint32(s.reset.onWire(s.signals)))
+	s.stamp(header, wire.Control, s.turns.withMark(s.reset.onWire(s.signals)))
 	s.signals = 0
 }
 
@@ -158,6 +157,14 @@ func (s *Session) Tick(elapsed, pingAfter time.Duration) Silence {
 		}
 	}
 	return s.silence
+}
+
+// Unanswered returns how long the peer has left Tick's ping without an answer.
+func (s *Session) Unanswered() time.Duration {
+	if s.heard {
+		return 0
+	}
+	return s.silence.Unanswered
 }
 
 // SetTransferring says whether this side has READs or WRITEs under way that have just made progress.

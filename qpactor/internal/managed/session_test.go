@@ -153,7 +153,7 @@ func TestCreditsGetAFrameOfTheirOwnAtHalfTheWindow(t *testing.T) {
 	receive(t, s, begin(200, 100))
 	s.Consumed(1)
 	require.False(t, s.ControlDue(), "the credit for part of a message is withheld")
-	s.ReleaseWithheld()
+	s.Allow(0)
 	assert.Equal(t, wire.Header{Kind: wire.Control, Credits: 2}, nextControl(t, s))
 	assert.Equal(t, limits.Window, s.Granted())
 }
