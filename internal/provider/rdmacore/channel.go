@@ -132,6 +132,7 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 
 // fetch takes the kernel's next event. It needs c.mu.
 func (c *eventChannel) fetch() (provider.Event, bool, error) {
+	discoverNewDevices()
 	for {
 		var fetched *C.struct_rdma_cm_event
 		result, errno := C.rl_rdma_get_cm_event(c.c, &fetched) //nolint:gocritic // cgo's pointer check expands to 0 == 0

@@ -122,6 +122,7 @@ func (i *id) Bind(addr netip.AddrPort) error {
 		if err = cmp.Or(err, process.checkGUID(addr.Addr(), netip.AddrPort{})); err != nil {
 			return err
 		}
+		discoverNewDevices()
 		result, errno := C.rl_rdma_bind_addr(i.c, local)
 		return i.rerouted(result, errno)
 	})
