@@ -5,9 +5,9 @@ import (
 	"sync"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
-	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/admission"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // processLedger is shared by the listeners that have no MaxConns. The first call is slow.
@@ -22,13 +22,10 @@ func (ln *Listener) takePlace(set *settings, id *cmevents.ID) (*admission.Newcom
 	if err != nil || set.MaxConns != 0 || device == nil {
 		return nil, err
 	}
-	traits := ln.r.Queues.Traits(device)
-	// A device that serves loopback is made of this process's sockets.
-	if traits.Can(provider.CapLoopbackAddress) {
-		if err := admission.CheckDescriptors(sys.LowestFreeDescriptor(ln.r.Channel().FD()), sys.DescriptorLimit()); err != nil {
-			return nil, err
-		}
+	if err := ln.checkDescriptors(device); err != nil {
+		return nil, err
 	}
+	traits := ln.r.Queues.Traits(device)
 	place := &admission.Newcomer{Device: device, MaxQP: traits.Info.MaxQP}
 	// A config that does not fit the device fails the request later, with a better reason.
 	if spec, _, _ := set.fitTo(traits); !spec.Shared {
@@ -38,6 +35,15 @@ func (ln *Listener) takePlace(set *settings, id *cmevents.ID) (*admission.Newcom
 		return nil, err
 	}
 	return place, nil
+}
+
+// checkDescriptors fails if one more QP on device would eat into the descriptors that the process keeps for other work.
+func (ln *Listener) checkDescriptors(device *verbs.Device) error {
+	// Only a device that serves loopback is made of this process's sockets.
+	if device == nil || !device.Info().Capabilities.Has(verbs.CapLoopbackAddress) {
+		return nil
+	}
+	return admission.CheckDescriptors(sys.LowestFreeDescriptor(ln.r.Channel().FD()), sys.DescriptorLimit())
 }
 
 func leavePlace(place *admission.Newcomer) {
