@@ -96,7 +96,7 @@ func (d *Device) open() (err error) {
 	return err
 }
 
-// Vetted, among the rights for PD.Register, says that the memory is known to be fit for them. That spares it a look at the process's map.
+// Vetted goes with the rights for PD.Register, and says that the memory is known to be fit for them. That spares it a look at the process's map.
 const Vetted = verbs.Access(provider.AccessVetted)
 
 func (d *Device) newPool(remote verbs.Access, alignFrom int) *bufpool.Pool {

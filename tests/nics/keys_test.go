@@ -20,7 +20,7 @@ import (
 const writable = verbs.AccessLocalWrite | verbs.AccessRemoteWrite
 
 func TestARevokedDescriptorDoesNotOpenTheRegionThatGetsItsKey(t *testing.T) {
-	needs(t, provider.QuirkReusesKeys, mlx5RoCE, "the next region was written", func(t *testing.T, _ nic) {
+	test := func(t *testing.T, _ nic) {
 		c, _ := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})
 		c.echo(t, 1)
 		mem := make([]byte, 4096)
@@ -35,7 +35,9 @@ func TestARevokedDescriptorDoesNotOpenTheRegionThatGetsItsKey(t *testing.T) {
 		err := c.Write(patient(t), first.Remote(), 0, qpactor.Bytes([]byte("late")))
 		require.Equal(t, make([]byte, 4), mem[:4], "the next region was written")
 		require.Error(t, err)
-	})
+	}
+	needs(t, provider.QuirkReusesKeys, mlx5RoCE, "the next region was written", test)
+	on(t, test, qedr, erdma)
 }
 
 func TestAClosedMRDoesNotOpenTheOneThatGetsItsKey(t *testing.T) {

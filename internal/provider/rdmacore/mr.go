@@ -32,13 +32,13 @@ func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 			return err
 		}
 		start := address(&mem[0])
-		addr := C.uint64_t(start)
+		addr := uint64(start)
 		if access&provider.AccessRemote != 0 && p.device.quirks.Has(provider.QuirkReusesKeys) {
-			addr = C.uint64_t(freshAddress(uint64(start), len(mem)))
+			addr = freshAddress(addr, len(mem))
 		}
-		m.c, errno = C.rl_register_at(p.c, start, C.size_t(len(mem)), &addr,
+		m.c, errno = C.rl_register_at(p.c, start, C.size_t(len(mem)), (*C.uint64_t)(&addr),
 			C.uint(access&^(provider.AccessRelaxedOrdering|provider.AccessVetted)), C.uint(access&provider.AccessRelaxedOrdering))
-		m.addr = uint64(addr)
+		m.addr = addr
 		return made(m.c, errno)
 	}, &p.object); err != nil {
 		return nil, err
