@@ -80,15 +80,14 @@ func (e *Endpoint) newHandle(path verbs.AHAttr) (*verbs.AH, error) {
 	if err != nil {
 		return nil, err
 	}
-	if path.Global {
-		path.SourceGIDIndex, err = table.Row(path.SourceGIDIndex)
-	}
-	// A NIC would take the datagrams of a port that is down, and report them as sent.
-	if table.State < verbs.PortActive || err != nil && e.port.interfaceDown.Load() {
+	// A NIC would take the datagrams of a link that is down, and report them as sent.
+	if table.State < verbs.PortActive || e.port.interfaceDown.Load() {
 		return nil, fmt.Errorf("the link of %s on %s is down; see `ip link`: %w", e.local.Addr(), e.device.Verbs, syscall.ENETDOWN)
 	}
-	if err != nil {
-		return nil, err
+	if path.Global {
+		if path.SourceGIDIndex, err = table.Row(path.SourceGIDIndex); err != nil {
+			return nil, err
+		}
 	}
 	if route := e.port.route.Load(); route != nil {
 		path.TrafficClass, path.ServiceLevel = cmp.Or(path.TrafficClass, route.TrafficClass), cmp.Or(path.ServiceLevel, route.ServiceLevel)
