@@ -10,8 +10,8 @@ import (
 const (
 	// Handlers that have started may take the backlog to this many times its limit before Reply waits.
 	backlogFactor = 4
-	// A goroutine other than the handler's may be answering many clients, so it gives one only this fraction of that.
-	sharedPatience = 10
+	// A goroutine other than the handler's may be answering many clients, so it waits for one only Conn.StallTimeout divided by this.
+	sharedStallDivisor = 10
 )
 
 func errBacklog(why string) error {
@@ -114,15 +114,15 @@ func (c *Call) reserveCopy(size int) error {
 	if c.link.conn.Loop().MayWait() != nil {
 		return errBacklog("an inline callback cannot wait for them")
 	}
-	patience := c.patience()
-	check := time.NewTimer(patience)
+	stallLimit := c.stallLimit()
+	check := time.NewTimer(stallLimit)
 	defer check.Stop()
 	// Until it is first in line it waits for the turn, and from then on for the backlog to fall.
 	turn, fell := b.turn, (chan struct{})(nil)
 	for {
-		left := patience - s.stalledFor()
+		left := stallLimit - s.stalledFor()
 		if left <= 0 {
-			return errBacklog(fmt.Sprintf("the client has taken none for %v", patience))
+			return errBacklog(fmt.Sprintf("the client has taken none for %v", stallLimit))
 		}
 		check.Reset(left)
 		select {
@@ -140,11 +140,11 @@ func (c *Call) reserveCopy(size int) error {
 	}
 }
 
-// patience returns how long a reply waits for a client that takes nothing.
-func (c *Call) patience() time.Duration {
+// stallLimit returns how long a reply waits for a client that takes nothing.
+func (c *Call) stallLimit() time.Duration {
 	limit := stallTimeout(&c.link.session.server.config.Conn)
 	if handlerHasReturned := c.steps.Load() > 0; handlerHasReturned {
-		return limit / sharedPatience
+		return limit / sharedStallDivisor
 	}
 	return limit
 }

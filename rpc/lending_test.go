@@ -148,17 +148,17 @@ func TestAnOfferWaitsForTheMemoryOfOthers(t *testing.T) {
 	request := rpc.Request{Method: opEcho, Offer: []qpactor.Buffer{qpactor.Bytes(make([]byte, 96<<10))}}
 	first, _ := hold(testenv.Context(t), t, client, server, request)
 	failing.Store(true)
-	patient := start(testenv.Context(t), t, client, request)
+	waiting := start(testenv.Context(t), t, client, request)
 	testenv.Eventually(t, func() bool {
 		ctx, cancel := context.WithTimeout(t.Context(), brief())
 		defer cancel()
 		_, err := client.Do(ctx, request)
 		return errors.Is(err, syscall.ENOMEM) && errors.Is(err, context.DeadlineExceeded)
 	})
-	assert.Empty(t, patient)
+	assert.Empty(t, waiting)
 	failing.Store(false)
 	require.NoError(t, first.Reply(nil))
-	assert.NoError(t, testenv.Receive(t, patient).err)
+	assert.NoError(t, testenv.Receive(t, waiting).err)
 }
 
 func TestAnOfferThatNeverFitsFailsEvenBesideOthers(t *testing.T) {

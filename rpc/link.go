@@ -140,12 +140,12 @@ func (k *link) park(f *frame, g gathered) {
 
 func (k *link) sendParked(f frame, g gathered, size int) {
 	defer k.session.finishWork()
-	patient := sender{k.conn, context.Background()}
-	if err := patient.send(&f, g.parts); err != nil {
+	waiting := sender{k.conn, context.Background()}
+	if err := waiting.send(&f, g.parts); err != nil {
 		g.releaseParts()
 		failure := failureOf(err)
 		failure.id = f.id
-		_ = patient.send(&failure, nil) // If the connection has ended, the client knows.
+		_ = waiting.send(&failure, nil) // If the connection has ended, the client knows.
 	}
 	k.parked.Add(-1)
 	k.session.shrinkBacklog(size)

@@ -335,19 +335,19 @@ func (w *world) call(dice *rand.Rand, caller, number int) {
 
 // context returns the call's context, with which its caller may give up at any point.
 func (r *record) context(limit context.Context, dice *rand.Rand) (context.Context, context.CancelFunc) {
-	patience := time.Duration(dice.IntN(testenv.Scale(4000, 100000))) * time.Microsecond
+	delay := time.Duration(dice.IntN(testenv.Scale(4000, 100000))) * time.Microsecond
 	ways := 16
 	if r.manner >= awaitCancel {
 		ways = 5
 	}
 	how := dice.IntN(ways)
 	if how < 2 {
-		return context.WithTimeout(limit, patience)
+		return context.WithTimeout(limit, delay)
 	}
 	ctx, cancel := context.WithCancel(limit)
 	switch how {
 	case 2:
-		time.AfterFunc(patience, cancel)
+		time.AfterFunc(delay, cancel)
 	case 3:
 		// That is before the call, or while its request is made.
 		go cancel()
