@@ -20,8 +20,8 @@ func (c *Conn) findPacketSize() (err error) {
 	return err
 }
 
-// packetSizes is what a connection on RoCE sends, and what its own port takes. Unless both ends agree on it, the dialler's port alone
-// sets the first. Where it is too large, small messages pass and a large one looks like the peer's failure.
+// packetSizes is what a connection on RoCE sends, and what its own port takes. Unless both ends agree on it,
+// the dialler's port alone sets the first. Where it is too large, small messages pass and a large one looks like the peer's failure.
 type packetSizes struct{ path, port int }
 
 // queryPacketSizes gives zeros unless packets are larger than any Ethernet is sure to carry. It may block.

@@ -19,8 +19,10 @@ import (
 // distantThread runs funcs on a thread whose malloc arena lies 3 GiB above that of the thread which lists devices.
 var distantThread = make(chan func())
 
-// The main goroutine keeps the first thread during init, so the distant thread is another.
-func init() {
+// startDistantThread comes before any listing. It keeps the caller's thread, which may be the process's first, from being chosen.
+func startDistantThread() {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	go func() {
 		runtime.LockOSThread()
 		for f := range distantThread {

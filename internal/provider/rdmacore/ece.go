@@ -21,7 +21,7 @@ func (q *qp) queryECE() (C.struct_ibv_ece, error) {
 	if !C.rl_has_ece() {
 		return own, nil
 	}
-	err := returned(C.rl_ibv_query_ece(q.c, &own)) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+	err := returned(C.rl_ibv_query_ece(q.c, &own))
 	return own, eceFailure(err)
 }
 
@@ -32,14 +32,14 @@ func (i *id) takeECE(q *qp) error {
 		return err
 	}
 	var peers C.struct_ibv_ece
-	result, errno := C.rl_rdma_get_remote_ece(i.c, &peers) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+	result, errno := C.rl_rdma_get_remote_ece(i.c, &peers)
 	if err := check(result, errno); err != nil {
 		return eceFailure(err)
 	}
 	if peers.vendor_id != own.vendor_id {
 		peers = C.struct_ibv_ece{vendor_id: own.vendor_id}
 	}
-	return eceFailure(returned(C.rl_ibv_set_ece(q.c, &peers))) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+	return eceFailure(returned(C.rl_ibv_set_ece(q.c, &peers)))
 }
 
 // offerECE has q's options go with this side's request or acceptance.
@@ -48,7 +48,7 @@ func (i *id) offerECE(q *qp) error {
 	if err != nil || own.vendor_id == 0 {
 		return err
 	}
-	result, errno := C.rl_rdma_set_local_ece(i.c, &own) //nolint:gocritic // cgo's pointer check expands to 0 == 0
+	result, errno := C.rl_rdma_set_local_ece(i.c, &own)
 	return eceFailure(check(result, errno))
 }
 

@@ -35,6 +35,6 @@ func (g *gates) awaitHolders() {
 	for number := range gate(gateCount) {
 		lock := g.lock(number)
 		lock.Lock()
-		lock.Unlock() //nolint:staticcheck,gocritic // only the wait matters
+		lock.Unlock() //nolint:staticcheck // only the wait matters
 	}
 }

@@ -49,7 +49,7 @@ func BenchmarkGates(b *testing.B) {
 			b.RunParallel(func(pb *testing.PB) {
 				for lock := g.lock(choose()); pb.Next(); {
 					lock.RLock()
-					lock.RUnlock() //nolint:staticcheck,gocritic // the pair is what is measured
+					lock.RUnlock() //nolint:staticcheck // the pair is what is measured
 				}
 			})
 		}

@@ -22,7 +22,10 @@ import (
 
 const patience = 20 * time.Second
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m, goleak.IgnoreCurrent()) }
+func TestMain(m *testing.M) {
+	startDistantThread()
+	goleak.VerifyTestMain(m, goleak.IgnoreCurrent())
+}
 
 // rig is the guest's device.
 type rig struct {
