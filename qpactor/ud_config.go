@@ -33,7 +33,8 @@ type EndpointConfig struct {
 	// PerRequest makes ListenEndpoints open an endpoint for each request, instead of one for all.
 	// UD has no disconnect, so close each yourself, or set IdleTimeout.
 	PerRequest bool
-	// MaxEndpoints is the most endpoints that a listener holds: 4,096 by default.
+	// MaxEndpoints is the most endpoints that a listener holds: 4,096 by default. On the embedded provider
+	// it also stops where the process has only a quarter of its descriptors left, or 2,048 if that is less.
 	MaxEndpoints int
 
 	// RecvDepth is how many datagrams an RDMA device can take before the loop has looked. It drops more, and does not

@@ -187,6 +187,9 @@ func (ln *Listener) admitPeer(l *loop.Loop, set *endpointSettings, request cmeve
 	if err := atLimit(&ln.actors, set.MaxEndpoints, "endpoints (Config.MaxEndpoints)"); err != nil {
 		return err
 	}
+	if err := ln.checkDescriptors(request.ID.Device()); err != nil {
+		return err
+	}
 	if set.PerRequest {
 		return newEndpoint(l, set, request.ID, ln).serveOne(request)
 	}
