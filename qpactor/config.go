@@ -67,7 +67,7 @@ type Config struct {
 	// 64 for each segment, whatever its length. See [Conn.Send] for a handler's replies.
 	HighWater int
 
-	// HandshakeTimeout bounds a dial, and a request until it opens: 30 s by default.
+	// HandshakeTimeout bounds a dial with its look-up, and a request until it opens: 30 s by default.
 	HandshakeTimeout time.Duration
 	// PeerTimeout is the time within which a managed connection finds its peer
 	// dead or frozen: 30 s by default. A peer silent for a third of it is pinged.
@@ -86,10 +86,10 @@ type Config struct {
 	// MaxHalfOpen is the most of those that have not yet opened: 4,096 by default.
 	MaxHalfOpen int
 
-	// TOS is the IP type of service, or InfiniBand's traffic class.
+	// TOS is the IP type of service, or InfiniBand's traffic class. A dialler's holds for both ends, unless the listener has its own.
 	TOS uint8
-	// ACKTimeout is how long a packet waits for its acknowledgement, rounded up
-	// to 4.096 µs times a power of two. By default the path decides. iWARP ignores it.
+	// ACKTimeout is how long a packet waits for its acknowledgement, rounded up to 4.096 µs times a power of two. By
+	// default the path decides. On RoCE a dialler's is also the acceptor's default, as far as the devices allow. iWARP ignores it.
 	ACKTimeout time.Duration
 	// RetryCount is how often an unanswered packet is resent, up to 7: 6 by default. The dialler's holds for both.
 	RetryCount int

@@ -164,7 +164,8 @@ func (c *Conn) accepted(e cmevents.Event) {
 	c.handshake.agreement, c.handshake.peerDepth = agreement, e.Conn.InitiatorDepth
 	c.box.Lock()
 	c.local, c.peerData = c.id.LocalAddr(), agreement.UserData
-	if c.meetPeerLocked(); c.managed {
+	c.meetPeerLocked()
+	if c.managed {
 		// The server opens on this first frame, which also lets kernel iWARP send.
 		c.session.Ping()
 	}

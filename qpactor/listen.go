@@ -205,7 +205,8 @@ func (ln *Listener) end(cause error) {
 		return
 	}
 	ln.err = &Error{"listen", ln.addr, cause}
-	if id := ln.ID(); errors.Is(cause, errDriverClosedListener) {
+	id := ln.ID()
+	if errors.Is(cause, errDriverClosedListener) {
 		// Destroying the id would have the driver use memory that it has freed.
 		ln.r.Unroute(id)
 	} else if id != nil {

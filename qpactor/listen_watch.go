@@ -44,9 +44,10 @@ func (ln *Listener) fragileSockets() []driverSocket {
 		addrs = append(addrs, netip.AddrPortFrom(netip.IPv4Unspecified(), ln.addr.Port()))
 	}
 	var sockets []driverSocket
+	bound := ln.ID().Device()
 	devices, _ := ln.r.Provider.Devices() // It has just listened, so it has devices.
 	for _, device := range devices {
-		if bound := ln.ID().Device(); bound != nil && bound != device || !ln.r.Queues.Traits(device).Has(provider.QuirkListenerCanDie) {
+		if bound != nil && bound != device || !ln.r.Queues.Traits(device).Has(provider.QuirkListenerCanDie) {
 			continue
 		}
 		port, _ := device.Port(1) // Without an interface's name, any socket on the port counts.

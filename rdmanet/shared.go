@@ -34,7 +34,8 @@ func useLoop(own *loop.Loop) (l *loop.Loop, release func(), err error) {
 func releaseShared() {
 	shared.Lock()
 	defer shared.Unlock()
-	if shared.users--; shared.users == 0 {
+	shared.users--
+	if shared.users == 0 {
 		shared.loop.BeginShutdown(context.Background())
 		shared.loop = nil
 	}

@@ -50,7 +50,8 @@ func (u *unread) read(into []byte) (n int) {
 		first := u.segments.At(0)
 		copied := copy(into[n:], first.data)
 		n += copied
-		if first.data = first.data[copied:]; len(first.data) == 0 {
+		first.data = first.data[copied:]
+		if len(first.data) == 0 {
 			u.dropFirst()
 		}
 	}

@@ -19,5 +19,5 @@ func TestTheTightestControlGroupLimitsMemory(t *testing.T) {
 	}))
 	assert.EqualValues(t, 5000, groupLimit(root, "0::/slice/service\n"))
 	assert.EqualValues(t, 7000, groupLimit(root, "5:cpu:/slice\n4:memory:/docker/hidden\n"))
-	assert.EqualValues(t, int64(math.MaxInt64), groupLimit(root, "0::/elsewhere\n"))
+	assert.Equal(t, int64(math.MaxInt64), groupLimit(root, "0::/elsewhere\n"))
 }

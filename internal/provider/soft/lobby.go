@@ -215,7 +215,8 @@ func (l *listener) drop(g *guest, why error) {
 	l.lobby.guests.Remove(g.place)
 	l.resume()
 	f := &l.lobby.failure
-	if f.Dropped++; f.Failed == 0 {
+	f.Dropped++
+	if f.Failed == 0 {
 		f.Err = fmt.Errorf("dropped the TCP client %v: %w", g.route.Remote, why)
 	}
 	l.reportFailure()
