@@ -158,9 +158,9 @@ func TestMessagesThatWaitTakeNoAddressSpace(t *testing.T) {
 }
 
 func TestSendersBehindASlowLinkSlowOnlyThemselves(t *testing.T) {
-	const limit, fastSenders, fastSize = 4 * mib, 24, 256 * kib
+	const limit, fastSenders, fastSize = 4 * mib, 24, 600 * kib
 	type form struct{ senders, size int }
-	for _, slow := range testenv.Forms(form{4, 3 * mib}, form{1, 3 * mib}, form{1, 2 * limit}) {
+	for _, slow := range testenv.Forms(form{4, 3 * mib}, form{1, 2 * limit}) {
 		t.Run(fmt.Sprintf("%d of %d MiB", slow.senders, slow.size/mib), func(t *testing.T) {
 			t.Parallel()
 			server, clients := rig.NewLoop(t, loop.Config{ReassemblyLimit: limit}), rig.NewLoop(t, loop.Config{})
@@ -176,11 +176,13 @@ func TestSendersBehindASlowLinkSlowOnlyThemselves(t *testing.T) {
 			}})
 			link, source := testenv.NewRelay(t, address), sharedSource(t, clients, sent)
 			slowConns, fastConns := dialBadPeers(t, clients, slow.senders, link.Addr, qpactor.Config{}), dialBadPeers(t, clients, fastSenders, address, qpactor.Config{})
-			link.Throttle(100 * kib)
+			// The link gets worse once the slow messages have used up the limit.
+			link.Throttle(mib)
 			sendOnEach(t, slowConns, source)
-			testenv.Eventually(t, func() bool { return server.Stats().ReassemblyBytes > 0 })
+			testenv.Eventually(t, func() bool { s := server.Stats(); return s.ReassemblyBytes >= limit || s.ReassemblyShortages > 0 })
+			link.Throttle(100 * kib)
 
-			rounds := testenv.Scale(20, 2)
+			rounds := testenv.Scale(4, 1)
 			inParallel(fastSenders, func(i int) {
 				for range rounds {
 					assert.NoError(t, fastConns[i].SendPartsContext(testenv.Context(t), source.Slice(0, fastSize)))

@@ -9,14 +9,8 @@ import (
 const (
 	// A lane takes sizes that are within a factor of four, from 64 KiB up to 1 GiB.
 	sizeClasses = 7
-	// PromptWait is the time in which a sender must bring each quarter of its message, to keep its first turn while others wait.
-	PromptWait = 500 * time.Millisecond
-	// Patience is the longest that a sender or a handler that does nothing can be in the way of others.
-	Patience = 2 * time.Second
 	// A message that had to wait may at first bring this much, and then twice what it has brought in its turn.
 	firstStep = 64 << 10
-	// A sender that begins no message for this long loses its advance.
-	advanceLife = 10 * time.Second
 )
 
 // Budget decides which messages may arrive. It has no lock, clock or memory of its own.
@@ -25,8 +19,8 @@ const (
 // turn can always finish. Messages wait for their turns in lanes, by size. A lane that has nobody under
 // way may start one message beyond the limit, so that no size starves and none is too large.
 //
-// A sender that dawdles while others wait loses its turn, and is parked with what it has brought.
-// It then waits in the slow lanes, which together get half of the limit.
+// A sender that dawdles moves to the slow lanes, which together get half of the limit. If they
+// are full it is parked: it gives back all but the room for what it has brought, and waits for another turn.
 type Budget struct {
 	Limit int64
 
@@ -81,12 +75,6 @@ type unfinished struct {
 	broughtNothing bool
 	inLine         *list.Element
 	progress       progress
-}
-
-// progress is when a sender last kept its pace.
-type progress struct {
-	ago                time.Duration
-	arrived, slowBytes int64
 }
 
 type ticket struct {
@@ -191,15 +179,19 @@ func (b *Budget) RenewAdvance(a *Account, most int) {
 
 // Ask gives the message a turn, or else puts it in line. w is told once it has left the line with a turn.
 func (b *Budget) Ask(a *Account, w Waiter) {
-	switch lane := b.laneOf(a); {
-	case a.turn || a.Waiting():
-	case lane.line.Len() == 0 && b.admits(a):
-		b.startTurn(a)
-	default:
-		a.inLine, a.waited = lane.line.PushBack(ticket{a, w}), true
-		b.lanesOf(a).waiting++
-		b.waits++
+	if a.turn || a.Waiting() || b.takeIfFree(a) {
+		return
 	}
+	a.inLine, a.waited = b.laneOf(a).line.PushBack(ticket{a, w}), true
+	b.lanesOf(a).waiting++
+	b.waits++
+}
+
+func (b *Budget) takeIfFree(a *Account) bool {
+	if b.laneOf(a).line.Len() == 0 && b.admits(a) {
+		b.startTurn(a)
+	}
+	return a.turn
 }
 
 // TakeIfAmple gives the message a turn if nobody is likely to miss the room. It is for a message that need not wait in line yet.
@@ -285,66 +277,4 @@ func (b *Budget) Handled(a *Account, left int64) {
 	if left < a.finished {
 		b.change(a, func() { a.finished, a.unhandled = left, 0 })
 	}
-}
-
-// Verdict is what must become of a sender.
-type Verdict uint8
-
-const (
-	// Keep leaves it alone.
-	Keep Verdict = iota
-	// Park takes its turn away.
-	Park
-	// Evict ends its connection, since nothing else frees the memory that it holds and that others need.
-	Evict
-)
-
-// Tick lets time pass for an account, and judges its sender. expected says whether the sender is free to bring more.
-func (b *Budget) Tick(a *Account, elapsed time.Duration, expected bool) Verdict {
-	b.change(a, func() {
-		if a.finished > 0 {
-			a.unhandled += elapsed
-		}
-		if a.unused += elapsed; a.unused >= advanceLife {
-			a.advance, a.sharing = 0, false
-		}
-	})
-	// A link that is busy with slow messages starves some of them through no fault of theirs, and frees memory anyway.
-	stuck := b.overparked() && b.slowBytes-a.progress.slowBytes < b.parked/16
-	jammed := stuck && b.newcomersAreShutOut()
-	step, wait := a.size/1024, Patience
-	if !a.slow {
-		step, wait = a.size/4, PromptWait
-	} else if jammed {
-		step = max(step, a.arrived/64)
-	}
-	a.progress.ago += elapsed
-	if a.arrived-a.progress.arrived > step || !a.turn && !expected {
-		b.notePace(a)
-	}
-	holdsUpSlow := a.turn && b.slow.waiting > 0
-	switch {
-	case a.progress.ago < wait:
-	case !a.slow && a.turn && b.prompt.waiting > 0, a.slow && holdsUpSlow && !b.overparked():
-		return Park
-	case a.slow && expected && (jammed || stuck && holdsUpSlow):
-		return Evict
-	case a.slow:
-		// The others' bytes are counted afresh, so that what they brought long ago excuses nobody.
-		b.notePace(a)
-	}
-	return Keep
-}
-
-func (b *Budget) notePace(a *Account) {
-	a.progress = progress{arrived: a.arrived, slowBytes: b.slowBytes}
-}
-
-func (b *Budget) newcomersAreShutOut() bool {
-	for i := range b.prompt.bySize {
-		if lane := &b.prompt.bySize[i]; lane.line.Len() > 0 && lane.underWay == 0 {
-			return true
-		}
-	}
-	return false
 }

@@ -109,6 +109,27 @@ func TestSlowSendersShareHalfOfTheLimit(t *testing.T) {
 	assert.True(t, ask(b, 64*mib).HasTurn())
 }
 
+func TestSlowSendersCannotFillTheBudgetWhileNobodyWaits(t *testing.T) {
+	b := &Budget{Limit: 256 * mib}
+	var senders []*sender
+	for range 5 {
+		senders = append(senders, ask(b, 48*mib))
+	}
+	for range 400 {
+		for _, s := range senders {
+			if s.HasTurn() {
+				b.arrive(&s.Account, 100*kib)
+			}
+			if b.Tick(&s.Account, PromptWait, s.HasTurn()) == Park {
+				b.park(&s.Account, 0)
+				b.Ask(&s.Account, s)
+			}
+		}
+	}
+	assert.LessOrEqual(t, b.used, b.Limit/2)
+	assert.True(t, senders[0].HasTurn())
+}
+
 func TestVerdicts(t *testing.T) {
 	const size = 64 * mib
 	prompt := func(b *Budget) *sender { return ask(b, size) }
@@ -133,10 +154,12 @@ func TestVerdicts(t *testing.T) {
 		blocked bool
 		want    Verdict
 	}{
-		"silent, and in nobody's way":    {sender: prompt, others: nobody, within: time.Hour, want: Keep},
+		"silent, and in nobody's way":    {sender: func(b *Budget) *sender { return ask(b, size/2) }, others: nobody, within: time.Hour, want: Keep},
+		"silent":                         {sender: prompt, others: nobody, within: PromptWait, want: Park},
 		"silent for a moment":            {sender: prompt, others: newcomer, within: PromptWait - 1, want: Keep},
 		"prompt":                         {sender: prompt, others: newcomer, brings: size / 3, within: PromptWait, want: Keep},
-		"not prompt":                     {sender: prompt, others: newcomer, brings: size / 5, within: PromptWait, want: Park},
+		"slow, with a slow lane free":    {sender: prompt, others: newcomer, brings: size / 5, within: PromptWait, want: Keep},
+		"slow, with none":                {sender: prompt, others: func(b *Budget) { slowTurn(b) }, brings: size / 5, within: PromptWait, want: Park},
 		"slow in a slow turn":            {sender: slowTurn, others: anotherSlow, brings: 100 * kib, within: Patience, want: Keep},
 		"trickling in a slow turn":       {sender: slowTurn, others: anotherSlow, brings: 100, within: Patience, want: Park},
 		"holding much that nobody needs": {sender: parked, others: nobody, within: time.Hour, want: Keep},
