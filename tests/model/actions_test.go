@@ -42,8 +42,9 @@ func (e *end) send(o order, size int, parts ...origin) bool {
 	}
 	e.sent.Add(1)
 	// Each of the driver and the handler may pass its mark by one message.
+	e.longest = max(e.longest, size)
 	queued := c.Stats().QueuedBytes
-	e.w.check(bounded, queued <= 5*highWater+2*(largest+64), "%s: %d bytes are queued", e.name, queued)
+	e.w.check(bounded, queued <= 5*highWater+e.longest+e.peer.longest+2*64, "%s: %d bytes are queued", e.name, queued)
 	return true
 }
 
@@ -244,8 +245,9 @@ func (e *end) abort() {
 func (e *end) abortOnPausedPeer() {
 	e.peer.pause()
 	if e.send(keep, 100) && e.peer.paused && e.pair.healthy() {
-		peer := e.peer.conn.Load()
-		e.w.await(intact, func() bool { return peer.Stats().Undelivered > 0 }, "nothing reached %v", e.peer)
+		// A large message in front of it may get no turn during the pause.
+		c, peer := e.conn.Load(), e.peer.conn.Load()
+		e.w.await(intact, func() bool { return peer.Stats().Undelivered > 0 || c.Stats().Sending == qpactor.WaitCredits }, "nothing reached %v", e.peer)
 	}
 	e.abort()
 }

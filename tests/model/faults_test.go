@@ -78,19 +78,27 @@ func busy(t *testing.T, w *world, config qpactor.Config, n int) (stop func()) {
 }
 
 func TestShutdownWhenFlushesNeverCome(t *testing.T) {
-	eachReceiveQueue(t, func(t *testing.T, config qpactor.Config) {
+	testenv.CheckLeaks(t)
+	// Most of each form is spent waiting, so they run side by side.
+	var forms sync.WaitGroup
+	defer forms.Wait()
+	for _, sharedDepth := range []int{0, -1} {
 		for _, graceful := range []bool{true, false} {
-			t.Run(fmt.Sprint("graceful ", graceful), func(t *testing.T) {
-				silent := faulty.Config{WithholdFlushes: true}
-				w := start(t, silent, silent)
-				stop := busy(t, w, config, testenv.Scale(64, 8))
-				w.restart(w.server, graceful)
-				assert.Equal(t, map[string]int{"CM channel": 1}, w.server.Open(), "only the new loop's channel")
-				stop()
-				w.awaitEnds()
+			forms.Go(func() {
+				t.Run(fmt.Sprintf("SharedRecvDepth %d, graceful %t", sharedDepth, graceful), func(t *testing.T) {
+					silent, config := faulty.Config{WithholdFlushes: true}, defaultConfig()
+					config.SharedRecvDepth = sharedDepth
+					w := newWorld(t, loop.Config{}, silent, silent)
+					t.Cleanup(w.conclude)
+					stop := busy(t, w, config, testenv.Scale(64, 8))
+					w.restart(w.server, graceful)
+					assert.Equal(t, map[string]int{"CM channel": 1}, w.server.Open(), "only the new loop's channel")
+					stop()
+					w.awaitEnds()
+				})
 			})
 		}
-	})
+	}
 }
 
 func TestDeviceRemovalUnderTraffic(t *testing.T) {

@@ -30,6 +30,8 @@ type loan struct {
 	qpactor.Buffer
 	// end may be called while the library still uses pooled or registered bytes. As soon as that is over they are overwritten.
 	end func()
+	// region is set for registered bytes.
+	region *qpactor.Region
 }
 
 // lend returns size bytes for use on the end's connection, and false if a fault has left none.
@@ -45,7 +47,7 @@ func (e *end) lend(from origin, size int) (loan, bool) {
 	switch from {
 	case ordinary:
 		own = make([]byte, size)
-		return loan{qpactor.Bytes(own), func() { clear(own) }}, true
+		return loan{qpactor.Bytes(own), func() { clear(own) }, nil}, true
 	case pooled, pooledElsewhere:
 		b, err = memory.NewBuffer(size)
 	case pooledForReads:
@@ -61,10 +63,11 @@ func (e *end) lend(from origin, size int) (loan, bool) {
 		return loan{}, false
 	}
 	if region == nil {
-		return loan{b, func() { b.Release() }}, true
+		e.w.check(intact, allZero(b.Bytes()), "%s: a new buffer of %d bytes holds another's", e.name, size)
+		return loan{b, func() { b.Release() }, nil}, true
 	}
 	e.w.reuseWhenDone(region, own)
-	return loan{region.Buffer(1, size), func() { _ = region.Close() }}, true
+	return loan{region.Buffer(1, size), func() { _ = region.Close() }, region}, true
 }
 
 // reuseWhenDone overwrites a region's memory the moment that the library says it may.
@@ -90,7 +93,8 @@ func (e *end) sendParts(data []byte, from []origin) error {
 			return errNoMemory
 		}
 		defer l.end()
-		copy(l.Bytes(), piece)
+		// Zeros are left to the new buffer.
+		copy(l.Bytes(), bytes.TrimRight(piece, "\x00"))
 		parts = append(parts, l.Buffer)
 	}
 	return e.conn.Load().SendParts(parts...)

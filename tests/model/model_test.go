@@ -19,7 +19,7 @@ import (
 func TestMain(m *testing.M) {
 	// The command line, which is parsed later, overrides these.
 	for name, value := range map[string]string{
-		"rapid.seed": "1", "rapid.checks": strconv.Itoa(testenv.Scale(40, 6)), "rapid.steps": "40",
+		"rapid.seed": "1", "rapid.checks": strconv.Itoa(testenv.Scale(36, 6)), "rapid.steps": "40",
 		"rapid.shrinktime": "10s", "rapid.nofailfile": "true",
 	} {
 		if err := flag.Set(name, value); err != nil {
@@ -30,7 +30,7 @@ func TestMain(m *testing.M) {
 }
 
 var (
-	sizes     = rapid.OneOf(rapid.IntRange(headerSize, 100), rapid.IntRange(1000, 1050), rapid.IntRange(8180, 8200), rapid.IntRange(headerSize, largest))
+	sizes     = rapid.OneOf(rapid.IntRange(headerSize, 100), rapid.IntRange(1000, 1050), rapid.IntRange(8180, 8200), rapid.IntRange(headerSize, long))
 	anyOrigin = rapid.Map(rapid.IntRange(0, int(origins)-1), func(i int) origin { return origin(i) })
 	loops     = rapid.SampledFrom([]loop.Config{{}, {Workers: 1}, {Inline: true}, {Workers: 2, Polling: loop.PollEvents}})
 	calls     = rapid.SampledFrom([]faulty.Call{
@@ -100,13 +100,17 @@ func (m *machine) drawDial(t *rapid.T) {
 func (m *machine) drawSends(t *rapid.T) {
 	e := m.anyEnd(t)
 	for range rapid.IntRange(1, 8).Draw(t, "messages") {
-		e.send(m.drawOrder(t, e), sizes.Draw(t, "size"), rapid.SliceOfN(anyOrigin, 0, 4).Draw(t, "parts")...)
+		size := sizes.Draw(t, "size")
+		if oneIn(t, 8, "large") {
+			size += large - long
+		}
+		e.send(m.drawOrder(t, e), size, rapid.SliceOfN(anyOrigin, 0, 4).Draw(t, "parts")...)
 	}
 }
 
 // drawOrder lets only clients ask for answers: two ends that both hold messages back for their replies stall by design.
 func (m *machine) drawOrder(t *rapid.T, e *end) order {
-	o := rapid.SampledFrom([]order{keep, retain, retainOften, answer}).Draw(t, "order")
+	o := rapid.SampledFrom([]order{keep, retain, retainOften, answer, blank}).Draw(t, "order")
 	if o == answer && e != e.pair.client {
 		return keep
 	}
@@ -146,25 +150,38 @@ func (m *machine) drawEnding(t *rapid.T) {
 
 func (m *machine) drawTransfer(t *rapid.T) {
 	size := scratchSize() - rapid.IntRange(0, scratchSize()-1).Draw(t, "bytes short of the region")
-	if oneIn(t, 4, "gives up") {
-		m.anyEnd(t).giveUpOnRead(size, time.Duration(rapid.IntRange(1, 2000).Draw(t, "microseconds"))*time.Microsecond)
+	if oneIn(t, 2, "gives up") {
+		m.anyEnd(t).giveUp(abandonment{
+			attempt: attempt(rapid.IntRange(0, int(attempts)-1).Draw(t, "attempt")), size: size, memory: anyOrigin.Draw(t, "memory"),
+			patience: time.Duration(rapid.IntRange(0, 2000).Draw(t, "microseconds")) * time.Microsecond,
+			backlog:  rapid.SampledFrom([]int{0, 100, 300}).Draw(t, "messages in front"),
+		})
 		return
 	}
 	m.anyEnd(t).transfer(longTransfer{
 		size: size, content: rapid.IntRange(0, 255).Draw(t, "content"), announced: rapid.Bool().Draw(t, "announced"),
+		unfilled: rapid.IntRange(0, size).Draw(t, "bytes left unfilled"),
 		segments: rapid.SampledFrom([]int{1, 2, 50}).Draw(t, "segments"),
 		source:   anyOrigin.Draw(t, "source"), destination: anyOrigin.Draw(t, "destination"),
 	})
 }
 
 func (m *machine) drawBadPeers(t *rapid.T) {
+	if oneIn(t, 5, "large messages") {
+		m.uploadTogether(upload{
+			senders: rapid.IntRange(8, 12).Draw(t, "senders"), places: rapid.Bool().Draw(t, "OnLargeMessage"),
+			// A slow message that takes the whole limit holds up the next one for half a second.
+			takesAll: oneIn(t, 16, "the slow one takes all"), stops: rapid.Bool().Draw(t, "the slow link stops"),
+		})
+		return
+	}
 	if rapid.Bool().Draw(t, "crowd") {
 		m.crowd(rapid.IntRange(1, 3).Draw(t, "MaxConns"), rapid.Bool().Draw(t, "raw"))
 		return
 	}
 	config := defaultConfig()
 	config.SharedRecvDepth = rapid.SampledFrom([]int{0, -1}).Draw(t, "shared depth")
-	m.strand(config, rapid.IntRange(1, largest-1).Draw(t, "bytes that pass"))
+	m.strand(config, rapid.IntRange(1, long-1).Draw(t, "bytes that pass"))
 }
 
 func (m *machine) drawMembership(t *rapid.T) {

@@ -18,9 +18,12 @@ import (
 )
 
 const (
-	highWater    = 32 << 10
-	largestRaw   = 4 << 10
-	largest      = 40 << 10
+	highWater  = 32 << 10
+	largestRaw = 4 << 10
+	// long takes several frames, and large also takes a turn.
+	long         = 40 << 10
+	large        = 100 << 10
+	largest      = reassemblyLimit
 	regionSize   = 8 << 10
 	headerSize   = 5
 	plannedPanic = "a planned panic"
@@ -45,6 +48,8 @@ const (
 	retainOften
 	// readBack has the handler wait for a READ.
 	readBack
+	// blank has only its header filled in, and so must hold zeros.
+	blank
 )
 
 var noise = func() []byte {
@@ -55,8 +60,20 @@ var noise = func() []byte {
 	return b
 }()
 
+var zeros = make([]byte, max(largest, scratchSize()))
+
+func allZero(data []byte) bool { return bytes.Equal(data, zeros[:len(data)]) }
+
+// body is what follows a message's header.
+func body(o order, number byte, size int) []byte {
+	if o == blank {
+		return zeros[:size]
+	}
+	return noise[number:][:size]
+}
+
 func message(o order, number uint32, size int) []byte {
-	return append(binary.BigEndian.AppendUint32([]byte{byte(o)}, number), noise[number%256:][:size-headerSize]...)
+	return append(binary.BigEndian.AppendUint32([]byte{byte(o)}, number), body(o, byte(number), size-headerSize)...)
 }
 
 // pair is one connection, or the attempt at one.
@@ -88,6 +105,8 @@ type end struct {
 	paused, closed  bool
 	region, scratch *qpactor.Region
 	tasks           uint32
+	// longest is the size of the longest message that the driver has sent.
+	longest int
 
 	remote atomic.Pointer[qpactor.Remote]
 	// aborted is set before the end is told to drop what it has not delivered.
@@ -246,7 +265,7 @@ func (e *end) handler() qpactor.Handler {
 }
 
 func wellFormed(data []byte) bool {
-	return len(data) >= headerSize && bytes.Equal(data[headerSize:], noise[data[4]:][:len(data)-headerSize])
+	return len(data) >= headerSize && bytes.Equal(data[headerSize:], body(order(data[0]), data[4], len(data)-headerSize))
 }
 
 func (e *end) receive(c *qpactor.Conn, m qpactor.Message) {

@@ -25,7 +25,7 @@ func (w *world) strand(config qpactor.Config, bytesThatPass int) {
 	}
 	p.harmed.Store(true)
 	p.relay.SilenceAfter(bytesThatPass)
-	p.client.send(keep, largest)
+	p.client.send(keep, long)
 	w.dial(config, false).client.roundTrip(isolated)
 }
 

@@ -84,14 +84,14 @@ func exercise(w *world) {
 	p := w.dial(defaultConfig(), true)
 	require.NoError(w.t, p.err)
 	p.client.send(retain, 2000, pooled)
-	p.client.send(answer, largest, pooled)
+	p.client.send(answer, long, pooled)
 	p.server.send(keep, headerSize)
 	p.client.read(0, regionSize)
 	p.server.flush()
 	p.server.do()
 	p.client.makePeerRead()
 	p.server.pause()
-	p.client.flood(keep, largest)
+	p.client.flood(keep, long)
 	p.client.blockPeer(func() {
 		if w.sabotage.breaks == serial {
 			p.server.handler().OnWritable(nil)

@@ -2,10 +2,7 @@ package model
 
 import (
 	"bytes"
-	"context"
-	"errors"
 	"sync"
-	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
@@ -33,6 +30,8 @@ func (e *end) exposeScratch() bool {
 // longTransfer is a WRITE and a READ of the same bytes.
 type longTransfer struct {
 	size, content int
+	// unfilled is how many bytes at the end of the source are left as they came.
+	unfilled int
 	// segments is how many blocks each is made of.
 	segments int
 	// announced gives a WRITE of one block its length as immediate data.
@@ -65,12 +64,12 @@ func (e *end) transfer(t longTransfer) {
 	if c == nil {
 		return
 	}
-	want, remote := longNoise()[t.content:][:t.size], e.peer.scratch.Remote()
+	filled, remote := longNoise()[t.content:][:t.size-t.unfilled], e.peer.scratch.Remote()
 	src, ok := e.lend(t.source, t.size)
 	if !ok {
 		return
 	}
-	copy(src.Bytes(), want)
+	copy(src.Bytes(), filled)
 	written := e.startLong("a long WRITE", func(done func(error)) error {
 		if !t.announced || e.pair.config.Raw || !e.w.can(provider.CapWriteImmediate) {
 			return c.WriteBatchFunc(blocks(src.Buffer, remote, t.segments), done)
@@ -88,11 +87,11 @@ func (e *end) transfer(t longTransfer) {
 		return
 	}
 	if dst, ok := e.lend(t.destination, t.size); ok {
-		clear(dst.Bytes())
 		e.startLong("a long READ", func(done func(error)) error {
 			return c.ReadBatchFunc(blocks(dst.Buffer, remote, t.segments), done)
 		}, func(err error) {
-			e.w.check(intact, err != nil || bytes.Equal(want, dst.Bytes()), "%s: %+v succeeded with the wrong bytes", e.name, t)
+			right := err != nil || bytes.HasPrefix(dst.Bytes(), filled) && allZero(dst.Bytes()[len(filled):])
+			e.w.check(intact, right, "%s: %+v succeeded with the wrong bytes", e.name, t)
 			dst.end()
 		})
 	}
@@ -113,19 +112,4 @@ func (e *end) startLong(what string, begin func(done func(error)) error, ended f
 		finish(err)
 	}
 	return err == nil
-}
-
-// giveUpOnRead READs into ordinary bytes for so long. However it ends, they are the caller's again at once.
-func (e *end) giveUpOnRead(size int, patience time.Duration) {
-	c := e.readyToTransfer()
-	if c == nil {
-		return
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	own := make([]byte, size)
-	if err := c.Read(ctx, qpactor.Bytes(own), e.peer.scratch.Remote(), 0); !errors.Is(err, context.DeadlineExceeded) {
-		e.excused(err, "a READ into ordinary bytes")
-	}
-	e.w.guard(own, "a READ")
 }

@@ -97,6 +97,7 @@ func (w *world) newHost(size int, config loop.Config, faults faulty.Config) *hos
 	below, err := verbs.Open(testenv.ProviderName())
 	require.NoError(w.t, err)
 	h := &host{Provider: faulty.Wrap(below, faults), faults: faults, config: config, size: size, channels: map[*loop.Loop][]*cmevents.Channel{}}
+	h.config.ReassemblyLimit = reassemblyLimit
 	h.config.Provider, h.unregister = h.Register()
 	// Every entry is encoded, which reads the actor that it names. Without a logger, planned panics would fill the output.
 	h.config.Logger = zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(zap.NewProductionEncoderConfig()), zapcore.AddSync(io.Discard), zap.DebugLevel))
