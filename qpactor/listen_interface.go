@@ -8,11 +8,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// followInterface has a listener on one address bind it again when another interface gets that address, as when a
-// VLAN is deleted and made again. The kernel's CM would refuse every request from then on, and say nothing. It is slow.
+// followInterface has a listener on one address bind it again when that passes to another device, or if
+// it is link-local to another interface. The listener would get no more requests, and no event. It is slow.
 func (ln *Listener) followInterface() {
 	addr, device := ln.addr.Addr(), ln.ID().Device()
-	// A socket is tied to an interface only by a zone.
+	// A socket is tied to no device, and to an interface only by a zone.
 	if device == nil || addr.Zone() == "" && ln.r.Queues.Traits(device).Has(provider.QuirkHostTCP) {
 		return
 	}
@@ -23,7 +23,7 @@ func (ln *Listener) followInterface() {
 	}
 	stop, err := netif.Follow(nil, addr, func(change netif.Change) {
 		if change.Arrived {
-			ln.r.Lanes.Blocking.Go(ln.rebind)
+			ln.r.Lanes.Blocking.Go(ln.rebindIfStranded)
 		}
 	})
 	if err != nil {
@@ -34,4 +34,14 @@ func (ln *Listener) followInterface() {
 		<-ln.done
 		stop()
 	}()
+}
+
+// rebindIfStranded leaves a listener alone that hears its address on any interface of its device. It blocks.
+func (ln *Listener) rebindIfStranded() {
+	if id, addr := ln.ID(), ln.addr.Addr(); addr.Zone() == "" && id.Device() != nil {
+		if port, err := id.Device().Port(max(id.Port(), 1)); err == nil && hasAddress(&port, addr) {
+			return
+		}
+	}
+	ln.rebind()
 }

@@ -179,6 +179,25 @@ func (e *Endpoint) rememberSilenceLocked(path verbs.AHAttr, stillSilent bool) {
 	paths[path] = struct{}{}
 }
 
+// watchFullQueueLocked expires the peers' handles if the device's send queue is full and stands still. Soft-RoCE stops
+// a whole QP while its packets wait for a host that has gone silent, and only a new handle finds out which host that is.
+func (e *Endpoint) watchFullQueueLocked() {
+	q := &e.out
+	if q.next() == nil || e.link.Room() || e.port.standstill.isSet() {
+		return
+	}
+	sent := q.sent
+	e.port.standstill.set(e.r, handlePatience, func() {
+		e.box.Lock()
+		defer e.box.Unlock()
+		if q.sent == sent {
+			q.handles.ExpireUnpinned()
+			q.releaseExpiredHandles()
+		}
+		e.afterResultsLocked()
+	})
+}
+
 // ageHandles starts the clock on the endpoint's handles, unless it is running.
 func (e *Endpoint) ageHandles() {
 	if p := &e.port; !p.expiry.isSet() && e.stage < stageStopping {

@@ -133,6 +133,7 @@ func (e *Endpoint) stopping() {
 	}
 	e.port.expiry.stop()
 	e.port.search.stop()
+	e.port.standstill.stop()
 	if e.listener != nil {
 		maps.DeleteFunc(e.listener.shared, func(_ netip.Addr, other *Endpoint) bool { return other == e })
 	}

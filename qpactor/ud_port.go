@@ -37,10 +37,11 @@ type endpointPort struct {
 	// unfollow ends the news of that interface. A step of the opening may set it.
 	unfollow func()
 
-	// These belong to the reactor. expiry runs while there are handles, and search while the endpoint's address is away.
-	handleLife       time.Duration
-	expiry, search   alarm
-	hadAddress, away bool
+	// These belong to the reactor. expiry runs while there are handles, standstill while the
+	// device's send queue is full, and search while the endpoint's address is away.
+	handleLife                 time.Duration
+	expiry, standstill, search alarm
+	hadAddress, away           bool
 }
 
 // currentPort queries the port if it may have changed. It may block.

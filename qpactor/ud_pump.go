@@ -22,6 +22,7 @@ func (v *endpointEvents) Flush() {
 	if e.stage == stageOpen && e.intent != intentAbort && !e.repair.active {
 		e.pumpLocked()
 		e.link.EndSends()
+		e.watchFullQueueLocked()
 		// The datagrams of a silent peer give their room back, or fail, as they are parked.
 		if len(e.out.parked) > 0 {
 			e.offerRoomInBatchLocked()

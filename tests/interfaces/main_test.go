@@ -27,7 +27,11 @@ func TestMain(m *testing.M) {
 			os.Exit(status)
 		}
 	}
-	testenv.Main(m, testenv.Role{Name: "opener", Main: openerMain}, testenv.Role{Name: "publisher", Main: publisherMain})
+	testenv.Main(m,
+		testenv.Role{Name: "opener", Main: openerMain},
+		testenv.Role{Name: "publisher", Main: publisherMain},
+		testenv.Role{Name: "self-dialler", Main: selfDiallerMain},
+	)
 }
 
 // runIsolated runs the tests again in a new network namespace, and fails if there can be none.

@@ -3,9 +3,14 @@
 package interfaces
 
 import (
+	"context"
+	"fmt"
+	"log"
 	"net/netip"
+	"os"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -38,14 +43,44 @@ func TestMembersAreToldAndCarryOnWhenTheirInterfaceIsMadeAgain(t *testing.T) {
 	}
 }
 
-func TestListenersCarryOnWhenTheirInterfaceIsMadeAgain(t *testing.T) {
+func TestListenersOnALinkLocalAddressCarryOnWhenItsInterfaceIsMadeAgain(t *testing.T) {
 	testenv.CheckLeaks(t)
-	k := newLink(t, subnet4)
+	k := newLink(t, "fe80::113/64")
 	l := rig.NewLoop(t, loop.Config{})
-	s := listen(t, l, k.addr)
+	s := listen(t, l, k.addr.WithZone(linkName))
 	k.delete()
 	k.restore()
 	dial(t, l, s).requireServed(t, "hello")
+}
+
+// selfDiallerMain dials its own listener until it is killed, and prints which device has served it.
+func selfDiallerMain() {
+	l, err := loop.New(loop.Config{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	ln, err := qpactor.Listen(l, os.Args[1]+":0", qpactor.Config{}, qpactor.Handler{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	for range time.Tick(100 * time.Millisecond) {
+		config := qpactor.Config{HandshakeTimeout: testenv.Timeout() / 10}
+		if c, err := qpactor.Dial(context.Background(), l, ln.Addr().String(), config, qpactor.Handler{}); err == nil {
+			fmt.Println("served on", c.ID().Device())
+			c.Abort(nil)
+		}
+	}
+}
+
+func TestAListenerFollowsItsAddressToAnotherDevice(t *testing.T) {
+	testenv.RequireGuest(t)
+	k := newLink(t, subnet4)
+	device, netdev, _ := testenv.AddDevice(t)
+	child := testenv.Start(t, "self-dialler", k.addr.String())
+	child.WaitFor("served on " + testenv.Device(t).String())
+	k.removeAddress()
+	run(t, "ip address add %s dev %s", k.prefix, netdev)
+	child.WaitFor("served on " + device)
 }
 
 func TestAnEndpointOnALinkLocalAddressEndsWithItsInterface(t *testing.T) {

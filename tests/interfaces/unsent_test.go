@@ -125,3 +125,27 @@ func TestDatagramsToSilentHostsLeaveRoomForThoseToALiveOne(t *testing.T) {
 	}
 	testenv.Eventually(t, func() bool { return p.arrived.Load() == rounds })
 }
+
+func TestAHostThatFallsSilentHoldsUpALiveOneOnlyOnce(t *testing.T) {
+	testenv.RequireGuest(t)
+	const rounds, each = 200, 4
+	k := newLink(t, subnet4)
+	run(t, "ip ntable change name arp_cache dev %s retrans 500", linkName)
+	run(t, "ip neighbour add %s lladdr 02:00:00:00:01:13 dev %s", k.neighbour(0), linkName)
+	p, ctx, data := newPair(t, k), testenv.Context(t), make([]byte, 1000)
+	defer p.Abort(nil)
+	doomed, err := p.PeerAt(k.neighbour(0), someQP, someQPsKey)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(p.Send(doomed, data), p.Flush(ctx)))
+
+	run(t, "ip neighbour del %s dev %s", k.neighbour(0), linkName)
+	for range rounds {
+		for range each {
+			require.NoError(t, p.SendContext(ctx, doomed, data))
+		}
+		require.NoError(t, p.SendContext(ctx, p.live, data))
+	}
+	testenv.Eventually(t, func() bool { return p.arrived.Load() == rounds })
+	// The QP stands still for each 64 of them that the device takes.
+	assert.Less(t, p.Stats().DatagramsSent-rounds, uint64(rounds*each/3), "datagrams that went to the device for the silent host")
+}
