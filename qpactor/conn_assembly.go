@@ -53,7 +53,8 @@ func (c *Conn) beginAssemblyLocked(first []byte) {
 	total := c.session.Total()
 	c.r.Reassembly.Begin(&c.partial, total)
 	if c.session.Large() {
-		c.r.Reassembly.RenewAdvance(&c.partial.Account, c.windowBytes())
+		// A mark is renewed when half of it is used, and a whole window should still be left then.
+		c.r.Reassembly.RenewAdvance(&c.partial.Account, 2*c.windowBytes())
 	}
 	c.scheduleReviewLocked()
 	if c.set.OnLargeMessage != nil {
@@ -64,7 +65,7 @@ func (c *Conn) beginAssemblyLocked(first []byte) {
 
 // windowBytes returns what a whole window of frames holds, up to an amount that a mark can always express.
 func (c *Conn) windowBytes() int {
-	return int(min(int64(c.depths.window)*int64(c.spec.RecvSize), 256<<20))
+	return int(min(int64(c.depths.window)*int64(c.spec.RecvSize), 128<<20))
 }
 
 // expectedLocked returns how much of the unfinished message the peer is free to send.
