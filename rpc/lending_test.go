@@ -169,14 +169,15 @@ func TestAnOfferThatNeverFitsFailsEvenBesideOthers(t *testing.T) {
 	assertFailed(t, testenv.Receive(t, start(t.Context(), t, client, request)).err, syscall.ENOMEM, false)
 }
 
-func TestAnOfferIsNotReturnedWhileItsKeyCannotBeRevoked(t *testing.T) {
+func TestAKeyThatCannotBeRevokedFailsTheCallAndIsTriedAgain(t *testing.T) {
 	client, server, failing := troubledPair(t, rpc.ClientConfig{}, faulty.Close, syscall.EIO)
 	request, returned := lend(qpactor.Bytes(make([]byte, 96<<10)))
 	call, result := hold(testenv.Context(t), t, client, server, request)
 	failing.Store(true)
 	require.NoError(t, call.Reply(nil))
-	assertFailed(t, testenv.Receive(t, result).err, syscall.EIO, true)
-	assert.Empty(t, returned)
+	err := testenv.Receive(t, result).err
+	assertFailed(t, err, syscall.EIO, true)
+	assert.ErrorContains(t, err, "stays lent until Request.Returned")
 	failing.Store(false)
 	testenv.Receive(t, returned)
 }
