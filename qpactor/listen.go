@@ -174,7 +174,7 @@ func (ln *Listener) listenLocked(addr netip.AddrPort) error {
 func (ln *Listener) Addr() netip.AddrPort { return ln.addr }
 
 // ID returns the CM id below the listener, which the listener closes. A listener on
-// one address replaces it when a bond fails over, or its interface is made again.
+// one address replaces it when a bond fails over, or its address passes to another device.
 func (ln *Listener) ID() *cmevents.ID { return ln.id.Load() }
 
 // Close stops listening. Connections that it has accepted carry on.
