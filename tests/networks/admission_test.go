@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
@@ -19,7 +20,7 @@ import (
 
 const fileServerDescriptors = 256
 
-// fileServerMain has few descriptors, and holds many of them itself. Its two listeners answer a message with the result of opening a file.
+// fileServerMain has few descriptors, and holds many of them itself. Its two RC listeners answer a message with the result of opening a file.
 func fileServerMain() {
 	must(0, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: fileServerDescriptors, Max: fileServerDescriptors}))
 	for range fileServerDescriptors / 3 {
@@ -33,6 +34,8 @@ func fileServerMain() {
 		}}))
 		fmt.Println("listening on", ln.Addr())
 	}
+	ln := must(qpactor.ListenEndpoints(l, testenv.ListenAddr(), qpactor.EndpointConfig{PerRequest: true}, qpactor.EndpointHandler{}))
+	fmt.Println("endpoints at", ln.Addr())
 	<-l.Done()
 }
 
@@ -83,6 +86,21 @@ func TestAClientThatLeaksConnectionsLeavesTheServerSomeDescriptors(t *testing.T)
 		_, err := qpactor.Dial(testenv.Context(t), l, second, qpactor.Config{}, qpactor.Handler{})
 		return err == nil
 	})
+}
+
+func TestAClientThatLeaksEndpointsLeavesTheServerSomeDescriptors(t *testing.T) {
+	requireSockets(t)
+	l, server, answers := rig.NewLoop(t, loop.Config{}), testenv.Start(t, "file server"), rig.NewRecorder()
+	established := rig.Dial(t, l, server.WaitFor("listening on"), qpactor.Config{}, answers.Handler())
+	address := server.WaitFor("endpoints at")
+	asker := must(qpactor.OpenEndpoint(l, qpactor.EndpointConfig{LocalAddr: testenv.Host()}, qpactor.EndpointHandler{}))
+	var refusal error
+	for asked := 0; refusal == nil && asked < fileServerDescriptors; asked++ {
+		_, _, refusal = asker.Resolve(testenv.Context(t), address, nil)
+	}
+	require.ErrorIs(t, refusal, cmevents.ErrRejected)
+	require.NoError(t, established.Send(nil))
+	assert.Equal(t, "<nil>", string(testenv.Receive(t, answers.Messages)))
 }
 
 func TestListenersLeaveTheirProcessSomeQPs(t *testing.T) {

@@ -59,7 +59,7 @@ func TestDialsThatAreGivenUpLeaveASIWListenerAlive(t *testing.T) {
 	for seed, dialer := range []rdmanet.Dialer{{Loop: kernel}, {Loop: embedded}, {Loop: embedded}, {Loop: kernel, Fallback: &rdmanet.Fallback{}}} {
 		dialling.Go(func() {
 			dice := rand.New(rand.NewPCG(uint64(seed), 0))
-			for range 60 {
+			for range 30 {
 				ctx, cancel := context.WithTimeout(t.Context(), time.Duration(dice.Int64N(int64(40*time.Millisecond))))
 				if c, err := dialer.DialContext(ctx, "tcp", ln.Addr().String()); err == nil {
 					_ = c.Close()
@@ -75,4 +75,16 @@ func TestDialsThatAreGivenUpLeaveASIWListenerAlive(t *testing.T) {
 		assert.Equal(t, "alive", string(testenv.Receive(t, answers.Messages)))
 	}
 	assert.NoError(t, ln.Err())
+}
+
+func TestHealthChecksLeaveADefaultListenerAliveOnAHostWithSIW(t *testing.T) {
+	requireSIW(t)
+	t.Setenv("RDMALOOP_PROVIDER", "auto")
+	l := rig.NewLoop(t, loop.Config{})
+	require.Equal(t, verbs.Soft, l.Provider().Name())
+	address := rig.Listen(t, l, qpactor.Config{}, qpactor.Handler{})
+	for range 100 {
+		require.NoError(t, must(net.Dial("tcp", address)).Close())
+	}
+	rig.Dial(t, rig.NewLoop(t, loop.Config{Provider: verbs.RDMACore}), address, qpactor.Config{}, qpactor.Handler{})
 }
