@@ -61,9 +61,10 @@ type Config struct {
 	// MemoryLimit caps the loop's registered memory, in bytes. With or without
 	// it, all loops together stay under the process's locked-memory limit.
 	MemoryLimit int64
-	// ReassemblyLimit caps the bytes held by managed messages that have arrived
-	// in part: 256 MiB by default. Past it one message at a time goes on, so
-	// even one larger than the limit arrives.
+	// ReassemblyLimit is the memory for managed messages above 64 KiB, from their start until OnMessage
+	// returns: 256 MiB by default. Those that do not fit wait their turn at their senders, and slow senders get only
+	// half of it. It can be passed by a little, so that even a message larger than the limit arrives; the
+	// manual's memory page says by how much. Each loop of a group has its own.
 	ReassemblyLimit int64
 }
 

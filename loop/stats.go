@@ -51,9 +51,9 @@ type Stats struct {
 	SilentPeersEnded uint64
 	// SendShortages counts the times that sends had to wait because no more memory could be registered.
 	SendShortages uint64
-	// ReassemblyBytes is what Config.ReassemblyLimit caps.
+	// ReassemblyBytes is the memory set aside for messages of several frames, under Config.ReassemblyLimit.
 	ReassemblyBytes int64
-	// ReassemblyShortages counts the times that a message had to wait at that limit.
+	// ReassemblyShortages counts the times that a message had to wait for its turn at that limit.
 	ReassemblyShortages uint64
 }
 

@@ -71,6 +71,9 @@ func (c *Conn) windowBytes() int {
 // expectedLocked returns how much of the unfinished message the peer is free to send.
 func (c *Conn) expectedLocked() int { return c.session.Expected(c.spec.RecvSize) }
 
+// peerIsSilentLocked reports whether the peer is late in answering a ping.
+func (c *Conn) peerIsSilentLocked() bool { return c.session.Unanswered() >= reassembly.PromptWait }
+
 // handlerIsBehindLocked reports whether finished messages have piled up in front of the handler.
 func (c *Conn) handlerIsBehindLocked() bool { return c.in.assembled >= int64(c.room.highWater) }
 
@@ -88,14 +91,14 @@ func (c *Conn) findRoomLocked() {
 	blocked := c.expectedLocked() == 0
 	paused, behind := c.in.paused, c.handlerIsBehindLocked()
 	switch {
-	case s.Unanswered() >= reassembly.PromptWait:
+	case c.peerIsSilentLocked():
 		ledger.LeaveLine(&m.Account)
 	case !blocked && (m.Parked() || !s.Started()):
 	case blocked && c.placement.pending == 0 && (m.Parked() || !paused && !behind):
 		ledger.Ask(&m.Account, (*connEvents)(c))
 	case m.Parked() || paused && behind:
 	case c.in.assembled <= int64(max(s.Total(), c.room.highWater+c.windowBytes())):
-		// In a stream, the next message begins while the handler still has the last.
+		// In a stream, the next message begins before it has to wait, and while the handler still has the last.
 		ledger.TakeIfAmple(&m.Account)
 	}
 }
@@ -137,7 +140,8 @@ func (c *Conn) checkPaceLocked(elapsed time.Duration) error {
 	defer c.settleLedgerLocked()
 	expected := c.expectedLocked()
 	// While our receives have run out, the peer cannot send.
-	switch ledger.Tick(&m.Account, elapsed, expected > 0 && !c.link.RanDry()) {
+	peerOwes := (expected > 0 || c.peerIsSilentLocked()) && !c.link.RanDry()
+	switch ledger.Tick(&m.Account, elapsed, peerOwes) {
 	case reassembly.Keep:
 	case reassembly.Park:
 		// The last frame that starts before the mark ends beyond it.

@@ -29,7 +29,7 @@ const (
 	Evict
 )
 
-// Tick lets time pass for an account, and judges its sender. expected says whether the sender is free to bring more.
+// Tick lets time pass for an account, and judges its sender. expected says whether the next move is the sender's.
 func (b *Budget) Tick(a *Account, elapsed time.Duration, expected bool) Verdict {
 	b.change(a, func() {
 		if a.finished > 0 {
