@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
+	"net"
 	"sync"
 	"testing"
 
@@ -87,7 +88,7 @@ func TestUnaryCallsOfManySizesAtOnce(t *testing.T) {
 			reply, err := client.UnaryCall(ctx, &testpb.SimpleRequest{Payload: sent}, grpc.Peer(&far))
 			if assert.NoError(t, err) {
 				assert.True(t, bytes.Equal(sent.GetBody(), reply.GetPayload().GetBody()), "size %d", size)
-				assert.Equal(t, "rdma", far.Addr.Network())
+				assert.IsType(t, &net.TCPAddr{}, far.Addr, "what gRPC's own code expects of the network tcp")
 			}
 		})
 	}
