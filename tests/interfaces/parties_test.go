@@ -100,7 +100,7 @@ func dial(t *testing.T, l *loop.Loop, s servers) *client {
 	// A request that meets a listener as it binds again may get no answer.
 	attempt := func(dial func(context.Context) error) func() bool {
 		return func() bool {
-			ctx, cancel := context.WithTimeout(ctx, testenv.Timeout()/10)
+			ctx, cancel := context.WithTimeout(ctx, testenv.Timeout()/20)
 			defer cancel()
 			return dial(ctx) == nil
 		}

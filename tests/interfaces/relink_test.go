@@ -64,7 +64,7 @@ func selfDiallerMain() {
 		log.Fatal(err)
 	}
 	for range time.Tick(100 * time.Millisecond) {
-		config := qpactor.Config{HandshakeTimeout: testenv.Timeout() / 10}
+		config := qpactor.Config{HandshakeTimeout: testenv.Timeout() / 20}
 		if c, err := qpactor.Dial(context.Background(), l, ln.Addr().String(), config, qpactor.Handler{}); err == nil {
 			fmt.Println("served on", c.ID().Device())
 			c.Abort(nil)
