@@ -244,12 +244,12 @@ func (c *crowd) check(t *rapid.T, sizes []int) {
 		}
 	}
 	require.Equal(t, used, c.used)
-	// Each size has a prompt lane and a slow one, and what was parked last may have come from the first.
+	// Each size has a prompt lane and a slow one. What passed the limit by the first may since have been parked, up to half of it.
 	var oneOfEach int64
 	for _, size := range sizes {
 		oneOfEach += int64(size)
 	}
-	require.LessOrEqual(t, unfinished, c.Limit+3*oneOfEach+int64(len(c.senders))*start)
+	require.LessOrEqual(t, unfinished, c.Limit*3/2+2*oneOfEach+int64(len(c.senders))*start)
 
 	passed := map[*lane]bool{}
 	c.order = slices.DeleteFunc(c.order, func(s *sender) bool {
@@ -279,10 +279,11 @@ func TestWhateverSendersDoTheBudgetHoldsAndEveryMessageCanFinish(t *testing.T) {
 			case step < 6:
 				c.bring(s, rapid.IntRange(1, 16*mib).Draw(t, "bytes"))
 			case step < 14:
-				verdict := c.Tick(&s.Account, Patience, !s.Waiting() && s.size > 0)
-				if verdict == Park {
+				switch c.Tick(&s.Account, Patience, !s.Waiting() && s.size > 0) {
+				case Keep:
+				case Park:
 					c.park(&s.Account, rapid.IntRange(0, s.Allowance()).Draw(t, "on their way"))
-				} else if verdict == Evict {
+				case Evict:
 					c.finish(&s.Account, false)
 				}
 			case step < 17:

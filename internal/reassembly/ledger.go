@@ -85,7 +85,8 @@ func (l *Ledger) resize(m *Message) error {
 		}
 		m.buf, m.mapping = mapping.buf, mapping
 	}
-	m.bytes = append(m.buf.Payload(size)[:0], old.bytes...)
+	m.bytes = m.buf.Payload(size)[:arrived]
+	copy(m.bytes, old.bytes)
 	old.free()
 	return nil
 }
