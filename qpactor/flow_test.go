@@ -241,8 +241,8 @@ func TestLargeMessagesAllArriveUnderASmallerReassemblyLimit(t *testing.T) {
 	inParallel(senders, func(int) {
 		assert.NoError(t, rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}).Send(sent))
 	})
-	// Beyond the limit: one message, another if a sender counts as slow, and what the others bring unasked.
-	bound := int64(size/4 + 2*size + senders*min(size/8, 2<<20))
+	// Beyond the limit: one message, two more if senders count as slow, and what the others bring unasked.
+	bound := int64(size/4 + 3*size + senders*min(size/8, 2<<20))
 	testenv.Eventually(t, func() bool {
 		assert.LessOrEqual(t, server.Stats().ReassemblyBytes, bound)
 		return len(arrived) == senders

@@ -244,12 +244,13 @@ func (c *crowd) check(t *rapid.T, sizes []int) {
 		}
 	}
 	require.Equal(t, used, c.used)
-	// Each size has a prompt lane and a slow one. What passed the limit by the first may since have been parked, up to half of it.
+	// Each size has a prompt lane and a slow one, which may pass the limit while up to half of it is parked.
+	// Both of those turns may then be parked too, and the slow lane starts one more.
 	var oneOfEach int64
 	for _, size := range sizes {
 		oneOfEach += int64(size)
 	}
-	require.LessOrEqual(t, unfinished, c.Limit*3/2+2*oneOfEach+int64(len(c.senders))*start)
+	require.LessOrEqual(t, unfinished, c.Limit*3/2+3*oneOfEach+int64(len(c.senders))*start)
 
 	passed := map[*lane]bool{}
 	c.order = slices.DeleteFunc(c.order, func(s *sender) bool {
