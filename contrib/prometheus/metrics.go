@@ -67,7 +67,7 @@ func loopMetrics(s loop.Stats) []sample {
 		counter("shared_receives_low", s.SharedReceivesLow, "Times that the device found a shared receive queue nearly empty."),
 		counter("silent_peers_ended", s.SilentPeersEnded, "Connections ended early because half-arrived messages held every receive."),
 		counter("send_shortages", s.SendShortages, "Times that sends waited for registered memory."),
-		gauge("reassembly_bytes", s.ReassemblyBytes, "Bytes held by messages that have arrived in part."),
+		gauge("reassembly_bytes", s.ReassemblyBytes, "Bytes set aside for messages of several frames."),
 		counter("reassembly_shortages", s.ReassemblyShortages, "Times that a message waited at the reassembly limit."),
 	}
 }

@@ -19,7 +19,7 @@ import (
 func TestMain(m *testing.M) {
 	// The command line, which is parsed later, overrides these.
 	for name, value := range map[string]string{
-		"rapid.seed": "1", "rapid.checks": strconv.Itoa(testenv.Scale(30, 6)), "rapid.steps": "40",
+		"rapid.seed": "1", "rapid.checks": strconv.Itoa(testenv.Scale(40, 6)), "rapid.steps": "40",
 		"rapid.shrinktime": "10s", "rapid.nofailfile": "true",
 	} {
 		if err := flag.Set(name, value); err != nil {
