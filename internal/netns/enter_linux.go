@@ -16,3 +16,5 @@ func enter(namespace *os.File) error {
 	closed := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
 	return cmp.Or(closed, err)
 }
+
+func isFirstThread() bool { return unix.Gettid() == unix.Getpid() }

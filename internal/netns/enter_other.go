@@ -8,3 +8,5 @@ import (
 )
 
 func enter(*os.File) error { return errors.ErrUnsupported }
+
+func isFirstThread() bool { return false }

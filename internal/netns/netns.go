@@ -43,16 +43,22 @@ func (n *Namespace) Do(f func() error) error {
 		return f()
 	}
 	result := make(chan error)
-	go func() {
-		// The thread stays locked, so it ends with this goroutine and no other runs in the namespace.
-		runtime.LockOSThread()
-		if err := enter(n.file); err != nil {
-			result <- fmt.Errorf("enter the caller's network namespace, which needs CAP_SYS_ADMIN: %w", err)
-			return
-		}
-		result <- f()
-	}()
+	go func() { result <- n.doOnOwnThread(f) }()
 	return <-result
+}
+
+// doOnOwnThread keeps the thread that it moves locked, so that the thread ends with the calling goroutine.
+func (n *Namespace) doOnOwnThread(f func() error) error {
+	runtime.LockOSThread()
+	if isFirstThread() {
+		// That thread never ends, and /proc shows its namespace as the process's. Holding it makes Do take another.
+		defer runtime.UnlockOSThread()
+		return n.Do(f)
+	}
+	if err := enter(n.file); err != nil {
+		return fmt.Errorf("enter the caller's network namespace, which needs CAP_SYS_ADMIN: %w", err)
+	}
+	return f()
 }
 
 // Close lets go of the namespace. Later calls of Do fail.
