@@ -29,12 +29,17 @@ type watcher struct {
 	detach func() bool
 }
 
-func (w *watcher) stop() {
+// finish stops the watch, and runs ended unless the call has been answered. The
+// context's lock must not be held, since detaching from a hook's context calls into that.
+func (w *watcher) finish(cause error) {
 	if w.timer != nil {
 		w.timer.Stop()
 	}
 	if w.detach != nil {
 		w.detach()
+	}
+	if cause != errCallAnswered { //nolint:errorlint // It is never wrapped.
+		go w.ended()
 	}
 }
 
@@ -49,22 +54,13 @@ func (c *callContext) afterEnd(given context.Context, ended func()) {
 		w.timer = time.AfterFunc(time.Until(c.deadline), ended)
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.watcher = w
-	if c.cause != nil {
-		c.tellWatcherLocked()
+	cause := c.cause
+	if cause == nil {
+		c.watcher = w
 	}
-}
-
-func (c *callContext) tellWatcherLocked() {
-	w := c.watcher
-	if w == nil {
-		return
-	}
-	c.watcher = nil
-	w.stop()
-	if c.cause != errCallAnswered { //nolint:errorlint // It is never wrapped.
-		go w.ended()
+	c.mu.Unlock()
+	if cause != nil {
+		w.finish(cause)
 	}
 }
 
@@ -97,10 +93,9 @@ func (c *callContext) realise() context.Context {
 // end cancels the context, and returns why it had already ended, if it had.
 func (c *callContext) end(cause error) (earlier error) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	switch {
 	case c.cause != nil:
-		return c.cause
+		earlier = c.cause
 	case c.isOverdue():
 		// The real context ends by itself.
 		c.cause, earlier = context.DeadlineExceeded, context.DeadlineExceeded
@@ -110,7 +105,12 @@ func (c *callContext) end(cause error) (earlier error) {
 			c.cancel(cause)
 		}
 	}
-	c.tellWatcherLocked()
+	w, cause := c.watcher, c.cause
+	c.watcher = nil
+	c.mu.Unlock()
+	if w != nil {
+		w.finish(cause)
+	}
 	return earlier
 }
 
