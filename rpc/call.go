@@ -88,7 +88,8 @@ func (c *Call) run(handler Handler) {
 	defer func() {
 		defer c.step()
 		if !returned {
-			c.crashed(recover())
+			c.reportCrash(recover())
+			_ = c.Fail(&StatusError{CodePanic, "the handler panicked"}) // It may have answered first.
 		}
 	}()
 	if c.link.session.isBehind() {
@@ -126,8 +127,8 @@ func (c *Call) serve(handler Handler) {
 	}
 }
 
-// crashed takes a panic, or with a nil value a call of runtime.Goexit.
-func (c *Call) crashed(value any) {
+// reportCrash takes a panic, or with a nil value a call of runtime.Goexit.
+func (c *Call) reportCrash(value any) {
 	server, cause := c.link.session.server, &qpactor.PanicError{Value: value, Stack: debug.Stack()}
 	server.counts.panics.Add(1)
 	if log := server.config.Logger; log != nil {
@@ -135,7 +136,6 @@ func (c *Call) crashed(value any) {
 	} else {
 		fmt.Fprintf(os.Stderr, "rpc: method %d, called from %s: %v\n", c.Method, c.Peer().Addr, cause)
 	}
-	_ = c.Fail(&StatusError{CodePanic, "the handler panicked"}) // It may have answered first.
 }
 
 // step is called when the call has been answered, and when its handler has returned. The later ends the call.
@@ -149,7 +149,7 @@ func (c *Call) step() {
 		returned := false
 		defer func() {
 			if !returned {
-				c.crashed(recover())
+				c.reportCrash(recover())
 			}
 		}()
 		c.finish(c.outcome)

@@ -83,6 +83,35 @@ func (c *Client) hold(offer []qpactor.Buffer) *loan {
 	return l
 }
 
+// holds reports whether the loan is still that of the offer, in which a hook may have replaced any part.
+func (l *loan) holds(offer []qpactor.Buffer) bool {
+	if l == nil {
+		return len(offer) == 0
+	}
+	rest := l.parts
+	for _, buffer := range offer {
+		if buffer.Len() == 0 {
+			continue
+		}
+		if len(rest) == 0 || !rest[0].is(buffer) {
+			return false
+		}
+		rest = rest[1:]
+	}
+	return len(rest) == 0 && l.err == nil
+}
+
+// is reports whether buffer, which is not empty, is the part. Its owner may release it at any moment, and then it shows no bytes.
+func (p *lentPart) is(buffer qpactor.Buffer) bool {
+	if buffer.Len() != p.buffer.Len() || buffer.Rights() != p.buffer.Rights() {
+		return false
+	}
+	if data := buffer.Bytes(); data != nil {
+		return &data[0] == &p.held.Bytes()[0]
+	}
+	return p.buffer.Bytes() == nil
+}
+
 // begin gives the parts their rights, or says why the offer cannot be lent.
 func (l *loan) begin(rights qpactor.Rights) error {
 	switch {

@@ -68,9 +68,8 @@ func (c *Client) call(ctx context.Context, request Request, offer *loan) ([]byte
 
 // doHooked is apart from call, so that only a hook makes the request escape to the heap.
 func (c *Client) doHooked(ctx context.Context, request Request, offer *loan) ([]byte, error) {
-	held := request.Offer
 	finish := c.config.Hook(ctx, &request)
-	if len(request.Offer) != len(held) || len(held) > 0 && &request.Offer[0] != &held[0] {
+	if !offer.holds(request.Offer) {
 		offer.end(nil)
 		offer = c.hold(request.Offer)
 	}
