@@ -169,17 +169,28 @@ func TestAnOfferThatNeverFitsFailsEvenBesideOthers(t *testing.T) {
 	assertFailed(t, testenv.Receive(t, start(t.Context(), t, client, request)).err, syscall.ENOMEM, false)
 }
 
-func TestAKeyThatCannotBeRevokedFailsTheCallAndIsTriedAgain(t *testing.T) {
-	client, server, failing := troubledPair(t, rpc.ClientConfig{}, faulty.Close, syscall.EIO)
-	request, returned := lend(qpactor.Bytes(make([]byte, 96<<10)))
+func TestAnOfferStaysLentWhileItsKeyCannotBeRevoked(t *testing.T) {
+	stack, name := rig.Faulty(t, faulty.Config{})
+	l := rig.NewLoop(t, loop.Config{Provider: name})
+	server := serve(t, rig.NewLoop(t, loop.Config{}), rpc.ServerConfig{})
+	client := connect(t, l, rpc.ClientConfig{}, server.address)
+	_, region := ownMemory(t, 96<<10, 0, l)
+	request, returned := lend(region.Buffer(0, 96<<10))
 	call, result := hold(testenv.Context(t), t, client, server, request)
-	failing.Store(true)
+	stack.KeepOpen("MR")
+	defer stack.KeepOpen("")
 	require.NoError(t, call.Reply(nil))
 	err := testenv.Receive(t, result).err
 	assertFailed(t, err, syscall.EIO, true)
 	assert.ErrorContains(t, err, "stays lent until Request.Returned")
-	failing.Store(false)
+
+	// Close returns only once another try at the key has failed.
+	require.NoError(t, client.Close())
+	assert.ErrorIs(t, region.Revoke(), qpactor.ErrInUse)
+	assert.Empty(t, returned)
+	stack.KeepOpen("")
 	testenv.Receive(t, returned)
+	assert.NoError(t, region.Revoke())
 }
 
 func BenchmarkOffer(b *testing.B) {

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/handle"
@@ -42,6 +43,8 @@ type Provider struct {
 	config Config
 	hook   atomic.Pointer[Hook]
 	drop   atomic.Pointer[func() bool]
+	// kept is the kind of object that cannot be closed.
+	kept atomic.Value
 
 	// routing spans an event's fetch and its queueing, which keeps each id's
 	// events in order. It is taken before mu.
@@ -105,6 +108,9 @@ func (p *Provider) Open() map[string]int {
 	return counts
 }
 
+// KeepOpen has the Close of one kind of object, as Open names it, fail with EIO and do nothing. An empty kind ends that.
+func (p *Provider) KeepOpen(kind string) { p.kept.Store(kind) }
+
 // object is what all wrappers of something that must be closed share.
 type object struct {
 	p *Provider
@@ -124,6 +130,9 @@ func (o *object) init(p *Provider, d *device, kind string) {
 // close closes what o wraps, and then calls forget once. An injected failure
 // comes after the fact, as after a device's removal, when the object is gone all the same.
 func (o *object) close(closeInner func() error, forget func()) error {
+	if o.p.kept.Load() == o.kind {
+		return syscall.EIO
+	}
 	if err := closeInner(); err != nil {
 		return err
 	}
