@@ -40,30 +40,33 @@ type place struct {
 	present, up bool
 }
 
-// locate prefers the interface that had the address before, since several can have it.
+// locate finds addr. Of several interfaces that have it, one that is up goes first, and then the one that had it before.
 func (h host) locate(addr netip.Addr, before int) place {
-	if h.has(before, addr) {
-		return h.place(before, true)
+	var found place
+	if h[before] != nil {
+		found = h.place(before, h.has(before, addr))
 	}
-	for index := range h {
-		if h.has(index, addr) {
-			return h.place(index, true)
+	for index, l := range h {
+		if found.usable() {
+			break
+		}
+		if (l.up || !found.present) && h.has(index, addr) {
+			found = h.place(index, true)
 		}
 	}
-	if h[before] != nil {
-		return h.place(before, false)
-	}
-	return place{}
+	return found
 }
 
 func (h host) place(index int, present bool) place {
 	return place{index: index, mtu: h[index].mtu, present: present, up: h[index].up}
 }
 
+func (p place) usable() bool { return p.present && p.up }
+
 func (p place) since(before place) Change {
 	moved := p.index != before.index
 	return Change{
 		Left: moved && before.index != 0, Arrived: moved && p.index != 0,
-		Down: p.index != 0 && !p.up, Usable: p.present && p.up,
+		Down: p.index != 0 && !p.up, Usable: p.usable(),
 	}
 }

@@ -43,6 +43,26 @@ func TestMembersAreToldAndCarryOnWhenTheirInterfaceIsMadeAgain(t *testing.T) {
 	}
 }
 
+func TestMembersCarryOnByTheInterfaceThatIsUpWhenTwoHaveTheirAddress(t *testing.T) {
+	if testenv.InGuest() {
+		t.Skip("the standby interface belongs to no device")
+	}
+	k := newLink(t, subnet4)
+	l := rig.NewTidyLoop(t, loop.Config{})
+	publisher, subscriber := join(t, l, k.addr, group4, mcast.JoinConfig{SendOnly: true}), join(t, l, k.addr, group4, mcast.JoinConfig{})
+	p := newPair(t, k)
+	run(t, "ip link add far1 up type veth peer name standby0")
+	t.Cleanup(func() { run(t, "ip link del standby0") })
+	run(t, "ip link set standby0 up")
+	run(t, "ip address add %s dev standby0", k.prefix)
+
+	// An IPv4 address stays on an interface that is down.
+	k.setDown()
+	testenv.Eventually(t, func() bool { return subscriber.rejoins.Load() > 0 }, "OnRejoin")
+	requireHeard(t, publisher, subscriber, "by the standby")
+	repeatUntil(t, "an endpoint sends nothing", func() bool { return p.Send(p.live, nil) == nil && p.arrived.Load() > 0 })
+}
+
 func TestListenersOnALinkLocalAddressCarryOnWhenItsInterfaceIsMadeAgain(t *testing.T) {
 	testenv.CheckLeaks(t)
 	k := newLink(t, "fe80::113/64")
