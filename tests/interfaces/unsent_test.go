@@ -112,7 +112,8 @@ func TestDatagramsToSilentHostsLeaveRoomForThoseToALiveOne(t *testing.T) {
 	const rounds, silentHosts = 200, 4
 	k := newLink(t, subnet4)
 	// The kernel gives up on no neighbour while the test lasts, so a datagram that waits for that never arrives.
-	run(t, "ip ntable change name arp_cache dev %s mcast_probes 1000", linkName)
+	// What it queues for them overflows a default socket, and fits the widest that a default net.core.wmem_max allows.
+	run(t, "ip ntable change name arp_cache dev %s mcast_probes 1000 queue 32", linkName)
 	p, ctx, data := newPair(t, k), testenv.Context(t), make([]byte, 1000)
 	defer p.Abort(nil)
 	for range rounds {
