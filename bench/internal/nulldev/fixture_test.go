@@ -18,6 +18,7 @@ func TestFixtureCatchesAServersMistakes(t *testing.T) {
 	require.NoError(t, cbuild.Compile(t.Context(), os.DirFS("testdata"), dir, "-o", "misuse", "misuse.c", "-L.", "-lnulldev", "-Wl,-rpath,"+dir))
 	for mistake, verdict := range map[string]string{
 		"none":         "^100 echoed; $",
+		"empty-write":  "^100 echoed; $",
 		"corrupt":      "^0 echoed; .*not the echo that was due",
 		"send-twice":   "^1 echoed; .*not the echo that was due",
 		"key":          "^0 echoed; .*not registered",

@@ -26,6 +26,8 @@ int main(int, char **args)
 
 		bytes[NULL_MESSAGE - 1] ^= !strcmp(mistake, "corrupt");
 		send.send_flags = strcmp(mistake, "unsignalled") ? IBV_SEND_SIGNALED : 0;
+		if (!strcmp(mistake, "empty-write"))
+			ibv_post_send(server.qps[0], &(struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE}, &bad_send);
 		for (int i = 0; i <= !strcmp(mistake, "send-twice"); i++)
 			ibv_post_send(server.qps[0], &send, &bad_send);
 		for (int i = 0; i < 1 + !strcmp(mistake, "repost-twice") - !strcmp(mistake, "no-repost"); i++)
