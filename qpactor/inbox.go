@@ -115,7 +115,7 @@ func (v *coreActor) Deliver() (more bool) {
 			c.consumeLocked()
 		}
 		// What has come due meanwhile goes before the next message. Past the budget, tasks and messages take turns.
-		if in.arrivals.Len() > 0 && (c.box.MayHaveTasks() || c.room.writableDue) {
+		if (c.box.MayHaveTasks() || c.room.writableDue) && in.arrivals.Len() > 0 {
 			taskBudget -= c.box.RunTasks(max(taskBudget, 1))
 			c.tellWritableLocked()
 		}
