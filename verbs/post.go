@@ -23,12 +23,13 @@ type poster struct {
 	recvTargets, sendTargets *pollTargets
 }
 
-// closed lets go of the memory that the destroyed queues named.
+// closed lets go of the memory that the destroyed queues named. A later post fails, and must keep none.
 func (p *poster) closed() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.recvTargets.close()
 	p.sendTargets.close()
+	p.recvTargets, p.sendTargets = nil, nil
 }
 
 // PostSend posts a list of requests in one call to the device, and returns how

@@ -51,11 +51,11 @@ func (s *SRQ) raw() provider.SRQ { return handle.Get[provider.SRQ](s) }
 
 // completeOn takes note of a new QP's CQ.
 func (s *SRQ) completeOn(cq *CQ) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.recvTargets == nil {
 		return
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.firstCQ = cmp.Or(s.firstCQ, cq)
 	if cq != s.firstCQ {
 		s.recvTargets.loseOrder()

@@ -105,6 +105,13 @@ func TestAClosedMRStaysMappedOnlyWhileAPollMayWriteToIt(t *testing.T) {
 		late := receiveIntoClosed()
 		require.NoError(t, acceptor.qp.Close())
 		assert.False(t, isMapped(late), "once the queue is gone")
+
+		refused := must(acceptor.qp.PD().NewMR(os.Getpagesize(), verbs.AccessLocalWrite))
+		mem := refused.Bytes()
+		_, err := acceptor.qp.PostRecv(verbs.RecvWR{SGEs: []verbs.SGE{refused.SGE(0, 8)}})
+		require.Error(t, err)
+		require.NoError(t, refused.Close())
+		assert.False(t, isMapped(mem), "after a post to a queue that is gone")
 	})
 }
 
