@@ -114,3 +114,19 @@ func TestReadsOfSeveralPacketsPassThroughTheShallowestQueue(t *testing.T) {
 	}
 	assert.True(t, bytes.Equal(want, dst.Bytes()))
 }
+
+func TestAPeerWhoseQPAllowsOnlyReadsCanBeReadFrom(t *testing.T) {
+	if testenv.CanRelay(t) {
+		t.Skip("an iWARP QP keeps the rights that it connected with")
+	}
+	const size = 5000
+	c, server := rig.Connect(t, rig.NewLoop(t, loop.Config{}), qpactor.Config{Raw: true}, qpactor.Handler{}, qpactor.Handler{})
+	require.NoError(t, server.QP().Modify(verbs.QPAttr{State: verbs.StateRTS, Access: verbs.AccessRemoteRead}, verbs.AttrState|verbs.AttrAccess))
+	far := rig.Expose(t, server.Memory(), size, qpactor.AllowRead)
+	copy(far.Bytes(), testenv.Pattern(1, size))
+	for _, length := range []int{256, 257, 512, size} {
+		got := make([]byte, length)
+		require.NoError(t, c.Read(testenv.Context(t), qpactor.Bytes(got), far.Remote(), uint64(size-length)))
+		assert.True(t, bytes.Equal(far.Bytes()[size-length:], got), "%d bytes", length)
+	}
+}

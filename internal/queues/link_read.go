@@ -55,12 +55,26 @@ func (k *Link) mayCompleteEarly(wr *provider.SendWR) bool {
 // EndReads must follow each run of READs, before any other request and before EndSends. It needs no Room.
 func (k *Link) EndReads() {
 	if k.unvouched {
-		k.vouch()
+		k.splitLastRead()
 	}
 }
 
-// vouch adds a request that waits for nothing at the peer, as a SEND might.
-func (k *Link) vouch() {
-	k.addEmptyWrite().Flags |= provider.SendSignaled
-	k.unvouched, k.unsignalled = false, 0
+// splitLastRead makes the end of the latest READ a request of its own, which vouches for the rest and is too short to need that itself.
+// A SEND might wait for the peer. An empty WRITE needs a right that the peer's QP may lack, and does the harm that isReading describes.
+func (k *Link) splitLastRead() {
+	b := &k.Device.batch
+	read := b.Sends[len(b.Sends)-1]
+	into := &b.SGEs[read.First]
+	head := (into.Length - 1) / smallestMTU * smallestMTU
+	tail := Span{Addr: into.Addr + uint64(head), Length: into.Length - head, Key: into.LKey}
+	into.Length = head
+
+	wr := k.AddSend(provider.OpRead)
+	wr.RemoteAddr, wr.RemoteKey = read.RemoteAddr+uint64(head), read.RemoteKey
+	k.Gather(wr, tail)
+	k.Track(wr, Cargo{})
 }
+
+// isReading reports whether a READ is unanswered. While one is, no empty request may follow it: a Soft-RoCE
+// peer whose latest request had no bytes ends the connection when it is asked to repeat a READ.
+func (k *Link) isReading() bool { return !k.Confirmed(k.lastRead) }
