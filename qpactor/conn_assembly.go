@@ -10,8 +10,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
 )
 
-// placement is OnLargeMessage's choice of where a message goes. Until it has
-// chosen, the peer gets no more credits, and what comes is assembled in pooled memory.
+// placement is OnLargeMessage's choice of where a message goes. Until it has chosen, what
+// comes is assembled in pooled memory, and the peer gets no more credits unless the connection's replies are stuck.
 type placement struct {
 	// pending counts the messages that it has yet to be asked about.
 	pending int32
@@ -72,35 +72,84 @@ func (c *Conn) windowBytes() int {
 func (c *Conn) expectedLocked() int { return c.session.Expected(c.spec.RecvSize) }
 
 // peerIsSilentLocked reports whether the peer is late in answering a ping.
-func (c *Conn) peerIsSilentLocked() bool { return c.session.Unanswered() >= reassembly.PromptWait }
+func (c *Conn) peerIsSilentLocked() bool { return c.session.Unanswered() >= reassembly.SlowAfter }
 
 // handlerIsBehindLocked reports whether finished messages have piled up in front of the handler.
 func (c *Conn) handlerIsBehindLocked() bool { return c.in.assembled >= int64(c.room.highWater) }
 
+// deliveryHasStoppedLocked reports whether the handler has no message, and may be given none.
+func (c *Conn) deliveryHasStoppedLocked() bool {
+	return !c.in.delivering && (c.in.paused || c.heldBackLocked())
+}
+
+// inboxHasSpaceLocked reports whether one more message may arrive while the handler is behind: what waits
+// for it is no more than a message of that size, or than a window of frames beyond the high-water mark.
+func (c *Conn) inboxHasSpaceLocked() bool {
+	return c.in.assembled <= int64(max(c.session.Total(), c.room.highWater+c.windowBytes()))
+}
+
+// repliesAreStuckLocked reports whether the handler is held back by replies that did not move between two sweeps. The
+// peer may be in the same state, so waiting for the handler before taking its message could be a deadlock. Reactor only.
+func (c *Conn) repliesAreStuckLocked() bool { return c.heldBackLocked() && c.clocks.stalled > 0 }
+
+// awaitsPlaceLocked reports whether the peer must wait for OnLargeMessage. Reactor only.
+func (c *Conn) awaitsPlaceLocked() bool { return c.placement.pending > 0 && !c.repliesAreStuckLocked() }
+
 // findRoomLocked moves the unfinished message to the place that was chosen for it, or else sees to its turn. Reactor only.
 func (c *Conn) findRoomLocked() {
-	s, m, ledger := &c.session, &c.partial, &c.r.Reassembly
+	m, ledger := &c.partial, &c.r.Reassembly
 	if c.placement.moveDue {
 		c.placement.moveDue = false
 		ledger.Move(m, c.placement.place.bytes())
 	}
-	if !s.Large() || m.HasTurn() || m.Moved() {
-		return
-	}
-	// Nobody should wait behind a sender that has fallen silent, or that has yet to use what it has.
-	blocked := c.expectedLocked() == 0
-	paused, behind := c.in.paused, c.handlerIsBehindLocked()
+	ledger.SetHeldBack(&m.Account, c.deliveryHasStoppedLocked())
+	needsTurn := c.session.Large() && !m.HasTurn() && !m.Moved()
 	switch {
+	case !needsTurn:
 	case c.peerIsSilentLocked():
+		// Its turn would go unused while others wait.
 		ledger.LeaveLine(&m.Account)
-	case !blocked && (m.Parked() || !s.Started()):
-	case blocked && c.placement.pending == 0 && (m.Parked() || !paused && !behind):
+	case c.mayJoinLineLocked():
 		ledger.Ask(&m.Account, (*connEvents)(c))
-	case m.Parked() || paused && behind:
-	case c.in.assembled <= int64(max(s.Total(), c.room.highWater+c.windowBytes())):
-		// In a stream, the next message begins before it has to wait, and while the handler still has the last.
+	case c.mayStartEarlyLocked():
 		ledger.TakeIfAmple(&m.Account)
 	}
+}
+
+// mayJoinLineLocked reports whether the large message lacks nothing but a turn, so that others may have to wait behind it.
+func (c *Conn) mayJoinLineLocked() bool {
+	switch {
+	case c.expectedLocked() > 0:
+		// The peer has yet to use what it was allowed.
+		return false
+	case c.awaitsPlaceLocked():
+		// A message with a place of its own needs no turn.
+		return false
+	case c.partial.Parked():
+		// It holds memory already, which only its end gives back.
+		return true
+	case c.in.paused:
+		return false
+	case c.handlerIsBehindLocked():
+		return c.repliesAreStuckLocked() && c.inboxHasSpaceLocked()
+	}
+	return true
+}
+
+// mayStartEarlyLocked reports whether a large message that may not join the line may have room that nobody else wants.
+// That keeps a stream moving: the next message begins before its sender has to stop, and while the handler has the last.
+func (c *Conn) mayStartEarlyLocked() bool {
+	switch {
+	case c.partial.Parked():
+		// Slow senders get their turns only in their own lanes.
+		return false
+	case !c.session.Started() && c.expectedLocked() > 0:
+		// So far it is little more than a claim.
+		return false
+	case c.in.paused && c.handlerIsBehindLocked():
+		return false
+	}
+	return c.inboxHasSpaceLocked()
 }
 
 // settleAssemblyLocked decides how much more of its long messages the peer may send. Reactor only.
@@ -112,12 +161,14 @@ func (c *Conn) settleAssemblyLocked() {
 	c.r.Reassembly.Handled(&m.Account, c.in.assembled)
 	c.findRoomLocked()
 	switch {
-	case c.placement.pending > 0:
+	case c.awaitsPlaceLocked():
+		// What came now would have to be copied again.
 	case m.HasTurn():
 		s.Allow(m.Allowance())
 	case m.Moved():
 		s.Allow(s.Missing() + m.Advance())
 	case !s.Large() && !c.handlerIsBehindLocked():
+		// No message is unfinished, or only one that needs no turn.
 		s.Allow(m.Advance())
 	}
 	c.settleLedgerLocked()
@@ -134,7 +185,7 @@ func (c *Conn) settleLedgerLocked() {
 // checkPaceLocked keeps a peer that dawdles inside a message, or a handler that does, from holding up other connections. Reactor only.
 func (c *Conn) checkPaceLocked(elapsed time.Duration) error {
 	m, ledger := &c.partial, &c.r.Reassembly
-	if !m.Busy() && !m.Sharing() {
+	if !m.Busy() && !m.Sharing() && c.placement.pending == 0 {
 		return nil
 	}
 	defer c.settleLedgerLocked()
@@ -150,7 +201,7 @@ func (c *Conn) checkPaceLocked(elapsed time.Duration) error {
 		}
 	case reassembly.Evict:
 		return fmt.Errorf("%w: the peer left a message %d bytes short, and sent next to none of it for %v while others "+
-			"needed the memory (loop.Config.ReassemblyLimit)", ErrStalled, c.session.Missing(), reassembly.Patience)
+			"needed the memory (loop.Config.ReassemblyLimit)", ErrStalled, c.session.Missing(), reassembly.StuckAfter)
 	}
 	if c.session.Missing() == 0 && m.Advance() == 0 {
 		c.session.TakeBackRoom()

@@ -55,7 +55,7 @@ func (c *Conn) shortestLimitLocked() (shortest time.Duration) {
 	keep(true, c.set.PeerTimeout)
 	keep(!closing, c.set.IdleTimeout)
 	keep(c.heldBackLocked() || assembling || c.link.Shortage() != nil, c.set.StallTimeout)
-	keep(c.partial.Busy(), reassembly.Patience)
+	keep(c.partial.Busy() || c.placement.pending > 0, reassembly.StuckAfter)
 	keep(closing, c.set.CloseTimeout)
 	keep(c.signs.bloated || c.partial.Sharing(), time.Minute)
 	return shortest
@@ -63,7 +63,8 @@ func (c *Conn) shortestLimitLocked() (shortest time.Duration) {
 
 // count adds elapsed to *waited while a state lasts, and resets it otherwise.
 func count(waited *time.Duration, lasts bool, elapsed time.Duration) time.Duration {
-	if *waited += elapsed; !lasts {
+	*waited += elapsed
+	if !lasts {
 		*waited = 0
 	}
 	return *waited
@@ -152,7 +153,7 @@ func (c *Conn) checkPeerLocked(elapsed time.Duration, was signs) error {
 	pingAfter := limit / 3
 	if c.partial.Waiting() && c.r.Reassembly.TurnsGoUnused() {
 		// Silent senders often come together, and would each waste a turn.
-		pingAfter = min(pingAfter, reassembly.PromptWait)
+		pingAfter = min(pingAfter, reassembly.SlowAfter)
 	}
 	silence := s.Tick(elapsed, pingAfter)
 	if silence.Pinged && !t.pinged {

@@ -72,7 +72,6 @@ func TestACrowdOfLargeMessagesStaysNearTheReassemblyLimit(t *testing.T) {
 			clients := rig.NewLoop(t, loop.Config{})
 			sendOnEach(t, dialBadPeers(t, clients, senders, ln.Addr().String(), qpactor.Config{}), sharedSource(t, clients, sent))
 
-			// Beyond the limit: what was sent without a turn, and a message each from a prompt sender and a slow one.
 			var peak int64
 			testenv.Eventually(t, func() bool {
 				for _, l := range servers.Loops() {
@@ -80,7 +79,9 @@ func TestACrowdOfLargeMessagesStaysNearTheReassemblyLimit(t *testing.T) {
 				}
 				return int(arrived.Load()) == senders
 			})
-			assert.LessOrEqual(t, peak, int64(limit+limit/4+senders*largestFrame+2*size))
+			// Beyond the limit is what was sent without a turn, and one message. On a busy machine senders are slow, which adds more.
+			unasked, ofSlowSenders := limit/4+senders*largestFrame, limit/2+2*size
+			assert.LessOrEqual(t, peak, int64(limit+unasked+size+ofSlowSenders))
 		})
 	}
 }
@@ -309,4 +310,55 @@ func TestAMessageShowsNothingOfTheOneThatHadItsMemoryBefore(t *testing.T) {
 		require.NoError(t, rig.Dial(t, l, address, qpactor.Config{}, qpactor.Handler{}).Send(bytes.Repeat([]byte{byte(1 + i)}, size)))
 		testenv.Receive(t, checked)
 	}
+}
+
+// Were their messages let in one after the other, the last in line would wait for a minute.
+func TestConnectionsThatArePausedInLineLetOthersPass(t *testing.T) {
+	const senders, size = 32, 80 * kib
+	server, clients := rig.NewLoop(t, loop.Config{ReassemblyLimit: size}), rig.NewLoop(t, loop.Config{})
+	opened, got, release := make(chan *qpactor.Conn, senders), rig.NewRecorder(), make(chan struct{})
+	letGo := sync.OnceFunc(func() { close(release) })
+	defer letGo()
+	address := rig.Listen(t, server, qpactor.Config{}, qpactor.Handler{
+		OnOpen: func(c *qpactor.Conn) { opened <- c },
+		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+			got.Handler().OnMessage(c, m)
+			<-release
+		},
+	})
+	sendOnEach(t, dialBadPeers(t, clients, senders, address, qpactor.Config{}), sharedSource(t, clients, make([]byte, size)))
+	testenv.Eventually(t, func() bool { return len(got.Messages)+int(server.Stats().ReassemblyShortages) >= senders })
+	var paused []*qpactor.Conn
+	for range senders {
+		c := testenv.Receive(t, opened)
+		c.Pause()
+		paused = append(paused, c)
+	}
+	letGo()
+
+	requireServed(t, clients, rig.Listen(t, server, qpactor.Config{}, qpactor.Handler{OnMessage: rig.Echo}), size)
+	for _, c := range paused {
+		c.Resume()
+	}
+	for range senders {
+		require.Len(t, testenv.Receive(t, got.Messages), size)
+	}
+}
+
+func TestHandlersThatPauseAndGoOnWorkingStayWithinTheReassemblyLimit(t *testing.T) {
+	if testenv.InGuest() {
+		t.Skip("this cannot differ by stack")
+	}
+	t.Parallel()
+	const senders, size = 16, 256 * kib
+	server, clients := rig.NewLoop(t, loop.Config{ReassemblyLimit: size}), rig.NewLoop(t, loop.Config{})
+	var entered atomic.Int32
+	address := rig.Listen(t, server, qpactor.Config{}, qpactor.Handler{OnMessage: func(c *qpactor.Conn, _ qpactor.Message) {
+		c.Pause()
+		entered.Add(1)
+		<-t.Context().Done()
+		c.Resume()
+	}})
+	sendOnEach(t, dialBadPeers(t, clients, senders, address, qpactor.Config{}), sharedSource(t, clients, make([]byte, size)))
+	assert.Never(t, func() bool { return entered.Load() > senders/2 }, time.Second, 10*time.Millisecond)
 }

@@ -21,15 +21,21 @@ const (
 //
 // A sender that dawdles moves to the slow lanes, which together get half of the limit. If they
 // are full it is parked: it gives back all but the room for what it has brought, and waits for another turn.
+//
+// A connection that is held back, by a pause or by its own replies, hands no message over, and what it waits for
+// may need a turn of the same budget. So its messages have lanes of their own, and stop at half of the limit.
 type Budget struct {
 	Limit int64
 
-	// These are sums over all accounts, and only tally changes them.
+	// Only tally changes these sums over all accounts. used is all the memory that is set aside.
+	// Of that, parked is for messages that have lost their turn, and slowTurns for turns in the slow lanes.
 	used, parked, slowTurns int64
-	advanced, sharers       int64
-	unusedTurns             int64
+	// advanced is the sum of the advances, and sharers counts the accounts that share them.
+	advanced, sharers int64
+	// unusedTurns counts the parked messages that brought nothing in their turn.
+	unusedTurns int64
 
-	prompt, slow lanes
+	prompt, slow, heldBack lanes
 	// slowBytes counts all that slow senders have brought.
 	slowBytes int64
 	waits     uint64
@@ -46,7 +52,7 @@ type lane struct {
 	underWay int
 }
 
-// Waiter is told when its message has got a turn.
+// Waiter is told when the budget has taken its message out of the line, with a turn or to ask again.
 type Waiter interface{ RoomToAssemble() }
 
 // Account is one connection's part in a budget. The zero value has none.
@@ -57,8 +63,11 @@ type Account struct {
 	// advance is the bytes of later messages that the sender may bring without asking. It may be 0 while sharing.
 	advance int64
 	sharing bool
-	// lastLane is where the latest turn was.
-	lastLane *lane
+	// heldBack is set while the connection delivers nothing.
+	heldBack bool
+	// lastLane is where the latest turn was, and lastClass is that lane's size class.
+	lastLane  *lane
+	lastClass int
 	// unhandled is how long the handler has taken nothing, and unused how long no message has begun.
 	unhandled, unused time.Duration
 }
@@ -69,12 +78,15 @@ type unfinished struct {
 	// held is the memory set aside for it.
 	held int64
 	// turnFrom is what had arrived when its turn began.
-	turnFrom           int64
+	turnFrom int64
+	// slow and waited stay set once it has been found slow, or has stood in line.
 	turn, slow, waited bool
 	// broughtNothing is set if it lost a turn in which nothing came.
 	broughtNothing bool
-	inLine         *list.Element
-	progress       progress
+	// inLine is its place, in one of the lanes of waitsIn.
+	inLine   *list.Element
+	waitsIn  *lanes
+	progress progress
 }
 
 type ticket struct {
@@ -92,7 +104,7 @@ func (a *Account) Parked() bool { return a.slow && !a.turn }
 func (a *Account) Waiting() bool { return a.inLine != nil }
 
 // Busy reports whether the account has a message, finished or not.
-func (a *Account) Busy() bool { return a.size|a.finished != 0 }
+func (a *Account) Busy() bool { return a.size > 0 || a.finished > 0 }
 
 // Sharing reports whether the account has a part in the advances, which only Tick takes back.
 func (a *Account) Sharing() bool { return a.sharing }
@@ -125,9 +137,22 @@ func (b *Budget) tally(a *Account, sign int64) {
 	} else if a.slow {
 		b.slowTurns += sign * a.held
 	}
-	if a.turn || a.finished > 0 && a.unhandled < Patience {
-		a.lastLane.underWay += int(sign)
+	if lane := b.laneInUse(a); lane != nil {
+		lane.underWay += int(sign)
 	}
+}
+
+// laneInUse returns the lane in which the account counts as under way, or nil.
+func (b *Budget) laneInUse(a *Account) *lane {
+	switch {
+	case a.turn:
+		return a.lastLane
+	case a.finished == 0 || a.unhandled >= StuckAfter:
+		return nil
+	case a.heldBack:
+		return &b.heldBack.bySize[a.lastClass]
+	}
+	return a.lastLane
 }
 
 func (b *Budget) change(a *Account, change func()) {
@@ -137,16 +162,37 @@ func (b *Budget) change(a *Account, change func()) {
 }
 
 func (b *Budget) lanesOf(a *Account) *lanes {
-	if a.slow {
+	switch {
+	case a.slow:
 		return &b.slow
+	case a.heldBack:
+		return &b.heldBack
 	}
 	return &b.prompt
 }
 
-func (b *Budget) laneOf(a *Account) *lane {
-	class := bits.Len64(uint64(a.size-1) >> 18)
-	return &b.lanesOf(a).bySize[(class+1)/2]
+func (b *Budget) laneOf(a *Account) *lane { return &b.lanesOf(a).bySize[sizeClass(a.size)] }
+
+// sizeClass returns 0 for up to 256 KiB, and one more for each factor of four beyond that.
+func sizeClass(size int64) int {
+	doublings := bits.Len64(uint64(size-1) / (256 << 10))
+	return (doublings + 1) / 2
 }
+
+// SetHeldBack says whether the connection has stopped delivering. When it goes on, a message that waits among the held back must ask again.
+func (b *Budget) SetHeldBack(a *Account, heldBack bool) {
+	if heldBack == a.heldBack {
+		return
+	}
+	b.change(a, func() { a.heldBack = heldBack })
+	if a.waitsIn == &b.heldBack {
+		b.LeaveLine(a)
+	}
+}
+
+// inWrongLine reports whether a waiting message's connection has been held back since it
+// asked. It keeps its place until it reaches the front, so that short pauses cannot starve it.
+func (b *Budget) inWrongLine(a *Account) bool { return a.waitsIn != b.lanesOf(a) }
 
 // open starts a message, of which held bytes are set aside without a turn.
 func (b *Budget) open(a *Account, size, held int) {
@@ -161,6 +207,7 @@ func (b *Budget) arrive(a *Account, bytes int) {
 		b.slowBytes += int64(bytes)
 	}
 	if a.arrived > a.held {
+		// Doubling keeps the copies few.
 		b.change(a, func() { a.held = min(a.size, max(a.arrived, 2*before)) })
 	}
 }
@@ -170,71 +217,90 @@ func (b *Budget) arrive(a *Account, bytes int) {
 func (b *Budget) RenewAdvance(a *Account, most int) {
 	b.change(a, func() {
 		pool := b.Limit / 4
-		a.advance, a.sharing = min(int64(most), pool/(b.sharers+1), pool-b.advanced), most > 0
+		evenShare, left := pool/(b.sharers+1), pool-b.advanced
+		a.sharing = most > 0
+		a.advance = min(int64(most), evenShare, left)
 		if b.prompt.waiting > 0 {
 			a.advance = 0
 		}
 	})
 }
 
-// Ask gives the message a turn, or else puts it in line. w is told once it has left the line with a turn.
+// Ask gives the message a turn, or else puts it in line.
 func (b *Budget) Ask(a *Account, w Waiter) {
-	if a.turn || a.Waiting() || b.takeIfFree(a) {
+	if a.turn || a.Waiting() {
 		return
 	}
-	a.inLine, a.waited = b.laneOf(a).line.PushBack(ticket{a, w}), true
-	b.lanesOf(a).waiting++
+	if b.mayStartAtOnce(a) {
+		b.startTurn(a)
+		return
+	}
+	a.inLine = b.laneOf(a).line.PushBack(ticket{a, w})
+	a.waitsIn, a.waited = b.lanesOf(a), true
+	a.waitsIn.waiting++
 	b.waits++
 }
 
-func (b *Budget) takeIfFree(a *Account) bool {
-	if b.laneOf(a).line.Len() == 0 && b.admits(a) {
-		b.startTurn(a)
-	}
-	return a.turn
-}
+func (b *Budget) mayStartAtOnce(a *Account) bool { return b.laneOf(a).line.Len() == 0 && b.admits(a) }
 
 // TakeIfAmple gives the message a turn if nobody is likely to miss the room. It is for a message that need not wait in line yet.
 func (b *Budget) TakeIfAmple(a *Account) {
-	if !a.turn && !a.Waiting() && b.prompt.waiting == 0 && b.used+a.size <= b.Limit/2 {
+	ample := b.prompt.waiting == 0 && b.used+a.size <= b.Limit/2
+	if ample && !a.turn && !a.Waiting() {
 		b.startTurn(a)
 	}
 }
 
+// admits reports whether there is room for the message's turn, whoever is ahead of it in line.
 func (b *Budget) admits(a *Account) bool {
-	fits, first := b.used+a.size-a.held <= b.Limit, b.laneOf(a).underWay == 0
-	if a.slow {
-		return first || fits && b.slowTurns+a.size <= b.Limit/2
+	usedThen := b.used + a.size - a.held
+	laneIsIdle := b.laneOf(a).underWay == 0
+	switch {
+	case a.slow:
+		return laneIsIdle || usedThen <= b.Limit && b.slowTurns+a.size <= b.Limit/2
+	case laneIsIdle && !b.tooMuchIsParked():
+		// Any newcomer may end up parked, so going beyond the limit has to stop somewhere.
+		return true
+	case a.heldBack:
+		return usedThen <= b.Limit/2
 	}
-	// Any newcomer may end up parked, so going beyond the limit has to stop somewhere.
-	return fits || first && !b.overparked()
+	return usedThen <= b.Limit
 }
 
-func (b *Budget) overparked() bool { return b.parked > b.Limit/2 }
+func (b *Budget) tooMuchIsParked() bool { return b.parked > b.Limit/2 }
 
 func (b *Budget) startTurn(a *Account) {
 	b.LeaveLine(a)
-	b.change(a, func() { a.turn, a.held, a.turnFrom, a.lastLane = true, a.size, a.arrived, b.laneOf(a) })
+	b.change(a, func() {
+		a.turn, a.turnFrom = true, a.arrived
+		a.held = a.size
+		a.lastLane, a.lastClass = b.laneOf(a), sizeClass(a.size)
+	})
 	b.notePace(a)
 }
 
 // LeaveLine takes the message out of the line, if it is in one.
 func (b *Budget) LeaveLine(a *Account) {
 	if a.Waiting() {
-		b.laneOf(a).line.Remove(a.inLine)
-		b.lanesOf(a).waiting--
-		a.inLine = nil
+		a.waitsIn.bySize[sizeClass(a.size)].line.Remove(a.inLine)
+		a.waitsIn.waiting--
+		a.inLine, a.waitsIn = nil, nil
 	}
 }
 
-// next returns the ticket whose turn has come, if any. Slow messages go first, since they already hold memory.
+// next returns a ticket that is due to leave its line, if any. Slow messages go first, since they already hold memory.
 func (b *Budget) next() (ticket, bool) {
-	for _, lanes := range [...]*lanes{&b.slow, &b.prompt} {
-		for i := 0; lanes.waiting > 0 && i < sizeClasses; i++ {
-			if front := lanes.bySize[i].line.Front(); front != nil {
-				if t := front.Value.(ticket); b.admits(t.account) {
-					return t, true
-				}
+	for _, lanes := range [...]*lanes{&b.slow, &b.prompt, &b.heldBack} {
+		if lanes.waiting == 0 {
+			continue
+		}
+		for i := range lanes.bySize {
+			front := lanes.bySize[i].line.Front()
+			if front == nil {
+				continue
+			}
+			if t := front.Value.(ticket); b.inWrongLine(t.account) || b.admits(t.account) {
+				return t, true
 			}
 		}
 	}
@@ -244,7 +310,11 @@ func (b *Budget) next() (ticket, bool) {
 // serve starts every turn that has come, and tells the waiters.
 func (b *Budget) serve() {
 	for t, ok := b.next(); ok; t, ok = b.next() {
-		b.startTurn(t.account)
+		if b.inWrongLine(t.account) {
+			b.LeaveLine(t.account)
+		} else {
+			b.startTurn(t.account)
+		}
 		t.waiter.RoomToAssemble()
 	}
 }
@@ -252,7 +322,8 @@ func (b *Budget) serve() {
 // park ends a turn early. The message keeps room for what has arrived, and for the bytes that may still be on their way.
 func (b *Budget) park(a *Account, onTheirWay int) {
 	b.change(a, func() {
-		a.turn, a.slow, a.broughtNothing = false, true, a.arrived == a.turnFrom
+		a.turn, a.slow = false, true
+		a.broughtNothing = a.arrived == a.turnFrom
 		a.held = min(a.size, a.arrived+int64(onTheirWay))
 	})
 	b.notePace(a)

@@ -83,7 +83,7 @@ func TestAFinishedMessageCountsUntilItIsHandledButAStuckHandlerStopsNobody(t *te
 	b := &Budget{Limit: 4 * mib}
 	first, second, third := ask(b, 4*mib), ask(b, 4*mib), ask(b, 4*mib)
 	b.finish(&first.Account, true)
-	b.Tick(&first.Account, Patience-1, false)
+	b.Tick(&first.Account, StuckAfter-1, false)
 	b.serve()
 	require.Zero(t, second.told)
 
@@ -94,6 +94,44 @@ func TestAFinishedMessageCountsUntilItIsHandledButAStuckHandlerStopsNobody(t *te
 	complete(b, second)
 	assert.True(t, third.HasTurn())
 	assert.EqualValues(t, 2, b.waits)
+}
+
+func TestConnectionsThatAreHeldBackStopAtHalfAndHoldUpNobodyElse(t *testing.T) {
+	b := &Budget{Limit: 4 * mib}
+	askHeldBack := func() *sender {
+		s := new(sender)
+		b.SetHeldBack(&s.Account, true)
+		b.open(&s.Account, mib, 0)
+		b.Ask(&s.Account, s)
+		return s
+	}
+	first, second, third := askHeldBack(), askHeldBack(), askHeldBack()
+	require.Equal(t, []bool{true, true, false}, []bool{first.HasTurn(), second.HasTurn(), third.HasTurn()})
+
+	b.SetHeldBack(&third.Account, false)
+	b.Ask(&third.Account, third)
+	fourth, fifth := ask(b, mib), ask(b, mib)
+	require.Equal(t, []bool{true, true, false}, []bool{third.HasTurn(), fourth.HasTurn(), fifth.HasTurn()})
+
+	for _, s := range []*sender{third, fourth} {
+		b.finish(&s.Account, true)
+		b.SetHeldBack(&s.Account, true)
+	}
+	b.serve()
+	assert.True(t, fifth.HasTurn(), "it waits for messages that cannot be delivered")
+}
+
+func TestAMessageLosesItsPlaceOnlyIfItIsHeldBackAtTheFront(t *testing.T) {
+	b := &Budget{Limit: mib}
+	first, stays, goesOn, last := ask(b, mib), ask(b, mib), ask(b, mib), ask(b, mib)
+	b.SetHeldBack(&goesOn.Account, true)
+	b.serve()
+	b.SetHeldBack(&goesOn.Account, false)
+	b.SetHeldBack(&stays.Account, true)
+	complete(b, first)
+	assert.Equal(t, []bool{false, true, false}, []bool{stays.HasTurn(), goesOn.HasTurn(), last.HasTurn()})
+	assert.False(t, stays.Waiting())
+	assert.Equal(t, 1, stays.told)
 }
 
 func TestSlowSendersShareHalfOfTheLimit(t *testing.T) {
@@ -120,7 +158,7 @@ func TestSlowSendersCannotFillTheBudgetWhileNobodyWaits(t *testing.T) {
 			if s.HasTurn() {
 				b.arrive(&s.Account, 100*kib)
 			}
-			if b.Tick(&s.Account, PromptWait, s.HasTurn()) == Park {
+			if b.Tick(&s.Account, SlowAfter, s.HasTurn()) == Park {
 				b.park(&s.Account, 0)
 				b.Ask(&s.Account, s)
 			}
@@ -155,18 +193,18 @@ func TestVerdicts(t *testing.T) {
 		want    Verdict
 	}{
 		"silent, and in nobody's way":    {sender: func(b *Budget) *sender { return ask(b, size/2) }, others: nobody, within: time.Hour, want: Keep},
-		"silent":                         {sender: prompt, others: nobody, within: PromptWait, want: Park},
-		"silent for a moment":            {sender: prompt, others: newcomer, within: PromptWait - 1, want: Keep},
-		"prompt":                         {sender: prompt, others: newcomer, brings: size / 3, within: PromptWait, want: Keep},
-		"slow, with a slow lane free":    {sender: prompt, others: newcomer, brings: size / 5, within: PromptWait, want: Keep},
-		"slow, with none":                {sender: prompt, others: func(b *Budget) { slowTurn(b) }, brings: size / 5, within: PromptWait, want: Park},
-		"slow in a slow turn":            {sender: slowTurn, others: anotherSlow, brings: 100 * kib, within: Patience, want: Keep},
-		"trickling in a slow turn":       {sender: slowTurn, others: anotherSlow, brings: 100, within: Patience, want: Park},
+		"silent":                         {sender: prompt, others: nobody, within: SlowAfter, want: Park},
+		"silent for a moment":            {sender: prompt, others: newcomer, within: SlowAfter - 1, want: Keep},
+		"prompt":                         {sender: prompt, others: newcomer, brings: size / 3, within: SlowAfter, want: Keep},
+		"slow, with a slow lane free":    {sender: prompt, others: newcomer, brings: size / 5, within: SlowAfter, want: Keep},
+		"slow, with none":                {sender: prompt, others: func(b *Budget) { slowTurn(b) }, brings: size / 5, within: SlowAfter, want: Park},
+		"slow in a slow turn":            {sender: slowTurn, others: anotherSlow, brings: 100 * kib, within: StuckAfter, want: Keep},
+		"trickling in a slow turn":       {sender: slowTurn, others: anotherSlow, brings: 100, within: StuckAfter, want: Park},
 		"holding much that nobody needs": {sender: parked, others: nobody, within: time.Hour, want: Keep},
-		"holding what others need":       {sender: parked, others: newcomer, brings: 100 * kib, within: Patience, want: Evict},
-		"holding it, and getting on":     {sender: parked, others: newcomer, brings: mib, within: Patience, want: Keep},
+		"holding what others need":       {sender: parked, others: newcomer, brings: 100 * kib, within: StuckAfter, want: Evict},
+		"holding it, and getting on":     {sender: parked, others: newcomer, brings: mib, within: StuckAfter, want: Keep},
 		"holding it, and not let on":     {sender: parked, others: newcomer, within: time.Hour, blocked: true, want: Keep},
-		"starved by other slow senders":  {sender: parked, others: busyLink, within: Patience, want: Keep},
+		"starved by other slow senders":  {sender: parked, others: busyLink, within: StuckAfter, want: Keep},
 	} {
 		b := &Budget{Limit: size}
 		s := c.sender(b)
@@ -244,18 +282,18 @@ func (c *crowd) check(t *rapid.T, sizes []int) {
 		}
 	}
 	require.Equal(t, used, c.used)
-	// Each size has a prompt lane and a slow one, which may pass the limit while up to half of it is parked.
-	// Both of those turns may then be parked too, and the slow lane starts one more.
+	// Each size has three lanes, which may pass the limit while up to half of it is parked.
+	// All of those turns may then be parked too, and the slow lane starts one more.
 	var oneOfEach int64
 	for _, size := range sizes {
 		oneOfEach += int64(size)
 	}
-	require.LessOrEqual(t, unfinished, c.Limit*3/2+3*oneOfEach+int64(len(c.senders))*start)
+	require.LessOrEqual(t, unfinished, c.Limit*3/2+4*oneOfEach+int64(len(c.senders))*start)
 
 	passed := map[*lane]bool{}
 	c.order = slices.DeleteFunc(c.order, func(s *sender) bool {
 		if s.Waiting() {
-			passed[c.laneOf(&s.Account)] = true
+			passed[&s.waitsIn.bySize[sizeClass(s.size)]] = true
 		} else if s.turn {
 			require.False(t, passed[s.lastLane], "a message passed another in its lane")
 		}
@@ -272,7 +310,7 @@ func TestWhateverSendersDoTheBudgetHoldsAndEveryMessageCanFinish(t *testing.T) {
 		sizes := rapid.SliceOfN(rapid.IntRange(smallMessage+1, 16*mib), 1, 3).Draw(t, "sizes")
 		for range 300 {
 			s := c.senders[rapid.Uint64().Draw(t, "sender")*0x9e3779b97f4a7c15>>32%uint64(len(c.senders))]
-			switch step := rapid.IntRange(0, 20).Draw(t, "step"); {
+			switch step := rapid.IntRange(0, 22).Draw(t, "step"); {
 			case !s.Busy():
 				c.open(&s.Account, sizes[step%len(sizes)], 0)
 				c.arrive(&s.Account, start)
@@ -280,7 +318,7 @@ func TestWhateverSendersDoTheBudgetHoldsAndEveryMessageCanFinish(t *testing.T) {
 			case step < 6:
 				c.bring(s, rapid.IntRange(1, 16*mib).Draw(t, "bytes"))
 			case step < 14:
-				switch c.Tick(&s.Account, Patience, !s.Waiting() && s.size > 0) {
+				switch c.Tick(&s.Account, StuckAfter, !s.Waiting() && s.size > 0) {
 				case Keep:
 				case Park:
 					c.park(&s.Account, rapid.IntRange(0, s.Allowance()).Draw(t, "on their way"))
@@ -291,6 +329,8 @@ func TestWhateverSendersDoTheBudgetHoldsAndEveryMessageCanFinish(t *testing.T) {
 				c.ask(s)
 			case step < 20:
 				c.Handled(&s.Account, 0)
+			case step < 22:
+				c.SetHeldBack(&s.Account, !s.heldBack)
 			default:
 				c.finish(&s.Account, false)
 			}
@@ -307,6 +347,6 @@ func TestWhateverSendersDoTheBudgetHoldsAndEveryMessageCanFinish(t *testing.T) {
 				c.serve()
 			}
 		}
-		require.Zero(t, c.parked|c.slowTurns|c.unusedTurns|int64(c.prompt.waiting|c.slow.waiting))
+		require.Zero(t, c.parked|c.slowTurns|c.unusedTurns|int64(c.prompt.waiting|c.slow.waiting|c.heldBack.waiting))
 	})
 }

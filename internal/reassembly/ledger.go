@@ -68,7 +68,8 @@ func (l *Ledger) Add(m *Message, data []byte) error {
 
 // resize gives m as much memory as the budget has set aside for it.
 func (l *Ledger) resize(m *Message) error {
-	old, size, arrived := *m, int(m.held), len(m.bytes)
+	old := *m
+	size, arrived := int(m.held), len(m.bytes)
 	switch {
 	case size <= smallMessage:
 		m.buf, m.mapping = bufpool.Plain(size), nil

@@ -3,10 +3,10 @@ package reassembly
 import "time"
 
 const (
-	// PromptWait is the time in which a sender must bring each quarter of its message, not to count as slow.
-	PromptWait = 500 * time.Millisecond
-	// Patience is the longest that a sender or a handler that does nothing can be in the way of others.
-	Patience = 2 * time.Second
+	// SlowAfter is the time in which a sender must bring each quarter of its message, not to count as slow.
+	SlowAfter = 500 * time.Millisecond
+	// StuckAfter is the longest that a sender or a handler that does nothing can be in the way of others.
+	StuckAfter = 2 * time.Second
 	// A sender that begins no message for this long loses its advance.
 	advanceLife = 10 * time.Second
 )
@@ -35,7 +35,8 @@ func (b *Budget) Tick(a *Account, elapsed time.Duration, expected bool) Verdict 
 		if a.finished > 0 {
 			a.unhandled += elapsed
 		}
-		if a.unused += elapsed; a.unused >= advanceLife {
+		a.unused += elapsed
+		if a.unused >= advanceLife {
 			a.advance, a.sharing = 0, false
 		}
 	})
@@ -46,6 +47,7 @@ func (b *Budget) Tick(a *Account, elapsed time.Duration, expected bool) Verdict 
 	case a.turn:
 		return b.judgePrompt(a)
 	}
+	// It has no turn to lose, and is not to blame for this time.
 	b.notePace(a)
 	return Keep
 }
@@ -54,45 +56,62 @@ func (b *Budget) notePace(a *Account) {
 	a.progress = progress{arrived: a.arrived, slowBytes: b.slowBytes}
 }
 
+// judgePrompt judges a sender that has a turn, and has not been slow so far.
 func (b *Budget) judgePrompt(a *Account) Verdict {
 	if a.arrived-a.progress.arrived > a.size/4 {
 		b.notePace(a)
 	}
 	// Slow senders are found before anybody waits for them, since by then they might have filled the budget.
-	if a.progress.ago < PromptWait || b.prompt.waiting == 0 && b.used <= b.Limit/2 {
+	roomIsScarce := b.prompt.waiting > 0 || b.heldBack.waiting > 0 || b.used > b.Limit/2
+	if a.progress.ago < SlowAfter || !roomIsScarce {
 		return Keep
 	}
 	b.change(a, func() { a.turn, a.slow = false, true })
-	if a.arrived > a.turnFrom && b.takeIfFree(a) {
+	broughtSome := a.arrived > a.turnFrom
+	if broughtSome && b.mayStartAtOnce(a) {
+		// It goes on in a slow lane, and so keeps its memory.
+		b.startTurn(a)
 		return Keep
 	}
 	return Park
 }
 
+// judgeSlow judges a slow sender by what it has brought in the last StuckAfter.
 func (b *Budget) judgeSlow(a *Account, expected bool) Verdict {
-	if a.progress.ago < Patience {
+	if a.progress.ago < StuckAfter {
 		return Keep
 	}
-	brought, allBrought := a.arrived-a.progress.arrived, b.slowBytes-a.progress.slowBytes
+	brought := a.arrived - a.progress.arrived
+	allSlowBrought := b.slowBytes - a.progress.slowBytes
 	b.notePace(a)
-	holdsUpSlow := a.turn && b.slow.waiting > 0 && brought <= a.size/1024
-	holdsUpAll := b.newcomersAreShutOut() && brought <= a.arrived/64
-	switch {
-	case !b.overparked() && holdsUpSlow:
-		return Park
-	case !b.overparked() || allBrought >= b.parked/16:
-		// A link that is busy with slow messages starves some through no fault of theirs, and frees memory anyway.
+
+	// At this pace its turn would last for over half an hour, while other slow senders wait.
+	wastesItsTurn := a.turn && b.slow.waiting > 0 && brought <= a.size/1024
+	if !b.tooMuchIsParked() {
+		if wastesItsTurn {
+			return Park
+		}
 		return Keep
-	case expected && (holdsUpSlow || holdsUpAll):
+	}
+
+	// Parking one more would only add to the bytes that are in the way, so it stays or it ends.
+	shutsOthersOut := b.newcomersAreShutOut() && brought <= a.arrived/64
+	// A link that is busy with slow messages starves some through no fault of theirs, and frees memory anyway.
+	linkIsBusy := allSlowBrought >= b.parked/16
+	toBlame := expected && !linkIsBusy
+	if toBlame && (wastesItsTurn || shutsOthersOut) {
 		return Evict
 	}
 	return Keep
 }
 
+// newcomersAreShutOut reports whether a lane has a line and nobody under way, which only parked bytes can cause.
 func (b *Budget) newcomersAreShutOut() bool {
-	for i := range b.prompt.bySize {
-		if lane := &b.prompt.bySize[i]; lane.line.Len() > 0 && lane.underWay == 0 {
-			return true
+	for _, lanes := range [...]*lanes{&b.prompt, &b.heldBack} {
+		for i := range lanes.bySize {
+			if lane := &lanes.bySize[i]; lane.line.Len() > 0 && lane.underWay == 0 {
+				return true
+			}
 		}
 	}
 	return false

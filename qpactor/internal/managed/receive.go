@@ -58,7 +58,8 @@ func (s *Session) ReceiveWhole(frame []byte) bool {
 // Receive takes a frame, whose payload follows its header. An error is the
 // peer's fault, and from then on every frame means Nothing.
 func (s *Session) Receive(frame []byte) (Meaning, error) {
-	if s.heard = true; s.broken {
+	s.heard = true
+	if s.broken {
 		return Nothing, nil
 	}
 	meaning, err := s.receive(frame)
@@ -69,7 +70,8 @@ func (s *Session) Receive(frame []byte) (Meaning, error) {
 // ReceiveWrite takes a WRITE with immediate data. It returns the length to
 // report, with that of earlier slices, and false if it is not to be reported.
 func (s *Session) ReceiveWrite(length uint32) (whole uint32, ok bool, err error) {
-	if s.heard = true; s.broken {
+	s.heard = true
+	if s.broken {
 		return 0, false, nil
 	}
 	err = s.takeCredit()
@@ -141,7 +143,8 @@ func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
 	if payload == 0 || payload > s.total-s.arrived {
 		return Nothing, fmt.Errorf("a frame of %d bytes, where its message lacks %d", payload, s.Missing())
 	}
-	if s.arrived += payload; s.arrived == s.total {
+	s.arrived += payload
+	if s.arrived == s.total {
 		s.total, s.arrived = 0, 0
 		return Last, nil
 	}
@@ -166,7 +169,8 @@ func (s *Session) receiveControl(signals wire.Signals, payload uint32) (Meaning,
 	s.seen |= signals & (wire.End | wire.Leave | wire.EndSeen)
 	s.peerTransferring = s.peerTransferring || signals&wire.Moving != 0
 	if signals&wire.Ping != 0 {
-		if s.pinged = true; s.transferring || s.turns.waiting {
+		s.pinged = true
+		if s.transferring || s.turns.waiting {
 			s.transferring, s.signals = false, s.signals|wire.Moving
 		}
 	}

@@ -34,7 +34,8 @@ type turns struct {
 func (s *Session) MaySend(total, offset uint32) bool {
 	t := &s.turns
 	unasked := total <= largestUnasked || offset < largeStart || !t.agreed
-	return s.credits > 0 && (unasked || t.peerMark.after(t.sentEnd-position(total-offset)) > 0)
+	frameStart := t.sentEnd - position(total-offset)
+	return s.credits > 0 && (unasked || t.peerMark.after(frameStart) > 0)
 }
 
 // Large reports whether the unfinished message is one that waits for room.
@@ -43,6 +44,7 @@ func (s *Session) Large() bool { return s.total > largestUnasked }
 // Started reports whether the peer has sent all of its large message that needs no room.
 func (s *Session) Started() bool { return s.arrived >= largeStart }
 
+// received returns the position up to which the peer's large messages have arrived.
 func (s *Session) received() position {
 	if !s.Large() {
 		return s.turns.receivedEnd
@@ -62,6 +64,7 @@ func (s *Session) TakeBackRoom() { s.setMark(0) }
 
 func (s *Session) setMark(bytes int) {
 	if bytes > 0 {
+		// A mark has no low bits. Room is rounded up, and no room stays none.
 		bytes += signalBits
 	}
 	if s.turns.agreed {
@@ -69,23 +72,29 @@ func (s *Session) setMark(bytes int) {
 	}
 }
 
+// roomBefore returns how many bytes may still come before mark.
+func (s *Session) roomBefore(mark position) int { return max(mark.after(s.received()), 0) }
+
 // markDue reports whether the peer has under half of the room that it could have, or much more than it should.
 func (s *Session) markDue() bool {
 	t := &s.turns
 	if t.mark == t.told || s.PeerEnded() {
 		return false
 	}
-	room, known := max(t.mark.after(s.received()), 0), max(t.told.after(s.received()), 0)
+	room, known := s.roomBefore(t.mark), s.roomBefore(t.told)
 	return 2*known < room || known > 2*room+largeStart
 }
 
 // Expected returns how much of the unfinished message the peer is free to send, in frames of frameSize.
 func (s *Session) Expected(frameSize int) int {
-	bytes := min(s.Missing(), int(s.granted+s.owed)*frameSize)
-	if t := &s.turns; t.agreed && s.Large() {
-		return min(bytes, max(t.mark.after(s.received()), t.told.after(s.received()), largeStart-int(s.arrived), 0))
+	t := &s.turns
+	byCredits := min(s.Missing(), int(s.granted+s.owed)*frameSize)
+	if !t.agreed || !s.Large() {
+		return byCredits
 	}
-	return bytes
+	unasked := largeStart - int(s.arrived)
+	byMarks := max(s.roomBefore(t.mark), s.roomBefore(t.told), unasked)
+	return min(byCredits, byMarks)
 }
 
 // SetWaiting says whether the peer's message is in line for room. While it is, a ping gets the answer [wire.Moving].
