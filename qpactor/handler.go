@@ -24,8 +24,8 @@ type Handler struct {
 	OnMessage func(c *Conn, m Message)
 	// OnLargeMessage says where a managed message of several frames goes, from its size and the
 	// bytes of its first frame, which are lent until it returns. It runs in line with messages, and
-	// the peer waits for it. OnMessage then gets Data that lies in the first size bytes of
-	// the buffer. The buffer stays the caller's, who must leave it alone until then, or until
+	// the peer waits for it, unless replies that do not move hold it back. OnMessage then gets Data that lies in the first
+	// size bytes of the buffer. The buffer stays the caller's, who must leave it alone until then, or until
 	// OnClose. With the zero Buffer the message goes to pooled memory, as it does if this is nil.
 	OnLargeMessage func(c *Conn, size int, first []byte) Buffer
 	// OnWriteImmediate says, in line with messages, that the peer's WriteImmediate has landed.
