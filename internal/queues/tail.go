@@ -17,7 +17,11 @@ const (
 )
 
 // tailWatch is the links of a device that have sent lately. It belongs to the reactor.
-type tailWatch struct{ tails []tail }
+type tailWatch struct {
+	tails []tail
+	// timer runs while there are tails. It is kept, so that steady traffic allocates nothing.
+	timer *time.Timer
+}
 
 // tail is what a link had sent at the last look.
 type tail struct {
@@ -35,7 +39,17 @@ func (d *Device) watchTail(k *Link) {
 	k.wantsWatch = false
 	d.tails.tails = append(d.tails.tails, tail{link: k})
 	if len(d.tails.tails) == 1 {
-		d.set.host.After(shortestTailPeriod, d.checkTails)
+		d.scheduleTailCheck()
+	}
+}
+
+func (d *Device) scheduleTailCheck() {
+	w := &d.tails
+	period := max(shortestTailPeriod, time.Duration(len(w.tails))*tailPeriodPerLink)
+	if w.timer == nil {
+		w.timer = d.set.host.After(period, d.checkTails)
+	} else {
+		w.timer.Reset(period)
 	}
 }
 
@@ -52,7 +66,7 @@ func (d *Device) checkTails() {
 	clear(w.tails[len(kept):])
 	w.tails = kept
 	if len(kept) > 0 {
-		d.set.host.After(max(shortestTailPeriod, time.Duration(len(kept))*tailPeriodPerLink), d.checkTails)
+		d.scheduleTailCheck()
 	}
 }
 
