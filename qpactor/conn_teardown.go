@@ -100,8 +100,8 @@ func (c *Conn) awaitAcks() {
 	c.enter(stageAwaitingAcks)
 	c.handshake.alarm.set(c.r, reactor.DisconnectWait/2, c.disconnect)
 	c.link.AfterSends(queues.Cargo{Work: (*lastAck)(c)})
-	if c.link.Room() {
-		// If an acknowledgement was lost, this one's stands in for it.
+	// If an acknowledgement was lost, this one's stands in for it. But it would keep a Soft-RoCE peer from repeating a READ.
+	if c.link.Room() && c.out.reads == 0 {
 		c.link.PostEmptyWrite()
 	}
 }

@@ -76,7 +76,7 @@ func (t *tail) check() bool {
 	switch {
 	case k.stopped || k.sendsFailed || k.Idle():
 		return false
-	case !t.looked || t.sent != k.sent:
+	case !t.looked || t.sent != k.sent || k.isReading():
 		t.looked, t.probes = true, 0
 	case t.probes == mostTailProbes || !k.Room():
 		return false

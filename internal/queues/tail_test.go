@@ -86,3 +86,16 @@ func TestProbesAreBoundedHoweverManyLinksFallQuiet(t *testing.T) {
 		b.pass(time.Minute)
 	})
 }
+
+func TestNoProbeFollowsAReadUntilThatIsAnswered(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		k := b.newWatchedLink(t)
+		k.Track(k.AddSend(provider.OpRead), Cargo{})
+		b.sendQuietly(k)
+		b.pass(time.Second)
+		require.Zero(t, b.probes())
+		b.finishSend(verbs.StatusSuccess)
+		b.pass(time.Minute)
+		assert.Equal(t, mostTailProbes, b.probes())
+	})
+}
