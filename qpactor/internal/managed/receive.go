@@ -89,6 +89,7 @@ func (s *Session) receive(frame []byte) (Meaning, error) {
 	}
 	s.credits += int32(h.Credits)
 	s.controlCredits += h.ControlCredits
+	s.answerDue = s.answerDue && h.ControlCredits == 0
 	payload := uint32(len(frame) - wire.HeaderSize)
 	if h.Kind == wire.Control {
 		return s.receiveControl(s.turns.takeMark(h.Value), payload)

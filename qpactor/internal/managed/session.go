@@ -23,6 +23,10 @@ type Session struct {
 	pinged, heard bool
 	broken        bool
 	reset         reset
+	// answerDue is set from a control frame that the peer must answer until it
+	// returns control credits. sinceAsking counts the bytes of the messages after that frame.
+	answerDue   bool
+	sinceAsking uint32
 
 	turns                          turns
 	transferring, peerTransferring bool
@@ -59,6 +63,7 @@ func (s *Session) StampMessage(header []byte, total, offset uint32) {
 	if total > max(largestUnasked, s.frameSize) {
 		s.turns.sentEnd += position(total)
 	}
+	s.sinceAsking += total
 	s.stamp(header, wire.Begin, total)
 }
 
@@ -102,6 +107,10 @@ func (s *Session) ControlDue() bool {
 // StampControl writes the control frame that is due.
 func (s *Session) StampControl(header []byte) {
 	s.controlCredits--
+	asks := s.signals&wire.Ping != 0 || wire.ControlWindow-s.controlCredits >= 2
+	if asks && !s.answerDue {
+		s.answerDue, s.sinceAsking = true, 0
+	}
 	s.stamp(header, wire.Control, s.turns.withMark(s.reset.onWire(s.signals)))
 	s.signals = 0
 }
@@ -133,6 +142,14 @@ func (s *Session) Complete() bool { return s.PeerEnded() && s.Delivered() || s.r
 
 // Ping asks the peer for any frame.
 func (s *Session) Ping() { s.signals |= wire.Ping }
+
+// SentSinceAsking returns how many bytes of messages have followed a control frame, such as a ping, that the peer has yet to answer.
+func (s *Session) SentSinceAsking() uint32 {
+	if !s.answerDue {
+		return 0
+	}
+	return s.sinceAsking
+}
 
 // Silence is how long a peer has sent nothing.
 type Silence struct {
