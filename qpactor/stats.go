@@ -1,6 +1,10 @@
 package qpactor
 
-import "strconv"
+import (
+	"strconv"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
 
 // Wait is what a connection's sending or receiving is waiting for.
 type Wait uint8
@@ -61,6 +65,7 @@ type ConnStats struct {
 	SendCredits, RecvCredits int
 	// After Close or CloseWrite on a managed connection, EndSent says that the device has completed
 	// everything up to the mark of this side's end, and EndConfirmed that the peer has all of that.
+	// Over the host's TCP, EndSent also waits for the answer to a ping that has much data behind it.
 	EndSent, EndConfirmed bool
 }
 
@@ -80,7 +85,7 @@ func (c *Conn) Stats() ConnStats {
 		s.InFlight = c.link.InFlight()
 	}
 	s.EndConfirmed = c.session.Delivered()
-	s.EndSent = s.EndConfirmed || c.session.EndStamped() && s.InFlight == 0 && c.stage == stageOpen
+	s.EndSent = s.EndConfirmed || c.session.EndStamped() && s.InFlight == 0 && c.stage == stageOpen && !c.answerCanCutOffLocked()
 	s.Sending, s.Receiving = c.sendWaitLocked(s.InFlight), c.receiveWaitLocked()
 	return s
 }
@@ -116,4 +121,13 @@ func (c *Conn) receiveWaitLocked() Wait {
 		return WaitMemory
 	}
 	return WaitNone
+}
+
+// firstFlight is less than TCP sends at once on a new connection.
+const firstFlight = 8 << 10
+
+// answerCanCutOffLocked reports whether the peer's answer to a control frame could destroy later messages, if this process
+// exited now. They may still be in the host's TCP, which drops them when the peer speaks to a closed socket.
+func (c *Conn) answerCanCutOffLocked() bool {
+	return c.session.SentSinceAsking() > firstFlight && c.device.Has(provider.QuirkHostTCP)
 }
