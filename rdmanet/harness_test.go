@@ -27,11 +27,7 @@ func TestMain(m *testing.M) {
 	testenv.Main(m,
 		testenv.Role{Name: "write, close and exit", Main: func() { writeAndClose(farewellSize) }},
 		testenv.Role{Name: "write a little, close and exit", Main: func() { writeAndClose(pausingSize) }},
-		testenv.Role{Name: "write a lot, close and exit", Main: func() {
-			c := dialAndWrite(1000 << 10)
-			fmt.Println("closing")
-			must(0, c.Close())
-		}},
+		testenv.Role{Name: "write a lot, close and exit", Main: func() { writeAndClose(1000 << 10) }},
 		testenv.Role{Name: "write when told, close and exit", Main: func() {
 			told := make(chan os.Signal, 1)
 			signal.Notify(told, syscall.SIGUSR1)
@@ -51,6 +47,7 @@ func TestMain(m *testing.M) {
 			must(0, c.Close())
 		}},
 		testenv.Role{Name: "read to the end", Main: readToTheEnd},
+		testenv.Role{Name: "freeze on opening, then count", Main: freezeOnOpeningThenCount},
 		testenv.Role{Name: "serve HTTP", Main: serveHTTP},
 		testenv.Role{Name: "hold idle connections", Main: holdIdleConns},
 		testenv.Role{Name: "write and hang", Main: func() {
@@ -67,9 +64,9 @@ const (
 )
 
 func writeAndClose(size int64) {
-	if err := dialAndWrite(size).Close(); err != nil {
-		panic(err)
-	}
+	c := dialAndWrite(size)
+	fmt.Println("closing")
+	must(0, c.Close())
 }
 
 func dialAndWrite(size int64) net.Conn {

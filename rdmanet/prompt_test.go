@@ -7,6 +7,8 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/signal"
+	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -15,6 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
 )
 
@@ -70,9 +74,30 @@ func readToTheEnd() {
 	fmt.Println("read:", len(must(io.ReadAll(c))))
 }
 
+// freezeOnOpeningThenCount stops its process before it has answered its client's first frame.
+func freezeOnOpeningThenCount() {
+	l := must(loop.New(loop.Config{Inline: true}))
+	ln := must(qpactor.Listen(l, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{
+		OnOpen: func(*qpactor.Conn) {
+			resumed := make(chan os.Signal, 1)
+			signal.Notify(resumed, syscall.SIGCONT)
+			must(0, syscall.Kill(os.Getpid(), syscall.SIGSTOP))
+			<-resumed
+		},
+		OnClose: func(c *qpactor.Conn, _ error) { fmt.Println("read:", c.Stats().BytesReceived) },
+	}))
+	fmt.Println("listening on", ln.Addr())
+	<-l.Done()
+}
+
 func freeze(t *testing.T, child *testenv.Child) {
 	t.Helper()
 	require.NoError(t, child.Process.Signal(syscall.SIGSTOP))
+	awaitFrozen(t, child)
+}
+
+func awaitFrozen(t *testing.T, child *testenv.Child) {
+	t.Helper()
 	testenv.Eventually(t, func() bool {
 		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", child.Process.Pid))
 		return bytes.Contains(stat, []byte(") T "))
@@ -161,6 +186,18 @@ func TestAFrozenPeerLaterReadsAllThatAProgramWroteBeforeItExited(t *testing.T) {
 	require.Zero(t, writer.Wait())
 	require.NoError(t, reader.Process.Signal(syscall.SIGCONT))
 	assert.Equal(t, "3000", reader.WaitFor("read:"))
+}
+
+func TestAProgramThatExitsAfterCloseOutwaitsAServerThatHasYetToSpeak(t *testing.T) {
+	reader := testenv.Start(t, "freeze on opening, then count")
+	writer := testenv.Start(t, "write a little, close and exit", reader.WaitFor("listening on"))
+	awaitFrozen(t, reader)
+	writer.WaitFor("closing")
+	// A Close that does not wait has returned by then.
+	time.Sleep(clientTimeout)
+	require.NoError(t, reader.Process.Signal(syscall.SIGCONT))
+	assert.Equal(t, strconv.Itoa(pausingSize), reader.WaitFor("read:"))
+	assert.Zero(t, writer.Wait())
 }
 
 func TestAProgramThatExitsAfterCloseOutwaitsAReaderThatStartsLate(t *testing.T) {
