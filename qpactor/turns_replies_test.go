@@ -26,7 +26,8 @@ func inNewMemory(_ *qpactor.Conn, size int, _ []byte) qpactor.Buffer {
 func TestLargeRepliesThatCrossAllArrive(t *testing.T) {
 	const large = 200 * kib
 	narrow := qpactor.Config{HighWater: 100 * kib, RecvSize: 32 * kib, RecvDepth: 2}
-	usual := qpactor.Config{HighWater: 64 * kib}
+	// Ends that only reply to each other go on for as long as what is undelivered fits the window.
+	wide := qpactor.Config{HighWater: 64 * kib, RecvSize: 32 * kib, RecvDepth: 16}
 	for name, f := range map[string]struct {
 		config qpactor.Config
 		limit  int64
@@ -34,10 +35,10 @@ func TestLargeRepliesThatCrossAllArrive(t *testing.T) {
 		// Each end sends the requests, and answers each with so many replies of that size.
 		requests, replies, size int
 	}{
-		"OnLargeMessage is held back":        {config: usual, place: inNewMemory, requests: 1, replies: 1, size: large},
-		"and a request waits in front of it": {config: usual, place: inNewMemory, requests: 2, replies: 1, size: large},
+		"OnLargeMessage is held back":        {config: wide, place: inNewMemory, requests: 1, replies: 1, size: large},
+		"and a request waits in front of it": {config: wide, place: inNewMemory, requests: 2, replies: 1, size: large},
 		"and its message has all arrived":    {config: narrow, place: inNewMemory, requests: 1, replies: 3, size: 64 * kib},
-		"the limit has no room to spare":     {config: usual, limit: large, requests: 3, replies: 1, size: large},
+		"the limit has no room to spare":     {config: wide, limit: large, requests: 3, replies: 1, size: large},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
