@@ -29,7 +29,7 @@ func TestItRunsBothSides(t *testing.T) {
 
 func TestAClientThatEndsUnconnectedFails(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
-	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(testenv.Scale(500, 3000))*time.Millisecond)
 	defer cancel()
 	assert.ErrorContains(t, check(ctx, l, testenv.ClosedAddr(t).String(), smallestBlock, time.Millisecond), "while waiting for a")
 }

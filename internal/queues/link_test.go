@@ -223,6 +223,23 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 	}
 }
 
+func TestAnOverrunIsSeenInTheMiddleOfARepost(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		o := b.newLink(t, 8, nil)
+		o.link.overrun = new(overrunSigns)
+		for range 2 {
+			b.take(o)()
+		}
+		o.link.cq.emptied++
+		o.repost()
+		// The two older receives are taken, and the first of the two new ones.
+		for range 3 {
+			b.take(o)()
+		}
+		assert.True(t, o.link.NoReceiveWasLeft())
+	})
+}
+
 func TestADrainShowsWhetherQuietSendsGotThrough(t *testing.T) {
 	for _, second := range []verbs.Status{verbs.StatusSuccess, verbs.StatusFlushed} {
 		inBubble(t, func(t *testing.T, b *bench) {

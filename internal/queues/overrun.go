@@ -29,7 +29,9 @@ func (o *overrunSigns) posted(emptied uint64, n int) {
 }
 
 func (o *overrunSigns) received(k *Link) {
-	o.ranOut = k.recv.posted == 0 || o.emptied == k.cq.emptied && k.recv.posted == o.fresh
+	// A driver posts a list one receive at a time, so the rest can be too late although the first was taken.
+	onlyFreshAreLeft := o.emptied == k.cq.emptied && k.recv.posted <= o.fresh
+	o.ranOut = k.recv.posted == 0 || onlyFreshAreLeft
 	if o.ranOut {
 		o.at, o.sent = time.Now(), k.sent
 	}
