@@ -65,3 +65,15 @@ func TestAHookMayReplaceOnePartOfTheOfferInPlace(t *testing.T) {
 	require.NoError(t, call.ReadOffer(0, qpactor.Bytes(got)))
 	assert.Equal(t, "the public", string(got))
 }
+
+func TestAPanicInAClientHookLetsGoOfTheOffer(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
+	config := rpc.ClientConfig{Hook: func(context.Context, *rpc.Request) func(error) { panic("in the hook") }}
+	client := connect(t, l, config, serve(t, l, rpc.ServerConfig{}).address)
+	region := rig.Expose(t, rig.MemoryOn(t, l), 64, qpactor.AllowRead)
+	assert.Panics(t, func() {
+		_, _ = client.Do(testenv.Context(t), rpc.Request{Offer: []qpactor.Buffer{region.Buffer(0, 64)}})
+	})
+	require.NoError(t, region.Close())
+	testenv.Receive(t, region.Done())
+}

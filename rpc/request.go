@@ -68,7 +68,7 @@ func (c *Client) call(ctx context.Context, request Request, offer *loan) ([]byte
 
 // doHooked is apart from call, so that only a hook makes the request escape to the heap.
 func (c *Client) doHooked(ctx context.Context, request Request, offer *loan) ([]byte, error) {
-	finish := c.config.Hook(ctx, &request)
+	finish := c.runHook(ctx, &request, offer)
 	if !offer.holds(request.Offer) {
 		offer.end(nil)
 		offer = c.hold(request.Offer)
@@ -78,6 +78,19 @@ func (c *Client) doHooked(ctx context.Context, request Request, offer *loan) ([]
 		finish(err)
 	}
 	return reply, err
+}
+
+// runHook lets go of the offer if the hook panics, since the caller may recover.
+func (c *Client) runHook(ctx context.Context, request *Request, offer *loan) func(error) {
+	returned := false
+	defer func() {
+		if !returned {
+			offer.end(request.Returned)
+		}
+	}()
+	finish := c.config.Hook(ctx, request)
+	returned = true
+	return finish
 }
 
 // Go is [Client.Do] that returns at once, so even an inline callback may use it. Unless it gives an error, done gets the
