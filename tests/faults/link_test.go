@@ -74,7 +74,7 @@ func TestBetweenTwoGuests(t *testing.T) {
 	}, testenv.Timeout(), 100*time.Millisecond)
 	defer far.Close()
 
-	// When Soft-RoCE repeats a READ of several packets, it can fail the QP and yet complete the READ as a success, with bytes missing.
+	// When Soft-RoCE repeats a READ of several packets, it can fail the QP.
 	const readSize = 5000
 	repeatedReadSize := readSize
 	if guestLink(t).driver == "rxe" {

@@ -27,7 +27,8 @@ func requireFoundDead(t *testing.T, l *loop.Loop, address string, silence func()
 	since := time.Now()
 	for name, c := range map[string]*client{"idle": idle, "busy": busy} {
 		require.ErrorIs(t, c.ending(t), qpactor.ErrPeerDead, name)
-		requireEndedBy(t, peerTimeout(), c.closedAt.Sub(since), "finding the "+name+" connection's peer dead")
+		// It can be much sooner, where the device sees that its link is down.
+		require.Less(t, c.closedAt.Sub(since), 2*peerTimeout(), "finding the %s connection's peer dead", name)
 	}
 }
 
