@@ -12,6 +12,7 @@ import (
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,6 +38,8 @@ type eventChannel struct {
 	ids    map[C.uintptr_t]*id
 	// held are the events that a listener's move fetched early. They come before the kernel's.
 	held []provider.Event
+	// discovered is when a fetch last looked for new devices.
+	discovered time.Time
 }
 
 func (s *stack) NewEventChannel() (provider.EventChannel, error) {
@@ -132,7 +135,10 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 
 // fetch takes the kernel's next event. It needs c.mu.
 func (c *eventChannel) fetch() (provider.Event, bool, error) {
-	discoverNewDevices()
+	if time.Since(c.discovered) >= discoverEvery {
+		discoverNewDevices()
+		c.discovered = time.Now()
+	}
 	for {
 		var fetched *C.struct_rdma_cm_event
 		result, errno := C.rl_rdma_get_cm_event(c.c, &fetched) //nolint:gocritic // cgo's pointer check expands to 0 == 0

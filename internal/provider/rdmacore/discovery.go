@@ -18,6 +18,9 @@ const deviceNodes = "/dev/infiniband"
 // settling is how long after its node a device may take to be listed.
 const settling = 2 * time.Second
 
+// discoverEvery spares a burst of events a system call each. A new device takes longer than this to get an address and a peer.
+const discoverEvery = 10 * time.Millisecond
+
 // discoveredNodes is when deviceNodes had last changed, as of a discovery that cannot have missed anything.
 var discoveredNodes atomic.Int64
 

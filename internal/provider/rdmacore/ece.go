@@ -18,10 +18,13 @@ import (
 // queryECE returns the zero value if the libraries or the driver have no ECE.
 func (q *qp) queryECE() (C.struct_ibv_ece, error) {
 	var own C.struct_ibv_ece
-	if !C.rl_has_ece() {
+	if q.device.lacksECE.Load() || !bool(C.rl_has_ece()) {
 		return own, nil
 	}
 	err := returned(C.rl_ibv_query_ece(q.c, &own))
+	if errors.Is(err, syscall.EOPNOTSUPP) {
+		q.device.lacksECE.Store(true)
+	}
 	return own, eceFailure(err)
 }
 
