@@ -10,10 +10,13 @@ import "time"
 const (
 	// A probe leaves between one and two periods after the link's last request.
 	shortestTailPeriod = 20 * time.Millisecond
-	// tailPeriodPerLink stretches the period for many links, so that a loop posts 20,000 probes a second at most.
+	// tailPeriodPerLink stretches the period for many links, which bounds the time spent looking at them.
 	tailPeriodPerLink = 50 * time.Microsecond
 	// A second probe covers the loss of the first. More would only pile up behind a peer that is slow or gone.
 	mostTailProbes = 2
+	// An overloaded device answers late, and probes for all that is late would overload it further.
+	// So only this many leave in a period, and the other links are left to their timeouts.
+	probesPerPeriod = 8
 )
 
 // tailWatch is the links of a device that have sent lately. It belongs to the reactor.
@@ -55,9 +58,9 @@ func (d *Device) scheduleTailCheck() {
 
 func (d *Device) checkTails() {
 	w := &d.tails
-	kept := w.tails[:0]
+	kept, allowance := w.tails[:0], probesPerPeriod
 	for _, t := range w.tails {
-		if t.check() {
+		if t.check(&allowance) {
 			kept = append(kept, t)
 		} else {
 			t.link.wantsWatch = true
@@ -70,19 +73,20 @@ func (d *Device) checkTails() {
 	}
 }
 
-// check probes if the link has been quiet since the last look, and reports whether to look again.
-func (t *tail) check() bool {
+// check spends one of allowance on a probe if the link has been quiet since the last look. It reports whether to look again.
+func (t *tail) check(allowance *int) bool {
 	k := t.link
 	switch {
 	case k.stopped || k.sendsFailed || k.Idle():
 		return false
 	case !t.looked || t.sent != k.sent || k.isReading():
 		t.looked, t.probes = true, 0
-	case t.probes == mostTailProbes || !k.Room():
+	case t.probes == mostTailProbes || *allowance == 0 || !k.Room():
 		return false
 	default:
 		k.PostEmptyWrite()
 		t.probes++
+		*allowance--
 	}
 	t.sent = k.sent
 	return true

@@ -82,8 +82,9 @@ func TestProbesAreBoundedHoweverManyLinksFallQuiet(t *testing.T) {
 		b.pass(links * tailPeriodPerLink)
 		require.Zero(t, b.probes())
 		b.pass(links * tailPeriodPerLink)
-		require.Equal(t, links, b.probes())
+		require.Positive(t, b.probes())
 		b.pass(time.Minute)
+		assert.Equal(t, mostTailProbes*probesPerPeriod, b.probes())
 	})
 }
 
