@@ -107,9 +107,13 @@ func TestBetweenTwoGuests(t *testing.T) {
 	t.Run("PeerIsFoundDeadUnder/link_down", func(t *testing.T) {
 		link := guestLink(t)
 		requireCutLinkIsFoundDead(t, far,
-			func() error { return run("ip", "link", "set", "eth0", "down") },
 			func() error {
-				err := run("ip", "link", "set", "eth0", "up")
+				// A packet that the interface still holds when it goes down keeps its QP, and Soft-RoCE
+				// then takes 50 s to destroy that. So the interface gets no more packets beforehand.
+				return errors.Join(netem("loss 100%"), run("ip", "link", "set", "eth0", "down"))
+			},
+			func() error {
+				err := errors.Join(run("ip", "link", "set", "eth0", "up"), netem(""))
 				if link.driver == "rxe" {
 					// Soft-RoCE fails each QP that sends while its link is down, the connection manager's own too.
 					link.remove(t)()
