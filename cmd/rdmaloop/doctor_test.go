@@ -159,3 +159,14 @@ func TestDoctorNamesTheSettingThatWouldAbortMLX5(t *testing.T) {
 	testenv.RequireGuest(t)
 	consult(t, []string{"env", "MLX5_SINGLE_THREADED=1"}, exitOK, "single-threaded", "unset MLX5_SINGLE_THREADED")
 }
+
+func TestOnlyASoftRoCELinkIsAdvisedToBeMadeAgain(t *testing.T) {
+	advice := func(driver string) (commands []string) {
+		for _, f := range connectionProblem(selfTest{Device: "dev0"}, driver, "eth3", os.ErrDeadlineExceeded).Fixes {
+			commands = append(commands, f.Command)
+		}
+		return commands
+	}
+	assert.Contains(t, advice("rxe"), "sudo rdma link del dev0 && sudo rdma link add dev0 type rxe netdev eth3")
+	assert.NotContains(t, strings.Join(advice("mlx5"), "\n"), "link del")
+}

@@ -116,7 +116,7 @@ func (r *doctorReport) examineDevice(ctx context.Context, device *verbs.Device, 
 		}
 		if err := test.run(ctx, timeout); err != nil {
 			test.Error = err.Error()
-			r.add(connectionProblem(test, err))
+			r.add(connectionProblem(test, described.Driver, port.Interface, err))
 		}
 		r.Connections = append(r.Connections, test)
 	}

@@ -121,17 +121,21 @@ func portProblem(device string, port portReport) (p problem, found bool) {
 	return problem{}, false
 }
 
-func connectionProblem(test selfTest, err error) problem {
+func connectionProblem(test selfTest, driver, netdev string, err error) problem {
 	what := fmt.Sprintf("%s cannot connect to itself: %v", test.Device, err)
 	if errors.Is(err, syscall.ENOMEM) || strings.Contains(what, "registered memory") {
 		what, _, _ = strings.Cut(what, ": raise ")
 		return lockedMemoryProblem(what)
 	}
-	return problem{"connection", what, []fix{
+	fixes := []fix{
 		{"rdma link && ip route get " + test.Address.WithZone("").String(), "check that the address belongs to the link"},
 		{"sudo nft list ruleset", "a firewall must pass UDP port 4791 for RoCE, and TCP for iWARP"},
-		{"sudo rdma link del " + test.Device + " && sudo rdma link add " + test.Device + " type rxe netdev INTERFACE", "Soft-RoCE stays dead once its interface has been down"},
-	}}
+	}
+	if driver == "rxe" {
+		remake := fmt.Sprintf("sudo rdma link del %s && sudo rdma link add %[1]s type rxe netdev %s", test.Device, cmp.Or(netdev, "INTERFACE"))
+		fixes = append(fixes, fix{remake, "Soft-RoCE stays dead once its interface has been down"})
+	}
+	return problem{"connection", what, fixes}
 }
 
 func lockedMemoryProblem(what string) problem {
