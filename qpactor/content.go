@@ -79,7 +79,8 @@ type cursor struct{ part, offset uint32 }
 func (cur *cursor) next(parts []Buffer, most int) Buffer {
 	part, start := &parts[cur.part], int(cur.offset)
 	end := min(part.Len(), start+most)
-	if cur.offset = uint32(end); end == part.Len() {
+	cur.offset = uint32(end)
+	if end == part.Len() {
 		cur.part, cur.offset = cur.part+1, 0
 	}
 	return part.Slice(start, end)

@@ -39,7 +39,8 @@ type parking struct {
 // findHandleLocked reports false if o must wait until a handle is no longer in use.
 func (e *Endpoint) findHandleLocked(o *outgoing) bool {
 	q, path := &e.out, &o.to.Path
-	if o.handle = q.handles.Use(path); o.handle != nil {
+	o.handle = q.handles.Use(path)
+	if o.handle != nil {
 		return true
 	}
 	// The making is the entry's first user, since the entry must outlast it even if no datagram does.
@@ -142,7 +143,8 @@ func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
 	q := &e.out
 	p := q.parked[entry]
 	delete(q.parked, entry)
-	if entry.AH = made; made != nil {
+	entry.AH = made
+	if made != nil {
 		q.handlesMade++
 		e.ageHandles()
 	}

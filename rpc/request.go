@@ -302,7 +302,8 @@ func (a *attempt) send(ctx context.Context, request *Request, offer *loan) resul
 	f := frame{kind: kindRequest, method: request.Method, id: a.id, meta: request.Meta, body: request.Body}
 	if offer != nil {
 		var failure result
-		if f.offer, failure = offer.open(a.session, a.conn.Memory()); failure.err != nil {
+		f.offer, failure = offer.open(a.session, a.conn.Memory())
+		if failure.err != nil {
 			return failure
 		}
 	}

@@ -221,7 +221,8 @@ func (mr *MR) Close() error {
 
 // leaveLocked lets the memory go with its last user.
 func (mr *MR) leaveLocked() error {
-	if mr.users--; mr.users > 0 {
+	mr.users--
+	if mr.users > 0 {
 		return nil
 	}
 	mr.pinner.Unpin()

@@ -133,7 +133,8 @@ func (w *watcher) review() (done bool) {
 	}
 	for f := range w.followers {
 		before := f.place
-		if f.place = now.locate(f.addr, before.index); f.place != before {
+		f.place = now.locate(f.addr, before.index)
+		if f.place != before {
 			f.changed(f.place.since(before))
 		}
 	}

@@ -203,7 +203,8 @@ func (u *datagrams) stageRun(b *burst) (count int) {
 		if w.status = q.vet(w, mtu); w.status != provider.StatusSuccess {
 			break
 		}
-		if w.status = u.stage(b, count, w, inline); w.status != provider.StatusSuccess {
+		w.status = u.stage(b, count, w, inline)
+		if w.status != provider.StatusSuccess {
 			break
 		}
 		if w.inline() {

@@ -59,7 +59,8 @@ func (c *Cache) Pin(path verbs.AHAttr) {
 
 // Unpin undoes Pin. An entry for which the limit has no room expires.
 func (c *Cache) Unpin(path verbs.AHAttr) {
-	if c.pins[path]--; c.pins[path] > 0 {
+	c.pins[path]--
+	if c.pins[path] > 0 {
 		return
 	}
 	delete(c.pins, path)
