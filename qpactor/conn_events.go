@@ -34,6 +34,7 @@ func (v *connEvents) Failed(wc *verbs.Completion, receive bool) {
 		// A flush is only ever a consequence. Its cause is known, or comes during the drain.
 		c.qpStopped()
 	case !receive && wc.Status == verbs.StatusLocalQPOperation && c.device.Has(provider.QuirkResetIsQPOperationError):
+		c.signs.sendMetReset = true
 		c.qpStopped()
 	case wc.Status == verbs.StatusRetryExceeded:
 		if !c.handshake.peerLeft {
@@ -63,10 +64,10 @@ func (v *connEvents) Async(e verbs.AsyncEvent) {
 	show(&c.core, c.set.OnAsyncEvent, c, &e)
 	switch e.Type {
 	case verbs.AsyncQPAccessError, verbs.AsyncQPRequestError:
-		c.fail(protocolErrorf("the peer sent an invalid request, or used a key that is revoked or too narrow: %v", e))
+		c.fail(c.invalidRequest(e))
 	case verbs.AsyncQPFatal:
 		// Often a completion says more, and may be right behind.
-		c.link.AfterPolling(func() { c.fail(fmt.Errorf("the QP failed: %v", e)) })
+		c.link.AfterPolling(func() { c.qpFailed(e) })
 	case verbs.AsyncCommEstablished:
 		c.confirmHandshake()
 	case verbs.AsyncLastWQEReached:
@@ -74,6 +75,24 @@ func (v *connEvents) Async(e verbs.AsyncEvent) {
 		c.qpStopped()
 	default:
 	}
+}
+
+// invalidRequest is the cause for an event that blames a request of the peer's.
+func (c *Conn) invalidRequest(e verbs.AsyncEvent) error {
+	invalid := protocolErrorf("the peer sent an invalid request, or used a key that is revoked or too narrow: %v", e)
+	if e.Type == verbs.AsyncQPRequestError && c.device.Has(provider.QuirkResetIsRequestError) {
+		return fmt.Errorf("%w while it was reading, or else, since this device reports both alike, a %w", ErrReset, invalid)
+	}
+	return invalid
+}
+
+// qpFailed takes a fatal event, after the completions that came before it.
+func (c *Conn) qpFailed(e verbs.AsyncEvent) {
+	if c.signs.sendMetReset {
+		// The event repeats what that completion said, and the teardown finds the cause.
+		return
+	}
+	c.fail(fmt.Errorf("the QP failed: %v", e))
 }
 
 // qpStopped takes a sign, with no cause, that the QP is in the error state.

@@ -27,6 +27,8 @@ type signs struct {
 	bloated bool
 	// heardOnce is set by the first receive, and receivesAreUsual too unless each must be shown to the handler.
 	heardOnce, receivesAreUsual bool
+	// sendMetReset is set once a request has failed because the peer had reset the connection.
+	sendMetReset bool
 }
 
 // clocks is how long a connection has been in each state that has a limit.

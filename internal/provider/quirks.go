@@ -12,6 +12,7 @@ const (
 	QuirkConnectionIsQP
 	QuirkFirstFrameCanStall
 	QuirkResetIsQPOperationError
+	QuirkResetIsRequestError
 	QuirkNoInlineWrite
 	QuirkCMCallsWaitForPeer
 	QuirkLosesPartialReceive
@@ -86,7 +87,8 @@ var quirkRules = []QuirkRule{
 	{QuirkSendsCompleteOutOfOrder, "sends-complete-out-of-order", "a later completion does not prove that an earlier request's buffer is free", iWARP},
 	{QuirkConnectionIsQP, "connection-is-qp", "the QP's error state drops the connection, and the peer's disconnect flushes the QP", iWARP},
 	{QuirkFirstFrameCanStall, "first-frame-can-stall", "a siw server can leave the first frame unread until more bytes come", iWARP},
-	{QuirkResetIsQPOperationError, "reset-is-qp-operation-error", "siw reports a socket that the peer has reset as a local QP operation error", iWARP},
+	{QuirkResetIsQPOperationError, "reset-is-qp-operation-error", "siw reports a socket that the peer has reset as a local QP operation error, and then as a fatal event", iWARP},
+	{QuirkResetIsRequestError, "reset-is-request-error", "a peer that vanishes during its READ is reported just as one that reads with a bad key, so the error names both", drivenBy(DriverSIW)},
 	{QuirkNoInlineWrite, "no-inline-write", "cxgb4 merges a WRITE with a 16-byte SEND behind it, and then ignores its inline flag", kernelIWARP},
 	{QuirkCMCallsWaitForPeer, "cm-calls-wait-for-peer", "connect, disconnect and destroy block in the kernel until the peer answers", kernelIWARP},
 	{QuirkLosesPartialReceive, "loses-partial-receive", "a shared receive that was half filled when its QP failed may never complete, as on Soft-RoCE",

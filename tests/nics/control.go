@@ -29,6 +29,7 @@ type faults struct {
 	portDown, addressGone, requestsLackDevice, lateDisconnects bool
 	firstFrameStalls, sendsMeetReset, losesSharedReceive       bool
 	readLosesPacket, jumboDialler, losesAcknowledgements       bool
+	answersMeetReset                                           bool
 }
 
 func observe() observations {
@@ -47,6 +48,7 @@ func inject(f faults) {
 		port_down: C.bool(f.portDown), requests_lack_device: C.bool(f.requestsLackDevice), late_disconnects: C.bool(f.lateDisconnects),
 		first_frame_stalls: C.bool(f.firstFrameStalls), sends_meet_reset: C.bool(f.sendsMeetReset), loses_shared_receive: C.bool(f.losesSharedReceive),
 		read_loses_packet: C.bool(f.readLosesPacket), jumbo_dialler: C.bool(f.jumboDialler), loses_acknowledgements: C.bool(f.losesAcknowledgements),
+		answers_meet_reset: C.bool(f.answersMeetReset),
 	})
 }
 

@@ -44,6 +44,18 @@ func TestASendIntoAResetSocketIsBlamedOnThePeer(t *testing.T) {
 	})
 }
 
+func TestAnAnswerIntoAResetSocketIsBlamedOnThePeer(t *testing.T) {
+	needs(t, provider.QuirkResetIsRequestError, siw, "invalid request", func(t *testing.T, _ nic) {
+		c, server := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})
+		c.echo(t, 1)
+		source := must(c.Memory().Register(noise(8), qpactor.AllowRead))
+		defer source.Close()
+		inject(faults{answersMeetReset: true})
+		require.Error(t, c.Read(patient(t), qpactor.Bytes(make([]byte, 8)), source.Remote(), 0))
+		require.ErrorIs(t, server.end(t), qpactor.ErrReset)
+	})
+}
+
 func TestAServerOpensThoughTheFirstFrameStalls(t *testing.T) {
 	needs(t, provider.QuirkFirstFrameCanStall, erdma, "the server never opened", func(t *testing.T, _ nic) {
 		inject(faults{firstFrameStalls: true})
