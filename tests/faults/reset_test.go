@@ -49,7 +49,7 @@ func TestAPeerThatVanishesDuringATransferIsAReset(t *testing.T) {
 					} else {
 						served.Abort(nil)
 						require.ErrorIs(t, c.ending(t), qpactor.ErrReset)
-						testenv.Receive(t, s.endings, "OnClose")
+						require.ErrorIs(t, testenv.Receive(t, s.endings, "OnClose"), qpactor.ErrAborted)
 					}
 					stopped.Wait()
 				}
