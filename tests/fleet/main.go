@@ -1,5 +1,5 @@
 // Fleet is one host of a fleet in which only some have an RDMA device. It serves HTTP and rpc
-// with fallback, and fails unless it reaches another such host over both within a second.
+// with fallback, and fails unless it reaches another such host over both without waiting for RDMA to give up.
 // tests/interop/mixed-fleet.sh runs it in two guests.
 package main
 
@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
 	"github.com/rdmaloop/rdmaloop/rpc"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -24,8 +25,13 @@ const (
 	httpPort, rpcPort, meetingPort = "7492", "7493", "7494"
 
 	opWho rpc.Method = 1
-	limit            = time.Second
+
+	// limit allows for a starved guest, and is still less than the kernel takes to give up an unanswered RDMA dial.
+	limit = 20 * time.Second
 )
+
+// patient keeps a dial's own timeout from standing in for the fallback.
+var patient = qpactor.Config{HandshakeTimeout: time.Hour}
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -58,7 +64,7 @@ func main() {
 	meet := meeting(ctx, *peer)
 	meet()
 	reach("HTTP", *peer, func() (answer, way string) {
-		dialer := rdmanet.Dialer{Loop: l, Fallback: &rdmanet.Fallback{Port: uint16(*tcpPort)}}
+		dialer := rdmanet.Dialer{Loop: l, Config: patient, Fallback: &rdmanet.Fallback{Port: uint16(*tcpPort)}}
 		client := http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}, Timeout: time.Minute}
 		response, err := client.Get("http://" + net.JoinHostPort(*peer, httpPort))
 		if err != nil {
@@ -68,7 +74,7 @@ func main() {
 		return string(must(io.ReadAll(response.Body))), fmt.Sprintf("%+v", dialer.Fallback.Stats())
 	})
 	reach("rpc", *peer, func() (answer, way string) {
-		client := must(rpc.NewClient(l, rpc.ClientConfig{Fallback: embedded}, net.JoinHostPort(*peer, rpcPort)))
+		client := must(rpc.NewClient(l, rpc.ClientConfig{Conn: patient, Fallback: embedded}, net.JoinHostPort(*peer, rpcPort)))
 		reply := must(client.Call(ctx, opWho, nil))
 		through, _ := client.Peer()
 		return string(reply), fmt.Sprintf("%s, fallback %v", through.Provider, through.Fallback)

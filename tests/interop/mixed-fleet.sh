@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Two guests, one with its device removed, reach each other both ways within a second, over HTTP and over rpc.
+# Two guests, one with its device removed, reach each other both ways by falling back, over HTTP and over rpc.
 # The device is Soft-RoCE, or with SIW=1 siw. See lib.sh for the other settings.
 source "$(dirname "$0")/lib.sh"
 
