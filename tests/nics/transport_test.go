@@ -44,6 +44,27 @@ func TestASendIntoAResetSocketIsBlamedOnThePeer(t *testing.T) {
 	})
 }
 
+// A raw peer's end has no frame of its own, so only the lost request keeps this from being a clean close.
+func TestARawRequestIntoAResetSocketIsNoCleanEnd(t *testing.T) {
+	on(t, func(t *testing.T, _ nic) {
+		l, data := openLoop(t, loop.Config{}), qpactor.Bytes(noise(8))
+		for name, request := range map[string]func(c *qpactor.Conn, region qpactor.Remote) error{
+			"send":  func(c *qpactor.Conn, _ qpactor.Remote) error { return c.Send(data.Bytes()) },
+			"write": func(c *qpactor.Conn, region qpactor.Remote) error { return c.Write(patient(t), region, 0, data) },
+			"read":  func(c *qpactor.Conn, region qpactor.Remote) error { return c.Read(patient(t), data, region, 0) },
+		} {
+			inject(faults{})
+			c, _ := connectEcho(t, l, qpactor.Config{Raw: true})
+			c.echo(t, 1)
+			region := must(c.Memory().Expose(8, qpactor.AllowRead|qpactor.AllowWrite))
+			defer region.Close()
+			inject(faults{sendsMeetReset: true})
+			_ = request(c.Conn, region.Remote()) // A send is accepted before it fails.
+			require.ErrorIs(t, c.end(t), qpactor.ErrReset, name)
+		}
+	}, siw)
+}
+
 func TestAnAnswerIntoAResetSocketIsBlamedOnThePeer(t *testing.T) {
 	needs(t, provider.QuirkResetIsRequestError, siw, "invalid request", func(t *testing.T, _ nic) {
 		c, server := connectEcho(t, openLoop(t, loop.Config{}), qpactor.Config{})
