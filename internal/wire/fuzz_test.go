@@ -78,6 +78,23 @@ func FuzzHeader(f *testing.F) {
 	})
 }
 
+func FuzzPack(f *testing.F) {
+	good := pack(wire.Header{Credits: 1}, []byte("one"), nil, make([]byte, 300))
+	f.Add(good)
+	f.Add(good[:len(good)-1])
+	f.Add(append(good, 0, 0))
+	f.Add(pack(wire.Header{}, make([][]byte, wire.MaxPacked)...))
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		h, ok := wire.ParseHeader(frame)
+		if !ok || h.Kind != wire.Pack || len(frame) >= 64<<10 {
+			return
+		}
+		if _, err := wire.CheckPack(frame); err == nil {
+			require.Equal(t, frame, pack(h, unpack(t, frame)...))
+		}
+	})
+}
+
 func FuzzDescriptor(f *testing.F) {
 	f.Add(wire.Descriptor{Rights: 3, Key: 0xfeed, Addr: 0x7f00_0000_0000, Length: 4096}.Append(nil))
 	f.Add(wire.Descriptor{Addr: math.MaxUint64, Length: 2}.Append(nil))

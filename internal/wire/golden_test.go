@@ -84,6 +84,15 @@ func TestFrameHeaderVersion1(t *testing.T) {
 	}
 }
 
+func TestPackVersion1(t *testing.T) {
+	assert.EqualValues(t, 8, wire.Packing)
+	assert.Equal(t, 256, wire.MaxPacked)
+	encoded := golden(t, "05 02 0304 0003 0002 6869 0000 0003 796f75")
+	assert.Equal(t, encoded, pack(wire.Header{ControlCredits: 2, Credits: 0x304}, []byte("hi"), nil, []byte("you")))
+	assert.Equal(t, [][]byte{[]byte("hi"), {}, []byte("you")}, unpack(t, encoded))
+	assert.Equal(t, golden(t, "01 00 0000 00000002 6869"), pack(wire.Header{}, []byte("hi")), "a message that stays alone is no pack")
+}
+
 func TestDescriptorVersion1(t *testing.T) {
 	descriptor := wire.Descriptor{Rights: 3, Key: 0xaabbccdd, Addr: 0x7f0000001000, Length: 4096}
 	encoded := golden(t, "01 03 0000 aabbccdd 00007f0000001000 0000000000001000")

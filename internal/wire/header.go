@@ -23,6 +23,8 @@ const (
 	// WritePrefix has no payload, and says that the next WRITE with
 	// immediate data is the last slice of one whose earlier slices had Value bytes.
 	WritePrefix
+	// Pack carries several whole messages. Value has their number in its upper half, and the first one's length in its lower.
+	Pack
 )
 
 // Signals is what a control frame says besides returning credits.

@@ -45,6 +45,8 @@ const (
 	PacketSizes
 	// Turns makes a large message wait, after its start, until the receiver has room for it. A control frame's upper 24 bits say how far the sender may go.
 	Turns
+	// Packing adds the frame Pack.
+	Packing
 
 	// KnownFeatures is all that this code has.
 	KnownFeatures = LongTransfers | PacketSizes | Turns

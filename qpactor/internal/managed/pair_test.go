@@ -27,6 +27,7 @@ type end struct {
 	peer   *end
 
 	queued, sent []int
+	packs        bool
 	offset       int
 	closing      bool
 	// inbound is the frames on their way here.
@@ -51,6 +52,9 @@ func (e *end) send() bool {
 		if e.offset += size; e.offset == total {
 			e.queued, e.sent, e.offset = e.queued[1:], append(e.sent, total), 0
 		}
+		if size == total && e.packs && e.Packing() {
+			f = e.pack(f)
+		}
 	case e.ControlDue():
 		e.StampControl(f)
 	default:
@@ -58,6 +62,18 @@ func (e *end) send() bool {
 	}
 	e.peer.inbound = append(e.peer.inbound, f)
 	return true
+}
+
+// pack adds to the frame of a whole message those that wait behind it, as far as they fit.
+func (e *end) pack(f []byte) []byte {
+	f = append(make([]byte, 0, wire.HeaderSize+e.FrameSize()), f...)
+	packer := wire.NewPacker(f[wire.HeaderSize:])
+	for len(e.queued) > 0 && packer.Fits(e.queued[0]) {
+		e.Packed(len(packer.Add(e.queued[0])))
+		e.queued, e.sent = e.queued[1:], append(e.sent, e.queued[0])
+	}
+	packer.Describe(f)
+	return f[:wire.HeaderSize+len(packer.Payload())]
 }
 
 // receive takes one frame by the general way, and checks that the quick way agrees where it applies.
@@ -80,6 +96,9 @@ func (e *end) receive(t *rapid.T) bool {
 	switch meaning {
 	case managed.Whole, managed.Last:
 		e.received, e.assembled = append(e.received, e.assembled), 0
+		e.unconsumed++
+	case managed.Several:
+		e.received, e.assembled = append(e.received, sizesIn(f, meaning)...), 0
 		e.unconsumed++
 	case managed.Leave:
 		e.closing = true
@@ -118,12 +137,13 @@ func TestTwoSessionsDeliverEverythingAndClose(t *testing.T) {
 		// In the larger unit, messages are large enough to wait for room.
 		ends, unit := [2]*end{{}, {}}, rapid.SampledFrom([]int{1, 200}).Draw(t, "unit")
 		for i, e := range ends {
-			e.peer = ends[1-i]
+			e.peer, e.packs = ends[1-i], rapid.Bool().Draw(t, "packs")
 			e.limits = managed.Limits{Window: rapid.IntRange(1, 9).Draw(t, "window"), FrameSize: unit * rapid.IntRange(64, 200).Draw(t, "frame"), MaxMessage: unit * 1000}
 		}
 		for _, e := range ends {
 			agreement, err := managed.Agree(e.peer.limits.Offer(nil))
 			require.NoError(t, err)
+			agreement.Features |= wire.Packing
 			e.Session = managed.NewSession(e.limits, agreement)
 		}
 		for range 300 {
@@ -133,6 +153,8 @@ func TestTwoSessionsDeliverEverythingAndClose(t *testing.T) {
 				e.send()
 			case step < 60:
 				e.receive(t)
+			case step < 64 && !e.closing:
+				e.queued = append(e.queued, rapid.SliceOfN(rapid.IntRange(0, 40), 2, 9).Draw(t, "burst")...)
 			case step < 70 && !e.closing:
 				e.queued = append(e.queued, unit*rapid.IntRange(0, 1000).Draw(t, "size"))
 			case step < 80:

@@ -15,6 +15,8 @@ const (
 	Nothing Meaning = iota
 	// Whole is a message in one frame.
 	Whole
+	// Several is whole messages that share a frame, and its one credit. [wire.PackedIn] finds them.
+	Several
 	// First is the first part of a longer message.
 	First
 	// Middle is a later part.
@@ -33,6 +35,8 @@ type TooLargeError struct{ Size, Limit uint32 }
 func (e *TooLargeError) Error() string {
 	return fmt.Sprintf("%d bytes, and Config.MaxMessageSize is %d", e.Size, e.Limit)
 }
+
+var errNested = errors.New("a message began inside another")
 
 // Missing returns how many bytes the unfinished message lacks, or 0 if there is none.
 func (s *Session) Missing() int { return int(s.total - s.arrived) }
@@ -102,6 +106,8 @@ func (s *Session) receive(frame []byte) (Meaning, error) {
 		return Nothing, errors.New("a frame came between the slices of a WRITE")
 	case h.Kind == wire.Begin || h.Kind == wire.More:
 		return s.receiveData(h, payload)
+	case h.Kind == wire.Pack && s.packing:
+		return s.receivePack(frame)
 	case h.Kind != wire.WritePrefix:
 		return Nothing, fmt.Errorf("a frame of unknown kind %d", h.Kind)
 	case payload != 0 || s.total != 0 || h.Value > 1<<30:
@@ -130,7 +136,7 @@ func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
 		return Nothing, fmt.Errorf("a frame continues a message at byte %d, and %d have arrived", h.Value, s.arrived)
 	case h.Kind == wire.More:
 	case s.total != 0:
-		return Nothing, errors.New("a message began inside another")
+		return Nothing, errNested
 	case h.Value > s.maxMessage:
 		return Nothing, &TooLargeError{h.Value, s.maxMessage}
 	case h.Value == payload:
@@ -151,6 +157,20 @@ func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
 	}
 	s.withheld++
 	return meaning, nil
+}
+
+// receivePack checks all of a pack, so that none of a bad one is delivered.
+func (s *Session) receivePack(frame []byte) (Meaning, error) {
+	longest, err := wire.CheckPack(frame)
+	switch {
+	case err != nil:
+		return Nothing, err
+	case s.total != 0:
+		return Nothing, errNested
+	case longest > s.maxMessage:
+		return Nothing, &TooLargeError{longest, s.maxMessage}
+	}
+	return Several, nil
 }
 
 func (s *Session) receiveControl(signals wire.Signals, payload uint32) (Meaning, error) {

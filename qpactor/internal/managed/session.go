@@ -22,6 +22,7 @@ type Session struct {
 	// pinged is set from a peer's ping until any frame has gone to it. heard is set by every frame, and cleared by Tick.
 	pinged, heard bool
 	broken        bool
+	packing       bool
 	reset         reset
 	// answerDue is set from a control frame that the peer must answer until it
 	// returns control credits. sinceAsking counts the bytes of the messages after that frame.
@@ -41,11 +42,15 @@ func NewSession(own Limits, a Agreement) Session {
 		granted: int32(own.Window), window: int32(own.Window), maxMessage: uint32(own.MaxMessage),
 		frameSize: uint32(min(a.Peer.FrameSize, max(own.LargestCopy, own.FrameSize))),
 		turns:     turns{agreed: a.Features&wire.Turns != 0},
+		packing:   a.Features&wire.Packing != 0,
 	}
 }
 
 // FrameSize returns the largest payload to send in one frame.
 func (s *Session) FrameSize() int { return int(s.frameSize) }
+
+// Packing reports whether the peer takes frames that several messages share.
+func (s *Session) Packing() bool { return s.packing }
 
 // Credits returns how many data frames may be sent.
 func (s *Session) Credits() int { return int(s.credits) }
@@ -67,6 +72,9 @@ func (s *Session) StampMessage(header []byte, total, offset uint32) {
 	s.stamp(header, wire.Begin, total)
 }
 
+// Packed says that so many more bytes have joined the frame of the latest StampMessage. They need no credit.
+func (s *Session) Packed(bytes int) { s.sinceAsking += uint32(bytes) }
+
 // StampWritePrefix spends a credit on a [wire.WritePrefix] frame, and writes it.
 func (s *Session) StampWritePrefix(header []byte, written uint32) {
 	s.credits--
@@ -83,7 +91,7 @@ func (s *Session) stamp(header []byte, kind wire.Kind, value uint32) {
 	s.owed, s.controlOwed, s.pinged = 0, 0, false
 }
 
-// Consumed says that the handler is done with n more messages or write notices.
+// Consumed says that the handler is done with n more messages, packs or write notices.
 func (s *Session) Consumed(n int) { s.owed += int32(n) }
 
 // Withholding reports whether credits for parts of a message wait for Allow.

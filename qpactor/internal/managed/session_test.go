@@ -14,7 +14,7 @@ import (
 var limits = managed.Limits{Window: 4, FrameSize: 100, MaxMessage: 1000}
 
 func newSession() *managed.Session {
-	return new(managed.NewSession(limits, managed.Agreement{Version: 1, Peer: limits}))
+	return new(managed.NewSession(limits, managed.Agreement{Version: 1, Features: wire.Packing, Peer: limits}))
 }
 
 func frame(h wire.Header, payload int) []byte {
@@ -29,6 +29,16 @@ func begin(total uint32, payload int) []byte {
 
 func more(offset uint32, payload int) []byte {
 	return frame(wire.Header{Kind: wire.More, Value: offset}, payload)
+}
+
+func pack(first int, others ...int) []byte {
+	f := make([]byte, wire.HeaderSize+first, 4<<10)
+	packer := wire.NewPacker(f[wire.HeaderSize:])
+	for _, size := range others {
+		packer.Add(size)
+	}
+	packer.Describe(f)
+	return f[:wire.HeaderSize+len(packer.Payload())]
 }
 
 func control(s wire.Signals) []byte {
@@ -131,6 +141,12 @@ func TestABrokenRuleIsNamedAndEndsTheSession(t *testing.T) {
 		{"never sent", [][]byte{control(wire.EndSeen)}},
 		{"between the slices", [][]byte{prefix(1), whole}},
 		{"inside a message", [][]byte{begin(9, 1), prefix(1)}},
+		{"more frames than it had credits for", [][]byte{pack(1, 2), whole, pack(0, 0, 0), whole, pack(1, 2)}},
+		{"began inside another", [][]byte{begin(9, 1), pack(1, 2)}},
+		{"between the slices", [][]byte{prefix(1), pack(1, 2)}},
+		{"data after its end", [][]byte{control(wire.End), pack(1, 2)}},
+		{"1001 bytes, and Config.MaxMessageSize is 1000", [][]byte{pack(1000, 1000), pack(1, 1001, 1)}},
+		{"do not add up", [][]byte{append(pack(1, 2), 0)}},
 		{"above 1 GiB", [][]byte{prefix(1<<30 + 1)}},
 	} {
 		t.Run(c.want, func(t *testing.T) {
@@ -156,6 +172,19 @@ func TestCreditsGetAFrameOfTheirOwnAtHalfTheWindow(t *testing.T) {
 	s.Allow(0)
 	assert.Equal(t, wire.Header{Kind: wire.Control, Credits: 2}, nextControl(t, s))
 	assert.Equal(t, limits.Window, s.Granted())
+}
+
+func TestAPackSpendsOneCredit(t *testing.T) {
+	s := newSession()
+	assert.Equal(t, managed.Several, receive(t, s, pack(1, 0, 30, 4, 5, 6)))
+	assert.Equal(t, limits.Window-1, s.Granted())
+}
+
+func TestAPackNeedsTheFeature(t *testing.T) {
+	s := managed.NewSession(limits, managed.Agreement{Version: 1, Features: wire.KnownFeatures &^ wire.Packing, Peer: limits})
+	assert.False(t, s.Packing())
+	_, err := s.Receive(pack(1, 2))
+	assert.ErrorContains(t, err, "unknown kind 5")
 }
 
 func TestASlicedWriteIsReportedWhole(t *testing.T) {
