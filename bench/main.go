@@ -40,7 +40,6 @@ func main() {
 // playRole returns only in a process that is not one of the benchmark's own children.
 func playRole() {
 	nulldev.Role.PlayIfAsked()
-	nulldev.LargeRole.PlayIfAsked()
 	bulk.Server.PlayIfAsked()
 	bulk.Client.PlayIfAsked()
 	loopback.Server.PlayIfAsked()
@@ -56,7 +55,7 @@ type settings struct {
 	measure.Plan
 	parts          []string
 	rows           *regexp.Regexp
-	list           bool
+	list, json     bool
 	inFlight, many int
 	polling        echo.Polling
 	// host and remote are RDMA addresses of this host and of an agent's. With neither, guest is booted.
@@ -77,6 +76,7 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 		"d (sleeps, UCX and libfabric on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
+	flags.BoolVar(&s.json, "json", false, "print one JSON object a line, with each row's name and ratio, instead of tables")
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")
 	flags.DurationVar(&s.Length, "time", time.Second, "measured length of a turn")
 	flags.StringVar(&s.ProfileDir, "cpuprofile", "", "write a CPU profile of each Go side's last turn to this `directory`")
@@ -149,7 +149,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 			failures = errors.Join(failures, fmt.Errorf("part %s: %w", p.name, err))
 		}
 		// An emulated guest is not told of the time that it loses, so the run that booted it reports that.
-		if os.Getenv("RDMA_GUEST_ADDR") == "" {
+		if os.Getenv("RDMA_GUEST_ADDR") == "" && !s.json {
 			fmt.Fprintf(stdout, "Steal time: %.1f %% of this machine's CPUs.\n\n", measure.ReadMachine().StolenSince(before))
 		}
 	}

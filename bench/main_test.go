@@ -33,7 +33,7 @@ func assertEveryRowHasFigures(t *testing.T, args ...string) {
 	table, listed := smoke(t, args...), smoke(t, append(args, "-list")...)
 	require.NotEmpty(t, listed)
 	for line := range strings.Lines(listed) {
-		assert.Regexp(t, `(?m)^\| `+strings.Fields(line)[1]+` \|[^|]+\| \d`, table)
+		assert.Regexp(t, "(?m)^\\| `"+strings.Fields(line)[1]+"`"+` \|[^|]+\| \d`, table)
 	}
 	assert.NotRegexp(t, "NaN|Inf", table)
 	assert.Contains(t, table, "Steal time")
@@ -53,7 +53,7 @@ func TestNullDevice(t *testing.T) {
 
 func TestNullDeviceWakesAnArmedLoop(t *testing.T) {
 	needCgo(t)
-	assertEveryRowHasFigures(t, "-parts", "a", "-rows", "managed-pool", "-polling", "events", "-inflight", "1")
+	assertEveryRowHasFigures(t, "-parts", "a", "-rows", "managed-64x1-pool", "-polling", "events")
 }
 
 func TestLoopback(t *testing.T) {

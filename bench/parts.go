@@ -39,7 +39,7 @@ type part struct {
 }
 
 func (s *settings) allParts() []part {
-	null := nulldev.Options{Dir: filepath.Join(s.dir, "null"), InFlight: s.inFlight, ManyConns: s.many, Polling: s.polling}
+	null := nulldev.Options{Dir: filepath.Join(s.dir, "null"), ManyConns: s.many, Polling: s.polling}
 	onKernel := &kernel.Options{Host: cmp.Or(s.remote, s.host), InFlight: s.inFlight, ManyConns: s.many / 10, Polling: s.polling}
 	onOneHost := loopback.Options{InFlight: s.inFlight, Polling: s.polling}
 	scaleOn := func(provider verbs.ProviderName, host string) func(context.Context, io.Writer) error {
@@ -47,7 +47,7 @@ func (s *settings) allParts() []part {
 	}
 	return []part{{
 		name: "a", rows: null.Rows(),
-		title:   fmt.Sprintf("Null device, per 64-byte echo, 64 connections with %d in flight on each", s.inFlight),
+		title:   "Null device, time for a 64-byte echo",
 		prepare: func(ctx context.Context) error { return nulldev.Build(ctx, null.Dir) },
 	}, {
 		name: "b", rows: onKernel.Rows(), needsDevice: true,
@@ -70,9 +70,8 @@ func (s *settings) allParts() []part {
 	}, {
 		name: "scale-soft", run: scaleOn(verbs.Soft, "127.0.0.1"),
 	}, {
-		name: "bulk", rows: append(bulk.SoftRows(), null.LargeRows()...),
-		title:   "Large transfers on default settings, two in flight: the soft provider against TCP, and the null device",
-		prepare: func(ctx context.Context) error { return nulldev.Build(ctx, null.Dir) },
+		name: "bulk", rows: bulk.SoftRows(),
+		title: "Large transfers on default settings, two in flight: the soft provider against TCP",
 	}, {
 		name: "bulk-kernel", rows: bulk.KernelRows(cmp.Or(s.host, guestHost)), needsDevice: true,
 		title: "Large transfers on default settings, two in flight, on the kernel's stack against UCX",
@@ -127,6 +126,9 @@ func (s *settings) runPart(ctx context.Context, p part, stdout, stderr io.Writer
 	results, err := s.Run(ctx, p.rows)
 	if results == nil {
 		return err
+	}
+	if s.json {
+		return errors.Join(err, results.PrintJSON(stdout, p.rows))
 	}
 	fmt.Fprintf(stdout, "%s. Medians of %d turns of %v, %s polling.\n\n", p.title, s.Turns, s.Length, s.polling)
 	results.Print(stdout, p.rows)

@@ -72,8 +72,6 @@ func (o Options) Rows() []measure.Row {
 	rows := []measure.Row{
 		{Name: "call", Measure: "64-byte call over a bare round trip", Metric: meanTime, Beside: median, Ours: call, Baselines: bare, Target: measure.AtMost(1.2)},
 		{Name: "call-inline", Measure: "The same, with HandleInline", Metric: meanTime, Beside: median, Ours: inline, Baselines: bare, Target: measure.AtMost(1.2)},
-		{Name: "call-client-allocs", Measure: "Allocations of a call, at the client", Metric: clientAllocs, Ours: call, Target: measure.AtMost(2)},
-		{Name: "call-server-allocs", Measure: "Allocations of a call, at the server", Metric: serverAllocs, Ours: call, Target: measure.AtMost(2)},
 	}
 	if o.Provider != verbs.Soft {
 		return rows

@@ -83,8 +83,5 @@ func (o *Options) Rows() []measure.Row {
 
 	add("accept", fmt.Sprintf("Accepting %d connections from cmtime", o.ManyConns), acceptRate,
 		o.accepting("accept-pool", pool), o.accepting("cmtime", server{Program: cmtime}), measure.AtLeast(0.9))
-	return append(rows, measure.Row{
-		Name: "idle", Measure: fmt.Sprintf("%d idle raw connections", o.ManyConns), Metric: serverCPU,
-		Ours: o.echoing("idle-pool", pool, load{size: small, conns: o.ManyConns}), Target: measure.Under(1),
-	})
+	return rows
 }

@@ -126,9 +126,10 @@ func (o Options) KernelRows(host string) []measure.Row {
 	base := job{Provider: verbs.RDMACore, Host: host, Mode: echo.Mode{Polling: o.Polling}, Conns: 1, InFlight: 1}
 	busy := base
 	busy.Mode, busy.Idle = echo.Mode{Inline: true, Polling: echo.Polling(loop.PollBusy)}, true
+	tcp := base.side("net-rtt", standard)
 	counted := func(name, what string, s stack) measure.Row {
 		return measure.Row{
-			Name: name, Measure: what, Ours: base.side(name, s),
+			Name: name, Measure: what, Ours: base.side(name, s), Baselines: []*measure.Side{tcp},
 			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage, callerCalls, callerCgo}, Target: measure.AtMost(3),
 		}
 	}
@@ -141,8 +142,6 @@ func (o Options) KernelRows(host string) []measure.Row {
 		counted("sleeps", "A request from a goroutine, managed", requests),
 		counted("sleeps-poll", "The same, with Conn.Poll", polled),
 		counted("sleeps-rdmanet", "The same, rdmanet", streams),
-		{Name: "sleeps-net", Measure: "The same, net.Conn over TCP", Ours: base.side("net-rtt", standard),
-			Metric: callerSleeps, Beside: []measure.Metric{roundTrip, cpuPerMessage, callerCalls, callerCgo}},
 		againstUCX, againstLibfabric,
 	}
 }

@@ -43,15 +43,11 @@ func TestRatioIsTheMedianOfRoundsAgainstTheBetterBaseline(t *testing.T) {
 	text, err := table(t,
 		measure.Row{Name: "time", Metric: "ns", Ours: ours, Baselines: rivals, Target: measure.AtMost(2.5)},
 		measure.Row{Name: "rate", Metric: "ns", Ours: ours, Baselines: rivals, Target: measure.AtLeast(0.4), HigherIsBetter: true},
-		measure.Row{Name: "alone", Metric: "ns", Ours: ours, Target: measure.Under(40)},
-		measure.Row{Name: "absent", Metric: "other", Ours: ours, Target: measure.Under(40)},
 	)
 	require.NoError(t, err)
 	assert.Equal(t, "ours low high high low ours ours low high", strings.Join(order, " "))
-	assert.Contains(t, text, "| time |  | 40.0 ns | low: 20.0 ns | 3.00 | 0.500 to 4.00 | ≤ 2.5 | **missed** |")
-	assert.Contains(t, text, "| rate |  | 40.0 ns | high: 100 ns | 0.400 | 0.100 to 0.900 | ≥ 0.4 | met |")
-	assert.Contains(t, text, "| alone |  | 40.0 ns |  |  | 10.0 to 90.0 | < 40 | **missed** |")
-	assert.Regexp(t, `\| absent \|.*missed`, text)
+	assert.Contains(t, text, "| `time` |  | 40.0 ns | low: 20.0 ns | 3.00 (0.500 to 4.00) |")
+	assert.Contains(t, text, "| `rate` |  | 40.0 ns | high: 100 ns | 0.400 (0.100 to 0.900) |")
 }
 
 func TestAFailedSideSpoilsOnlyItsRows(t *testing.T) {
@@ -59,9 +55,9 @@ func TestAFailedSideSpoilsOnlyItsRows(t *testing.T) {
 	sound, broken := scripted("sound", &order, 1, 1, 1), scripted("broken", &order, 1)
 	text, err := table(t,
 		measure.Row{Name: "both", Metric: "ns", Ours: sound, Baselines: []*measure.Side{broken}, Target: measure.AtMost(2)},
-		measure.Row{Name: "one", Metric: "ns", Ours: sound, Target: measure.AtMost(2)},
+		measure.Row{Name: "one", Metric: "ns", Ours: sound, Baselines: []*measure.Side{sound}},
 	)
 	require.ErrorIs(t, err, errWrongEcho)
-	assert.Regexp(t, `\| both \|.*failed`, text)
-	assert.Regexp(t, `\| one \|.*met`, text)
+	assert.Regexp(t, `both.*failed`, text)
+	assert.Regexp(t, `one.*1.00`, text)
 }

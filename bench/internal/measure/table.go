@@ -2,6 +2,7 @@ package measure
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
@@ -45,26 +46,69 @@ func (t Target) Verdict(value float64) string {
 	}
 }
 
+// Outcome is what became of a row. Its JSON is a line of the benchmark's output.
+type Outcome struct {
+	Name string `json:"name"`
+	// Ratio is the median of the rounds' ratios, and Least and Greatest are their extremes.
+	Ratio    float64 `json:"ratio"`
+	Least    float64 `json:"least"`
+	Greatest float64 `json:"greatest"`
+	// Metric is the one of which the ratio is taken.
+	Metric Metric `json:"metric"`
+	// Ours and Baseline hold the median of each metric.
+	Ours         Sample `json:"ours"`
+	Baseline     Sample `json:"baseline"`
+	BaselineName string `json:"baseline_name"`
+}
+
+// outcome reports false if a side of the row has failed.
+func (r Results) outcome(row Row) (Outcome, bool) {
+	if len(row.Baselines) == 0 || slices.ContainsFunc(row.sides(), func(side *Side) bool { return r[side] == nil }) {
+		return Outcome{}, false
+	}
+	best := r.bestBaseline(row)
+	ratios := r.values(row.Ours, row.Metric)
+	for round, theirs := range r.values(best, row.Metric) {
+		ratios[round] /= theirs
+	}
+	return Outcome{
+		Name: row.Name, Ratio: median(ratios), Least: slices.Min(ratios), Greatest: slices.Max(ratios), Metric: row.Metric,
+		Ours: r.medians(row.Ours), Baseline: r.medians(best), BaselineName: best.Name,
+	}, true
+}
+
+func (r Results) medians(side *Side) Sample {
+	medians := Sample{}
+	for metric := range r[side][0] {
+		medians[metric] = median(r.values(side, metric))
+	}
+	return medians
+}
+
+// PrintJSON writes one object a line. It leaves out the rows that failed.
+func (r Results) PrintJSON(w io.Writer, rows []Row) error {
+	lines := json.NewEncoder(w)
+	for _, row := range rows {
+		if outcome, ok := r.outcome(row); ok {
+			if err := lines.Encode(outcome); err != nil {
+				return fmt.Errorf("row %s: %w", row.Name, err)
+			}
+		}
+	}
+	return nil
+}
+
 // Print writes the rows as a Markdown table.
 func (r Results) Print(w io.Writer, rows []Row) {
-	PrintHeader(w, "Row", "Measure", "Ours", "Baseline", "Ratio", "Spread", "Target", "Result")
+	PrintHeader(w, "Row", "Case", "rdmaloop", "Baseline", "Ratio")
 	for _, row := range rows {
-		if slices.ContainsFunc(row.sides(), func(side *Side) bool { return r[side] == nil }) {
-			PrintLine(w, row.Name, row.Measure, "", "", "", "", row.Target.String(), "**failed**")
+		o, ok := r.outcome(row)
+		if !ok {
+			PrintLine(w, "`"+row.Name+"`", row.Measure, "", "", "**failed**")
 			continue
 		}
-		judged := r.values(row.Ours, row.Metric)
-		ours, baseline, ratio := r.cell(row.Ours, row), "", ""
-		if len(row.Baselines) > 0 {
-			best := r.bestBaseline(row)
-			theirs := r.values(best, row.Metric)
-			for turn := range judged {
-				judged[turn] /= theirs[turn]
-			}
-			baseline, ratio = best.Name+": "+r.cell(best, row), figure(median(judged))
-		}
-		spread := figure(slices.Min(judged)) + " to " + figure(slices.Max(judged))
-		PrintLine(w, row.Name, row.Measure, ours, baseline, ratio, spread, row.Target.String(), row.Target.Verdict(median(judged)))
+		ratio := fmt.Sprintf("%s (%s to %s)", figure(o.Ratio), figure(o.Least), figure(o.Greatest))
+		PrintLine(w, "`"+row.Name+"`", row.Measure, r.cell(row.Ours, row), o.BaselineName+": "+r.cell(r.bestBaseline(row), row), ratio)
 	}
 }
 

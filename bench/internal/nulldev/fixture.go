@@ -16,11 +16,15 @@ static int load(void) {
 }
 static void dial(int conns, int managed) { control->dial(conns, managed); }
 static void start(int window) { control->start(window); }
-static void mirror(void) { control->mirror(); }
 static void stop(void) { control->stop(); }
 static void read_counters(struct null_counters *into) { control->read(into); }
-static int open_baseline(struct baseline *b, int conns, int separate_cqs) { return control->open_baseline(b, conns, separate_cqs); }
+static int open_baseline(struct baseline *b, int conns) { return control->open_baseline(b, conns); }
 static int run_c_loop(struct baseline *b) { return control->run_c_loop(b); }
+
+// A binding passes handles as integers, which spares each call cgo's check of its pointers.
+static int poll_cq(uintptr_t cq, int most, uintptr_t into) { return ibv_poll_cq((void *)cq, most, (void *)into); }
+static int post_send(uintptr_t qp, uintptr_t wr) { struct ibv_send_wr *bad; return ibv_post_send((void *)qp, (void *)wr, &bad); }
+static int post_recv(uintptr_t qp, uintptr_t wr) { struct ibv_recv_wr *bad; return ibv_post_recv((void *)qp, (void *)wr, &bad); }
 */
 import "C"
 
@@ -31,7 +35,7 @@ import (
 	"unsafe"
 )
 
-type counters struct{ established, offered, echoed, mirrorNanos uint64 }
+type counters struct{ established, offered, echoed uint64 }
 
 func loadFixture() error {
 	if C.load() == 0 {
@@ -42,7 +46,6 @@ func loadFixture() error {
 
 func dial(conns int, managed bool) { C.dial(C.int(conns), cBool(managed)) }
 func startTraffic(inFlight int)    { C.start(C.int(inFlight)) }
-func mirror()                      { C.mirror() }
 func stopTraffic()                 { C.stop() }
 
 // readCounters fails once the server has broken a rule.
@@ -52,7 +55,7 @@ func readCounters() (counters, error) {
 	if c.fault[0] != 0 {
 		return counters{}, errors.New(C.GoString(&c.fault[0]))
 	}
-	return counters{uint64(c.established), uint64(c.offered), uint64(c.echoed), uint64(c.mirror_ns)}, nil
+	return counters{uint64(c.established), uint64(c.offered), uint64(c.echoed)}, nil
 }
 
 func cBool(b bool) C.int {
@@ -71,45 +74,50 @@ func inC[T any]() *T {
 // openBaseline connects a baseline server, and returns its loop, which ends only by failing.
 func openBaseline(s server, conns int) (run func() error, err error) {
 	b := inC[C.struct_baseline]()
-	if errno := C.open_baseline(b, C.int(conns), cBool(s == goLoop)); errno != 0 {
+	if errno := C.open_baseline(b, C.int(conns)); errno != 0 {
 		return nil, fmt.Errorf("connect the baseline: %w", syscall.Errno(errno))
 	}
-	if s == goLoop {
+	if s == binding {
 		return func() error { return callPerVerb(b) }, nil
 	}
 	return func() error { return syscall.Errno(C.run_c_loop(b)) }, nil
 }
 
-// callPerVerb echoes as a program on a thin binding does, with four cgo calls a
-// message. It allocates nothing, takes no lock and never sleeps.
-func callPerVerb(b *C.struct_baseline) error {
-	qps, buffers := unsafe.Slice(b.qps, b.conns), C.uint64_t(uintptr(unsafe.Pointer(b.buffers)))
-	wc, sge := inC[C.struct_ibv_wc](), inC[C.struct_ibv_sge]()
-	send, badSend := inC[C.struct_ibv_send_wr](), inC[*C.struct_ibv_send_wr]()
-	recv, badRecv := inC[C.struct_ibv_recv_wr](), inC[*C.struct_ibv_recv_wr]()
-	send.sg_list, send.num_sge, send.opcode, send.send_flags = sge, 1, C.IBV_WR_SEND, C.IBV_SEND_INLINE|C.IBV_SEND_SIGNALED
-	recv.sg_list, recv.num_sge, sge.lkey = sge, 1, b.lkey
+func addressOf[T any](inC *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(inC))) }
 
-	complete := func(cq *C.struct_ibv_cq) bool {
-		for {
-			if n := C.ibv_poll_cq(cq, 1, wc); n != 0 {
-				return n == 1 && wc.status == C.IBV_WC_SUCCESS
+// callPerVerb is the C loop's algorithm on a thin binding, with a cgo call for each verb.
+// It allocates nothing, takes no lock and never sleeps.
+func callPerVerb(b *C.struct_baseline) error {
+	qps, sends := unsafe.Slice(b.qps, b.conns), make([]uint8, b.conns)
+	completions, piece := inC[[C.BASELINE_POLL]C.struct_ibv_wc](), inC[C.struct_ibv_sge]()
+	reply, receive := inC[C.struct_ibv_send_wr](), inC[C.struct_ibv_recv_wr]()
+	piece.lkey = b.lkey
+	reply.sg_list, reply.num_sge, reply.opcode = piece, 1, C.IBV_WR_SEND
+	receive.sg_list, receive.num_sge = piece, 1
+	for {
+		for i := range C.poll_cq(addressOf(b.cq), C.BASELINE_POLL, addressOf(completions)) {
+			done := &completions[i]
+			if done.status != C.IBV_WC_SUCCESS {
+				return syscall.EIO
+			}
+			if done.opcode != C.IBV_WC_RECV {
+				continue
+			}
+			conn := done.wr_id / C.BASELINE_RECVS
+			qp := addressOf(qps[conn])
+			piece.addr = C.uint64_t(addressOf(b.buffers)) + done.wr_id*C.BASELINE_STRIDE
+			piece.length, reply.send_flags = done.byte_len, C.IBV_SEND_INLINE
+			sends[conn]++
+			if sends[conn]%C.BASELINE_SIGNAL_EVERY == 0 {
+				reply.send_flags |= C.IBV_SEND_SIGNALED
+			}
+			if errno := C.post_send(qp, addressOf(reply)); errno != 0 {
+				return syscall.Errno(errno)
+			}
+			piece.length, receive.wr_id = C.BASELINE_BUFFER, done.wr_id
+			if errno := C.post_recv(qp, addressOf(receive)); errno != 0 {
+				return syscall.Errno(errno)
 			}
 		}
 	}
-	for complete(b.recv_cq) {
-		qp := qps[wc.wr_id/C.BASELINE_RECVS]
-		sge.addr, sge.length = buffers+wc.wr_id*C.BASELINE_STRIDE, wc.byte_len
-		if errno := C.ibv_post_send(qp, send, badSend); errno != 0 {
-			return syscall.Errno(errno)
-		}
-		recv.wr_id, sge.length = wc.wr_id, C.BASELINE_BUFFER
-		if errno := C.ibv_post_recv(qp, recv, badRecv); errno != 0 {
-			return syscall.Errno(errno)
-		}
-		if !complete(b.send_cq) {
-			break
-		}
-	}
-	return errors.New("a work request failed")
 }

@@ -46,6 +46,11 @@ func (j job) takeTurn(parent child.Pipe) error {
 	if err := await("the last echoes", func(c counters) bool { return c.echoed == c.offered }); err != nil {
 		return err
 	}
+	last, err := readCounters()
+	if err != nil {
+		return err
+	}
+	sample[echoesInAll] = float64(last.echoed)
 	return parent.Write(sample)
 }
 
@@ -92,7 +97,6 @@ func (j job) observe() (measure.Sample, error) {
 	messages := float64(after.echoed - before.echoed)
 	return measure.Sample{
 		timePerMessage: float64(after.at.Sub(before.at)) / messages,
-		rate:           messages / after.at.Sub(before.at).Seconds(),
 		cpuPerMessage:  float64(after.cpu-before.cpu) / messages,
 		allocations:    float64(after.mallocs-before.mallocs) / messages,
 	}, errors.Join(beforeErr, progressErr, afterErr, stopProfile())

@@ -13,10 +13,10 @@ int main(int, char **args)
 	struct null_counters counters = {};
 	struct ibv_wc wc;
 
-	if (null_control.open_baseline(&server, 1, 0))
+	if (null_control.open_baseline(&server, 1))
 		return 1;
 	null_control.start(1);
-	while (counters.echoed < 100 && !counters.fault[0] && ibv_poll_cq(server.recv_cq, 1, &wc) == 1) {
+	while (counters.echoed < 100 && !counters.fault[0] && ibv_poll_cq(server.cq, 1, &wc) == 1) {
 		if (wc.opcode != IBV_WC_RECV)
 			continue;
 		char *bytes = server.buffers + wc.wr_id * BASELINE_STRIDE;
