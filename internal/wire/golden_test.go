@@ -90,7 +90,6 @@ func TestPackVersion1(t *testing.T) {
 	encoded := golden(t, "05 02 0304 0003 0002 6869 0000 0003 796f75")
 	assert.Equal(t, encoded, pack(wire.Header{ControlCredits: 2, Credits: 0x304}, []byte("hi"), nil, []byte("you")))
 	assert.Equal(t, [][]byte{[]byte("hi"), {}, []byte("you")}, unpack(t, encoded))
-	assert.Equal(t, golden(t, "01 00 0000 00000002 6869"), pack(wire.Header{}, []byte("hi")), "a message that stays alone is no pack")
 }
 
 func TestDescriptorVersion1(t *testing.T) {

@@ -12,49 +12,21 @@ const (
 	LengthSize = 2
 )
 
-// Packer lays out the payload of a frame that whole messages share. The zero value has no room.
-type Packer struct {
-	// payload's capacity is the most that the frame may carry.
-	payload      []byte
-	first, count uint16
-}
-
-// NewPacker starts with the one message in payload, and adds others in its spare capacity, which must be under 64 KiB.
-func NewPacker(payload []byte) Packer { return Packer{payload, uint16(len(payload)), 1} }
-
-// Fits reports whether a message of size bytes can be added.
-func (p *Packer) Fits(size int) bool {
-	return LengthSize+size <= cap(p.payload)-len(p.payload) && p.count < MaxPacked
-}
-
-// Add adds a message of a size that Fits, and returns its bytes to be filled in.
-func (p *Packer) Add(size int) []byte {
-	start := len(p.payload)
-	p.payload = p.payload[:start+LengthSize+size]
-	p.count++
-	entry := p.payload[start:]
-	binary.BigEndian.PutUint16(entry, uint16(size))
-	return entry[LengthSize:]
-}
-
-// Payload returns what follows the frame's header.
-func (p *Packer) Payload() []byte { return p.payload }
-
-// Count returns the number of messages.
-func (p *Packer) Count() int { return int(p.count) }
-
-// Describe sets the kind and the value in the frame's header, and leaves the credits as they are.
-func (p *Packer) Describe(header []byte) {
-	kind, value := Begin, uint32(p.first)
-	if p.count > 1 {
-		kind, value = Pack, uint32(p.count)<<16|value
-	}
-	header[0] = byte(kind)
-	binary.BigEndian.PutUint32(header[4:], value)
-}
-
-// Packed is messages of a frame of kind Pack, each behind its length.
+// Packed is whole messages, each behind its length. In a frame of kind Pack it begins LengthSize bytes before the payload.
 type Packed []byte
+
+// Add appends a message of size bytes in p's spare capacity, and returns those bytes to be filled in.
+func (p Packed) Add(size int) (message []byte, longer Packed) {
+	longer = p[:len(p)+LengthSize+size]
+	entry := longer[len(p):]
+	binary.BigEndian.PutUint16(entry, uint16(size))
+	return entry[LengthSize:], longer
+}
+
+// Value returns the Value in the header of a pack of these messages, which are count in number.
+func (p Packed) Value(count int) uint32 {
+	return uint32(count)<<16 | uint32(binary.BigEndian.Uint16(p))
+}
 
 // PackedIn returns the messages of a frame that has passed CheckPack, their number, and the sum of their lengths.
 func PackedIn(frame []byte) (messages Packed, count, bytes int) {

@@ -11,14 +11,17 @@ import (
 
 // pack returns a frame that has the messages, and the credits of h.
 func pack(h wire.Header, messages ...[]byte) []byte {
-	frame := make([]byte, wire.HeaderSize, 64<<10)
-	h.Put(frame)
-	packer := wire.NewPacker(append(frame[wire.HeaderSize:], messages[0]...))
-	for _, m := range messages[1:] {
-		copy(packer.Add(len(m)), m)
+	const start = wire.HeaderSize - wire.LengthSize
+	frame := make([]byte, 64<<10)
+	packed := wire.Packed(frame[start:start])
+	for _, m := range messages {
+		var room []byte
+		room, packed = packed.Add(len(m))
+		copy(room, m)
 	}
-	packer.Describe(frame)
-	return frame[:wire.HeaderSize+len(packer.Payload())]
+	h.Kind, h.Value = wire.Pack, packed.Value(len(messages))
+	h.Put(frame)
+	return frame[:start+len(packed)]
 }
 
 // unpack returns the messages of a good pack, and checks what is said about them.
@@ -38,22 +41,6 @@ func unpack(t *testing.T, frame []byte) (messages [][]byte) {
 	require.Zero(t, bytes)
 	require.EqualValues(t, longest, claimedLongest)
 	return messages
-}
-
-func TestAPackerStopsAtItsRoomAndAtTheMostMessages(t *testing.T) {
-	assert.False(t, new(wire.Packer).Fits(0))
-
-	packer := wire.NewPacker(make([]byte, 10, 20))
-	assert.False(t, packer.Fits(9))
-	require.True(t, packer.Fits(8))
-	packer.Add(8)
-	assert.False(t, packer.Fits(0))
-
-	packer = wire.NewPacker(make([]byte, 0, 4<<10))
-	for packer.Fits(0) {
-		packer.Add(0)
-	}
-	assert.Equal(t, wire.MaxPacked, packer.Count())
 }
 
 func TestAMalformedPackIsRefused(t *testing.T) {

@@ -43,7 +43,12 @@ func (e *end) send() bool {
 		e.End(true)
 	}
 	f := make([]byte, wire.HeaderSize)
-	switch {
+	switch count := e.packable(); {
+	case count > 1 && e.Credits() > 0 && !e.Signalling():
+		messages := packed(e.queued[:count]...)
+		e.StampPack(f, messages, count)
+		f = frameOf(f, messages)
+		e.queued, e.sent = e.queued[count:], append(e.sent, e.queued[:count]...)
 	case len(e.queued) > 0 && e.MaySend(uint32(e.queued[0]), uint32(e.offset)) && !e.Signalling():
 		total := e.queued[0]
 		size := min(total-e.offset, e.FrameSize())
@@ -51,9 +56,6 @@ func (e *end) send() bool {
 		f = append(f, make([]byte, size)...)
 		if e.offset += size; e.offset == total {
 			e.queued, e.sent, e.offset = e.queued[1:], append(e.sent, total), 0
-		}
-		if size == total && e.packs && e.Packing() {
-			f = e.pack(f)
 		}
 	case e.ControlDue():
 		e.StampControl(f)
@@ -64,16 +66,18 @@ func (e *end) send() bool {
 	return true
 }
 
-// pack adds to the frame of a whole message those that wait behind it, as far as they fit.
-func (e *end) pack(f []byte) []byte {
-	f = append(make([]byte, 0, wire.HeaderSize+e.FrameSize()), f...)
-	packer := wire.NewPacker(f[wire.HeaderSize:])
-	for len(e.queued) > 0 && packer.Fits(e.queued[0]) {
-		e.Packed(len(packer.Add(e.queued[0])))
-		e.queued, e.sent = e.queued[1:], append(e.sent, e.queued[0])
+// packable returns how many of the messages that wait fit in one frame.
+func (e *end) packable() (count int) {
+	if !e.packs {
+		return 0
 	}
-	packer.Describe(f)
-	return f[:wire.HeaderSize+len(packer.Payload())]
+	room := min(e.FrameSize(), 4000) + wire.LengthSize
+	for ; count < min(len(e.queued), wire.MaxPacked); count++ {
+		if room -= wire.LengthSize + e.queued[count]; room < 0 {
+			break
+		}
+	}
+	return count
 }
 
 // receive takes one frame by the general way, and checks that the quick way agrees where it applies.

@@ -72,8 +72,12 @@ func (s *Session) StampMessage(header []byte, total, offset uint32) {
 	s.stamp(header, wire.Begin, total)
 }
 
-// Packed says that so many more bytes have joined the frame of the latest StampMessage. They need no credit.
-func (s *Session) Packed(bytes int) { s.sinceAsking += uint32(bytes) }
+// StampPack spends a credit on the frame that count messages share, and writes its header.
+func (s *Session) StampPack(header []byte, messages wire.Packed, count int) {
+	s.credits--
+	s.sinceAsking += uint32(len(messages))
+	s.stamp(header, wire.Pack, messages.Value(count))
+}
 
 // StampWritePrefix spends a credit on a [wire.WritePrefix] frame, and writes it.
 func (s *Session) StampWritePrefix(header []byte, written uint32) {

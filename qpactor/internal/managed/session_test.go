@@ -31,14 +31,22 @@ func more(offset uint32, payload int) []byte {
 	return frame(wire.Header{Kind: wire.More, Value: offset}, payload)
 }
 
-func pack(first int, others ...int) []byte {
-	f := make([]byte, wire.HeaderSize+first, 4<<10)
-	packer := wire.NewPacker(f[wire.HeaderSize:])
-	for _, size := range others {
-		packer.Add(size)
+// packed returns messages of those sizes.
+func packed(sizes ...int) wire.Packed {
+	messages := make(wire.Packed, 0, 4<<10)
+	for _, size := range sizes {
+		_, messages = messages.Add(size)
 	}
-	packer.Describe(f)
-	return f[:wire.HeaderSize+len(packer.Payload())]
+	return messages
+}
+
+func pack(sizes ...int) []byte {
+	messages := packed(sizes...)
+	return frameOf(frame(wire.Header{Kind: wire.Pack, Value: messages.Value(len(sizes))}, 0), messages)
+}
+
+func frameOf(header []byte, messages wire.Packed) []byte {
+	return append(header, messages[wire.LengthSize:]...)
 }
 
 func control(s wire.Signals) []byte {
