@@ -1,5 +1,4 @@
-// Command bench compares rdmaloop with C, with a thin cgo binding and with TCP
-// frameworks, and prints Markdown tables. docs/performance.md gives the method.
+// Command bench compares rdmaloop with C, a thin cgo binding, UCX and TCP frameworks. README.md gives the method.
 package main
 
 import (
@@ -16,13 +15,11 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/bench/internal/bulk"
-	"github.com/rdmaloop/rdmaloop/bench/internal/calls"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
-	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/bench/internal/nulldev"
+	"github.com/rdmaloop/rdmaloop/bench/internal/pair"
 	"github.com/rdmaloop/rdmaloop/bench/internal/scale"
 )
 
@@ -40,24 +37,20 @@ func main() {
 // playRole returns only in a process that is not one of the benchmark's own children.
 func playRole() {
 	nulldev.Role.PlayIfAsked()
-	bulk.Server.PlayIfAsked()
-	bulk.Client.PlayIfAsked()
-	loopback.Server.PlayIfAsked()
-	loopback.Client.PlayIfAsked()
 	kernel.Role.PlayIfAsked()
-	calls.Server.PlayIfAsked()
-	calls.Client.PlayIfAsked()
+	pair.Server.PlayIfAsked()
+	pair.Client.PlayIfAsked()
 	scale.Server.PlayIfAsked()
 	scale.Client.PlayIfAsked()
 }
 
 type settings struct {
 	measure.Plan
-	parts          []string
-	rows           *regexp.Regexp
-	list, json     bool
-	inFlight, many int
-	polling        echo.Polling
+	parts      []string
+	rows       *regexp.Regexp
+	list, json bool
+	many       int
+	polling    echo.Polling
 	// host and remote are RDMA addresses of this host and of an agent's. With neither, guest is booted.
 	host, remote, guest string
 	agent               bool
@@ -73,20 +66,18 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(stderr)
 	parts := flags.String("parts", "a,b,c,d", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), "+
-		"d (sleeps, UCX and libfabric on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
+		"d (against UCX on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
 	flags.BoolVar(&s.json, "json", false, "print one JSON object a line, with each row's name and ratio, instead of tables")
 	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")
 	flags.DurationVar(&s.Length, "time", time.Second, "measured length of a turn")
 	flags.StringVar(&s.ProfileDir, "cpuprofile", "", "write a CPU profile of each Go side's last turn to this `directory`")
-	flags.BoolVar(&s.Count, "count", false, "also count the caller's system calls and cgo calls in c and d; this needs root, and slows each system call a little")
 	quiet := flags.Bool("quiet", false, "do not report each turn on standard error")
-	flags.IntVar(&s.inFlight, "inflight", 8, "messages in flight on each connection under load")
-	flags.IntVar(&s.many, "many", 10000, "connections in the largest runs; b accepts and idles a tenth as many")
+	flags.IntVar(&s.many, "many", 10000, "connections in the largest runs; b accepts a tenth as many")
 	flags.Var(&s.polling, "polling", "polling `mode` of rows that name none: default, events, adaptive or busy")
-	flags.StringVar(&s.guest, "guest", "../scripts/rdma-guest", "the `script` that boots a Soft-RoCE guest for b, d and scale, if no address is given")
-	flags.StringVar(&s.host, "host", "", "run both ends of b, d and scale here, on the RDMA device with this `address`")
+	flags.StringVar(&s.guest, "guest", "../scripts/rdma-guest", "the `script` that boots a Soft-RoCE guest for the parts on the kernel's stack, if no address is given")
+	flags.StringVar(&s.host, "host", "", "run both ends of those parts here, on the RDMA device with this `address`")
 	flags.BoolVar(&s.agent, "agent", false, "only start the servers of b on -host, for another host; it obeys whoever reaches TCP port "+agentPort)
 	flags.StringVar(&s.remote, "server", "", "run the clients of b here, against the agent at this RDMA `address`")
 	flags.StringVar(&s.cEcho, "cecho", "", "use this `program` as the C echo server and client, instead of compiling it")
@@ -100,8 +91,6 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 		return nil, errors.New("-turns and -time must be positive, and -many at least 10")
 	case s.agent && s.host == "", s.host != "" && s.remote != "":
 		return nil, errors.New("use -host alone on one host; on two, -agent -host on the server and -server on the client")
-	case s.inFlight < 1 || s.inFlight > 16:
-		return nil, errors.New("-inflight must be from 1 to 16, the receives of a raw connection")
 	}
 	s.parts, s.Progress = strings.Split(strings.ToLower(*parts), ","), stderr
 	if *quiet {
@@ -144,13 +133,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 			p.list(stdout)
 			continue
 		}
-		before := measure.ReadMachine()
 		if err := s.runPart(ctx, p, stdout, stderr); err != nil {
 			failures = errors.Join(failures, fmt.Errorf("part %s: %w", p.name, err))
-		}
-		// An emulated guest is not told of the time that it loses, so the run that booted it reports that.
-		if os.Getenv("RDMA_GUEST_ADDR") == "" && !s.json {
-			fmt.Fprintf(stdout, "Steal time: %.1f %% of this machine's CPUs.\n\n", measure.ReadMachine().StolenSince(before))
 		}
 	}
 	return failures

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"encoding/json"
 	"io"
 	"os"
 	"path/filepath"
@@ -28,15 +29,24 @@ func smoke(t *testing.T, args ...string) string {
 	return table.String()
 }
 
-func assertEveryRowHasFigures(t *testing.T, args ...string) {
+// assertEveryRowHasARatio also holds -json to one object a line, and nothing else.
+func assertEveryRowHasARatio(t *testing.T, args ...string) {
 	t.Helper()
-	table, listed := smoke(t, args...), smoke(t, append(args, "-list")...)
-	require.NotEmpty(t, listed)
-	for line := range strings.Lines(listed) {
-		assert.Regexp(t, "(?m)^\\| `"+strings.Fields(line)[1]+"`"+` \|[^|]+\| \d`, table)
+	var listed, measured []string
+	for line := range strings.Lines(smoke(t, append(args, "-list")...)) {
+		listed = append(listed, strings.Fields(line)[1])
 	}
-	assert.NotRegexp(t, "NaN|Inf", table)
-	assert.Contains(t, table, "Steal time")
+	for line := range strings.Lines(smoke(t, append(args, "-json")...)) {
+		var row struct {
+			Name  string
+			Ratio float64
+		}
+		require.NoError(t, json.Unmarshal([]byte(line), &row), line)
+		assert.Positive(t, row.Ratio, row.Name)
+		measured = append(measured, row.Name)
+	}
+	require.NotEmpty(t, listed)
+	assert.Equal(t, listed, measured)
 }
 
 func needCgo(t *testing.T) {
@@ -48,32 +58,32 @@ func needCgo(t *testing.T) {
 
 func TestNullDevice(t *testing.T) {
 	needCgo(t)
-	assertEveryRowHasFigures(t, "-parts", "a")
+	assertEveryRowHasARatio(t, "-parts", "a")
 }
 
 func TestNullDeviceWakesAnArmedLoop(t *testing.T) {
 	needCgo(t)
-	assertEveryRowHasFigures(t, "-parts", "a", "-rows", "managed-64x1-pool", "-polling", "events")
+	assertEveryRowHasARatio(t, "-parts", "a", "-rows", "managed-64x1-pool", "-polling", "events")
 }
 
-func TestLoopback(t *testing.T) {
-	assertEveryRowHasFigures(t, "-parts", "c", "-rows", "(rtt|rate)-(inline|pool)|request.*|grpc|polling-1cpu|rate-pool-busy")
+func TestEmbeddedProvider(t *testing.T) {
+	for _, part := range []string{"c", "bulk", "rpc", "scale-soft"} {
+		t.Run(part, func(t *testing.T) { assertEveryRowHasARatio(t, "-parts", part) })
+	}
 }
 
-func TestLargeTransfers(t *testing.T) {
-	needCgo(t)
-	assertEveryRowHasFigures(t, "-parts", "bulk")
-}
-
-func TestScaleOnSoft(t *testing.T) {
-	assert.Contains(t, smoke(t, "-parts", "scale-soft"), "| Server | 2 connections | 20 connections |")
+func TestALatencyHasItsTailAndCPUTimeBesideIt(t *testing.T) {
+	const latency = `[\d.]+ µs median, [\d.]+ µs p99.9, [\d.]+ µs CPU`
+	table := smoke(t, "-parts", "c", "-rows", "rtt-pool")
+	assert.Regexp(t, `\| `+latency+` \| gnet: `+latency+` \|`, table)
+	assert.Contains(t, table, "steal time")
 }
 
 func TestProfiles(t *testing.T) {
 	dir := t.TempDir()
-	smoke(t, "-parts", "c", "-rows", "rtt-inline", "-cpuprofile", dir)
+	smoke(t, "-parts", "c", "-rows", "rtt-pool", "-cpuprofile", dir)
 	for _, end := range []string{"server", "client"} {
-		profile, err := os.ReadFile(filepath.Join(dir, "soft-rtt-inline-"+end+".prof"))
+		profile, err := os.ReadFile(filepath.Join(dir, "rtt-pool-"+end+".prof"))
 		require.NoError(t, err)
 		assert.NotEmpty(t, profile)
 	}
@@ -85,7 +95,6 @@ func TestBadArguments(t *testing.T) {
 		"-rows nothing":            "matches no row",
 		"-rows (":                  "-rows",
 		"-turns 0":                 "must be positive",
-		"-inflight 17":             "from 1 to 16",
 		"-polling fast":            "want one of",
 		"-agent":                   "-agent -host",
 		"-parts scale -server ::1": "one host",

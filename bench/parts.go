@@ -13,12 +13,11 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/rdmaloop/rdmaloop/bench/internal/bulk"
-	"github.com/rdmaloop/rdmaloop/bench/internal/calls"
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
-	"github.com/rdmaloop/rdmaloop/bench/internal/loopback"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/bench/internal/nulldev"
+	"github.com/rdmaloop/rdmaloop/bench/internal/pair"
 	"github.com/rdmaloop/rdmaloop/bench/internal/scale"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -28,54 +27,36 @@ const (
 	guestHost = "192.0.2.1"
 )
 
-// part is either rows to compare, or a run that prints a table of its own.
+// part is one table.
 type part struct {
 	name, title string
-	needsDevice bool
 	rows        []measure.Row
+	needsDevice bool
+	// once is for counts that do not vary, and take long to get.
+	once bool
 	// prepare may be nil. What it starts ends with its context.
 	prepare func(context.Context) error
-	run     func(context.Context, io.Writer) error
 }
 
 func (s *settings) allParts() []part {
 	null := nulldev.Options{Dir: filepath.Join(s.dir, "null"), ManyConns: s.many, Polling: s.polling}
-	onKernel := &kernel.Options{Host: cmp.Or(s.remote, s.host), InFlight: s.inFlight, ManyConns: s.many / 10, Polling: s.polling}
-	onOneHost := loopback.Options{InFlight: s.inFlight, Polling: s.polling}
-	scaleOn := func(provider verbs.ProviderName, host string) func(context.Context, io.Writer) error {
-		return scale.Options{Provider: provider, Host: host, Conns: s.many, Idle: 5 * s.Length, Progress: s.Progress}.Run
+	buildNull := func(ctx context.Context) error { return nulldev.Build(ctx, null.Dir) }
+	inC := &kernel.Options{Host: cmp.Or(s.remote, s.host), Accepts: s.many / 10, Polling: s.polling}
+	prepareC := func(ctx context.Context) error { return s.prepareKernel(ctx, inC) }
+	soft := pair.Options{Provider: verbs.Soft, Host: "127.0.0.1", Polling: s.polling}
+	device := pair.Options{Provider: verbs.RDMACore, Host: s.host, Polling: s.polling}
+	return []part{
+		{name: "a", title: "The null device: time for an echo", rows: null.Rows(), prepare: buildNull},
+		{name: "b", title: "The kernel's stack: raw servers under one C client", rows: inC.Rows(), needsDevice: true, prepare: prepareC},
+		{name: "c", title: "The embedded provider: small messages", rows: soft.MessageRows()},
+		{name: "d", title: "The kernel's stack: small messages", rows: device.DeviceRows(inC.Datagrams()), needsDevice: true, prepare: prepareC},
+		{name: "bulk", title: "The embedded provider: large transfers, two in flight", rows: soft.LargeRows()},
+		{name: "bulk-kernel", title: "The kernel's stack: large transfers, two in flight", rows: device.LargeRows(), needsDevice: true},
+		{name: "rpc", title: "The embedded provider: package rpc", rows: soft.CallRows()},
+		{name: "rpc-kernel", title: "The kernel's stack: package rpc", rows: device.CallRows(), needsDevice: true},
+		{name: "scale", title: "The kernel's stack: many connections", rows: scale.Rows(device.Provider, device.Host, s.many), needsDevice: true, once: true},
+		{name: "scale-soft", title: "The embedded provider: many connections", rows: scale.Rows(soft.Provider, soft.Host, s.many), once: true},
 	}
-	return []part{{
-		name: "a", rows: null.Rows(),
-		title:   "Null device, time for a 64-byte echo",
-		prepare: func(ctx context.Context) error { return nulldev.Build(ctx, null.Dir) },
-	}, {
-		name: "b", rows: onKernel.Rows(), needsDevice: true,
-		title:   "Raw echo servers on the kernel's stack, driven by the same C client",
-		prepare: func(ctx context.Context) error { return s.prepareKernel(ctx, onKernel) },
-	}, {
-		name: "c", rows: onOneHost.Rows(),
-		title: "The soft provider against TCP on loopback, 64-byte messages",
-	}, {
-		name: "d", rows: onOneHost.KernelRows(cmp.Or(s.host, guestHost)), needsDevice: true,
-		title: "rdmaloop at both ends on the kernel's stack, one 64-byte message in flight",
-	}, {
-		name: "rpc", rows: calls.Options{Provider: verbs.Soft, Host: "127.0.0.1", Polling: s.polling}.Rows(),
-		title: "Package rpc on the soft provider",
-	}, {
-		name: "rpc-kernel", rows: calls.Options{Provider: verbs.RDMACore, Host: s.host, Polling: s.polling}.Rows(), needsDevice: true,
-		title: "Package rpc on the kernel's stack",
-	}, {
-		name: "scale", run: scaleOn(verbs.RDMACore, s.host), needsDevice: true,
-	}, {
-		name: "scale-soft", run: scaleOn(verbs.Soft, "127.0.0.1"),
-	}, {
-		name: "bulk", rows: bulk.SoftRows(),
-		title: "Large transfers on default settings, two in flight: the soft provider against TCP",
-	}, {
-		name: "bulk-kernel", rows: bulk.KernelRows(cmp.Or(s.host, guestHost)), needsDevice: true,
-		title: "Large transfers on default settings, two in flight, on the kernel's stack against UCX",
-	}}
 }
 
 func (s *settings) chosenParts() (chosen []part, err error) {
@@ -90,7 +71,7 @@ func (s *settings) chosenParts() (chosen []part, err error) {
 		}
 		p := all[index]
 		p.rows = slices.DeleteFunc(slices.Clone(p.rows), func(row measure.Row) bool { return !s.rows.MatchString(row.Name) })
-		if len(p.rows) > 0 || p.run != nil {
+		if len(p.rows) > 0 {
 			chosen = append(chosen, p)
 		}
 	}
@@ -102,19 +83,26 @@ func (s *settings) chosenParts() (chosen []part, err error) {
 
 func (p part) list(w io.Writer) {
 	for _, row := range p.rows {
-		fmt.Fprintf(w, "%s  %-24s %s\n", p.name, row.Name, row.Measure)
+		fmt.Fprintf(w, "%s  %-24s %s\n", p.name, row.Name, row.Case)
 	}
 }
 
 func (s *settings) runPart(ctx context.Context, p part, stdout, stderr io.Writer) error {
+	plan := s.Plan
+	if p.once {
+		plan.Turns = 1
+	}
+	// An emulated guest is not told of the time that it loses, so the run that booted it writes what surrounds the table.
+	if !s.json && !child.InGuest() {
+		before := measure.ReadMachine()
+		fmt.Fprintf(stdout, "### %s\n\n", p.title)
+		defer func() {
+			fmt.Fprintf(stdout, "\n`go run . -parts %s -turns %d -time %v -many %d -polling %v`; steal time %.1f %%.\n\n",
+				p.name, plan.Turns, plan.Length, s.many, s.polling, measure.ReadMachine().StolenSince(before))
+		}()
+	}
 	if p.needsDevice && s.host == "" && s.remote == "" {
 		return s.runInGuest(ctx, p, stdout, stderr)
-	}
-	if p.run != nil {
-		return p.run(ctx, stdout)
-	}
-	if err := s.HoldCounters(); err != nil {
-		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -123,16 +111,14 @@ func (s *settings) runPart(ctx context.Context, p part, stdout, stderr io.Writer
 			return err
 		}
 	}
-	results, err := s.Run(ctx, p.rows)
+	results, err := plan.Run(ctx, p.rows)
 	if results == nil {
 		return err
 	}
 	if s.json {
-		return errors.Join(err, results.PrintJSON(stdout, p.rows))
+		return errors.Join(err, results.PrintJSON(stdout, p.name, p.rows))
 	}
-	fmt.Fprintf(stdout, "%s. Medians of %d turns of %v, %s polling.\n\n", p.title, s.Turns, s.Length, s.polling)
-	results.Print(stdout, p.rows)
-	fmt.Fprintln(stdout)
+	results.PrintTable(stdout, p.rows)
 	return err
 }
 
@@ -194,12 +180,8 @@ func (s *settings) runInGuest(ctx context.Context, p part, stdout, stderr io.Wri
 		return err
 	}
 	defer func() { _ = os.Remove(table) }()
-	script := `"$@" >"$GUEST_SHARE/table.md"`
-	if s.Count {
-		script = "mount -t tracefs tracefs /sys/kernel/tracing && " + script
-	}
 	cmd := exec.CommandContext(ctx, s.guest, slices.Concat(
-		[]string{"sh", "-c", script, "sh", self}, s.args,
+		[]string{"sh", "-c", `"$@" >"$GUEST_SHARE/table.md"`, "sh", self}, s.args,
 		[]string{"-parts", p.name, "-host", guestHost, "-cecho", s.cEcho, "-cpuprofile", s.ProfileDir})...)
 	cmd.Env = append(os.Environ(), "GUEST_SHARE="+share, "GUEST_TIMEOUT="+cmp.Or(os.Getenv("GUEST_TIMEOUT"), "1800"))
 	cmd.Stdout, cmd.Stderr = stderr, stderr

@@ -11,7 +11,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -36,10 +35,15 @@ func (p Pipe) AwaitEnd() { _ = p.Read(new(json.RawMessage)) }
 
 // Role is something that a child can be asked to do, given a job of type J.
 type Role[J any] struct {
-	Name string
-	Play func(job J, parent Pipe) error
-	// Under, if set, is a command that runs the child, such as taskset.
-	Under []string
+	Name  string
+	Play  func(job J, parent Pipe) error
+	under []string
+}
+
+// Under returns the role as run by a command, such as taskset.
+func (r Role[J]) Under(command []string) Role[J] {
+	r.under = command
+	return r
 }
 
 // PlayIfAsked plays the role and exits, if this process was started for it.
@@ -65,6 +69,19 @@ func Exit(err error) {
 	os.Exit(0)
 }
 
+// Check ends a child if err is not nil.
+func Check(err error) {
+	if err != nil {
+		Exit(err)
+	}
+}
+
+// Must is [Check] for a call with a result.
+func Must[T any](result T, err error) T {
+	Check(err)
+	return result
+}
+
 // Process is a running child. Close it.
 type Process struct {
 	pipe   Pipe
@@ -81,7 +98,7 @@ func (r Role[J]) Start(ctx context.Context, job J, env ...string) (*Process, err
 	if err != nil {
 		return nil, err
 	}
-	words := append(slices.Clone(r.Under), self)
+	words := append(slices.Clone(r.under), self)
 	p := &Process{name: r.Name, cmd: exec.CommandContext(ctx, words[0], words[1:]...), ctx: ctx}
 	p.cmd.Env = append(append(os.Environ(), env...), roleVariable+"="+r.Name)
 	p.cmd.Stderr, p.cmd.WaitDelay = &p.stderr, time.Second
@@ -144,14 +161,4 @@ func (p *Process) Close() error {
 		return fmt.Errorf("%s: %s (%w)", p.name, strings.TrimSpace(p.stderr.String()), errors.Join(err, context.Cause(p.ctx)))
 	}
 	return nil
-}
-
-// FirstCPU returns the number of the first CPU that this process may run on.
-func FirstCPU() (string, error) {
-	status, err := os.ReadFile("/proc/self/status")
-	match := regexp.MustCompile(`Cpus_allowed_list:\s*(\d+)`).FindSubmatch(status)
-	if match == nil {
-		return "", errors.Join(errors.New("find the CPUs that this process may use"), err)
-	}
-	return string(match[1]), nil
 }

@@ -17,9 +17,6 @@ var pollingNames = []string{
 	loop.PollDefault: "default", loop.PollEvents: "events", loop.PollAdaptive: "adaptive", loop.PollBusy: "busy",
 }
 
-// ExplicitPolling lists the modes from which the default is chosen.
-var ExplicitPolling = []Polling{Polling(loop.PollEvents), Polling(loop.PollAdaptive), Polling(loop.PollBusy)}
-
 func (p Polling) String() string { return pollingNames[p] }
 
 // Set parses a flag.
@@ -36,14 +33,6 @@ func (p *Polling) Set(name string) error {
 type Mode struct {
 	Inline  bool
 	Polling Polling
-}
-
-// Dispatch is "inline" or "pool".
-func (m Mode) Dispatch() string {
-	if m.Inline {
-		return "inline"
-	}
-	return "pool"
 }
 
 // Config describes a loop in this mode.

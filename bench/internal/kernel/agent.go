@@ -11,15 +11,13 @@ import (
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 )
 
-// A session is a startRequest, any number of observeServer, and stopServer. Each gets a reply.
+// A session is a startRequest, any number of readCPU, and stopServer. Each gets a reply.
 const (
-	protocolVersion = 1
-	observeServer   = "observe"
+	protocolVersion = 2
+	readCPU         = "cpu"
 	stopServer      = "stop"
 
 	maxRequestBytes = 64 << 10
@@ -32,13 +30,12 @@ type startRequest struct {
 	Version int
 	Name    string
 	Server  server
-	Length  time.Duration
 }
 
 type reply struct {
 	Port int
-	// CPU is the server's use of one core, in percent.
-	CPU float64
+	// CPU is the time that the server has used so far.
+	CPU time.Duration
 	Err string
 }
 
@@ -86,7 +83,7 @@ func (a Agent) converse(ctx context.Context, requests *json.Decoder, replies *js
 	case start.Server.Size < small || start.Server.Size > large:
 		return fmt.Errorf("the message size must be from %d to %d", small, large)
 	}
-	window := measure.Window{Length: start.Length}
+	var window measure.Window
 	if a.ProfileDir != "" {
 		window.Profile = filepath.Join(a.ProfileDir, "b-"+filepath.Base(start.Name))
 	}
@@ -98,35 +95,11 @@ func (a Agent) converse(ctx context.Context, requests *json.Decoder, replies *js
 
 	for answer := (reply{Port: port}); ; {
 		var request string
-		if err := errors.Join(replies.Encode(answer), requests.Decode(&request)); err != nil || request != observeServer {
+		if err := errors.Join(replies.Encode(answer), requests.Decode(&request)); err != nil || request != readCPU {
 			return err
 		}
-		if answer.CPU, err = server.observe(ctx, window.Length); err != nil {
+		if answer.CPU, err = measure.CPUTimeOf(server.pid); err != nil {
 			return err
 		}
 	}
-}
-
-func (r running) observe(ctx context.Context, length time.Duration) (percent float64, err error) {
-	if r.startProfile != nil {
-		if err := r.startProfile(); err != nil {
-			return 0, err
-		}
-	}
-	began := time.Now()
-	before, beforeErr := cpuTimeOf(r.pid)
-	select {
-	case <-time.After(length):
-	case <-ctx.Done():
-	}
-	after, afterErr := cpuTimeOf(r.pid)
-	return 100 * float64(after-before) / float64(time.Since(began)), errors.Join(beforeErr, afterErr, ctx.Err())
-}
-
-// cpuTimeOf reads the clock that clock_getcpuclockid(3) names. /proc counts only in hundredths of a second.
-func cpuTimeOf(pid int) (time.Duration, error) {
-	const schedulerClock = 2
-	var t unix.Timespec
-	err := unix.ClockGettime(^int32(pid)<<3|schedulerClock, &t)
-	return time.Duration(t.Nano()), err
 }

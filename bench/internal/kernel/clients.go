@@ -11,9 +11,10 @@ import (
 	"net"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strconv"
-	"time"
 
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 )
 
@@ -34,10 +35,12 @@ func (s *session) ask(request any) (answer reply, err error) {
 	return answer, nil
 }
 
+var labels = map[program]string{cEcho: "C", cDatagrams: "C", cmtime: "its own server"}
+
 type client func(context.Context, *session, measure.Window) (measure.Sample, error)
 
 func (o *Options) side(name string, srv server, drive client) *measure.Side {
-	return &measure.Side{Name: name, Turn: func(ctx context.Context, w measure.Window) (measure.Sample, error) {
+	return &measure.Side{Name: name, Label: labels[srv.Program], Turn: func(ctx context.Context, w measure.Window) (measure.Sample, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", o.Agent)
 		if err != nil {
 			return nil, fmt.Errorf("reach the agent; is bench -agent running on the server? %w", err)
@@ -45,7 +48,7 @@ func (o *Options) side(name string, srv server, drive client) *measure.Side {
 		defer conn.Close()
 		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 		s := &session{conn: conn, replies: json.NewDecoder(conn)}
-		started, err := s.ask(startRequest{protocolVersion, name, srv, w.Length})
+		started, err := s.ask(startRequest{protocolVersion, name, srv})
 		if err != nil {
 			return nil, err
 		}
@@ -56,22 +59,24 @@ func (o *Options) side(name string, srv server, drive client) *measure.Side {
 	}}
 }
 
-// load is what the C client does. With nothing in flight it only holds its connections.
-type load struct{ size, conns, inFlight int }
+// load is what the C client does.
+type load struct {
+	size, conns, inFlight int
+	child.Placement
+}
 
 func (o *Options) echoing(name string, srv server, l load) *measure.Side {
-	srv.Size = l.size
+	srv.Size, srv.Placement = l.size, l.Placement
 	return o.side(name, srv, func(ctx context.Context, s *session, w measure.Window) (measure.Sample, error) {
-		cmd := command(ctx, o.Echo, "client", o.Host, s.port, l.size, l.conns, l.inFlight, w.WarmUp().Seconds(), w.Length.Seconds())
+		cmd := command(ctx, l.Client(), o.Echo, "client", srv.transport(), o.Host, s.port,
+			l.size, l.conns, l.inFlight, w.WarmUp().Seconds(), w.Length.Seconds())
 		var complaint bytes.Buffer
 		cmd.Stderr = &complaint
-		stdin, inErr := cmd.StdinPipe()
-		stdout, outErr := cmd.StdoutPipe()
-		if err := errors.Join(inErr, outErr, cmd.Start()); err != nil {
+		stdout, err := cmd.StdoutPipe()
+		if err := errors.Join(err, cmd.Start()); err != nil {
 			return nil, err
 		}
-		sample, err := l.follow(bufio.NewReader(stdout), s, w)
-		_ = stdin.Close()
+		sample, err := l.follow(bufio.NewReader(stdout), s)
 		if err := cmd.Wait(); err != nil {
 			return nil, fmt.Errorf("the C client: %w: %q", err, complaint.Bytes())
 		}
@@ -79,31 +84,32 @@ func (o *Options) echoing(name string, srv server, l load) *measure.Side {
 	})
 }
 
-func (l load) follow(client io.Reader, s *session, w measure.Window) (measure.Sample, error) {
+func (l load) follow(client io.Reader, s *session) (measure.Sample, error) {
 	if _, err := fmt.Fscanf(client, "ready\n"); err != nil {
 		return nil, err
 	}
-	if l.inFlight == 0 {
-		time.Sleep(w.Length) // the server's last accepts are not idling
-	}
-	observed, err := s.ask(observeServer)
-	sample := measure.Sample{serverCPU: observed.CPU}
-	if err != nil || l.inFlight == 0 {
-		return sample, err
-	}
-	var echoes, seconds, tail float64
-	if _, err := fmt.Fscan(client, &echoes, &seconds, &tail); err != nil {
+	before, err := s.ask(readCPU)
+	if err != nil {
 		return nil, err
 	}
-	switch rate := echoes / seconds; {
-	case l.size == large:
-		sample[byteRate] = rate * large / 1e6
-	case l.conns == 1:
-		sample[roundTrips], sample[roundTripTail] = rate, tail*1e6
-	default:
-		sample[messageRate] = rate
+	var echoes, seconds, clientCPU, median, tail float64
+	if _, err := fmt.Fscan(client, &echoes, &seconds, &clientCPU); err != nil {
+		return nil, err
 	}
-	return sample, nil
+	after, err := s.ask(readCPU)
+	if err != nil {
+		return nil, err
+	}
+	rate, served := echoes/seconds, (after.CPU - before.CPU).Seconds()
+	sample := measure.Sample{
+		measure.Rate: rate, measure.Bandwidth: rate * float64(l.size) / 1e6,
+		serverCPU: 1e6 * served / echoes, measure.CPU: 1e6 * (served + clientCPU) / echoes,
+	}
+	if l.conns*l.inFlight == 1 {
+		_, err = fmt.Fscan(client, &median, &tail)
+		sample[measure.Median], sample[measure.Tail] = 1e6*median, 1e6*tail
+	}
+	return sample, err
 }
 
 var (
@@ -114,42 +120,14 @@ var (
 func (o *Options) accepting(name string, srv server) *measure.Side {
 	srv.Size = small
 	return o.side(name, srv, func(ctx context.Context, s *session, _ measure.Window) (measure.Sample, error) {
-		cmd := command(ctx, string(cmtime), "-s", o.Host, "-p", s.port, "-c", o.ManyConns)
+		cmd := command(ctx, nil, cmtime, "-s", o.Host, "-p", s.port, "-c", o.Accepts)
 		// cmtime times connections that failed too, and exits with 0.
 		milliseconds, output, err := figureFrom(cmd, cmtimeConnect)
 		if err == nil && cmtimeFailure.Match(output) {
 			err = fmt.Errorf("cmtime lost connections: %.500q", output)
 		}
-		return measure.Sample{acceptRate: float64(o.ManyConns) / milliseconds * 1e3}, err
+		return measure.Sample{measure.Rate: float64(o.Accepts) / milliseconds * 1e3}, err
 	})
-}
-
-// perftest's own rates are 0 when it cannot calibrate the CPU's clock, as on a busy guest. Its count holds.
-var perftestIterations = regexp.MustCompile(`#iterations.*\n\s*\d+\s+(\d+)`)
-
-func (o *Options) perftest(tool program, size int) *measure.Side {
-	srv := server{Program: tool, Size: size}
-	return o.side(fmt.Sprintf("%s-%d", tool, size), srv, func(ctx context.Context, s *session, w measure.Window) (measure.Sample, error) {
-		cmd := command(ctx, string(tool), append(perftestArgs(s.port, size, w.Length), o.Host)...)
-		iterations, _, err := figureFrom(cmd, perftestIterations)
-		_, counted := perftestSeconds(w.Length)
-		rate := iterations / float64(counted)
-		if tool == sendLatency {
-			return measure.Sample{roundTrips: rate}, err
-		}
-		return measure.Sample{messageRate: rate, byteRate: rate * float64(size) / 1e6}, err
-	})
-}
-
-// perftest runs for whole seconds, and does not count the first and last quarter, rounded down.
-func perftestSeconds(length time.Duration) (run, counted int) {
-	run = max(1, int(length.Seconds()))
-	return run, run - 2*(run/4)
-}
-
-func perftestArgs(port, size int, length time.Duration) []any {
-	seconds, _ := perftestSeconds(length)
-	return []any{"-R", "-F", "-p", port, "-s", size, "-D", seconds}
 }
 
 // figureFrom runs a tool and returns the positive number that pattern captures in its output.
@@ -164,10 +142,11 @@ func figureFrom(cmd *exec.Cmd, pattern *regexp.Regexp) (figure float64, output [
 	return figure, output, nil
 }
 
-func command(ctx context.Context, name string, args ...any) *exec.Cmd {
-	words := make([]string, len(args))
-	for i, arg := range args {
-		words[i] = fmt.Sprint(arg)
+// command runs args under another command, which may be empty.
+func command(ctx context.Context, under []string, args ...any) *exec.Cmd {
+	words := slices.Clone(under)
+	for _, arg := range args {
+		words = append(words, fmt.Sprint(arg))
 	}
-	return exec.CommandContext(ctx, name, words...)
+	return exec.CommandContext(ctx, words[0], words[1:]...)
 }

@@ -14,9 +14,9 @@ import (
 func TestEchoBuildsAndChecksItsArguments(t *testing.T) {
 	program, err := Build(t.Context(), t.TempDir())
 	require.NoError(t, err)
-	output, err := command(t.Context(), program, "client", "127.0.0.1", firstPort, small, 1, 17, 0, 1).CombinedOutput()
+	output, err := command(t.Context(), nil, program, "client", "rc", "127.0.0.1", firstPort, small, 1, 17, 0, 1).CombinedOutput()
 	require.ErrorAs(t, err, new(*exec.ExitError))
-	assert.Contains(t, string(output), "0 to 16 messages in flight")
+	assert.Contains(t, string(output), "1 to 16 messages in flight")
 }
 
 func TestAgentStartsOnlyItsOwnServers(t *testing.T) {
@@ -39,15 +39,4 @@ func TestAgentStartsOnlyItsOwnServers(t *testing.T) {
 	}
 	cancel()
 	assert.ErrorIs(t, <-served, context.Canceled)
-}
-
-func TestPerftestCountSurvivesAFailedCalibration(t *testing.T) {
-	const printed = " #bytes     #iterations    BW peak[MB/sec]    BW average[MB/sec]   MsgRate[Mpps]\n" +
-		" 65536      463              0.00               0.00   \t\t   0.000000\n"
-	count, _, err := figureFrom(command(t.Context(), "printf", "%s", printed), perftestIterations)
-	require.NoError(t, err)
-	assert.Equal(t, 463.0, count)
-
-	_, _, err = figureFrom(command(t.Context(), "printf", "Unable to connect"), perftestIterations)
-	assert.ErrorContains(t, err, "Unable to connect")
 }

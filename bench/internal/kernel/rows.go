@@ -7,8 +7,10 @@ import (
 	"embed"
 	"fmt"
 	"path/filepath"
+	"slices"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/cbuild"
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 )
@@ -17,15 +19,10 @@ import (
 var sources embed.FS
 
 const (
-	roundTrips    measure.Metric = "round trips/s"
-	roundTripTail measure.Metric = "µs p99"
-	messageRate   measure.Metric = "msg/s"
-	byteRate      measure.Metric = "MB/s"
-	acceptRate    measure.Metric = "conns/s"
-	serverCPU     measure.Metric = "% CPU"
+	// serverCPU is the server's part of measure.CPU.
+	serverCPU measure.Metric = "µs server CPU"
 
 	small, large = 64, 64 << 10
-	loadedConns  = 64
 )
 
 // Build compiles the C echo server and client into dir, and returns the program's path.
@@ -40,9 +37,9 @@ type Options struct {
 	Host, Agent string
 	// Echo is the program from [Build].
 	Echo string
-	// InFlight is per connection under load. ManyConns is for accepting and idling.
-	InFlight, ManyConns int
-	Polling             echo.Polling
+	// Accepts is how many connections the accept row makes.
+	Accepts int
+	Polling echo.Polling
 }
 
 // Rows lists the comparisons. The turns read o, so it may be completed afterwards.
@@ -51,37 +48,30 @@ func (o *Options) Rows() []measure.Row {
 		c      = server{Program: cEcho}
 		inline = server{Program: rdmaloop, Mode: echo.Mode{Inline: true, Polling: o.Polling}}
 		pool   = server{Program: rdmaloop, Mode: echo.Mode{Polling: o.Polling}}
-		retain = server{Program: rdmaloop, Mode: inline.Mode, ZeroCopy: true}
-		none   measure.Target
-		rows   []measure.Row
+
+		lone = load{size: small, conns: 1, inFlight: 1, Placement: child.Placement{Pinned: true}}
+		busy = load{size: small, conns: 64, inFlight: 8}
+		bulk = load{size: large, conns: 1, inFlight: 8}
+
+		cLone, cBusy = o.echoing("c-rtt", c, lone), o.echoing("c-rate", c, busy)
 	)
-	add := func(name, what string, metric measure.Metric, ours, baseline *measure.Side, target measure.Target) {
-		rows = append(rows, measure.Row{
-			Name: name, Measure: what, Metric: metric, Beside: []measure.Metric{roundTripTail, serverCPU},
-			Ours: ours, Baselines: []*measure.Side{baseline}, HigherIsBetter: true, Target: target,
-		})
+	rows := []measure.Row{
+		measure.LatencyRow("A round trip, pinned", o.echoing("rtt-pool", pool, lone), cLone),
+		measure.LatencyRow("The same, `Inline`", o.echoing("rtt-inline", inline, lone), cLone),
+		measure.RateRow("Echoes on 64 connections with 8 in flight on each", o.echoing("rate-pool", pool, busy), cBusy),
+		measure.BandwidthRow("Echoes of 64 KiB, 8 in flight", o.echoing("bulk-pool", pool, bulk), o.echoing("c-bulk", c, bulk)),
+		measure.RateRow(fmt.Sprintf("Accepting %d connections from `cmtime`", o.Accepts),
+			o.accepting("accept", pool), o.accepting("cmtime", server{Program: cmtime})),
 	}
-
-	lone := load{size: small, conns: 1, inFlight: 1}
-	ours, theirs := o.echoing("rtt-inline", inline, lone), o.echoing("c-rtt", c, lone)
-	add("rtt-inline", "One 64-byte message in flight, inline", roundTrips, ours, theirs, measure.AtLeast(0.9))
-	add("rtt-pool", "The same, pool", roundTrips, o.echoing("rtt-pool", pool, lone), theirs, measure.AtLeast(0.7))
-	add("rtt-perftest", "Inline, beside perftest", roundTrips, ours, o.perftest(sendLatency, small), none)
-
-	busy := load{size: small, conns: loadedConns, inFlight: o.InFlight}
-	ours, theirs = o.echoing("rate-inline", inline, busy), o.echoing("c-rate", c, busy)
-	add("rate-inline", fmt.Sprintf("%d connections × %d, inline", loadedConns, o.InFlight), messageRate, ours, theirs, measure.AtLeast(1))
-	add("rate-pool", "The same, pool", messageRate, o.echoing("rate-pool", pool, busy), theirs, measure.AtLeast(1))
-	add("rate-perftest", "Inline, beside perftest's one-way rate", messageRate, ours, o.perftest(sendBandwidth, small), none)
-
-	bulk := load{size: large, conns: 1, inFlight: o.InFlight}
-	ours, theirs = o.echoing("bulk-inline", inline, bulk), o.echoing("c-bulk", c, bulk)
-	add("bulk-inline", fmt.Sprintf("64 KiB messages, %d in flight, inline", o.InFlight), byteRate, ours, theirs, measure.AtLeast(0.95))
-	add("bulk-pool", "The same, pool", byteRate, o.echoing("bulk-pool", pool, bulk), theirs, measure.AtLeast(0.95))
-	add("bulk-retain", "The same, inline, without the copy", byteRate, o.echoing("bulk-retain", retain, bulk), theirs, measure.AtLeast(0.95))
-	add("bulk-perftest", "Inline, beside perftest's one-way rate", byteRate, ours, o.perftest(sendBandwidth, large), none)
-
-	add("accept", fmt.Sprintf("Accepting %d connections from cmtime", o.ManyConns), acceptRate,
-		o.accepting("accept-pool", pool), o.accepting("cmtime", server{Program: cmtime}), measure.AtLeast(0.9))
+	// The client is the same on both sides, so only the server's CPU time tells.
+	for _, row := range rows {
+		row.Beside[slices.Index(row.Beside, measure.CPU)] = serverCPU
+	}
 	return rows
+}
+
+// Datagrams is a pinned round trip between two C programs that poll their UD QPs without pause.
+func (o *Options) Datagrams() *measure.Side {
+	lone := load{size: small, conns: 1, inFlight: 1, Placement: child.Placement{Pinned: true, Spins: true}}
+	return o.echoing("c-ud", server{Program: cDatagrams}, lone)
 }

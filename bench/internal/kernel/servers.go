@@ -21,52 +21,59 @@ import (
 type program string
 
 const (
-	rdmaloop      program = "rdmaloop"
-	cEcho         program = "c"
-	cmtime        program = "cmtime"
-	sendLatency   program = "ib_send_lat"
-	sendBandwidth program = "ib_send_bw"
+	rdmaloop   program = "rdmaloop"
+	cEcho      program = "c"
+	cmtime     program = "cmtime"
+	cDatagrams program = "c-ud"
 )
 
 type server struct {
 	Program program
 	Size    int
-	// These are for rdmaloop.
+	child.Placement
+	// Mode is for rdmaloop.
 	echo.Mode
-	ZeroCopy bool
 }
 
 type running struct {
-	pid int
-	// startProfile may be nil.
-	startProfile, stop func() error
+	pid  int
+	stop func() error
 }
 
 // start returns once the server listens.
 func (a Agent) start(ctx context.Context, s server, port int, w measure.Window) (running, error) {
+	if err := s.PlaceDevice(); err != nil {
+		return running{}, err
+	}
 	switch s.Program {
 	case rdmaloop:
-		p, err := Role.Start(ctx, job{w, s, net.JoinHostPort(a.Host, strconv.Itoa(port))})
+		p, err := Role.Under(s.Server()).Start(ctx, job{w, s, net.JoinHostPort(a.Host, strconv.Itoa(port))})
 		if err != nil {
 			return running{}, err
 		}
-		return running{p.PID(), func() error { return p.Write(true) }, p.Close}, p.Read(new(bool))
-	case cEcho:
-		return startTool(ctx, command(ctx, a.Echo, "server", a.Host, port, max(s.Size, defaultRecvSize)), port)
+		return running{p.PID(), p.Close}, p.Read(new(bool))
+	case cEcho, cDatagrams:
+		return startTool(ctx, command(ctx, s.Server(), a.Echo, "server", s.transport(), a.Host, port, max(s.Size, defaultRecvSize)), port)
 	case cmtime:
-		return startTool(ctx, command(ctx, string(cmtime), "-b", a.Host, "-p", port), port)
-	case sendLatency, sendBandwidth:
-		return startTool(ctx, command(ctx, string(s.Program), perftestArgs(port, s.Size, w.Length)...), port)
+		return startTool(ctx, command(ctx, s.Server(), cmtime, "-b", a.Host, "-p", port), port)
 	default:
 		return running{}, fmt.Errorf("there is no server %q", s.Program)
 	}
+}
+
+// transport is the C program's word for the kind of QP.
+func (s server) transport() string {
+	if s.Program == cDatagrams {
+		return "ud"
+	}
+	return "rc"
 }
 
 func startTool(ctx context.Context, cmd *exec.Cmd, port int) (running, error) {
 	var output bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &output, &output
 	if err := cmd.Start(); err != nil {
-		return running{}, fmt.Errorf("%w (apt install rdmacm-utils perftest)", err)
+		return running{}, fmt.Errorf("%w (apt install rdmacm-utils)", err)
 	}
 	ended := make(chan struct{})
 	go func() {
@@ -96,7 +103,7 @@ func awaitListener(ctx context.Context, port int, ended <-chan struct{}) error {
 			return errors.New("the server ended before it listened")
 		case <-time.After(50 * time.Millisecond):
 		}
-		ids, err := command(ctx, "rdma", "resource", "show", "cm_id").Output()
+		ids, err := command(ctx, nil, "rdma", "resource", "show", "cm_id").Output()
 		if err != nil {
 			return fmt.Errorf("list the listeners with iproute2's rdma: %w", err)
 		}
@@ -119,35 +126,10 @@ type job struct {
 var Role = child.Role[job]{Name: "rdmaloop server", Play: serve}
 
 func serve(j job, parent child.Pipe) error {
-	l, err := j.Server.NewLoop(verbs.RDMACore)
-	if err != nil {
-		return err
-	}
-	handler := echo.Handler()
-	if j.Server.ZeroCopy {
-		handler.OnMessage = func(c *qpactor.Conn, m qpactor.Message) {
-			buffer := m.Retain()
-			if err := c.SendBuffer(buffer); err != nil {
-				buffer.Release()
-				c.Abort(err)
-			}
-		}
-	}
-	if _, err := qpactor.Listen(l, j.Address, qpactor.Config{Raw: true, RecvSize: max(j.Server.Size, defaultRecvSize)}, handler); err != nil {
-		return err
-	}
-	if err := parent.Write(true); err != nil {
-		return err
-	}
-	for parent.Read(new(bool)) == nil {
-		stop, err := j.StartProfile("")
-		if err != nil {
-			return err
-		}
-		time.Sleep(j.Length)
-		if err := stop(); err != nil {
-			return err
-		}
-	}
-	return nil
+	l := child.Must(j.Server.NewLoop(verbs.RDMACore))
+	child.Must(qpactor.Listen(l, j.Address, qpactor.Config{Raw: true, RecvSize: max(j.Server.Size, defaultRecvSize)}, echo.Handler()))
+	stopProfile := child.Must(j.StartProfile(""))
+	child.Check(parent.Write(true))
+	parent.AwaitEnd()
+	return stopProfile()
 }

@@ -1,4 +1,4 @@
-// Package measure has the sides of a comparison take turns, and prints the outcome as Markdown.
+// Package measure has the sides of a comparison take turns, and prints the outcome as Markdown or JSON.
 package measure
 
 import (
@@ -14,18 +14,29 @@ import (
 )
 
 // turnLimit ends a turn that hangs.
-const turnLimit = 3 * time.Minute
+const turnLimit = 10 * time.Minute
 
 // Metric is a quantity that a turn yields, named by its unit.
 type Metric string
+
+// These are the metrics that several parts share. The times are for one round trip, message or transfer.
+const (
+	Median      Metric = "µs median"
+	Tail        Metric = "µs p99.9"
+	CPU         Metric = "µs CPU"
+	Rate        Metric = "a second"
+	Bandwidth   Metric = "MB/s"
+	Allocations Metric = "allocs"
+)
 
 // Sample is what one turn measured.
 type Sample map[Metric]float64
 
 // Side is one contender under one load. Rows that share a Side share its turns.
 type Side struct {
-	Name string
-	Turn func(context.Context, Window) (Sample, error)
+	// Name is for progress lines and profiles, and Label for the table's column of baselines.
+	Name, Label string
+	Turn        func(context.Context, Window) (Sample, error)
 }
 
 // Window is the measured stretch of a turn.
@@ -33,8 +44,6 @@ type Window struct {
 	Length time.Duration
 	// Profile, if set, is the path of the CPU profile, less its extension.
 	Profile string
-	// Count asks for system calls and cgo calls to be counted.
-	Count bool
 }
 
 // WarmUp is how long the load runs before the window opens.
@@ -60,26 +69,33 @@ func (w Window) StartProfile(suffix string) (stop func() error, err error) {
 
 // Row is one line of the table.
 type Row struct {
-	Name, Measure string
-	Metric        Metric
-	// Beside lists metrics to show with it, which are not judged.
-	Beside []Metric
-	Ours   *Side
-	// Baselines may be empty, and the target then applies to our figure itself.
-	// Of several, the one with the best median counts.
-	Baselines      []*Side
-	HigherIsBetter bool
-	Target         Target
+	Name, Case string
+	// Metric is the one of which the ratio is taken, and Beside lists those to show with it.
+	Metric         Metric
+	Beside         []Metric
+	Ours, Baseline *Side
 }
 
-func (r Row) sides() []*Side { return append([]*Side{r.Ours}, r.Baselines...) }
+// LatencyRow compares median round trips. It takes its name from ours, as the next two do.
+func LatencyRow(what string, ours, baseline *Side) Row {
+	return Row{ours.Name, what, Median, []Metric{Tail, CPU}, ours, baseline}
+}
+
+// RateRow compares how many things are done in a second.
+func RateRow(what string, ours, baseline *Side) Row {
+	return Row{ours.Name, what, Rate, []Metric{CPU}, ours, baseline}
+}
+
+// BandwidthRow compares how many bytes are moved in a second.
+func BandwidthRow(what string, ours, baseline *Side) Row {
+	return Row{ours.Name, what, Bandwidth, []Metric{CPU}, ours, baseline}
+}
 
 // Plan says how to run rows.
 type Plan struct {
 	Turns      int
 	Length     time.Duration
 	ProfileDir string
-	Count      bool
 	// Progress gets a line for each turn.
 	Progress io.Writer
 }
@@ -93,7 +109,7 @@ type Results map[*Side][]Sample
 func (p Plan) Run(ctx context.Context, rows []Row) (Results, error) {
 	var sides []*Side
 	for _, row := range rows {
-		for _, side := range row.sides() {
+		for _, side := range []*Side{row.Ours, row.Baseline} {
 			if !slices.Contains(sides, side) {
 				sides = append(sides, side)
 			}
@@ -111,12 +127,12 @@ func (p Plan) Run(ctx context.Context, rows []Row) (Results, error) {
 				return nil, context.Cause(ctx)
 			}
 			if err != nil {
-				fmt.Fprintf(p.Progress, "%d/%d %-32s failed: %v\n", round+1, p.Turns, side.Name, err)
+				fmt.Fprintf(p.Progress, "%d/%d %-20s failed: %v\n", round+1, p.Turns, side.Name, err)
 				failed[side], failures = true, errors.Join(failures, fmt.Errorf("%s, turn %d: %w", side.Name, round+1, err))
 				delete(results, side)
 				continue
 			}
-			fmt.Fprintf(p.Progress, "%d/%d %-32s %s\n", round+1, p.Turns, side.Name, sample)
+			fmt.Fprintf(p.Progress, "%d/%d %-20s %s\n", round+1, p.Turns, side.Name, sample)
 			results[side] = append(results[side], sample)
 		}
 		slices.Reverse(sides)
@@ -125,7 +141,7 @@ func (p Plan) Run(ctx context.Context, rows []Row) (Results, error) {
 }
 
 func (p Plan) turn(ctx context.Context, side *Side) (Sample, error) {
-	window := Window{Length: p.Length, Count: p.Count}
+	window := Window{Length: p.Length}
 	if p.ProfileDir != "" {
 		window.Profile = filepath.Join(p.ProfileDir, side.Name)
 	}

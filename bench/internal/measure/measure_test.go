@@ -17,7 +17,7 @@ var errWrongEcho = errors.New("wrong echo")
 
 // scripted yields values in turn, and then fails.
 func scripted(name string, order *[]string, values ...float64) *measure.Side {
-	return &measure.Side{Name: name, Turn: func(context.Context, measure.Window) (measure.Sample, error) {
+	return &measure.Side{Name: name, Label: name, Turn: func(context.Context, measure.Window) (measure.Sample, error) {
 		*order = append(*order, name)
 		if len(values) == 0 {
 			return nil, errWrongEcho
@@ -28,36 +28,37 @@ func scripted(name string, order *[]string, values ...float64) *measure.Side {
 	}}
 }
 
-func table(t *testing.T, rows ...measure.Row) (string, error) {
+// outputs runs three rounds, and returns the table and the JSON.
+func outputs(t *testing.T, rows ...measure.Row) (table, lines string, err error) {
 	t.Helper()
 	results, err := measure.Plan{Turns: 3, Progress: io.Discard}.Run(t.Context(), rows)
-	var text strings.Builder
-	results.Print(&text, rows)
-	return text.String(), err
+	var markdown, objects strings.Builder
+	results.PrintTable(&markdown, rows)
+	require.NoError(t, results.PrintJSON(&objects, "a", rows))
+	return markdown.String(), objects.String(), err
 }
 
-func TestRatioIsTheMedianOfRoundsAgainstTheBetterBaseline(t *testing.T) {
+func TestRatioIsTheMedianOfTheRoundsRatios(t *testing.T) {
 	var order []string
-	ours := scripted("ours", &order, 10, 40, 90)
-	rivals := []*measure.Side{scripted("low", &order, 20, 10, 30), scripted("high", &order, 100, 100, 100)}
-	text, err := table(t,
-		measure.Row{Name: "time", Metric: "ns", Ours: ours, Baselines: rivals, Target: measure.AtMost(2.5)},
-		measure.Row{Name: "rate", Metric: "ns", Ours: ours, Baselines: rivals, Target: measure.AtLeast(0.4), HigherIsBetter: true},
-	)
+	ours, theirs := scripted("ours", &order, 10, 40, 90), scripted("theirs", &order, 20, 10, 30)
+	table, lines, err := outputs(t, measure.Row{Name: "time", Case: "An echo", Metric: "ns", Ours: ours, Baseline: theirs})
 	require.NoError(t, err)
-	assert.Equal(t, "ours low high high low ours ours low high", strings.Join(order, " "))
-	assert.Contains(t, text, "| `time` |  | 40.0 ns | low: 20.0 ns | 3.00 (0.500 to 4.00) |")
-	assert.Contains(t, text, "| `rate` |  | 40.0 ns | high: 100 ns | 0.400 (0.100 to 0.900) |")
+	assert.Equal(t, "ours theirs theirs ours ours theirs", strings.Join(order, " "))
+	assert.Contains(t, table, "| `time` | An echo | 40 ns | theirs: 20 ns | **3.00** (0.50 to 4.00) |")
+	assert.JSONEq(t, `{"name": "time", "part": "a", "ratio": 3, "least": 0.5, "greatest": 4,
+		"metric": "ns", "ours": {"ns": 40}, "baseline": {"ns": 20}}`, lines)
 }
 
 func TestAFailedSideSpoilsOnlyItsRows(t *testing.T) {
 	var order []string
 	sound, broken := scripted("sound", &order, 1, 1, 1), scripted("broken", &order, 1)
-	text, err := table(t,
-		measure.Row{Name: "both", Metric: "ns", Ours: sound, Baselines: []*measure.Side{broken}, Target: measure.AtMost(2)},
-		measure.Row{Name: "one", Metric: "ns", Ours: sound, Baselines: []*measure.Side{sound}},
+	table, lines, err := outputs(t,
+		measure.Row{Name: "spoilt", Metric: "ns", Ours: sound, Baseline: broken},
+		measure.Row{Name: "spared", Metric: "ns", Ours: sound, Baseline: sound},
 	)
 	require.ErrorIs(t, err, errWrongEcho)
-	assert.Regexp(t, `both.*failed`, text)
-	assert.Regexp(t, `one.*1.00`, text)
+	assert.Regexp(t, `spoilt.*failed`, table)
+	assert.Regexp(t, `spared.*1\.00`, table)
+	assert.NotContains(t, lines, "spoilt")
+	assert.Contains(t, lines, "spared")
 }

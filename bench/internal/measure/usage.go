@@ -6,27 +6,40 @@ import (
 	"runtime"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Usage is what all of a process's threads have used.
 type Usage struct {
-	CPU time.Duration
+	Elapsed, CPU time.Duration
 	// Sleeps counts the times that a thread gave up its CPU to wait (ru_nvcsw).
-	Sleeps int64
-	// SystemCalls stays 0 until Window.StartCounting.
-	SystemCalls, CgoCalls int64
+	Sleeps      int64
+	Allocations uint64
 }
 
-// Used returns this process's usage so far.
+var started = time.Now()
+
+// Used returns this process's usage so far. It stops the world for a moment.
 func Used() Usage {
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
 	var usage syscall.Rusage
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for bad arguments
-	return Usage{time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), usage.Nvcsw, systemCalls(), runtime.NumCgoCall()}
+	return Usage{time.Since(started), time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), usage.Nvcsw, memory.Mallocs}
 }
 
 // Since returns what was used after before.
 func (u Usage) Since(before Usage) Usage {
-	return Usage{u.CPU - before.CPU, u.Sleeps - before.Sleeps, u.SystemCalls - before.SystemCalls, u.CgoCalls - before.CgoCalls}
+	return Usage{u.Elapsed - before.Elapsed, u.CPU - before.CPU, u.Sleeps - before.Sleeps, u.Allocations - before.Allocations}
+}
+
+// CPUTimeOf reads the clock that clock_getcpuclockid(3) names. /proc counts only in hundredths of a second.
+func CPUTimeOf(pid int) (time.Duration, error) {
+	const schedulerClock = 2
+	var t unix.Timespec
+	err := unix.ClockGettime(^int32(pid)<<3|schedulerClock, &t)
+	return time.Duration(t.Nano()), err
 }
 
 // Machine is the time of all CPUs so far, in ticks, and the part that a hypervisor gave to others.

@@ -2,6 +2,7 @@
 package nulldev
 
 import (
+	"cmp"
 	"context"
 	"embed"
 	"errors"
@@ -21,8 +22,7 @@ var sources embed.FS
 
 const (
 	timePerMessage measure.Metric = "ns"
-	cpuPerMessage  measure.Metric = "CPU ns"
-	allocations    measure.Metric = "allocs"
+	cpuPerMessage  measure.Metric = "ns CPU"
 	// echoesInAll includes those before and after the window, for a tool that counts the whole process's work.
 	echoesInAll measure.Metric = "echoes"
 )
@@ -37,6 +37,8 @@ const (
 	twoLoops server = "group"
 	unicast  server = "ud"
 )
+
+var labels = map[server]string{cLoop: "C", binding: "a thin binding"}
 
 type job struct {
 	measure.Window
@@ -73,7 +75,7 @@ type load struct{ Conns, InFlight int }
 func (l load) String() string { return fmt.Sprintf("%dx%d", l.Conns, l.InFlight) }
 
 func (o Options) side(name string, s server, l load, mode echo.Mode) *measure.Side {
-	return &measure.Side{Name: name, Turn: func(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
+	return &measure.Side{Name: name, Label: cmp.Or(labels[s], "`"+name+"`"), Turn: func(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
 		err = Role.Run(ctx, job{w, mode, l, s}, &sample, "LD_LIBRARY_PATH="+o.Dir)
 		return sample, err
 	}}
@@ -96,8 +98,8 @@ func (o Options) Rows() []measure.Row {
 	}
 	add := func(name, what string, ours, baseline *measure.Side) {
 		rows = append(rows, measure.Row{
-			Name: name, Measure: what, Metric: timePerMessage, Beside: []measure.Metric{cpuPerMessage},
-			Ours: ours, Baselines: []*measure.Side{baseline},
+			Name: name, Case: what, Metric: timePerMessage, Beside: []measure.Metric{cpuPerMessage},
+			Ours: ours, Baseline: baseline,
 		})
 	}
 	inlineAndPool := func(what string, ours *measure.Side, s server, l load, polling echo.Polling) {

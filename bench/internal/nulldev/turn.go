@@ -72,32 +72,21 @@ func await(what string, done func(counters) bool) error {
 	}
 }
 
-type reading struct {
-	at              time.Time
-	cpu             time.Duration
-	echoed, mallocs uint64
-}
-
-func read() (reading, error) {
-	var memory runtime.MemStats
-	runtime.ReadMemStats(&memory)
-	c, err := readCounters()
-	return reading{time.Now(), measure.Used().CPU, c.echoed, memory.Mallocs}, err
-}
-
 func (j job) observe() (measure.Sample, error) {
 	stopProfile, err := j.StartProfile("")
 	if err != nil {
 		return nil, err
 	}
-	before, beforeErr := read()
+	before := measure.Used()
+	first, firstErr := readCounters()
 	time.Sleep(j.Length)
-	progressErr := await("an echo", func(c counters) bool { return c.echoed > before.echoed })
-	after, afterErr := read()
-	messages := float64(after.echoed - before.echoed)
+	progressErr := await("an echo", func(c counters) bool { return c.echoed > first.echoed })
+	used := measure.Used().Since(before)
+	last, lastErr := readCounters()
+	messages := float64(last.echoed - first.echoed)
 	return measure.Sample{
-		timePerMessage: float64(after.at.Sub(before.at)) / messages,
-		cpuPerMessage:  float64(after.cpu-before.cpu) / messages,
-		allocations:    float64(after.mallocs-before.mallocs) / messages,
-	}, errors.Join(beforeErr, progressErr, afterErr, stopProfile())
+		timePerMessage:      float64(used.Elapsed) / messages,
+		cpuPerMessage:       float64(used.CPU) / messages,
+		measure.Allocations: float64(used.Allocations) / messages,
+	}, errors.Join(firstErr, progressErr, lastErr, stopProfile())
 }

@@ -5,101 +5,135 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
+	"os"
+	"runtime"
+	"sync"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
+	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
-	heapTarget = 4 << 10
-	// The runtime may add a few threads, and a few goroutines may be about to end.
-	flatWithin = 8
+	heap        measure.Metric = "bytes"
+	descriptors measure.Metric = "descriptors"
+	goroutines  measure.Metric = "goroutines"
+	registered  measure.Metric = "KiB registered"
+	idleCPU     measure.Metric = "% CPU"
+
+	concurrentDials = 32
 )
 
-// Options describes a run.
-type Options struct {
+type job struct {
 	Provider verbs.ProviderName
-	Host     string
-	// Conns is the larger count. The smaller is a tenth of it.
-	Conns int
-	// Idle is how long the connections rest before each reading.
+	Address  string
+	Conns    int
 	Idle     time.Duration
-	Progress io.Writer
 }
 
-// usage is the server's state.
-type usage struct {
-	Conns, FDs, Goroutines, Threads int
-	Heap, Registered                int64
-	// dialling is how long the client took to get there.
-	dialling time.Duration
+// The children in which a turn runs.
+var (
+	Server = child.Role[job]{Name: "scale server", Play: serve}
+	Client = child.Role[job]{Name: "scale client", Play: drive}
+)
+
+// Rows compares conns connections with a tenth as many.
+func Rows(provider verbs.ProviderName, host string, conns int) []measure.Row {
+	side := func(conns int) *measure.Side {
+		j := job{Provider: provider, Address: net.JoinHostPort(host, "0"), Conns: conns}
+		return &measure.Side{Name: fmt.Sprint("scale-", conns), Label: fmt.Sprint(conns, " connections"), Turn: j.turn}
+	}
+	return []measure.Row{{
+		Name: "scale", Case: fmt.Sprintf("Go heap for each of %d idle managed connections, and what their loop holds", conns),
+		Metric: heap, Beside: []measure.Metric{descriptors, goroutines, registered, idleCPU}, Ours: side(conns), Baseline: side(conns / 10),
+	}}
 }
 
-// Run prints a Markdown table. It fails if a connection is lost or an echo is wrong.
-func (o Options) Run(ctx context.Context, w io.Writer) (err error) {
-	server, err := Server.Start(ctx, job{o.Provider, net.JoinHostPort(o.Host, "0")})
+func (j job) turn(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
+	j.Idle = 5 * w.Length
+	server, err := Server.Start(ctx, j)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer func() { err = errors.Join(err, server.Close()) }()
-	var address string
-	if err := server.Read(&address); err != nil {
-		return err
+	if err := server.Read(&j.Address); err != nil {
+		return nil, err
 	}
-	client, err := Client.Start(ctx, job{o.Provider, address})
+	client, err := Client.Start(ctx, j)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer func() { err = errors.Join(err, client.Close()) }()
-
-	var readings [3]usage
-	began := time.Now()
-	for i, conns := range []int{0, o.Conns / 10, o.Conns} {
-		u, idle := &readings[i], o.Idle
-		if conns == 0 {
-			idle = 0
-		}
-		if err := errors.Join(client.Write(conns), client.Read(&u.dialling)); err != nil {
-			return err
-		}
-		if err := errors.Join(server.Write(idle), server.Read(u)); err != nil {
-			return err
-		}
-		if u.Conns != conns {
-			return fmt.Errorf("the server holds %d of %d connections", u.Conns, conns)
-		}
-		fmt.Fprintf(o.Progress, "%d connections after %v\n", conns, time.Since(began).Round(time.Millisecond))
+	var connected bool
+	if err := client.Read(&connected); err != nil {
+		return nil, err
 	}
-	o.print(w, readings[0], readings[1], readings[2])
+	err = errors.Join(server.Write(connected), server.Read(&sample))
+	return sample, err
+}
+
+func serve(j job, parent child.Pipe) error {
+	l := child.Must(loop.New(loop.Config{Provider: j.Provider}))
+	listener := child.Must(qpactor.Listen(l, j.Address, qpactor.Config{}, echo.Handler()))
+	empty := liveHeap()
+	child.Check(parent.Write(listener.Addr().String()))
+	if parent.Read(new(bool)) != nil {
+		return nil // The client has failed, and says why.
+	}
+	time.Sleep(j.Idle / 2) // The last accepts are not idling.
+	before := measure.Used()
+	time.Sleep(j.Idle)
+	used, stats := measure.Used().Since(before), l.Stats()
+	if stats.Conns != j.Conns {
+		return fmt.Errorf("the server holds %d of %d connections", stats.Conns, j.Conns)
+	}
+	child.Check(parent.Write(measure.Sample{
+		heap:        (liveHeap() - empty) / float64(j.Conns),
+		descriptors: float64(len(child.Must(os.ReadDir("/proc/self/fd")))),
+		goroutines:  float64(runtime.NumGoroutine()),
+		registered:  float64(stats.RegisteredBytes >> 10),
+		idleCPU:     100 * used.CPU.Seconds() / used.Elapsed.Seconds(),
+	}))
+	parent.AwaitEnd()
 	return nil
 }
 
-func (o Options) print(w io.Writer, empty, few, many usage) {
-	fmt.Fprintf(w, "One loop on %s with managed connections that have each echoed a checked message, after %v idle.\n\n", o.Provider, o.Idle)
-	measure.PrintHeader(w, "Server", fmt.Sprint(few.Conns, " connections"), fmt.Sprint(many.Conns, " connections"), "Target", "Result")
-	line := func(what string, of func(usage) int64, target string, verdict func(few, many float64) string) {
-		measure.PrintLine(w, what, fmt.Sprint(of(few)), fmt.Sprint(of(many)), target, verdict(float64(of(few)), float64(of(many))))
+func liveHeap() float64 {
+	runtime.GC()
+	runtime.GC() // A sync.Pool lets go in two steps.
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	return float64(memory.HeapAlloc)
+}
+
+func drive(j job, parent child.Pipe) error {
+	l := child.Must(loop.New(loop.Config{Provider: j.Provider}))
+	var dialers sync.WaitGroup
+	for first := range concurrentDials {
+		dialers.Go(func() {
+			for id := first; id < j.Conns; id += concurrentDials {
+				echoOnce(l, j.Address, id)
+			}
+		})
 	}
-	unjudged := func(_, _ float64) string { return "" }
-	flat, staysFlat := fmt.Sprintf("at most %d more", flatWithin), func(few, many float64) string {
-		return measure.AtMost(few + flatWithin).Verdict(many)
-	}
-	if fds := func(u usage) int64 { return int64(u.FDs) }; o.Provider == verbs.Soft {
-		line("File descriptors, with a socket for each connection", fds, "", unjudged)
-	} else {
-		line("File descriptors", fds, flat, staysFlat)
-	}
-	line("Goroutines", func(u usage) int64 { return int64(u.Goroutines) }, flat, staysFlat)
-	line("Threads", func(u usage) int64 { return int64(u.Threads) }, flat, staysFlat)
-	line("Go heap per connection, bytes", func(u usage) int64 { return (u.Heap - empty.Heap) / int64(u.Conns) },
-		fmt.Sprintf("≤ %d, and not rising", heapTarget),
-		func(few, many float64) string { return measure.AtMost(min(few, heapTarget)).Verdict(many) })
-	line("Registered memory per connection, bytes", func(u usage) int64 { return u.Registered / int64(u.Conns) },
-		"not rising", func(few, many float64) string { return measure.AtMost(few).Verdict(many) })
-	line("Registered memory in all, KiB", func(u usage) int64 { return u.Registered >> 10 }, "", unjudged)
-	line("Time to dial the new ones and echo on all, ms", func(u usage) int64 { return u.dialling.Milliseconds() }, "", unjudged)
-	fmt.Fprintln(w)
+	dialers.Wait()
+	child.Check(parent.Write(true))
+	parent.AwaitEnd()
+	return nil
+}
+
+// echoOnce dials a connection, checks an echo on it and leaves it open.
+func echoOnce(l *loop.Loop, address string, id int) {
+	messages, echoed := &echo.Stream{ID: uint32(id)}, make(chan error, 1)
+	child.Must(qpactor.Dial(context.Background(), l, address, qpactor.Config{}, qpactor.Handler{
+		OnOpen:    func(c *qpactor.Conn) { child.Check(c.Send(messages.Next())) },
+		OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { echoed <- messages.Check(m.Data) },
+		OnClose:   func(_ *qpactor.Conn, err error) { child.Exit(errors.Join(fmt.Errorf("connection %d ended", id), err)) },
+	}))
+	child.Check(<-echoed)
 }

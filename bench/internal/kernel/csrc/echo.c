@@ -1,5 +1,8 @@
 #include "echo.h"
 
+bool datagrams;
+uint32_t header;
+
 struct sockaddr *parse_address(const char *host, const char *port)
 {
 	struct addrinfo *found;
@@ -18,10 +21,11 @@ void open_queues(struct queues *queues, struct ibv_context *device)
 	require(!(errno = ibv_req_notify_cq(queues->cq, 0)));
 }
 
-struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t size, int slots, int receives)
+struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t size, int slots)
 {
-	struct ibv_qp_init_attr init = {.send_cq = queues->cq, .recv_cq = queues->cq, .qp_type = IBV_QPT_RC,
-					.cap = {slots ? SEND_DEPTH : 1, RECV_DEPTH, 1, 1, INLINE_SIZE}};
+	struct ibv_qp_init_attr init = {.send_cq = queues->cq, .recv_cq = queues->cq, .qp_type = id->qp_type,
+					.cap = {SEND_DEPTH, RECV_DEPTH, 1, 1, INLINE_SIZE}};
+	size_t stride = header + size;
 	struct conn *conn;
 	struct ibv_mr *mr;
 	void *bytes;
@@ -31,14 +35,12 @@ struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t siz
 	conn->id = id;
 	conn->size = size;
 	id->context = conn;
-	if (!slots)
-		return conn;
-	require(!(errno = posix_memalign(&bytes, 4096, (size_t)slots * size)));
-	require(mr = ibv_reg_mr(queues->pd, bytes, (size_t)slots * size, IBV_ACCESS_LOCAL_WRITE));
+	require(!(errno = posix_memalign(&bytes, 4096, slots * stride)));
+	require(mr = ibv_reg_mr(queues->pd, bytes, slots * stride, IBV_ACCESS_LOCAL_WRITE));
 	conn->lkey = mr->lkey;
 	for (int i = 0; i < slots; i++) {
-		conn->slots[i] = (struct slot){conn, (uint8_t *)bytes + (size_t)i * size};
-		if (i < receives)
+		conn->slots[i] = (struct slot){conn, (uint8_t *)bytes + i * stride + header};
+		if (i < RECV_DEPTH)
 			post_receive(&conn->slots[i]);
 	}
 	return conn;
@@ -46,7 +48,7 @@ struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t siz
 
 void post_receive(struct slot *slot)
 {
-	struct ibv_sge sge = {(uintptr_t)slot->bytes, slot->conn->size, slot->conn->lkey};
+	struct ibv_sge sge = {(uintptr_t)slot->bytes - header, header + slot->conn->size, slot->conn->lkey};
 	struct ibv_recv_wr wr = {.wr_id = (uintptr_t)slot, .sg_list = &sge, .num_sge = 1}, *bad;
 
 	require(!(errno = ibv_post_recv(slot->conn->id->qp, &wr, &bad)));
@@ -57,6 +59,11 @@ void post_send(struct slot *slot, uint32_t length, bool signal)
 	struct ibv_sge sge = {(uintptr_t)slot->bytes, length, slot->conn->lkey};
 	struct ibv_send_wr wr = {.wr_id = signal ? (uintptr_t)slot : 0, .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND}, *bad;
 
+	if (datagrams) {
+		wr.wr.ud.ah = slot->conn->path;
+		wr.wr.ud.remote_qpn = slot->conn->remote_qp;
+		wr.wr.ud.remote_qkey = RDMA_UDP_QKEY;
+	}
 	if (length <= INLINE_SIZE)
 		wr.send_flags |= IBV_SEND_INLINE;
 	if (++slot->conn->sends % SIGNAL_EVERY == 0 || signal)
@@ -64,7 +71,7 @@ void post_send(struct slot *slot, uint32_t length, bool signal)
 	require(!(errno = ibv_post_send(slot->conn->id->qp, &wr, &bad)));
 }
 
-static void empty_cq(struct ibv_cq *cq, void (*handle)(const struct ibv_wc *))
+void empty_cq(struct ibv_cq *cq, void (*handle)(const struct ibv_wc *))
 {
 	struct ibv_wc completions[POLL_BATCH];
 	int n;
@@ -94,10 +101,12 @@ void take_completions(struct queues *queues, void (*handle)(const struct ibv_wc 
 int main(int count, char **args)
 {
 	setlinebuf(stdout);
-	if (count == 5 && !strcmp(args[1], "server"))
-		return run_server(args + 2);
-	if (count == 9 && !strcmp(args[1], "client"))
-		return run_client(args + 2);
-	die("usage: echo server HOST PORT SIZE\n"
-	    "       echo client HOST PORT SIZE CONNS IN_FLIGHT WARM_UP_SECONDS SECONDS");
+	datagrams = count > 2 && !strcmp(args[2], "ud");
+	header = datagrams ? sizeof(struct ibv_grh) : 0;
+	if (count == 6 && !strcmp(args[1], "server"))
+		return run_server(args + 3);
+	if (count == 10 && !strcmp(args[1], "client"))
+		return run_client(args + 3);
+	die("usage: echo server rc|ud HOST PORT SIZE\n"
+	    "       echo client rc|ud HOST PORT SIZE CONNS IN_FLIGHT WARM_UP_SECONDS SECONDS");
 }

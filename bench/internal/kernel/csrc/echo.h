@@ -23,6 +23,10 @@ enum {
 #define die(...) (fprintf(stderr, __VA_ARGS__), fputc('\n', stderr), exit(1))
 #define require(succeeded) ((succeeded) ? (void)0 : die("%s: %s", #succeeded, strerror(errno)))
 
+// With datagrams both ends poll without pause. header is the bytes before a received message.
+extern bool datagrams;
+extern uint32_t header;
+
 // queues is what all connections share.
 struct queues {
 	struct ibv_pd *pd;
@@ -42,16 +46,20 @@ struct slot {
 struct conn {
 	struct rdma_cm_id *id;
 	uint32_t size, lkey, sends, echoes;
+	// These say where datagrams go.
+	struct ibv_ah *path;
+	uint32_t remote_qp;
 	struct slot slots[];
 };
 
 struct sockaddr *parse_address(const char *host, const char *port);
 void open_queues(struct queues *queues, struct ibv_context *device);
-// new_conn makes a QP and its slots, and posts the first few of them as receives.
-struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t size, int slots, int receives);
+// new_conn makes a QP and its slots, and posts the first RECV_DEPTH of them as receives.
+struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t size, int slots);
 void post_receive(struct slot *slot);
 // post_send signals every few sends, or this one if asked.
 void post_send(struct slot *slot, uint32_t length, bool signal);
+void empty_cq(struct ibv_cq *cq, void (*handle)(const struct ibv_wc *));
 // take_completions answers an event on the channel: it rearms the CQ and empties it.
 void take_completions(struct queues *queues, void (*handle)(const struct ibv_wc *));
 

@@ -4,6 +4,16 @@
 
 #include "echo.h"
 
+// A UD QP has one client, whose first datagram says where it is.
+static void learn_path(struct slot *slot, const struct ibv_wc *wc)
+{
+	struct conn *conn = slot->conn;
+	struct ibv_grh *route = (struct ibv_grh *)(slot->bytes - header);
+
+	require(conn->path = ibv_create_ah_from_wc(conn->id->qp->pd, (struct ibv_wc *)wc, route, conn->id->port_num));
+	conn->remote_qp = wc->src_qp;
+}
+
 // A small message goes back inline. A large one goes back from the buffer it
 // arrived in, which is reposted when the send completes.
 static void echo(const struct ibv_wc *wc)
@@ -13,9 +23,12 @@ static void echo(const struct ibv_wc *wc)
 	if (wc->status != IBV_WC_SUCCESS)
 		return; // the client has left, or will report its missing echo
 	if (wc->opcode == IBV_WC_RECV) {
-		bool lends_buffer = wc->byte_len > INLINE_SIZE;
+		uint32_t length = wc->byte_len - header;
+		bool lends_buffer = length > INLINE_SIZE;
 
-		post_send(slot, wc->byte_len, lends_buffer);
+		if (datagrams && !slot->conn->path)
+			learn_path(slot, wc);
+		post_send(slot, length, lends_buffer);
 		if (lends_buffer)
 			return;
 	}
@@ -29,7 +42,7 @@ static void take_cm_event(struct rdma_event_channel *cm, struct queues *queues, 
 
 	require(!rdma_get_cm_event(cm, &event));
 	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) {
-		new_conn(queues, event->id, size, RECV_DEPTH, RECV_DEPTH);
+		new_conn(queues, event->id, size, RECV_DEPTH);
 		require(!rdma_accept(event->id, &(struct rdma_conn_param){.rnr_retry_count = 7}));
 	} else if (event->event == RDMA_CM_EVENT_DISCONNECTED) {
 		rdma_disconnect(event->id);
@@ -51,12 +64,17 @@ int run_server(char **args)
 	int epoll;
 
 	require(cm = rdma_create_event_channel());
-	require(!rdma_create_id(cm, &listener, NULL, RDMA_PS_TCP));
+	require(!rdma_create_id(cm, &listener, NULL, datagrams ? RDMA_PS_UDP : RDMA_PS_TCP));
 	require(!rdma_bind_addr(listener, parse_address(args[0], args[1])));
 	if (!listener->verbs)
 		die("%s is not the address of an RDMA device", args[0]);
 	open_queues(&queues, listener->verbs);
 	require(!rdma_listen(listener, 1024));
+	if (datagrams) {
+		take_cm_event(cm, &queues, size);
+		for (;;)
+			empty_cq(queues.cq, echo);
+	}
 	require((epoll = epoll_create1(0)) >= 0);
 	watch(epoll, cm->fd);
 	watch(epoll, queues.channel->fd);

@@ -1,4 +1,4 @@
-package calls
+package pair
 
 import (
 	"context"
@@ -7,7 +7,12 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/mem"
+
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 )
+
+// grpcStack is unary calls. The callers share a connection.
+type grpcStack struct{ transport netStack }
 
 // bytesCodec spares gRPC the cost of protobuf, since rpc has no codec either.
 type bytesCodec struct{}
@@ -23,7 +28,7 @@ func (bytesCodec) Unmarshal(data mem.BufferSlice, v any) error {
 	return nil
 }
 
-func listenGRPC(address string) string {
+func (s grpcStack) listen(on string) string {
 	server := grpc.NewServer(grpc.ForceServerCodecV2(bytesCodec{}))
 	server.RegisterService(&grpc.ServiceDesc{ServiceName: "Bench", Methods: []grpc.MethodDesc{{
 		MethodName: "Echo",
@@ -32,17 +37,18 @@ func listenGRPC(address string) string {
 			return body, decode(body)
 		},
 	}}}, nil)
-	ln := must(net.Listen("tcp", address))
-	go func() { check(server.Serve(ln)) }()
-	return ln.Addr().String()
+	listener := child.Must(s.transport.Listen("tcp", on))
+	go func() { child.Check(server.Serve(listener)) }()
+	return listener.Addr().String()
 }
 
-func dialGRPC(address string) func() step {
-	conn := must(grpc.NewClient("passthrough:///"+address, grpc.WithNoProxy(), grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(bytesCodec{}))))
-	return func() step {
-		return echoing(64, func(body []byte) (reply []byte) {
-			check(conn.Invoke(context.Background(), "/Bench/Echo", &body, &reply))
+func (s grpcStack) dial(address string, callers []*caller) {
+	conn := child.Must(grpc.NewClient("passthrough:///"+address,
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.ForceCodecV2(bytesCodec{})),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return s.transport.Dial("tcp", address) })))
+	for _, c := range callers {
+		go c.keepCalling(func(body []byte) (reply []byte) {
+			child.Check(conn.Invoke(context.Background(), "/Bench/Echo", &body, &reply))
 			return reply
 		})
 	}

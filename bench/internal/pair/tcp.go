@@ -1,4 +1,4 @@
-package loopback
+package pair
 
 import (
 	"encoding/binary"
@@ -10,6 +10,7 @@ import (
 	"github.com/panjf2000/gnet/v2"
 	"go.uber.org/zap"
 
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
 )
 
@@ -67,30 +68,22 @@ type netStack struct {
 
 var tcp, rdma = netStack{net.Listen, net.Dial}, netStack{rdmanet.Listen, rdmanet.Dial}
 
-func (s netStack) listen(on string) (string, error) {
-	listener, err := s.Listen("tcp", on)
-	if err != nil {
-		return "", err
-	}
+func (s netStack) listen(on string) string {
+	listener := child.Must(s.Listen("tcp", on))
 	go func() {
 		for {
-			conn, err := listener.Accept()
-			must(err)
+			conn := child.Must(listener.Accept())
 			go func() { _ = converse(conn, newServerFramer()) }() // the client reports failures
 		}
 	}()
-	return listener.Addr().String(), nil
+	return listener.Addr().String()
 }
 
-func (s netStack) dial(address string, callers []*caller) error {
+func (s netStack) dial(address string, callers []*caller) {
 	for _, c := range callers {
-		conn, err := s.Dial("tcp", address)
-		if err != nil {
-			return err
-		}
-		go func() { must(converse(conn, newClientFramer(c))) }()
+		conn := child.Must(s.Dial("tcp", address))
+		go func() { child.Check(converse(conn, newClientFramer(c))) }()
 	}
-	return nil
 }
 
 func converse(conn net.Conn, f *framer) error {
@@ -119,38 +112,23 @@ func gnetOptions() []gnet.Option {
 	return []gnet.Option{gnet.WithTCPNoDelay(gnet.TCPNoDelay), gnet.WithLogger(zap.NewNop().Sugar())}
 }
 
-func (gnetStack) listen(on string) (string, error) {
+func (gnetStack) listen(on string) string {
 	events := &gnetEvents{booted: make(chan gnet.Engine, 1)}
-	go func() { must(gnet.Run(events, "tcp://"+on, gnetOptions()...)) }()
-	fd, err := (<-events.booted).Dup()
-	if err != nil {
-		return "", err
-	}
+	go func() { child.Check(gnet.Run(events, "tcp://"+on, gnetOptions()...)) }()
 	// gnet does not tell which port it was given, but its socket does.
-	file := os.NewFile(uintptr(fd), "listener")
+	file := os.NewFile(uintptr(child.Must((<-events.booted).Dup())), "listener")
 	defer file.Close()
-	listener, err := net.FileListener(file)
-	if err != nil {
-		return "", err
-	}
+	listener := child.Must(net.FileListener(file))
 	defer listener.Close()
-	return listener.Addr().String(), nil
+	return listener.Addr().String()
 }
 
-func (gnetStack) dial(address string, callers []*caller) error {
-	client, err := gnet.NewClient(&gnetEvents{}, gnetOptions()...)
-	if err != nil {
-		return err
-	}
-	if err := client.Start(); err != nil {
-		return err
-	}
+func (gnetStack) dial(address string, callers []*caller) {
+	client := child.Must(gnet.NewClient(&gnetEvents{}, gnetOptions()...))
+	child.Check(client.Start())
 	for _, c := range callers {
-		if _, err := client.DialContext("tcp", address, newClientFramer(c)); err != nil {
-			return err
-		}
+		child.Must(client.DialContext("tcp", address, newClientFramer(c)))
 	}
-	return nil
 }
 
 type gnetEvents struct {
@@ -175,11 +153,8 @@ func (e *gnetEvents) OnOpen(c gnet.Conn) ([]byte, gnet.Action) {
 
 func (e *gnetEvents) OnTraffic(c gnet.Conn) gnet.Action {
 	f := c.Context().(*framer)
-	in, err := c.Peek(-1)
-	must(err)
-	if used := f.feed(in); used > 0 {
-		_, err = c.Discard(used)
-		must(err)
+	if used := f.feed(child.Must(c.Peek(-1))); used > 0 {
+		child.Must(c.Discard(used))
 	}
 	if len(f.out) > 0 {
 		if _, err := c.Write(f.out); err != nil {
@@ -191,7 +166,7 @@ func (e *gnetEvents) OnTraffic(c gnet.Conn) gnet.Action {
 
 func (e *gnetEvents) OnClose(_ gnet.Conn, err error) gnet.Action {
 	if e.booted == nil {
-		must(errors.Join(errors.New("a connection ended"), err))
+		child.Exit(errors.Join(errors.New("a connection ended"), err))
 	}
 	return gnet.None
 }

@@ -1,5 +1,0 @@
-package main
-
-import "testing"
-
-func TestCalls(t *testing.T) { assertEveryRowHasFigures(t, "-parts", "rpc") }

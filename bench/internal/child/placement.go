@@ -1,0 +1,69 @@
+package child
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// Placement says where the server and the client of a turn run. The zero value leaves that to the kernel.
+type Placement struct {
+	// OneCPU puts both on the same CPU.
+	OneCPU bool
+	// Pinned gives each a CPU in the guest, and puts Soft-RoCE's work queue on the server's.
+	// Otherwise a round trip there doubles with the CPU that the work queue happens to get.
+	Pinned bool
+	// Spins puts both in the guest's idle class, so that their polling leaves the emulated device its CPU.
+	Spins bool
+}
+
+// InGuest reports whether this process runs under scripts/rdma-guest.
+func InGuest() bool { return os.Getenv("RDMA_GUEST_ADDR") != "" }
+
+// Server returns the command under which the server is to run.
+func (p Placement) Server() []string { return p.command(0) }
+
+// Client returns the command under which the client is to run.
+func (p Placement) Client() []string { return p.command(1) }
+
+func (p Placement) command(guestCPU int) (words []string) {
+	on := func(cpu int) []string { return []string{"env", "GOMAXPROCS=2", "taskset", "-c", strconv.Itoa(cpu)} }
+	switch {
+	case p.OneCPU:
+		words = on(firstCPU())
+	case p.Pinned && InGuest():
+		words = on(guestCPU)
+	}
+	if p.Spins && InGuest() {
+		words = append(words, "chrt", "-i", "0")
+	}
+	return words
+}
+
+// PlaceDevice moves the guest's work queues for the next turn.
+func (p Placement) PlaceDevice() error {
+	if !InGuest() {
+		return nil
+	}
+	cpus := 1<<runtime.NumCPU() - 1
+	if p.Pinned {
+		cpus = 1
+	}
+	return os.WriteFile("/sys/devices/virtual/workqueue/cpumask", fmt.Appendf(nil, "%x", cpus), 0)
+}
+
+// firstCPU returns the first CPU that this process may use. If that is unknown, taskset reports a wrong guess.
+func firstCPU() int {
+	var allowed unix.CPUSet
+	if unix.SchedGetaffinity(0, &allowed) != nil {
+		return 0
+	}
+	cpu := 0
+	for !allowed.IsSet(cpu) {
+		cpu++
+	}
+	return cpu
+}

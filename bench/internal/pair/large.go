@@ -1,0 +1,143 @@
+package pair
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"io"
+
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// block is the memory of one large transfer.
+type block []byte
+
+// serversStamp marks the block that clients read.
+const serversStamp = 7
+
+// newBlock touches every page, since untouched ones would all be one page of zeros.
+func newBlock(size int, number uint32) block {
+	b := make(block, size)
+	for i := range b {
+		b[i] = byte(i % 251)
+	}
+	b.stamp(number)
+	return b
+}
+
+// stamp and check mark a transfer at both ends. Comparing every byte would cost as much as a copy.
+func (b block) stamp(number uint32) {
+	binary.BigEndian.PutUint32(b, number)
+	binary.BigEndian.PutUint32(b[len(b)-4:], number)
+}
+
+func (b block) check(size int, number uint32) {
+	if len(b) != size || binary.BigEndian.Uint32(b) != number || binary.BigEndian.Uint32(b[size-4:]) != number {
+		child.Exit(fmt.Errorf("transfer %d arrived wrong", number))
+	}
+}
+
+// keepSending sends blocks from a goroutine. It returns the func to call for each that the server has acknowledged.
+func (c *caller) keepSending(size int, send func([]byte) error) (acknowledged func()) {
+	unacknowledged := make(chan struct{}, c.inFlight)
+	go func() {
+		data := newBlock(size, 0)
+		for !c.stopping.Load() {
+			unacknowledged <- struct{}{}
+			data.stamp(c.Sent.Add(1))
+			child.Check(send(data))
+		}
+	}()
+	return func() {
+		c.Received.Add(1)
+		<-unacknowledged
+	}
+}
+
+// largeWrites is a net.Conn, on which the server answers each block with a byte.
+type largeWrites struct {
+	job
+	transport netStack
+}
+
+func (w largeWrites) listen(on string) string {
+	listener := child.Must(w.transport.Listen("tcp", on))
+	go func() {
+		conn, data := child.Must(listener.Accept()), make(block, w.Size)
+		for number := uint32(1); ; number++ {
+			if _, err := io.ReadFull(conn, data); err != nil {
+				return // The client reports failures.
+			}
+			data.check(w.Size, number)
+			_, _ = conn.Write(data[:1])
+		}
+	}()
+	return listener.Addr().String()
+}
+
+func (w largeWrites) dial(address string, callers []*caller) {
+	conn := child.Must(w.transport.Dial("tcp", address))
+	acknowledged := callers[0].keepSending(w.Size, func(data []byte) error {
+		_, err := conn.Write(data)
+		return err
+	})
+	go func() {
+		ack := make([]byte, 1)
+		for {
+			child.Must(conn.Read(ack))
+			acknowledged()
+		}
+	}()
+}
+
+// largeMessages is Send, which the server answers with a byte.
+type largeMessages struct{ job }
+
+func (l largeMessages) listen(on string) string {
+	var number uint32
+	return l.listenWith(on, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+		number++
+		block(m.Data).check(l.Size, number)
+		_ = c.Send(m.Data[:1]) // It fails only once the client has gone.
+	}})
+}
+
+func (l largeMessages) dial(address string, callers []*caller) {
+	var acknowledged func()
+	dialWith(l.newLoop(), address, qpactor.Handler{
+		OnOpen: func(c *qpactor.Conn) {
+			acknowledged = callers[0].keepSending(l.Size, func(data []byte) error { return c.SendContext(context.Background(), data) })
+		},
+		OnMessage: func(*qpactor.Conn, qpactor.Message) { acknowledged() },
+	})
+}
+
+// oneSided is READs or WRITEs between slices that both ends have registered. The callers share a connection.
+type oneSided struct{ job }
+
+func (o oneSided) listen(on string) string {
+	return o.listenWith(on, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
+		region := child.Must(r.Memory().Register(newBlock(o.Size, serversStamp), qpactor.AllowRead|qpactor.AllowWrite))
+		child.Must(r.Accept(child.Must(region.Remote().MarshalBinary())))
+	}})
+}
+
+func (o oneSided) dial(address string, callers []*caller) {
+	ctx, c := context.Background(), dialWith(o.newLoop(), address, qpactor.Handler{})
+	var remote qpactor.Remote
+	child.Check(remote.UnmarshalBinary(c.PrivateData()))
+	for _, caller := range callers {
+		data := newBlock(o.Size, 0)
+		local := child.Must(c.Memory().Register(data, qpactor.AllowWrite)).Buffer(0, o.Size)
+		go caller.keepDoing(func() {
+			if o.Stack == writes {
+				child.Check(c.Write(ctx, remote, 0, local))
+				return
+			}
+			data.stamp(0)
+			child.Check(c.Read(ctx, local, remote, 0))
+			data.check(o.Size, serversStamp)
+		})
+	}
+}

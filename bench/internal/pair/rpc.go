@@ -1,0 +1,55 @@
+package pair
+
+import (
+	"context"
+
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/rpc"
+)
+
+const method rpc.Method = 1
+
+// rpcCalls is package rpc. The callers share a client.
+type rpcCalls struct{ job }
+
+func (r rpcCalls) listen(on string) string {
+	l, server := r.newLoop(), child.Must(rpc.NewServer(rpc.ServerConfig{}))
+	// A failed answer means that the client has ended its turn. Otherwise the client reports it.
+	answer := func(_ context.Context, call *rpc.Call) { _ = call.Reply(call.Body) }
+	switch r.Stack {
+	case calls:
+		server.Handle(method, answer)
+	case inlineCalls:
+		server.HandleInline(method, answer)
+	default:
+		source := child.Must(qpactor.Register(newBlock(r.Size, serversStamp), qpactor.AllowRead, l)).Buffer(0, r.Size)
+		server.Handle(method, func(ctx context.Context, call *rpc.Call) {
+			if err := call.WriteOffer(0, source); err != nil {
+				_ = call.Fail(err)
+				return
+			}
+			answer(ctx, call)
+		})
+	}
+	return child.Must(server.Listen(l, on)).Addr().String()
+}
+
+func (r rpcCalls) dial(address string, callers []*caller) {
+	ctx, l := context.Background(), r.newLoop()
+	client := child.Must(rpc.NewClient(l, rpc.ClientConfig{}, address))
+	for _, c := range callers {
+		if r.Stack != fetches {
+			go c.keepCalling(func(body []byte) []byte { return child.Must(client.Call(ctx, method, body)) })
+			continue
+		}
+		data := newBlock(r.Size, 0)
+		offer := child.Must(qpactor.Register(data, qpactor.AllowWrite, l)).Buffer(0, r.Size)
+		request := rpc.Request{Method: method, Offer: []qpactor.Buffer{offer}}
+		go c.keepDoing(func() {
+			data.stamp(0)
+			child.Must(client.Do(ctx, request))
+			data.check(r.Size, serversStamp)
+		})
+	}
+}
