@@ -14,7 +14,7 @@ static int load(void) {
 	void *library = dlopen("libibverbs.so.1", RTLD_NOW);
 	return library && (control = dlsym(library, "null_control"));
 }
-static void dial(int conns, int managed) { control->dial(conns, managed); }
+static void dial(int conns, enum peer_kind kind) { control->dial(conns, kind); }
 static void start(int window) { control->start(window); }
 static void stop(void) { control->stop(); }
 static void read_counters(struct null_counters *into) { control->read(into); }
@@ -35,6 +35,16 @@ import (
 	"unsafe"
 )
 
+const (
+	messageSize         = C.NULL_MESSAGE
+	baselineRecvs       = C.BASELINE_RECVS
+	baselineSends       = C.BASELINE_SENDS
+	baselineBuffer      = C.BASELINE_BUFFER
+	baselineStride      = C.BASELINE_STRIDE
+	baselinePoll        = C.BASELINE_POLL
+	baselineSignalEvery = C.BASELINE_SIGNAL_EVERY
+)
+
 type counters struct{ established, offered, echoed uint64 }
 
 func loadFixture() error {
@@ -44,9 +54,20 @@ func loadFixture() error {
 	return nil
 }
 
-func dial(conns int, managed bool) { C.dial(C.int(conns), cBool(managed)) }
-func startTraffic(inFlight int)    { C.start(C.int(inFlight)) }
-func stopTraffic()                 { C.stop() }
+// dial connects the kind of peers that s serves.
+func dial(conns int, s server) {
+	kind := C.enum_peer_kind(C.RAW_PEER)
+	switch s {
+	case managed, twoLoops:
+		kind = C.MANAGED_PEER
+	case packed:
+		kind = C.PACKING_PEER
+	}
+	C.dial(C.int(conns), kind)
+}
+
+func startTraffic(inFlight int) { C.start(C.int(inFlight)) }
+func stopTraffic()              { C.stop() }
 
 // readCounters fails once the server has broken a rule.
 func readCounters() (counters, error) {
@@ -56,13 +77,6 @@ func readCounters() (counters, error) {
 		return counters{}, errors.New(C.GoString(&c.fault[0]))
 	}
 	return counters{uint64(c.established), uint64(c.offered), uint64(c.echoed)}, nil
-}
-
-func cBool(b bool) C.int {
-	if b {
-		return 1
-	}
-	return 0
 }
 
 // inC allocates outside Go's heap, for the life of the process.

@@ -30,15 +30,17 @@ const (
 type server string
 
 const (
-	cLoop    server = "c"
-	binding  server = "binding"
-	raw      server = "raw"
-	managed  server = "managed"
-	twoLoops server = "group"
-	unicast  server = "ud"
+	cLoop     server = "c"
+	binding   server = "binding"
+	raw       server = "raw"
+	managed   server = "managed"
+	packed    server = "packed"
+	bareVerbs server = "verbs"
+	twoLoops  server = "group"
+	unicast   server = "ud"
 )
 
-var labels = map[server]string{cLoop: "C", binding: "a thin binding"}
+var labels = map[server]string{cLoop: "C", binding: "a thin cgo binding"}
 
 type job struct {
 	measure.Window
@@ -104,7 +106,7 @@ func (o Options) Rows() []measure.Row {
 	}
 	inlineAndPool := func(what string, ours *measure.Side, s server, l load, polling echo.Polling) {
 		add(ours.Name, what, ours, side(cLoop, l))
-		add(ours.Name+"-pool", "The same on the pool, over inline", o.side(ours.Name+"-pool", s, l, echo.Mode{Polling: polling}), ours)
+		add(ours.Name+"-pool", "The same, on the pool", o.side(ours.Name+"-pool", s, l, echo.Mode{Polling: polling}), ours)
 	}
 	busy := echo.Mode{Inline: true, Polling: echo.Polling(loop.PollBusy)}
 	inlineAndPool("Raw, 64 connections with 8 messages in flight on each", side(raw, deep), raw, deep, o.Polling)
@@ -113,10 +115,12 @@ func (o Options) Rows() []measure.Row {
 	inlineAndPool("Managed, 64 connections with 1 on each", side(managed, shallow), managed, shallow, o.Polling)
 	inlineAndPool("Raw, one connection with one message, `PollBusy`", o.side("raw-1x1-busy", raw, lone, busy), raw, lone, busy.Polling)
 	inlineAndPool("Raw, one connection with one message", side(raw, lone), raw, lone, o.Polling)
-	add("binding-64x8", "Raw, 64 × 8, over a thin cgo binding", side(raw, deep), side(binding, deep))
-	add("binding-64x1", "Raw, 64 × 1, over a thin cgo binding", side(raw, shallow), side(binding, shallow))
-	add("ud-1x8", "A UD endpoint with 8 datagrams in flight, over C on RC", side(unicast, load{1, 8}), side(cLoop, load{1, 8}))
-	add("group", "Managed, 64 × 8, a group of two loops over one loop", side(twoLoops, deep), side(managed, deep))
+	add("binding-64x8", "Raw, 64 × 8", side(raw, deep), side(binding, deep))
+	add("binding-64x1", "Raw, 64 × 1", side(raw, shallow), side(binding, shallow))
+	add("packed-64x8", "Managed, 64 × 8, with peers that pack their messages", side(packed, deep), side(binding, deep))
+	add("verbs-64x8", "Package `verbs` used directly, 64 × 8", side(bareVerbs, deep), side(binding, deep))
+	add("ud-1x8", "A UD endpoint with 8 datagrams in flight, beside one connection", side(unicast, load{1, 8}), side(cLoop, load{1, 8}))
+	add("group", "Managed, 64 × 8, a group of two loops", side(twoLoops, deep), side(managed, deep))
 	add("many-raw", fmt.Sprintf("Raw, %d connections with 8 on each", many.Conns), side(raw, many), side(cLoop, many))
 	add("many-managed", "The same, managed", side(managed, many), side(cLoop, many))
 	return rows

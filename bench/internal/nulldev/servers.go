@@ -13,8 +13,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// deviceAddr only labels the null device's traffic.
-const deviceAddr = "192.0.2.1"
+// These only label the null device's traffic.
+const (
+	deviceAddr = "192.0.2.1"
+	listenAddr = deviceAddr + ":7471"
+)
 
 // startServer returns when the server is ready for traffic.
 func (j job) startServer() error {
@@ -25,6 +28,10 @@ func (j job) startServer() error {
 			go func() { die(run()) }()
 		}
 		return err
+	case bareVerbs:
+		s := acceptOnVerbs(j.Conns)
+		go func() { die(s.run()) }()
+		return nil
 	case unicast:
 		return j.echoDatagrams()
 	default:
@@ -46,10 +53,10 @@ func (j job) echoMessages() error {
 	var open atomic.Int64
 	handler := echo.Handler()
 	handler.OnOpen, handler.OnClose = func(*qpactor.Conn) { open.Add(1) }, ended
-	if _, err := qpactor.ListenGroup(group, deviceAddr+":7471", qpactor.Config{Raw: j.Server == raw}, handler); err != nil {
+	if _, err := qpactor.ListenGroup(group, listenAddr, qpactor.Config{Raw: j.Server == raw}, handler); err != nil {
 		return err
 	}
-	dial(j.Conns, j.Server != raw)
+	dial(j.Conns, j.Server)
 	return await("the connections", func(counters) bool { return open.Load() == int64(j.Conns) })
 }
 
