@@ -35,7 +35,7 @@ type burst struct {
 	messages messages
 }
 
-// burstPool holds as many bursts as were ever in use at once.
+// burstPool holds as many bursts as were ever in use at once. Each engine has one, so that loops share no lock.
 type burstPool struct {
 	mu   sync.Mutex
 	free []*burst

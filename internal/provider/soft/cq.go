@@ -188,7 +188,7 @@ func (c *cq) Arm() error {
 }
 
 func (c *cq) Poll(into []provider.Completion) (int, error) {
-	fresh := c.fresh.Swap(false)
+	fresh := c.fresh.Load() && c.fresh.Swap(false)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.undriven++; !fresh && !c.closed && (c.entries.Len() == 0 || c.undriven > maxUndriven) {
@@ -204,16 +204,23 @@ func (c *cq) Poll(into []provider.Completion) (int, error) {
 		return 0, errOverrun
 	}
 	n := min(len(into), c.entries.Len())
-	for i := range n {
-		into[i] = c.pop()
-	}
+	c.take(into[:n])
 	return n, nil
 }
 
-func (c *cq) pop() provider.Completion {
-	e := c.entries.Pop()
-	e.slots.Add(-e.frees)
-	return e.Completion
+// take fills into with the oldest entries. A run of them from one queue frees its slots in one step.
+func (c *cq) take(into []provider.Completion) {
+	var frees int32
+	for i := range into {
+		e := c.entries.At(0)
+		into[i] = e.Completion
+		frees += e.frees
+		if i == len(into)-1 || c.entries.At(1).slots != e.slots {
+			e.slots.Add(-frees)
+			frees = 0
+		}
+		c.entries.Drop()
+	}
 }
 
 // push reports false once the CQ has overrun.
@@ -243,9 +250,7 @@ func (c *cq) Close() error {
 	}
 	c.mu.Lock()
 	c.closed = true
-	for c.entries.Len() > 0 {
-		c.pop()
-	}
+	c.take(make([]provider.Completion, c.entries.Len()))
 	c.entries.Trim()
 	c.mu.Unlock()
 	d.retract(provider.AsyncEvent{CQ: c})

@@ -45,23 +45,25 @@ type receiver struct {
 	responseOffset uint64
 }
 
-// read takes up to a bufferful from the socket. Unless frames are large, that is one system call.
-func (s *stream) read(scratch []byte) {
-	for budget := len(scratch) - s.partial.len(); budget > 0 && s.open(); {
+// read takes up to a bufferful from the socket, and returns how much. Unless frames are large, that is one system call.
+func (s *stream) read(scratch []byte) (total int) {
+	for budget := len(scratch) - s.partial.len(); total < budget && s.open(); {
 		var n, asked int
 		var errno syscall.Errno
 		if s.landing.left > 0 {
 			n, asked, errno = s.land(scratch)
 		} else {
-			n, asked, errno = s.readFrames(scratch, budget)
+			n, asked, errno = s.readFrames(scratch, budget-total)
 		}
 		if n == 0 && !transient(errno) {
 			s.hungUp(errno)
 		}
-		if budget -= n; n < asked {
-			return
+		total += n
+		if n < asked {
+			break
 		}
 	}
+	return total
 }
 
 func (s *stream) readFrames(scratch []byte, limit int) (n, asked int, errno syscall.Errno) {

@@ -54,7 +54,6 @@ type device struct {
 	polled shared[*engine]
 
 	keys    keyTable
-	bursts  burstPool
 	readers readers
 	// heldBytes is what all connections keep for want of receives.
 	heldBytes atomic.Int64

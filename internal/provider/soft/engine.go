@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -15,8 +16,12 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// scratchSize bounds what one socket yields in one turn. It exceeds the largest frame.
-const scratchSize = 256 << 10
+const (
+	// scratchSize bounds what one socket yields in one turn. It exceeds the largest frame.
+	scratchSize = 256 << 10
+	// An owner's drive stops once it has read this much, so that the messages are still in the cache when they are handled.
+	bytesPerDrive = 128 << 10
+)
 
 // source is a socket's owner. It may be called when the socket is not ready, or is gone.
 type source interface {
@@ -39,16 +44,22 @@ type engine struct {
 	// turns counts the owner's drives.
 	turns atomic.Uint32
 
-	driving  sync.Mutex
-	closed   bool
-	events   [64]unix.EpollEvent
-	scratch  []byte
-	messages *messages
+	driving sync.Mutex
+	closed  bool
+	events  [64]unix.EpollEvent
+	// unserved is the end of events that the last drive did not reach.
+	unserved []unix.EpollEvent
+	// bytesRead counts what the present drive has read from connections.
+	bytesRead int
+	scratch   []byte
+	messages  *messages
+
+	bursts burstPool
 
 	mu      sync.Mutex
 	sources map[int32]member
 	// lone is set while the only socket is a connection that waits only to be read. Trying that costs less than asking epoll first.
-	lone source
+	lone atomic.Pointer[stream]
 
 	// The pump's goroutine owns the rest.
 	seenTurns uint32
@@ -81,28 +92,24 @@ func (e *engine) close() error {
 	return errors.Join(err, e.dev.pump.release())
 }
 
-// drive is the owner's turn.
+// drive is the owner's turn. The sockets that it does not reach stay readable, and come first in the next.
 func (e *engine) drive() {
 	e.turns.Add(1)
-	e.mu.Lock()
-	lone := e.lone
-	e.mu.Unlock()
-	if lone == nil {
-		e.turn()
-		return
-	}
 	e.driving.Lock()
 	defer e.driving.Unlock()
-	if !e.closed {
+	if e.closed {
+		return
+	}
+	if lone := e.lone.Load(); lone != nil {
 		e.serve(lone, sys.Readable)
+		return
 	}
-}
-
-func (e *engine) serve(owner source, events sys.Readiness) {
-	if e.scratch == nil {
-		e.scratch = make([]byte, scratchSize)
+	if len(e.unserved) == 0 {
+		e.findReady()
 	}
-	owner.ready(events, e)
+	for e.bytesRead = 0; len(e.unserved) > 0 && e.bytesRead < bytesPerDrive; {
+		e.serveNext()
+	}
 }
 
 // turn serves each ready socket once, and reports whether there was any.
@@ -112,21 +119,40 @@ func (e *engine) turn() (worked bool) {
 	if e.closed {
 		return false
 	}
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(e.fd),
-		uintptr(unsafe.Pointer(&e.events[0])), uintptr(len(e.events)), 0, 0, 0)
-	if errno != 0 {
-		return false
-	}
-	for _, event := range e.events[:n] {
-		e.mu.Lock()
-		owner := e.sources[event.Fd].source
-		e.mu.Unlock()
-		if owner != nil {
-			e.serve(owner, sys.Readiness(event.Events))
-			worked = true
-		}
+	for e.findReady(); len(e.unserved) > 0; {
+		worked = e.serveNext() || worked
 	}
 	return worked
+}
+
+func (e *engine) findReady() {
+	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(e.fd),
+		uintptr(unsafe.Pointer(&e.events[0])), uintptr(len(e.events)), 0, 0, 0)
+	if errno != 0 {
+		n = 0
+	}
+	e.unserved = e.events[:n]
+}
+
+// serveNext serves the first unserved event, and reports whether that was a socket's.
+func (e *engine) serveNext() bool {
+	event := e.unserved[0]
+	e.unserved = e.unserved[1:]
+	e.mu.Lock()
+	owner := e.sources[event.Fd].source
+	e.mu.Unlock()
+	if owner == nil {
+		return false
+	}
+	e.serve(owner, sys.Readiness(event.Events))
+	return true
+}
+
+func (e *engine) serve(owner source, events sys.Readiness) {
+	if e.scratch == nil {
+		e.scratch = make([]byte, scratchSize)
+	}
+	owner.ready(events, e)
 }
 
 // change moves fd from one interest to another. With none it leaves the set,
@@ -134,20 +160,22 @@ func (e *engine) turn() (worked bool) {
 func (e *engine) change(fd int, owner source, from, to sys.Readiness) error {
 	op := unix.EPOLL_CTL_MOD
 	e.mu.Lock()
-	e.sources[int32(fd)], e.lone = member{owner, to}, nil
+	e.sources[int32(fd)] = member{owner, to}
 	if from == 0 {
 		op = unix.EPOLL_CTL_ADD
 	} else if to == 0 {
 		op = unix.EPOLL_CTL_DEL
 		delete(e.sources, int32(fd))
 	}
+	var lone *stream
 	if len(e.sources) == 1 {
 		for _, only := range e.sources {
-			if _, connection := only.source.(*stream); connection && only.interest == sys.Readable {
-				e.lone = only.source
+			if only.interest == sys.Readable {
+				lone, _ = only.source.(*stream)
 			}
 		}
 	}
+	e.lone.Store(lone)
 	e.mu.Unlock()
 	return e.control(op, fd, to)
 }

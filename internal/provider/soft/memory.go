@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -42,6 +43,34 @@ type mr struct {
 type keyTable struct {
 	mu      sync.RWMutex
 	regions map[uint32]*mr
+	// recent spares most look-ups the lock, for which all the loops of a process would contend. A key's low bits give its place.
+	recent [1024]atomic.Pointer[mr]
+}
+
+func (t *keyTable) placeOf(key uint32) *atomic.Pointer[mr] {
+	return &t.recent[key%uint32(len(t.recent))]
+}
+
+// find returns the region that has key, or nil.
+func (t *keyTable) find(key uint32) *mr {
+	place := t.placeOf(key)
+	if m := place.Load(); m != nil && m.key == key {
+		return m
+	}
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	m := t.regions[key]
+	if m != nil {
+		place.Store(m)
+	}
+	return m
+}
+
+func (t *keyTable) remove(m *mr) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.regions, m.key)
+	t.placeOf(m.key).CompareAndSwap(m, nil)
 }
 
 func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
@@ -99,56 +128,48 @@ func (m *mr) RKey() uint32 { return m.key }
 func (m *mr) Close() error {
 	m.once.Do(func() {
 		d := m.pd.dev
-		d.keys.mu.Lock()
-		delete(d.keys.regions, m.key)
-		d.keys.mu.Unlock()
+		d.keys.remove(m)
 		m.inUse.Lock()
 		d.unuse(&m.pd.life)
 	})
 	return nil
 }
 
-// borrow returns the bytes that sge names, which stay registered until the
-// region's giveBack. Its errors are Faults.
-func (p *pd) borrow(sge provider.SGE, need provider.Access) ([]byte, *mr, error) {
-	keys := &p.dev.keys
-	keys.mu.RLock()
-	m := keys.regions[sge.LKey]
-	keys.mu.RUnlock()
+// find returns the region that has all of sge, with the rights needed. Its errors are Faults.
+func (p *pd) find(sge provider.SGE, need provider.Access) (*mr, error) {
+	m := p.dev.keys.find(sge.LKey)
 	if m == nil || m.pd != p {
-		return nil, nil, iwarp.FaultSTag
+		return nil, iwarp.FaultSTag
 	}
 	offset, size := sge.Addr-m.base, uint64(len(m.mem))
 	switch {
 	case m.access&need != need:
-		return nil, nil, iwarp.FaultAccess
+		return nil, iwarp.FaultAccess
 	case offset > size || uint64(sge.Length) > size-offset:
-		return nil, nil, iwarp.FaultBounds
-	case !m.inUse.TryRLock():
+		return nil, iwarp.FaultBounds
+	}
+	return m, nil
+}
+
+// borrow is find that returns the bytes too, which stay registered until the region's giveBack.
+func (p *pd) borrow(sge provider.SGE, need provider.Access) ([]byte, *mr, error) {
+	m, err := p.find(sge, need)
+	if err != nil {
+		return nil, nil, err
+	}
+	if !m.inUse.TryRLock() {
 		return nil, nil, iwarp.FaultSTag
 	}
-	return m.mem[offset:][:sge.Length], m, nil
+	return m.mem[sge.Addr-m.base:][:sge.Length], m, nil
 }
 
 func (m *mr) giveBack() { m.inUse.RUnlock() }
 
-// check is borrow for a caller that does not need the bytes yet.
-func (p *pd) check(sge provider.SGE, need provider.Access) error {
-	if sge.Length == 0 {
-		return nil
-	}
-	_, m, err := p.borrow(sge, need)
-	if err == nil {
-		m.giveBack()
-	}
-	return err
-}
-
 // buffers is a request's scatter or gather list.
 type buffers struct {
-	sges  [maxSGE]provider.SGE
 	count int
 	size  uint64
+	sges  [maxSGE]provider.SGE
 }
 
 func (l *buffers) add(sge provider.SGE) {
@@ -169,7 +190,7 @@ func (l *buffers) piece(offset uint64, size int) provider.SGE {
 
 func (l *buffers) allowed(p *pd, need provider.Access) bool {
 	for _, sge := range l.sges[:l.count] {
-		if p.check(sge, need) != nil {
+		if _, err := p.find(sge, need); err != nil && sge.Length > 0 {
 			return false
 		}
 	}

@@ -41,16 +41,17 @@ type receiveQueue struct {
 }
 
 func (r *receiveQueue) post(b *provider.Batch, list *provider.List) error {
+	room := int32(r.depth) - r.slots.Load()
+	defer func() { r.slots.Add(list.Posted) }()
 	for _, wr := range b.Recvs[list.First:][:list.Count] {
 		switch {
 		case int(wr.Count) > r.maxSGE:
 			return invalid("the receive has %d buffers, and its queue allows %d", wr.Count, r.maxSGE)
 		case int(wr.First)+int(wr.Count) > len(b.SGEs):
 			return invalid("the receive's buffers lie outside its batch")
-		case int(r.slots.Load()) >= r.depth:
+		case list.Posted >= room:
 			return errQueueFull
 		}
-		r.slots.Add(1)
 		r.add(wr.ID, b.SGEs[wr.First:][:wr.Count])
 		list.Posted++
 	}

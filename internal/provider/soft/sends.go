@@ -15,13 +15,13 @@ const atomicSize = 8
 // send is a request on a send queue.
 type send struct {
 	provider.SendWR
-	// An inline request has only the size here, and its bytes in the QP's spool.
-	buffers
 	// status is set when the request is found to be at fault.
 	status provider.Status
 	// answered says that a READ or an atomic has its whole response.
 	answered bool
 	ah       *ah
+	// An inline request has only the size here, and its bytes in the QP's spool.
+	buffers
 }
 
 func (w *send) inline() bool { return w.Flags&provider.SendInline != 0 }

@@ -147,7 +147,7 @@ func status(err error) int32 {
 // The data path's sockets never block, so its calls bypass the scheduler.
 
 func rawRecv(fd int, into []byte, flags uintptr) (int, syscall.Errno) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)), flags, 0, 0)
+	n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)), flags, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -157,7 +157,7 @@ func rawRecv(fd int, into []byte, flags uintptr) (int, syscall.Errno) {
 func rawRecvVector(fd int, vector []unix.Iovec) (int, syscall.Errno) {
 	header := unix.Msghdr{Iov: &vector[0]}
 	header.SetIovlen(len(vector))
-	n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), 0)
+	n, _, errno := syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -165,7 +165,7 @@ func rawRecvVector(fd int, vector []unix.Iovec) (int, syscall.Errno) {
 }
 
 func rawSend(fd int, data []byte, flags uintptr) (int, syscall.Errno) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), flags|unix.MSG_NOSIGNAL, 0, 0)
+	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), flags|unix.MSG_NOSIGNAL, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -175,7 +175,7 @@ func rawSend(fd int, data []byte, flags uintptr) (int, syscall.Errno) {
 func rawSendVector(fd int, vector []unix.Iovec) (int, syscall.Errno) {
 	header := unix.Msghdr{Iov: &vector[0]}
 	header.SetIovlen(len(vector))
-	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_NOSIGNAL)
+	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_NOSIGNAL)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -185,7 +185,7 @@ func rawSendVector(fd int, vector []unix.Iovec) (int, syscall.Errno) {
 // socketMemory returns a socket's accounts, which are all 0 where the kernel does not say.
 func socketMemory(fd int) (memory [unix.SK_MEMINFO_VARS]uint32) {
 	size := uint32(unsafe.Sizeof(memory))
-	_, _, _ = unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+	_, _, _ = syscall.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
 		uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
 	return memory
 }

@@ -109,7 +109,7 @@ func (s *stream) ready(events sys.Readiness, e *engine) {
 		s.blocked = false
 	}
 	if events&^sys.Writable != 0 && s.sock.interest&sys.Readable != 0 {
-		s.read(e.scratch)
+		e.bytesRead += s.read(e.scratch)
 	}
 	s.q.advance()
 }

@@ -65,8 +65,9 @@ func (s *stream) transmit() {
 	if s.blocked || s.silence > 0 || !s.writeUnsent() || !s.hasWork() {
 		return
 	}
-	b := s.q.dev.bursts.get()
-	defer s.q.dev.bursts.put(b)
+	bursts := &s.q.sendCQ.engine.bursts
+	b := bursts.get()
+	defer bursts.put(b)
 	// siw miscounts a CRC that TCP has split, so it gets each frame in a segment of its own.
 	aligned, flags := s.crc && !s.soft, uintptr(0)
 	if aligned {

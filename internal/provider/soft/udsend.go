@@ -151,8 +151,9 @@ func (u *datagrams) transmit() {
 	if q.sends.Len() == 0 || u.retry.running() {
 		return
 	}
-	b := q.dev.bursts.get()
-	defer q.dev.bursts.put(b)
+	bursts := &q.sendCQ.engine.bursts
+	b := bursts.get()
+	defer bursts.put(b)
 	for q.sends.Len() > 0 && !u.retry.running() {
 		if q.attr.State == provider.StateSQE || q.sends.At(0).status != provider.StatusSuccess {
 			q.attr.State = provider.StateSQE
