@@ -95,6 +95,10 @@ func (l *Loop) Shutdown(ctx context.Context) error {
 // would never end. In any other callback it lets the loop go on without the caller.
 func (l *Loop) MayWait() error { return l.r.MayWait() }
 
+// SendNow is for a callback that has sent, and has more work to do. Under load a callback's sends leave together with those of the
+// callbacks around it. After SendNow they have left, as far as their peers have room. Elsewhere it does nothing, since sends leave by themselves.
+func (l *Loop) SendNow() { l.r.SendNow() }
+
 // Close is [Loop.Shutdown] with a deadline of 5 seconds.
 func (l *Loop) Close() error { return closeWith(l.Shutdown) }
 

@@ -55,7 +55,7 @@ type tasks struct {
 
 func newTasks(r *reactor.Reactor) *tasks {
 	t := &tasks{r: r}
-	t.box.Init(r.Scheduler, t)
+	t.box.Init(r.Scheduler, t, false)
 	if r.Join(t) != nil {
 		t.box.Seal()
 	}

@@ -138,24 +138,24 @@ func (l *waitingLine) remove(w *roomWaiter) {
 var roomWaiters = sync.Pool{New: func() any { return &roomWaiter{woken: make(chan struct{}, 1)} }}
 
 func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
-	if err := c.r.MayWait(); err != nil {
-		return waitError{err}
-	}
 	r, w := &c.room, roomWaiters.Get().(*roomWaiter)
 	defer roomWaiters.Put(w)
 	w.claim = cl
 	r.waiters.add(w)
-	c.unlockAndKick()
-	woken := false
-	select {
-	case <-w.woken:
-		woken = true
-	case <-ctx.Done():
+	c.unlockAndPush()
+	woken, err := false, c.r.MayWait()
+	if err == nil {
+		select {
+		case <-w.woken:
+			woken = true
+		case <-ctx.Done():
+			err = fmt.Errorf("waiting for the peer to take what is queued: %w", context.Cause(ctx))
+		}
 	}
 	c.box.Lock()
 	if r.waiters.has(w) {
 		r.waiters.remove(w)
-		return waitError{fmt.Errorf("waiting for the peer to take what is queued: %w", context.Cause(ctx))}
+		return waitError{err}
 	}
 	if !woken {
 		<-w.woken
@@ -176,10 +176,13 @@ func (r *sendRoom) admitWaiters(limit int) {
 	}
 }
 
+// isAwaited reports whether somebody has found no room, and has yet to be offered any.
+func (r *sendRoom) isAwaited() bool { return r.blocked || r.waiters.first != nil }
+
 // offerRoomLocked serves those who found no room, if the queues have drained to half. The caller sees to OnWritable.
 func (c *core) offerRoomLocked() {
 	r := &c.room
-	if !r.blocked && r.waiters.first == nil || r.queued > r.highWater/2 {
+	if !r.isAwaited() || r.queued > r.highWater/2 {
 		return
 	}
 	// The backlog does not hold up waiters, since one may be the very callback that it is stuck behind.

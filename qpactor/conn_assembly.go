@@ -152,12 +152,17 @@ func (c *Conn) mayStartEarlyLocked() bool {
 	return c.inboxHasSpaceLocked()
 }
 
+// isAssembling reports whether a long message of the peer's is unfinished or unhandled. Reactor only.
+func (c *Conn) isAssembling() bool {
+	return c.session.Missing() > 0 || c.session.Withholding() || c.partial.Busy()
+}
+
 // settleAssemblyLocked decides how much more of its long messages the peer may send. Reactor only.
 func (c *Conn) settleAssemblyLocked() {
-	s, m := &c.session, &c.partial
-	if s.Missing() == 0 && !s.Withholding() && !m.Busy() {
+	if !c.isAssembling() {
 		return
 	}
+	s, m := &c.session, &c.partial
 	c.r.Reassembly.Handled(&m.Account, c.in.assembled)
 	c.findRoomLocked()
 	switch {
@@ -238,9 +243,9 @@ func (c *Conn) askPlaceLocked(a *arrival) {
 	p.place, p.moveDue = place.Slice(0, size), p.pending == 0 && c.session.Missing() > 0 && c.stage == stageOpen
 }
 
-// bytesOfLocked returns the bytes of the message that is being delivered.
+// bytesOfLocked returns the bytes of the assembled message that is being delivered.
 func (c *Conn) bytesOfLocked(a *arrival) []byte {
-	if a.kind != arrivedAssembled || c.placement.place.Len() == 0 {
+	if c.placement.place.Len() == 0 {
 		return a.buf.Payload(int(a.size))
 	}
 	place := c.placement.place

@@ -176,6 +176,10 @@ func (c *Conn) createQP() error {
 	if err := c.createLink((*connEvents)(c)); err != nil {
 		return err
 	}
+	// A managed connection's pings and close ask for completions, so its messages need none of their own.
+	if c.managed && c.set.OnCompletion == nil {
+		c.link.SendQuietly()
+	}
 	if c.managed && c.device.Has(provider.QuirkResendsSlowly) {
 		c.link.WatchTail()
 	}

@@ -9,7 +9,8 @@ import (
 )
 
 const (
-	smallMessage = len(queues.Small{})
+	// smallMessage is the most bytes that wait in the send queue's own entry.
+	smallMessage = 80
 	// MaxParts is the most parts of one message, and the most segments of one batch.
 	MaxParts = 4096
 )
@@ -20,7 +21,7 @@ type content struct {
 	indirect bool
 	// own means that the one part is the library's copy, whose headroom may take a header.
 	own   bool
-	small queues.Small
+	small [smallMessage]byte
 	// one is its only part, unless list is set.
 	one  [1]Buffer
 	list *partList

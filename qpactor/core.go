@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/lane"
 	"github.com/rdmaloop/rdmaloop/internal/netns"
@@ -67,6 +68,8 @@ type transport interface {
 	fmt.Stringer
 	// deliverLocked runs the callback for one arrival.
 	deliverLocked(a *arrival)
+	// repostLocked gives a receive buffer back to the device, once its message has been delivered. Reactor only.
+	repostLocked(slot uint32, buf *bufpool.Buffer)
 	onOpen()
 	onWritable()
 	onClose(cause error)
@@ -92,9 +95,9 @@ type events interface {
 
 func reactorOf(l *loop.Loop) *reactor.Reactor { return handle.Get[*reactor.Reactor](l) }
 
-func (c *core) init(l *loop.Loop, id *cmevents.ID, t transport, ev events) {
+func (c *core) init(l *loop.Loop, id *cmevents.ID, t transport, ev events, inline bool) {
 	c.r, c.loop, c.id, c.transport = reactorOf(l), l, id, t
-	c.box.Init(c.r.Scheduler, (*coreActor)(c))
+	c.box.Init(c.r.Scheduler, (*coreActor)(c), inline)
 	c.dirty.Flusher, c.sweep.Sweeper = ev, ev
 	c.in.shrink()
 }
@@ -116,11 +119,11 @@ func (c *core) scheduleFlushLocked() {
 	}
 }
 
-// scheduleKickLocked is scheduleFlushLocked for a caller that ends with unlockAndKick. It wakes nobody.
-func (c *core) scheduleKickLocked() {
+// markForPushLocked is scheduleFlushLocked for a caller that ends with unlockAndPush. It wakes nobody.
+func (c *core) markForPushLocked() {
 	if !c.flushDue {
 		c.flushDue = true
-		c.r.MarkForKick(&c.dirty)
+		c.r.MarkForPush(&c.dirty)
 	}
 }
 
@@ -135,10 +138,10 @@ func (c *core) scheduleFlush() {
 	c.scheduleFlushLocked()
 }
 
-// unlockAndKick ends a call that may have queued work, which the caller then posts itself if the reactor is asleep.
-func (c *core) unlockAndKick() {
+// unlockAndPush ends a call that may have queued work, which the caller then posts itself if waiting would gain nothing.
+func (c *core) unlockAndPush() {
 	c.box.Unlock()
-	c.r.Kick()
+	c.r.Push()
 }
 
 // unlocked gives up the lock for f, such as a long copy.

@@ -36,7 +36,8 @@ type arrival struct {
 // inbox is what has arrived and is not yet delivered. The window bounds it on RC, and MailboxSize on UD.
 type inbox struct {
 	arrivals fifo.Queue[arrival]
-	// spent is the receive buffers to post again, and consumed counts the credits that have come free since the last flush.
+	// spent is the receive buffers that workers have left for the reactor to post again. consumed
+	// counts the other arrivals that they have finished with since the last flush, each of which frees a credit too.
 	spent    []queues.Spent
 	consumed int32
 	// serial tells the current arrival from earlier ones, while delivering.
@@ -72,11 +73,27 @@ func (c *core) countReceivedLocked(size uint32) {
 	c.r.Traffic.BytesIn += uint64(size)
 }
 
-// wakeForArrivalLocked is for the reactor only.
-func (c *core) wakeForArrivalLocked() {
-	if !c.in.paused {
-		c.box.WakeInBatch()
+// addArrivalLocked returns the place for a new arrival, to be filled in. With direct, that is the current one if the actor is
+// idle and the reactor may run it, and the caller must end with unlockAndDeliver. Only an arrival that must wait is queued. Reactor only.
+func (c *core) addArrivalLocked(direct bool) *arrival {
+	in := &c.in
+	if direct && in.arrivals.Len() == 0 && c.stage == stageOpen && c.takesArrivalsLocked() && c.box.Claim() {
+		in.current, in.delivering = arrival{}, true
+		return &in.current
 	}
+	if !in.paused {
+		c.box.WakeInPass()
+	}
+	return in.arrivals.Add()
+}
+
+// unlockAndDeliver runs the callback of an arrival that was made the current one. It reports whether the caller still holds the turn.
+func (c *core) unlockAndDeliver(a *arrival) (hasTurn bool) {
+	if a == &c.in.current {
+		return c.box.Run()
+	}
+	c.box.Unlock()
+	return true
 }
 
 // discardingLocked reports whether arrivals are dropped instead of delivered.
@@ -84,8 +101,10 @@ func (c *core) discardingLocked() bool {
 	return c.intent == intentAbort || c.stage >= stageDelivering && !c.life.opened
 }
 
+func (c *core) takesArrivalsLocked() bool { return c.in.greeted && !c.in.paused && !c.heldBackLocked() }
+
 func (c *core) deliverableLocked() bool {
-	return c.in.arrivals.Len() > 0 && (c.in.greeted && !c.in.paused && !c.heldBackLocked() || c.discardingLocked())
+	return c.in.arrivals.Len() > 0 && (c.takesArrivalsLocked() || c.discardingLocked())
 }
 
 func (c *core) wakeIfDueLocked() {
@@ -99,35 +118,52 @@ type coreActor core
 
 func (v *coreActor) Deliver() (more bool) {
 	c, in := (*core)(v), &v.in
-	taskBudget := actor.TurnBudget
-	for n := actor.TurnBudget; n > 0 && c.deliverableLocked(); n-- {
-		in.current = *in.arrivals.At(0)
-		in.arrivals.Drop()
-		in.delivering, c.room.repliedNow = true, 0
+	taskBudget := actor.RunBudget
+	for n := actor.RunBudget; n > 0 && (in.delivering || c.takeArrivalLocked()); n-- {
+		c.room.repliedNow = 0
 		in.serial++
 		c.transport.deliverLocked(&in.current)
-		if in.current.inReceive && in.retained == nil {
-			// The usual arrival is spared consumeLocked's other cases.
-			in.delivering, in.spent = false, append(in.spent, queues.Spent{Buf: in.current.buf, Slot: in.current.slot})
-			in.consumed++
-			c.scheduleFlushLocked()
-		} else {
-			c.consumeLocked()
+		c.consumeLocked()
+		if in.arrivals.Len() == 0 {
+			break
 		}
+		c.wakeForFlushLocked()
 		// What has come due meanwhile goes before the next message. Past the budget, tasks and messages take turns.
-		if (c.box.MayHaveTasks() || c.room.writableDue) && in.arrivals.Len() > 0 {
+		if c.box.MayHaveTasks() || c.room.writableDue {
 			taskBudget -= c.box.RunTasks(max(taskBudget, 1))
 			c.tellWritableLocked()
 		}
 	}
-	c.offerRoomLocked()
-	if c.room.writableDue {
-		c.tellWritableLocked()
+	if c.room.isAwaited() {
+		c.offerRoomLocked()
 	}
-	if c.stage >= stageDelivering {
+	if c.room.writableDue || c.stage >= stageDelivering {
+		c.wakeForFlushLocked()
+		c.tellWritableLocked()
 		c.closeIfDueLocked()
 	}
 	return c.deliverableLocked() || c.room.writableDue && in.greeted
+}
+
+// takeArrivalLocked makes the oldest arrival that waits the current one, if it may be delivered.
+func (c *core) takeArrivalLocked() bool {
+	if !c.deliverableLocked() {
+		return false
+	}
+	in := &c.in
+	in.current, in.delivering = *in.arrivals.At(0), true
+	in.arrivals.Drop()
+	if in.arrivals.Len() > 0 && c.box.HasTurn() {
+		c.r.ExpectMore()
+	}
+	return true
+}
+
+// wakeForFlushLocked comes before a further callback of a run. That may block, so what earlier ones have freed cannot wait for the run's end.
+func (c *core) wakeForFlushLocked() {
+	if c.flushDue {
+		c.r.Wake()
+	}
 }
 
 // tellWritableLocked runs OnWritable, if it is due.
@@ -143,7 +179,7 @@ func (c *core) tellWritableLocked() {
 	}
 }
 
-// consumeLocked frees what the current arrival holds.
+// consumeLocked frees what the current arrival holds. The end of the run has that flushed.
 func (c *core) consumeLocked() {
 	in, a := &c.in, &c.in.current
 	in.delivering = false
@@ -151,19 +187,32 @@ func (c *core) consumeLocked() {
 		in.retained.Drop()
 		in.retained = nil
 	}
+	buf := a.buf
+	a.buf = nil
 	switch {
+	case a.inReceive && c.box.HasTurn():
+		c.transport.repostLocked(a.slot, buf)
+		return
 	case a.inReceive:
-		in.spent = append(in.spent, queues.Spent{Buf: a.buf, Slot: a.slot})
-	case a.buf != nil:
-		a.buf.Put()
+		in.spent = append(in.spent, queues.Spent{Buf: buf, Slot: a.slot})
+	case a.kind <= arrivedWrite:
+		in.consumed++
+	}
+	if buf != nil && !a.inReceive {
+		buf.Put()
 	}
 	if a.kind == arrivedAssembled {
 		in.assembled -= int64(a.size)
 	}
-	if a.buf = nil; a.kind <= arrivedWrite {
-		in.consumed++
+	c.markForPushLocked()
+}
+
+// repostSpentLocked is for the reactor only.
+func (c *core) repostSpentLocked() {
+	for _, s := range c.in.spent {
+		c.transport.repostLocked(s.Slot, s.Buf)
 	}
-	c.scheduleFlushLocked()
+	c.in.spent = c.in.spent[:0]
 }
 
 func (v *coreActor) Crashed(value any, stack []byte) {

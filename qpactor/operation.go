@@ -165,7 +165,7 @@ func (c *Conn) startWithValue(op *operation, done func(uint64, error)) error {
 
 func (c *Conn) submit(p patience, op *operation) error {
 	c.box.Lock()
-	defer c.unlockAndKick()
+	defer c.unlockAndPush()
 	if c.room.refusal != nil {
 		return c.room.refusal
 	}
@@ -232,14 +232,14 @@ func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
 	if err := c.submit(patience{ctx}, op); err != nil {
 		return 0, err
 	}
-	c.r.StandIn(nil, func() bool { return len(op.answered) > 0 })
+	c.r.Await(nil, func() bool { return len(op.answered) > 0 })
 	select {
 	case <-op.answered:
 		return op.recycle()
 	case <-ctx.Done():
 	}
 	c.box.Lock()
-	defer c.unlockAndKick()
+	defer c.unlockAndPush()
 	op.abandonLocked()
 	return 0, c.errorOf(op.kind.String(), context.Cause(ctx))
 }

@@ -55,7 +55,7 @@ type endpointEvents Endpoint
 
 func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener *Listener) *Endpoint {
 	e := &Endpoint{set: set, listener: listener}
-	e.init(l, id, e, (*endpointEvents)(e))
+	e.init(l, id, e, (*endpointEvents)(e), false)
 	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
 	e.has.onOpen, e.has.onWritable, e.has.onClose = set.OnOpen != nil, set.OnWritable != nil, set.OnClose != nil
 	e.room.highWater, e.out.handles = set.HighWater, ahcache.New(set.MaxHandles)

@@ -19,13 +19,12 @@ func (v *endpointEvents) Flush() {
 	e.box.Lock()
 	e.flushDue = false
 	e.repostSpentLocked()
-	if e.stage == stageOpen && e.intent != intentAbort && !e.repair.active {
+	if e.maySendLocked() {
 		e.pumpLocked()
-		e.link.EndSends()
 		e.watchFullQueueLocked()
 		// The datagrams of a silent peer give their room back, or fail, as they are parked.
 		if len(e.out.parked) > 0 {
-			e.offerRoomInBatchLocked()
+			e.offerRoomInPassLocked()
 		}
 	}
 	closing := e.intent == intentClose && e.stage == stageOpen
@@ -37,6 +36,10 @@ func (v *endpointEvents) Flush() {
 	} else if closing {
 		e.r.SweepWithin(&e.sweep, e.set.CloseTimeout)
 	}
+}
+
+func (e *Endpoint) maySendLocked() bool {
+	return e.stage == stageOpen && e.intent != intentAbort && !e.repair.active
 }
 
 func (e *Endpoint) pumpLocked() {
@@ -152,16 +155,16 @@ func (e *Endpoint) notSentLocked(to Peer, cause error) {
 // afterResultsLocked wakes whatever waited for the send queue.
 func (e *Endpoint) afterResultsLocked() {
 	e.closeExpiredLocked()
-	e.offerRoomInBatchLocked()
+	e.offerRoomInPassLocked()
 	if e.out.next() != nil || e.intent != intentStay {
 		e.scheduleFlushLocked()
 	}
 }
 
-func (e *Endpoint) offerRoomInBatchLocked() {
+func (e *Endpoint) offerRoomInPassLocked() {
 	e.offerRoomLocked()
 	if e.room.writableDue || e.deliverableLocked() {
-		e.box.WakeInBatch()
+		e.box.WakeInPass()
 	}
 }
 

@@ -2,7 +2,6 @@ package qpactor
 
 import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -50,7 +49,7 @@ func (a *arrival) parseHeader() (header verbs.UDHeader) {
 	return header
 }
 
-func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
+func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
 	e := (*Endpoint)(v)
 	show(&e.core, e.set.OnCompletion, e, wc)
 	size := int(wc.Length) - verbs.UDHeaderSize
@@ -63,7 +62,6 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 	}
 
 	e.box.Lock()
-	defer e.box.Unlock()
 	e.lent++
 	switch {
 	case e.groups.filtered && !e.wantsLocked(&a):
@@ -71,29 +69,26 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 		e.countDropped(1)
 	default:
 		// The device drops unseen when it has no receive, so a slow handler may keep only half of them.
-		if a.inReceive = 2*e.lent <= e.spec.RecvDepth; !a.inReceive {
+		a.inReceive = 2*e.lent <= e.spec.RecvDepth
+		if !a.inReceive {
 			a.buf = bufpool.Copy(buf.Payload(size))
 			copy(headerOf(a.buf), headerOf(buf))
+			e.repostLocked(slot, buf)
 		}
-		e.in.arrivals.Push(a)
 		e.mailboxBytes += size + arrivalOverhead
 		e.countReceivedLocked(a.size)
-		e.wakeForArrivalLocked()
-		if a.inReceive {
-			return
-		}
+		added := e.addArrivalLocked(true)
+		*added = a
+		return e.unlockAndDeliver(added)
 	}
-	e.in.spent = append(e.in.spent, queues.Spent{Buf: buf, Slot: slot})
-	e.repostSpentLocked()
+	e.repostLocked(slot, buf)
+	e.box.Unlock()
+	return true
 }
 
-// repostSpentLocked is for the reactor only.
-func (e *Endpoint) repostSpentLocked() {
-	if len(e.in.spent) > 0 {
-		e.link.RepostAll(e.in.spent)
-		e.lent -= len(e.in.spent)
-		e.in.spent = e.in.spent[:0]
-	}
+func (e *Endpoint) repostLocked(slot uint32, buf *bufpool.Buffer) {
+	e.link.Repost(slot, buf)
+	e.lent--
 }
 
 func (e *Endpoint) mailboxIsFullLocked() bool {

@@ -109,13 +109,35 @@ func (e *Endpoint) admitLocked(p patience, to *Peer, size int) (claim, error) {
 	return cl, err
 }
 
-// enqueueLocked adds a datagram. The caller fills it in, and then calls unlockAndKick.
-func (e *Endpoint) enqueueLocked(to *Peer, cl claim) *outgoing {
-	o := e.out.fresh.Add()
-	o.to, o.serial, o.claim = *to, e.out.accepted, cl
-	e.out.accepted++
-	e.scheduleKickLocked()
-	return o
+// addLocked adds a datagram, which the caller fills in and gives to dispatchLocked. It goes straight among those
+// in flight if nothing is ahead of it, its address handle is at hand, and the caller is the reactor, in this endpoint's callback.
+func (e *Endpoint) addLocked(to *Peer, cl claim) (o *outgoing, direct bool) {
+	q := &e.out
+	var handle *ahcache.Entry
+	if e.box.HasTurn() && e.box.InOwnCallback() && e.maySendLocked() && q.next() == nil && e.link.Room() {
+		handle = q.handles.Use(&to.Path)
+	}
+	direct = handle != nil && handle.AH != nil
+	if direct {
+		o = q.flying.Add()
+	} else {
+		o = q.fresh.Add()
+	}
+	o.to, o.serial, o.claim, o.handle = *to, q.accepted, cl, handle
+	q.accepted++
+	return o, direct
+}
+
+// dispatchLocked posts a datagram from addLocked, or leaves it for the reactor. The caller ends with unlockAndPush.
+func (e *Endpoint) dispatchLocked(o *outgoing, direct bool) {
+	if direct && e.postDatagramLocked(o) {
+		return
+	}
+	if direct {
+		e.out.fresh.Push(*o)
+		e.out.flying.DropLast()
+	}
+	e.markForPushLocked()
 }
 
 // Send queues a copy of data as one datagram, and never waits, not even for the
@@ -134,12 +156,12 @@ func (e *Endpoint) SendImmediate(to Peer, data []byte, immediate uint32) error {
 
 func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, r rider) error {
 	e.box.Lock()
-	defer e.unlockAndKick()
+	defer e.unlockAndPush()
 	cl, err := e.admitLocked(p, to, len(data))
 	if err != nil {
 		return err
 	}
-	o := e.enqueueLocked(to, cl)
+	o, direct := e.addLocked(to, cl)
 	o.rider = r
 	if len(data) <= smallMessage {
 		copy(o.small[:], data)
@@ -148,6 +170,7 @@ func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, r rider) error {
 		copy(buf.Payload(len(data)), data)
 		o.adopt(buf, len(data))
 	}
+	e.dispatchLocked(o, direct)
 	return nil
 }
 
@@ -178,7 +201,7 @@ func (e *Endpoint) sendParts(p patience, to *Peer, parts []Buffer) error {
 		return sendError(*to, err)
 	}
 	e.box.Lock()
-	defer e.unlockAndKick()
+	defer e.unlockAndPush()
 	cl, err := e.admitLocked(p, to, size)
 	if err != nil {
 		return err
@@ -188,7 +211,9 @@ func (e *Endpoint) sendParts(p patience, to *Peer, parts []Buffer) error {
 		e.unclaimLocked(cl)
 		return sendError(*to, ErrReleased)
 	}
-	e.enqueueLocked(to, cl).content = ct
+	o, direct := e.addLocked(to, cl)
+	o.content = ct
+	e.dispatchLocked(o, direct)
 	releaseAll(parts)
 	return nil
 }

@@ -9,7 +9,10 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-type channelHandle = handle.Of[provider.CompChannel]
+type (
+	channelHandle = handle.Of[provider.CompChannel]
+	cqHandle      = handle.Of[provider.CQ]
+)
 
 // CompChannel reports which of its armed CQs have gained a completion.
 type CompChannel struct {
@@ -58,6 +61,7 @@ func (c *CompChannel) Close() error {
 
 // CQ is a completion queue.
 type CQ struct {
+	cqHandle
 	inner   provider.CQ
 	device  *Device
 	channel *CompChannel
@@ -81,7 +85,7 @@ func (d *Device) NewCQ(entries int, channel *CompChannel) (*CQ, error) {
 	if err != nil {
 		return nil, d.createFailed("CQ", err)
 	}
-	cq := &CQ{inner: inner, device: d, channel: channel}
+	cq := &CQ{cqHandle: handle.To(inner), inner: inner, device: d, channel: channel}
 	d.cqs.put(inner, cq)
 	return cq, nil
 }

@@ -2,7 +2,6 @@ package actor
 
 import (
 	"fmt"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,69 +10,150 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 )
 
-// Scheduler is a loop's run queue. Workers drain it or, inline, the reactor does.
-type Scheduler struct {
-	// Batch is the actors that the reactor has woken since its last Dispatch. It and running belong to the reactor.
-	Batch    fifo.Queue[*Actor]
-	running  *Actor
-	watchdog *watchdog
-	wake     func()
+// Loop is the reactor, as its scheduler needs it. Any goroutine may call these.
+type Loop interface {
+	// Wake makes sure that the reactor makes another pass.
+	Wake()
+	// Push has the work that a run has queued posted. The caller holds no actor's lock.
+	Push()
+	// GoOnWithout passes on the turn, which has just been taken from that goroutine.
+	GoOnWithout(goroutine.ID)
+}
 
+// Scheduler decides where a loop's callbacks run: on the goroutine that holds the loop's turn (pass.go), or else on a worker.
+type Scheduler struct {
+	pass
+	loop     Loop
+	born     time.Time
+	watchdog watchdog
+
+	// pool is nil if all callbacks run on the loop.
 	pool  *ants.Pool
 	work  func()
-	limit int
+	limit int32
 
 	// Workers hammer what follows; keep it off the reactor's cache line.
-	_       [64]byte
-	mu      sync.Mutex
-	queue   fifo.Queue[*Actor]
-	workers int
+	_  [64]byte
+	mu sync.Mutex
+	// queue is the actors that wait for a worker, and forLoop those that wait for the reactor.
+	queue, forLoop fifo.Queue[*Actor]
+	// workers counts the goroutines that may be in a callback, the reactor among them.
+	workers atomic.Int32
 	// starting is set while a worker has been asked for and has not yet looked
 	// at the queue. It will ask for the next, so one at a time is enough to
 	// keep an actor from waiting behind a blocked one.
 	starting atomic.Bool
-	// waiting tells an inline reactor, without the lock, that queue has something.
+	// waiting tells the reactor, without the lock, that forLoop has something.
 	waiting atomic.Bool
+	// excused is the time that callbacks have spent in posting for the loop, which is not held against them.
+	excused atomic.Int64
 }
 
-// NewPooled makes a scheduler that runs up to workers callbacks at once.
-func NewPooled(workers int) (*Scheduler, error) {
-	// The limit is kept here. In ants it would refuse a Submit while a worker that has finished is still
-	// on its way back. A callback's panic never reaches ants, so one that does is a fault of the library.
-	pool, err := ants.NewPool(-1, ants.WithPanicHandler(func(value any) { panic(value) }))
-	if err != nil {
-		return nil, fmt.Errorf("start worker pool: %w", err)
-	}
-	s := &Scheduler{pool: pool, limit: workers}
+// New makes a scheduler that runs up to workers callbacks at once. With none, all run on the loop, and those that block are logged.
+func New(loop Loop, workers int, log *zap.Logger) (*Scheduler, error) {
+	s := &Scheduler{loop: loop, born: time.Now(), limit: int32(workers)}
 	s.work = s.drain
+	if workers > 0 {
+		// The limit is kept here. In ants it would refuse a Submit while a worker that has finished is still
+		// on its way back. A callback's panic never reaches ants, so one that does is a fault of the library.
+		pool, err := ants.NewPool(-1, ants.WithPanicHandler(func(value any) { panic(value) }))
+		if err != nil {
+			return nil, fmt.Errorf("start worker pool: %w", err)
+		}
+		s.pool = pool
+	}
+	s.watchdog.init(s, log)
 	return s, nil
 }
 
-// NewInline makes a scheduler whose callbacks run inside Dispatch. It calls
-// wake when another goroutine gives it work, and logs callbacks that block.
-func NewInline(wake func(), log *zap.Logger) *Scheduler {
-	return &Scheduler{wake: wake, watchdog: newWatchdog(log)}
+// now is the clock by which runs are timed. It is never 0.
+func (s *Scheduler) now() time.Duration {
+	return max(time.Since(s.born)-time.Duration(s.excused.Load()), 1)
+}
+
+// Excuse calls post, which does the loop's work on a goroutine that may be in a callback.
+// A doorbell or a thread's wake-up can take far longer than the callback itself.
+func (s *Scheduler) Excuse(post func()) {
+	if s.workers.Load() == 0 {
+		post()
+		return
+	}
+	began := time.Since(s.born)
+	post()
+	s.excused.Add(int64(time.Since(s.born) - began))
+}
+
+// judge ends the timing of a's run.
+func (s *Scheduler) judge(a *Actor) {
+	took := max(s.now()-a.began, 0)
+	a.began = 0
+	a.record.timed(took, a.callbacks)
+	if a.hasTurn {
+		s.pass.timed(a.record.fits(timeEvery))
+	}
 }
 
 func (s *Scheduler) enqueue(a *Actor) {
 	s.mu.Lock()
-	s.queue.Push(a)
-	if s.pool != nil {
+	if !a.inline {
+		s.queue.Push(a)
 		s.unlockAndHire()
 		return
 	}
+	s.forLoop.Push(a)
 	s.waiting.Store(true)
 	s.mu.Unlock()
-	s.wake()
+	s.loop.Wake()
+}
+
+// putBack follows a run that has left work over, or whose goroutine has lost the turn.
+func (s *Scheduler) putBack(a *Actor, hasTurn bool) {
+	switch {
+	case !a.active:
+	case hasTurn:
+		s.woken.Push(a)
+	case a.inline || a.hasPlace:
+		s.enqueue(a)
+	default:
+		// The calling worker is about to look at the queue, so no other need be hired.
+		s.mu.Lock()
+		s.queue.Push(a)
+		s.mu.Unlock()
+	}
+	if a.hasPlace {
+		a.hasPlace = false
+		s.leavePlace()
+	}
+}
+
+// takePlace counts the caller as a worker, unless that would pass the limit.
+func (s *Scheduler) takePlace() bool {
+	for {
+		busy := s.workers.Load()
+		if busy >= s.limit {
+			return false
+		}
+		if s.workers.CompareAndSwap(busy, busy+1) {
+			return true
+		}
+	}
+}
+
+// leavePlace undoes takePlace, and hires a worker for the actors that the limit has held back.
+func (s *Scheduler) leavePlace() {
+	if s.workers.Add(-1) == s.limit-1 {
+		s.mu.Lock()
+		s.unlockAndHire()
+	}
 }
 
 func (s *Scheduler) unlockAndHire() {
-	hire := !s.starting.Load() && s.workers < s.limit && s.queue.Len() > 0
+	hire := !s.starting.Load() && s.queue.Len() > 0 && s.takePlace()
 	if hire {
 		s.starting.Store(true)
-		s.workers++
 	}
 	s.mu.Unlock()
 	if hire {
@@ -81,144 +161,49 @@ func (s *Scheduler) unlockAndHire() {
 	}
 }
 
-// Go runs f on a worker of a pooled scheduler, without counting it against the limit.
+// Go runs f on a worker, without counting it against the limit, or with no pool on a new goroutine.
 func (s *Scheduler) Go(f func()) {
 	// Submit fails only after Close, for an actor that outlived its loop.
-	if s.pool.Submit(f) != nil {
+	if s.pool == nil || s.pool.Submit(f) != nil {
 		go f()
 	}
 }
 
+// drain is a worker's life. It ends when the queue is empty, or when a callback calls runtime.Goexit.
 func (s *Scheduler) drain() {
-	var current *Actor
 	defer func() {
-		if current != nil {
-			current.behaviour.Crashed(recover(), debug.Stack())
-			s.Retire(current)
-		}
+		s.mu.Lock()
+		s.workers.Add(-1)
+		s.unlockAndHire()
 	}()
-
+	me := goroutine.Current()
 	s.mu.Lock()
 	s.starting.Store(false)
 	for s.queue.Len() > 0 {
-		current = s.queue.Pop()
+		a := s.queue.Pop()
 		s.unlockAndHire()
-		more := current.turn()
+		a.Lock()
+		a.runner, a.began = me, s.now()
+		a.Run()
 		s.mu.Lock()
-		if more {
-			s.queue.Push(current)
-		}
-		current = nil
 	}
-	s.workers--
 	s.mu.Unlock()
-}
-
-// Enlist counts the reactor of a pooled scheduler as a worker, so that it may Run what it has woken,
-// until it calls Retire. It reports false if that would pass the limit, or overtake another actor.
-func (s *Scheduler) Enlist() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.workers >= s.limit || s.queue.Len() > 0 {
-		return false
-	}
-	s.workers++
-	return true
-}
-
-// Run gives a one turn, and reports whether it needs another.
-func (s *Scheduler) Run(a *Actor) (more bool) {
-	crashed := true
-	defer func() {
-		if crashed {
-			more = true
-			a.behaviour.Crashed(recover(), debug.Stack())
-		}
-	}()
-	more, crashed = a.turn(), false
-	return more
-}
-
-// Retire gives up the caller's place among the workers. unfinished, unless it is nil, needs another turn.
-func (s *Scheduler) Retire(unfinished *Actor) {
-	s.mu.Lock()
-	s.workers--
-	if unfinished != nil {
-		s.queue.Push(unfinished)
-	}
-	s.unlockAndHire()
-}
-
-// Dispatch starts the actors that were woken in a batch. Only the reactor calls
-// it. Inline, a callback can end the calling goroutine, so the caller must defer Rescue.
-func (s *Scheduler) Dispatch() {
-	if s.pool == nil {
-		s.runInline()
-		return
-	}
-	if s.Batch.Len() == 0 {
-		return
-	}
-	s.mu.Lock()
-	for s.Batch.Len() > 0 {
-		s.queue.Push(s.Batch.Pop())
-	}
-	s.unlockAndHire()
 }
 
 // Starting reports whether a worker has been readied and has yet to run.
 func (s *Scheduler) Starting() bool { return s.starting.Load() }
 
-// Pending reports whether Dispatch has work. Only the reactor calls it.
-func (s *Scheduler) Pending() bool { return s.Batch.Len() > 0 || s.waiting.Load() }
-
-func (s *Scheduler) runInline() {
-	if s.waiting.Load() {
-		s.mu.Lock()
-		s.waiting.Store(false)
-		for s.queue.Len() > 0 {
-			s.Batch.Push(s.queue.Pop())
-		}
-		s.mu.Unlock()
-	}
-	n := s.Batch.Len()
-	for range n {
-		a := s.Batch.Pop()
-		s.running = a
-		s.watchdog.enter(a)
-		if a.turn() {
-			s.Batch.Push(a)
-		}
-	}
-	if n > 0 {
-		s.running = nil
-		s.watchdog.leave()
-	}
-}
-
-// InCallback reports whether an inline callback is, or was, on the reactor's stack.
-func (s *Scheduler) InCallback() bool { return s.running != nil }
-
-// Rescue tells the actor whose inline callback ended the reactor's goroutine.
-func (s *Scheduler) Rescue(value any) {
-	a := s.running
-	s.running = nil
-	s.watchdog.leave()
-	a.behaviour.Crashed(value, debug.Stack())
-	s.Batch.Push(a)
-}
-
-// Load returns how many actors wait for a worker, and how many workers are busy.
+// Load returns how many actors wait to run, and how many workers are busy.
 func (s *Scheduler) Load() (backlog, workers int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.queue.Len(), s.workers
+	return s.queue.Len() + s.forLoop.Len(), int(s.workers.Load())
 }
 
 // Close ends the workers, which must have nothing left to run. It must not be called from one.
 func (s *Scheduler) Close() {
+	s.watchdog.stop()
 	if s.pool == nil {
-		s.watchdog.stop()
 		return
 	}
 	// The pool's own ways to wait for its goroutines spin.

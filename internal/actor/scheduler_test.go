@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 )
 
 // tasker is an actor that only runs tasks.
@@ -23,7 +23,7 @@ type tasker struct {
 
 func newTasker(s *actor.Scheduler) *tasker {
 	a := &tasker{}
-	a.Init(s, a)
+	a.Init(s, a, false)
 	return a
 }
 
@@ -37,9 +37,16 @@ func (a *tasker) do(task func()) {
 	a.Post(task)
 }
 
+// idleLoop is a loop whose passes the test makes itself.
+type idleLoop struct{ woken, replaced atomic.Int32 }
+
+func (l *idleLoop) Wake()                    { l.woken.Add(1) }
+func (l *idleLoop) Push()                    {}
+func (l *idleLoop) GoOnWithout(goroutine.ID) { l.replaced.Add(1) }
+
 func withWorkers(t *testing.T, workers int, test func(t *testing.T, s *actor.Scheduler)) {
 	synctest.Test(t, func(t *testing.T) {
-		s, err := actor.NewPooled(workers)
+		s, err := actor.New(&idleLoop{}, workers, zap.NewNop())
 		require.NoError(t, err)
 		defer s.Close()
 		test(t, s)
@@ -97,39 +104,3 @@ func TestACrashCostsNeitherTheWorkerNorLaterTasks(t *testing.T) {
 	})
 }
 
-func TestTheReactorCountsAsAWorkerOnlyWithinTheLimit(t *testing.T) {
-	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
-		newTasker(s).do(func() { time.Sleep(time.Second) })
-		woken, ran := newTasker(s), false
-		woken.Lock()
-		woken.WakeInBatch()
-		woken.Post(func() { ran = true })
-		woken.Unlock()
-		require.False(t, s.Enlist())
-		time.Sleep(time.Minute)
-		require.True(t, s.Enlist())
-		require.False(t, s.Enlist())
-		assert.False(t, s.Run(s.Batch.Pop()))
-		assert.True(t, ran)
-		s.Retire(nil)
-		assert.True(t, s.Enlist())
-	})
-}
-
-func TestAnInlineCallbackThatBlocksIsNamedOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		core, logs := observer.New(zap.WarnLevel)
-		var woken atomic.Bool
-		s := actor.NewInline(func() { woken.Store(true) }, zap.New(core))
-		defer s.Close()
-		a := newTasker(s)
-		for _, took := range []time.Duration{50 * time.Millisecond, 50 * time.Millisecond, 50 * time.Millisecond, time.Minute} {
-			require.Zero(t, logs.Len())
-			a.do(func() { time.Sleep(took) })
-			require.True(t, woken.Swap(false) && s.Pending())
-			s.Dispatch()
-		}
-		require.Equal(t, 1, logs.Len())
-		assert.Equal(t, "tasker", logs.All()[0].ContextMap()["actor"])
-	})
-}

@@ -141,7 +141,7 @@ func (q *timerQueue) ring() {
 	q.schedule(q.now())
 }
 
-// runDue runs the timers that were due when it began, up to a turn's budget. The rest follow even if one panics.
+// runDue runs the timers that were due when it began, up to the budget of a run. The rest follow even if one panics.
 func (q *timerQueue) runDue() {
 	defer func() {
 		q.actor.Lock()
@@ -150,7 +150,7 @@ func (q *timerQueue) runDue() {
 		q.schedule(q.now())
 	}()
 	now := q.now()
-	for range TurnBudget {
+	for range RunBudget {
 		t := q.takeDue(now)
 		if t == nil {
 			return

@@ -7,71 +7,99 @@ import (
 	"go.uber.org/zap"
 )
 
-const blockedAfter = 100 * time.Millisecond
+const (
+	// watchEvery and blockedAfter together bound how long a callback that blocks holds up a loop that has workers.
+	watchEvery = 4 * time.Millisecond
+	// reportAfter is how long one may hold up an inline loop before the log names it.
+	reportAfter = 100 * time.Millisecond
+)
 
-// watchdog names an inline callback that holds up the reactor, while it still
-// does. Without a logger it is nil and costs nothing.
+// watchdog looks for a callback that blocks the reactor. If the loop has workers it takes the turn away, and otherwise it logs the
+// actor. Its timer runs until a whole period has passed without a callback, so an idle loop has none.
 type watchdog struct {
-	log   *zap.Logger
-	timer *time.Timer
-	armed atomic.Bool
-	// current is the actor in its turn, and visit counts turns.
-	current atomic.Pointer[Actor]
-	visit   atomic.Uint64
-
-	seen, reported atomic.Uint64
+	scheduler *Scheduler
+	log       *zap.Logger
+	// timer is nil for an inline loop whose log would not show the report.
+	timer         *time.Timer
+	period, limit time.Duration
+	state         atomic.Int32
+	// reported is the beginning of the run that was last logged.
+	reported atomic.Int64
 }
 
-func newWatchdog(log *zap.Logger) *watchdog {
-	if !log.Core().Enabled(zap.WarnLevel) {
-		return nil
+const (
+	watchOff int32 = iota
+	watchIdle
+	watchNeeded
+)
+
+func (w *watchdog) init(s *Scheduler, log *zap.Logger) {
+	w.scheduler, w.log = s, log
+	w.period, w.limit = watchEvery, blockedAfter
+	if s.pool == nil {
+		w.period, w.limit = reportAfter, reportAfter
 	}
-	w := &watchdog{log: log}
+	if s.pool == nil && !log.Core().Enabled(zap.WarnLevel) {
+		w.state.Store(watchNeeded)
+		return
+	}
 	w.timer = time.AfterFunc(time.Hour, w.check)
 	w.timer.Stop()
-	return w
 }
 
-func (w *watchdog) enter(a *Actor) {
-	if w != nil {
-		w.watch(a)
+// watch comes before the reactor runs an actor.
+func (w *watchdog) watch() {
+	if w.state.Load() != watchNeeded {
+		w.start()
 	}
 }
 
-func (w *watchdog) watch(a *Actor) {
-	w.visit.Add(1)
-	w.current.Store(a)
-	if !w.armed.Load() {
-		w.arm()
-	}
-}
-
-func (w *watchdog) arm() {
-	if w.armed.CompareAndSwap(false, true) {
-		w.timer.Reset(blockedAfter)
-	}
-}
-
-func (w *watchdog) leave() {
-	if w != nil {
-		w.current.Store(nil)
+func (w *watchdog) start() {
+	if w.state.Swap(watchNeeded) == watchOff {
+		w.timer.Reset(w.period)
 	}
 }
 
 func (w *watchdog) check() {
-	a, visit := w.current.Load(), w.visit.Load()
-	if w.seen.Swap(visit) == visit && a != nil && w.reported.Swap(visit) != visit {
-		w.log.Warn("an inline callback is blocking the reactor; hand slow work to a goroutine, or use pool dispatch",
-			zap.Stringer("actor", a.behaviour), zap.Duration("for", blockedAfter))
-	}
-	w.armed.Store(false)
-	if w.current.Load() != nil {
-		w.arm()
+	wasNeeded := w.state.CompareAndSwap(watchNeeded, watchIdle)
+	a := w.scheduler.running.Load()
+	switch {
+	case a != nil && w.inspect(a):
+		w.timer.Reset(w.limit)
+	case a != nil || wasNeeded || !w.state.CompareAndSwap(watchIdle, watchOff):
+		w.timer.Reset(w.period)
 	}
 }
 
+// inspect deals with a run that has blocked, and reports whether there is one that yet may. It times each run that it
+// meets, so an actor is sampled in proportion to the time for which it holds the loop.
+func (w *watchdog) inspect(a *Actor) (lookAgain bool) {
+	s := w.scheduler
+	a.Lock()
+	if !a.hasTurn || !a.inCallback {
+		a.Unlock()
+		return false
+	}
+	now := s.now()
+	if a.began == 0 {
+		a.began = now
+	}
+	began := a.began
+	blocked := now-began >= w.limit
+	if blocked && s.pool != nil {
+		s.blocks += callbacksPerBlock
+		s.takeTurnFrom(a)
+	}
+	a.Unlock()
+	if blocked && s.pool == nil && w.reported.Swap(int64(began)) != int64(began) {
+		w.log.Warn("an inline callback is blocking the reactor; hand slow work to a goroutine, or use pool dispatch",
+			zap.Stringer("actor", a.behaviour), zap.Duration("for", reportAfter))
+	}
+	return !blocked
+}
+
 func (w *watchdog) stop() {
-	if w != nil {
+	if w.timer != nil {
 		w.timer.Stop()
 	}
 }

@@ -13,21 +13,11 @@ func Over[T any](ring []T) Queue[T] { return Queue[T]{ring: ring} }
 // Len returns the number of queued items.
 func (q *Queue[T]) Len() int { return int(q.tail - q.head) }
 
-// Add appends an item, zero unless Skip is used, and returns it to be filled in before the next Add.
+// Add appends a zero item, and returns it to be filled in before the next Add.
 func (q *Queue[T]) Add() *T {
-	q.Reserve()
-	return q.AddReserved()
-}
-
-// Reserve makes room for one item. With AddReserved it is Add for a hot path, since each alone is small enough to be inlined.
-func (q *Queue[T]) Reserve() {
 	if q.Len() == len(q.ring) {
 		q.grow()
 	}
-}
-
-// AddReserved is Add after Reserve.
-func (q *Queue[T]) AddReserved() *T {
 	q.tail++
 	return &q.ring[(q.tail-1)&uint32(len(q.ring)-1)]
 }
@@ -45,9 +35,12 @@ func (q *Queue[T]) Drop() {
 	q.head++
 }
 
-// Skip is Drop for a hot path, and leaves the item as it is. The caller must
-// clear its pointers, and set all its fields again after Add.
-func (q *Queue[T]) Skip() { q.head++ }
+// DropLast removes the newest item, which must exist.
+func (q *Queue[T]) DropLast() {
+	var zero T
+	*q.At(q.Len() - 1) = zero
+	q.tail--
+}
 
 // Pop removes and returns the front item, which must exist.
 func (q *Queue[T]) Pop() T {

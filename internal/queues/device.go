@@ -61,6 +61,7 @@ type Device struct {
 	sinks map[*bufpool.Pool]struct{}
 
 	// These belong to the reactor.
+	staged                     staging
 	batch                      provider.Batch
 	posters                    []poster
 	polled                     []*completionQueue

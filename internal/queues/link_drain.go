@@ -20,6 +20,7 @@ func (k *Link) Drain(also, done func()) {
 	k.stopped = true
 	k.endSuspension()
 	k.cq.attach()
+	k.SignalLast()
 	if k.unsignalled > 0 && !k.unaccounted {
 		// Its flush comes behind those of any quiet sends that did not get through.
 		k.PostEmptyWrite()

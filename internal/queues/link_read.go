@@ -52,7 +52,7 @@ func (k *Link) mayCompleteEarly(wr *provider.SendWR) bool {
 		wr.Count > 0 && k.Device.batch.SGEs[wr.First].Length > smallestMTU
 }
 
-// EndReads must follow each run of READs, before any other request and before EndSends. It needs no Room.
+// EndReads must follow each run of READs, before any other request and before the next post. It needs no Room.
 func (k *Link) EndReads() {
 	if k.unvouched {
 		k.splitLastRead()
@@ -63,7 +63,7 @@ func (k *Link) EndReads() {
 // A SEND might wait for the peer. An empty WRITE needs a right that the peer's QP may lack, and does the harm that isReading describes.
 func (k *Link) splitLastRead() {
 	b := &k.Device.batch
-	read := b.Sends[len(b.Sends)-1]
+	read := *k.lastSend()
 	into := &b.SGEs[read.First]
 	head := (into.Length - 1) / smallestMTU * smallestMTU
 	tail := Span{Addr: into.Addr + uint64(head), Length: into.Length - head, Key: into.LKey}

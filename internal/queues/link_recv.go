@@ -5,60 +5,61 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Repost hands back the buffer lent for slot, or another of its size.
-func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) { k.RepostAll([]Spent{{buf, slot}}) }
-
 // Spent is a receive buffer that is ready to be reposted.
 type Spent struct {
 	Buf  *bufpool.Buffer
 	Slot uint32
 }
 
-// RepostAll is Repost for many, at less cost for each.
-func (k *Link) RepostAll(spent []Spent) {
-	if k.shared != nil && !k.shared.gone {
-		for _, s := range spent {
-			bufpool.Poison(s.Buf.Mem)
-			k.shared.refilled(s.Slot, s.Buf)
+// Repost hands back the buffer lent for slot, or another of its size.
+func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) {
+	bufpool.Poison(buf.Mem)
+	switch {
+	case k.shared != nil && !k.shared.gone:
+		k.shared.refilled(slot, buf)
+	case k.suspended:
+		k.unposted = append(k.unposted, Spent{buf, slot})
+	case k.stopped || k.shared != nil:
+		buf.Put()
+	default:
+		k.stage()
+		st, b := &k.Device.staged, &k.Device.batch
+		index := int32(len(st.recvs))
+		if k.recvs.count == 0 {
+			k.recvs.first = index
+		} else {
+			st.recvs[k.recvs.last].next = index
 		}
-		return
+		k.recvs.last = index
+		k.recvs.count++
+		k.recv.slots[slot] = buf
+		k.recv.posted++
+		sgeIndex := uint32(len(b.SGEs))
+		k.recv.describe(&extend(&st.recvs).RecvWR, extend(&b.SGEs), sgeIndex, slot, buf)
 	}
-	if k.stopped || k.shared != nil {
-		if k.suspended {
-			k.unposted = append(k.unposted, spent...)
-			return
-		}
-		for _, s := range spent {
-			s.Buf.Put()
-		}
-		return
-	}
-	b := &k.Device.batch
-	list := k.Device.addList(k)
-	list.QP, list.Recv, list.First, list.Count = k.raw, true, int32(len(b.Recvs)), int32(len(spent))
-	wrs, sges := k.recv.reserve(b, len(spent))
+}
+
+func (k *Link) gatherRecvs() {
+	d := k.Device
+	list := d.addList(k)
+	list.QP, list.Recv, list.First, list.Count = k.raw, true, int32(len(d.batch.Recvs)), k.recvs.count
 	if k.overrun != nil {
-		k.overrun.posted(k.cq.emptied, len(spent))
+		k.overrun.posted(k.cq.emptied, int(k.recvs.count))
 	}
-	first := uint32(len(b.SGEs) - len(spent))
-	for i, s := range spent {
-		bufpool.Poison(s.Buf.Mem)
-		k.recv.slots[s.Slot] = s.Buf
-		k.recv.describe(&wrs[i], &sges[i], first+uint32(i), s.Slot, s.Buf)
+	for at := k.recvs.first; k.recvs.count > 0; k.recvs.count-- {
+		staged := &d.staged.recvs[at]
+		d.batch.Recvs = append(d.batch.Recvs, staged.RecvWR)
+		at = staged.next
 	}
 }
 
 // ReceivesAreLow reports whether mailboxes hold most of the SRQ's buffers.
 func (k *Link) ReceivesAreLow() bool { return k.shared != nil && k.shared.short() }
 
-// ShortOfReceives reports whether a message just received must be copied, and its buffer reposted at once.
-func (k *Link) ShortOfReceives() bool {
-	if !k.ReceivesAreLow() {
-		return false
-	}
+// NoteShortage says that a message had to be copied because ReceivesAreLow.
+func (k *Link) NoteShortage() {
 	k.Device.set.Shortages.Receives.Add(1)
 	k.shared.grow()
-	return true
 }
 
 // RanDry reports whether the SRQ has been empty since the owner's last sweep,
@@ -68,22 +69,26 @@ func (k *Link) RanDry() bool {
 	return q != nil && (q.surelyPosted() <= 0 || q.frozen || q.dryUntil.After(k.Device.set.sweptSince))
 }
 
-func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) {
+func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) (hasTurn bool) {
 	buf := k.recv.take(slot)
 	if buf == nil {
-		return
+		return true
 	}
-	if c.Status == verbs.StatusSuccess {
+	if c.Status != verbs.StatusSuccess {
+		k.recvFailed(c, buf, slot)
+	} else {
 		if k.overrun != nil {
 			k.overrun.received(k)
 		}
-		k.owner.Received(c, buf, slot)
-	} else {
-		k.recvFailed(c, buf, slot)
+		if !k.owner.Received(c, buf, slot) {
+			// Only an open link runs a callback, and Drain looks for itself at what had come before it.
+			return false
+		}
 	}
 	if k.drained != nil {
 		k.checkDrained()
 	}
+	return true
 }
 
 func (k *Link) recvFailed(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) {

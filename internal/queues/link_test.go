@@ -63,16 +63,12 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 			"send": func(t *rapid.T) {
 				for n := rapid.IntRange(1, 4).Draw(t, "run"); n > 0 && k.Room(); n-- {
 					if op := rapid.SampledFrom([]provider.Opcode{provider.OpSend, provider.OpSend, provider.OpWrite, provider.OpRead}).Draw(t, "op"); op == provider.OpSend {
-						k.AddSmall(0, &Small{}, 1)
+						addSmall(k)
 					} else {
 						k.Track(k.AddSend(op), Cargo{Work: await()})
 					}
 				}
-				if rapid.Bool().Draw(t, "quietly") {
-					k.EndSendsQuietly()
-				} else {
-					k.EndSends()
-				}
+				k.quiet = rapid.Bool().Draw(t, "quietly")
 				b.d.submit()
 			},
 			"flush": func(t *rapid.T) {
@@ -108,8 +104,8 @@ func TestALaterCompletionDoesNotFinishARead(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		k, read := b.newLink(t, 8, nil).link, &result{}
 		k.Track(k.AddSend(provider.OpRead), Cargo{Work: read})
-		k.AddSmall(0, &Small{}, 1)
-		k.EndSends()
+		addSmall(k)
+		k.SignalLast()
 		b.d.submit()
 		b.sends[0], b.sends[1] = b.sends[1], b.sends[0]
 		b.finishSend(verbs.StatusSuccess)
@@ -138,7 +134,7 @@ func TestWhoeverHearsOfAResultNoLongerSeesItInFlight(t *testing.T) {
 				look := Cargo{Work: workFunc(func() { seen = append(seen, k.InFlight()) })}
 				k.Track(k.AddSend(provider.OpRead), look)
 				k.AfterSends(look)
-				k.EndSends()
+				k.SignalLast()
 				b.d.submit()
 				require.Equal(t, 1, k.InFlight())
 				finish(b, k)
@@ -154,7 +150,7 @@ func TestFailedWorkGetsItsOwnCauseAndFlushedWorkTheLinks(t *testing.T) {
 		for _, r := range results {
 			o.link.Track(o.link.AddSend(provider.OpRead), Cargo{Work: r})
 		}
-		o.link.EndSends()
+		o.link.SignalLast()
 		b.d.submit()
 		first := b.sends[0]
 		for _, status := range []verbs.Status{verbs.StatusSuccess, verbs.StatusRemoteAccess, verbs.StatusFlushed} {
@@ -174,8 +170,8 @@ func TestFailedWorkGetsItsOwnCauseAndFlushedWorkTheLinks(t *testing.T) {
 func TestAQuietSendAsksForNoCompletionUntilOneIsAwaited(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		k := b.newLink(t, 32, nil).link
-		k.AddSmall(0, &Small{}, 1)
-		k.EndSendsQuietly()
+		addSmall(k)
+		k.SendQuietly()
 		b.d.submit()
 		assert.Zero(t, b.sends[0].Flags&provider.SendSignaled)
 		k.AfterSends(Cargo{Work: &result{}})
@@ -210,8 +206,8 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 					b.take(o)()
 				}
 				if c.answered {
-					k.AddSmall(0, &Small{}, 1)
-					k.EndSends()
+					addSmall(k)
+					k.SignalLast()
 					b.d.submit()
 					b.finishSend(verbs.StatusSuccess)
 				}
@@ -244,9 +240,10 @@ func TestADrainShowsWhetherQuietSendsGotThrough(t *testing.T) {
 	for _, second := range []verbs.Status{verbs.StatusSuccess, verbs.StatusFlushed} {
 		inBubble(t, func(t *testing.T, b *bench) {
 			k := b.newLink(t, 32, nil).link
-			k.AddSmall(0, &Small{}, 1)
-			k.AddSmall(0, &Small{}, 1)
-			k.EndSendsQuietly()
+			addSmall(k)
+			addSmall(k)
+			k.SendQuietly()
+			b.d.submit()
 			k.Drain(nil, nil)
 			b.d.submit()
 			for _, status := range []verbs.Status{verbs.StatusSuccess, second, verbs.StatusFlushed} {

@@ -7,7 +7,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// RoomForAddress reports whether the batch can take another Address. If not, it can in the next turn.
+// RoomForAddress reports whether the batch can take another Address. If not, it can after the next post.
 func (k *Link) RoomForAddress() bool { return len(k.Device.batch.AHs) <= math.MaxUint16 }
 
 // SendsAfter returns how many sends were added after the one that c completes.
@@ -30,7 +30,12 @@ func (k *Link) CarryOn() {
 }
 
 // Suspend is Stop for a UD QP that will be revived. The link keeps the receives that it cannot post for Resume.
-func (k *Link) Suspend() { k.stopped, k.suspended = true, true }
+func (k *Link) Suspend() {
+	k.stopped, k.suspended = true, true
+	// Sends that are still staged are answered like the others.
+	k.SignalLast()
+	k.publishInFlight()
+}
 
 // Revive brings a UD QP back to RTS after a failed send, which leaves a NIC's
 // in SQE and Soft-RoCE's in ERROR. From ERROR, or unless every send has been
@@ -82,7 +87,8 @@ func (k *Link) Resume(wasReset bool) {
 // endSuspension posts the receives that were kept back or, if the link is stopped, frees them.
 func (k *Link) endSuspension() {
 	unposted := k.unposted
-	if k.suspended, k.unposted = false, nil; len(unposted) > 0 {
-		k.RepostAll(unposted)
+	k.suspended, k.unposted = false, nil
+	for _, s := range unposted {
+		k.Repost(s.Slot, s.Buf)
 	}
 }

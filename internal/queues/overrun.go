@@ -30,8 +30,9 @@ func (o *overrunSigns) posted(emptied uint64, n int) {
 
 func (o *overrunSigns) received(k *Link) {
 	// A driver posts a list one receive at a time, so the rest can be too late although the first was taken.
-	onlyFreshAreLeft := o.emptied == k.cq.emptied && k.recv.posted <= o.fresh
-	o.ranOut = k.recv.posted == 0 || onlyFreshAreLeft
+	left := k.recv.posted - k.recvs.count
+	onlyFreshAreLeft := o.emptied == k.cq.emptied && left <= o.fresh
+	o.ranOut = left == 0 || onlyFreshAreLeft
 	if o.ranOut {
 		o.at, o.sent = time.Now(), k.sent
 	}

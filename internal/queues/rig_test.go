@@ -88,15 +88,18 @@ type owner struct {
 	broke        error
 }
 
-func (o *owner) Received(_ *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
+func (o *owner) Received(_ *verbs.Completion, buf *bufpool.Buffer, slot uint32) bool {
 	o.lent = append(o.lent, Spent{buf, slot})
+	return true
 }
 func (o *owner) Sent(*verbs.Completion)         { o.sent++ }
 func (o *owner) Failed(*verbs.Completion, bool) { o.failed++ }
 func (o *owner) Broke(cause error)              { o.broke, o.link.stopped = cause, true }
 
 func (o *owner) repost() {
-	o.link.RepostAll(o.lent)
+	for _, s := range o.lent {
+		o.link.Repost(s.Slot, s.Buf)
+	}
 	o.lent = nil
 	o.link.Device.submit()
 }
@@ -131,3 +134,5 @@ func inBubble(t *testing.T, test func(t *testing.T, b *bench)) {
 		test(t, b)
 	})
 }
+
+func addSmall(k *Link) { k.Inline(k.AddSend(provider.OpSend), 1, nil) }

@@ -82,10 +82,12 @@ type Set struct {
 	shared   slots.Table[*sharedQueue]
 	attached []*Device
 	// hot is the CQs that are polled, and latest the place of the one that last was. The others are armed.
-	hot         []*completionQueue
-	latest      int
-	sweptSince  time.Time
-	completions [pollBatch]verbs.Completion
+	hot    []*completionQueue
+	latest int
+	// streak counts the polls of that one since the last post, while each has been full.
+	streak     int
+	sweptSince time.Time
+	fetched    fetched
 }
 
 // NewSet makes a set that registers at most memoryLimit bytes.

@@ -26,7 +26,7 @@ type sharedQueue struct {
 	buffers, lent int
 	// spares counts those that may only stand in for receives that were lost.
 	spares int
-	// refill is the slots to post in this turn, and vacant those that have no buffer.
+	// refill is the slots to post next, and vacant those that have no buffer.
 	refill, vacant []uint32
 	completions    uint64
 	links          int
@@ -136,9 +136,6 @@ func (q *sharedQueue) refilled(slot uint32, buf *bufpool.Buffer) {
 }
 
 func (q *sharedQueue) gather() {
-	if len(q.refill) == 0 {
-		return
-	}
 	if q.surelyPosted() <= 0 {
 		q.dryUntil = time.Now()
 	}
@@ -153,23 +150,26 @@ func (q *sharedQueue) gather() {
 	q.refill = q.refill[:0]
 }
 
-func (q *sharedQueue) postFailed(list *provider.List) {
+func (q *sharedQueue) refused(list *provider.List) (tell func()) {
 	for _, wr := range q.device.batch.Recvs[list.First+list.Posted : list.First+list.Count] {
 		slot := uint32(wr.ID & indexMask)
 		q.take(slot).Put()
 		q.vacant = append(q.vacant, slot)
 		q.buffers, q.spares = q.buffers-1, max(q.spares-1, 0)
 	}
-	// A full ring only means that a spare was not needed.
-	if !errors.Is(list.Err, syscall.ENOMEM) || q.posted == 0 {
-		q.fail(postError(list.Err))
+	err := list.Err
+	return func() {
+		// A full ring only means that a spare was not needed.
+		if !errors.Is(err, syscall.ENOMEM) || q.posted == 0 {
+			q.fail(postError(err))
+		}
 	}
 }
 
-func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
+func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) (hasTurn bool) {
 	buf := q.take(slot)
 	if buf == nil {
-		return
+		return true
 	}
 	q.lent++
 	q.completions++
@@ -183,10 +183,11 @@ func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) {
 		q.refilled(slot, buf)
 	case c.Status == verbs.StatusSuccess:
 		k.heard = true
-		k.owner.Received(c, buf, slot)
+		return k.owner.Received(c, buf, slot)
 	default:
 		k.recvFailed(c, buf, slot)
 	}
+	return true
 }
 
 // short reports whether mailboxes hold so many buffers that the next message must be copied.

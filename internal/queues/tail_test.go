@@ -19,8 +19,8 @@ func (b *bench) newWatchedLink(t *testing.T) *Link {
 }
 
 func (b *bench) sendQuietly(k *Link) {
-	k.AddSmall(0, &Small{}, 1)
-	k.EndSendsQuietly()
+	addSmall(k)
+	k.SendQuietly()
 	b.d.submit()
 }
 

@@ -6,8 +6,8 @@ import "time"
 const Forever = time.Duration(1<<63 - 1)
 
 const (
-	// steadyTurns is how many turns in a row it takes to start blocking, or to stop.
-	steadyTurns = 16
+	// steadyPasses is how many passes in a row it takes to start blocking, or to stop.
+	steadyPasses = 16
 	// After a longer sleep than this, what a wake-up costs does not matter.
 	longSleep = 5 * time.Millisecond
 	// To go back to parking, Linux walks every descriptor that the epoll set leads to, which takes a
@@ -38,11 +38,14 @@ type pace struct {
 	parksUntil time.Duration
 }
 
-// judge follows each turn, and reports whether that is likely to have readied a goroutine of the
-// user's. A turn that has given workers much to do counts as answered, though their answers come later.
+// judge follows each pass, and reports whether that is likely to have readied a goroutine of the
+// user's. A pass that has given workers much to do counts as answered, though their answers come later.
 func (p *pace) judge(t *Traffic, loadedWorkers bool) (handedOff bool) {
 	received, answered := t.MessagesIn != p.in, t.MessagesOut != p.out
 	p.in, p.out = t.MessagesIn, t.MessagesOut
+	if received {
+		p.succeed()
+	}
 	switch {
 	case received && (answered || loadedWorkers):
 		p.helped = false
@@ -54,15 +57,15 @@ func (p *pace) judge(t *Traffic, loadedWorkers bool) (handedOff bool) {
 	return handedOff
 }
 
-// sentByOthers notes that the messages sent since the last turn answered nothing.
+// sentByOthers notes that the messages sent since the last pass answered nothing.
 func (p *pace) sentByOthers(t *Traffic) { p.helped, p.out = true, t.MessagesOut }
 
-// awaited notes that the messages since the last turn were those of a goroutine that stood in.
+// awaited notes that the messages since the last pass were those of a goroutine that polled while it waited.
 func (p *pace) awaited(t *Traffic) { p.in, p.out = t.MessagesIn, t.MessagesOut }
 
 func (p *pace) slept(d time.Duration) {
 	if d > longSleep {
-		p.add(-steadyTurns)
+		p.add(-steadyPasses)
 	}
 }
 
@@ -75,8 +78,8 @@ func (p *pace) wentBackToParking(began, ended time.Duration) {
 }
 
 func (p *pace) add(evidence int) {
-	p.steady = min(max(p.steady+evidence, 0), steadyTurns)
-	p.blocks = p.steady == steadyTurns || p.blocks && p.steady > 0
+	p.steady = min(max(p.steady+evidence, 0), steadyPasses)
+	p.blocks = p.steady == steadyPasses || p.blocks && p.steady > 0
 }
 
 // givesWay reports whether other goroutines need the thread, or are about to, so that the reactor should not spin.
@@ -85,45 +88,50 @@ func (p *pace) givesWay(handedOff bool) bool { return (handedOff || p.helped) &&
 // keepsThread reports whether the reactor must yield to the goroutines that it readies, since it will not park.
 func (p *pace) keepsThread() bool { return p.blocks || p.limit == Forever }
 
-// spinner decides whether a reactor that has run out of work keeps polling. That pays only if the
+// spinner decides whether a goroutine that has run out of work keeps polling. That pays only if the
 // next message comes soon, so each spin that finds none in time doubles the number that are skipped.
 type spinner struct {
 	limit time.Duration
 
-	active        bool
-	began         time.Duration
-	messages      uint64
+	// active is set from the first poll that finds nothing, at the time began, until the spin succeeds or fails.
+	active bool
+	began  time.Duration
+	// skip is how many more messages pass without a spin, and messages their count when one last did.
 	skip, penalty int
+	messages      uint64
 }
 
-// goOn reports whether to poll again. messages counts all that were ever received.
-func (s *spinner) goOn(now time.Duration, messages uint64) bool {
-	switch {
-	case s.limit == 0 || s.limit == Forever:
-		return s.limit == Forever
-	case s.active && now-s.began >= s.limit:
-		s.end(now)
-	case s.active:
-	case s.skip == 0:
-		s.active, s.began, s.messages = true, now, messages
-	case messages != s.messages:
-		s.skip, s.messages = s.skip-1, messages
+// allows reports whether to spin. messages counts all that were ever received.
+func (s *spinner) allows(messages uint64) bool {
+	allowed := s.limit > 0 && s.skip == 0
+	if s.skip > 0 && messages != s.messages {
+		s.skip--
 	}
-	return s.active
+	s.messages = messages
+	return allowed
 }
 
-// found reports whether a spin has met a message.
-func (s *spinner) found(messages uint64) bool { return s.active && messages != s.messages }
+func (s *spinner) begin(now time.Duration) { s.active, s.began = true, now }
 
-// end ends a spin. One that overran its limit has failed even if it found a message:
+// goOnUntil fails a spin that has passed its limit, even if the next poll would find a message:
 // other work had the CPU meanwhile, and a sleeper would have been given it back sooner.
-func (s *spinner) end(now time.Duration) {
-	s.active = false
-	overrun := int(min((now-s.began)/s.limit, mostOverrun))
-	if overrun == 0 {
-		s.penalty /= 2
-		return
+func (s *spinner) goOnUntil(now time.Duration) {
+	if spun := now - s.began; spun >= s.limit {
+		s.fail(int(min(spun/s.limit, mostOverrun)))
 	}
+}
+
+// succeed ends the spin, if there is one, with a message.
+func (s *spinner) succeed() {
+	if s.active {
+		s.active = false
+		s.penalty /= 2
+	}
+}
+
+// fail ends a spin that has wasted so many times its limit.
+func (s *spinner) fail(wasted int) {
+	s.active = false
 	s.penalty = min(2*s.penalty+1, mostPenalty)
-	s.skip = s.penalty * overrun
+	s.skip = s.penalty * wasted
 }

@@ -18,16 +18,16 @@ func TestAReactorKeepsItsThreadOnlyWhileItsMessagesAreAnswered(t *testing.T) {
 			require.False(t, p.judge(&traffic, false))
 		}
 	}
-	turns(steadyTurns-1, 1)
+	turns(steadyPasses-1, 1)
 	assert.False(t, p.blocks)
 	turns(1, 1)
 	assert.True(t, p.blocks)
 	turns(1, 0)
 	assert.True(t, p.blocks, "one exception is not worth the system calls of a change")
-	turns(steadyTurns, 0)
+	turns(steadyPasses, 0)
 	assert.False(t, p.blocks)
 
-	turns(steadyTurns, 1)
+	turns(steadyPasses, 1)
 	p.slept(2 * longSleep)
 	assert.False(t, p.blocks)
 }
@@ -39,7 +39,7 @@ func TestGoingBackToParkingTakesAtMostAHundredthOfTheTime(t *testing.T) {
 		var blockedBursts int
 		const bursts = 10_000
 		for range bursts {
-			p.add(steadyTurns)
+			p.add(steadyPasses)
 			blocking := p.wantsToBlock(now)
 			now += 2 * longSleep
 			p.slept(2 * longSleep)
@@ -58,7 +58,7 @@ func TestGoingBackToParkingTakesAtMostAHundredthOfTheTime(t *testing.T) {
 func TestAReactorGivesWayToAGoroutineThatAwaitsAnAnswer(t *testing.T) {
 	var p pace
 	var traffic Traffic
-	for range 2 * steadyTurns {
+	for range 2 * steadyPasses {
 		traffic.MessagesOut++
 		p.sentByOthers(&traffic)
 		require.True(t, p.givesWay(p.judge(&traffic, false)), "before the answer")
@@ -72,9 +72,11 @@ func TestAReactorGivesWayToAGoroutineThatAwaitsAnAnswer(t *testing.T) {
 // spins counts how many of n messages are spun for, if a spin that begins ends after took.
 func spins(s *spinner, n int, took time.Duration) (count int) {
 	for range n {
-		if s.goOn(0, s.messages+1) {
+		if s.allows(s.messages + 1) {
 			count++
-			s.end(took)
+			s.begin(0)
+			s.goOnUntil(took)
+			s.succeed()
 		}
 	}
 	return count
@@ -89,29 +91,3 @@ func TestSpinningBacksOffWhileItFailsAndComesBack(t *testing.T) {
 	assert.Equal(t, 1000, spins(s, 1000, s.limit/2))
 }
 
-func TestSlowCallbacksHoldTheLoopForASmallShareOfTheTime(t *testing.T) {
-	const length, gap = time.Minute, 200 * time.Microsecond
-	// One callback in so many takes that long, and the others no time.
-	for oneIn, took := range map[int]time.Duration{1: 5 * time.Millisecond, 2: 500 * time.Microsecond, 100: 5 * time.Millisecond} {
-		var c carrier
-		var held time.Duration
-		for i, now := 0, time.Duration(0); now < length; i, now = i+1, now+gap {
-			if c.admits(now) && i%oneIn == 0 {
-				c.charge(now, now+took)
-				held, now = held+took, now+took
-			}
-		}
-		assert.Positive(t, held)
-		assert.Less(t, held, length/100, "one in %d takes %v", oneIn, took)
-	}
-}
-
-func TestOnlySteadyTrafficIsCarried(t *testing.T) {
-	var c carrier
-	assert.False(t, c.admits(time.Second))
-	assert.False(t, c.admits(time.Second+watchEvery))
-	for now := time.Second + watchEvery; now < 2*time.Second; now += quickTurn {
-		require.True(t, c.admits(now))
-		c.charge(now, now+quickTurn)
-	}
-}

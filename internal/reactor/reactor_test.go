@@ -63,8 +63,8 @@ func TestPostedWorkRunsInOrderAndNoWakeUpIsLost(t *testing.T) {
 						next[poster], flushes = i+3, flushes+1
 					})
 				}
-				r.MarkForKick(dirty)
-				r.Kick()
+				r.MarkForPush(dirty)
+				r.Push()
 				<-flushed
 			}
 		})
@@ -78,17 +78,11 @@ func TestWhoeverFindsTheReactorAsleepFlushesByItselfUnlessItStreams(t *testing.T
 	r, flushedOn := newReactor(t, 1), make(chan goroutine.ID, 1)
 	dirty := &Dirty{Flusher: flusher(func() { flushedOn <- goroutine.Current() })}
 	turns(t, r)
-	testenv.Eventually(t, func() bool {
-		free := r.driving.TryLock()
-		if free {
-			r.driving.Unlock()
-		}
-		return free
-	})
+	testenv.Eventually(t, r.turn.isFree)
 	var bySelf []bool
-	for range mostKicks + 1 {
-		r.MarkForKick(dirty)
-		r.Kick()
+	for range senderPosts + 1 {
+		r.MarkForPush(dirty)
+		r.Push()
 		bySelf = append(bySelf, testenv.Receive(t, flushedOn) == goroutine.Current())
 	}
 	assert.Equal(t, []bool{true, true, false}, bySelf)
@@ -106,88 +100,97 @@ func (c *caller) String() string              { return "caller" }
 
 func newCaller(r *Reactor) *caller {
 	c := &caller{crashes: make(chan any, 1)}
-	c.Init(r.Scheduler, c)
+	c.Init(r.Scheduler, c, false)
 	return c
 }
 
-// wakeInBatch gives the actor a task as an arrival would. Reactor only.
-func (c *caller) wakeInBatch(task func()) {
+// wakeInPass gives the actor a task as an arrival would. Reactor only.
+func (c *caller) wakeInPass(task func()) {
 	c.Lock()
 	defer c.Unlock()
-	c.WakeInBatch()
+	c.WakeInPass()
 	c.Post(task)
 }
 
-// carried has the reactor's own goroutine call f, as the callback of an actor.
-func carried(t *testing.T, r *Reactor, f func()) *caller {
+// hasTurn is for one of the actor's callbacks.
+func (c *caller) hasTurn() bool {
+	c.Lock()
+	defer c.Unlock()
+	return c.HasTurn()
+}
+
+// onTheLoop has the loop's worker call f as a callback of a new actor, with the turn.
+func onTheLoop(t *testing.T, r *Reactor, f func(*caller)) *caller {
 	c := newCaller(r)
 	testenv.Eventually(t, func() bool {
-		wasCarried := make(chan bool, 1)
+		hadTurn := make(chan bool, 1)
 		r.Post(func() {
-			driver := goroutine.Current()
-			r.carrier.lastWoke, r.carrier.paidAt = r.now(), 0
-			c.wakeInBatch(func() {
-				here := goroutine.Current() == driver && r.carrier.since.Load() != 0
-				if wasCarried <- here; here {
-					f()
+			c.wakeInPass(func() {
+				here := c.hasTurn()
+				hadTurn <- here
+				if here {
+					f(c)
 				}
 			})
 		})
-		return testenv.Receive(t, wasCarried)
+		return testenv.Receive(t, hadTurn)
 	})
 	return c
 }
 
-func TestACarriedCallbackRunsOnAWorkerOfThePool(t *testing.T) {
+func TestTheReactorsOwnCallbackRunsOnAWorkerOfThePool(t *testing.T) {
 	r, stack := newReactor(t, 1), make(chan string, 1)
-	carried(t, r, func() {
+	onTheLoop(t, r, func(*caller) {
 		assert.NoError(t, r.MayWait())
 		stack <- string(debug.Stack())
 	})
 	assert.Contains(t, testenv.Receive(t, stack), "panjf2000/ants")
 }
 
-func TestTheLoopGoesOnWhateverACarriedCallbackDoes(t *testing.T) {
+func TestTheLoopGoesOnWhateverTheReactorsOwnCallbackDoes(t *testing.T) {
 	t.Run("blocks", func(t *testing.T) {
 		r, release := newReactor(t, 8), make(chan struct{})
 		defer close(release)
 		for i := range 3 {
-			carried(t, r, func() { <-release })
+			onTheLoop(t, r, func(*caller) { <-release })
 			turns(t, r)
 			testenv.Eventually(t, func() bool { _, workers := r.Scheduler.Load(); return workers == i+1 })
 		}
 	})
 	for name, announce := range map[string]func(*Reactor){
 		"says that it will wait": func(r *Reactor) { assert.NoError(t, r.MayWait()) },
-		"offers to stand in":     func(r *Reactor) { r.StandIn(nil, func() bool { return true }) },
+		"polls for an answer":     func(r *Reactor) { r.Await(nil, func() bool { return true }) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			r, left := newReactor(t, 1), make(chan int64, 1)
-			carried(t, r, func() {
+			r, left := newReactor(t, 1), make(chan bool, 1)
+			onTheLoop(t, r, func(c *caller) {
 				announce(r)
-				left <- r.carrier.since.Load()
+				left <- c.hasTurn()
 			})
-			assert.Zero(t, testenv.Receive(t, left), "the loop must pass on at once")
+			assert.False(t, testenv.Receive(t, left), "the loop must pass on at once")
 			turns(t, r)
 		})
 	}
 	for want, crash := range map[any]func(){"boom": func() { panic("boom") }, nil: runtime.Goexit} {
 		t.Run("crashes", func(t *testing.T) {
 			r := newReactor(t, 1)
-			assert.Equal(t, want, testenv.Receive(t, carried(t, r, crash).crashes))
+			assert.Equal(t, want, testenv.Receive(t, onTheLoop(t, r, func(*caller) { crash() }).crashes))
 			turns(t, r)
-			carried(t, r, func() {})
+			onTheLoop(t, r, func(*caller) {})
 		})
 	}
 }
 
-func TestActorsBehindABlockedOneInTheSameBatchAreServed(t *testing.T) {
+func TestActorsBehindABlockedOneInTheSamePassAreServed(t *testing.T) {
 	r, release, served := newReactor(t, 8), make(chan struct{}), make(chan int, 3)
 	defer close(release)
+	var callers []*caller
+	for range cap(served) {
+		callers = append(callers, onTheLoop(t, r, func(*caller) {}))
+	}
 	r.Post(func() {
-		r.carrier.lastWoke = r.now()
-		for i := range cap(served) {
-			newCaller(r).wakeInBatch(func() { served <- i; <-release })
+		for i, c := range callers {
+			c.wakeInPass(func() { served <- i; <-release })
 		}
 	})
 	assert.ElementsMatch(t, []int{0, 1, 2}, []int{testenv.Receive(t, served), testenv.Receive(t, served), testenv.Receive(t, served)})

@@ -139,12 +139,13 @@ func (r *Reactor) windDown() {
 // stop is the last thing that the reactor does.
 func (r *Reactor) stop() {
 	r.sweep.stop()
-	r.carrier.timer.Stop()
 	r.Queues.Seal()
 	r.postMu.Lock()
 	r.stopped = true
 	r.postMu.Unlock()
-	for r.runPosted() || r.flushDirty() {
+	for r.hasPosted.Load() || r.dirty.Load() != nil {
+		r.runPosted()
+		r.flushDirty()
 	}
 	r.publishTraffic()
 	r.Queues.Close()

@@ -18,8 +18,7 @@ var blockers atomic.Int32
 // frees the P for the goroutines that the reactor has readied. Blocking, in the
 // kernel, spares each wake-up two system calls and the stirring of two other threads.
 type sleeper struct {
-	set    *sys.Set
-	asleep atomic.Bool
+	set *sys.Set
 
 	// The reactor changes these under mu, and reads them without.
 	mu sync.Mutex
@@ -70,7 +69,7 @@ func (s *sleeper) choose(block bool) {
 	}
 }
 
-// sleep returns what is ready, or nothing after a wake. The caller sets asleep first, and clears it afterwards.
+// sleep returns what is ready, which may be nothing after a ring.
 func (s *sleeper) sleep() []sys.Ready {
 	if s.parking == nil {
 		return s.set.Block()
@@ -82,13 +81,7 @@ func (s *sleeper) sleep() []sys.Ready {
 	return ready
 }
 
-// wake ends a sleep. Any goroutine may call it.
-func (s *sleeper) wake() {
-	if s.asleep.Load() && s.asleep.CompareAndSwap(true, false) {
-		s.ring()
-	}
-}
-
+// ring ends a sleep, or else the next one. Any goroutine may call it.
 func (s *sleeper) ring() {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -1,0 +1,238 @@
+package actor
+
+import (
+	"sync/atomic"
+
+	"github.com/rdmaloop/rdmaloop/internal/fifo"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+)
+
+// This file runs callbacks on the goroutine that holds the loop's turn. That spares a message the wake-up of a thread and the move
+// to another core, which cost more than the rest of its way. The running actor's lock guards the turn meanwhile: whoever holds
+// that lock during a callback may use the turn or take it away, and the runner finds out when it locks the actor again.
+
+const (
+	// One quick run in timeEvery is timed. The number is prime, so that connections which take turns are all sampled.
+	timeEvery = 127
+	// Once runs have blocked the loop more than allowedBlocks times in close succession, the next callbacksPerBlock
+	// all go to other workers. That bounds the harm of many actors that each block once.
+	allowedBlocks     = 4
+	callbacksPerBlock = 4096
+)
+
+// pass is the scheduler's state that belongs to the reactor.
+type pass struct {
+	// woken is the actors that the reactor has woken and has yet to run or hand on.
+	woken fifo.Queue[*Actor]
+	// open is set between BeginPass and EndPass, and placed while the reactor counts as a worker.
+	open, placed bool
+	completions  int
+	// guest is set while a goroutine of the user's holds the turn.
+	guest *Guest
+	// untimed is how many runs may pass before one is timed, and sawClock is set when one has been.
+	untimed  int
+	sawClock bool
+	// blocks is the loop's debt, in callbacks.
+	blocks int
+
+	// Any goroutine may read these. running is the actor that the reactor runs, or has last run in this pass.
+	holder  atomic.Uint64
+	running atomic.Pointer[Actor]
+}
+
+// Guest is a goroutine of the user's that holds the turn while it waits. It runs no callbacks but those of Own, which may be nil.
+type Guest struct {
+	Own *Actor
+	// Served is set once Own has had something to do.
+	Served bool
+}
+
+// BeginPass lets the calling goroutine, which holds the turn, run callbacks until EndPass.
+// completions is how many it has to route, and guest is nil for the loop's own worker.
+func (s *Scheduler) BeginPass(completions int, guest *Guest) {
+	s.open, s.completions = true, max(completions, 1)
+	if s.guest != guest {
+		s.guest = guest
+	}
+	if me := uint64(goroutine.Current()); s.holder.Load() != me {
+		s.holder.Store(me)
+	}
+}
+
+// EndPass runs the actors that have been woken, or hands them to workers. It reports whether the caller still holds the turn.
+func (s *Scheduler) EndPass() (hasTurn bool) {
+	if s.Pending() && !s.runWoken() {
+		return false
+	}
+	s.closePass()
+	if s.placed {
+		s.placed = false
+		s.leavePlace()
+	}
+	return true
+}
+
+func (s *Scheduler) closePass() {
+	s.open = false
+	if s.running.Load() != nil {
+		s.running.Store(nil)
+	}
+}
+
+// Pending reports whether EndPass has actors to run. Reactor only.
+func (s *Scheduler) Pending() bool { return s.woken.Len() > 0 || s.waiting.Load() }
+
+// Woken returns how many actors the reactor has woken and has yet to run. Reactor only.
+func (s *Scheduler) Woken() int { return s.woken.Len() }
+
+// Waiting reports whether another goroutine has woken an actor that only the reactor runs. Any goroutine may call it.
+func (s *Scheduler) Waiting() bool { return s.waiting.Load() }
+
+func (s *Scheduler) runWoken() (hasTurn bool) {
+	if s.waiting.Load() {
+		s.mu.Lock()
+		s.waiting.Store(false)
+		for s.forLoop.Len() > 0 {
+			s.woken.Push(s.forLoop.Pop())
+		}
+		s.mu.Unlock()
+	}
+	s.completions = max(s.completions, s.woken.Len())
+	for range s.woken.Len() {
+		a := s.woken.Pop()
+		a.Lock()
+		if s.admit(a) {
+			if !a.Run() {
+				return false
+			}
+			continue
+		}
+		a.Unlock()
+		if a.inline {
+			// A guest leaves it to the loop's own worker.
+			s.woken.Push(a)
+		} else {
+			s.enqueue(a)
+		}
+	}
+	return true
+}
+
+// admit reports whether the reactor is to run a, which is locked, and if so makes it ready for Run.
+func (s *Scheduler) admit(a *Actor) bool {
+	if !s.open || s.guest != nil && !s.guest.owns(a) {
+		return false
+	}
+	if !a.inline && !s.affords(a) {
+		return false
+	}
+	a.active, a.hasTurn, a.runner = true, true, goroutine.ID(s.holder.Load())
+	s.untimed--
+	if s.untimed < 0 {
+		a.began = s.now()
+	}
+	if s.running.Load() != a {
+		s.running.Store(a)
+		s.watchdog.watch()
+	}
+	return true
+}
+
+func (g *Guest) owns(a *Actor) bool {
+	g.Served = g.Served || a == g.Own
+	return a == g.Own
+}
+
+// affords reports whether a's callbacks are likely to be quick, and the reactor may count as the worker that runs them.
+func (s *Scheduler) affords(a *Actor) bool {
+	if s.blocks > 0 {
+		s.blocks--
+		if s.blocks > allowedBlocks*callbacksPerBlock {
+			return false
+		}
+	}
+	if !a.record.fits(s.completions) {
+		return false
+	}
+	s.placed = s.placed || s.takePlace()
+	return s.placed
+}
+
+// timed follows a timed run of the reactor's. Slow callbacks can afford the clock, and are all timed.
+func (p *pass) timed(quick bool) {
+	p.sawClock = true
+	if quick {
+		p.untimed = timeEvery - 1
+	}
+}
+
+// TimeNext has the reactor's next run timed. It is for after a sleep, beside which the clock costs nothing. Reactor only.
+func (s *Scheduler) TimeNext() { s.untimed = 0 }
+
+// HasTimed reports whether the reactor has timed a run since the last call. Reactor only.
+func (s *Scheduler) HasTimed() bool {
+	timed := s.sawClock
+	s.sawClock = false
+	return timed
+}
+
+// lockOwn returns, locked, the actor whose callback the caller is running with the turn, or else nil.
+func (s *Scheduler) lockOwn() *Actor {
+	a := s.running.Load()
+	if a == nil || s.holder.Load() != uint64(goroutine.Current()) {
+		return nil
+	}
+	a.Lock()
+	if a.hasTurn && a.InOwnCallback() {
+		return a
+	}
+	a.Unlock()
+	return nil
+}
+
+// Borrow calls f as the reactor, if the caller is in a callback that the reactor runs, and reports whether it did.
+// The caller must hold no actor's lock.
+func (s *Scheduler) Borrow(f func()) bool {
+	a := s.lockOwn()
+	if a == nil {
+		return false
+	}
+	// Nobody can take the turn while the actor does not have it.
+	a.hasTurn = false
+	timed := a.began != 0
+	a.Unlock()
+	if timed {
+		s.Excuse(f)
+	} else {
+		f()
+	}
+	a.Lock()
+	a.hasTurn = true
+	a.Unlock()
+	return true
+}
+
+// GiveUpTurn lets the loop go on without the caller, if that is in a callback that the reactor runs. It must hold no actor's lock.
+func (s *Scheduler) GiveUpTurn() {
+	a := s.lockOwn()
+	if a == nil {
+		return
+	}
+	defer a.Unlock()
+	if a.began == 0 {
+		a.began = s.now()
+	}
+	s.takeTurnFrom(a)
+}
+
+// takeTurnFrom ends the pass in which a, which is locked, is running. The loop's next holder carries on where that stopped.
+func (s *Scheduler) takeTurnFrom(a *Actor) {
+	a.hasTurn, a.hasPlace, s.placed = false, s.placed, false
+	if a.inline && a.hasPlace {
+		// The place was taken for another actor's callback.
+		a.hasPlace = false
+		s.leavePlace()
+	}
+	s.closePass()
+	s.loop.GoOnWithout(a.runner)
+}

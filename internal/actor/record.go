@@ -1,0 +1,57 @@
+package actor
+
+import "time"
+
+const (
+	// quickPass is how long the callbacks of one pass may hold the loop. One run that takes longer has overrun.
+	quickPass = 200 * time.Microsecond
+	// blockedAfter is when a run that has not ended counts as blocked.
+	blockedAfter = time.Millisecond
+	// An overrun adds one to an actor's debt for each debtUnit that it took, and each callback pays one off.
+	// The actor keeps to other workers while it owes more than allowedDebt, which covers an interrupt.
+	debtUnit    = time.Microsecond
+	allowedDebt = 500
+	mostDebt    = 1 << 20
+	// A new actor runs its first callbacks on other workers, so that one which always blocks never holds the loop.
+	trialCallbacks = 8
+	// Each block doubles what the next one costs, up to mostDoublings times, until the actor is forgivenAfter callbacks clear of debt.
+	mostDoublings = 5
+	forgivenAfter = 100_000
+)
+
+// record is how long an actor's callbacks have been taking. It decides whether the reactor runs them itself, which is
+// quickest for the actor, or leaves them to other workers, which is safest for the loop's other actors.
+type record struct {
+	// debt falls below zero while the actor behaves.
+	debt int64
+	// cost is the usual length of a callback.
+	cost      time.Duration
+	doublings uint8
+}
+
+func newRecord() record { return record{debt: allowedDebt + trialCallbacks} }
+
+// fits reports whether the reactor can afford the actor in a pass that has so many completions.
+func (r *record) fits(completions int) bool {
+	return r.debt <= allowedDebt && r.cost*time.Duration(completions) <= quickPass
+}
+
+// ran counts the callbacks of any run, timed or not.
+func (r *record) ran(callbacks int32) { r.debt -= int64(callbacks) }
+
+// timed notes the length of a run that had so many callbacks.
+func (r *record) timed(took time.Duration, callbacks int32) {
+	each := min(took/time.Duration(max(callbacks, 1)), 2*quickPass)
+	r.cost = (r.cost + 3*each) / 4
+	if took <= quickPass {
+		return
+	}
+	if r.debt < -forgivenAfter {
+		r.doublings = 0
+	}
+	owed := int64(min(took, watchEvery+blockedAfter)/debtUnit) << r.doublings
+	r.debt = min(max(r.debt, 0)+owed, mostDebt)
+	if took >= blockedAfter {
+		r.doublings = min(r.doublings+1, mostDoublings)
+	}
+}

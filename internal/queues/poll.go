@@ -1,0 +1,207 @@
+package queues
+
+import (
+	"unsafe"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/slots"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// All of this file runs on the reactor.
+
+const (
+	pollBatch = 128
+	// While a CQ fills each poll, so many follow one another with no post between them, so that more messages share a doorbell or a frame.
+	pollsPerPost = 5
+)
+
+// fetched is the result of the latest poll. It belongs to the turn and not to a goroutine's stack,
+// because a callback can cost the goroutine its turn, and the next holder then routes the rest.
+type fetched struct {
+	// from is nil once all are routed.
+	from        *completionQueue
+	next, count int
+	// emptied is set if the CQ is known to hold nothing that came before the present pass.
+	emptied     bool
+	err         error
+	completions [pollBatch]verbs.Completion
+}
+
+// HeatAll has every CQ polled, armed or not.
+func (s *Set) HeatAll() {
+	for _, d := range s.attached {
+		for _, cq := range d.polled {
+			cq.heat()
+		}
+	}
+}
+
+// Poll posts what has been gathered, and polls the hot CQs in turn until one has completions. It returns how many. Route must follow.
+func (s *Set) Poll() int {
+	f := &s.fetched
+	if f.from != nil {
+		f.emptied = false
+		s.Submit()
+		return max(f.count-f.next, 1)
+	}
+	if s.streak > 0 && s.latest < len(s.hot) {
+		s.hot[s.latest].poll()
+		return s.countStreak()
+	}
+	if len(s.hot) == 0 {
+		s.Submit()
+	}
+	for left := len(s.hot); left > 0; left-- {
+		s.latest++
+		if s.latest >= len(s.hot) {
+			s.latest = 0
+		}
+		s.hot[s.latest].postAndPoll()
+		if f.count > 0 {
+			return s.countStreak()
+		}
+		s.endRouting()
+	}
+	return 0
+}
+
+// countStreak decides whether the next poll goes on with the same CQ, and returns the size of this one.
+func (s *Set) countStreak() int {
+	f := &s.fetched
+	s.streak++
+	// On a crowded device, each connection must still be in the cache when its requests are posted.
+	if f.count < pollBatch || s.streak == pollsPerPost || f.from.device.crowded() {
+		s.streak = 0
+	}
+	return f.count
+}
+
+// Receives returns how many of the completions that wait for Route are not those of sends.
+func (s *Set) Receives() (count int) {
+	f := &s.fetched
+	for i := f.next; i < f.count; i++ {
+		if f.completions[i].ID&queueMask != fromSendQueue {
+			count++
+		}
+	}
+	return count
+}
+
+// Route gives the completions of the latest poll to their owners. It reports false, and stops, if a callback has cost the caller the turn.
+func (s *Set) Route() (hasTurn bool) {
+	f := &s.fetched
+	for f.next < f.count {
+		f.next++
+		if !s.complete(&f.completions[f.next-1]) {
+			return false
+		}
+	}
+	if f.from != nil {
+		s.endRouting()
+	}
+	return true
+}
+
+// endRouting does what waits for a poll's last completion to be routed.
+func (s *Set) endRouting() {
+	f := &s.fetched
+	cq := f.from
+	f.from = nil
+	if f.err != nil {
+		cq.fail(f.err)
+	}
+	if f.count > 0 && len(cq.device.starving.waiters) > 0 {
+		cq.device.starving.feed()
+	}
+	if f.emptied {
+		cq.emptied++
+	}
+	if cq.barriers.Len() > 0 {
+		cq.passBarriers(f.emptied)
+	}
+}
+
+// Arm arms the hot CQs and routes what came before that. It gives up once it has routed more than most completions.
+// It runs no callback, so the caller must not be in a pass.
+func (s *Set) Arm(most int) {
+	s.fetched.emptied, s.streak = false, 0
+	s.Route()
+	for polled := 0; len(s.hot) > 0 && polled <= most; {
+		last := len(s.hot) - 1
+		cq := s.hot[last]
+		if !cq.armed && cq.failure == nil {
+			if err := cq.verbs.Arm(); err != nil {
+				cq.fail(err)
+			}
+			cq.armed = true
+		}
+		// Arming says nothing of entries that came before it.
+		cq.hot, s.hot = false, s.hot[:last]
+		cq.poll()
+		polled += s.fetched.count
+		s.Route()
+		if polled > most {
+			cq.heat()
+		}
+	}
+}
+
+// Armed reports whether a descriptor will announce the next completion of every CQ.
+func (s *Set) Armed() bool { return len(s.hot) == 0 }
+
+// poll fetches the CQ's next completions.
+func (cq *completionQueue) poll() {
+	if cq.failure != nil {
+		cq.note(0, nil)
+		return
+	}
+	cq.note(cq.verbs.Poll(cq.device.set.fetched.completions[:]))
+}
+
+// postAndPoll is Submit and then poll, with one call for this CQ's device where that allows it.
+func (cq *completionQueue) postAndPoll() {
+	d := cq.device
+	for _, other := range d.set.attached {
+		if other != d {
+			other.submit()
+		}
+	}
+	if cq.poster == nil || cq.failure != nil || !d.gather() {
+		d.submit()
+		cq.poll()
+		return
+	}
+	// The two types of completion have one layout, which a test of package verbs holds.
+	into := (*[pollBatch]provider.Completion)(unsafe.Pointer(&d.set.fetched.completions))
+	cq.note(cq.poster.PostAndPoll(&d.batch, into[:]))
+	d.checkPosted()
+}
+
+// note takes the result of a poll.
+func (cq *completionQueue) note(count int, err error) {
+	f := &cq.device.set.fetched
+	f.from, f.next, f.count, f.emptied, f.err = cq, 0, count, count < pollBatch, err
+	cq.polled += uint64(count)
+	if cq.device.crowded() {
+		cq.device.warm(f.completions[:count])
+	}
+}
+
+// complete routes one completion, and reports whether the caller still holds the turn.
+func (s *Set) complete(c *verbs.Completion) (hasTurn bool) {
+	key, index := slots.Key(c.ID>>keyShift), uint32(c.ID&indexMask)
+	if c.ID&queueMask == fromSharedQueue {
+		q, ok := s.shared.Get(key)
+		return !ok || q.completed(c, index)
+	}
+	k, ok := s.links.Get(key)
+	switch {
+	case !ok:
+	case c.ID&queueMask == fromSendQueue:
+		k.sendCompleted(c, index)
+	default:
+		return k.recvCompleted(c, index)
+	}
+	return true
+}

@@ -1,0 +1,85 @@
+package reactor
+
+import (
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+// longestAwait bounds the spin of a waiter, during which the descriptors are not served.
+const longestAwait = time.Millisecond
+
+// inlineWorkers holds the goroutine.ID of the worker of every inline loop in the process.
+var inlineWorkers sync.Map
+
+var errInlineWait = errors.New("an inline callback cannot wait for its own loop or another; use the callback form, or pool dispatch")
+
+// MayWait comes before a wait for the loop, with no actor's lock held. It fails in an inline callback of any loop: a
+// wait there for its own loop would never end, and two loops that waited for each other would deadlock.
+func (r *Reactor) MayWait() error {
+	if _, inline := inlineWorkers.Load(goroutine.Current()); inline {
+		return errInlineWait
+	}
+	r.SendNow()
+	r.Scheduler.GiveUpTurn()
+	return nil
+}
+
+// waiters is the state of the goroutines that poll while they wait. It belongs to the reactor.
+type waiters struct {
+	spinner
+	calls uint64
+	guest actor.Guest
+}
+
+// Await is for a goroutine that has just sent, and is about to wait for the answer. If the turn is free, the caller takes it
+// and polls, which spares it and the worker a wake-up. It returns once answered reports true, or own, which may be nil,
+// has had its callbacks, or work has come for anybody else.
+func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
+	if r.inline {
+		r.SendNow()
+		return
+	}
+	if r.MayWait() != nil || answered() || !r.turn.take() {
+		return
+	}
+	w := &r.waiters
+	w.calls++
+	if r.early.bySenders > 0 && w.allows(w.calls) && !r.spinFor(own, answered) {
+		return
+	}
+	r.release()
+}
+
+// spinFor polls for Await, and reports whether the caller still holds the turn.
+func (r *Reactor) spinFor(own *actor.Actor, answered func() bool) (hasTurn bool) {
+	w := &r.waiters
+	w.guest, r.early.bySenders = actor.Guest{Own: own}, 0
+	r.Queues.HeatAll()
+	r.Queues.Mute()
+	w.begin(r.now())
+	for heard := r.Traffic.MessagesIn; w.active; {
+		if _, hasTurn = r.pass(&w.guest); !hasTurn {
+			return false
+		}
+		othersWait := r.Traffic.MessagesIn != heard || r.Scheduler.Pending() || r.hasPosted.Load()
+		switch {
+		case w.guest.Served || answered():
+			w.succeed()
+		case othersWait:
+			// The worker would have served that better.
+			w.fail(1)
+		default:
+			r.flush()
+			sys.YieldCPU()
+			w.goOnUntil(r.now())
+		}
+	}
+	w.guest.Own = nil
+	r.pace.awaited(&r.Traffic)
+	return true
+}
