@@ -76,7 +76,7 @@ func TestALatencyHasItsTailAndCPUTimeBesideIt(t *testing.T) {
 	const latency = `[\d.]+ µs median, [\d.]+ µs p99.9, [\d.]+ µs CPU`
 	table := smoke(t, "-parts", "c", "-rows", "rtt-pool")
 	assert.Regexp(t, `\| `+latency+` \| gnet: `+latency+` \|`, table)
-	assert.Contains(t, table, "steal time")
+	assert.Contains(t, table, "Steal time")
 }
 
 func TestProfiles(t *testing.T) {

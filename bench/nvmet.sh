@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Compares examples/nvmet with Linux's own target on a RAM disk, on Soft-RoCE. The two take turns in one boot, under
-# one fio. It prints each one's median, and the median and the range of the turns' ratios.
+# one fio. It prints rows for the benchmark's table: each one's median, and the median and the range of the turns' ratios.
 #
 # Settings: RDMALOOP_BENCH_TURNS (7), of 2 s for each target and case; RDMALOOP_BENCH_FLAGS, for examples/nvmet.
 source "$(dirname "$0")/../tests/interop/lib.sh"
@@ -52,8 +52,9 @@ summarize() {
     split($3, job, "/") == 2 { names[job[1]]; rate[job[1], job[2], ++turns[job[1], job[2]]] = $8 + 0 }
     END {
       for (name in names) {
-        printf "%-24s kernel %6d/s   examples/nvmet %6d/s   ratio %.2f", name, median(name, "kernel"), median(name, "ours"), median(name, "ratio")
-        printf " (%.2f to %.2f)\n", sorted[1], sorted[turns[name, "ours"]]
+        printf "| `nvmet.sh` | The NVMe target under fio, %s | %d a second ", name, median(name, "ours")
+        printf "| the target in Linux: %d a second | **%.2f**", median(name, "kernel"), median(name, "ratio")
+        printf " (%.2f to %.2f) |\n", sorted[1], sorted[turns[name, "ours"]]
       }
     }'
 }

@@ -50,8 +50,8 @@ func (s *settings) allParts() []part {
 		{name: "b", title: "The kernel's stack: raw servers under one C client", rows: inC.Rows(), needsDevice: true, prepare: prepareC},
 		{name: "c", title: "The embedded provider: small messages", rows: soft.MessageRows()},
 		{name: "d", title: "The kernel's stack: small messages", rows: device.DeviceRows(inC.Datagrams()), needsDevice: true, prepare: prepareC},
-		{name: "bulk", title: "The embedded provider: large transfers, two in flight", rows: soft.LargeRows()},
-		{name: "bulk-kernel", title: "The kernel's stack: large transfers, two in flight", rows: device.LargeRows(), needsDevice: true},
+		{name: "bulk", title: "The embedded provider: large transfers", rows: soft.LargeRows()},
+		{name: "bulk-kernel", title: "The kernel's stack: large transfers", rows: device.LargeRows(), needsDevice: true},
 		{name: "rpc", title: "The embedded provider: package rpc", rows: soft.CallRows()},
 		{name: "rpc-kernel", title: "The kernel's stack: package rpc", rows: device.CallRows(), needsDevice: true},
 		{name: "scale", title: "The kernel's stack: many connections", rows: scale.Rows(device.Provider, device.Host, s.many), needsDevice: true, once: true},
@@ -97,8 +97,8 @@ func (s *settings) runPart(ctx context.Context, p part, stdout, stderr io.Writer
 		before := measure.ReadMachine()
 		fmt.Fprintf(stdout, "### %s\n\n", p.title)
 		defer func() {
-			fmt.Fprintf(stdout, "\n`go run . -parts %s -turns %d -time %v -many %d -polling %v`; steal time %.1f %%.\n\n",
-				p.name, plan.Turns, plan.Length, s.many, s.polling, measure.ReadMachine().StolenSince(before))
+			fmt.Fprintf(stdout, "\nMedians of %d turns of %v, on %v polling. Steal time: %.1f %%.\n\n",
+				plan.Turns, plan.Length, s.polling, measure.ReadMachine().StolenSince(before))
 		}()
 	}
 	if p.needsDevice && s.host == "" && s.remote == "" {

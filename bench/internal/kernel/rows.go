@@ -56,10 +56,10 @@ func (o *Options) Rows() []measure.Row {
 		cLone, cBusy = o.echoing("c-rtt", c, lone), o.echoing("c-rate", c, busy)
 	)
 	rows := []measure.Row{
-		measure.LatencyRow("A round trip, pinned", o.echoing("rtt-pool", pool, lone), cLone),
+		measure.LatencyRow("A raw server under a C client: a round trip, pinned", o.echoing("rtt-pool", pool, lone), cLone),
 		measure.LatencyRow("The same, `Inline`", o.echoing("rtt-inline", inline, lone), cLone),
-		measure.RateRow("Echoes on 64 connections with 8 in flight on each", o.echoing("rate-pool", pool, busy), cBusy),
-		measure.BandwidthRow("Echoes of 64 KiB, 8 in flight", o.echoing("bulk-pool", pool, bulk), o.echoing("c-bulk", c, bulk)),
+		measure.RateRow("A raw server: echoes on 64 connections with 8 in flight on each", o.echoing("rate-pool", pool, busy), cBusy),
+		measure.BandwidthRow("A raw server: echoes of 64 KiB, 8 in flight", o.echoing("bulk-pool", pool, bulk), o.echoing("c-bulk", c, bulk)),
 		measure.RateRow(fmt.Sprintf("Accepting %d connections from `cmtime`", o.Accepts),
 			o.accepting("accept", pool), o.accepting("cmtime", server{Program: cmtime})),
 	}

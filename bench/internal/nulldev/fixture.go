@@ -119,7 +119,7 @@ func callPerVerb(b *C.struct_baseline) error {
 			}
 			conn := done.wr_id / C.BASELINE_RECVS
 			qp := addressOf(qps[conn])
-			piece.addr = C.uint64_t(addressOf(b.buffers)) + done.wr_id*C.BASELINE_STRIDE
+			piece.addr = addressOf(b.buffers) + done.wr_id*C.BASELINE_STRIDE
 			piece.length, reply.send_flags = done.byte_len, C.IBV_SEND_INLINE
 			sends[conn]++
 			if sends[conn]%C.BASELINE_SIGNAL_EVERY == 0 {

@@ -104,16 +104,16 @@ func (o Options) LargeRows() []measure.Row {
 		likeSend, likeRead = ucx.Bandwidth(o.Host, ucx.Send, mib, inFlight), ucx.Bandwidth(o.Host, ucx.Get, mib, inFlight)
 	}
 	rows := []measure.Row{
-		measure.BandwidthRow("`Send` of 1 MiB", twoSided.side("send-1m", sends), likeSend),
-		measure.BandwidthRow("READ of 1 MiB between registered slices", shared.side("read-1m", reads), likeRead),
+		measure.BandwidthRow("`Send` of 1 MiB, two in flight", twoSided.side("send-1m", sends), likeSend),
+		measure.BandwidthRow("READ of 1 MiB between registered slices, two in flight", shared.side("read-1m", reads), likeRead),
 	}
 	if o.Provider != verbs.Soft {
 		return rows
 	}
 	return append(rows,
-		measure.BandwidthRow("WRITE of 1 MiB between registered slices", shared.side("write-1m", writes), likeSend),
-		measure.BandwidthRow("Writes of 1 MiB over rdmanet", twoSided.side("rdmanet-1m", blocksOverRdmanet), likeSend),
-		measure.BandwidthRow("`Send` of 16 MiB", huge.side("send-16m", sends), huge.baseline("tcp-16m", "TCP", blocksOverTCP)),
+		measure.BandwidthRow("WRITE of 1 MiB between registered slices, two in flight", shared.side("write-1m", writes), likeSend),
+		measure.BandwidthRow("Writes of 1 MiB over rdmanet, two in flight", twoSided.side("rdmanet-1m", blocksOverRdmanet), likeSend),
+		measure.BandwidthRow("`Send` of 16 MiB, two in flight", huge.side("send-16m", sends), huge.baseline("tcp-16m", "TCP", blocksOverTCP)),
 	)
 }
 
@@ -122,14 +122,14 @@ func (o Options) CallRows() []measure.Row {
 	lone, crowd, large := o.lone(), o.lone().with(64, 1, echo.MessageSize), o.lone().with(1, 1, mib)
 	bare := lone.baseline("bare", "a bare round trip with `Conn.Poll`", polled)
 	rows := []measure.Row{
-		measure.LatencyRow("A call with `Handle`", lone.side("call", calls), bare),
-		measure.LatencyRow("A call with `HandleInline`", lone.side("call-inline", inlineCalls), bare),
+		measure.LatencyRow("An rpc call, with `Handle`", lone.side("call", calls), bare),
+		measure.LatencyRow("The same, with `HandleInline`", lone.side("call-inline", inlineCalls), bare),
 	}
 	if o.Provider != verbs.Soft {
 		return rows
 	}
 	return append(rows,
-		measure.RateRow("Calls from 64 goroutines", crowd.side("rate", calls), crowd.baseline("grpc-rate", "grpc-go over TCP", grpcOverTCP)),
-		measure.BandwidthRow("A fetch of 1 MiB into the caller's region", large.side("fetch", fetches), large.baseline("read", "a bare READ", reads)),
+		measure.RateRow("rpc calls from 64 goroutines", crowd.side("rate", calls), crowd.baseline("grpc-rate", "grpc-go over TCP", grpcOverTCP)),
+		measure.BandwidthRow("An rpc fetch of 1 MiB into the caller's region", large.side("fetch", fetches), large.baseline("read", "a bare READ", reads)),
 	)
 }

@@ -24,7 +24,7 @@ const (
 	descriptors measure.Metric = "descriptors"
 	goroutines  measure.Metric = "goroutines"
 	registered  measure.Metric = "KiB registered"
-	idleCPU     measure.Metric = "% CPU"
+	idleCPU     measure.Metric = "% of a CPU"
 
 	concurrentDials = 32
 )
