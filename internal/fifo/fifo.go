@@ -77,3 +77,12 @@ func (q *Queue[T]) grow() {
 	clear(q.ring) // one given to Over lives on
 	q.ring, q.head, q.tail = ring, 0, uint32(n)
 }
+
+// PushFront adds item before all others.
+func (q *Queue[T]) PushFront(item T) {
+	if q.Len() == len(q.ring) {
+		q.grow()
+	}
+	q.head--
+	*q.At(0) = item
+}

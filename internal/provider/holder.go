@@ -6,6 +6,12 @@ type ReceiveHolder interface {
 	HoldsReceive() bool
 }
 
+// ReceiveStack is an SRQ that can fill its receives in another order than they were posted in.
+type ReceiveStack interface {
+	// FillNewestFirst has each message take the latest receive. Its buffer is likely still in the cache, and those that are never needed are never touched.
+	FillNewestFirst()
+}
+
 // EventHolder is a completion channel whose events can arise in the very calls that post
 // and poll. Holding them back then saves two system calls, and perhaps a thread's wake-up.
 type EventHolder interface {

@@ -88,6 +88,9 @@ func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
 	}
 	q = &sharedQueue{receives: newReceives(spec.lead, spec.size), device: d, spec: spec,
 		verbs: srq, raw: handle.Get[provider.SRQ](srq), users: 1}
+	if stack, ok := q.raw.(provider.ReceiveStack); ok {
+		stack.FillNewestFirst()
+	}
 	d.mu.Lock()
 	d.shared[spec] = q
 	d.mu.Unlock()

@@ -32,6 +32,7 @@ type postedReceive struct {
 // receiveQueue is a QP's or an SRQ's, whose lock guards it.
 type receiveQueue struct {
 	depth, maxSGE int
+	newestFirst   bool
 	// slots counts the receives whose completions have not been polled.
 	slots  *atomic.Int32
 	posted fifo.Queue[postedReceive]
@@ -59,6 +60,13 @@ func (r *receiveQueue) post(b *provider.Batch, list *provider.List) error {
 }
 
 func (r *receiveQueue) add(id uint64, sges []provider.SGE) {
+	if r.newestFirst {
+		r.posted.PushFront(postedReceive{id, len(sges)})
+		for _, sge := range slices.Backward(sges) {
+			r.sges.PushFront(sge)
+		}
+		return
+	}
 	r.posted.Push(postedReceive{id, len(sges)})
 	for _, sge := range sges {
 		r.sges.Push(sge)
@@ -103,6 +111,12 @@ func (p *pd) NewSRQ(depth, sges int) (provider.SRQ, error) {
 }
 
 func (s *srq) Depth() int { return s.queue.depth }
+
+func (s *srq) FillNewestFirst() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.queue.newestFirst = true
+}
 
 func (s *srq) SetLimit(receives int) error {
 	s.mu.Lock()
