@@ -74,6 +74,9 @@ func (c *Channel) adopt(inner provider.ID, space PortSpace, request *depths) *ID
 	if request != nil {
 		id.zone = c.zoneOf(inner.Route())
 	}
+	if _, adopts := inner.(provider.QPAdopter); adopts {
+		id.idHandle = handle.To[qpAdopter]((*adoptingID)(id))
+	}
 	id.channel.Store(c)
 	openIDs.Store(inner, id)
 	return id

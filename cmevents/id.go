@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -21,9 +22,16 @@ const (
 	defaultResolveTimeout = 2 * time.Second
 )
 
+// An id's handle gives it a QP that was made ahead. It is nil on a provider that gains nothing by that.
+type (
+	qpAdopter = interface{ AdoptQP(*verbs.QP) error }
+	idHandle  = handle.Of[qpAdopter]
+)
+
 // ID is a listener, one end of a connection, or a member of multicast groups.
 // It is the same pointer in all its events, so it can key a map.
 type ID struct {
+	idHandle
 	inner   provider.ID
 	channel atomic.Pointer[Channel]
 	// target is kept because the provider reports no peer until it is resolved.
@@ -84,8 +92,7 @@ func (id *ID) failed(op string, err error) error {
 
 // inOrder explains the bare EINVAL of a call that came at the wrong step.
 func inOrder(err error, rule string) error {
-	var words *explained
-	if errors.Is(err, syscall.EINVAL) && !errors.As(err, &words) {
+	if _, hasWords := errors.AsType[*explained](err); !hasWords && errors.Is(err, syscall.EINVAL) {
 		return explain(fmt.Sprintf("%v; %s", err, rule), err)
 	}
 	return err
@@ -202,6 +209,20 @@ func (id *ID) NewQP(pd *verbs.PD, config verbs.QPConfig) (*verbs.QP, error) {
 func (id *ID) createQP(pd provider.PD, config provider.QPConfig) (provider.QP, error) {
 	qp, err := id.inner.NewQP(pd, config)
 	return qp, inOrder(err, "an id takes one QP, once it has a device")
+}
+
+// adoptingID is an ID as its handle shows it.
+type adoptingID ID
+
+// AdoptQP is NewQP with a QP that is still in RESET.
+func (a *adoptingID) AdoptQP(qp *verbs.QP) error {
+	id := (*ID)(a)
+	adopter, _ := id.inner.(provider.QPAdopter)
+	if err := adopter.AdoptQP(handle.Get[provider.QP](qp)); err != nil {
+		return id.failed("set up QP", err)
+	}
+	id.hasQP.Store(true)
+	return nil
 }
 
 func (id *ID) qpType() verbs.QPType {

@@ -23,7 +23,7 @@ type Request struct {
 	conn *Conn
 	// The connection's lock guards these.
 	decided, gaveMemory bool
-	event               *cmevents.Event
+	event               cmevents.Event
 }
 
 // LocalAddr returns the address that the peer dialled.
@@ -182,10 +182,11 @@ func (c *Conn) requested(request cmevents.Event, err error) {
 	case c.set.OnRequest == nil:
 		c.runStep(c.r.Lanes.Setup, c.prepare, c.accept)
 	default:
+		r := &Request{conn: c, event: request}
 		c.runStep(c.r.Lanes.Setup, c.fitToDevice, func() {
 			c.box.Lock()
 			defer c.box.Unlock()
-			c.box.Post(func() { c.askHandler(&Request{conn: c, event: &request}) })
+			c.box.Post(func() { c.askHandler(r) })
 		})
 	}
 }

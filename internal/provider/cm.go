@@ -65,6 +65,12 @@ type ID interface {
 	Close() error
 }
 
+// QPAdopter is an id of a provider whose QPs take long enough to make that it pays to make them ahead.
+type QPAdopter interface {
+	// AdoptQP is NewQP with a QP from PD.NewQP that is still in RESET. After a failure the caller closes the QP.
+	AdoptQP(qp QP) error
+}
+
 // Route is where an id stands. Device is nil until the id is tied to one.
 // IPv4 addresses are never in their IPv6-mapped form.
 type Route struct {

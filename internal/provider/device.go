@@ -10,7 +10,7 @@ type Device interface {
 	Info() DeviceInfo
 	// Port describes a port as it is now. Ports count from 1.
 	Port(number uint8) (PortInfo, error)
-	// ActiveMTU is that of Port, at a fraction of the cost.
+	// ActiveMTU is that of Port, at a fraction of the cost. It may be some milliseconds old.
 	ActiveMTU(port uint8) (int, error)
 	NewPD() (PD, error)
 	// NewCompChannel takes the completion vector that has the fewest channels, and its CQs use that.

@@ -76,7 +76,7 @@ type Device struct {
 
 // describe fills in all that needs no call of the device.
 func (d *Device) describe() {
-	d.Traits = *d.set.Traits(d.Verbs)
+	d.Traits = *d.set.newTraits(d.Verbs)
 	d.shared, d.regions = map[sharedSpec]*sharedQueue{}, map[io.Closer]struct{}{}
 	d.LinkShare = int(min(max(d.Budgets.Limit()/32, 32<<10), 8<<20))
 	d.Sends, d.Reads = d.newPool(0, bufpool.Alignment), d.newPool(0, bufpool.Alignment)

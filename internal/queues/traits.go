@@ -18,8 +18,18 @@ type Traits struct {
 	quirks  provider.Quirks
 }
 
-// Traits returns those of dev, without opening it.
+// Traits returns those of dev, without opening it. Do not change them.
 func (s *Set) Traits(dev *verbs.Device) *Traits {
+	s.mu.Lock()
+	d := s.open[dev]
+	s.mu.Unlock()
+	if d != nil {
+		return &d.Traits
+	}
+	return s.newTraits(dev)
+}
+
+func (s *Set) newTraits(dev *verbs.Device) *Traits {
 	t := &Traits{Info: handle.Get[provider.Device](dev).Info(), Budgets: bufpool.Budgets{s.budget}}
 	t.quirks = t.Info.Quirks()
 	if t.Can(provider.CapPinsMemory) {

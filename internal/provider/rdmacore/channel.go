@@ -102,10 +102,13 @@ func (c *eventChannel) NewID(space provider.PortSpace) (provider.ID, error) {
 	return i, nil
 }
 
+// noRoute is where every id starts. Nobody writes to it.
+var noRoute = new(provider.Route)
+
 // addID needs c.mu.
 func (c *eventChannel) addID(datagram bool) *id {
 	i := &id{channel: c, handle: process.newHandle(), datagram: datagram}
-	i.route.Store(&provider.Route{})
+	i.route.Store(noRoute)
 	c.ids[i.handle] = i
 	return i
 }

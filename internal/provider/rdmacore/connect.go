@@ -14,41 +14,74 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// NewQP does the work of rdma_create_qp itself, so that only the moment of
-// handing the QP over excludes Next.
+// NewQP does the work of rdma_create_qp itself, so that it does not exclude Next.
 func (i *id) NewQP(domain provider.PD, config provider.QPConfig) (provider.QP, error) {
 	var q *qp
 	err := i.useDevice(func(d *device) (err error) {
 		p, ok := domain.(*pd)
-		switch {
-		case !ok || p.device != d:
+		if !ok {
 			return errForeign
-		case i.qp != nil:
-			return invalid("the id already has a QP")
-		case i.datagram != (config.Type == provider.UD):
-			return invalid("the QP's type does not suit the id's port space")
+		}
+		if err := i.checkFit(p.device, config.Type); err != nil {
+			return err
 		}
 		if q, err = p.newQP(config); err != nil {
 			return err
 		}
-		if err := i.initQP(d, q); err != nil {
+		q.publish()
+		if err := i.takeQP(d, q); err != nil {
 			return errors.Join(err, q.Close())
 		}
-		q.id = i
-		q.publish()
-		return i.betweenEvents(func() error {
-			i.qp = q
-			// The library would attach a UD QP to groups behind our back, and drive.go moves an RC QP everywhere but on iWARP.
-			if d.info.Transport == provider.TransportIWARP {
-				i.c.qp = q.c
-			}
-			return nil
-		})
+		return nil
 	})
 	if err != nil {
 		return nil, err
 	}
 	return q, nil
+}
+
+func (i *id) AdoptQP(made provider.QP) error {
+	return i.useDevice(func(d *device) error {
+		q, ok := made.(*qp)
+		if !ok {
+			return errForeign
+		}
+		if err := i.checkFit(q.device, q.kind); err != nil {
+			return err
+		}
+		return i.takeQP(d, q)
+	})
+}
+
+// checkFit fails unless the id can take a QP of that device and type. It needs i.mu.
+func (i *id) checkFit(d *device, kind provider.QPType) error {
+	switch {
+	case d != i.device():
+		return errForeign
+	case i.qp.Load() != nil:
+		return invalid("the id already has a QP")
+	case i.datagram != (kind == provider.UD):
+		return invalid("the QP's type does not suit the id's port space")
+	}
+	return nil
+}
+
+// takeQP makes a QP that is in RESET the id's own. It needs i.mu.
+func (i *id) takeQP(d *device, q *qp) error {
+	if err := i.initQP(d, q); err != nil {
+		return err
+	}
+	q.id = i
+	// The library would attach a UD QP to groups behind our back, and drive.go moves an RC QP everywhere but on iWARP.
+	if d.info.Transport != provider.TransportIWARP {
+		i.qp.Store(q)
+		return nil
+	}
+	return i.betweenEvents(func() error {
+		i.qp.Store(q)
+		i.c.qp = q.c
+		return nil
+	})
 }
 
 // initQP takes an RC QP to INIT, and a UD QP to RTS.
@@ -58,8 +91,13 @@ func (i *id) initQP(d *device, q *qp) error {
 	if err == nil && negotiates && i.requested {
 		err = i.takeECE(q)
 	}
+	if negotiates && !i.requested {
+		// The CM names a dialler's rights only with the acceptance. They are nearly always the last one's, and
+		// then readyQP has nothing to correct. Until then the QP takes no packets, so a wrong guess opens nothing.
+		init.attr.qp_access_flags = C.uint32_t(d.diallersAccess.Load())
+	}
 	if err == nil {
-		err = q.modify(&init.attr, init.mask)
+		err = q.enterInit(&init)
 	}
 	if err == nil && negotiates {
 		err = i.offerECE(q)
@@ -83,7 +121,8 @@ func (i *id) dropQP() error {
 				return errAttached
 			}
 		}
-		i.qp, i.c.qp = nil, nil
+		i.qp.Store(nil)
+		i.c.qp = nil
 		return nil
 	})
 }
@@ -127,8 +166,8 @@ func dataPointer(data []byte) unsafe.Pointer {
 }
 
 func (i *id) toConnParam(d *device, param provider.ConnParam, dataLimit int) (C.struct_rdma_conn_param, error) {
-	if i.qp != nil {
-		param.QP, param.SRQ = i.qp.number, i.qp.hasSRQ
+	if q := i.qp.Load(); q != nil {
+		param.QP, param.SRQ = q.number, q.hasSRQ
 	}
 	depth := func(what string, value uint8, most int) error {
 		if i.datagram || value == asManyAsPossible {
@@ -211,7 +250,7 @@ func (i *id) Reject(privateData []byte) error {
 
 func (i *id) Establish() error {
 	return i.useDevice(func(*device) error {
-		if i.requested || i.datagram || i.qp != nil {
+		if i.requested || i.datagram || i.qp.Load() != nil {
 			return invalid("the id has no connect response to answer")
 		}
 		result, errno := C.rl_rdma_establish(i.c)
@@ -241,7 +280,7 @@ func (i *id) Disconnect() error {
 		if d == nil {
 			return errNoDevice
 		}
-		if !i.terms.keepQP {
+		if !i.ownTerms().keepQP {
 			if err := i.failQP(); err != nil {
 				return d.unlessGone(err)
 			}

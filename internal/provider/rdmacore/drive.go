@@ -27,20 +27,26 @@ type terms struct {
 }
 
 // drivesQP reports whether the id has an RC QP that librdmacm does not know of. It needs i.mu or channel.mu.
-func (i *id) drivesQP() bool { return i.qp != nil && !i.datagram && i.c.qp == nil }
+func (i *id) drivesQP() bool { return i.qp.Load() != nil && !i.datagram && i.c.qp == nil }
 
 // offer records the terms of a connect or accept. It needs i.mu.
 func (i *id) offer(d *device, param provider.ConnParam) {
 	depth := func(asked uint8, most int) uint8 { return uint8(min(int(asked), most, asManyAsPossible)) }
-	i.channel.mu.Lock()
-	defer i.channel.mu.Unlock()
-	i.terms = terms{
+	i.terms.Store(&terms{
 		responderResources: depth(param.ResponderResources, d.info.MaxResponderResources),
 		initiatorDepth:     depth(param.InitiatorDepth, d.info.MaxInitiatorDepth),
 		rnrTimer:           param.MinRNRTimer,
 		keepQP:             param.KeepQP,
 		tune:               param.Tune,
+	})
+}
+
+// ownTerms is the zero value before the connect or accept.
+func (i *id) ownTerms() terms {
+	if t := i.terms.Load(); t != nil {
+		return *t
 	}
+	return terms{}
 }
 
 // transition is what takes a QP into one state.
@@ -61,19 +67,59 @@ func (i *id) transitionTo(state provider.QPState) (transition, error) {
 	return transition{attr, provider.QPAttrMask(mask) & knownAttrs}, check(result, errno)
 }
 
-// readyQP takes the QP to RTS with what the handshake has settled. It needs i.mu or channel.mu.
+// initialAttrs is what an RC QP gets with INIT.
+type initialAttrs struct {
+	access    uint32
+	pkeyIndex uint16
+	port      uint8
+}
+
+func (t *transition) initialAttrs() initialAttrs {
+	return initialAttrs{uint32(t.attr.qp_access_flags), uint16(t.attr.pkey_index), uint8(t.attr.port_num)}
+}
+
+// enterInit moves the QP to INIT, from RESET or from INIT.
+func (q *qp) enterInit(init *transition) error {
+	q.initial = init.initialAttrs()
+	q.changed.Store(false)
+	return q.modify(&init.attr, init.mask)
+}
+
+// correctInit repeats INIT, as librdmacm always does, if that would change anything.
+func (i *id) correctInit(q *qp) error {
+	if i.requested && !q.changed.Load() {
+		// An acceptor's first INIT came after the request, which settles it.
+		return nil
+	}
+	init, err := i.transitionTo(provider.StateInit)
+	if err != nil {
+		return err
+	}
+	settled := init.initialAttrs()
+	if !i.requested {
+		q.device.diallersAccess.Store(settled.access)
+	}
+	if settled == q.initial && !q.changed.Load() {
+		return nil
+	}
+	return q.enterInit(&init)
+}
+
+// readyQP takes the QP from INIT to RTS with what the handshake has settled. It needs i.mu or channel.mu.
 func (i *id) readyQP(acceptance []byte) error {
-	init, initErr := i.transitionTo(provider.StateInit)
+	q := i.qp.Load()
+	initErr := i.correctInit(q)
 	rtr, rtrErr := i.transitionTo(provider.StateRTR)
 	rts, rtsErr := i.transitionTo(provider.StateRTS)
 	err := cmp.Or(initErr, rtrErr, rtsErr)
 	if err == nil {
-		err = i.terms.apply(acceptance, &rtr.attr, &rts.attr)
+		err = i.ownTerms().apply(acceptance, &rtr.attr, &rts.attr)
 	}
-	for _, next := range []*transition{&init, &rtr, &rts} {
-		if err == nil {
-			err = i.explainMTU(next, i.qp.modify(&next.attr, next.mask))
-		}
+	if err == nil {
+		err = i.explainMTU(&rtr, q.modify(&rtr.attr, rtr.mask))
+	}
+	if err == nil {
+		err = q.modify(&rts.attr, rts.mask)
 	}
 	if err != nil {
 		return fmt.Errorf("make the QP ready: %w", err)
@@ -81,7 +127,7 @@ func (i *id) readyQP(acceptance []byte) error {
 	return nil
 }
 
-func (t *terms) apply(acceptance []byte, rtr, rts *C.struct_ibv_qp_attr) error {
+func (t terms) apply(acceptance []byte, rtr, rts *C.struct_ibv_qp_attr) error {
 	rtr.min_rnr_timer = C.uint8_t(t.rnrTimer)
 	rtr.max_dest_rd_atomic = min(rtr.max_dest_rd_atomic, C.uint8_t(t.responderResources))
 	rts.max_rd_atomic = min(rts.max_rd_atomic, C.uint8_t(t.initiatorDepth))
@@ -99,29 +145,30 @@ func (t *terms) apply(acceptance []byte, rtr, rts *C.struct_ibv_qp_attr) error {
 }
 
 // explainMTU names the cause where a driver refuses packets that its port cannot take, as bnxt_re and hns do with a bare EINVAL.
-func (i *id) explainMTU(failed *transition, err error) error {
-	if err == nil || failed.mask&provider.AttrPathMTU == 0 {
+func (i *id) explainMTU(rtr *transition, err error) error {
+	if err == nil {
 		return err
 	}
-	path := mtuBytes(failed.attr.path_mtu)
-	if port, portErr := i.device().ActiveMTU(uint8(i.c.port_num)); portErr == nil && path > port {
+	path := mtuBytes(rtr.attr.path_mtu)
+	if port, portErr := i.device().queryPort(uint8(i.c.port_num)); portErr == nil && path > mtuBytes(port.active_mtu) {
 		return fmt.Errorf("the dialler chose packets of %d bytes, and this port takes %d, so give both interfaces one MTU: %w",
-			path, port, syscall.EMSGSIZE)
+			path, mtuBytes(port.active_mtu), syscall.EMSGSIZE)
 	}
 	return err
 }
 
 // failQP flushes a QP that librdmacm does not know of, where it would flush its own. It needs i.mu or channel.mu.
 func (i *id) failQP() error {
-	if i.qp == nil || i.c.qp != nil {
+	q := i.qp.Load()
+	if q == nil || i.c.qp != nil {
 		return nil
 	}
-	return i.qp.moveTo(provider.StateError, 0)
+	return q.moveTo(provider.StateError, 0)
 }
 
 // confirm does for a connect response what librdmacm does when it has the QP. It needs channel.mu.
 func (i *id) confirm(event *provider.Event) {
-	err := i.takeECE(i.qp)
+	err := i.takeECE(i.qp.Load())
 	if err == nil {
 		err = i.readyQP(event.Conn.PrivateData)
 	}

@@ -42,6 +42,7 @@ func (i *id) takeECE(q *qp) error {
 	if peers.vendor_id != own.vendor_id {
 		peers = C.struct_ibv_ece{vendor_id: own.vendor_id}
 	}
+	q.changed.Store(true)
 	return eceFailure(returned(C.rl_ibv_set_ece(q.c, &peers)))
 }
 

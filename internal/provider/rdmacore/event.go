@@ -93,7 +93,8 @@ func (i *id) copyParam(event *provider.Event, from *C.struct_rdma_cm_event) {
 	case d.quirks.Has(provider.QuirkEstablishedSwapsDepths):
 		to.ResponderResources, to.InitiatorDepth = to.InitiatorDepth, to.ResponderResources
 	case d.quirks.Has(provider.QuirkEstablishedLacksDepths):
-		to.ResponderResources, to.InitiatorDepth = i.terms.responderResources, i.terms.initiatorDepth
+		own := i.ownTerms()
+		to.ResponderResources, to.InitiatorDepth = own.responderResources, own.initiatorDepth
 	}
 }
 

@@ -34,14 +34,17 @@ type id struct {
 	mu        sync.Mutex
 	listening bool
 
+	// These are set under mu alone, so that a handshake does not queue behind the channel's fetches.
+	// Taking qp away needs channel.mu too. terms is nil until the connect or accept.
+	qp    atomic.Pointer[qp]
+	terms atomic.Pointer[terms]
+
 	// Changing these takes both mu and channel.mu, so reading takes either.
 	channel *eventChannel
 	closed  bool
-	qp      *qp
 	groups  map[netip.Addr]*membership
 	// joins holds the same memberships by their handles.
 	joins map[C.uintptr_t]*membership
-	terms terms
 	// tos is nil until one is set. A request starts with its listener's.
 	tos *uint8
 
@@ -160,7 +163,7 @@ func (i *id) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
 func (i *id) ResolveRoute(timeout time.Duration) error {
 	return i.useDevice(func(d *device) error {
 		// The kernel finds a route over a port that is down, and lets the connect time out.
-		if attr, err := d.queryPort(uint8(i.c.port_num)); err == nil && provider.PortState(attr.state) == provider.PortDown {
+		if port, err := d.recentPort(uint8(i.c.port_num)); err == nil && port.state == provider.PortDown {
 			return syscall.ENETDOWN
 		}
 		result, errno := C.rl_rdma_resolve_route(i.c, milliseconds(timeout))
@@ -205,7 +208,7 @@ func (i *id) Close() error {
 	if i.closed {
 		return nil
 	}
-	if i.qp != nil {
+	if i.qp.Load() != nil {
 		return fmt.Errorf("close its QP first: %w", syscall.EBUSY)
 	}
 	c := i.channel

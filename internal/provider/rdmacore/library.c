@@ -8,7 +8,7 @@
 #include <signal.h>
 #include <stdio.h>
 
-// A signal must not reach a thread that is inside the libraries. siw's connect is a blocking TCP
+// A signal must not reach a thread that is inside a driver. siw's connect is a blocking TCP
 // connect, which the kernel abandons and restarts while the peer already has the first one; siw's
 // other calls discard the process's pending signals; and the libraries retry nothing on EINTR.
 // Go's other threads take the signals meanwhile. Faults stay open, so that a crash is still reported.
@@ -40,8 +40,14 @@ static void restore_signals(const sigset_t *before)
 	result rl_##name parameters { UNINTERRUPTED; return name arguments; }
 RL_VERBS(RL_DEFINE)
 RL_CM(RL_DEFINE)
-RL_VERBS_ECE(RL_DEFINE)
-RL_CM_ECE(RL_DEFINE)
+
+#define RL_DEFINE_QUICK(result, name, parameters, arguments) \
+	static result (*name) parameters; \
+	result rl_##name parameters { return name arguments; }
+RL_VERBS_QUICK(RL_DEFINE_QUICK)
+RL_CM_QUICK(RL_DEFINE_QUICK)
+RL_VERBS_ECE(RL_DEFINE_QUICK)
+RL_CM_ECE(RL_DEFINE_QUICK)
 
 bool rl_has_ece(void) { return ibv_query_ece && ibv_set_ece && rdma_set_local_ece && rdma_get_remote_ece; }
 
@@ -67,9 +73,11 @@ int rl_load(int library, const char *name, char *text, size_t size)
 		reg_mr_iova2 = dlsym(handle, "ibv_reg_mr_iova2");
 		RL_VERBS_ECE(RL_FIND_OPTIONAL)
 		RL_VERBS(RL_FIND)
+		RL_VERBS_QUICK(RL_FIND)
 	} else {
 		RL_CM_ECE(RL_FIND_OPTIONAL)
 		RL_CM(RL_FIND)
+		RL_CM_QUICK(RL_FIND)
 	}
 	snprintf(text, size, "%s", dladdr(symbol, &info) ? info.dli_fname : name);
 	return 0;

@@ -4,6 +4,29 @@ package rdmacore
 
 /*
 #cgo LDFLAGS: -ldl -lpthread
+
+// Each connection makes these calls. They keep no pointer, so their arguments may stay on the stack.
+#cgo noescape rl_rdma_get_cm_event
+#cgo nocallback rl_rdma_get_cm_event
+#cgo noescape rl_rdma_init_qp_attr
+#cgo nocallback rl_rdma_init_qp_attr
+#cgo noescape rl_ibv_create_qp
+#cgo nocallback rl_ibv_create_qp
+#cgo noescape rl_ibv_modify_qp
+#cgo nocallback rl_ibv_modify_qp
+#cgo noescape rl_ibv_query_port
+#cgo nocallback rl_ibv_query_port
+#cgo noescape rl_ibv_query_ece
+#cgo nocallback rl_ibv_query_ece
+#cgo noescape rl_ibv_set_ece
+#cgo nocallback rl_ibv_set_ece
+#cgo noescape rl_rdma_get_remote_ece
+#cgo nocallback rl_rdma_get_remote_ece
+#cgo noescape rl_rdma_set_local_ece
+#cgo nocallback rl_rdma_set_local_ece
+#cgo noescape rl_rdma_create_id
+#cgo nocallback rl_rdma_create_id
+
 #include <stdlib.h>
 #include "library.h"
 */

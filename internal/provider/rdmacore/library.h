@@ -1,6 +1,6 @@
 // The library functions that this package calls. Each NAME in the lists below
 // becomes a function rl_NAME, which cgo can call once rl_load has succeeded.
-// No signal interrupts it.
+// No signal interrupts it. Those of the QUICK and ECE lists never wait for a driver, so no signal is held back for them.
 #pragma once
 
 #include <errno.h>
@@ -14,7 +14,6 @@
 	X(int, ibv_query_device, (struct ibv_context *a, struct ibv_device_attr *b), (a, b)) \
 	X(int, ibv_query_port, (struct ibv_context *a, uint8_t b, struct ibv_port_attr *c), (a, b, c)) \
 	X(int, ibv_get_async_event, (struct ibv_context *a, struct ibv_async_event *b), (a, b)) \
-	X(void, ibv_ack_async_event, (struct ibv_async_event *a), (a)) \
 	X(struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *a), (a)) \
 	X(int, ibv_dealloc_pd, (struct ibv_pd *a), (a)) \
 	X(struct ibv_mr *, ibv_reg_mr, (struct ibv_pd *a, uintptr_t b, size_t c, int d), (a, b, c, d)) \
@@ -23,8 +22,6 @@
 	X(int, ibv_destroy_comp_channel, (struct ibv_comp_channel *a), (a)) \
 	X(struct ibv_cq *, ibv_create_cq, (struct ibv_context *a, int b, void *c, struct ibv_comp_channel *d, int e), (a, b, c, d, e)) \
 	X(int, ibv_destroy_cq, (struct ibv_cq *a), (a)) \
-	X(int, ibv_get_cq_event, (struct ibv_comp_channel *a, struct ibv_cq **b, void **c), (a, b, c)) \
-	X(void, ibv_ack_cq_events, (struct ibv_cq *a, unsigned b), (a, b)) \
 	X(struct ibv_srq *, ibv_create_srq, (struct ibv_pd *a, struct ibv_srq_init_attr *b), (a, b)) \
 	X(int, ibv_modify_srq, (struct ibv_srq *a, struct ibv_srq_attr *b, int c), (a, b, c)) \
 	X(int, ibv_destroy_srq, (struct ibv_srq *a), (a)) \
@@ -37,22 +34,24 @@
 	X(int, ibv_attach_mcast, (struct ibv_qp *a, uint64_t *b, uint16_t c), (a, b, c)) \
 	X(int, ibv_detach_mcast, (struct ibv_qp *a, uint64_t *b, uint16_t c), (a, b, c))
 
+#define RL_VERBS_QUICK(X) \
+	X(void, ibv_ack_async_event, (struct ibv_async_event *a), (a)) \
+	X(int, ibv_get_cq_event, (struct ibv_comp_channel *a, struct ibv_cq **b, void **c), (a, b, c)) \
+	X(void, ibv_ack_cq_events, (struct ibv_cq *a, unsigned b), (a, b))
+
 #define RL_CM(X) \
 	X(struct ibv_context **, rdma_get_devices, (int *a), (a)) \
 	X(void, rdma_free_devices, (struct ibv_context **a), (a)) \
 	X(struct rdma_event_channel *, rdma_create_event_channel, (void), ()) \
 	X(void, rdma_destroy_event_channel, (struct rdma_event_channel *a), (a)) \
 	X(int, rdma_get_cm_event, (struct rdma_event_channel *a, struct rdma_cm_event **b), (a, b)) \
-	X(int, rdma_ack_cm_event, (struct rdma_cm_event *a), (a)) \
 	X(int, rdma_create_id, (struct rdma_event_channel *a, struct rdma_cm_id **b, uintptr_t c, int d), (a, b, c, d)) \
 	X(int, rdma_destroy_id, (struct rdma_cm_id *a), (a)) \
 	X(int, rdma_migrate_id, (struct rdma_cm_id *a, struct rdma_event_channel *b), (a, b)) \
-	X(int, rdma_set_option, (struct rdma_cm_id *a, int b, int c, void *d, size_t e), (a, b, c, d, e)) \
 	X(int, rdma_bind_addr, (struct rdma_cm_id *a, struct sockaddr_storage *b), (a, b)) \
 	X(int, rdma_listen, (struct rdma_cm_id *a, int b), (a, b)) \
 	X(int, rdma_resolve_addr, (struct rdma_cm_id *a, struct sockaddr_storage *b, struct sockaddr_storage *c, int d), (a, b, c, d)) \
 	X(int, rdma_resolve_route, (struct rdma_cm_id *a, int b), (a, b)) \
-	X(int, rdma_init_qp_attr, (struct rdma_cm_id *a, struct ibv_qp_attr *b, int *c), (a, b, c)) \
 	X(int, rdma_connect, (struct rdma_cm_id *a, struct rdma_conn_param *b), (a, b)) \
 	X(int, rdma_accept, (struct rdma_cm_id *a, struct rdma_conn_param *b), (a, b)) \
 	X(int, rdma_reject, (struct rdma_cm_id *a, const void *b, uint8_t c), (a, b, c)) \
@@ -62,7 +61,12 @@
 	X(int, rdma_join_multicast_ex, (struct rdma_cm_id *a, struct rdma_cm_join_mc_attr_ex *b, uintptr_t c), (a, b, c)) \
 	X(int, rdma_leave_multicast, (struct rdma_cm_id *a, struct sockaddr_storage *b), (a, b))
 
-// These came with rdma-core 31, so call them only if rl_has_ece.
+#define RL_CM_QUICK(X) \
+	X(int, rdma_ack_cm_event, (struct rdma_cm_event *a), (a)) \
+	X(int, rdma_set_option, (struct rdma_cm_id *a, int b, int c, void *d, size_t e), (a, b, c, d, e)) \
+	X(int, rdma_init_qp_attr, (struct rdma_cm_id *a, struct ibv_qp_attr *b, int *c), (a, b, c))
+
+// These came with rdma-core 31, so call them only if rl_has_ece. They stay in user space.
 #define RL_VERBS_ECE(X) \
 	X(int, ibv_query_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b)) \
 	X(int, ibv_set_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b))
@@ -73,7 +77,9 @@
 
 #define RL_DECLARE(result, name, parameters, arguments) result rl_##name parameters;
 RL_VERBS(RL_DECLARE)
+RL_VERBS_QUICK(RL_DECLARE)
 RL_CM(RL_DECLARE)
+RL_CM_QUICK(RL_DECLARE)
 RL_VERBS_ECE(RL_DECLARE)
 RL_CM_ECE(RL_DECLARE)
 

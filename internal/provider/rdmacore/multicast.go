@@ -107,7 +107,7 @@ func (i *id) leave(addr netip.Addr) (err error) {
 	}
 	i.setMembership(addr, nil)
 	if m.attached {
-		err = i.qp.detach(m.group)
+		err = i.qp.Load().detach(m.group)
 	}
 	result, errno := C.rl_rdma_leave_multicast(i.c, m.addr)
 	return cmp.Or(err, i.device().unlessGone(check(result, errno)))
@@ -123,9 +123,9 @@ func (i *id) completeJoin(event *provider.Event, param *C.struct_rdma_ud_param) 
 	event.Group = m.ip
 	if event.Type == provider.EventMulticastJoin {
 		event.UD = fromUDParam(param)
-		if i.qp != nil && !m.sendOnly && !m.attached {
+		if q := i.qp.Load(); q != nil && !m.sendOnly && !m.attached {
 			m.group = group{event.UD.Path.DestGID, event.UD.Path.DestLID}
-			if err := i.qp.attach(m.group); err != nil {
+			if err := q.attach(m.group); err != nil {
 				event.Type, event.Status = provider.EventMulticastError, statusOf(err)
 				event.Cause = fmt.Errorf("attach the QP to the group: %w", err)
 			} else {

@@ -47,6 +47,7 @@ func (o *object) open(d *device, create func() error, parents ...*object) error 
 	} else {
 		o.gate = d.gates.assign()
 	}
+	o.parents = make([]*object, 0, len(parents))
 	for _, parent := range parents {
 		if err := parent.use(func() error { parent.children.Add(1); return nil }); err != nil {
 			o.letGo()

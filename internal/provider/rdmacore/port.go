@@ -13,6 +13,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -24,13 +25,39 @@ type gidRow struct {
 	ifindex int
 }
 
-func (d *device) ActiveMTU(port uint8) (int, error) {
+// portReadingLasts spares a burst of handshakes a query each, which takes a NIC several firmware commands and on RoCE
+// the kernel's lock for all interfaces. A handshake that misses a change so fares as one that came just before it.
+const portReadingLasts = 20 * time.Millisecond
+
+// portReading is what a handshake needs to know of a port.
+type portReading struct {
+	number    uint8
+	state     provider.PortState
+	activeMTU int
+	taken     time.Time
+}
+
+// recentPort reads a port, unless it has just been found active.
+func (d *device) recentPort(number uint8) (portReading, error) {
+	if last := d.lastActivePort.Load(); last != nil && last.number == number && time.Since(last.taken) < portReadingLasts {
+		return *last, nil
+	}
 	if err := d.hold(); err != nil {
-		return 0, err
+		return portReading{}, err
 	}
 	defer d.release()
-	attr, err := d.queryPort(port)
-	return mtuBytes(attr.active_mtu), err
+	taken := time.Now()
+	attr, err := d.queryPort(number)
+	reading := portReading{number, provider.PortState(attr.state), mtuBytes(attr.active_mtu), taken}
+	if err == nil && reading.state == provider.PortActive {
+		d.lastActivePort.Store(&reading)
+	}
+	return reading, err
+}
+
+func (d *device) ActiveMTU(port uint8) (int, error) {
+	reading, err := d.recentPort(port)
+	return reading.activeMTU, err
 }
 
 func (d *device) Port(number uint8) (provider.PortInfo, error) {

@@ -14,6 +14,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -30,9 +31,13 @@ type qp struct {
 
 	number uint32
 	limits provider.QPLimits
+	kind   provider.QPType
 	hasSRQ bool
 	// id is the id that drives the QP, if any.
 	id *id
+	// initial is what that id has given it for INIT. changed is set if it has had ECE options or a Modify since.
+	initial initialAttrs
+	changed atomic.Bool
 
 	groupsMu sync.Mutex
 	// groups holds what AttachMulticast attached. The id keeps track of its own joins.
@@ -61,7 +66,7 @@ func (p *pd) newQP(config provider.QPConfig) (*qp, error) {
 	if sendCQ == nil || recvCQ == nil || shared == nil && config.SRQ != nil {
 		return nil, errForeign
 	}
-	parents := []*object{&p.object, &sendCQ.object, &recvCQ.object}
+	parents := append(make([]*object, 0, 4), &p.object, &sendCQ.object, &recvCQ.object)
 	init := C.struct_ibv_qp_init_attr{
 		send_cq: sendCQ.c, recv_cq: recvCQ.c,
 		qp_type: C.uint32_t(config.Type), sq_sig_all: C.int(flag(config.SignalAll)),
@@ -72,7 +77,7 @@ func (p *pd) newQP(config provider.QPConfig) (*qp, error) {
 	}
 	init.cap = toCap(config.Limits)
 
-	q, d := &qp{hasSRQ: shared != nil}, p.device
+	q, d := &qp{kind: config.Type, hasSRQ: shared != nil}, p.device
 	if err := q.open(d, func() (errno error) {
 		if err := d.checkQP(config); err != nil {
 			return err
@@ -129,6 +134,7 @@ func (q *qp) Modify(attr provider.QPAttr, mask provider.QPAttrMask) error {
 		if err != nil {
 			return err
 		}
+		q.changed.Store(true)
 		return q.modify(&to, mask)
 	})
 }
