@@ -17,6 +17,9 @@ const (
 	// An overloaded device answers late, and probes for all that is late would overload it further.
 	// So only this many leave in a period, and the other links are left to their timeouts.
 	probesPerPeriod = 8
+	// A quiet send stays unconfirmed, so each lone one would draw a probe. A completion costs less than
+	// that, so a link that has rested asks for one in its first few posts.
+	signalledAfterRest = 4
 )
 
 // tailWatch is the links of a device that have sent lately. It belongs to the reactor.
@@ -35,7 +38,7 @@ type tail struct {
 }
 
 // WatchTail has the link probe for lost last packets. Its peer must allow an empty WRITE.
-func (k *Link) WatchTail() { k.wantsWatch = true }
+func (k *Link) WatchTail() { k.wantsWatch, k.signalsOwed = true, signalledAfterRest }
 
 // watchTail follows a post of k's. It comes after the post, so that no message waits for the timer to be set.
 func (d *Device) watchTail(k *Link) {
@@ -63,7 +66,7 @@ func (d *Device) checkTails() {
 		if t.check(&allowance) {
 			kept = append(kept, t)
 		} else {
-			t.link.wantsWatch = true
+			t.link.WatchTail()
 		}
 	}
 	clear(w.tails[len(kept):])

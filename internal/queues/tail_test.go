@@ -100,3 +100,24 @@ func TestNoProbeFollowsAReadUntilThatIsAnswered(t *testing.T) {
 		assert.Equal(t, mostTailProbes, b.probes())
 	})
 }
+
+func TestLoneSendsAskForCompletionsInsteadOfProbes(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		k := b.newWatchedLink(t)
+		k.SendQuietly()
+		signals := func() bool { return b.sends[len(b.sends)-1].Flags&provider.SendSignaled != 0 }
+		for range 3 {
+			for range signalledAfterRest {
+				b.sendQuietly(k)
+				require.True(t, signals())
+				b.finishSend(verbs.StatusSuccess)
+			}
+			b.pass(time.Second)
+			require.Zero(t, b.probes())
+		}
+		for range signalledAfterRest + 1 {
+			b.sendQuietly(k)
+		}
+		assert.False(t, signals(), "steady traffic needs no completions")
+	})
+}
