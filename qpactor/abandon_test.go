@@ -14,12 +14,19 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
+// sendAlone sends a message that, unless the credits have run out, shares its frame with no later one.
+func sendAlone(t *testing.T, c *qpactor.Conn, data []byte) {
+	t.Helper()
+	require.NoError(t, c.Send(data))
+	testenv.Eventually(t, func() bool { s := c.Stats(); return s.Queued == 0 || s.SendCredits == 0 })
+}
+
 // clog pauses the server, and sends it numbered messages until some have to stay in the queue. It returns their count.
 func clog(t *testing.T, c, server *qpactor.Conn) (sent int) {
 	t.Helper()
 	server.Pause()
 	for range c.Stats().SendCredits + 5 {
-		require.NoError(t, c.Send([]byte{byte(sent)}))
+		sendAlone(t, c, []byte{byte(sent)})
 		sent++
 	}
 	testenv.Eventually(t, func() bool { return c.Stats().Queued == 5 && c.Stats().InFlight == 0 })

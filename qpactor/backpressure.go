@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
 const (
@@ -37,9 +38,16 @@ type sendRoom struct {
 type claim struct {
 	size  uint32
 	reply bool
+	// joined counts the messages of a pack after its first. Their lengths are part of size.
+	joined uint8
 }
 
-func (cl claim) cost() int { return int(cl.size) + entryOverhead }
+func (cl claim) messages() int { return 1 + int(cl.joined) }
+
+// bytes returns the size of the messages themselves.
+func (cl claim) bytes() int { return int(cl.size) - int(cl.joined)*wire.LengthSize }
+
+func (cl claim) cost() int { return cl.bytes() + cl.messages()*entryOverhead }
 
 func (r *sendRoom) charge(cl claim) {
 	r.queued += cl.cost()
@@ -72,9 +80,14 @@ type waitError struct{ error }
 
 func (e waitError) Unwrap() error { return e.error }
 
+// claimForLocked returns the claim that the caller needs for size bytes.
+func (c *core) claimForLocked(size int) claim {
+	return claim{size: uint32(size), reply: c.in.delivering && c.box.InOwnCallback()}
+}
+
 // claimLocked takes room for size bytes. It gives up the lock while it waits.
 func (c *core) claimLocked(p patience, size int) (claim, error) {
-	r, cl := &c.room, claim{uint32(size), c.in.delivering && c.box.InOwnCallback()}
+	r, cl := &c.room, c.claimForLocked(size)
 	switch {
 	case r.refusal != nil:
 		return cl, r.refusal

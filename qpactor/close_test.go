@@ -107,7 +107,7 @@ func TestAnAbortAnswersEveryOperationAndLooksLikeACrash(t *testing.T) {
 	testenv.Eventually(t, func() bool { return accepted.Stats().Undelivered == 1 })
 	// The last of these finds no credit, so the flush cannot end before the abort.
 	for range window {
-		require.NoError(t, dialled.SendContext(testenv.Context(t), nil))
+		sendAlone(t, dialled, nil)
 	}
 	results := make(chan error, 2)
 	require.NoError(t, dialled.FlushFunc(func(err error) {
@@ -131,10 +131,10 @@ func TestAnAbortAnswersEveryOperationAndLooksLikeACrash(t *testing.T) {
 
 func TestACloseThatThePeerBlocksEndsByItself(t *testing.T) {
 	l, client := rig.NewLoop(t, loop.Config{}), rig.NewRecorder()
-	dialled, accepted := rig.Connect(t, l, qpactor.Config{CloseTimeout: 200 * time.Millisecond}, client.Handler(), qpactor.Handler{})
+	dialled, accepted := rig.Connect(t, l, qpactor.Config{CloseTimeout: 200 * time.Millisecond, RecvDepth: 4}, client.Handler(), qpactor.Handler{})
 	accepted.Pause()
-	for range 100 {
-		require.NoError(t, dialled.Send(nil))
+	for range 10 {
+		require.NoError(t, dialled.Send(make([]byte, dialled.FrameSize())))
 	}
 	require.NoError(t, dialled.Close())
 	err := testenv.Receive(t, client.Closed)

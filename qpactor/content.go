@@ -119,14 +119,11 @@ func (c *core) copyBuffer(size int, soon bool) *bufpool.Buffer {
 // if one is no longer the caller's. It copies the ordinary bytes among them or, with
 // flatten, all. The caller still owns its pooled parts, and releases them once ct is queued.
 func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool) bool {
+	if !holdAll(parts) {
+		return false
+	}
 	toCopy := 0
 	for i := range parts {
-		if !parts[i].hold() {
-			for j := range i {
-				parts[j].drop()
-			}
-			return false
-		}
 		if parts[i].borrowed || flatten {
 			toCopy += parts[i].Len()
 		}
@@ -142,6 +139,19 @@ func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool)
 		ct.one[0], ct.indirect = parts[0], true
 	default:
 		ct.list, ct.indirect = c.listParts(parts, toCopy, soon), true
+	}
+	return true
+}
+
+// holdAll holds every part, or else none, and reports false if one is no longer the caller's.
+func holdAll(parts []Buffer) bool {
+	for i := range parts {
+		if !parts[i].hold() {
+			for j := range i {
+				parts[j].drop()
+			}
+			return false
+		}
 	}
 	return true
 }

@@ -83,7 +83,7 @@ func TestAStuckHandlerCannotDrainTheSharedQueue(t *testing.T) {
 	replies := rig.NewRecorder()
 	flooder, pinger := rig.Dial(t, clients, address, qpactor.Config{}, qpactor.Handler{}), rig.Dial(t, clients, address, qpactor.Config{}, replies.Handler())
 	for i := range flood {
-		require.NoError(t, flooder.Send(numbered(i)))
+		sendAlone(t, flooder, numbered(i))
 		if i%10 == 0 {
 			require.NoError(t, pinger.Send(nil))
 			testenv.Receive(t, replies.Messages)
@@ -98,7 +98,7 @@ func TestAStuckHandlerCannotDrainTheSharedQueue(t *testing.T) {
 }
 
 func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
-	const subscribers, highWater, size = 20, 8 << 10, 200
+	const subscribers, highWater, size, window, frameSize = 20, 8 << 10, 200, 8, 1 << 10
 	type published int
 	total, l := testenv.Scale(5000, 200), rig.NewLoop(t, loop.Config{})
 	publish := func(c *qpactor.Conn) {
@@ -114,7 +114,7 @@ func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 		OnOpen: func(c *qpactor.Conn) { publishers <- c }, OnWritable: publish,
 	})
 	handler := qpactor.Handler{OnMessage: inOrder(t, total, complete)}
-	slow, toSlow := rig.Dial(t, l, address, qpactor.Config{RecvDepth: 32}, handler), testenv.Receive(t, publishers)
+	slow, toSlow := rig.Dial(t, l, address, qpactor.Config{RecvDepth: window, RecvSize: frameSize}, handler), testenv.Receive(t, publishers)
 	for range subscribers - 1 {
 		rig.Dial(t, l, address, qpactor.Config{}, handler)
 	}
@@ -142,7 +142,7 @@ func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 	}
 	assert.Equal(t, stuck.QueuedBytes, toSlow.Stats().QueuedBytes)
 	assert.Equal(t, stuck.MessagesSent, toSlow.Stats().MessagesSent)
-	assert.LessOrEqual(t, slow.Stats().Undelivered, 32)
+	assert.LessOrEqual(t, slow.Stats().Undelivered, window*frameSize/size)
 	assert.Equal(t, qpactor.WaitResume, slow.Stats().Receiving)
 
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
@@ -155,7 +155,7 @@ func TestASlowSubscriberSlowsOnlyItself(t *testing.T) {
 func TestRepliesHoldBackTheNextMessageInsteadOfFailing(t *testing.T) {
 	const requests = 200
 	l, replies, ticked := rig.NewLoop(t, loop.Config{}), rig.NewRecorder(), make(chan struct{})
-	client, server := rig.Connect(t, l, qpactor.Config{HighWater: 16 << 10}, replies.Handler(), qpactor.Handler{
+	client, server := rig.Connect(t, l, qpactor.Config{HighWater: 16 << 10, RecvDepth: 4}, replies.Handler(), qpactor.Handler{
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			assert.NoError(t, c.Send(append(bytes.Clone(m.Data), make([]byte, 900)...)))
 		},

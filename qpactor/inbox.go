@@ -5,6 +5,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
 type arrivalKind uint8
@@ -12,12 +13,16 @@ type arrivalKind uint8
 const (
 	// arrivedWhole is a datagram, or a message that came in one frame.
 	arrivedWhole arrivalKind = iota
+	// arrivedPack is messages that came in one frame. They are delivered one by one, and its buffer and credit are freed after the last.
+	arrivedPack
 	arrivedAssembled
 	arrivedWrite
 	// arrivedFirstPart is a copy of the first frame of a longer message, for OnLargeMessage. Its immediate is the whole length.
 	arrivedFirstPart
 	arrivedEnd
 	arrivedLeave
+	// arrivedNothing stands for a frame that leaves nothing to deliver.
+	arrivedNothing
 )
 
 // arrival is one thing to deliver.
@@ -40,8 +45,12 @@ type inbox struct {
 	// counts the other arrivals that they have finished with since the last flush, each of which frees a credit too.
 	spent    []queues.Spent
 	consumed int32
-	// serial tells the current arrival from earlier ones, while delivering.
-	serial  uint32
+	// joined counts the messages that wait in packs behind their first.
+	joined int32
+	// serial tells the current delivery from earlier ones.
+	serial uint32
+	// rest is what the current arrival has left to deliver, if it is a pack that has been begun.
+	rest    wire.Packed
 	current arrival
 	// retained holds the current arrival's bytes until the callback has returned, if they are in a buffer that the user has.
 	retained                    holder
@@ -55,6 +64,9 @@ type inbox struct {
 	firstSpent   [1]queues.Spent
 }
 
+// waiting returns how many deliveries have yet to begin.
+func (in *inbox) waiting() int { return in.arrivals.Len() + int(in.joined) }
+
 // shrink moves the queues that are empty back to their start.
 func (in *inbox) shrink() {
 	if in.arrivals.Len() == 0 {
@@ -66,18 +78,20 @@ func (in *inbox) shrink() {
 }
 
 // countReceivedLocked is for the reactor only.
-func (c *core) countReceivedLocked(size uint32) {
-	c.in.messages++
-	c.in.bytes += uint64(size)
-	c.r.Traffic.MessagesIn++
-	c.r.Traffic.BytesIn += uint64(size)
+func (c *core) countReceivedLocked(size uint32) { c.countMessagesLocked(1, int(size)) }
+
+func (c *core) countMessagesLocked(messages, bytes int) {
+	c.in.messages += uint64(messages)
+	c.in.bytes += uint64(bytes)
+	c.r.Traffic.MessagesIn += uint64(messages)
+	c.r.Traffic.BytesIn += uint64(bytes)
 }
 
 // addArrivalLocked returns the place for a new arrival, to be filled in. With direct, that is the current one if the actor is
 // idle and the reactor may run it, and the caller must end with unlockAndDeliver. Only an arrival that must wait is queued. Reactor only.
 func (c *core) addArrivalLocked(direct bool) *arrival {
 	in := &c.in
-	if direct && in.arrivals.Len() == 0 && c.stage == stageOpen && c.takesArrivalsLocked() && c.box.Claim() {
+	if direct && in.waiting() == 0 && c.stage == stageOpen && c.takesArrivalsLocked() && c.box.Claim() {
 		in.current, in.delivering = arrival{}, true
 		return &in.current
 	}
@@ -104,7 +118,7 @@ func (c *core) discardingLocked() bool {
 func (c *core) takesArrivalsLocked() bool { return c.in.greeted && !c.in.paused && !c.heldBackLocked() }
 
 func (c *core) deliverableLocked() bool {
-	return c.in.arrivals.Len() > 0 && (c.takesArrivalsLocked() || c.discardingLocked())
+	return c.in.waiting() > 0 && (c.takesArrivalsLocked() || c.discardingLocked())
 }
 
 func (c *core) wakeIfDueLocked() {
@@ -124,7 +138,7 @@ func (v *coreActor) Deliver() (more bool) {
 		in.serial++
 		c.transport.deliverLocked(&in.current)
 		c.consumeLocked()
-		if in.arrivals.Len() == 0 {
+		if in.waiting() == 0 {
 			break
 		}
 		c.wakeForFlushLocked()
@@ -145,15 +159,19 @@ func (v *coreActor) Deliver() (more bool) {
 	return c.deliverableLocked() || c.room.writableDue && in.greeted
 }
 
-// takeArrivalLocked makes the oldest arrival that waits the current one, if it may be delivered.
+// takeArrivalLocked goes on to the next message of a pack, or makes the oldest arrival that waits the current one, if it may be delivered.
 func (c *core) takeArrivalLocked() bool {
 	if !c.deliverableLocked() {
 		return false
 	}
 	in := &c.in
-	in.current, in.delivering = *in.arrivals.At(0), true
-	in.arrivals.Drop()
-	if in.arrivals.Len() > 0 && c.box.HasTurn() {
+	in.delivering = true
+	if len(in.rest) > 0 {
+		in.joined--
+		return true
+	}
+	in.current = in.arrivals.Pop()
+	if in.waiting() > 0 && c.box.HasTurn() {
 		c.r.ExpectMore()
 	}
 	return true
@@ -179,10 +197,13 @@ func (c *core) tellWritableLocked() {
 	}
 }
 
-// consumeLocked frees what the current arrival holds. The end of the run has that flushed.
+// consumeLocked ends a delivery, and after the current arrival's last frees what that holds. The end of the run has that flushed.
 func (c *core) consumeLocked() {
 	in, a := &c.in, &c.in.current
 	in.delivering = false
+	if len(in.rest) > 0 {
+		return
+	}
 	if in.retained != nil {
 		in.retained.Drop()
 		in.retained = nil
@@ -252,7 +273,7 @@ func (c *core) giveAway(data []byte, serial uint32, misuse string) Buffer {
 	}
 	a := &c.in.current
 	buf := a.buf
-	if len(data) <= max(retainByCopy, c.spec.RecvSize/16) || buf == nil || &buf.Mem[bufpool.Headroom] != &data[0] {
+	if len(data) <= max(retainByCopy, c.spec.RecvSize/16) || buf == nil || a.kind == arrivedPack || &buf.Mem[bufpool.Headroom] != &data[0] {
 		return Buffer{}
 	}
 	var spare *bufpool.Buffer

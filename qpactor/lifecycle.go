@@ -295,7 +295,7 @@ func (c *core) finish() {
 	c.enterLocked(stageDelivering)
 	if c.life.owesClose {
 		c.releaseEarlyTasksLocked()
-	} else if c.life.early = nil; c.box.Idle() && c.in.arrivals.Len() == 0 {
+	} else if c.life.early = nil; c.box.Idle() && c.in.waiting() == 0 {
 		// No user has this actor, so it needs no worker to end.
 		c.box.Seal()
 		c.enterLocked(stageClosed)
@@ -307,7 +307,7 @@ func (c *core) finish() {
 
 // closeIfDueLocked is the end of every turn from stageDelivering on.
 func (c *core) closeIfDueLocked() {
-	if c.stageLocked() == stageDelivering && c.in.arrivals.Len() == 0 && c.life.promised == 0 {
+	if c.stageLocked() == stageDelivering && c.in.waiting() == 0 && c.life.promised == 0 {
 		// Not before: a paused handler may need a task to resume. Not later: tasks can renew themselves for ever.
 		c.enterLocked(stageSealed)
 		c.box.Seal()

@@ -58,7 +58,7 @@ func TestPeersThatTakeNoRepliesHoldNoWorker(t *testing.T) {
 	address := rig.Listen(t, server, patient(qpactor.Config{HighWater: 256}), qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) { accepted <- c }, OnMessage: rig.Echo,
 	})
-	for _, c := range dialBadPeers(t, clients, badPeers(), address, qpactor.Config{RecvDepth: 2}) {
+	for _, c := range dialBadPeers(t, clients, badPeers(), address, qpactor.Config{RecvDepth: 2, RecvSize: 128}) {
 		c.Pause()
 		for range requests {
 			require.NoError(t, c.Send(make([]byte, 100)))
@@ -133,7 +133,7 @@ func TestAPausedHandlerDoesNotHoldTheReassemblyBudget(t *testing.T) {
 	// The messages that wait leave less than half of the credits for the long one behind them.
 	paused := dialBadPeers(t, clients, 1, address, qpactor.Config{})[0]
 	for range waiting {
-		require.NoError(t, paused.Send(nil))
+		sendAlone(t, paused, nil)
 	}
 	require.NoError(t, paused.Send(make([]byte, 2<<20)))
 	testenv.Eventually(t, func() bool { return server.Stats().MessagesReceived >= waiting })

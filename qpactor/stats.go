@@ -77,8 +77,8 @@ func (c *Conn) Stats() ConnStats {
 		Stage:        c.stageLocked(),
 		MessagesSent: c.out.messages, BytesSent: c.out.bytes + uint64(c.out.posted),
 		MessagesReceived: c.in.messages, BytesReceived: c.in.bytes,
-		Queued: c.out.items.Len() - c.out.withdrawn, QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),
-		Undelivered: c.in.arrivals.Len(), Callbacks: c.box.Tasks(),
+		Queued: c.out.items.Len() - c.out.withdrawn + c.out.joined, QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),
+		Undelivered: c.in.waiting(), Callbacks: c.box.Tasks(),
 		SendCredits: c.session.Credits(), RecvCredits: c.session.Granted(),
 	}
 	if c.link != nil {
@@ -115,7 +115,7 @@ func (c *Conn) receiveWaitLocked() Wait {
 		return WaitResume
 	case c.heldBackLocked():
 		return WaitReplies
-	case c.in.arrivals.Len() > 0 || c.in.assembled > 0 || c.placement.pending > 0:
+	case c.in.waiting() > 0 || c.in.assembled > 0 || c.placement.pending > 0:
 		return WaitHandler
 	case c.session.Withholding() && !c.flushDue:
 		return WaitMemory

@@ -44,6 +44,9 @@ func (k *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 	return nil
 }
 
+// Starving reports whether the link waits for a pool to grow.
+func (k *Link) Starving() bool { return k.starving != nil }
+
 // Shortage returns why the link has been left waiting for a buffer, or nil.
 func (k *Link) Shortage() error {
 	if k.starving == nil {

@@ -49,7 +49,7 @@ const (
 	Packing
 
 	// KnownFeatures is all that this code has.
-	KnownFeatures = LongTransfers | PacketSizes | Turns
+	KnownFeatures = LongTransfers | PacketSizes | Turns | Packing
 )
 
 // Hello opens a managed connection, in each direction. In a reply the range is

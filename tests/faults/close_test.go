@@ -81,6 +81,8 @@ func TestCloseTowardsStoppedPeerFailsWaitersAndEndsAlone(t *testing.T) {
 	// One READ and one WRITE are accepted behind messages that have no credits, and the next find the queue full.
 	for range 2 * c.Stats().SendCredits {
 		require.NoError(t, c.Send(nil))
+		// Messages that waited together would share a credit.
+		testenv.Eventually(t, func() bool { s := c.Stats(); return s.Queued == 0 || s.SendCredits == 0 })
 	}
 	accepted := make(chan error, 2)
 	require.NoError(t, c.ReadFunc(buffer, c.region, 0, func(err error) { accepted <- err }))

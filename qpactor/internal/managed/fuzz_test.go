@@ -25,7 +25,7 @@ func FuzzFrames(f *testing.F) {
 		f.Add(stream)
 	}
 	f.Fuzz(func(t *testing.T, stream []byte) {
-		s := managed.NewSession(own, managed.Agreement{Features: wire.KnownFeatures | wire.Packing, Peer: own})
+		s := managed.NewSession(own, managed.Agreement{Features: wire.KnownFeatures, Peer: own})
 		kept, broken := 0, false
 		for len(stream) > 0 {
 			end := min(1+int(stream[0]), len(stream))

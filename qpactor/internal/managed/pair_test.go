@@ -80,22 +80,16 @@ func (e *end) packable() (count int) {
 	return count
 }
 
-// receive takes one frame by the general way, and checks that the quick way agrees where it applies.
+// receive takes one frame, if one has come.
 func (e *end) receive(t *rapid.T) bool {
 	if len(e.inbound) == 0 {
 		return false
 	}
 	require.LessOrEqual(t, len(e.inbound)+e.unconsumed, e.limits.Window+wire.ControlWindow, "a frame found no receive")
-	f, quick, before := e.inbound[0], e.Session, e.Session
+	f := e.inbound[0]
 	e.inbound = e.inbound[1:]
 	meaning, err := e.Receive(f)
 	require.NoError(t, err)
-	if quick.ReceiveWhole(f) {
-		require.Equal(t, managed.Whole, meaning)
-		require.Equal(t, e.Session, quick)
-	} else {
-		require.Equal(t, before, quick)
-	}
 	e.assembled += len(f) - wire.HeaderSize
 	switch meaning {
 	case managed.Whole, managed.Last:
@@ -147,7 +141,6 @@ func TestTwoSessionsDeliverEverythingAndClose(t *testing.T) {
 		for _, e := range ends {
 			agreement, err := managed.Agree(e.peer.limits.Offer(nil))
 			require.NoError(t, err)
-			agreement.Features |= wire.Packing
 			e.Session = managed.NewSession(e.limits, agreement)
 		}
 		for range 300 {

@@ -36,7 +36,13 @@ func (e *TooLargeError) Error() string {
 	return fmt.Sprintf("%d bytes, and Config.MaxMessageSize is %d", e.Size, e.Limit)
 }
 
-var errNested = errors.New("a message began inside another")
+var (
+	errExtraCredits = errors.New("the peer returned more credits than had been spent")
+	errNoCredit     = errors.New("the peer sent more frames than it had credits for")
+	errAfterEnd     = errors.New("the peer sent data after its end")
+	errInsideWrite  = errors.New("a frame came between the slices of a WRITE")
+	errNested       = errors.New("a message began inside another")
+)
 
 // Missing returns how many bytes the unfinished message lacks, or 0 if there is none.
 func (s *Session) Missing() int { return int(s.total - s.arrived) }
@@ -44,29 +50,47 @@ func (s *Session) Missing() int { return int(s.total - s.arrived) }
 // Total returns the length of the unfinished message, or 0 if there is none.
 func (s *Session) Total() int { return int(s.total) }
 
-// ReceiveWhole is Receive for the usual frame: a whole message that changes
-// nothing but the count of data credits. It leaves any other frame alone, and reports false.
-func (s *Session) ReceiveWhole(frame []byte) bool {
-	h, _ := wire.ParseHeader(frame)
-	if h.Kind != wire.Begin || int64(h.Value) != int64(len(frame)-wire.HeaderSize) || h.Value > s.maxMessage ||
-		h.ControlCredits != 0 || int32(h.Credits) > s.peerWindow-s.credits || s.credits == 0 ||
-		s.granted == 0 || s.total|s.writePrefix|uint32(s.seen&wire.End) != 0 || s.broken {
-		return false
-	}
-	s.credits += int32(h.Credits)
-	s.granted--
-	s.heard = true
-	return true
-}
-
 // Receive takes a frame, whose payload follows its header. An error is the
 // peer's fault, and from then on every frame means Nothing.
 func (s *Session) Receive(frame []byte) (Meaning, error) {
 	s.heard = true
-	if s.broken {
+	h, ok := wire.ParseHeader(frame)
+	switch {
+	case s.broken:
 		return Nothing, nil
+	case !ok:
+		return s.verdict(Nothing, fmt.Errorf("a frame of %d bytes is shorter than its header", len(frame)))
+	case int32(h.Credits) > s.peerWindow-s.credits || h.ControlCredits > wire.ControlWindow-s.controlCredits:
+		return s.verdict(Nothing, errExtraCredits)
 	}
-	meaning, err := s.receive(frame)
+	s.credits += int32(h.Credits)
+	if h.ControlCredits != 0 {
+		s.controlCredits += h.ControlCredits
+		s.answerDue = false
+	}
+	payload := uint32(len(frame) - wire.HeaderSize)
+	if h.Kind == wire.Control {
+		return s.verdict(s.receiveControl(s.turns.takeMark(h.Value), payload))
+	}
+	switch err := s.takeCredit(); {
+	case err != nil:
+		return s.verdict(Nothing, err)
+	case s.writePrefix != 0:
+		return s.verdict(Nothing, errInsideWrite)
+	case h.Kind == wire.Begin && s.total == 0 && h.Value == payload && payload <= s.maxMessage:
+		return Whole, nil
+	case h.Kind == wire.Begin || h.Kind == wire.More:
+		return s.verdict(s.receivePart(h, payload))
+	case h.Kind == wire.Pack && s.packing:
+		return s.verdict(s.receivePack(frame))
+	case h.Kind == wire.WritePrefix:
+		return s.verdict(Nothing, s.receiveWritePrefix(h.Value, payload))
+	}
+	return s.verdict(Nothing, fmt.Errorf("a frame of unknown kind %d", h.Kind))
+}
+
+// verdict passes on what a frame means, and ends the session at an error.
+func (s *Session) verdict(meaning Meaning, err error) (Meaning, error) {
 	s.broken = err != nil
 	return meaning, err
 }
@@ -83,53 +107,28 @@ func (s *Session) ReceiveWrite(length uint32) (whole uint32, ok bool, err error)
 	return whole, err == nil, err
 }
 
-func (s *Session) receive(frame []byte) (Meaning, error) {
-	h, ok := wire.ParseHeader(frame)
-	if !ok {
-		return Nothing, fmt.Errorf("a frame of %d bytes is shorter than its header", len(frame))
-	}
-	if int32(h.Credits) > s.peerWindow-s.credits || h.ControlCredits > wire.ControlWindow-s.controlCredits {
-		return Nothing, errors.New("the peer returned more credits than had been spent")
-	}
-	s.credits += int32(h.Credits)
-	s.controlCredits += h.ControlCredits
-	s.answerDue = s.answerDue && h.ControlCredits == 0
-	payload := uint32(len(frame) - wire.HeaderSize)
-	if h.Kind == wire.Control {
-		return s.receiveControl(s.turns.takeMark(h.Value), payload)
-	}
-	if err := s.takeCredit(); err != nil {
-		return Nothing, err
-	}
-	switch {
-	case s.writePrefix != 0:
-		return Nothing, errors.New("a frame came between the slices of a WRITE")
-	case h.Kind == wire.Begin || h.Kind == wire.More:
-		return s.receiveData(h, payload)
-	case h.Kind == wire.Pack && s.packing:
-		return s.receivePack(frame)
-	case h.Kind != wire.WritePrefix:
-		return Nothing, fmt.Errorf("a frame of unknown kind %d", h.Kind)
-	case payload != 0 || s.total != 0 || h.Value > 1<<30:
-		return Nothing, fmt.Errorf("a WRITE of %d bytes was announced inside a message, with a payload, or above 1 GiB", h.Value)
-	}
-	s.writePrefix = h.Value
-	s.owed++
-	return Nothing, nil
-}
-
 func (s *Session) takeCredit() error {
 	if s.granted == 0 {
-		return errors.New("the peer sent more frames than it had credits for")
+		return errNoCredit
 	}
 	if s.PeerEnded() {
-		return errors.New("the peer sent data after its end")
+		return errAfterEnd
 	}
 	s.granted--
 	return nil
 }
 
-func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
+func (s *Session) receiveWritePrefix(written, payload uint32) error {
+	if payload != 0 || s.total != 0 || written > 1<<30 {
+		return fmt.Errorf("a WRITE of %d bytes was announced inside a message, with a payload, or above 1 GiB", written)
+	}
+	s.writePrefix = written
+	s.owed++
+	return nil
+}
+
+// receivePart takes a frame that should be part of a longer message.
+func (s *Session) receivePart(h wire.Header, payload uint32) (Meaning, error) {
 	meaning := Middle
 	switch {
 	case h.Kind == wire.More && (s.total == 0 || h.Value != s.arrived):
@@ -139,8 +138,6 @@ func (s *Session) receiveData(h wire.Header, payload uint32) (Meaning, error) {
 		return Nothing, errNested
 	case h.Value > s.maxMessage:
 		return Nothing, &TooLargeError{h.Value, s.maxMessage}
-	case h.Value == payload:
-		return Whole, nil
 	default:
 		s.total, meaning = h.Value, First
 	}

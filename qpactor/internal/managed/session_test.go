@@ -162,10 +162,8 @@ func TestABrokenRuleIsNamedAndEndsTheSession(t *testing.T) {
 			for _, f := range c.frames[:last] {
 				receive(t, s, f)
 			}
-			require.False(t, s.ReceiveWhole(c.frames[last]))
 			_, err := s.Receive(c.frames[last])
 			require.ErrorContains(t, err, c.want)
-			assert.False(t, s.ReceiveWhole(whole))
 			assert.Equal(t, managed.Nothing, receive(t, s, whole))
 		})
 	}
