@@ -88,14 +88,19 @@ func (s *Scheduler) Woken() int { return s.woken.Len() }
 // Waiting reports whether another goroutine has woken an actor that only the reactor runs. Any goroutine may call it.
 func (s *Scheduler) Waiting() bool { return s.waiting.Load() }
 
+// takeWaiting adds the actors that other goroutines have woken for the reactor to its own.
+func (s *Scheduler) takeWaiting() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.waiting.Store(false)
+	for s.forLoop.Len() > 0 {
+		s.woken.Push(s.forLoop.Pop())
+	}
+}
+
 func (s *Scheduler) runWoken() (hasTurn bool) {
 	if s.waiting.Load() {
-		s.mu.Lock()
-		s.waiting.Store(false)
-		for s.forLoop.Len() > 0 {
-			s.woken.Push(s.forLoop.Pop())
-		}
-		s.mu.Unlock()
+		s.takeWaiting()
 	}
 	s.completions = max(s.completions, s.woken.Len())
 	for range s.woken.Len() {
@@ -108,11 +113,14 @@ func (s *Scheduler) runWoken() (hasTurn bool) {
 			continue
 		}
 		a.Unlock()
-		if a.inline {
+		switch {
+		case !a.inline:
+			s.enqueue(a)
+		case s.guest != nil:
 			// A guest leaves it to the loop's own worker.
 			s.woken.Push(a)
-		} else {
-			s.enqueue(a)
+		default:
+			s.Go(a.runOnWorker)
 		}
 	}
 	return true
@@ -123,7 +131,7 @@ func (s *Scheduler) admit(a *Actor) bool {
 	if !s.open || s.guest != nil && !s.guest.owns(a) {
 		return false
 	}
-	if !a.inline && !s.affords(a) {
+	if s.pool != nil && !s.affords(a) {
 		return false
 	}
 	a.active, a.hasTurn, a.runner = true, true, goroutine.ID(s.holder.Load())
@@ -145,17 +153,26 @@ func (g *Guest) owns(a *Actor) bool {
 
 // affords reports whether a's callbacks are likely to be quick, and the reactor may count as the worker that runs them.
 func (s *Scheduler) affords(a *Actor) bool {
-	if s.blocks > 0 {
-		s.blocks--
-		if s.blocks > allowedBlocks*callbacksPerBlock {
-			return false
-		}
-	}
-	if !a.record.fits(s.completions) {
+	switch {
+	case s.isWary():
+		return false
+	case a.inline:
+		// It has promised not to block, so an overrun was most likely an interrupt, and its debt is not held against it.
+		return a.record.isQuick(s.completions)
+	case !a.record.fits(s.completions):
 		return false
 	}
 	s.placed = s.placed || s.takePlace()
 	return s.placed
+}
+
+// isWary pays a callback off the loop's debt, and reports whether that callback must keep off the loop.
+func (s *Scheduler) isWary() bool {
+	if s.blocks == 0 {
+		return false
+	}
+	s.blocks--
+	return s.blocks > allowedBlocks*callbacksPerBlock
 }
 
 // timed follows a timed run of the reactor's. Slow callbacks can afford the clock, and are all timed.
@@ -232,6 +249,9 @@ func (s *Scheduler) takeTurnFrom(a *Actor) {
 		// The place was taken for another actor's callback.
 		a.hasPlace = false
 		s.leavePlace()
+	}
+	if p, ok := a.behaviour.(*Spawner); ok {
+		p.lostTurnLocked()
 	}
 	s.closePass()
 	s.loop.GoOnWithout(a.runner)

@@ -32,9 +32,10 @@ type record struct {
 func newRecord() record { return record{debt: allowedDebt + trialCallbacks} }
 
 // fits reports whether the reactor can afford the actor in a pass that has so many completions.
-func (r *record) fits(completions int) bool {
-	return r.debt <= allowedDebt && r.cost*time.Duration(completions) <= quickPass
-}
+func (r *record) fits(completions int) bool { return r.debt <= allowedDebt && r.isQuick(completions) }
+
+// isQuick is fits by the usual length of a callback alone.
+func (r *record) isQuick(completions int) bool { return r.cost*time.Duration(completions) <= quickPass }
 
 // ran counts the callbacks of any run, timed or not.
 func (r *record) ran(callbacks int32) { r.debt -= int64(callbacks) }

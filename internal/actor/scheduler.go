@@ -50,6 +50,8 @@ type Scheduler struct {
 	waiting atomic.Bool
 	// excused is the time that callbacks have spent in posting for the loop, which is not held against them.
 	excused atomic.Int64
+	// strays counts the pool's goroutines that a Spawner's jobs have taken from the loop.
+	strays atomic.Int32
 }
 
 // New makes a scheduler that runs up to workers callbacks at once. With none, all run on the loop, and those that block are logged.
@@ -77,7 +79,7 @@ func (s *Scheduler) now() time.Duration {
 // Excuse calls post, which does the loop's work on a goroutine that may be in a callback.
 // A doorbell or a thread's wake-up can take far longer than the callback itself.
 func (s *Scheduler) Excuse(post func()) {
-	if s.workers.Load() == 0 {
+	if s.pool == nil {
 		post()
 		return
 	}
@@ -176,15 +178,12 @@ func (s *Scheduler) drain() {
 		s.workers.Add(-1)
 		s.unlockAndHire()
 	}()
-	me := goroutine.Current()
 	s.mu.Lock()
 	s.starting.Store(false)
 	for s.queue.Len() > 0 {
 		a := s.queue.Pop()
 		s.unlockAndHire()
-		a.Lock()
-		a.runner, a.began = me, s.now()
-		a.Run()
+		a.runOnWorker()
 		s.mu.Lock()
 	}
 	s.mu.Unlock()
@@ -200,15 +199,16 @@ func (s *Scheduler) Load() (backlog, workers int) {
 	return s.queue.Len() + s.forLoop.Len(), int(s.workers.Load())
 }
 
-// Close ends the workers, which must have nothing left to run. It must not be called from one.
+// Close ends the workers, which must have nothing left to run but a Spawner's jobs. It must not be called from one. Reactor only.
 func (s *Scheduler) Close() {
 	s.watchdog.stop()
+	s.scatterLeftovers()
 	if s.pool == nil {
 		return
 	}
 	// The pool's own ways to wait for its goroutines spin.
 	s.pool.Release()
-	for running := true; running; running = s.pool.Running() > 0 {
+	for running := true; running; running = s.pool.Running() > int(s.strays.Load()) {
 		time.Sleep(50 * time.Microsecond)
 	}
 }

@@ -103,4 +103,3 @@ func TestACrashCostsNeitherTheWorkerNorLaterTasks(t *testing.T) {
 		assert.Zero(t, workers)
 	})
 }
-

@@ -1,0 +1,149 @@
+package actor_test
+
+import (
+	"runtime"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
+
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+)
+
+type job func()
+
+func (j job) Run() { j() }
+
+func newInlineTasker(s *actor.Scheduler) *tasker {
+	a := &tasker{}
+	a.Init(s, a, true)
+	return a
+}
+
+// spawn makes a pass in which a callback starts the jobs, and the next, which runs them. It reports whether the first ran on the loop.
+func spawn(s *actor.Scheduler, p *actor.Spawner, first job, rest ...job) (onLoop bool) {
+	me, began := goroutine.Current(), make(chan bool, 1)
+	arrive(s, newInlineTasker(s), 1, func() {
+		p.Go(job(func() {
+			began <- goroutine.Current() == me
+			first()
+		}))
+		for _, j := range rest {
+			p.Go(j)
+		}
+	})
+	s.BeginPass(0, nil)
+	s.EndPass()
+	synctest.Wait()
+	return <-began
+}
+
+func trustedSpawner(t *testing.T, s *actor.Scheduler) *actor.Spawner {
+	p := actor.NewSpawner(s)
+	for range 100 {
+		if spawn(s, p, quick) {
+			return p
+		}
+	}
+	require.FailNow(t, "quick jobs never came to run on the loop")
+	return nil
+}
+
+func TestJobsThatAlwaysBlockNeverHoldTheLoop(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p := actor.NewSpawner(s)
+		for range 100 {
+			require.False(t, spawn(s, p, func() { time.Sleep(time.Millisecond) }))
+			time.Sleep(time.Millisecond)
+		}
+		time.Sleep(time.Second)
+	})
+}
+
+func TestJobsBehindOneThatBlocksWaitAtMostFiveMilliseconds(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p := trustedSpawner(t, s)
+		start, waited := time.Now(), make(chan time.Duration, 3)
+		block := func() {
+			waited <- time.Since(start)
+			time.Sleep(time.Second)
+		}
+		require.True(t, spawn(s, p, block, block, block))
+		for range cap(waited) {
+			assert.LessOrEqual(t, <-waited, 5*time.Millisecond)
+		}
+		assert.False(t, spawn(s, p, quick), "the record keeps later jobs off the loop")
+		time.Sleep(time.Minute)
+	})
+}
+
+func TestJobsBehindOneThatGivesUpTheTurnDoNotWait(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p := trustedSpawner(t, s)
+		start, second := time.Now(), make(chan struct{})
+		assert.True(t, spawn(s, p, func() {
+			s.GiveUpTurn()
+			<-second
+		}, func() { close(second) }))
+		assert.Zero(t, time.Since(start))
+	})
+}
+
+func TestJobsNeedNoWorker(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		newTasker(s).do(func() { time.Sleep(time.Second) })
+		start := time.Now()
+		trustedSpawner(t, s)
+		assert.Zero(t, time.Since(start))
+		time.Sleep(time.Minute)
+	})
+}
+
+func TestAJobThatEndsItsGoroutineCostsNoOtherJob(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p, ran := trustedSpawner(t, s), make(chan struct{})
+		go spawn(s, p, runtime.Goexit, func() { close(ran) })
+		<-ran
+		synctest.Wait()
+		assert.True(t, spawn(s, p, quick))
+	})
+}
+
+func TestClosingWaitsForNoJobAndLosesNone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, err := actor.New(&idleLoop{}, 1, zap.NewNop())
+		require.NoError(t, err)
+		stuck, unreached := trustedSpawner(t, s), trustedSpawner(t, s)
+		release, ran := make(chan struct{}), make(chan struct{})
+		arrive(s, newInlineTasker(s), 1, func() {
+			stuck.Go(job(func() { <-release }))
+			unreached.Go(job(func() { close(ran) }))
+		})
+		s.Go(func() {
+			s.BeginPass(0, nil)
+			s.EndPass()
+		})
+		time.Sleep(time.Second)
+		s.Close()
+		<-ran
+		close(release)
+	})
+}
+
+func TestASlowInlineActorLeavesTheLoopAndStillNeedsNoWorker(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		newTasker(s).do(func() { time.Sleep(time.Second) })
+		a, slow := newInlineTasker(s), func() { time.Sleep(time.Millisecond) }
+		start := time.Now()
+		assert.True(t, arrive(s, a, 1, slow))
+		assert.False(t, arrive(s, a, 1, slow))
+		assert.False(t, arrive(s, a, 1, quick))
+		assert.True(t, arrive(s, a, 1, quick), "it comes back as soon as it is quick again")
+		assert.Equal(t, 2*time.Millisecond, time.Since(start))
+		time.Sleep(time.Minute)
+	})
+}
