@@ -21,7 +21,7 @@ type Dialer struct {
 	Loop  *loop.Loop
 	Group *loop.Group
 	// Config describes the connections below the streams. Raw is refused,
-	// MaxMessageSize is ignored, and CloseTimeout is 2 minutes by default.
+	// MaxMessageSize and Inline are ignored, and CloseTimeout is 2 minutes by default.
 	Config qpactor.Config
 	// Linger is how long [Conn.Close] waits without progress: 3 s by default. If negative, it
 	// does not wait. If positive, it waits for the peer's word even where by default it would not.

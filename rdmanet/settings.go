@@ -41,6 +41,8 @@ func newSettings(network string, config qpactor.Config, linger time.Duration, tc
 		return nil, err
 	}
 	config.Family, config.MaxMessageSize = cmp.Or(family, config.Family), largestChunk
+	// Every worker may be in a callback that waits for a stream.
+	config.Inline = true
 	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
 	// Code that asks for "tcp" may insist on package net's type.
 	tcpAddrs = tcpAddrs || strings.HasPrefix(network, "tcp")

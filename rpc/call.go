@@ -21,8 +21,9 @@ type Call struct {
 	// returned. If the library answers in your place, they last until you do too, or let go of the Call.
 	Body, Meta []byte
 
-	link *link
-	id   uint32
+	link    *link
+	handler Handler
+	id      uint32
 	// hasSendTime says that ctx's deadline rests on what the server knows of the client's clock.
 	hasSendTime bool
 	weight      int
@@ -83,7 +84,7 @@ func (c *Call) Peer() Peer { return c.link.session.peer }
 // Memory returns where buffers for this call's reply and transfers come from.
 func (c *Call) Memory() qpactor.Memory { return c.link.conn.Memory() }
 
-func (c *Call) run(handler Handler) {
+func (c *Call) run() {
 	server, returned := c.link.session.server, false
 	defer func() {
 		defer c.step()
@@ -96,7 +97,7 @@ func (c *Call) run(handler Handler) {
 		c.turnAway()
 	} else {
 		server.counts.calls.Add(1)
-		c.serve(handler)
+		c.serve()
 	}
 	returned = true
 }
@@ -108,19 +109,19 @@ func (c *Call) turnAway() {
 	c.step()
 }
 
-func (c *Call) serve(handler Handler) {
+func (c *Call) serve() {
 	var ctx context.Context = &c.ctx
 	if hook := c.link.session.server.config.Hook; hook != nil {
 		ctx, c.finish = hook(ctx, c)
 	}
 	// Set first, so that an answer from another goroutine cannot say "not run" of a handler that then runs.
-	c.started.Store(handler != nil)
+	c.started.Store(c.handler != nil)
 	switch {
 	case c.answerer.Load() != nobody:
-	case handler == nil:
+	case c.handler == nil:
 		_ = c.Fail(&StatusError{CodeNoMethod, fmt.Sprintf("the server has no handler for method %d", c.Method)})
 	default:
-		handler(ctx, c)
+		c.handler(ctx, c)
 	}
 	if c.answerer.Load() == nobody {
 		c.answerOnceEnded(ctx)

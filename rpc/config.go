@@ -19,7 +19,7 @@ import (
 // ServerConfig describes a [Server]. The zero value works.
 type ServerConfig struct {
 	// Conn describes the connections, of which a client has up to two. Raw, PrivateData and IdleTimeout
-	// are refused, and so is a MaxMessageSize under 32.
+	// are refused, and so is a MaxMessageSize under 32. They are always Inline, and so need none of the loop's workers.
 	Conn qpactor.Config
 	// Fallback is a loop on the embedded provider, which stays yours to shut down. With
 	// it the server also listens there, on the same port, for hosts that have no device.
@@ -109,6 +109,7 @@ func stallTimeout(config *qpactor.Config) time.Duration {
 }
 
 func (c *ServerConfig) fill() error {
+	c.Conn.Inline = true
 	return errors.Join(checkConn(c.Conn),
 		fill("ServerConfig.MaxClientCalls", &c.MaxClientCalls, 256, 1<<20),
 		fill("ServerConfig.MaxClientBytes", &c.MaxClientBytes, 64<<20, math.MaxInt32),
@@ -117,6 +118,7 @@ func (c *ServerConfig) fill() error {
 }
 
 func (c *ClientConfig) fill() error {
+	c.Conn.Inline = true
 	c.Conn.HandshakeTimeout = cmp.Or(c.Conn.HandshakeTimeout, 5*time.Second)
 	return errors.Join(checkConn(c.Conn),
 		fill("ClientConfig.FallbackDelay", &c.FallbackDelay, 200*time.Millisecond, 24*time.Hour),

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"sync/atomic"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -48,15 +47,7 @@ func (k *link) receivedRequest(m qpactor.Message) error {
 	verdict, err := k.session.enter(call, &request)
 	switch verdict {
 	case start:
-		if r := (*k.session.server.routes.Load())[call.Method]; r.inline {
-			call.run(r.handler)
-		} else {
-			go call.run(r.handler)
-			if k.session.server.counts.inFlight.Load() == 1 {
-				// A lone request need not wait for another thread to wake, while this one goes back to polling.
-				runtime.Gosched()
-			}
-		}
+		k.session.server.routeOf(call.Method).start(call)
 		return nil
 	case refuse:
 		k.refuse(kindBusy, call.id)

@@ -16,17 +16,14 @@ import (
 // If ctx has ended and the handler has returned without answering, the library answers in its place.
 type Handler func(ctx context.Context, call *Call)
 
-type route struct {
-	handler Handler
-	inline  bool
-}
-
 // Server answers the calls of any number of clients, on any number of listeners.
 type Server struct {
 	config ServerConfig
 	// routes is replaced, and never changed.
-	routes atomic.Pointer[map[Method]route]
-	counts serverCounts
+	routes atomic.Pointer[map[Method]*route]
+	// noRoute serves the methods that have none.
+	noRoute route
+	counts  serverCounts
 	// reserved is the sum of the sessions' backlog.reserved.
 	reserved atomic.Int64
 	// done is closed once a shutdown has ended every session.
@@ -44,20 +41,23 @@ func NewServer(config ServerConfig) (*Server, error) {
 		return nil, fmt.Errorf("make rpc server: %w", err)
 	}
 	s := &Server{config: config, done: make(chan struct{}), sessions: map[token]*serverSession{}}
-	s.routes.Store(&map[Method]route{})
+	s.routes.Store(&map[Method]*route{})
 	return s, nil
 }
 
-// Handle has handler serve method from now on, each request on a goroutine of its own. A nil handler removes it.
-func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, route{handler: handler}) }
+// Handle has handler serve method from now on. A nil handler removes it.
+//
+// The handler may block, and its requests run at once, as if each had a goroutine of its own. While
+// it has been quick they share the one that polls, which spares them a wake-up: see [loop.Spawner].
+func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, &route{handler: handler}) }
 
 // HandleInline is [Server.Handle] for a handler that never blocks, though it may answer later. It runs as
-// a callback of the connection, which saves a goroutine, and the client's other requests wait until it returns.
+// a callback of the connection, even on an Inline loop, and the client's other requests wait until it returns.
 func (s *Server) HandleInline(method Method, handler Handler) {
-	s.setRoute(method, route{handler, true})
+	s.setRoute(method, &route{handler: handler, inline: true})
 }
 
-func (s *Server) setRoute(method Method, r route) {
+func (s *Server) setRoute(method Method, r *route) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	routes := maps.Clone(*s.routes.Load())
