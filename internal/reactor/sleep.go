@@ -26,6 +26,9 @@ type sleeper struct {
 	parking *sys.Epoll
 	bell    sys.EventFD
 	closed  bool
+	// standsBy is set while the worker waits for call instead: see standby.go.
+	standsBy bool
+	call     chan struct{}
 }
 
 func (r *Reactor) openEpoll() (err error) {
@@ -42,6 +45,8 @@ func (r *Reactor) openEpoll() (err error) {
 	if _, err = r.Watch(int(s.bell), sys.Readable, func(sys.Readiness) { s.bell.Clear() }); err != nil {
 		return errors.Join(err, s.close())
 	}
+	s.call = make(chan struct{}, 1)
+	standby.add(r)
 	return nil
 }
 
@@ -69,6 +74,15 @@ func (s *sleeper) choose(block bool) {
 	}
 }
 
+// setStandsBy sets whether a ring goes to call.
+func (s *sleeper) setStandsBy(on bool) {
+	if on != s.standsBy {
+		s.mu.Lock()
+		s.standsBy = on
+		s.mu.Unlock()
+	}
+}
+
 // sleep returns what is ready, which may be nothing after a ring.
 func (s *sleeper) sleep() []sys.Ready {
 	if s.parking == nil {
@@ -87,6 +101,11 @@ func (s *sleeper) ring() {
 	defer s.mu.Unlock()
 	switch {
 	case s.closed:
+	case s.standsBy:
+		select {
+		case s.call <- struct{}{}:
+		default:
+		}
 	case s.parking == nil:
 		s.bell.Raise()
 	default:

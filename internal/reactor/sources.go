@@ -98,5 +98,6 @@ func (r *Reactor) closeEpoll() error {
 	r.sources.mu.Lock()
 	defer r.sources.mu.Unlock()
 	r.sources.closed = true
+	standby.remove(r)
 	return r.sleeper.close()
 }
