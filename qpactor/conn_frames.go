@@ -18,7 +18,7 @@ func (c *Conn) FrameSize() int {
 
 // The rest of this file runs on the reactor. It turns a message that is not small into work requests.
 
-// postFrameLocked posts a raw message, a pack, or the next frame of a managed one.
+// postFrameLocked posts a raw message, or the next frame of a managed one.
 func (c *Conn) postFrameLocked(it *item) progress {
 	out, k, from := &c.out, c.link, c.out.posted
 	size, lead := int(it.size-from), 0
@@ -50,10 +50,7 @@ func (c *Conn) postFrameLocked(it *item) progress {
 		header = cargo.Own.Mem[bufpool.Headroom-lead:]
 	}
 	wr.Immediate, wr.RemoteKey = it.rider.value, it.rider.value
-	if it.joined > 0 {
-		c.session.StampPack(header, it.packed(), it.messages())
-		out.joined -= int(it.joined)
-	} else if c.managed {
+	if c.managed {
 		c.session.StampMessage(header, it.size, from)
 	}
 	if last {
@@ -66,7 +63,7 @@ func (c *Conn) postFrameLocked(it *item) progress {
 		return postedSome
 	}
 	out.posted, out.next = 0, cursor{}
-	c.countSentLocked(it.messages(), it.bytes())
+	c.countSentLocked(1, int(it.size))
 	return postedAll
 }
 

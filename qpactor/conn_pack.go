@@ -20,51 +20,50 @@ func packedIn(buf *bufpool.Buffer, size uint32) wire.Packed {
 	return buf.Mem[bufpool.Headroom-wire.LengthSize : bufpool.Headroom+size]
 }
 
-func (it *item) packed() wire.Packed { return packedIn(it.one[0].raw, it.size) }
-
-// expectsCompanyLocked reports whether a reply of that size is likely to be posted together with others, which it can join only in the queue. Reactor only.
+// expectsCompanyLocked reports whether a reply of that size is likely to be posted
+// together with others, which it can join only in the queue. Reactor only.
 func (c *Conn) expectsCompanyLocked(size int) bool {
 	return c.session.Packing() && size <= largestPacked && (c.in.waiting() > 0 || c.out.hadCompany || c.link.HasStagedSends())
 }
 
-// makeRoomInPackLocked reports whether a message can join the last item of the queue, and if so makes that ready for addToPackLocked.
-func (c *Conn) makeRoomInPackLocked(cl claim) bool {
-	if c.out.items.Len() == 0 || cl.size > largestPacked {
-		return false
+// joinPackLocked adds a message of size bytes to the last item of the queue, which must exist, and returns those
+// bytes to be filled in. It returns nil if the message needs an item of its own, or would have to wait for room.
+func (c *Conn) joinPackLocked(size int) []byte {
+	out, it, cl := &c.out, c.out.last(), c.claimForLocked(size)
+	if size > largestPacked || size > out.limit || c.room.refusal != nil || !c.room.fits(cl) || it.reply != cl.reply || it.messages() == wire.MaxPacked {
+		return nil
 	}
-	it := c.out.last()
-	if it.reply != cl.reply || it.messages() == wire.MaxPacked {
-		return false
+	grown := it.size + wire.LengthSize + cl.size
+	if grown > it.packRoom && !c.growPackLocked(it, int(grown)) {
+		return nil
 	}
-	size := int(it.size + wire.LengthSize + cl.size)
-	return it.joined > 0 && size <= it.one[0].Len() || c.growPackLocked(it, size)
-}
-
-// addToPackLocked adds a message that has been admitted to the last item of the queue, and returns its bytes to be filled in.
-func (c *Conn) addToPackLocked(cl claim) []byte {
-	it := c.out.last()
-	message, _ := it.packed().Add(int(cl.size))
-	it.size += wire.LengthSize + cl.size
+	c.room.charge(cl)
+	entry := it.pack.Mem[bufpool.Headroom+it.size : bufpool.Headroom+grown]
+	it.size = grown
 	it.joined++
-	c.out.joined++
-	return message
+	out.joined++
+	return wire.PutLength(entry)
 }
 
-// packPartsLocked is addToPackLocked for a message that is gathered.
-func (c *Conn) packPartsLocked(cl claim, parts []Buffer) error {
-	if !holdAll(parts) {
-		c.unclaimLocked(cl)
-		return c.errorOf("send to", ErrReleased)
+// joinPartsLocked is joinPackLocked for a message that is gathered, and reports whether it has taken the parts.
+func (c *Conn) joinPartsLocked(parts []Buffer, size int) bool {
+	if size > largestPacked || !holdParts(parts) {
+		return false
 	}
-	copyOut(c.addToPackLocked(cl), parts)
+	message := c.joinPackLocked(size)
+	if message == nil {
+		dropParts(parts)
+		return false
+	}
+	copyOut(message, parts)
 	releaseAll(parts)
-	return nil
+	return true
 }
 
 // growPackLocked moves an item to a buffer with room for a pack of size bytes, and reports false if it cannot be such a pack.
 func (c *Conn) growPackLocked(it *item, size int) bool {
 	limit := min(c.session.FrameSize(), largestPack)
-	if !c.session.Packing() || size > limit || it.op != nil || it.rider.kind != noRider || it.joined == 0 && it.size > largestPacked {
+	if !c.session.Packing() || size > limit || it.op != nil || it.rider.kind != noRider || it.pack == nil && it.size > largestPacked {
 		return false
 	}
 	room := smallestPack
@@ -73,30 +72,62 @@ func (c *Conn) growPackLocked(it *item, size int) bool {
 	}
 	room = min(room, limit)
 	buf := c.copyBuffer(room, c.goesSoonLocked(size))
-	if it.joined == 0 {
-		first, _ := packedIn(buf, 0)[:0].Add(int(it.size))
-		new(cursor).read(it.parts(it.size), first)
+	if packed := packedIn(buf, it.size); it.pack != nil {
+		copy(packed, packedIn(it.pack, it.size))
 	} else {
-		copy(packedIn(buf, it.size), it.packed())
+		copyParts(wire.PutLength(packed), it.parts(it.size))
 	}
 	it.cargo().Discard(nil)
-	it.adopt(buf, room)
+	it.one[0], it.list = Buffer{}, nil
+	it.pack, it.packRoom = buf, uint32(room)
 	return true
 }
 
-// postPackLocked posts a pack. If it would have to wait for registered memory, its first
-// message goes alone, which needs less of that or none. Reactor only.
+// postPackLocked posts a pack, given Room. Reactor only.
 func (c *Conn) postPackLocked(it *item) progress {
-	if step := c.postFrameLocked(it); step != mustWait || !c.link.Starving() {
-		return step
+	if c.session.Credits() == 0 {
+		return mustWait
 	}
-	packed := it.packed()
-	message, rest := packed.Next()
+	var header []byte
+	var added bool
+	size := int(it.size)
+	inPlace := c.device.Owns(it.pack) && !c.link.FitsInline(wire.HeaderSize+size)
+	switch {
+	case it.joined == 0:
+		return c.postFirstOfPackLocked(it)
+	case inPlace:
+		header, added = c.addBuffer(wire.HeaderSize, it.pack, size), true
+	default:
+		header, added = c.addCopy(wire.HeaderSize, it.pack.Payload(size))
+	}
+	if !added && c.link.Starving() {
+		return c.postFirstOfPackLocked(it)
+	}
+	if !added {
+		return mustWait
+	}
+	c.session.StampPack(header, packedIn(it.pack, it.size), it.messages())
+	if !inPlace {
+		it.pack.Put()
+	}
+	c.out.joined -= int(it.joined)
+	c.countSentLocked(it.messages(), it.bytes())
+	return postedAll
+}
+
+// postFirstOfPackLocked posts a pack's first message alone, which takes less registered memory or none. Reactor only.
+func (c *Conn) postFirstOfPackLocked(it *item) progress {
+	packed := packedIn(it.pack, it.size)
+	message, next := packed.At(0)
 	if !c.postCopyLocked(message) {
 		return mustWait
 	}
+	if it.joined == 0 {
+		it.pack.Put()
+		return postedAll
+	}
 	c.room.refund(claim{size: uint32(len(message)), reply: it.reply})
-	it.size = uint32(copy(packed, rest) - wire.LengthSize)
+	it.size = uint32(copy(packed, packed[next:]) - wire.LengthSize)
 	it.joined--
 	c.out.joined--
 	return postedSome

@@ -34,9 +34,7 @@ var partLists = sync.Pool{New: func() any { return new(partList) }}
 
 // Drop lets go of the parts and the list.
 func (l *partList) Drop() {
-	for i := range l.parts {
-		l.parts[i].drop()
-	}
+	dropParts(l.parts)
 	clear(l.parts)
 	l.parts = l.parts[:0]
 	partLists.Put(l)
@@ -119,7 +117,7 @@ func (c *core) copyBuffer(size int, soon bool) *bufpool.Buffer {
 // if one is no longer the caller's. It copies the ordinary bytes among them or, with
 // flatten, all. The caller still owns its pooled parts, and releases them once ct is queued.
 func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool) bool {
-	if !holdAll(parts) {
+	if !holdParts(parts) {
 		return false
 	}
 	toCopy := 0
@@ -143,25 +141,33 @@ func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool)
 	return true
 }
 
-// holdAll holds every part, or else none, and reports false if one is no longer the caller's.
-func holdAll(parts []Buffer) bool {
+// holdParts holds every part, or else none, and reports false if one is no longer the caller's.
+func holdParts(parts []Buffer) bool {
 	for i := range parts {
 		if !parts[i].hold() {
-			for j := range i {
-				parts[j].drop()
-			}
+			dropParts(parts[:i])
 			return false
 		}
 	}
 	return true
 }
 
-// copyOut copies held parts, and lets go of them.
-func copyOut(into []byte, parts []Buffer) {
+func dropParts(parts []Buffer) {
 	for i := range parts {
-		into = into[copy(into, parts[i].data):]
 		parts[i].drop()
 	}
+}
+
+func copyParts(into []byte, parts []Buffer) {
+	for i := range parts {
+		into = into[copy(into, parts[i].data):]
+	}
+}
+
+// copyOut copies held parts, and lets go of them.
+func copyOut(into []byte, parts []Buffer) {
+	copyParts(into, parts)
+	dropParts(parts)
 }
 
 // listParts takes over held parts. The toCopy ordinary bytes among them go into one buffer.

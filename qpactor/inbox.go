@@ -5,7 +5,6 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
-	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
 type arrivalKind uint8
@@ -47,11 +46,11 @@ type inbox struct {
 	consumed int32
 	// joined counts the messages that wait in packs behind their first.
 	joined int32
-	// serial tells the current delivery from earlier ones.
-	serial uint32
-	// rest is what the current arrival has left to deliver, if it is a pack that has been begun.
-	rest    wire.Packed
-	current arrival
+	// serial tells the current delivery from earlier ones, and lastSerial is where the budget of the present run ends.
+	serial, lastSerial uint32
+	// nextPacked is where the current arrival goes on, if it is a pack that has been begun and not finished. Otherwise it is 0.
+	nextPacked uint32
+	current    arrival
 	// retained holds the current arrival's bytes until the callback has returned, if they are in a buffer that the user has.
 	retained                    holder
 	delivering, greeted, paused bool
@@ -133,9 +132,9 @@ type coreActor core
 func (v *coreActor) Deliver() (more bool) {
 	c, in := (*core)(v), &v.in
 	taskBudget := actor.RunBudget
-	for n := actor.RunBudget; n > 0 && (in.delivering || c.takeArrivalLocked()); n-- {
-		c.room.repliedNow = 0
-		in.serial++
+	in.lastSerial = in.serial + actor.RunBudget
+	for in.serial != in.lastSerial && (in.delivering || c.takeArrivalLocked()) {
+		c.beginDeliveryLocked()
 		c.transport.deliverLocked(&in.current)
 		c.consumeLocked()
 		if in.waiting() == 0 {
@@ -159,6 +158,16 @@ func (v *coreActor) Deliver() (more bool) {
 	return c.deliverableLocked() || c.room.writableDue && in.greeted
 }
 
+func (c *core) beginDeliveryLocked() {
+	c.room.repliedNow = 0
+	c.in.serial++
+}
+
+// mayDeliverAtOnceLocked reports whether Deliver would do nothing between the present message and the next.
+func (c *core) mayDeliverAtOnceLocked() bool {
+	return c.in.serial != c.in.lastSerial && c.takesArrivalsLocked() && !c.box.MayHaveTasks() && !c.room.writableDue
+}
+
 // takeArrivalLocked goes on to the next message of a pack, or makes the oldest arrival that waits the current one, if it may be delivered.
 func (c *core) takeArrivalLocked() bool {
 	if !c.deliverableLocked() {
@@ -166,7 +175,7 @@ func (c *core) takeArrivalLocked() bool {
 	}
 	in := &c.in
 	in.delivering = true
-	if len(in.rest) > 0 {
+	if in.nextPacked > 0 {
 		in.joined--
 		return true
 	}
@@ -201,7 +210,7 @@ func (c *core) tellWritableLocked() {
 func (c *core) consumeLocked() {
 	in, a := &c.in, &c.in.current
 	in.delivering = false
-	if len(in.rest) > 0 {
+	if in.nextPacked > 0 {
 		return
 	}
 	if in.retained != nil {

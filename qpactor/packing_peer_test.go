@@ -133,9 +133,10 @@ func (p *scriptedPeer) nextMessages() (messages [][]byte) {
 	require.Equal(p.t, wire.Pack, h.Kind)
 	_, err := wire.CheckPack(frame)
 	require.NoError(p.t, err)
-	for rest, _, _ := wire.PackedIn(frame); len(rest) > 0; {
+	packed, _, _ := wire.PackedIn(frame)
+	for offset := 0; offset < len(packed); {
 		var message []byte
-		message, rest = rest.Next()
+		message, offset = packed.At(offset)
 		messages = append(messages, message)
 	}
 	return messages

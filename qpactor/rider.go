@@ -35,12 +35,12 @@ func (r rider) opcode() provider.Opcode { return riderKinds[r.kind].opcode }
 
 // SendImmediate is [Conn.Send] with 32 bits of immediate data. Kernel iWARP gives [errors.ErrUnsupported].
 func (c *Conn) SendImmediate(data []byte, immediate uint32) error {
-	return c.sendCopy(patience{}, data, rider{immediate, immediateData})
+	return c.sendWithRider(patience{}, data, rider{immediate, immediateData})
 }
 
 // SendImmediateContext is [Conn.SendImmediate] that waits for room as [Conn.SendContext] does.
 func (c *Conn) SendImmediateContext(ctx context.Context, data []byte, immediate uint32) error {
-	return c.sendCopy(patience{ctx}, data, rider{immediate, immediateData})
+	return c.sendWithRider(patience{ctx}, data, rider{immediate, immediateData})
 }
 
 // SendInvalidate is [Conn.Send] that also revokes a key of the peer's as the message arrives. Kernel clients of storage
@@ -59,5 +59,5 @@ func (c *Conn) sendInvalidate(p patience, data []byte, key uint32) error {
 	if c.managed {
 		return c.errorOf("send to", fmt.Errorf("a managed peer has no key to invalidate; use a raw connection: %w", errors.ErrUnsupported))
 	}
-	return c.sendCopy(p, data, rider{key, keyToInvalidate})
+	return c.sendWithRider(p, data, rider{key, keyToInvalidate})
 }

@@ -15,12 +15,10 @@ const (
 // Packed is whole messages, each behind its length. In a frame of kind Pack it begins LengthSize bytes before the payload.
 type Packed []byte
 
-// Add appends a message of size bytes in p's spare capacity, and returns those bytes to be filled in.
-func (p Packed) Add(size int) (message []byte, longer Packed) {
-	longer = p[:len(p)+LengthSize+size]
-	entry := longer[len(p):]
-	binary.BigEndian.PutUint16(entry, uint16(size))
-	return entry[LengthSize:], longer
+// PutLength writes a message's length to the start of entry, which has just the room for both. It returns the message's bytes to be filled in.
+func PutLength(entry []byte) (message []byte) {
+	binary.BigEndian.PutUint16(entry, uint16(len(entry)-LengthSize))
+	return entry[LengthSize:]
 }
 
 // Value returns the Value in the header of a pack of these messages, which are count in number.
@@ -34,10 +32,11 @@ func PackedIn(frame []byte) (messages Packed, count, bytes int) {
 	return messages, count, len(messages) - count*LengthSize
 }
 
-// Next returns the first message, which has no spare capacity, and those after it.
-func (p Packed) Next() (message []byte, rest Packed) {
-	end := LengthSize + int(binary.BigEndian.Uint16(p))
-	return p[LengthSize:end:end], p[end:]
+// At returns the message whose length lies at offset, with no spare capacity, and the offset of the next.
+func (p Packed) At(offset int) (message []byte, next int) {
+	start := offset + LengthSize
+	next = start + int(binary.BigEndian.Uint16(p[offset:start]))
+	return p[start:next:next], next
 }
 
 // CheckPack checks that a frame of kind Pack holds just the messages that its header counts, and returns the length of the longest.
@@ -47,9 +46,9 @@ func CheckPack(frame []byte) (longest uint32, err error) {
 		return 0, fmt.Errorf("a pack claims %d messages, where it may have 2 to %d", count, MaxPacked)
 	}
 	end, missing := 0, count
-	for ; missing > 0 && end < len(messages)-1; missing-- {
-		size := uint32(messages[end])<<8 | uint32(messages[end+1])
-		longest = max(longest, size)
+	for ; missing > 0 && end+LengthSize <= len(messages); missing-- {
+		size := binary.BigEndian.Uint16(messages[end : end+LengthSize])
+		longest = max(longest, uint32(size))
 		end += LengthSize + int(size)
 	}
 	if missing > 0 || end != len(messages) {

@@ -15,9 +15,9 @@ func pack(h wire.Header, messages ...[]byte) []byte {
 	frame := make([]byte, 64<<10)
 	packed := wire.Packed(frame[start:start])
 	for _, m := range messages {
-		var room []byte
-		room, packed = packed.Add(len(m))
-		copy(room, m)
+		end := len(packed)
+		packed = packed[:end+wire.LengthSize+len(m)]
+		copy(wire.PutLength(packed[end:]), m)
 	}
 	h.Kind, h.Value = wire.Pack, packed.Value(len(messages))
 	h.Put(frame)
@@ -29,11 +29,11 @@ func unpack(t *testing.T, frame []byte) (messages [][]byte) {
 	t.Helper()
 	claimedLongest, err := wire.CheckPack(frame)
 	require.NoError(t, err)
-	rest, count, bytes := wire.PackedIn(frame)
+	packed, count, bytes := wire.PackedIn(frame)
 	longest := 0
-	for len(rest) > 0 {
+	for offset := 0; offset < len(packed); {
 		var m []byte
-		m, rest = rest.Next()
+		m, offset = packed.At(offset)
 		require.Len(t, m, cap(m), "appending to a message must not reach the next")
 		messages, longest, bytes = append(messages, m), max(longest, len(m)), bytes-len(m)
 	}

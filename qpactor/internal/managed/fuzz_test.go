@@ -52,9 +52,10 @@ func sizesIn(frame []byte, meaning managed.Meaning) (sizes []int) {
 	if meaning == managed.Whole {
 		return []int{len(frame) - wire.HeaderSize}
 	}
-	for rest, _, _ := wire.PackedIn(frame); len(rest) > 0; {
+	packed, _, _ := wire.PackedIn(frame)
+	for offset := 0; offset < len(packed); {
 		var message []byte
-		message, rest = rest.Next()
+		message, offset = packed.At(offset)
 		sizes = append(sizes, len(message))
 	}
 	return sizes

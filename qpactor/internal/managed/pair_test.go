@@ -71,7 +71,7 @@ func (e *end) packable() (count int) {
 	if !e.packs {
 		return 0
 	}
-	room := min(e.FrameSize(), 4000) + wire.LengthSize
+	room := e.FrameSize() + wire.LengthSize
 	for ; count < min(len(e.queued), wire.MaxPacked); count++ {
 		if room -= wire.LengthSize + e.queued[count]; room < 0 {
 			break

@@ -33,9 +33,11 @@ func more(offset uint32, payload int) []byte {
 
 // packed returns messages of those sizes.
 func packed(sizes ...int) wire.Packed {
-	messages := make(wire.Packed, 0, 4<<10)
+	var messages wire.Packed
 	for _, size := range sizes {
-		_, messages = messages.Add(size)
+		entry := make([]byte, wire.LengthSize+size)
+		wire.PutLength(entry)
+		messages = append(messages, entry...)
 	}
 	return messages
 }
