@@ -113,17 +113,18 @@ func blockAmidAPoll(t *testing.T, k kind, beforeWait func(*loop.Loop)) (onPoller
 
 func TestACallbackThatBlocksAmidAPollLosesAndReordersNothing(t *testing.T) {
 	ways := map[string]func(*loop.Loop){"unannounced": func(*loop.Loop) {}, "after MayWait": func(l *loop.Loop) { _ = l.MayWait() }}
-	eachKind(t, func(t *testing.T, k kind) {
-		for _, way := range testenv.Forms("unannounced", "after MayWait") {
-			t.Run(way, func(t *testing.T) {
+	// The guest is so slow that only the first kind's callbacks would run on the goroutine that polls.
+	for _, k := range testenv.Forms(alwaysOnPoller, managed, unshared, raw, unicast, multicast) {
+		for way, beforeWait := range ways {
+			t.Run(k.name+"/"+way, func(t *testing.T) {
 				// On a busy machine the loop can take the callbacks for slow ones, and leave them to other workers.
-				for range testenv.Scale(5, 1) {
-					if blockAmidAPoll(t, k, ways[way]) {
+				for range 5 {
+					if blockAmidAPoll(t, k, beforeWait) {
 						return
 					}
 				}
 				t.Skip("nothing was lost, but the callback never ran on the goroutine that polls")
 			})
 		}
-	})
+	}
 }

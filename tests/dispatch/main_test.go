@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -50,14 +51,16 @@ const largeMessage = 64 << 10
 
 var (
 	managed   = connections("managed", qpactor.Config{})
+	unshared  = connections("managed without an SRQ", qpactor.Config{SharedRecvDepth: -1})
 	raw       = connections("raw", qpactor.Config{Raw: true, RecvSize: largeMessage})
 	unicast   = kind{"UD", openEndpoints}
 	multicast = kind{"multicast", openMembers}
-	kinds     = []kind{managed, connections("managed without an SRQ", qpactor.Config{SharedRecvDepth: -1}), raw, unicast, multicast}
+	// alwaysOnPoller has its callbacks run by the goroutine that polls, however slow they are.
+	alwaysOnPoller = connections("Config.Inline", qpactor.Config{Inline: true})
 )
 
 func eachKind(t *testing.T, test func(t *testing.T, k kind)) {
-	for _, k := range kinds {
+	for _, k := range slices.Concat(testenv.Forms(managed, unshared), []kind{raw}, testenv.Forms(unicast, multicast)) {
 		t.Run(k.name, func(t *testing.T) { test(t, k) })
 	}
 }
@@ -160,18 +163,24 @@ func newStoppableLoop(t *testing.T, config loop.Config) *stoppableLoop {
 	return l
 }
 
-// feedAtOnce has each link get the messages 0 to count-1, of one byte, which take turns.
-func (l *stoppableLoop) feedAtOnce(t *testing.T, links []*link, count int) {
+func (l *stoppableLoop) withoutPolling(f func()) {
 	l.polling.Lock()
 	defer l.polling.Unlock()
-	for number := range count {
-		for _, each := range links {
-			require.NoError(t, each.feed([]byte{byte(number)}))
+	f()
+}
+
+// feedAtOnce has each link get the messages 0 to count-1, of one byte, which take turns.
+func (l *stoppableLoop) feedAtOnce(t *testing.T, links []*link, count int) {
+	l.withoutPolling(func() {
+		for number := range count {
+			for _, each := range links {
+				require.NoError(t, each.feed([]byte{byte(number)}))
+			}
 		}
-	}
-	for _, each := range links {
-		require.NoError(t, each.flushFeed(testenv.Context(t)))
-	}
+		for _, each := range links {
+			require.NoError(t, each.flushFeed(testenv.Context(t)))
+		}
+	})
 }
 
 // witness knows which goroutine polls a loop, since its connection's callbacks always run there.
@@ -183,7 +192,7 @@ type witness struct {
 
 func newWitness(t *testing.T, near, far *loop.Loop) *witness {
 	w := &witness{seen: make(chan struct{}, 1)}
-	w.link = connections("", qpactor.Config{Inline: true}).open(t, near, far, func([]byte) {
+	w.link = alwaysOnPoller.open(t, near, far, func([]byte) {
 		w.poller.Store(uint64(goroutine.Current()))
 		w.seen <- struct{}{}
 	}, ignore)

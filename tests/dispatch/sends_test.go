@@ -73,6 +73,41 @@ func TestAtLightLoadASendOnAnotherActorLeavesBeforeTheCallbackReturns(t *testing
 	})
 }
 
+func TestCreditsThatComeWithAMessageAreNoLoad(t *testing.T) {
+	// A device may still give the two in different polls.
+	for range testenv.Scale(10, 1) {
+		requireLeavesBesideCredits(t)
+	}
+}
+
+func requireLeavesBesideCredits(t *testing.T) {
+	const window = 8
+	near, far := newStoppableLoop(t, loop.Config{Inline: true}), rig.NewLoop(t, loop.Config{})
+	var on handler
+	onReply, replied := signal()
+	onFrame, gotFrame := signal()
+	own := managed.open(t, near.Loop, far, on.call, onReply)
+	other := connections("", qpactor.Config{RecvDepth: window}).open(t, near.Loop, far, ignore, onFrame)
+	other.peer.Pause()
+	for range window {
+		// These are too large to share a frame, so each takes a credit.
+		require.NoError(t, other.send(make([]byte, 4096)))
+	}
+	require.NoError(t, other.conn.Flush(testenv.Context(t)))
+
+	left := make(chan bool, 1)
+	on.set(func(data []byte) { left <- assert.NoError(t, own.send(data)) && comes(t, replied) })
+	near.withoutPolling(func() {
+		other.peer.Resume()
+		for range window {
+			testenv.Receive(t, gotFrame)
+		}
+		require.NoError(t, own.feed([]byte("alone")))
+		require.NoError(t, own.flushFeed(testenv.Context(t)))
+	})
+	require.True(t, testenv.Receive(t, left), "the reply was still held when its callback gave up")
+}
+
 func TestAtLightLoadAWriteLeavesBeforeItsCallbackReturns(t *testing.T) {
 	for _, size := range []int{64, largeMessage} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
