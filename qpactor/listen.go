@@ -34,6 +34,8 @@ type Listener struct {
 
 	// actors counts the connections or endpoints that it has made, and halfOpen the requests that are not yet served.
 	actors, halfOpen atomic.Int64
+	// demand has QPs made ahead for its connections.
+	demand queues.Demand
 	// shared has the endpoint that serves each local address. It belongs to the reactor.
 	shared map[netip.Addr]*Endpoint
 
@@ -212,6 +214,7 @@ func (ln *Listener) end(cause error) {
 	} else if id != nil {
 		ln.r.CloseID(id)
 	}
+	ln.demand.End()
 	close(ln.done)
 	ln.r.Leave((*listenerMember)(ln))
 }

@@ -226,5 +226,8 @@ func (c *Conn) accept() {
 		param.PrivateData = c.ownLimits().Accept(c.handshake.agreement, c.handshake.reply)
 	}
 	c.enterCM(cmConnecting)
-	c.runStep(c.r.Lanes.Setup, func() error { return c.id.Accept(param) }, nil)
+	c.runStep(c.r.Lanes.Setup, func() error { return c.id.Accept(param) }, c.expectMore)
 }
+
+// expectMore follows the acceptance, so that making the next connection's QP does not delay this one.
+func (c *Conn) expectMore() { c.listener.demand.Accepted(c.id, c.spec, c.link) }

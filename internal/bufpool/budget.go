@@ -23,6 +23,8 @@ type Budget struct {
 
 	mu    sync.Mutex
 	pools map[*Pool]struct{}
+	// shedFirst is nil until ShedFirst.
+	shedFirst func()
 }
 
 // NewBudget makes a budget whose refusals end with remedy.
@@ -128,9 +130,24 @@ func (bs Budgets) Charge(n int, p Priority) error {
 	return nil
 }
 
+// ShedFirst has Shed begin with free, which refunds what is charged only in case it comes in useful. It replaces an earlier func.
+func (bs Budgets) ShedFirst(free func()) {
+	for _, b := range bs {
+		b.mu.Lock()
+		b.shedFirst = free
+		b.mu.Unlock()
+	}
+}
+
 // Shed frees every slab that is not in use. It is slow.
 func (bs Budgets) Shed() {
 	for _, b := range bs {
+		b.mu.Lock()
+		free := b.shedFirst
+		b.mu.Unlock()
+		if free != nil {
+			free()
+		}
 		for _, pool := range b.members() {
 			pool.shed(0, classCount, true)
 		}

@@ -267,6 +267,7 @@ func (d *Device) retire() {
 
 func (d *Device) close() {
 	d.preventOpen()
+	d.dropSpares()
 	d.mu.Lock()
 	cqs, shared, regions := d.cqs, slices.Collect(maps.Values(d.shared)), slices.Collect(maps.Keys(d.regions))
 	d.mu.Unlock()

@@ -262,6 +262,7 @@ func (q *sharedQueue) detach() {
 }
 
 func (q *sharedQueue) destroy() error {
+	q.device.dropSpares()
 	err := q.verbs.Close()
 	q.device.Budgets.Refund(q.device.Info.SRQRingBytes(q.spec.depth, 1))
 	q.release()
