@@ -10,7 +10,6 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
-	"github.com/rdmaloop/rdmaloop/internal/lane"
 	"github.com/rdmaloop/rdmaloop/internal/netns"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
@@ -149,47 +148,6 @@ func (c *core) unlocked(f func()) {
 	c.box.Unlock()
 	defer c.box.Lock()
 	f()
-}
-
-// runOnLane runs a slow call on l, and then done on the reactor. The id and
-// the QP stay until then. Once the actor is stopping it does nothing. Reactor only.
-func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {
-	if c.stage >= stageStopping {
-		return
-	}
-	c.steps++
-	l.Go(func() {
-		err := c.namespace.Do(call)
-		c.r.Post(func() {
-			done(err)
-			c.stepDone(nil)
-		})
-	})
-}
-
-// runStep is runOnLane for a call that the actor cannot do without. next, which may be nil, runs if all is still well.
-func (c *core) runStep(l *lane.Lane, call func() error, next func()) {
-	c.runOnLane(l, func() error {
-		if c.isStopping() {
-			return nil
-		}
-		return call()
-	}, func(err error) {
-		if err != nil || c.isStopping() {
-			c.stop(err)
-		} else if next != nil {
-			next()
-		}
-	})
-}
-
-func (c *core) stepDone(err error) (goOn bool) {
-	c.steps--
-	if err != nil || c.isStopping() {
-		c.stop(err)
-		return false
-	}
-	return true
 }
 
 // acquireDevice opens the loop's PD and pools on the id's device. It may block, so call it in a step.

@@ -11,12 +11,13 @@ import (
 // Lane is a queue of slow calls. Each job stands for an object that its owner
 // already counts, so the queue needs no cap of its own.
 type Lane struct {
-	mu      sync.Mutex
-	idle    sync.Cond
-	jobs    fifo.Queue[func()]
-	running int
-	width   int
-	delayed uint64
+	mu            sync.Mutex
+	idle          sync.Cond
+	jobs, sequels fifo.Queue[Job]
+	// running counts the goroutines, and finishing those of them that are in a Finish.
+	running, finishing int
+	width              int
+	delayed            uint64
 }
 
 // New makes a lane that runs up to width jobs at once.
@@ -26,17 +27,44 @@ func New(width int) *Lane {
 	return l
 }
 
-// Go queues job. It never blocks.
-func (l *Lane) Go(job func()) {
+// Job is a slow call and its sequel.
+type Job interface {
+	// Run may block.
+	Run()
+	// Finish must not. A job that is started meanwhile waits for this goroutine, which spares it a thread's wake-up.
+	Finish()
+}
+
+type plainJob func()
+
+func (j plainJob) Run()  { j() }
+func (plainJob) Finish() {}
+
+// Go is Start for a call that has no sequel.
+func (l *Lane) Go(call func()) { l.Start(plainJob(call)) }
+
+// Start queues job. It never blocks.
+func (l *Lane) Start(job Job) { l.add(&l.jobs, job) }
+
+// Continue is Start for a job that carries on from an earlier one. It goes ahead of new work,
+// so that in a burst the first to come are done with before the last are begun.
+func (l *Lane) Continue(job Job) { l.add(&l.sequels, job) }
+
+func (l *Lane) queued() int { return l.jobs.Len() + l.sequels.Len() }
+
+func (l *Lane) add(queue *fifo.Queue[Job], job Job) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.running < l.width {
+	switch {
+	case l.queued() < l.finishing:
+		queue.Push(job)
+	case l.running < l.width:
 		l.running++
 		go l.work(job)
-		return
+	default:
+		l.delayed++
+		queue.Push(job)
 	}
-	l.delayed++
-	l.jobs.Push(job)
 }
 
 // Load is a lane's present state.
@@ -50,7 +78,7 @@ type Load struct {
 func (l *Lane) Load() Load {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return Load{l.running, l.jobs.Len(), l.delayed}
+	return Load{l.running, max(l.queued()-l.finishing, 0), l.delayed}
 }
 
 // Wait returns once no job is queued or running.
@@ -62,17 +90,31 @@ func (l *Lane) Wait() {
 	}
 }
 
-func (l *Lane) work(first func()) {
-	first()
-	l.mu.Lock()
-	for l.jobs.Len() > 0 {
-		job := l.jobs.Pop()
-		l.mu.Unlock()
-		job()
+func (l *Lane) work(job Job) {
+	for job != nil {
+		job.Run()
 		l.mu.Lock()
+		l.finishing++
+		l.mu.Unlock()
+		job.Finish()
+		job = l.next()
+	}
+}
+
+// next follows a job's Finish. It returns nil once the calling goroutine is to end.
+func (l *Lane) next() Job {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.finishing--
+	if l.sequels.Len() > 0 {
+		return l.sequels.Pop()
+	}
+	if l.jobs.Len() > 0 {
+		return l.jobs.Pop()
 	}
 	l.jobs.Trim()
+	l.sequels.Trim()
 	l.running--
 	l.idle.Broadcast()
-	l.mu.Unlock()
+	return nil
 }

@@ -60,3 +60,50 @@ func TestASetWaitsForWorkThatPassesBetweenItsLanes(t *testing.T) {
 		assert.True(t, done)
 	})
 }
+
+// chain is a job whose Finish starts the next, and notes how many goroutines the lane has then.
+type chain struct {
+	lane  *lane.Lane
+	left  int
+	loads []lane.Load
+}
+
+func (*chain) Run() { time.Sleep(time.Second) }
+
+func (c *chain) Finish() {
+	c.left--
+	if c.left > 0 {
+		c.lane.Start(c)
+		c.loads = append(c.loads, c.lane.Load())
+	}
+}
+
+func TestAJobThatAnotherStartsAsItFinishesNeedsNoGoroutine(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := &chain{lane: lane.New(8), left: 3}
+		c.lane.Start(c)
+		c.lane.Wait()
+		assert.Equal(t, []lane.Load{{Running: 1}, {Running: 1}}, c.loads)
+	})
+}
+
+type note struct {
+	into *[]string
+	text string
+}
+
+func (n note) Run()  { *n.into = append(*n.into, n.text) }
+func (note) Finish() {}
+
+func TestWorkThatIsBegunGoesAheadOfNewWork(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var order []string
+		l := lane.New(1)
+		l.Go(func() { time.Sleep(time.Second) })
+		l.Start(note{&order, "new"})
+		l.Continue(note{&order, "begun"})
+		l.Continue(note{&order, "begun later"})
+		l.Wait()
+		assert.Equal(t, []string{"begun", "begun later", "new"}, order)
+	})
+}

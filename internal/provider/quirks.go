@@ -148,3 +148,13 @@ func (d *DeviceInfo) Quirks() (quirks Quirks) {
 	}
 	return quirks
 }
+
+// has tries only one quirk's rule.
+func (d *DeviceInfo) has(quirk Quirks) bool {
+	for i := range quirkRules {
+		if rule := &quirkRules[i]; rule.Quirk == quirk {
+			return rule.holds(d)
+		}
+	}
+	return false
+}

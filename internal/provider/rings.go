@@ -47,7 +47,7 @@ func (d *DeviceInfo) SRQRingBytes(depth, sges int) int {
 }
 
 func (d *DeviceInfo) pinned(bytes int) int {
-	if !d.Quirks().Has(QuirkPinsRings) {
+	if !d.has(QuirkPinsRings) {
 		return 0
 	}
 	return roundUp(bytes, os.Getpagesize())
