@@ -139,6 +139,7 @@ func (cr *channelReader) failed(err error) {
 }
 
 func (r *Reactor) route(e cmevents.Event) {
+	r.rounds.midExchange = true
 	r.Counters.CMEvents.Add(1)
 	isRequest, id := e.Type == cmevents.EventConnectRequest, e.ID
 	if isRequest {
