@@ -29,7 +29,8 @@ func (c *Conn) expectsCompanyLocked(size int) bool {
 // joinPackLocked adds a message of size bytes to the last item of the queue, which must exist, and returns those
 // bytes to be filled in. It returns nil if the message needs an item of its own, or would have to wait for room.
 func (c *Conn) joinPackLocked(size int) []byte {
-	out, it, cl := &c.out, c.out.last(), c.claimForLocked(size)
+	cl := c.claimForLocked(size)
+	out, it := &c.out, c.out.last()
 	if size > largestPacked || size > out.limit || c.room.refusal != nil || !c.room.fits(cl) || it.reply != cl.reply || it.messages() == wire.MaxPacked {
 		return nil
 	}

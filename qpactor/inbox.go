@@ -49,7 +49,7 @@ type inbox struct {
 	// serial tells the current delivery from earlier ones, and lastSerial is where the budget of the present run ends.
 	serial, lastSerial uint32
 	// nextPacked is where the current arrival goes on, if it is a pack that has been begun and not finished. Otherwise it is 0.
-	nextPacked uint32
+	nextPacked int
 	current    arrival
 	// retained holds the current arrival's bytes until the callback has returned, if they are in a buffer that the user has.
 	retained                    holder

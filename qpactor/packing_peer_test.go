@@ -134,7 +134,7 @@ func (p *scriptedPeer) nextMessages() (messages [][]byte) {
 	_, err := wire.CheckPack(frame)
 	require.NoError(p.t, err)
 	packed, _, _ := wire.PackedIn(frame)
-	for offset := 0; offset < len(packed); {
+	for offset := 0; offset > 0 || messages == nil; {
 		var message []byte
 		message, offset = packed.At(offset)
 		messages = append(messages, message)

@@ -32,11 +32,14 @@ func PackedIn(frame []byte) (messages Packed, count, bytes int) {
 	return messages, count, len(messages) - count*LengthSize
 }
 
-// At returns the message whose length lies at offset, with no spare capacity, and the offset of the next.
+// At returns the message whose length lies at offset, with no spare capacity, and the offset of the next, or 0 after the last.
 func (p Packed) At(offset int) (message []byte, next int) {
 	start := offset + LengthSize
-	next = start + int(binary.BigEndian.Uint16(p[offset:start]))
-	return p[start:next:next], next
+	end := start + int(p[offset])<<8 + int(p[offset+1])
+	if end < len(p) {
+		next = end
+	}
+	return p[start:end:end], next
 }
 
 // CheckPack checks that a frame of kind Pack holds just the messages that its header counts, and returns the length of the longest.

@@ -31,7 +31,7 @@ func unpack(t *testing.T, frame []byte) (messages [][]byte) {
 	require.NoError(t, err)
 	packed, count, bytes := wire.PackedIn(frame)
 	longest := 0
-	for offset := 0; offset < len(packed); {
+	for offset := 0; offset > 0 || messages == nil; {
 		var m []byte
 		m, offset = packed.At(offset)
 		require.Len(t, m, cap(m), "appending to a message must not reach the next")

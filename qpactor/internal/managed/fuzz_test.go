@@ -53,7 +53,7 @@ func sizesIn(frame []byte, meaning managed.Meaning) (sizes []int) {
 		return []int{len(frame) - wire.HeaderSize}
 	}
 	packed, _, _ := wire.PackedIn(frame)
-	for offset := 0; offset < len(packed); {
+	for offset := 0; offset > 0 || sizes == nil; {
 		var message []byte
 		message, offset = packed.At(offset)
 		sizes = append(sizes, len(message))

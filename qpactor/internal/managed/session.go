@@ -113,8 +113,11 @@ func (s *Session) ControlDue() bool {
 		return false
 	}
 	// The last control credit is spent only on a frame that returns one, so that both sides cannot run out.
-	return s.controlCredits > 1 || s.controlCredits == 1 && s.controlOwed > 0
+	return !s.ShortOfControlCredits() || s.controlCredits == 1 && s.controlOwed > 0
 }
+
+// ShortOfControlCredits reports whether a control frame may have to wait for the peer's next frame.
+func (s *Session) ShortOfControlCredits() bool { return s.controlCredits <= 1 }
 
 // StampControl writes the control frame that is due.
 func (s *Session) StampControl(header []byte) {
