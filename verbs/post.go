@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -14,8 +15,13 @@ import (
 // poster turns work requests into a provider's batch.
 type poster struct {
 	pd *PD
+	// One of these is set.
+	toQP  provider.QP
+	toSRQ provider.SRQ
+
 	mu sync.Mutex
 	// batch is made on first use: most QPs are posted to by a loop, which has its own.
+	// It always has one list, for this queue.
 	batch *provider.Batch
 	// requests is the length of the list that is being posted.
 	requests int
@@ -50,7 +56,7 @@ func (qp *QP) PostRecv(requests ...RecvWR) (posted int, err error) {
 	if qp.srq != nil {
 		return 0, invalid("post receive to %s: it receives from an SRQ; post there", qp)
 	}
-	posted, err = qp.postRecvs(provider.List{QP: qp.raw(), Recv: true}, requests, qp.limits.RecvSGE)
+	posted, err = qp.postRecvs(requests, qp.limits.RecvSGE)
 	if err != nil {
 		err = qp.postFailed("receive", StateInit, err)
 	}
@@ -73,39 +79,39 @@ func (qp *QP) postFailed(what string, needs QPState, err error) error {
 	return err
 }
 
+// begin empties the batch for so many requests. The caller holds the lock.
 func (p *poster) begin(requests int) *provider.Batch {
-	p.mu.Lock()
-	p.requests = requests
 	if p.batch == nil {
-		p.batch = new(provider.Batch)
+		p.batch = &provider.Batch{Lists: []provider.List{{QP: p.toQP, SRQ: p.toSRQ}}}
 	}
-	return p.batch
+	p.requests = requests
+	b := p.batch
+	b.SGEs = b.SGEs[:0]
+	return b
 }
 
-func (p *poster) end() {
-	p.batch.Reset()
-	p.mu.Unlock()
-}
-
-func (p *poster) submit(list provider.List, targets *pollTargets) (int, error) {
-	count := p.requests
-	if count == 0 {
+func (p *poster) submit(recv bool, targets *pollTargets) (int, error) {
+	if p.requests == 0 {
 		return 0, nil
 	}
-	list.Count = int32(count)
-	p.batch.Lists = append(p.batch.Lists, list)
+	list := &p.batch.Lists[0]
+	list.Recv, list.Count = recv, int32(p.requests)
 	p.pd.device.raw().Post(p.batch)
-	result := &p.batch.Lists[0]
-	targets.count(int(result.Posted))
-	if errors.Is(result.Err, syscall.ENOMEM) && int(result.Posted) < count {
-		return int(result.Posted), ErrQueueFull
+	posted := int(list.Posted)
+	if targets != nil {
+		targets.count(posted)
 	}
-	return int(result.Posted), result.Err
+	if posted < p.requests && errors.Is(list.Err, syscall.ENOMEM) {
+		return posted, ErrQueueFull
+	}
+	return posted, list.Err
 }
 
-func (p *poster) postRecvs(list provider.List, requests []RecvWR, maxSGE int) (int, error) {
+func (p *poster) postRecvs(requests []RecvWR, maxSGE int) (int, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	batch := p.begin(len(requests))
-	defer p.end()
+	batch.Recvs = batch.Recvs[:0]
 	for i := range requests {
 		first := len(batch.SGEs)
 		if _, err := p.addSGEs("len(RecvWR.SGEs)", requests[i].SGEs, maxSGE, p.recvTargets); err != nil {
@@ -119,7 +125,7 @@ func (p *poster) postRecvs(list provider.List, requests []RecvWR, maxSGE int) (i
 			ID: requests[i].ID, First: uint32(first), Count: uint32(len(batch.SGEs) - first),
 		})
 	}
-	return p.submit(list, p.recvTargets)
+	return p.submit(true, p.recvTargets)
 }
 
 // addSGEs leaves out empty elements, whose length some NICs read as 2 GiB.
@@ -150,35 +156,46 @@ func (p *poster) addSGEs(field string, sges []SGE, limit int, targets *pollTarge
 }
 
 func (qp *QP) postSends(requests []SendWR) (int, error) {
-	qp.begin(len(requests))
-	defer qp.end()
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	batch := qp.begin(len(requests))
+	batch.Sends, batch.Inline = slices.Grow(batch.Sends[:0], len(requests))[:len(requests)], batch.Inline[:0]
+	if qp.kind == UD {
+		defer qp.forgetAHs()
+	}
 	for i := range requests {
-		if err := qp.addSend(&requests[i]); err != nil {
+		if err := qp.describeSend(&requests[i], &batch.Sends[i]); err != nil {
 			return 0, fmt.Errorf("request %d: %w", i, err)
 		}
 	}
-	return qp.submit(provider.List{QP: qp.raw()}, qp.sendTargets)
+	return qp.submit(false, qp.sendTargets)
 }
 
-func (qp *QP) addSend(wr *SendWR) error {
-	if err := qp.checkOperation(wr.Opcode, wr.Flags); err != nil {
-		return err
+func (p *poster) forgetAHs() {
+	clear(p.batch.AHs)
+	p.batch.AHs = p.batch.AHs[:0]
+}
+
+func (qp *QP) describeSend(wr *SendWR, raw *provider.SendWR) error {
+	// Every QP can post a plain SEND.
+	if wr.Opcode != OpSend || wr.Flags&^allSendFlags != 0 {
+		if err := qp.checkOperation(wr.Opcode, wr.Flags); err != nil {
+			return err
+		}
 	}
-	raw := provider.SendWR{
-		ID: wr.ID, Opcode: operations[wr.Opcode].raw, Flags: provider.SendFlags(wr.Flags),
-		Immediate: wr.Immediate, RemoteAddr: wr.Remote.Addr, RemoteKey: wr.Remote.Key,
-	}
-	length, err := qp.addPayload(wr, &raw)
+	*raw = provider.SendWR{}
+	raw.ID, raw.Opcode, raw.Flags = wr.ID, operations[wr.Opcode].raw, provider.SendFlags(wr.Flags)
+	raw.Immediate, raw.RemoteAddr, raw.RemoteKey = wr.Immediate, wr.Remote.Addr, wr.Remote.Key
+	length, err := qp.addPayload(wr, raw)
 	switch {
 	case err != nil:
 	case qp.kind == UD:
-		err = qp.addDestination(&wr.To, length, &raw)
+		err = qp.addDestination(&wr.To, length, raw)
 	case wr.Opcode == OpFetchAdd:
 		raw.CompareAdd, err = wr.Add, checkAtomic(wr, length)
 	case wr.Opcode == OpCompareSwap:
 		raw.CompareAdd, raw.Swap, err = wr.Compare, wr.Swap, checkAtomic(wr, length)
 	}
-	qp.batch.Sends = append(qp.batch.Sends, raw)
 	return err
 }
 

@@ -82,7 +82,7 @@ func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {
 		return nil, pd.device.createFailed("QP", err)
 	}
 	qp := &QP{
-		qpHandle: handle.To(inner), poster: poster{pd: pd}, srq: config.SRQ,
+		qpHandle: handle.To(inner), poster: poster{pd: pd, toQP: inner}, srq: config.SRQ,
 		limits: QPLimits(inner.Limits()), number: inner.Number(), kind: config.Type,
 	}
 	if config.SRQ != nil {

@@ -42,7 +42,7 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	if err != nil {
 		return nil, d.createFailed("SRQ", err)
 	}
-	srq := &SRQ{srqHandle: handle.To(inner), poster: poster{pd: pd, recvTargets: d.newPollTargets(inner.Depth())}, maxSGE: maxSGE}
+	srq := &SRQ{srqHandle: handle.To(inner), poster: poster{pd: pd, toSRQ: inner, recvTargets: d.newPollTargets(inner.Depth())}, maxSGE: maxSGE}
 	d.srqs.put(inner, srq)
 	return srq, nil
 }
@@ -67,7 +67,7 @@ func (s *SRQ) Depth() int { return s.raw().Depth() }
 
 // PostRecv posts receives, as [QP.PostRecv] does.
 func (s *SRQ) PostRecv(requests ...RecvWR) (posted int, err error) {
-	posted, err = s.postRecvs(provider.List{SRQ: s.raw(), Recv: true}, requests, s.maxSGE)
+	posted, err = s.postRecvs(requests, s.maxSGE)
 	return posted, failed("post receive to SRQ", err)
 }
 
