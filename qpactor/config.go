@@ -29,8 +29,8 @@ type Config struct {
 	// up credits, messages larger than RecvSize, keepalive, and telling a peer's
 	// close from its crash. By default connections are managed, and need rdmaloop at both ends.
 	Raw bool
-	// Inline is for callbacks that never block. They then run on the goroutine that polls, as under loop.Config.Inline, so
-	// they need no worker, and go on while all are taken. One that blocks after all delays the loop by up to 5 ms each time.
+	// Inline is for callbacks that never block. They need no worker, and so go on while all are taken. They run on the goroutine
+	// that polls, or while they are slow on others that do not count as workers. One that blocks after all delays the loop by up to 5 ms each time.
 	Inline bool
 	// PrivateData goes to the peer with a dial, or with an acceptance that OnRequest did not make.
 	PrivateData []byte

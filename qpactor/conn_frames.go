@@ -38,8 +38,7 @@ func (c *Conn) postFrameLocked(it *item) progress {
 	var cargo queues.Cargo
 	inline := k.FitsInline(lead+size) && (op != provider.OpSendInvalidate || !c.device.Has(provider.QuirkNoInlineInvalidate))
 	if parts := it.parts(it.size); inline {
-		wr = k.AddSend(op)
-		header = k.Inline(wr, lead+size, nil)
+		wr, header = k.AddInline(op, lead+size, nil)
 		out.next.read(parts, header[lead:])
 	} else if own := parts[0].raw; it.own && from == 0 && last && c.device.Owns(own) {
 		wr, header = k.AddSend(op), own.Mem[bufpool.Headroom-lead:]

@@ -132,7 +132,7 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 			copy(s.staging.Payload(s.size), data)
 		}
 	}
-	wr := k.AddSend(opcode)
+	wr := addRequest(k, opcode, inline, data, span)
 	wr.Immediate = op.immediate
 	if opcode.HasImmediate() && c.managed {
 		c.session.SpendOnWrite()
@@ -141,17 +141,23 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 		// Its completion shows progress, and lets the next slice in while the others are under way.
 		wr.Flags |= provider.SendSignaled
 	}
-	if inline {
-		k.Inline(wr, 0, data)
-	} else {
-		k.Gather(wr, span)
-	}
 	c.trackLocked(wr, s)
 	op.next.offset += uint32(s.size)
 	if last {
 		op.next = cursor{part: op.next.part + 1}
 	}
 	return true
+}
+
+// addRequest adds a request whose payload is either a copy of data, inline, or else span.
+func addRequest(k *queues.Link, op provider.Opcode, inline bool, data []byte, span queues.Span) *provider.SendWR {
+	if inline {
+		wr, _ := k.AddInline(op, 0, data)
+		return wr
+	}
+	wr := k.AddSend(op)
+	k.Gather(wr, span)
+	return wr
 }
 
 // trackLocked aims wr at the operation's next bytes, and counts it until it has finished.

@@ -80,14 +80,9 @@ func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 		o.adopt(buf, size)
 		span = queues.SpanOf(buf, bufpool.Headroom, size)
 	}
-	wr := k.AddSend(o.rider.opcode())
+	wr := addRequest(k, o.rider.opcode(), inline, payload.bytes(), span)
 	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.rider.value, o.to.QPNumber, o.to.QKey
 	k.Address(wr, handle.Get[provider.AH](o.handle.AH))
-	if inline {
-		k.Inline(wr, 0, payload.bytes())
-	} else {
-		k.Gather(wr, span)
-	}
 	return true
 }
 

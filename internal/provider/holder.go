@@ -27,9 +27,3 @@ type DatagramKeeper interface {
 	// that the buffer had no room for. It runs on any goroutine, and must not call the provider.
 	KeepDatagrams(lost func(count uint64))
 }
-
-// PostPoller is a CQ for which each call has a price of its own, as one into C has.
-type PostPoller interface {
-	// PostAndPoll is the device's Post and then the CQ's Poll.
-	PostAndPoll(b *Batch, into []Completion) (int, error)
-}

@@ -28,17 +28,6 @@ func (d *Device) readChannel(sys.Readiness) {
 	}
 }
 
-// post posts the batch. A CQ in which that itself completes something is hot afterwards.
-func (d *Device) post() {
-	if d.holder != nil {
-		d.holder.HoldEvents()
-	}
-	d.raw.Post(&d.batch)
-	if d.holder != nil && d.holder.ReleaseEvents() {
-		d.readChannel(sys.Readable)
-	}
-}
-
 // Mute stops watching the channels whose CQs are all being polled anyway. One that stays
 // readable under load would wake a thread in Go's poller again and again.
 func (s *Set) Mute() {

@@ -42,6 +42,8 @@ type Device struct {
 	async   *verbs.AsyncQueue
 	// holder is the channel, if its events can be held back.
 	holder provider.EventHolder
+	// poster is the device, if it takes chains as they are.
+	poster provider.ChainPoster
 
 	opening sync.Once
 	openErr error
@@ -61,9 +63,13 @@ type Device struct {
 	sinks map[*bufpool.Pool]struct{}
 
 	// These belong to the reactor.
-	staged                     staging
-	batch                      provider.Batch
-	posters                    []poster
+	batch       provider.Batch
+	batchNumber batchNumber
+	// lists is the batch as a device that is no poster gets it.
+	lists provider.Batch
+	// afterPost is the links that must hear of the batch's post, and ownEvents is set if that has itself completed something.
+	afterPost                  []*Link
+	ownEvents                  bool
 	polled                     []*completionQueue
 	sharedQueues               []*sharedQueue
 	numbers                    numberTable
@@ -77,6 +83,8 @@ type Device struct {
 // describe fills in all that needs no call of the device.
 func (d *Device) describe() {
 	d.Traits = *d.set.newTraits(d.Verbs)
+	d.batchNumber = 1
+	d.poster, _ = d.raw.(provider.ChainPoster)
 	d.shared, d.regions = map[sharedSpec]*sharedQueue{}, map[io.Closer]struct{}{}
 	d.LinkShare = int(min(max(d.Budgets.Limit()/32, 32<<10), 8<<20))
 	d.Sends, d.Reads = d.newPool(0, bufpool.Alignment), d.newPool(0, bufpool.Alignment)

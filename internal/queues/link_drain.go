@@ -21,7 +21,7 @@ func (k *Link) Drain(also, done func()) {
 	k.endSuspension()
 	k.cq.attach()
 	k.SignalLast()
-	if k.unsignalled > 0 && !k.unaccounted {
+	if k.quietTail() > 0 && !k.unaccounted {
 		// Its flush comes behind those of any quiet sends that did not get through.
 		k.PostEmptyWrite()
 	}
@@ -38,7 +38,10 @@ func (k *Link) Drain(also, done func()) {
 
 func (k *Link) destroy(also, done func()) {
 	s := k.Device.set
+	// A chain that is still in the batch needs the link and its queues.
+	k.Device.submit()
 	k.unroute()
+	k.giveBackQueues()
 	// The QP's share of the CQ is free only once its last flushes have been polled.
 	finish := func() { k.cq.afterPolling(done) }
 	destroyOn := s.lanes.Teardown
@@ -89,7 +92,7 @@ func (k *Link) unroute() {
 // Reclaim frees what a destroyed QP held, and fails its unfinished work with
 // cause. Unless the peer is known to have finished sending, pass midMessage.
 func (k *Link) Reclaim(cause error, midMessage bool) {
-	k.inFlight.Store(0)
+	k.reclaimed = true
 	for k.tracked.Len() > 0 {
 		k.finishOldest(cause)
 	}

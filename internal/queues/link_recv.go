@@ -22,34 +22,35 @@ func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) {
 	case k.stopped || k.shared != nil:
 		buf.Put()
 	default:
-		k.stage()
-		st, b := &k.Device.staged, &k.Device.batch
-		index := int32(len(st.recvs))
-		if k.recvs.count == 0 {
-			k.recvs.first = index
+		d := k.Device
+		index := uint32(len(d.batch.Recvs))
+		wr := extend(&d.batch.Recvs)
+		k.recv.describe(wr, slot, buf)
+		if k.recvs.batch == d.batchNumber {
+			d.batch.Recvs[k.recvs.last].Next = index - k.recvs.last
 		} else {
-			st.recvs[k.recvs.last].next = index
+			k.recvs.batch, wr.Queue = d.batchNumber, k.recv.queue
 		}
 		k.recvs.last = index
-		k.recvs.count++
 		k.recv.slots[slot] = buf
-		k.recv.posted++
-		sgeIndex := uint32(len(b.SGEs))
-		k.recv.describe(&extend(&st.recvs).RecvWR, extend(&b.SGEs), sgeIndex, slot, buf)
+		if k.overrun != nil {
+			k.noteStagedRecv()
+		}
 	}
 }
 
-func (k *Link) gatherRecvs() {
-	d := k.Device
-	list := d.addList(k)
-	list.QP, list.Recv, list.First, list.Count = k.raw, true, int32(len(d.batch.Recvs)), k.recvs.count
-	if k.overrun != nil {
-		k.overrun.posted(k.cq.emptied, int(k.recvs.count))
+func (k *Link) noteStagedRecv() {
+	if k.stagedRecvs == 0 {
+		k.Device.afterPost = append(k.Device.afterPost, k)
 	}
-	for at := k.recvs.first; k.recvs.count > 0; k.recvs.count-- {
-		staged := &d.staged.recvs[at]
-		d.batch.Recvs = append(d.batch.Recvs, staged.RecvWR)
-		at = staged.next
+	k.stagedRecvs++
+}
+
+// notePosting is for a link in afterPost, just before the post.
+func (k *Link) notePosting() {
+	if k.stagedRecvs > 0 {
+		k.overrun.posted(k.cq.emptied, int(k.stagedRecvs))
+		k.stagedRecvs = 0
 	}
 }
 

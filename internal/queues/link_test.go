@@ -40,6 +40,7 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 		defer b.d.Receives.Close()
 		depth := rapid.IntRange(1, 16).Draw(t, "depth")
 		k := b.newLink(t, uint32(depth), nil).link
+		k.SendQuietly()
 		defer k.recv.release()
 		start := rapid.SampledFrom([]uint32{0, 1 << indexBits, 1 << 31}).Draw(t, "wrap") - rapid.Uint32Range(0, 20).Draw(t, "before")
 		k.sent, k.freed, k.confirmed, k.answered = start, start, start, start
@@ -68,7 +69,9 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 						k.Track(k.AddSend(op), Cargo{Work: await()})
 					}
 				}
-				k.quiet = rapid.Bool().Draw(t, "quietly")
+				if rapid.Bool().Draw(t, "signal") {
+					k.SignalLast()
+				}
 				b.d.submit()
 			},
 			"flush": func(t *rapid.T) {
@@ -170,8 +173,8 @@ func TestFailedWorkGetsItsOwnCauseAndFlushedWorkTheLinks(t *testing.T) {
 func TestAQuietSendAsksForNoCompletionUntilOneIsAwaited(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		k := b.newLink(t, 32, nil).link
-		addSmall(k)
 		k.SendQuietly()
+		addSmall(k)
 		b.d.submit()
 		assert.Zero(t, b.sends[0].Flags&provider.SendSignaled)
 		k.AfterSends(Cargo{Work: &result{}})
@@ -240,9 +243,9 @@ func TestADrainShowsWhetherQuietSendsGotThrough(t *testing.T) {
 	for _, second := range []verbs.Status{verbs.StatusSuccess, verbs.StatusFlushed} {
 		inBubble(t, func(t *testing.T, b *bench) {
 			k := b.newLink(t, 32, nil).link
-			addSmall(k)
-			addSmall(k)
 			k.SendQuietly()
+			addSmall(k)
+			addSmall(k)
 			b.d.submit()
 			k.Drain(nil, nil)
 			b.d.submit()

@@ -30,12 +30,7 @@ func (k *Link) CarryOn() {
 }
 
 // Suspend is Stop for a UD QP that will be revived. The link keeps the receives that it cannot post for Resume.
-func (k *Link) Suspend() {
-	k.stopped, k.suspended = true, true
-	// Sends that are still staged are answered like the others.
-	k.SignalLast()
-	k.publishInFlight()
-}
+func (k *Link) Suspend() { k.stopped, k.suspended = true, true }
 
 // Revive brings a UD QP back to RTS after a failed send, which leaves a NIC's
 // in SQE and Soft-RoCE's in ERROR. From ERROR, or unless every send has been
@@ -72,7 +67,6 @@ func (k *Link) Revive(port uint8, qkey uint32, answered bool) (wasReset bool, er
 func (k *Link) Resume(wasReset bool) {
 	k.freed, k.confirmed, k.answered = k.sent, k.sent, k.sent
 	k.stopped, k.suspended, k.sendsFailed = false, false, false
-	k.inFlight.Store(0)
 	if wasReset {
 		k.recv.posted = 0
 		for slot, buf := range k.recv.slots {

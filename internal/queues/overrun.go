@@ -30,7 +30,7 @@ func (o *overrunSigns) posted(emptied uint64, n int) {
 
 func (o *overrunSigns) received(k *Link) {
 	// A driver posts a list one receive at a time, so the rest can be too late although the first was taken.
-	left := k.recv.posted - k.recvs.count
+	left := k.recv.posted - k.stagedRecvs
 	onlyFreshAreLeft := o.emptied == k.cq.emptied && left <= o.fresh
 	o.ranOut = left == 0 || onlyFreshAreLeft
 	if o.ranOut {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/slots"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -21,11 +22,16 @@ const (
 type fetched struct {
 	// from is nil once all are routed.
 	from        *completionQueue
-	next, count int
+	next, count uint
 	// emptied is set if the CQ is known to hold nothing that came before the present pass.
 	emptied     bool
 	err         error
 	completions [pollBatch]verbs.Completion
+}
+
+// raw is the completions as a provider fills them in. The two types have one layout, which a test of package verbs holds.
+func (f *fetched) raw() []provider.Completion {
+	return (*[pollBatch]provider.Completion)(unsafe.Pointer(&f.completions))[:]
 }
 
 // HeatAll has every CQ polled, armed or not.
@@ -43,7 +49,7 @@ func (s *Set) Poll() int {
 	if f.from != nil {
 		f.emptied = false
 		s.Submit()
-		return max(f.count-f.next, 1)
+		return max(int(f.count-f.next), 1)
 	}
 	if s.streak > 0 && s.latest < len(s.hot) {
 		s.hot[s.latest].poll()
@@ -74,14 +80,15 @@ func (s *Set) countStreak() int {
 	if f.count < pollBatch || s.streak == pollsPerPost || f.from.device.crowded() {
 		s.streak = 0
 	}
-	return f.count
+	return int(f.count)
 }
 
-// Receives returns how many of the completions that wait for Route are not those of sends.
-func (s *Set) Receives() (count int) {
+// Messages counts the messages among the completions that wait for Route, and stops at two. A receive
+// of no more than a managed frame's header is taken for a control frame, which has no callback.
+func (s *Set) Messages() (count int) {
 	f := &s.fetched
-	for i := f.next; i < f.count; i++ {
-		if f.completions[i].ID&queueMask != fromSendQueue {
+	for i := f.next; i < f.count && count < 2; i++ {
+		if c := &f.completions[i%pollBatch]; c.ID&queueMask != fromSendQueue && c.Length > wire.HeaderSize {
 			count++
 		}
 	}
@@ -92,8 +99,21 @@ func (s *Set) Receives() (count int) {
 func (s *Set) Route() (hasTurn bool) {
 	f := &s.fetched
 	for f.next < f.count {
+		c := &f.completions[f.next%pollBatch]
 		f.next++
-		if !s.complete(&f.completions[f.next-1]) {
+		key, index := slots.Key(c.ID>>keyShift), uint32(c.ID&indexMask)
+		if c.ID&queueMask == fromSharedQueue {
+			if q, ok := s.shared.Get(key); ok && !q.completed(c, index) {
+				return false
+			}
+			continue
+		}
+		k, ok := s.links.Get(key)
+		switch {
+		case !ok:
+		case c.ID&queueMask == fromSendQueue:
+			k.sendCompleted(c, index)
+		case !k.recvCompleted(c, index):
 			return false
 		}
 	}
@@ -139,7 +159,7 @@ func (s *Set) Arm(most int) {
 		// Arming says nothing of entries that came before it.
 		cq.hot, s.hot = false, s.hot[:last]
 		cq.poll()
-		polled += s.fetched.count
+		polled += int(s.fetched.count)
 		s.Route()
 		if polled > most {
 			cq.heat()
@@ -167,41 +187,20 @@ func (cq *completionQueue) postAndPoll() {
 			other.submit()
 		}
 	}
-	if cq.poster == nil || cq.failure != nil || !d.gather() {
-		d.submit()
-		cq.poll()
+	if cq.failure == nil && d.gather() {
+		d.post(cq)
 		return
 	}
-	// The two types of completion have one layout, which a test of package verbs holds.
-	into := (*[pollBatch]provider.Completion)(unsafe.Pointer(&d.set.fetched.completions))
-	cq.note(cq.poster.PostAndPoll(&d.batch, into[:]))
-	d.checkPosted()
+	d.submit()
+	cq.poll()
 }
 
 // note takes the result of a poll.
 func (cq *completionQueue) note(count int, err error) {
 	f := &cq.device.set.fetched
-	f.from, f.next, f.count, f.emptied, f.err = cq, 0, count, count < pollBatch, err
+	f.from, f.next, f.count, f.emptied, f.err = cq, 0, uint(count), count < pollBatch, err
 	cq.polled += uint64(count)
 	if cq.device.crowded() {
 		cq.device.warm(f.completions[:count])
 	}
-}
-
-// complete routes one completion, and reports whether the caller still holds the turn.
-func (s *Set) complete(c *verbs.Completion) (hasTurn bool) {
-	key, index := slots.Key(c.ID>>keyShift), uint32(c.ID&indexMask)
-	if c.ID&queueMask == fromSharedQueue {
-		q, ok := s.shared.Get(key)
-		return !ok || q.completed(c, index)
-	}
-	k, ok := s.links.Get(key)
-	switch {
-	case !ok:
-	case c.ID&queueMask == fromSendQueue:
-		k.sendCompleted(c, index)
-	default:
-		return k.recvCompleted(c, index)
-	}
-	return true
 }

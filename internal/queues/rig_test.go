@@ -31,7 +31,7 @@ type bench struct {
 func newBench() *bench {
 	b := &bench{posted: make(chan func(), 1<<10)}
 	s := NewSet(b, lane.NewSet(), zap.NewNop(), bufpool.Unlimited)
-	b.d = &Device{set: s, raw: nic{bench: b}, Traits: Traits{Budgets: bufpool.Budgets{s.budget}}}
+	b.d = &Device{set: s, batchNumber: 1, raw: nic{bench: b}, Traits: Traits{Budgets: bufpool.Budgets{s.budget}}}
 	b.d.Info.Capabilities = provider.CapWaitsForReceive
 	b.d.Receives = bufpool.NewPool(func([]byte) (uint32, io.Closer, error) { return 1, io.NopCloser(nil), nil }, b.d.Budgets, bufpool.MaxSize)
 	return b
@@ -135,4 +135,10 @@ func inBubble(t *testing.T, test func(t *testing.T, b *bench)) {
 	})
 }
 
-func addSmall(k *Link) { k.Inline(k.AddSend(provider.OpSend), 1, nil) }
+func addSmall(k *Link) { k.AddInline(provider.OpSend, 1, nil) }
+
+// complete routes one completion, as if it had been polled.
+func (s *Set) complete(c *verbs.Completion) {
+	s.fetched.completions[0], s.fetched.next, s.fetched.count = *c, 0, 1
+	s.Route()
+}

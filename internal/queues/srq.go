@@ -88,6 +88,8 @@ func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
 	}
 	q = &sharedQueue{receives: newReceives(spec.lead, spec.size), device: d, spec: spec,
 		verbs: srq, raw: handle.Get[provider.SRQ](srq), users: 1}
+	// Nobody else has the SRQ yet, so it is open.
+	q.queue, _ = d.borrow(provider.List{SRQ: q.raw, Recv: true})
 	if stack, ok := q.raw.(provider.ReceiveStack); ok {
 		stack.FillNewestFirst()
 	}
@@ -143,24 +145,30 @@ func (q *sharedQueue) gather() {
 		q.dryUntil = time.Now()
 	}
 	batch := &q.device.batch
-	list := q.device.addList(q)
-	list.SRQ, list.Recv, list.First, list.Count = q.raw, true, int32(len(batch.Recvs)), int32(len(q.refill))
-	wrs, sges := q.reserve(batch, len(q.refill))
-	first := uint32(len(batch.SGEs) - len(q.refill))
+	first := len(batch.Recvs)
+	batch.Recvs = slices.Grow(batch.Recvs, len(q.refill))[:first+len(q.refill)]
+	added := batch.Recvs[first:][:len(q.refill)]
 	for i, slot := range q.refill {
-		q.describe(&wrs[i], &sges[i], first+uint32(i), slot, q.slots[slot])
+		q.describe(&added[i], slot, q.slots[slot])
+		added[i].Next = 1
 	}
+	added[0].Queue, added[len(added)-1].Next = q.queue, 0
 	q.refill = q.refill[:0]
 }
 
-func (q *sharedQueue) refused(list *provider.List) (tell func()) {
-	for _, wr := range q.device.batch.Recvs[list.First+list.Posted : list.First+list.Count] {
+func (q *sharedQueue) refused(at uint32, err error) (tell func()) {
+	// The chain has no gaps, and its requests from at on were not taken.
+	for more := true; more; at++ {
+		wr := &q.device.batch.Recvs[at]
+		more = wr.Next != 0
+		if wr.Taken {
+			continue
+		}
 		slot := uint32(wr.ID & indexMask)
 		q.take(slot).Put()
 		q.vacant = append(q.vacant, slot)
 		q.buffers, q.spares = q.buffers-1, max(q.spares-1, 0)
 	}
-	err := list.Err
 	return func() {
 		// A full ring only means that a spare was not needed.
 		if !errors.Is(err, syscall.ENOMEM) || q.posted == 0 {
@@ -263,6 +271,7 @@ func (q *sharedQueue) detach() {
 
 func (q *sharedQueue) destroy() error {
 	q.device.dropSpares()
+	q.device.giveBack(q.queue, provider.List{SRQ: q.raw, Recv: true})
 	err := q.verbs.Close()
 	q.device.Budgets.Refund(q.device.Info.SRQRingBytes(q.spec.depth, 1))
 	q.release()

@@ -35,6 +35,7 @@ func (b *bench) newShared(t *testing.T, depth int) *sharedQueue {
 
 func (b *bench) newSharedOn(t *testing.T, depth int, srq provider.SRQ) *sharedQueue {
 	q := &sharedQueue{receives: newReceives(0, 64), device: b.d, spec: sharedSpec{depth, 0, 64}, raw: srq}
+	q.queue = 1
 	buffers, err := b.d.receiveBuffers(q.spec.firstBuffers(), 64)
 	require.NoError(t, err)
 	q.adopt(buffers)

@@ -38,15 +38,30 @@ type tail struct {
 }
 
 // WatchTail has the link probe for lost last packets. Its peer must allow an empty WRITE.
-func (k *Link) WatchTail() { k.wantsWatch, k.signalsOwed = true, signalledAfterRest }
+func (k *Link) WatchTail() { k.wantsWatch, k.signalsOwed = true, signalledAfterRest+1 }
 
-// watchTail follows a post of k's. It comes after the post, so that no message waits for the timer to be set.
-func (d *Device) watchTail(k *Link) {
-	k.wantsWatch = false
-	d.tails.tails = append(d.tails.tails, tail{link: k})
-	if len(d.tails.tails) == 1 {
-		d.scheduleTailCheck()
+// leaveRest is for the first few posts of a link whose tail is to be watched.
+func (k *Link) leaveRest() {
+	k.signalsOwed--
+	k.signals = k.signalsOwed > 0 || !k.quiet
+	if k.wantsWatch {
+		k.Device.afterPost = append(k.Device.afterPost, k)
 	}
+}
+
+// watchTails follows a post. It comes afterwards, so that no message waits for the timer to be set.
+func (d *Device) watchTails() {
+	for _, k := range d.afterPost {
+		if k.wantsWatch && !k.Idle() {
+			k.wantsWatch = false
+			d.tails.tails = append(d.tails.tails, tail{link: k})
+			if len(d.tails.tails) == 1 {
+				d.scheduleTailCheck()
+			}
+		}
+	}
+	clear(d.afterPost)
+	d.afterPost = d.afterPost[:0]
 }
 
 func (d *Device) scheduleTailCheck() {

@@ -19,8 +19,8 @@ func (b *bench) newWatchedLink(t *testing.T) *Link {
 }
 
 func (b *bench) sendQuietly(k *Link) {
-	addSmall(k)
 	k.SendQuietly()
+	addSmall(k)
 	b.d.submit()
 }
 

@@ -90,4 +90,3 @@ func TestSpinningBacksOffWhileItFailsAndComesBack(t *testing.T) {
 	spins(s, mostPenalty*mostOverrun, s.limit/2)
 	assert.Equal(t, 1000, spins(s, 1000, s.limit/2))
 }
-

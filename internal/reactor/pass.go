@@ -10,7 +10,7 @@ const lightPass = 4
 func (r *Reactor) pass(guest *actor.Guest) (polled int, hasTurn bool) {
 	r.flushDirty()
 	polled = r.Queues.Poll()
-	r.allowEarlyPosts(polled <= lightPass && r.Queues.Receives()+r.Scheduler.Woken() <= 1)
+	r.allowEarlyPosts(r.Queues.Messages()+r.Scheduler.Woken() <= 1)
 	r.Scheduler.BeginPass(polled, guest)
 	if !r.Queues.Route() || !r.Scheduler.EndPass() {
 		return polled, false

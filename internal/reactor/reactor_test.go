@@ -159,7 +159,7 @@ func TestTheLoopGoesOnWhateverTheReactorsOwnCallbackDoes(t *testing.T) {
 	})
 	for name, announce := range map[string]func(*Reactor){
 		"says that it will wait": func(r *Reactor) { assert.NoError(t, r.MayWait()) },
-		"polls for an answer":     func(r *Reactor) { r.Await(nil, func() bool { return true }) },
+		"polls for an answer":    func(r *Reactor) { r.Await(nil, func() bool { return true }) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, left := newReactor(t, 1), make(chan bool, 1)

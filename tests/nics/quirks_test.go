@@ -108,13 +108,19 @@ func TestASmallWriteSurvivesBeingMergedWithTheMessageBehindIt(t *testing.T) {
 		defer source.Release()
 		copy(source.Bytes(), noise(16))
 		for range 4 { // A credit can ride in a batch, and then cxgb4 merges nothing.
-			// On an inline loop the two share a batch. With its header the message has the 16 bytes that cxgb4 looks for.
+			// A callback's first four requests leave one by one, and the last pair shares a
+			// batch. With its header the message has the 16 bytes that cxgb4 looks for.
+			const pairs = 3
 			require.NoError(t, c.Do(func() {
-				if err := errors.Join(c.WriteFunc(region.Remote(), 0, source, func(error) {}), c.Send(noise(8))); err != nil {
-					c.Abort(err)
+				for range pairs {
+					if err := errors.Join(c.WriteFunc(region.Remote(), 0, source, func(error) {}), c.Send(noise(8))); err != nil {
+						c.Abort(err)
+					}
 				}
 			}))
-			c.expect(t, noise(8))
+			for range pairs {
+				c.expect(t, noise(8))
+			}
 		}
 		require.Equal(t, noise(16), region.Bytes())
 	})

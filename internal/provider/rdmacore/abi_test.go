@@ -69,9 +69,10 @@ func TestABI(t *testing.T) {
 	assertLayout(t, &a, p.SGE{}, "ibv_sge", "addr length lkey")
 	assertLayout(t, &a, p.Completion{}, "ibv_wc",
 		"wr_id status opcode vendor_err byte_len imm_data qp_num src_qp wc_flags pkey_index slid sl dlid_path_bits")
-	assertLayout(t, &a, p.RecvWR{}, "rl_recv", "id first count")
+	assertLayout(t, &a, p.Chaining{}, "rl_chaining", "queue next error taken from_driver")
+	assertLayout(t, &a, p.RecvWR{}, "rl_recv", "id first count only chaining")
 	assertLayout(t, &a, p.SendWR{}, "rl_send",
-		"id first count opcode flags ah immediate remote_key remote_qp remote_addr compare_add swap")
+		"id first count opcode flags ah immediate remote_key remote_qp remote_addr compare_add swap chaining")
 	out, err := compile(t, a.String())
 	require.NoError(t, err, out)
 

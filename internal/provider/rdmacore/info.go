@@ -59,6 +59,7 @@ func (d *device) describe() error {
 		d.info.MaxSRQ, d.info.MaxSRQDepth, d.info.MaxSRQSGE = 0, 0, 0
 	}
 	d.info.Capabilities |= d.capabilities(attr.atomic_cap != C.IBV_ATOMIC_NONE)
+	d.listOpcodes()
 	return nil
 }
 

@@ -49,7 +49,7 @@ func (o *object) open(d *device, create func() error, parents ...*object) error 
 	}
 	o.parents = make([]*object, 0, len(parents))
 	for _, parent := range parents {
-		if err := parent.use(func() error { parent.children.Add(1); return nil }); err != nil {
+		if err := parent.addChild(); err != nil {
 			o.letGo()
 			return err
 		}
@@ -60,6 +60,14 @@ func (o *object) open(d *device, create func() error, parents ...*object) error 
 		o.letGo()
 	}
 	return err
+}
+
+// addChild keeps the object from closing until children is lowered again.
+func (o *object) addChild() error {
+	return o.use(func() error {
+		o.children.Add(1)
+		return nil
+	})
 }
 
 func (o *object) letGo() {

@@ -62,6 +62,7 @@ func (a *ah) Close() error {
 
 type srq struct {
 	object
+	queue workQueue
 	c     *C.struct_ibv_srq
 	depth int
 }
@@ -84,6 +85,7 @@ func (p *pd) NewSRQ(depth, maxSGE int) (provider.SRQ, error) {
 		return nil, err
 	}
 	s.depth = int(init.attr.max_wr)
+	s.queue = newWorkQueue(address(s.c), true)
 	d.addSubject(address(s.c), &s.object, provider.AsyncEvent{SRQ: s})
 	return s, nil
 }

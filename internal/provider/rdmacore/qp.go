@@ -21,12 +21,8 @@ import (
 )
 
 type qp struct {
-	c *C.struct_ibv_qp
-	// What Post needs is worked out once. A refusal is why a queue takes no
-	// requests at all; drivers crash on those.
-	sendKind                 C.uint8_t
-	opcodes                  C.struct_rl_opcodes
-	sendRefusal, recvRefusal error
+	c                    *C.struct_ibv_qp
+	sendQueue, recvQueue workQueue
 	object
 
 	number uint32
@@ -89,17 +85,14 @@ func (p *pd) newQP(config provider.QPConfig) (*qp, error) {
 	}
 
 	q.number, q.limits = uint32(q.c.qp_num), fromCap(init.cap)
-	q.sendKind, q.opcodes = C.RL_SEND_RC, d.opcodes(config.Type)
-	if config.Type == provider.UD {
-		q.sendKind = C.RL_SEND_UD
-	}
+	q.sendQueue, q.recvQueue = newWorkQueue(address(q.c), config.Type == provider.UD), newWorkQueue(address(q.c), false)
 	if q.limits.SendDepth == 0 {
-		q.sendRefusal = errNoCapacity
+		q.sendQueue.refusal = errNoCapacity
 	}
 	if q.hasSRQ {
-		q.recvRefusal, q.limits.RecvDepth, q.limits.RecvSGE = errUsesSRQ, 0, 0
+		q.recvQueue.refusal, q.limits.RecvDepth, q.limits.RecvSGE = errUsesSRQ, 0, 0
 	} else if q.limits.RecvDepth == 0 {
-		q.recvRefusal = errNoCapacity
+		q.recvQueue.refusal = errNoCapacity
 	}
 	return q, nil
 }
@@ -224,6 +217,9 @@ func (q *qp) Close() error {
 	return q.closeIf(func() error {
 		if len(q.groups) > 0 {
 			return errAttached
+		}
+		if q.children.Load() > 0 {
+			return fmt.Errorf("it belongs to a connection or an endpoint, so close that instead: %w", syscall.EBUSY)
 		}
 		if q.id != nil {
 			return q.id.dropQP()
