@@ -144,11 +144,23 @@ func (c *Client) placeOrQueue(a *attempt) (waits bool, _ error) {
 	if c.fatal != nil {
 		return false, c.fatal
 	}
-	if c.current != nil && c.waiting.queueFor(a).Len() == 0 && c.current.takeLocked(a) {
+	if c.takeFreeLocked(a) {
 		return false, nil
 	}
 	c.waiting.join(a)
 	return true, nil
+}
+
+// placeIfFree is place without the wait.
+func (c *Client) placeIfFree(a *attempt) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.fatal == nil && c.takeFreeLocked(a)
+}
+
+// takeFreeLocked gives a a place, if there is one that no earlier attempt waits for.
+func (c *Client) takeFreeLocked(a *attempt) bool {
+	return c.current != nil && c.waiting.queueFor(a).Len() == 0 && c.current.takeLocked(a)
 }
 
 // stopWaiting takes a out of the line and says what it waited for, or returns nil if its wait was

@@ -158,9 +158,9 @@ func (s *clientSession) isUnanswered(a *attempt) bool {
 }
 
 // received returns an error if the server has broken the protocol.
-func (s *clientSession) received(data []byte) error {
+func (s *clientSession) received(m qpactor.Message) error {
 	var f frame
-	if err := f.parse(data); err != nil {
+	if err := f.parse(m.Data); err != nil {
 		return err
 	}
 	a, err := s.account(&f)
@@ -170,6 +170,9 @@ func (s *clientSession) received(data []byte) error {
 	var r result
 	switch {
 	case a.abandoned:
+	case f.kind == kindReply && len(f.body) > bulkSize:
+		// A long copy would hold up the loop, so the caller makes it.
+		r.fate, a.largeReply = replied, m.Retain()
 	case f.kind == kindReply:
 		r = result{fate: replied, reply: bytes.Clone(f.body)}
 	case f.kind == kindBusy:

@@ -244,7 +244,7 @@ func (s *clientSession) dial(ctx context.Context, address string, as role) (*qpa
 	handler := qpactor.Handler{
 		OnOpen: func(q *qpactor.Conn) { s.opened(q, as) },
 		OnMessage: func(q *qpactor.Conn, m qpactor.Message) {
-			if err := s.received(m.Data); err != nil {
+			if err := s.received(m); err != nil {
 				s.end(err)
 				q.Abort(err)
 			}

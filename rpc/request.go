@@ -1,14 +1,10 @@
 package rpc
 
 import (
-	"container/list"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net"
-	"net/netip"
-	"sync"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -19,10 +15,6 @@ const (
 	firstRetry = time.Millisecond
 	lastRetry  = 100 * time.Millisecond
 )
-
-// cancelGrace is how long after its deadline a call that is still unanswered is cancelled. The handler's
-// context has the deadline too, and this lets it end by that, as long as the server's idea of it is about right.
-const cancelGrace = 100 * time.Millisecond
 
 // Request is a call in full. Leave its slices unchanged until the call has its result.
 type Request struct {
@@ -104,87 +96,33 @@ func (c *Client) Go(ctx context.Context, request Request, done func(reply []byte
 		c.counts.async.Add(-1)
 		return &Error{Method: request.Method, Err: fmt.Errorf("ClientConfig.MaxAsync: %w", qpactor.ErrWouldBlock)}
 	}
-	offer := c.hold(request.Offer)
+	offer, begun := c.hold(request.Offer), c.sendAtOnce(ctx, &request)
 	go func() {
-		reply, err := c.call(ctx, request, offer)
+		var reply []byte
+		var err error
+		if begun == nil {
+			reply, err = c.call(ctx, request, offer)
+		} else {
+			first := begun.end(begun.awaitResult(ctx, nil, request.Returned))
+			reply, err = c.conclude(c.persist(ctx, &request, nil, first), &request, nil)
+		}
 		c.counts.async.Add(-1)
 		done(reply, err)
 	}()
 	return nil
 }
 
-// fate is how one attempt at a call has ended.
-type fate uint8
-
-const (
-	// sent means that it has not ended yet.
-	sent fate = iota
-	replied
-	failedUnrun
-	failedPerhapsRun
-	// abandoned is failedPerhapsRun, with the offer still lent.
-	abandoned
-	// The rest mean that the request did not start, and is tried again. With cramped it found no memory for its offer.
-	busy
-	cramped
-	misdirected
-)
-
-func (f fate) triesAgain() bool { return f >= busy }
-
-// result is what an attempt comes to.
-type result struct {
-	fate   fate
-	reply  []byte
-	err    error
-	server netip.AddrPort
-	// late says that the server takes the deadline to have passed.
-	late bool
-}
-
-// attempt is one sending of a request. Its caller's goroutine sends it, so nothing else reads the caller's bytes.
-type attempt struct {
-	weight int
-	isBulk bool
-	// wake says that the attempt has left the queue, and answer that it has its result.
-	wake, answer chan struct{}
-	result       result
-
-	// The client's lock guards these.
-	queued  *list.Element
-	number  uint64
-	session *clientSession
-	conn    *qpactor.Conn
-	id      uint32
-	// An abandoned attempt keeps its place until the server answers. Then its loan ends, and returned runs.
-	abandoned bool
-	loan      *loan
-	returned  func()
-}
-
-var attempts = sync.Pool{New: func() any { return &attempt{wake: make(chan struct{}, 1), answer: make(chan struct{}, 1)} }}
-
-// await reports false if ctx ended first.
-func await(ctx context.Context, signal <-chan struct{}) bool {
-	done := ctx.Done()
-	if done == nil {
-		<-signal
-		return true
-	}
-	select {
-	case <-signal:
-		return true
-	case <-done:
-		return false
-	}
-}
-
 func (c *Client) do(ctx context.Context, request *Request, offer *loan) ([]byte, error) {
 	c.counts.calls.Add(1)
 	r := result{fate: failedUnrun, err: c.check(request, offer)}
 	if r.err == nil {
-		r = c.persist(ctx, request, offer)
+		r = c.persist(ctx, request, offer, c.try(ctx, request, offer))
 	}
+	return c.conclude(r, request, offer)
+}
+
+// conclude ends a call whose last attempt came to r.
+func (c *Client) conclude(r result, request *Request, offer *loan) ([]byte, error) {
 	if r.fate != abandoned {
 		offer.end(request.Returned)
 	}
@@ -206,9 +144,8 @@ func (c *Client) check(request *Request, offer *loan) error {
 	return offer.begin(request.OfferRights)
 }
 
-// persist tries until the request has started, or never will.
-func (c *Client) persist(ctx context.Context, request *Request, offer *loan) result {
-	r := c.try(ctx, request, offer)
+// persist follows an attempt that came to r. It tries again until the request has started, or never will.
+func (c *Client) persist(ctx context.Context, request *Request, offer *loan, r result) result {
 	var crampedSince time.Time
 	for pause := firstRetry; r.fate.triesAgain(); {
 		before := r
@@ -250,89 +187,33 @@ func (c *Client) try(ctx context.Context, request *Request, offer *loan) result 
 	if ctx.Err() != nil {
 		return result{fate: failedUnrun, err: whyEnded(ctx)}
 	}
-	a := attempts.Get().(*attempt)
-	// What an offer may need of staging memory counts too, so that the same limit bounds it.
-	a.weight = weightOf(requestSize(request) + stagedAtMost(request.Offer))
-	a.isBulk = a.weight > 0 || lengthOf(request.Offer) > bulkSize
-	var r result
+	a := newAttempt(request)
 	if err := c.place(ctx, a); err != nil {
-		r = result{fate: failedUnrun, err: err}
-	} else {
-		r = a.exchange(ctx, request, offer)
-		r.server = a.conn.RemoteAddr()
+		a.recycle()
+		return result{fate: failedUnrun, err: err}
 	}
-	if r.fate == abandoned {
-		return r
+	r := a.send(ctx, request, offer, sender{a.conn, ctx})
+	if r.fate == sent {
+		r = a.awaitResult(ctx, offer, request.Returned)
 	}
-	*a = attempt{wake: a.wake, answer: a.answer}
-	attempts.Put(a)
-	if offer == nil {
+	r = a.end(r)
+	if offer == nil || r.fate == abandoned {
 		return r
 	}
 	return offer.settle(r, request.Returned)
 }
 
-// exchange sends the request of an attempt that has its place, and waits for the result.
-func (a *attempt) exchange(ctx context.Context, request *Request, offer *loan) result {
-	if unsent := a.send(ctx, request, offer); unsent.fate != sent {
-		if !a.session.withdraw(a, unsent.fate == misdirected) {
-			<-a.answer
-		}
-		return unsent
+// sendAtOnce returns the attempt that has sent the request, or nil if that takes a wait, a long copy or the user's code.
+// It is for Go, whose caller may be a callback that holds the loop: the send of another goroutine would wait for that to return.
+func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
+	if c.config.Hook != nil || len(request.Offer) > 0 || len(request.Meta) > MaxMeta || requestSize(request) > bulkSize || ctx.Err() != nil {
+		return nil
 	}
-	if len(a.answer) == 0 {
-		a.conn.Poll()
+	a := newAttempt(request)
+	if c.placeIfFree(a) && a.send(ctx, request, nil, sender{conn: a.conn}).fate == sent {
+		c.counts.calls.Add(1)
+		return a
 	}
-	if await(ctx, a.answer) {
-		return a.session.checkLateness(ctx, a.result)
-	}
-	if !a.session.abandon(a, offer, request.Returned) {
-		<-a.answer
-		return a.result
-	}
-	if _, timed := ctx.Deadline(); timed && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		time.AfterFunc(cancelGrace, a.cancel)
-	} else {
-		a.cancel()
-	}
-	return result{fate: abandoned, err: whyEnded(ctx)}
-}
-
-func (a *attempt) send(ctx context.Context, request *Request, offer *loan) result {
-	f := frame{kind: kindRequest, method: request.Method, id: a.id, meta: request.Meta, body: request.Body}
-	if offer != nil {
-		var failure result
-		f.offer, failure = offer.open(a.session, a.conn.Memory())
-		if failure.err != nil {
-			return failure
-		}
-	}
-	if deadline, ok := ctx.Deadline(); ok {
-		now := time.Now()
-		f.timeout, f.sendTime = deadline.Sub(now), a.session.sendTime(now)
-		if f.timeout <= 0 {
-			return result{fate: failedUnrun, err: context.DeadlineExceeded}
-		}
-	}
-	switch err := (sender{a.conn, ctx}).send(&f, nil); {
-	case err == nil:
-		return result{fate: sent}
-	case ctx.Err() != nil:
-		return result{fate: failedUnrun, err: fmt.Errorf("%w, while waiting for the server to take earlier requests", whyEnded(ctx))}
-	case errors.Is(err, net.ErrClosed):
-		return result{fate: misdirected}
-	default:
-		return result{fate: failedUnrun, err: err}
-	}
-}
-
-// cancel tells the server of an abandoned attempt, and never waits. It fails only if the connection has ended, which cancels the call too.
-func (a *attempt) cancel() {
-	if !a.session.isUnanswered(a) {
-		return
-	}
-	f := frame{kind: kindCancel, id: a.id}
-	if errors.Is(sender{conn: a.conn}.send(&f, nil), qpactor.ErrWouldBlock) {
-		go func() { _ = sender{a.conn, context.Background()}.send(&f, nil) }()
-	}
+	a.recycle()
+	return nil
 }
