@@ -4,14 +4,17 @@ import (
 	"context"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
 // deadline is a context whose end can be moved, also while calls wait on it.
 type deadline struct {
+	// ctx changes under mu, and is read without it.
+	ctx atomic.Pointer[context.Context]
+
 	mu     sync.Mutex
 	parent context.Context
-	ctx    context.Context
 	expire context.CancelCauseFunc
 	due    time.Time
 	timer  *time.Timer
@@ -19,15 +22,17 @@ type deadline struct {
 
 func (d *deadline) init(parent context.Context) {
 	d.parent = parent
-	d.ctx, d.expire = context.WithCancelCause(parent)
+	d.renew()
+}
+
+func (d *deadline) renew() {
+	ctx, expire := context.WithCancelCause(d.parent)
+	d.ctx.Store(&ctx)
+	d.expire = expire
 }
 
 // current ends with the parent, or with os.ErrDeadlineExceeded as its cause.
-func (d *deadline) current() context.Context {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.ctx
-}
+func (d *deadline) current() context.Context { return *d.ctx.Load() }
 
 func (d *deadline) set(t time.Time) {
 	d.mu.Lock()
@@ -44,8 +49,8 @@ func (d *deadline) set(t time.Time) {
 		d.expire(os.ErrDeadlineExceeded)
 		return
 	}
-	if d.ctx.Err() != nil {
-		d.ctx, d.expire = context.WithCancelCause(d.parent)
+	if d.current().Err() != nil {
+		d.renew()
 	}
 	if t.IsZero() {
 		return

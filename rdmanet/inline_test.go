@@ -1,9 +1,12 @@
 package rdmanet_test
 
 import (
+	"errors"
 	"io"
 	"net"
+	"os"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -94,4 +97,28 @@ func TestAnInlineCallbackIsRefusedAnAcceptOrADial(t *testing.T) {
 			return err
 		}), inlineRefusal, name)
 	}
+}
+
+func TestWhatACallbackWritesLeavesBeforeItReturns(t *testing.T) {
+	// The loop gathers a callback's sends once there are more than a few, and code over net.Conn cannot ask it not to.
+	const writes = 10
+	p := newInlinePair(t)
+	ln := listen(t, rdmanet.ListenConfig{})
+	client, server := dial(t, rdmanet.Dialer{Loop: p.loop}, ln), accept(t, ln)
+	upload(t, client, server, 1)
+	require.NoError(t, readByte(server))
+	require.NoError(t, server.SetReadDeadline(time.Now().Add(testenv.Timeout()/10)))
+	require.NoError(t, p.inCallback(t, func() error {
+		for range writes {
+			must(client.Write([]byte("x")))
+		}
+		for server.Stats().BytesReceived < 1+writes {
+			// This refuses to wait in an inline callback, but says when the deadline has passed.
+			if err := readByte(server); errors.Is(err, os.ErrDeadlineExceeded) {
+				return err
+			}
+			time.Sleep(time.Millisecond)
+		}
+		return nil
+	}))
 }

@@ -27,6 +27,8 @@ type receiver struct {
 	mu                  sync.Mutex
 	unread              unread
 	paused, eof, closed bool
+	// awaited is set while a Read wants news.
+	awaited bool
 	// read counts the bytes that Read has returned.
 	read uint64
 	// failure is set if the connection ended badly.
@@ -89,14 +91,18 @@ func shuttingDown(q *qpactor.Conn) bool {
 }
 
 func (r *receiver) wakeReader() {
+	if !r.awaited {
+		return
+	}
+	r.awaited = false
 	select {
 	case r.news <- struct{}{}:
 	default:
 	}
 }
 
-// take is Read without the wait.
-func (r *receiver) take(q *qpactor.Conn, p []byte) (int, error) {
+// take is Read without the wait. If it finds nothing and the caller will wait, news follows when there is something.
+func (r *receiver) take(q *qpactor.Conn, p []byte, willWait bool) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
@@ -113,6 +119,7 @@ func (r *receiver) take(q *qpactor.Conn, p []byte) (int, error) {
 	case r.eof:
 		return 0, io.EOF
 	}
+	r.awaited = willWait
 	return 0, r.failure
 }
 
