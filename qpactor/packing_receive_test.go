@@ -74,10 +74,10 @@ func TestAnyMessageOfAPackCanBeRetained(t *testing.T) {
 	eachLoop(t, func(t *testing.T, l *loop.Loop) {
 		// A lone message of the first one's size would take its receive buffer with it.
 		messages := [][]byte{testenv.Pattern(1, 3000), {}, testenv.Pattern(2, 3000), testenv.Pattern(3, 1)}
-		const rounds = 3
+		const rounds = 20
 		kept := make(chan qpactor.Buffer, rounds*len(messages))
 		var earlier qpactor.Message
-		peer, _ := connectScripted(t, l, packingHello(), qpactor.Config{RecvSize: 8 << 10}, qpactor.Handler{OnMessage: func(_ *qpactor.Conn, m qpactor.Message) {
+		peer, _ := connectScripted(t, l, packingHello(), qpactor.Config{RecvSize: 8 << 10}, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			if earlier.Data != nil {
 				assert.Panics(t, func() { earlier.Retain() })
 			}
@@ -85,12 +85,14 @@ func TestAnyMessageOfAPackCanBeRetained(t *testing.T) {
 			assert.Len(t, m.Data, cap(m.Data), "appending must not reach the next message")
 			released := m.Retain()
 			assert.True(t, released.Release())
+			// The func interrupts the pack, so that the next message has to be found again.
+			assert.NoError(t, c.Do(func() {}))
 			kept <- m.Retain()
 		}})
-		for range rounds {
+		for round := range rounds {
 			peer.send(packOf(messages...))
+			testenv.Eventually(t, func() bool { return len(kept) == (round+1)*len(messages) })
 		}
-		testenv.Eventually(t, func() bool { return len(kept) == cap(kept) })
 		for _, want := range slices.Repeat(messages, rounds) {
 			b := <-kept
 			assert.True(t, bytes.Equal(want, b.Bytes()))

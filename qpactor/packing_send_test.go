@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
@@ -152,19 +154,23 @@ func TestPackedMessagesCountAgainstTheHighWaterMark(t *testing.T) {
 }
 
 func TestAPackGoesMessageByMessageIfNoMemoryCanBeRegistered(t *testing.T) {
-	l, got := rig.NewLoop(t, loop.Config{MemoryLimit: 256 << 10}), rig.NewRecorder()
-	c := rig.Dial(t, l, rig.Listen(t, rig.NewLoop(t, loop.Config{}), qpactor.Config{}, qpactor.Handler{OnMessage: rig.Echo}),
-		qpactor.Config{SharedRecvDepth: -1}, got.Handler())
-	for {
-		b, err := c.Memory().NewBuffer(1 << 10)
-		if err != nil {
-			break
+	stack, name := rig.Faulty(t, faulty.Config{})
+	peer, c := connectScripted(t, rig.NewLoop(t, loop.Config{Provider: name}), packingHello(), qpactor.Config{}, qpactor.Handler{})
+	stack.SetHook(func(call faulty.Call) error {
+		if call == faulty.Register {
+			return syscall.ENOMEM
 		}
-		defer b.Release()
-	}
-	messages := numberedUpTo(testenv.Scale(2000, 200), 24)
+		return nil
+	})
+	messages := numberedUpTo(40, 64)
+	spendCredit(t, peer, c)
 	sendAll(t, c, messages)
-	requireMessages(t, got, messages)
+	peer.grant()
+	assert.Equal(t, len(messages), peer.take(messages))
+	stats := c.Stats()
+	assert.Zero(t, stats.Queued)
+	assert.Zero(t, stats.QueuedBytes)
+	assert.EqualValues(t, 40*64, stats.BytesSent)
 }
 
 // TestPackingKeepsTheOrderOfEverything has a goroutine send at random, and a callback send the same back.
