@@ -10,6 +10,7 @@
 // The functions share one loop, which exists only while a listener or a
 // connection uses it. [ListenConfig] and [Dialer] take a loop of your own.
 //
-// Any goroutine may call any method. Errors other than [io.EOF] are
+// Any goroutine may call any method. Streams need no worker of their loop, so any
+// number of its callbacks may wait for them. Errors other than [io.EOF] are
 // [*net.OpError], and match the errors of packages qpactor and cmevents.
 package rdmanet

@@ -11,7 +11,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/rpc"
 )
 
-func TestASmallCallAllocatesItsReplyItsCallAndItsGoroutine(t *testing.T) {
+func TestASmallCallAllocatesItsReplyItsCallAndAtMostAGoroutine(t *testing.T) {
 	client, server, _ := pair(t, rpc.ServerConfig{})
 	server.HandleInline(opOther, echo)
 	ctx, body := testenv.Context(t), make([]byte, 64)

@@ -5,7 +5,7 @@
 //	reply, err := client.Call(ctx, opGet, key)
 //
 // A [Client] makes many calls at once, redials, and fails over between servers.
-// A [Server] runs each handler on a goroutine of its own. Together they promise:
+// A [Server] runs many handlers at once, and they may block. Together they promise:
 //
 //   - Every call gets exactly one result, on time, and never another's reply.
 //   - A request is executed at most once, and [MayHaveRun] says whether one that failed can have been.
@@ -17,4 +17,5 @@
 // offers in [Request]. Either way it does not hold up small calls.
 //
 // Any goroutine may call any method. In an inline callback of a loop, those that would wait give an error.
+// Any other callback may wait, since neither end needs a worker of the loop.
 package rpc
