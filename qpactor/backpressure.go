@@ -25,6 +25,8 @@ type sendRoom struct {
 	highWater       int
 	// repliedNow is what the current delivery has replied, which is always taken up to replyAllowance.
 	repliedNow, replyAllowance int
+	// directBelow bounds the size of a message that may skip the queue. It is 0 until the link takes sends, and from the refusal on.
+	directBelow int
 	// refusal is set once nothing more is accepted.
 	refusal error
 	// waiters are served in turn.
@@ -214,7 +216,7 @@ func (c *core) heldBackLocked() bool {
 func (c *core) refuseSendsLocked(why error) {
 	if r := &c.room; r.refusal == nil {
 		r.refusal = c.transport.refusalFor(&closedError{cmp.Or(c.life.cause, why)})
-		c.life.firstRefusal, r.blocked = r.refusal, false
+		c.life.firstRefusal, r.blocked, r.directBelow = r.refusal, false, 0
 		r.admitWaiters(math.MaxInt)
 	}
 }

@@ -2,6 +2,7 @@ package qpactor
 
 import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
@@ -90,21 +91,22 @@ func (c *Conn) postPackLocked(it *item) progress {
 		return mustWait
 	}
 	var header []byte
-	var added bool
 	size := int(it.size)
 	inPlace := c.device.Owns(it.pack) && !c.link.FitsInline(wire.HeaderSize+size)
 	switch {
 	case it.joined == 0:
 		return c.postFirstOfPackLocked(it)
 	case inPlace:
-		header, added = c.addBuffer(wire.HeaderSize, it.pack, size), true
+		header = c.addBuffer(wire.HeaderSize, it.pack, size)
+	case c.link.FitsInline(wire.HeaderSize + size):
+		_, header = c.link.AddInline(provider.OpSend, wire.HeaderSize, it.pack.Payload(size))
 	default:
-		header, added = c.addCopy(wire.HeaderSize, it.pack.Payload(size))
+		header = c.addCopy(wire.HeaderSize, it.pack.Payload(size))
 	}
-	if !added && c.link.Starving() {
+	if header == nil && c.link.Starving() {
 		return c.postFirstOfPackLocked(it)
 	}
-	if !added {
+	if header == nil {
 		return mustWait
 	}
 	c.session.StampPack(header, packedIn(it.pack, it.size), it.messages())

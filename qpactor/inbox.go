@@ -77,36 +77,25 @@ func (in *inbox) shrink() {
 }
 
 // countReceivedLocked is for the reactor only.
-func (c *core) countReceivedLocked(size uint32) { c.countMessagesLocked(1, int(size)) }
-
-func (c *core) countMessagesLocked(messages, bytes int) {
+func (c *core) countReceivedLocked(messages, bytes int) {
 	c.in.messages += uint64(messages)
 	c.in.bytes += uint64(bytes)
 	c.r.Traffic.MessagesIn += uint64(messages)
 	c.r.Traffic.BytesIn += uint64(bytes)
 }
 
-// addArrivalLocked returns the place for a new arrival, to be filled in. With direct, that is the current one if the actor is
-// idle and the reactor may run it, and the caller must end with unlockAndDeliver. Only an arrival that must wait is queued. Reactor only.
-func (c *core) addArrivalLocked(direct bool) *arrival {
-	in := &c.in
-	if direct && in.waiting() == 0 && c.stage == stageOpen && c.takesArrivalsLocked() && c.box.Claim() {
-		in.current, in.delivering = arrival{}, true
-		return &in.current
-	}
-	if !in.paused {
-		c.box.WakeInPass()
-	}
-	return in.arrivals.Add()
+// mayRunLocked reports whether a new arrival has nothing to wait for, if the reactor can claim the actor. It is then made the
+// current one, and the reactor runs the actor at once. Only an arrival that must wait is queued.
+func (c *core) mayRunLocked() bool {
+	return c.in.waiting() == 0 && c.stage == stageOpen && c.takesArrivalsLocked()
 }
 
-// unlockAndDeliver runs the callback of an arrival that was made the current one. It reports whether the caller still holds the turn.
-func (c *core) unlockAndDeliver(a *arrival) (hasTurn bool) {
-	if a == &c.in.current {
-		return c.box.Run()
+// queueArrivalLocked returns a new entry of the inbox, to be filled in. Reactor only.
+func (c *core) queueArrivalLocked() *arrival {
+	if !c.in.paused {
+		c.box.WakeInPass()
 	}
-	c.box.Unlock()
-	return true
+	return c.in.arrivals.Add()
 }
 
 // discardingLocked reports whether arrivals are dropped instead of delivered.

@@ -76,10 +76,14 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 			e.repostLocked(slot, buf)
 		}
 		e.mailboxBytes += size + arrivalOverhead
-		e.countReceivedLocked(a.size)
-		added := e.addArrivalLocked(true)
-		*added = a
-		return e.unlockAndDeliver(added)
+		e.countReceivedLocked(1, size)
+		if e.mayRunLocked() && e.box.Claim() {
+			e.in.current, e.in.delivering = a, true
+			return e.box.Run()
+		}
+		*e.queueArrivalLocked() = a
+		e.box.Unlock()
+		return true
 	}
 	e.repostLocked(slot, buf)
 	e.box.Unlock()

@@ -1,8 +1,6 @@
 package actor
 
 import (
-	"sync/atomic"
-
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 )
@@ -35,10 +33,17 @@ type pass struct {
 	// blocks is the loop's debt, in callbacks.
 	blocks int
 
-	// Any goroutine may read these. running is the actor that the reactor runs, or has last run in this pass.
-	holder  atomic.Uint64
-	running atomic.Pointer[Actor]
+	// holder is the goroutine that makes the pass, and running the actor that it runs, or has last run. Others may peek at them.
+	holder  goroutine.ID
+	running *Actor
 }
+
+// peek returns the actor that the reactor may be running, and on which goroutine. Any goroutine may call it, and must lock that
+// actor to find out for sure. So an old value does no harm, and no message need pay for an atomic store. Go reads each word whole.
+//
+//go:norace
+//go:noinline
+func (p *pass) peek() (*Actor, goroutine.ID) { return p.running, p.holder }
 
 // Guest is a goroutine of the user's that holds the turn while it waits. It runs no callbacks but those of Own, which may be nil.
 type Guest struct {
@@ -54,9 +59,7 @@ func (s *Scheduler) BeginPass(completions int, guest *Guest) {
 	if s.guest != guest {
 		s.guest = guest
 	}
-	if me := uint64(goroutine.Current()); s.holder.Load() != me {
-		s.holder.Store(me)
-	}
+	s.holder = goroutine.Current()
 }
 
 // EndPass runs the actors that have been woken, or hands them to workers. It reports whether the caller still holds the turn.
@@ -73,10 +76,7 @@ func (s *Scheduler) EndPass() (hasTurn bool) {
 }
 
 func (s *Scheduler) closePass() {
-	s.open = false
-	if s.running.Load() != nil {
-		s.running.Store(nil)
-	}
+	s.open, s.running = false, nil
 }
 
 // Pending reports whether EndPass has actors to run. Reactor only.
@@ -131,18 +131,19 @@ func (s *Scheduler) admit(a *Actor) bool {
 	if !s.open || s.guest != nil && !s.guest.owns(a) {
 		return false
 	}
-	if s.pool != nil && !s.affords(a) {
+	isUsual := s.pool == nil || s.placed && s.blocks == 0 && a.record.fits(s.completions)
+	if !isUsual && !s.affords(a) {
 		return false
 	}
-	a.active, a.hasTurn, a.runner = true, true, goroutine.ID(s.holder.Load())
+	a.active, a.hasTurn, a.runner = true, true, s.holder
 	s.untimed--
 	if s.untimed < 0 {
-		a.began = s.now()
+		a.startTiming()
 	}
-	if s.running.Load() != a {
-		s.running.Store(a)
+	if s.running == nil {
 		s.watchdog.watch()
 	}
+	s.running = a
 	return true
 }
 
@@ -195,12 +196,12 @@ func (s *Scheduler) HasTimed() bool {
 
 // lockOwn returns, locked, the actor whose callback the caller is running with the turn, or else nil.
 func (s *Scheduler) lockOwn() *Actor {
-	a := s.running.Load()
-	if a == nil || s.holder.Load() != uint64(goroutine.Current()) {
+	a, holder := s.peek()
+	if a == nil || holder != goroutine.Current() {
 		return nil
 	}
 	a.Lock()
-	if a.hasTurn && a.InOwnCallback() {
+	if a.hasTurn && a.inCallback && a.runner == holder {
 		return a
 	}
 	a.Unlock()
@@ -236,9 +237,7 @@ func (s *Scheduler) GiveUpTurn() {
 		return
 	}
 	defer a.Unlock()
-	if a.began == 0 {
-		a.began = s.now()
-	}
+	a.startTiming()
 	s.takeTurnFrom(a)
 }
 

@@ -22,7 +22,7 @@ const (
 // record is how long an actor's callbacks have been taking. It decides whether the reactor runs them itself, which is
 // quickest for the actor, or leaves them to other workers, which is safest for the loop's other actors.
 type record struct {
-	// debt falls below zero while the actor behaves.
+	// debt falls by one with each callback, and so below zero while the actor behaves.
 	debt int64
 	// cost is the usual length of a callback.
 	cost      time.Duration
@@ -37,11 +37,8 @@ func (r *record) fits(completions int) bool { return r.debt <= allowedDebt && r.
 // isQuick is fits by the usual length of a callback alone.
 func (r *record) isQuick(completions int) bool { return r.cost*time.Duration(completions) <= quickPass }
 
-// ran counts the callbacks of any run, timed or not.
-func (r *record) ran(callbacks int32) { r.debt -= int64(callbacks) }
-
 // timed notes the length of a run that had so many callbacks.
-func (r *record) timed(took time.Duration, callbacks int32) {
+func (r *record) timed(took time.Duration, callbacks int64) {
 	each := min(took/time.Duration(max(callbacks, 1)), 2*quickPass)
 	r.cost = (r.cost + 3*each) / 4
 	if took <= quickPass {

@@ -92,7 +92,7 @@ func (s *Scheduler) Excuse(post func()) {
 func (s *Scheduler) judge(a *Actor) {
 	took := max(s.now()-a.began, 0)
 	a.began = 0
-	a.record.timed(took, a.callbacks)
+	a.record.timed(took, a.debtThen-a.record.debt)
 	if a.hasTurn {
 		s.pass.timed(a.record.fits(timeEvery))
 	}

@@ -61,7 +61,7 @@ func (p *Spawner) runAside(job Job) {
 	took := max(s.now()-began, 0)
 	a.Lock()
 	defer a.Unlock()
-	a.record.ran(1)
+	a.record.debt--
 	a.record.timed(took, 1)
 }
 

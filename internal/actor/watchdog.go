@@ -47,7 +47,7 @@ func (w *watchdog) init(s *Scheduler, log *zap.Logger) {
 	w.timer.Stop()
 }
 
-// watch comes before the reactor runs an actor.
+// watch comes before the reactor runs the first actor of a pass.
 func (w *watchdog) watch() {
 	if w.state.Load() != watchNeeded {
 		w.start()
@@ -62,7 +62,7 @@ func (w *watchdog) start() {
 
 func (w *watchdog) check() {
 	wasNeeded := w.state.CompareAndSwap(watchNeeded, watchIdle)
-	a := w.scheduler.running.Load()
+	a, _ := w.scheduler.peek()
 	switch {
 	case a != nil && w.inspect(a):
 		w.timer.Reset(w.limit)
@@ -80,12 +80,9 @@ func (w *watchdog) inspect(a *Actor) (lookAgain bool) {
 		a.Unlock()
 		return false
 	}
-	now := s.now()
-	if a.began == 0 {
-		a.began = now
-	}
+	a.startTiming()
 	began := a.began
-	blocked := now-began >= w.limit
+	blocked := s.now()-began >= w.limit
 	if blocked && s.pool != nil {
 		s.blocks += callbacksPerBlock
 		s.takeTurnFrom(a)

@@ -48,8 +48,8 @@ func (t *Table[T]) Add(value T) (Key, bool) {
 
 // Get finds a live entry.
 func (t *Table[T]) Get(key Key) (value T, ok bool) {
-	if i := int(key % Capacity); i < len(t.entries) && t.entries[i].key == key {
-		return t.entries[i].value, true
+	if i, entries := uint(key%Capacity), t.entries; i < uint(len(entries)) && entries[i].key == key {
+		return entries[i].value, true
 	}
 	return value, false
 }
