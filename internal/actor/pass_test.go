@@ -82,11 +82,11 @@ func TestAnActorThatBlockedOnceComesBack(t *testing.T) {
 		a := trusted(t, s)
 		arrive(s, a, 1, func() { time.Sleep(time.Minute) })
 		away := 0
-		for onLoop := false; !onLoop && away < 10_000; away++ {
+		for onLoop := false; !onLoop && away < 20_000; away++ {
 			onLoop = arrive(s, a, 1, quick)
 		}
 		assert.Greater(t, away, 1000)
-		assert.Less(t, away, 10_000)
+		assert.Less(t, away, 20_000)
 	})
 }
 

@@ -11,10 +11,12 @@ const (
 	// The actor keeps to other workers while it owes more than allowedDebt, which covers an interrupt.
 	debtUnit    = time.Microsecond
 	allowedDebt = 500
-	mostDebt    = 1 << 20
+	// mostDebt is what the longest block costs. It bounds the debt too, since on a busy host quick callbacks overrun now and then.
+	mostDebt = int64((watchEvery + blockedAfter) / debtUnit)
 	// A new actor runs its first callbacks on other workers, so that one which always blocks never holds the loop.
 	trialCallbacks = 8
-	// Each block doubles what the next one costs, up to mostDoublings times, until the actor is forgivenAfter callbacks clear of debt.
+	// Each time that the turn has to be taken from an actor doubles those sums for it, up to
+	// mostDoublings times, until it is forgivenAfter callbacks clear of debt.
 	mostDoublings = 5
 	forgivenAfter = 100_000
 )
@@ -44,12 +46,19 @@ func (r *record) timed(took time.Duration, callbacks int64) {
 	if took <= quickPass {
 		return
 	}
+	r.forgive()
+	owed := min(int64(took/debtUnit), mostDebt) << r.doublings
+	r.debt = min(max(r.debt, 0)+owed, mostDebt<<r.doublings)
+}
+
+// blocked notes that the turn has been taken from the present run.
+func (r *record) blocked() {
+	r.forgive()
+	r.doublings = min(r.doublings+1, mostDoublings)
+}
+
+func (r *record) forgive() {
 	if r.debt < -forgivenAfter {
 		r.doublings = 0
-	}
-	owed := int64(min(took, watchEvery+blockedAfter)/debtUnit) << r.doublings
-	r.debt = min(max(r.debt, 0)+owed, mostDebt)
-	if took >= blockedAfter {
-		r.doublings = min(r.doublings+1, mostDoublings)
 	}
 }

@@ -147,3 +147,19 @@ func TestASlowInlineActorLeavesTheLoopAndStillNeedsNoWorker(t *testing.T) {
 		time.Sleep(time.Minute)
 	})
 }
+
+func TestQuickJobsComeBackThoughTheirGoroutinesAreSometimesHeldUp(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p := actor.NewSpawner(s)
+		for range 10 {
+			require.False(t, spawn(s, p, func() { time.Sleep(10 * time.Millisecond) }))
+			time.Sleep(time.Second)
+		}
+		away := 0
+		for away < 5000 && !spawn(s, p, quick) {
+			away++
+		}
+		assert.Greater(t, away, 1000)
+		assert.Less(t, away, 5000)
+	})
+}

@@ -85,6 +85,7 @@ func (w *watchdog) inspect(a *Actor) (lookAgain bool) {
 	blocked := s.now()-began >= w.limit
 	if blocked && s.pool != nil {
 		s.blocks += callbacksPerBlock
+		a.record.blocked()
 		s.takeTurnFrom(a)
 	}
 	a.Unlock()

@@ -25,7 +25,7 @@ type ChainPoster interface {
 	Borrow(queue List) (Queue, error)
 	GiveBack(queue List)
 	// PostChains is fast. It posts the chains of receives and then those of sends, and reports whether
-	// any request has an Errno. Unless cq is nil, it then polls that.
+	// any request has an Errno. Unless cq is nil, it then polls that. The caller keeps the CQ and the address handles open meanwhile.
 	PostChains(b *Batch, cq CQ, into []Completion) (refused bool, polled int, err error)
 	// Refusal explains the Errno of the request at that index, which was for that queue.
 	Refusal(b *Batch, index int, queue List) error
