@@ -264,9 +264,13 @@ func (c *Conn) announce() {
 }
 
 // handshakeLimit is the cause of a handshake that has had all of its time.
-func handshakeLimit(limit time.Duration) error {
-	return &kindError{fmt.Sprintf("Config.HandshakeTimeout is %v", limit), os.ErrDeadlineExceeded}
+type handshakeLimit time.Duration
+
+func (l handshakeLimit) Error() string {
+	return fmt.Sprintf("Config.HandshakeTimeout is %v", time.Duration(l))
 }
+
+func (handshakeLimit) Unwrap() error { return os.ErrDeadlineExceeded }
 
 // requestTimedOut is for an acceptor. A dialler's limit is in its context.
 func (c *Conn) requestTimedOut() {

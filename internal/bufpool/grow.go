@@ -19,6 +19,11 @@ const retryEvery = 20 * time.Millisecond
 
 // Get returns a buffer for size bytes, and may be slow: it registers more memory if need be.
 func (p *Pool) Get(size int, priority Priority) (*Buffer, error) {
+	if b := p.TryGet(size); b != nil {
+		return b, nil
+	}
+	p.growing.Lock()
+	defer p.growing.Unlock()
 	for {
 		if b := p.TryGet(size); b != nil {
 			return b, nil

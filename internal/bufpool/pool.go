@@ -23,6 +23,8 @@ type Pool struct {
 	// turn is held by the GetContext that has waited longest.
 	turn chan struct{}
 
+	// growing is held by a Get that adds a slab, so that others who find the pool empty meanwhile share that one.
+	growing sync.Mutex
 	// changing is held across registering and deregistering, and never by the fast methods.
 	changing sync.Mutex
 
