@@ -10,7 +10,7 @@ import (
 // frame and one credit. The queue is posted as soon as it would be otherwise, so nothing waits for company.
 
 const (
-	// largestPacked is the largest message that shares a frame.
+	// largestPacked is the largest message that shares a frame. A larger one gains little, and is worth sending and retaining with no copy.
 	largestPacked = 2 << 10
 	// A pack's buffer starts small and grows, so that it stays in proportion to what its messages count against the high-water mark.
 	smallestPack, packGrowth, largestPack = 1 << 10, 4, 16 << 10
@@ -74,13 +74,17 @@ func (c *Conn) growPackLocked(it *item, size int) bool {
 	}
 	room = min(room, limit)
 	buf := c.copyBuffer(room, c.goesSoonLocked(size))
-	if packed := packedIn(buf, it.size); it.pack != nil {
+	switch packed := packedIn(buf, it.size); {
+	case it.pack != nil:
 		copy(packed, packedIn(it.pack, it.size))
-	} else {
+		it.pack.Put()
+	case it.indirect:
 		copyParts(wire.PutLength(packed), it.parts(it.size))
+		it.cargo().Discard(nil)
+		it.content = content{}
+	default:
+		copy(wire.PutLength(packed), it.small[:])
 	}
-	it.cargo().Discard(nil)
-	it.one[0], it.list = Buffer{}, nil
 	it.pack, it.packRoom = buf, uint32(room)
 	return true
 }

@@ -48,13 +48,13 @@ func CheckPack(frame []byte) (longest uint32, err error) {
 	if count < 2 || count > MaxPacked {
 		return 0, fmt.Errorf("a pack claims %d messages, where it may have 2 to %d", count, MaxPacked)
 	}
-	end, missing := 0, count
-	for ; missing > 0 && end+LengthSize <= len(messages); missing-- {
-		size := binary.BigEndian.Uint16(messages[end : end+LengthSize])
-		longest = max(longest, uint32(size))
-		end += LengthSize + int(size)
+	end, missing := uint(0), count
+	for ; missing > 0 && end+1 < uint(len(messages)); missing-- {
+		size := uint32(messages[end])<<8 | uint32(messages[end+1])
+		longest = max(longest, size)
+		end += LengthSize + uint(size)
 	}
-	if missing > 0 || end != len(messages) {
+	if missing > 0 || end != uint(len(messages)) {
 		return 0, fmt.Errorf("the lengths of a pack's %d messages do not add up to its frame of %d bytes", count, len(frame))
 	}
 	return longest, nil
