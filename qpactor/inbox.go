@@ -118,11 +118,32 @@ func (c *core) wakeIfDueLocked() {
 // coreActor is the actor as the scheduler sees it.
 type coreActor core
 
+// runLocked delivers the current arrival, for which the reactor has just claimed the actor, and unlocks that.
+// It reports whether the caller still holds the turn.
+func (c *core) runLocked() (hasTurn bool) {
+	crashed := true
+	defer func() {
+		if crashed {
+			c.box.Rescue(recover())
+		}
+	}()
+	c.in.lastSerial = c.in.serial + actor.RunBudget
+	c.beginDeliveryLocked()
+	c.transport.deliverLocked(&c.in.current)
+	c.consumeLocked()
+	crashed = false
+	if c.in.waiting() > 0 || c.room.isAwaited() || c.room.writableDue || c.stage != stageOpen {
+		c.wakeForFlushLocked()
+		return c.box.Run()
+	}
+	return c.box.EndRun(false)
+}
+
 func (v *coreActor) Deliver() (more bool) {
 	c, in := (*core)(v), &v.in
 	taskBudget := actor.RunBudget
 	in.lastSerial = in.serial + actor.RunBudget
-	for in.serial != in.lastSerial && (in.delivering || c.takeArrivalLocked()) {
+	for in.serial != in.lastSerial && c.takeArrivalLocked() {
 		c.beginDeliveryLocked()
 		c.transport.deliverLocked(&in.current)
 		c.consumeLocked()
@@ -136,9 +157,7 @@ func (v *coreActor) Deliver() (more bool) {
 			c.tellWritableLocked()
 		}
 	}
-	if c.room.isAwaited() {
-		c.offerRoomLocked()
-	}
+	c.offerRoomLocked()
 	if c.room.writableDue || c.stage >= stageDelivering {
 		c.wakeForFlushLocked()
 		c.tellWritableLocked()
@@ -148,7 +167,7 @@ func (v *coreActor) Deliver() (more bool) {
 }
 
 func (c *core) beginDeliveryLocked() {
-	c.room.repliedNow = 0
+	c.in.delivering, c.room.repliedNow = true, 0
 	c.in.serial++
 }
 
@@ -163,7 +182,6 @@ func (c *core) takeArrivalLocked() bool {
 		return false
 	}
 	in := &c.in
-	in.delivering = true
 	if in.nextPacked > 0 {
 		in.joined--
 		return true

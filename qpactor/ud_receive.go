@@ -78,8 +78,8 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 		e.mailboxBytes += size + arrivalOverhead
 		e.countReceivedLocked(1, size)
 		if e.mayRunLocked() && e.box.Claim() {
-			e.in.current, e.in.delivering = a, true
-			return e.box.Run()
+			e.in.current = a
+			return e.runLocked()
 		}
 		*e.queueArrivalLocked() = a
 		e.box.Unlock()

@@ -28,6 +28,9 @@ func (r *Reactor) allowEarlyPosts(alone bool) {
 // ExpectMore says that more messages wait behind the present one, so that replies should gather. Reactor only.
 func (r *Reactor) ExpectMore() { r.allowEarlyPosts(false) }
 
+// PostsEarly reports whether Push would do anything for a callback that the reactor runs.
+func (r *Reactor) PostsEarly() bool { return r.early.allowed.Load() }
+
 // Push follows the queuing of work. The caller posts that itself if the turn is free, or if it holds the turn in a pass with
 // one message. So it must hold no actor's lock. Any goroutine may call it.
 func (r *Reactor) Push() {

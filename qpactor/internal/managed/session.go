@@ -104,10 +104,13 @@ func (s *Session) Withholding() bool { return s.withheld > 0 }
 // Signalling reports whether a signal or a mark waits for a control frame.
 func (s *Session) Signalling() bool { return s.signals != 0 || s.markDue() }
 
+// OwesHalf reports whether half a window of credits waits to be returned, which is worth a control frame.
+func (s *Session) OwesHalf() bool { return 2*s.owed >= s.window }
+
 // ControlDue reports whether a control frame should be sent now.
 func (s *Session) ControlDue() bool {
 	// An unfinished message holds memory that others may need, so it does not wait for half a window.
-	credits := 2*s.owed >= s.window && !s.PeerEnded() || s.owed > 0 && s.granted == 0 && s.total != 0
+	credits := s.OwesHalf() && !s.PeerEnded() || s.owed > 0 && s.granted == 0 && s.total != 0
 	// Returning control credits takes one, so they go back two at a time or the exchange would never end.
 	if !s.Signalling() && !s.pinged && s.controlOwed < 2 && !credits {
 		return false
