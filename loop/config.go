@@ -44,9 +44,8 @@ type Config struct {
 	Logger *zap.Logger
 
 	// Workers is the most callbacks that run at once: 256 by default. Workers
-	// exist only while there is work. In steady traffic the worker that polls also runs the
-	// callbacks, as long as they are quick; if one blocks, others wait up to 5 ms, and for under
-	// 1 % of the time in all. Setting it with Inline is an error.
+	// exist only while there is work. The one that polls also runs callbacks that have been quick. If one of those blocks, others
+	// wait up to 5 ms, and its connection is then left to other workers. Setting it with Inline is an error.
 	Workers int
 	// Inline runs callbacks on the reactor itself, for the lowest latency. They
 	// must not block; one that does for 100 ms is named in the log.

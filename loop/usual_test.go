@@ -19,7 +19,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// These tests have one request in flight at a time, which takes the loop's short cuts.
+// These tests have one request in flight at a time, so whoever is awake does the loop's work.
 
 func roundTrip(t *testing.T, c *qpactor.Conn, replies *rig.Recorder, request string) {
 	t.Helper()
