@@ -33,7 +33,7 @@ func (s search) run(ctx context.Context, l *loop.Loop, address string, try func(
 	}
 	if s.limit > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, s.limit, handshakeLimit(s.limit))
+		ctx, cancel = context.WithTimeoutCause(ctx, s.limit, handshakeLimitError(s.limit))
 		defer cancel()
 	}
 	addrs, err := cmevents.ResolveAll(ctx, s.family, address)

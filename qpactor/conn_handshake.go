@@ -263,18 +263,18 @@ func (c *Conn) announce() {
 	}
 }
 
-// handshakeLimit is the cause of a handshake that has had all of its time.
-type handshakeLimit time.Duration
+// handshakeLimitError is the cause of a handshake that has had all of its time.
+type handshakeLimitError time.Duration
 
-func (l handshakeLimit) Error() string {
+func (l handshakeLimitError) Error() string {
 	return fmt.Sprintf("Config.HandshakeTimeout is %v", time.Duration(l))
 }
 
-func (handshakeLimit) Unwrap() error { return os.ErrDeadlineExceeded }
+func (handshakeLimitError) Unwrap() error { return os.ErrDeadlineExceeded }
 
 // requestTimedOut is for an acceptor. A dialler's limit is in its context.
 func (c *Conn) requestTimedOut() {
-	limit := handshakeLimit(c.set.HandshakeTimeout)
+	limit := handshakeLimitError(c.set.HandshakeTimeout)
 	if c.handshake.state == cmEstablished {
 		c.abort(protocolErrorf("the peer connected and then sent nothing (%w): %w", limit, os.ErrDeadlineExceeded))
 	} else {
