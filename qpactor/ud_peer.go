@@ -6,6 +6,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/gidtable"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -123,22 +124,44 @@ func isOverIP(port *verbs.PortInfo, source uint8) bool {
 	return !slices.ContainsFunc(port.GIDs, func(entry verbs.GIDEntry) bool { return entry.Index == source && entry.Type != verbs.GIDRoCEv2 })
 }
 
-// sender works out who sent a datagram.
-func (e *Endpoint) sender(a *arrival, header *verbs.UDHeader) Peer {
-	wc := verbs.Completion{SourceLID: a.source.lid, ServiceLevel: a.source.serviceLevel, PathBits: a.source.pathBits}
+// origin is all that the path back to a datagram's sender depends on.
+type origin struct {
+	source, destination    verbs.GID
+	table                  *gidtable.Table
+	lid                    uint16
+	serviceLevel, pathBits uint8
+	framing                verbs.GIDType
+	hasHeader              bool
+}
+
+// replyPath is the path back to the latest datagram's sender. The next mostly comes from the same host.
+type replyPath struct {
+	from origin
+	path verbs.AHAttr
+}
+
+// pathBackLocked returns the path to a datagram's sender, which is good until the next call.
+func (e *Endpoint) pathBackLocked(a *arrival, header *verbs.UDHeader) *verbs.AHAttr {
+	latest := &e.port.reply
+	from := origin{header.Source, header.Destination, e.port.table.Load(), a.source.lid, a.source.serviceLevel, a.source.pathBits, header.Type, a.hasHeader}
+	if from == latest.from {
+		return &latest.path
+	}
+	wc := verbs.Completion{SourceLID: from.lid, ServiceLevel: from.serviceLevel, PathBits: from.pathBits}
 	if a.hasHeader {
 		wc.Flags = verbs.WithGRH
 	}
-	port := &e.port.table.Load().PortInfo
+	port := &from.table.PortInfo
 	path, err := port.ReplyPath(wc, headerOf(a.buf))
 	if err != nil {
-		// The port has gained an address since it was queried.
-		path = verbs.AHAttr{Port: e.portNumber, Global: true, DestGID: header.Source}
+		// The port has gained an address since it was queried. The next datagram asks again.
+		path, from = verbs.AHAttr{Port: e.portNumber, Global: true, DestGID: header.Source}, origin{}
 		e.refreshPort()
 	}
 	if header.Type == verbs.GIDRoCEv2 && header.Destination.IsMulticast() {
 		e.leaveFromHome(port, &path)
 	}
 	e.normalize(&path)
-	return Peer{path, a.source.qp, e.qkey}
+	*latest = replyPath{from, path}
+	return &latest.path
 }

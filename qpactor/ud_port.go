@@ -36,6 +36,8 @@ type endpointPort struct {
 	relinked, interfaceDown atomic.Bool
 	// unfollow ends the news of that interface. A step of the opening may set it.
 	unfollow func()
+	// The actor's lock guards reply.
+	reply replyPath
 
 	// These belong to the reactor. expiry runs while there are handles, standstill while the
 	// device's send queue is full, and search while the endpoint's address is away.

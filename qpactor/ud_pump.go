@@ -68,22 +68,36 @@ func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 		e.scheduleFlushLocked()
 		return false
 	}
-	inline, payload := k.FitsInline(size), &o.parts(o.size)[0]
-	span, registered := payload.asSource(e.device)
-	if !inline && !registered {
-		buf := k.Buffer(e.device.Sends, size)
-		if buf == nil {
+	var wr *provider.SendWR
+	if k.FitsInline(size) {
+		wr, _ = k.AddInline(o.rider.opcode(), 0, o.payload())
+	} else {
+		span, ok := e.registeredLocked(o)
+		if !ok {
 			return false
 		}
-		copy(buf.Payload(size), payload.bytes())
-		o.cargo().Discard(nil)
-		o.adopt(buf, size)
-		span = queues.SpanOf(buf, bufpool.Headroom, size)
+		wr = k.AddSend(o.rider.opcode())
+		k.Gather(wr, span)
 	}
-	wr := addRequest(k, o.rider.opcode(), inline, payload.bytes(), span)
 	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.rider.value, o.to.QPNumber, o.to.QKey
 	k.Address(wr, handle.Get[provider.AH](o.handle.AH))
 	return true
+}
+
+// registeredLocked returns o's bytes in registered memory, to which it moves them if need be. It reports false if there is none now.
+func (e *Endpoint) registeredLocked(o *outgoing) (queues.Span, bool) {
+	if span, registered := o.one[0].asSource(e.device); registered {
+		return span, true
+	}
+	size := int(o.size)
+	buf := e.link.Buffer(e.device.Sends, size)
+	if buf == nil {
+		return queues.Span{}, false
+	}
+	copy(buf.Payload(size), o.payload())
+	o.discardContent()
+	o.adopt(buf, size)
+	return queues.SpanOf(buf, bufpool.Headroom, size), true
 }
 
 func (v *endpointEvents) Sent(wc *verbs.Completion) {
@@ -110,7 +124,7 @@ func (e *Endpoint) landedLocked(keep int) {
 // settleLocked gives a datagram its one result.
 func (e *Endpoint) settleLocked(o *outgoing, cause error) {
 	q := &e.out
-	o.cargo().Discard(nil)
+	o.discardContent()
 	if o.handle != nil {
 		q.handles.Release(o.handle)
 	}

@@ -112,7 +112,10 @@ func (e *Endpoint) deliverLocked(a *arrival) {
 		return
 	}
 	header := a.parseHeader()
-	d := Datagram{a.buf.Payload(int(a.size)), e.sender(a, &header), a.immediate, a.hasImmediate, e.in.serial, &e.core}
+	var d Datagram
+	d.Data, d.Immediate, d.HasImmediate = a.buf.Payload(int(a.size)), a.immediate, a.hasImmediate
+	d.From.Path, d.From.QPNumber, d.From.QKey = *e.pathBackLocked(a, &header), a.source.qp, e.qkey
+	d.serial, d.actor = e.in.serial, &e.core
 	if e.groups.filtered && header.Destination.IsMulticast() {
 		if m := e.groups.heard[header.Destination]; m != nil && m.spec.OnDatagram != nil {
 			m.callLocked(func() { m.spec.OnDatagram(d) })

@@ -13,11 +13,27 @@ import (
 
 // outgoing is an accepted datagram. It keeps its bytes until it has its result, so that it can be posted again.
 type outgoing struct {
-	item
+	claim
+	rider rider
+	content
 	to     Peer
 	serial uint64
 	// handle is set once the datagram is a user of that entry.
 	handle *ahcache.Entry
+}
+
+// payload returns the datagram's bytes, which are always in one piece.
+func (o *outgoing) payload() []byte {
+	if o.indirect {
+		return o.one[0].bytes()
+	}
+	return o.small[:o.size]
+}
+
+func (o *outgoing) discardContent() {
+	if o.indirect {
+		o.cargo().Discard(nil)
+	}
 }
 
 // flushWaiter waits for the datagrams with serials below before.
@@ -103,6 +119,9 @@ func (e *Endpoint) admitLocked(p patience, to *Peer, size int) (claim, error) {
 		return claim{}, sendError(*to, err)
 	}
 	cl, err := e.claimLocked(p, size)
+	if err == nil {
+		return cl, nil
+	}
 	if wait, ok := errors.AsType[waitError](err); ok {
 		err = sendError(*to, wait.error)
 	}
