@@ -72,6 +72,9 @@ type Set struct {
 	lanes  lane.Set
 	budget *bufpool.Budget
 
+	// describing is held during the first look at a device, which is slow, so that callers who come together share it.
+	describing sync.Mutex
+
 	mu     sync.Mutex
 	open   map[*verbs.Device]*Device
 	sealed bool
@@ -106,11 +109,9 @@ func (s *Set) Device(dev *verbs.Device) (*Device, error) {
 	if dev == nil {
 		return nil, errors.New("no RDMA device is tied to this address")
 	}
-	s.mu.Lock()
-	d, err := s.acquireLocked(dev)
-	s.mu.Unlock()
+	d, err := s.acquire(dev)
 	if d == nil && err == nil {
-		d, err = s.reserve(dev, maxTransferOn(dev))
+		d, err = s.reserveFirst(dev)
 	}
 	if err != nil {
 		return nil, err
@@ -120,6 +121,16 @@ func (s *Set) Device(dev *verbs.Device) (*Device, error) {
 		return nil, err
 	}
 	return d, nil
+}
+
+// reserveFirst is reserve for a device that the loop may not know yet. It is slow.
+func (s *Set) reserveFirst(dev *verbs.Device) (*Device, error) {
+	s.describing.Lock()
+	defer s.describing.Unlock()
+	if d, err := s.acquire(dev); d != nil || err != nil {
+		return d, err
+	}
+	return s.reserve(dev, maxTransferOn(dev))
 }
 
 // Reserve is [Set.Device] for the device of other, which may be another loop's. It never
@@ -138,6 +149,12 @@ func (s *Set) reserve(dev *verbs.Device, maxTransfer int) (*Device, error) {
 	d.describe()
 	s.open[dev] = d
 	return d, nil
+}
+
+func (s *Set) acquire(dev *verbs.Device) (*Device, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.acquireLocked(dev)
 }
 
 // acquireLocked returns nil, and no error, if the loop has no usable state for dev.
