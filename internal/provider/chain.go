@@ -46,14 +46,14 @@ func (b *Batch) AddChain(chains *Batch, first uint32, queue List) {
 	} else {
 		queue.First = int32(len(b.Sends))
 		for at, step := first, uint32(1); step != 0; at += step {
-			wr := &chains.Sends[at]
+			b.Sends = append(b.Sends, chains.Sends[at])
+			wr := &b.Sends[len(b.Sends)-1]
 			step = wr.Next
 			if step == 0 && wr.Flags&SendSignaledIfLast != 0 {
 				wr.Flags |= SendSignaled
 			}
 			wr.Flags &^= SendSignaledIfLast
 			wr.Chaining = Chaining{}
-			b.Sends = append(b.Sends, *wr)
 		}
 		queue.Count = int32(len(b.Sends)) - queue.First
 	}
