@@ -121,3 +121,29 @@ func TestLoneSendsAskForCompletionsInsteadOfProbes(t *testing.T) {
 		assert.False(t, signals(), "steady traffic needs no completions")
 	})
 }
+
+func TestNoEmptyWriteFollowsAnUnansweredReadForAFlush(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		k := b.newLink(t, 32, nil).link
+		defer k.recv.release()
+		k.SendQuietly()
+		k.Track(k.AddSend(provider.OpRead), Cargo{})
+		b.d.submit()
+		for range 2 {
+			addSmall(k)
+			b.d.submit()
+		}
+		flushed := &result{}
+		k.AfterSends(Cargo{Work: flushed})
+		b.d.submit()
+		require.Zero(t, b.probes())
+		for range 3 {
+			b.finishSend(verbs.StatusSuccess)
+		}
+		require.Equal(t, result{times: 1}, *flushed)
+
+		addSmall(k)
+		b.d.submit()
+		assert.Zero(t, b.sends[len(b.sends)-1].Flags&provider.SendSignaled, "sends are quiet again")
+	})
+}
