@@ -58,7 +58,8 @@ func (s *Set) Poll() int {
 	if len(s.hot) == 0 {
 		s.Submit()
 	}
-	for left := len(s.hot); left > 0; left-- {
+	// A device that fails meanwhile can take its CQs away.
+	for tried := 0; tried < len(s.hot); tried++ {
 		s.latest++
 		if s.latest >= len(s.hot) {
 			s.latest = 0
