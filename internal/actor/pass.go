@@ -1,6 +1,8 @@
 package actor
 
 import (
+	"time"
+
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 )
@@ -13,7 +15,7 @@ const (
 	// One quick run in timeEvery is timed. The number is prime, so that connections which take turns are all sampled.
 	timeEvery = 127
 	// Once runs have blocked the loop more than allowedBlocks times in close succession, the next callbacksPerBlock
-	// all go to other workers. That bounds the harm of many actors that each block once.
+	// all go to other workers. That bounds the harm of many actors that each block once. An overrun counts as its share of a block.
 	allowedBlocks     = 4
 	callbacksPerBlock = 4096
 )
@@ -140,10 +142,12 @@ func (s *Scheduler) admit(a *Actor) bool {
 	if s.untimed < 0 {
 		a.startTiming()
 	}
-	if s.running == nil {
+	// The watchdog stops if it finds nothing running, so it must be able to see the actor before it is asked.
+	isFirst := s.running == nil
+	s.running = a
+	if isFirst {
 		s.watchdog.watch()
 	}
-	s.running = a
 	return true
 }
 
@@ -177,10 +181,13 @@ func (s *Scheduler) isWary() bool {
 }
 
 // timed follows a timed run of the reactor's. Slow callbacks can afford the clock, and are all timed.
-func (p *pass) timed(quick bool) {
-	p.sawClock = true
-	if quick {
+func (p *pass) timed(took time.Duration, isUsuallyQuick bool) {
+	p.sawClock, p.untimed = true, 0
+	if isUsuallyQuick {
 		p.untimed = timeEvery - 1
+	}
+	if took > quickPass {
+		p.blocks += int(callbacksPerBlock * min(took, longestBlock) / longestBlock)
 	}
 }
 

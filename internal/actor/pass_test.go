@@ -186,3 +186,20 @@ func TestAnInlineCallbackThatBlocksIsNamedOnce(t *testing.T) {
 		assert.Equal(t, "tasker", logs.All()[0].ContextMap()["actor"])
 	})
 }
+
+func TestManyActorsThatAllTurnSlowHoldTheLoopOnlyBriefly(t *testing.T) {
+	withWorkers(t, 2, func(t *testing.T, s *actor.Scheduler) {
+		const tooShortToBlock = 900 * time.Microsecond
+		var actors []*tasker
+		for range 200 {
+			actors = append(actors, trusted(t, s))
+		}
+		var held time.Duration
+		for _, a := range actors {
+			if arrive(s, a, 1, func() { time.Sleep(tooShortToBlock) }) {
+				held += tooShortToBlock
+			}
+		}
+		assert.Less(t, held, 30*time.Millisecond)
+	})
+}

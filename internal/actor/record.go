@@ -7,12 +7,14 @@ const (
 	quickPass = 200 * time.Microsecond
 	// blockedAfter is when a run that has not ended counts as blocked.
 	blockedAfter = time.Millisecond
+	// longestBlock is how long such a run holds the loop before the watchdog takes its turn.
+	longestBlock = watchEvery + blockedAfter
 	// An overrun adds one to an actor's debt for each debtUnit that it took, and each callback pays one off.
 	// The actor keeps to other workers while it owes more than allowedDebt, which covers an interrupt.
 	debtUnit    = time.Microsecond
 	allowedDebt = 500
 	// mostDebt is what the longest block costs. It bounds the debt too, since on a busy host quick callbacks overrun now and then.
-	mostDebt = int64((watchEvery + blockedAfter) / debtUnit)
+	mostDebt = int64(longestBlock / debtUnit)
 	// A new actor runs its first callbacks on other workers, so that one which always blocks never holds the loop.
 	trialCallbacks = 8
 	// Each time that the turn has to be taken from an actor doubles those sums for it, up to

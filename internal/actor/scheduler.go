@@ -94,7 +94,7 @@ func (s *Scheduler) judge(a *Actor) {
 	a.began = 0
 	a.record.timed(took, a.debtThen-a.record.debt)
 	if a.hasTurn {
-		s.pass.timed(a.record.fits(timeEvery))
+		s.timed(took, a.record.fits(timeEvery))
 	}
 }
 

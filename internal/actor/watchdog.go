@@ -25,6 +25,8 @@ type watchdog struct {
 	state         atomic.Int32
 	// reported is the beginning of the run that was last logged.
 	reported atomic.Int64
+	// actors counts those that were ever made. The watchdog finds an actor by peek, so only this orders its making before its locking.
+	actors atomic.Uint64
 }
 
 const (
@@ -75,6 +77,7 @@ func (w *watchdog) check() {
 // meets, so an actor is sampled in proportion to the time for which it holds the loop.
 func (w *watchdog) inspect(a *Actor) (lookAgain bool) {
 	s := w.scheduler
+	_ = w.actors.Load()
 	a.Lock()
 	if !a.hasTurn || !a.inCallback {
 		a.Unlock()
