@@ -13,16 +13,22 @@ import (
 // longestAwait bounds the spin of a waiter, during which the descriptors are not served.
 const longestAwait = time.Millisecond
 
-// inlineWorkers holds the goroutine.ID of the worker of every inline loop in the process.
-var inlineWorkers sync.Map
+// workers maps the goroutine.ID of the worker of every loop in the process to its *Reactor.
+var workers sync.Map
 
 var errInlineWait = errors.New("an inline callback cannot wait for its own loop or another; use the callback form, or pool dispatch")
 
 // MayWait comes before a wait for the loop, with no actor's lock held. It fails in an inline callback of any loop: a
 // wait there for its own loop would never end, and two loops that waited for each other would deadlock.
 func (r *Reactor) MayWait() error {
-	if _, inline := inlineWorkers.Load(goroutine.Current()); inline {
-		return errInlineWait
+	// A callback may hold its own loop's turn whichever loop it waits for, and this loop's if it runs in Await.
+	if entry, isWorker := workers.Load(goroutine.Current()); isWorker {
+		own := entry.(*Reactor)
+		own.SendNow()
+		if own.inline {
+			return errInlineWait
+		}
+		own.Scheduler.GiveUpTurn()
 	}
 	r.SendNow()
 	r.Scheduler.GiveUpTurn()
@@ -40,11 +46,7 @@ type waiters struct {
 // and polls, which spares it and the worker a wake-up. It returns once answered reports true, or own, which may be nil,
 // has had its callbacks, or work has come for anybody else.
 func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
-	if r.inline {
-		r.SendNow()
-		return
-	}
-	if r.MayWait() != nil || answered() || !r.turn.take() {
+	if r.MayWait() != nil || r.inline || answered() || !r.turn.take() {
 		return
 	}
 	w := &r.waiters
