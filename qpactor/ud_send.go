@@ -136,7 +136,12 @@ func (e *Endpoint) addLocked(to *Peer, cl claim) (o *outgoing, direct bool) {
 	if e.box.HasTurn() && e.box.InOwnCallback() && e.maySendLocked() && q.next() == nil && e.link.Room() {
 		handle = q.handles.Use(&to.Path)
 	}
-	direct = handle != nil && handle.AH != nil
+	if handle != nil && handle.AH == nil {
+		// It is still being made, and that may have failed by the time that the reactor comes to this datagram.
+		q.handles.Release(handle)
+		handle = nil
+	}
+	direct = handle != nil
 	if direct {
 		o = q.flying.Add()
 	} else {
