@@ -54,7 +54,7 @@ type Config struct {
 	// Polling trades CPU for latency.
 	Polling Polling
 	// Spin is how long PollAdaptive polls after the last work: 100 µs by default.
-	// A goroutine that waits for an answer may poll in the loop's place for as long, up to 1 ms.
+	// A goroutine that waits for an answer may poll in the loop's place for as long, up to 1 ms, and then sleep there until 2 ms have passed.
 	Spin time.Duration
 
 	// MemoryLimit caps the loop's registered memory, in bytes. With or without

@@ -3,6 +3,7 @@ package queues
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
@@ -35,10 +36,42 @@ func (s *Set) Mute() {
 		if d.muted || d.channelSource == nil || slices.ContainsFunc(d.polled, func(cq *completionQueue) bool { return !cq.hot }) {
 			continue
 		}
-		d.muted = d.channelSource.Want(0) == nil
+		d.muted = d.channelSource.Want(d.mutedWant()) == nil
 		if d.muted && d.holder != nil {
 			d.holder.HoldEvents()
 		}
+	}
+}
+
+// mutedWant is what a muted channel is watched for. The kernel's does not say why it wakes its watchers, so it stirs an epoll
+// set that it is in at all. One that holds events is itself a set of sockets, all of which Linux would walk to add it again.
+func (d *Device) mutedWant() sys.Readiness {
+	if d.holder != nil {
+		return sys.OneShot
+	}
+	return 0
+}
+
+// AwaitMuted blocks until a muted channel has an event, which it fetches, or one of with is readable, or limit has passed.
+func (s *Set) AwaitMuted(with *sys.Readers, limit time.Duration) {
+	for _, d := range s.attached {
+		if !d.muted {
+			continue
+		}
+		with.Add(d.channel.FD())
+		if d.holder != nil && d.holder.ReleaseEvents() {
+			limit = 0
+		}
+	}
+	with.Block(limit)
+	for _, d := range s.attached {
+		if !d.muted {
+			continue
+		}
+		if d.holder != nil {
+			d.holder.HoldEvents()
+		}
+		d.readChannel(sys.Readable)
 	}
 }
 

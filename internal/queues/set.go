@@ -48,7 +48,7 @@ type Host interface {
 
 // Source is a descriptor that a Host watches. Any goroutine may use it.
 type Source interface {
-	// Want changes what the descriptor is watched for.
+	// Want changes what the descriptor is watched for. With nothing, it leaves the epoll set meanwhile.
 	Want(sys.Readiness) error
 	// Remove ends the watch. Call it before closing the descriptor.
 	Remove()

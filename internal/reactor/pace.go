@@ -129,6 +129,13 @@ func (s *spinner) succeed() {
 	}
 }
 
+// giveUp ends the spin, if there is one, because other work has come.
+func (s *spinner) giveUp() {
+	if s.active {
+		s.fail(1)
+	}
+}
+
 // fail ends a spin that has wasted so many times its limit.
 func (s *spinner) fail(wasted int) {
 	s.active = false

@@ -43,8 +43,12 @@ func (r *Reactor) push() {
 	if r.Scheduler.Borrow(r.postForCallback) {
 		return
 	}
-	if r.dirty.Load() != nil && r.turn.take() {
+	switch {
+	case r.dirty.Load() == nil:
+	case r.turn.take():
 		r.Scheduler.Excuse(r.postForSender)
+	default:
+		r.rouse()
 	}
 }
 

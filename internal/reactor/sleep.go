@@ -14,6 +14,15 @@ import (
 // One that falls idle stays counted until something wakes it, at the latest its device's trim.
 var blockers atomic.Int32
 
+// admitBlocker counts one more blocker, unless they would hold over half of the Ps.
+func admitBlocker() bool {
+	if int(blockers.Add(1)) <= runtime.GOMAXPROCS(0)/2 {
+		return true
+	}
+	blockers.Add(-1)
+	return false
+}
+
 // sleeper waits for the epoll set in one of two ways. Parking, in Go's poller,
 // frees the P for the goroutines that the reactor has readied. Blocking, in the
 // kernel, spares each wake-up two system calls and the stirring of two other threads.
@@ -53,7 +62,7 @@ func (r *Reactor) openEpoll() (err error) {
 // parks reports whether the set is in Go's poller. Reactor only.
 func (s *sleeper) parks() bool { return s.parking != nil }
 
-// choose sets the way of later sleeps, as far as it can. Blockers get at most half of the Ps.
+// choose sets the way of later sleeps, as far as it can.
 func (s *sleeper) choose(block bool) {
 	if block != s.parks() {
 		return
@@ -66,9 +75,7 @@ func (s *sleeper) choose(block bool) {
 		if s.parking, _ = s.set.InPoller(); s.parking != nil {
 			blockers.Add(-1)
 		}
-	case int(blockers.Add(1)) > runtime.GOMAXPROCS(0)/2:
-		blockers.Add(-1)
-	default:
+	case admitBlocker():
 		_ = s.parking.Close()
 		s.parking = nil
 	}
@@ -111,6 +118,15 @@ func (s *sleeper) ring() {
 	default:
 		// This readies the reactor with no system call, even when every P is busy and none is in Go's poller.
 		_ = s.parking.SetDeadline(time.Unix(1, 0))
+	}
+}
+
+// raiseBell wakes whatever watches the bell. Any goroutine may call it.
+func (s *sleeper) raiseBell() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.closed {
+		s.bell.Raise()
 	}
 }
 

@@ -22,6 +22,8 @@ type source struct {
 	fd    int
 	key   slots.Key
 	ready func(sys.Readiness)
+	// absent is set while it is watched for nothing, and so is not in the set.
+	absent bool
 }
 
 // Watch adds fd to the epoll set. ready runs on the reactor.
@@ -58,7 +60,19 @@ func (s *source) Want(want sys.Readiness) error {
 	if !s.live() {
 		return net.ErrClosed
 	}
-	return s.r.sleeper.set.Modify(s.fd, want, uint64(s.key))
+	var err error
+	switch set := s.r.sleeper.set; {
+	case want == 0:
+		err = set.Remove(s.fd)
+	case s.absent:
+		err = set.Add(s.fd, want, uint64(s.key))
+	default:
+		err = set.Modify(s.fd, want, uint64(s.key))
+	}
+	if err == nil {
+		s.absent = want == 0
+	}
+	return err
 }
 
 // Remove takes the descriptor out of the set. Call it before closing the descriptor.

@@ -36,13 +36,16 @@ func (t *turn) take() bool { return t.isFree() && t.state.CompareAndSwap(turnFre
 // call reports whether the turn was free, in which case the caller must wake the worker.
 func (t *turn) call() bool { return t.isFree() && t.state.CompareAndSwap(turnFree, turnCalled) }
 
-// await takes the turn for the worker, after its sleep.
-func (t *turn) await() {
+func (t *turn) isWanted() bool { return t.state.Load() == turnWanted }
+
+// await takes the turn for the worker, after its sleep. If another goroutine holds it, it calls hurry and waits.
+func (t *turn) await(hurry func()) {
 	for {
 		switch state := t.state.Load(); {
 		case state != turnHeld && t.state.CompareAndSwap(state, turnHeld):
 			return
 		case t.state.CompareAndSwap(turnHeld, turnWanted):
+			hurry()
 			<-t.handed
 			return
 		}
@@ -60,6 +63,8 @@ func (t *turn) release() {
 func (r *Reactor) Wake() {
 	if r.turn.call() {
 		r.sleeper.ring()
+	} else {
+		r.rouse()
 	}
 }
 

@@ -10,8 +10,12 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// longestAwait bounds the spin of a waiter, during which the descriptors are not served.
-const longestAwait = time.Millisecond
+const (
+	// longestAwait bounds the spin of a waiter, during which the descriptors are not served.
+	longestAwait = time.Millisecond
+	// longestNap bounds its whole stay, during which it does not see its context end.
+	longestNap = 2 * time.Millisecond
+)
 
 // workers maps the goroutine.ID of the worker of every loop in the process to its *Reactor.
 var workers sync.Map
@@ -37,9 +41,11 @@ func (r *Reactor) MayWait() error {
 
 // waiters is the state of the goroutines that poll while they wait. It belongs to the reactor.
 type waiters struct {
-	spinner
-	calls uint64
-	guest actor.Guest
+	// A waiter spins and then naps, each for as long as that has been bringing answers.
+	spin, nap spinner
+	calls     uint64
+	guest     actor.Guest
+	readers   sys.Readers
 }
 
 // Await is for a goroutine that has just sent, and is about to wait for the answer. If the turn is free, the caller takes it
@@ -49,36 +55,49 @@ func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
 	if r.MayWait() != nil || r.inline || answered() || !r.turn.take() {
 		return
 	}
-	w := &r.waiters
-	w.calls++
-	if r.early.bySenders > 0 && w.allows(w.calls) && !r.spinFor(own, answered) {
+	r.waiters.calls++
+	if r.early.bySenders > 0 && r.beginWait() && !r.pollFor(own, answered) {
 		return
 	}
 	r.release()
 }
 
-// spinFor polls for Await, and reports whether the caller still holds the turn.
-func (r *Reactor) spinFor(own *actor.Actor, answered func() bool) (hasTurn bool) {
+// beginWait reports whether a waiter is to spin or nap at all.
+func (r *Reactor) beginWait() bool {
+	w, now := &r.waiters, r.now()
+	for _, way := range [...]*spinner{&w.spin, &w.nap} {
+		if way.allows(w.calls) {
+			way.begin(now)
+		}
+	}
+	return w.spin.active || w.nap.active
+}
+
+// pollFor polls for Await, and reports whether the caller still holds the turn.
+func (r *Reactor) pollFor(own *actor.Actor, answered func() bool) (hasTurn bool) {
 	w := &r.waiters
 	w.guest, r.early.bySenders = actor.Guest{Own: own}, 0
 	r.Queues.HeatAll()
 	r.Queues.Mute()
-	w.begin(r.now())
-	for heard := r.Traffic.MessagesIn; w.active; {
+	for heard := r.Traffic.MessagesIn; w.spin.active || w.nap.active; {
 		if _, hasTurn = r.pass(&w.guest); !hasTurn {
 			return false
 		}
 		othersWait := r.Traffic.MessagesIn != heard || r.Scheduler.Pending() || r.hasPosted.Load()
 		switch {
 		case w.guest.Served || answered():
-			w.succeed()
+			w.spin.succeed()
+			w.nap.succeed()
 		case othersWait:
 			// The worker would have served that better.
-			w.fail(1)
-		default:
+			w.spin.giveUp()
+			w.nap.giveUp()
+		case w.spin.active:
 			r.flush()
 			sys.YieldCPU()
-			w.goOnUntil(r.now())
+			w.spin.goOnUntil(r.now())
+		default:
+			r.nap()
 		}
 	}
 	w.guest.Own = nil

@@ -16,7 +16,7 @@ import (
 // place. Its channel gets that goroutine's identity when it begins, and is closed when it has left or ended.
 func awaiting(t *testing.T, r *Reactor, own *caller, arrive func()) <-chan goroutine.ID {
 	life := make(chan goroutine.ID, 1)
-	r.Post(func() { r.waiters.limit = time.Hour })
+	r.Post(func() { r.waiters.spin.limit = time.Hour })
 	turns(t, r)
 	go func() {
 		defer close(life)
@@ -93,7 +93,7 @@ func TestTheLoopGoesOnWhateverAWaitersCallbackDoes(t *testing.T) {
 
 func TestNobodyPollsWithoutHavingSent(t *testing.T) {
 	r := newReactor(t, 1)
-	r.Post(func() { r.waiters.limit = time.Hour })
+	r.Post(func() { r.waiters.spin.limit = time.Hour })
 	turns(t, r)
 	testenv.Eventually(t, r.turn.isFree)
 	looks := 0

@@ -23,5 +23,11 @@ func (r *Readers) Wait(limit time.Duration) {
 		uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
 }
 
+// Block is Wait for a caller whose P the runtime may give to others.
+func (r *Readers) Block(limit time.Duration) {
+	timeout := unix.NsecToTimespec(int64(limit))
+	_, _ = unix.Ppoll(r.fds, &timeout, nil) // After an error none is ready.
+}
+
 // Ready reports whether Wait found the descriptor at index i readable.
 func (r *Readers) Ready(i int) bool { return r.fds[i].Revents != 0 }

@@ -16,5 +16,8 @@ func (*Readers) Add(int) {}
 // Wait returns at once.
 func (*Readers) Wait(time.Duration) {}
 
+// Block returns at once.
+func (*Readers) Block(time.Duration) {}
+
 // Ready reports false.
 func (*Readers) Ready(int) bool { return false }
