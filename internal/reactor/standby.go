@@ -23,7 +23,7 @@ const (
 	tickEvery = longestRun - time.Millisecond
 	// After each time slice of others, workers may wait this long in all for a peer's answer before they give up the P.
 	longestHold = 3 * time.Millisecond
-	// Loops stand by for no longer than this after the last heavy pass.
+	// Loops stand by for no longer than this after the last heavy pass or CM event.
 	longestStandby = time.Second
 )
 
@@ -50,8 +50,9 @@ func (r *Reactor) standBy() []sys.Ready {
 var standby standbyList
 
 type standbyList struct {
+	// on is set while the process is starved. It changes under mu.
 	on atomic.Bool
-	// traffic is set once a loop has had a heavy pass, and cleared by each tick.
+	// traffic is set once a loop is in the middle of an exchange, and cleared by each tick.
 	traffic atomic.Bool
 
 	mu    sync.Mutex
@@ -118,7 +119,10 @@ func (b *standbyList) review() (began bool) {
 	if traffic {
 		b.lastTraffic = now
 	}
-	began = late && !b.on.Swap(true)
+	began = late && !b.on.Load()
+	if began {
+		b.on.Store(true)
+	}
 	b.setAt = time.Time{}
 	if traffic || b.on.Load() {
 		b.setTimerLocked(now)
