@@ -189,9 +189,10 @@ func (b *standbyList) runnableLocked() uint64 {
 	return b.sample[0].Value.Uint64()
 }
 
+// wakeAllLocked has each worker choose its way of sleeping again. Wake would miss one whose turn a sender holds.
 func (b *standbyList) wakeAllLocked() {
 	for _, r := range b.loops {
-		r.Wake()
+		r.sleeper.ring()
 	}
 }
 

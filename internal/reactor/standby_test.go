@@ -22,9 +22,9 @@ func TestStandbyMissesNothingAndEndsWithTheLoad(t *testing.T) {
 			})
 			require.NoError(t, err)
 			isServed := func() {
-				turns(t, r)
 				bell.Raise()
 				testenv.Receive(t, rung, "the descriptor's event")
+				turns(t, r)
 			}
 
 			load := testenv.StartLoad()
@@ -35,12 +35,15 @@ func TestStandbyMissesNothingAndEndsWithTheLoad(t *testing.T) {
 			})
 			isServed()
 
+			// The end must reach the worker even while a sender holds the turn.
+			testenv.Eventually(t, r.turn.take)
 			load.Stop()
 			testenv.Eventually(t, func() bool {
 				standby.mu.Lock()
 				defer standby.mu.Unlock()
 				return !starved() && standby.setAt.IsZero()
 			}, "the standby and its timer end")
+			r.release()
 			isServed()
 		})
 	}
