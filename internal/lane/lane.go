@@ -90,7 +90,24 @@ func (l *Lane) Wait() {
 	}
 }
 
+// growStack gives a new goroutine at once the stack that a slow call needs. The runtime would otherwise double it
+// several times from deep inside the call, and to move all those frames would take a third of a handshake's instructions.
+//
+//go:noinline
+func growStack(touch bool) byte {
+	if !touch {
+		return 0
+	}
+	// The frame is reserved on entry, though this is never reached.
+	var room [8 << 10]byte
+	return last(room[:])
+}
+
+//go:noinline
+func last(b []byte) byte { return b[len(b)-1] }
+
 func (l *Lane) work(job Job) {
+	growStack(false)
 	for job != nil {
 		job.Run()
 		l.mu.Lock()
