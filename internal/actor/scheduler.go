@@ -52,6 +52,8 @@ type Scheduler struct {
 	excused atomic.Int64
 	// strays counts the pool's goroutines that a Spawner's jobs have taken from the loop.
 	strays atomic.Int32
+	// spawned is set when a job gets a goroutine of its own.
+	spawned atomic.Bool
 }
 
 // New makes a scheduler that runs up to workers callbacks at once. With none, all run on the loop, and those that block are logged.

@@ -27,16 +27,13 @@ func NewSpawner(s *Scheduler) *Spawner {
 
 // Go starts job. The caller must hold no actor's lock.
 func (p *Spawner) Go(job Job) {
-	s := p.box.scheduler
-	if s.pool == nil {
-		// Nothing would take the turn from a job that blocked.
-		go job.Run()
-		return
+	s, queued := p.box.scheduler, false
+	// With no workers, nothing would take the turn from a job that blocked.
+	if s.pool != nil {
+		s.Borrow(func() { queued = p.queue(job) })
 	}
-	queued := false
-	s.Borrow(func() { queued = p.queue(job) })
 	if !queued {
-		go p.runAside(job)
+		p.goAside(job)
 	}
 }
 
@@ -52,6 +49,15 @@ func (p *Spawner) queue(job Job) bool {
 	a.WakeInPass()
 	return true
 }
+
+// goAside gives job a goroutine, to which the reactor yields as it does to a worker.
+func (p *Spawner) goAside(job Job) {
+	p.box.scheduler.spawned.Store(true)
+	go p.runAside(job)
+}
+
+// HasSpawned reports whether a job has been given a goroutine since the last call. Reactor only.
+func (s *Scheduler) HasSpawned() bool { return s.spawned.Load() && s.spawned.Swap(false) }
 
 // runAside runs job on its own goroutine, and adds to the record.
 func (p *Spawner) runAside(job Job) {
@@ -85,7 +91,7 @@ func (p *Spawner) Deliver() (more bool) {
 // scatterLocked gives each job that waits a goroutine.
 func (p *Spawner) scatterLocked() {
 	for p.jobs.Len() > 0 {
-		go p.runAside(p.jobs.Pop())
+		p.goAside(p.jobs.Pop())
 	}
 }
 

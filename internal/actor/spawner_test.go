@@ -163,3 +163,13 @@ func TestQuickJobsComeBackThoughTheirGoroutinesAreSometimesHeldUp(t *testing.T) 
 		assert.Less(t, away, 5000)
 	})
 }
+
+func TestTheReactorHearsOnceOfJobsThatGotGoroutines(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p := trustedSpawner(t, s)
+		assert.True(t, s.HasSpawned(), "the trial")
+		assert.False(t, s.HasSpawned())
+		require.True(t, spawn(s, p, quick))
+		assert.False(t, s.HasSpawned())
+	})
+}
