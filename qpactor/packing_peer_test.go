@@ -45,6 +45,14 @@ func connectScripted(t *testing.T, l *loop.Loop, hello wire.Hello, config qpacto
 	return p, testenv.Receive(t, opened, "OnOpen")
 }
 
+// skipPackRulesInGuest is for a test of what happens between the messages of a pack, in which the device has no part.
+func skipPackRulesInGuest(t *testing.T) {
+	t.Helper()
+	if testenv.InGuest() {
+		t.Skip("this cannot differ by stack")
+	}
+}
+
 // packOf returns a frame that has the messages.
 func packOf(messages ...[]byte) []byte {
 	if len(messages) == 1 {

@@ -102,6 +102,7 @@ func TestAnyMessageOfAPackCanBeRetained(t *testing.T) {
 }
 
 func TestAPanicOrAnAbortInsideAPackDropsTheRest(t *testing.T) {
+	skipPackRulesInGuest(t)
 	for name, end := range map[string]func(*qpactor.Conn){
 		"a planned panic": func(*qpactor.Conn) { panic("a planned panic") },
 		"a planned abort": func(c *qpactor.Conn) { c.Abort(errors.New("a planned abort")) },
@@ -127,6 +128,7 @@ func TestAPanicOrAnAbortInsideAPackDropsTheRest(t *testing.T) {
 }
 
 func TestACloseInsideAPackStillDeliversTheRest(t *testing.T) {
+	skipPackRulesInGuest(t)
 	eachLoop(t, func(t *testing.T, l *loop.Loop) {
 		got, messages := rig.NewRecorder(), numberedUpTo(5, 8)
 		peer, _ := connectScripted(t, l, packingHello(), qpactor.Config{}, recordAnd(got, 1, func(c *qpactor.Conn) {
@@ -155,6 +157,7 @@ func TestAPackThatHasArrivedIsDeliveredAfterItsPeerHasGone(t *testing.T) {
 }
 
 func TestAFuncThatComesDueInsideAPackGoesBeforeTheNextMessage(t *testing.T) {
+	skipPackRulesInGuest(t)
 	eachLoop(t, func(t *testing.T, l *loop.Loop) {
 		got, messages, task := rig.NewRecorder(), numberedUpTo(4, 8), []byte("task")
 		peer, _ := connectScripted(t, l, packingHello(), qpactor.Config{}, recordAnd(got, 1, func(c *qpactor.Conn) {
@@ -166,6 +169,7 @@ func TestAFuncThatComesDueInsideAPackGoesBeforeTheNextMessage(t *testing.T) {
 }
 
 func TestRepliesHoldBackTheRestOfAPack(t *testing.T) {
+	skipPackRulesInGuest(t)
 	const count, size, highWater = 100, 500, 4 << 10
 	eachLoop(t, func(t *testing.T, l *loop.Loop) {
 		replies := numberedUpTo(count, size)
