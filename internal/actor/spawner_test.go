@@ -115,7 +115,8 @@ func TestAJobThatEndsItsGoroutineCostsNoOtherJob(t *testing.T) {
 
 func TestClosingWaitsForNoJobAndLosesNone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, err := actor.New(&idleLoop{}, 1, zap.NewNop())
+		loop := &idleLoop{}
+		s, err := actor.New(loop, 1, zap.NewNop())
 		require.NoError(t, err)
 		stuck, unreached := trustedSpawner(t, s), trustedSpawner(t, s)
 		release, ran := make(chan struct{}), make(chan struct{})
@@ -128,6 +129,7 @@ func TestClosingWaitsForNoJobAndLosesNone(t *testing.T) {
 			s.EndPass()
 		})
 		time.Sleep(time.Second)
+		require.EqualValues(t, 1, loop.replaced.Load(), "the turn has come back from the stuck job")
 		s.Close()
 		<-ran
 		close(release)
