@@ -59,7 +59,7 @@ func (s *Set) Poll() int {
 		s.Submit()
 	}
 	// A device that fails meanwhile can take its CQs away.
-	for tried := 0; tried < len(s.hot); tried++ {
+	for left := len(s.hot); left > 0 && len(s.hot) > 0; left-- {
 		s.latest++
 		if s.latest >= len(s.hot) {
 			s.latest = 0

@@ -119,7 +119,10 @@ func (e *end) misbehave(to *end) {
 	case roll < 80:
 		to.conn.Poll()
 	case roll < 100:
-		_ = to.conn.Flush(e.ground.t.Context())
+		// It may be waiting for a callback that needs this one's worker.
+		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Millisecond)
+		defer cancel()
+		_ = to.conn.Flush(ctx)
 	case roll < 120:
 		_ = to.conn.Do(func() { _ = to.sender.send(to, 0) })
 	case roll < 130:
