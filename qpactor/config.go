@@ -50,8 +50,8 @@ type Config struct {
 	// 32 KiB with a shared receive queue if 128 MiB can be registered. If it has no shared queue and
 	// under 64 MiB can be registered, its defaults drop to 1 KiB and a RecvDepth of 8.
 	RecvSize int
-	// RecvDepth is how many messages, or parts of one, the peer may send ahead of the handler: 32, or 16
-	// if raw. It is 64 where receives can have 32 KiB and MaxMessageSize is 1 MiB or more.
+	// RecvDepth is how many frames the peer may send ahead of the handler: 32, or 16 if raw. A raw frame is one message. A managed one is a
+	// message, part of a long one, or up to 256 small ones. It is 64 where receives can have 32 KiB and MaxMessageSize is 1 MiB or more.
 	RecvDepth int
 	// SharedRecvDepth is the most buffers in the receive queue that a loop's
 	// managed connections share on a device: 1,023 by default, or as many as fit a
