@@ -20,7 +20,7 @@ func (r *Reactor) nap() {
 	w.readers.Reset()
 	w.readers.Add(int(r.sleeper.bell))
 	r.napping.Store(true)
-	othersWait := r.hasQueued() || r.turn.isWanted()
+	othersWait := r.pending() || r.turn.isWanted()
 	if !othersWait && r.Queues.Armed() {
 		r.Queues.AwaitMuted(&w.readers, max(w.nap.began+w.nap.limit-r.now(), 0))
 	}
