@@ -103,16 +103,16 @@ func (c *Conn) checkLimitsLocked(elapsed time.Duration) error {
 	moved := t.lastData != c.out.lastData || was.completed && !c.link.Confirmed(c.out.lastData)
 	peerMoved := c.session.TakePeerTransferring()
 	t.lastData = c.out.lastData
-	// A message that waits for its turn, at either end, is making the progress that it can.
-	sendingLong := c.out.posted > 0
-	moved = moved || sendingLong && peerMoved
+	// A message that waits for its turn, at either end, is making the progress that it can. So is a pack that the peer's handler works through.
+	onlyPeerKnows := c.out.posted > 0 || c.session.MayHavePacksOut()
+	moved = moved || onlyPeerKnows && peerMoved
 	waiting := c.partial.Waiting()
 
 	if err := cmp.Or(c.checkPaceLocked(elapsed), c.checkPeerLocked(elapsed, was), c.checkStallLocked(elapsed, moved || peerMoved)); err != nil {
 		return err
 	}
 	idle := count(&t.idle, !was.active && !moved && !waiting, elapsed)
-	if sendingLong {
+	if onlyPeerKnows {
 		c.askPeerLocked(idle, c.set.IdleTimeout)
 	}
 	if limit := c.set.IdleTimeout; limit > 0 && idle >= limit && c.intent < intentClose {
@@ -194,7 +194,7 @@ func (c *Conn) checkCloseLocked(elapsed time.Duration, moved, peerMoved bool) er
 		return nil
 	}
 	return fmt.Errorf("%w: the close made no progress for %v (Config.CloseTimeout), and the peer has not confirmed "+
-		"all that was sent (%d entries are still queued)", ErrStalled, limit, c.out.items.Len())
+		"all that was sent (%d entries are still queued)", ErrStalled, limit, c.out.items.Len()+c.out.joined)
 }
 
 // outwaitedLocked reports whether a wait for the peer has reached its limit, and asks the peer before it does.
@@ -204,7 +204,7 @@ func (c *Conn) outwaitedLocked(waited, limit time.Duration) bool {
 }
 
 // askPeerLocked pings the peer from a third of a limit on. The answer tells of progress that
-// this side cannot see: the peer's READs and WRITEs, or a line in which this side's message waits.
+// this side cannot see: the peer's READs and WRITEs, its handler's way through a pack, or a line in which this side's message waits.
 func (c *Conn) askPeerLocked(waited, limit time.Duration) {
 	if c.managed && limit > 0 && waited >= limit/3 {
 		c.session.Ping()

@@ -40,7 +40,7 @@ const (
 	Leave
 	// EndSeen confirms that everything up to End has arrived.
 	EndSeen
-	// Moving answers a ping with the news that the sender's READs or WRITEs are making progress.
+	// Moving answers a ping with the news that the sender's READs or WRITEs are making progress, or its handler is within a pack.
 	Moving
 
 	// KnownSignals is all of them.

@@ -188,8 +188,9 @@ func (s *Session) receiveControl(signals wire.Signals, payload uint32) (Meaning,
 	s.peerTransferring = s.peerTransferring || signals&wire.Moving != 0
 	if signals&wire.Ping != 0 {
 		s.pinged = true
-		if s.transferring || s.turns.waiting {
-			s.transferring, s.signals = false, s.signals|wire.Moving
+		if s.transferring || s.unpacking || s.turns.waiting {
+			s.transferring, s.unpacking = false, false
+			s.signals |= wire.Moving
 		}
 	}
 	meaning := Nothing

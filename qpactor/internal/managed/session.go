@@ -22,8 +22,9 @@ type Session struct {
 	// pinged is set from a peer's ping until any frame has gone to it. heard is set by every frame, and cleared by Tick.
 	pinged, heard bool
 	broken        bool
-	packing       bool
-	reset         reset
+	// packing is agreed. packed is set once a pack has been sent, and unpacking while the handler is getting on with one.
+	packing, packed, unpacking bool
+	reset                      reset
 	// answerDue is set from a control frame that the peer must answer until it
 	// returns control credits. sinceAsking counts the bytes of the messages after that frame.
 	answerDue   bool
@@ -75,6 +76,7 @@ func (s *Session) StampMessage(header []byte, total, offset uint32) {
 // StampPack spends a credit on the frame that count messages share, and writes its header.
 func (s *Session) StampPack(header []byte, messages wire.Packed, count int) {
 	s.credits--
+	s.packed = true
 	s.sinceAsking += uint32(len(messages))
 	s.stamp(header, wire.Pack, messages.Value(count))
 }
@@ -206,7 +208,14 @@ func (s *Session) Unanswered() time.Duration {
 // The peer sees no completions for them, and learns of them by pinging.
 func (s *Session) SetTransferring(moving bool) { s.transferring = moving }
 
-// TakePeerTransferring reports whether the peer has told of such progress since the last call.
+// SetUnpacking says whether the message that the handler is being given has more behind it in its pack.
+// The peer gets no credit for such a message, and learns of the progress by pinging.
+func (s *Session) SetUnpacking(moving bool) { s.unpacking = moving }
+
+// MayHavePacksOut reports whether the peer's handler may be working through a pack.
+func (s *Session) MayHavePacksOut() bool { return s.packed && s.credits < s.peerWindow }
+
+// TakePeerTransferring reports whether the peer has told of either kind of progress since the last call.
 func (s *Session) TakePeerTransferring() (moving bool) {
 	moving, s.peerTransferring = s.peerTransferring, false
 	return moving
