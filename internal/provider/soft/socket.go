@@ -48,12 +48,6 @@ func setTOS(fd int, tos uint8) {
 	tune(fd, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(tos))
 }
 
-// usePlainCongestionControl is for a connection within the host, which has no network to model or to pace.
-// Linux always has Reno. Where it is refused, the socket works as it is.
-func usePlainCongestionControl(fd int) {
-	_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
-}
-
 func flag(on bool) int {
 	if on {
 		return 1

@@ -63,9 +63,6 @@ func (q *qp) connect(owner *id, fd int, t terms, established provider.Event) err
 		s.sock.unwatch(q)
 		return err
 	}
-	if peer := owner.route.Remote.Addr(); peer.IsLoopback() || peer == owner.route.Local.Addr() {
-		usePlainCongestionControl(fd)
-	}
 	s.segmentSize = maxPayload
 	if mss, err := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG); err == nil && !t.soft {
 		s.segmentSize = min(max(mss-iwarp.MaxOverhead, 128)&^3, maxPayload)
