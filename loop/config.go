@@ -46,6 +46,7 @@ type Config struct {
 	// Workers is the most callbacks that run at once: 256 by default. Workers
 	// exist only while there is work. The one that polls also runs callbacks that have been quick. If one of those blocks, others
 	// wait up to 5 ms, and its connection is then left to other workers. Setting it with Inline is an error.
+	// Callbacks under qpactor.Config.Inline and rpc's handlers are not counted.
 	Workers int
 	// Inline runs callbacks on the reactor itself, for the lowest latency. They
 	// must not block; one that does for 100 ms is named in the log.

@@ -29,8 +29,9 @@ type Config struct {
 	// up credits, messages larger than RecvSize, keepalive, and telling a peer's
 	// close from its crash. By default connections are managed, and need rdmaloop at both ends.
 	Raw bool
-	// Inline is for callbacks that never block. They need no worker, and so go on while all are taken. They run on the goroutine
-	// that polls, or while they are slow on others that do not count as workers. One that blocks after all delays the loop by up to 5 ms each time.
+	// Inline promises that this connection's callbacks never block. They then take none of loop.Config.Workers, and go on
+	// while all of those are busy. They run on the goroutine that polls or, while they are slow, on one of their own.
+	// One that blocks after all delays the loop by up to 5 ms each time. Only the callbacks of an Inline loop are refused a wait.
 	Inline bool
 	// PrivateData goes to the peer with a dial, or with an acceptance that OnRequest did not make.
 	PrivateData []byte

@@ -47,12 +47,13 @@ func NewServer(config ServerConfig) (*Server, error) {
 
 // Handle has handler serve method from now on. A nil handler removes it.
 //
-// The handler may block, and its requests run at once, as if each had a goroutine of its own. While
+// The handler may block, and its requests run concurrently, as if each had a goroutine of its own. While
 // it has been quick they share the one that polls, which spares them a wake-up: see [loop.Spawner].
 func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, &route{handler: handler}) }
 
 // HandleInline is [Server.Handle] for a handler that never blocks, though it may answer later. It runs as
 // a callback of the connection, even on an Inline loop, and the client's other requests wait until it returns.
+// It takes none of the loop's Workers, so that number does not limit how many clients it serves at once.
 func (s *Server) HandleInline(method Method, handler Handler) {
 	s.setRoute(method, &route{handler: handler, inline: true})
 }
