@@ -43,7 +43,7 @@ func (r *Request) newSuccessor(o AcceptOptions) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	next := newAcceptor(c.listener, cmp.Or(o.Loop, c.loop), set, r.event, c.handshake.agreement)
+	next := newAcceptor(c.listener, cmp.Or(o.Loop, c.loop), set, *r.event, c.handshake.agreement)
 	next.handshake.reply, next.life.owesClose, next.place = bytes.Clone(o.PrivateData), true, c.place
 	if next.device, err = next.r.Queues.Reserve(c.device); err != nil {
 		return nil, err

@@ -23,7 +23,7 @@ type Request struct {
 	conn *Conn
 	// The connection's lock guards these.
 	decided, gaveMemory bool
-	event               cmevents.Event
+	event               *cmevents.Event
 }
 
 // LocalAddr returns the address that the peer dialled.
@@ -182,7 +182,9 @@ func (c *Conn) requested(request cmevents.Event, err error) {
 	case c.set.OnRequest == nil:
 		c.runStep(c.r.Lanes.Setup, c.prepare, c.accept)
 	default:
-		r := &Request{conn: c, event: request}
+		// Only this copy goes to the heap, so a listener with no OnRequest pays nothing for it.
+		event := request
+		r := &Request{conn: c, event: &event}
 		c.runStep(c.r.Lanes.Setup, c.fitToDevice, func() {
 			c.box.Lock()
 			defer c.box.Unlock()
