@@ -1,6 +1,8 @@
 package queues
 
 import (
+	"slices"
+
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -14,28 +16,41 @@ type Spent struct {
 // Repost hands back the buffer lent for slot, or another of its size.
 func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) {
 	bufpool.Poison(buf.Mem)
-	switch {
-	case k.shared != nil && !k.shared.gone:
+	if k.shared != nil && !k.shared.gone {
 		k.shared.refilled(slot, buf)
+		return
+	}
+	d, b := k.Device, &k.Device.batch
+	index := len(b.Recvs)
+	if k.stopped || k.shared != nil || index >= cap(b.Recvs) {
+		k.repostSlowly(slot, buf)
+		return
+	}
+	b.Recvs = b.Recvs[:index+1]
+	wr := &b.Recvs[index]
+	k.recv.describe(wr, slot, buf)
+	if k.recvs.batch == d.batchNumber {
+		b.Recvs[k.recvs.last].Next = uint32(index) - k.recvs.last
+	} else {
+		k.recvs.batch, wr.Queue = d.batchNumber, k.recv.queue
+	}
+	k.recvs.last = uint32(index)
+	k.recv.slots[slot] = buf
+	if k.overrun != nil {
+		k.noteStagedRecv()
+	}
+}
+
+// repostSlowly is Repost for a link that posts no more receives, or a batch that must grow.
+func (k *Link) repostSlowly(slot uint32, buf *bufpool.Buffer) {
+	switch b := &k.Device.batch; {
 	case k.suspended:
 		k.unposted = append(k.unposted, Spent{buf, slot})
 	case k.stopped || k.shared != nil:
 		buf.Put()
 	default:
-		d := k.Device
-		index := uint32(len(d.batch.Recvs))
-		wr := extend(&d.batch.Recvs)
-		k.recv.describe(wr, slot, buf)
-		if k.recvs.batch == d.batchNumber {
-			d.batch.Recvs[k.recvs.last].Next = index - k.recvs.last
-		} else {
-			k.recvs.batch, wr.Queue = d.batchNumber, k.recv.queue
-		}
-		k.recvs.last = index
-		k.recv.slots[slot] = buf
-		if k.overrun != nil {
-			k.noteStagedRecv()
-		}
+		b.Recvs = slices.Grow(b.Recvs, 1)
+		k.Repost(slot, buf)
 	}
 }
 
@@ -75,6 +90,14 @@ func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) (hasTurn bool) {
 	if buf == nil {
 		return true
 	}
+	if c.Status != verbs.StatusSuccess || k.overrun != nil || k.drained != nil {
+		return k.recvCompletedWithCare(c, buf, slot)
+	}
+	return k.owner.Received(c, buf, slot)
+}
+
+// recvCompletedWithCare takes a receive that has failed, or whose link watches for an overrun or is draining.
+func (k *Link) recvCompletedWithCare(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
 	if c.Status != verbs.StatusSuccess {
 		k.recvFailed(c, buf, slot)
 	} else {
@@ -82,13 +105,10 @@ func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) (hasTurn bool) {
 			k.overrun.received(k)
 		}
 		if !k.owner.Received(c, buf, slot) {
-			// Only an open link runs a callback, and Drain looks for itself at what had come before it.
 			return false
 		}
 	}
-	if k.drained != nil {
-		k.checkDrained()
-	}
+	k.checkDrained()
 	return true
 }
 

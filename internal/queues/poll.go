@@ -53,7 +53,12 @@ func (s *Set) Poll() int {
 	}
 	if s.streak > 0 && s.latest < len(s.hot) {
 		s.hot[s.latest].poll()
-		return s.countStreak()
+		if f.count > 0 {
+			return s.countStreak()
+		}
+		// The peers may only be waiting for what has yet to be posted, so this is no sign of idleness.
+		s.streak = 0
+		s.endRouting()
 	}
 	if len(s.hot) == 0 {
 		s.Submit()
@@ -177,7 +182,7 @@ func (cq *completionQueue) poll() {
 		cq.note(0, nil)
 		return
 	}
-	cq.note(cq.verbs.Poll(cq.device.set.fetched.completions[:]))
+	cq.note(cq.raw.Poll(cq.device.set.fetched.raw()))
 }
 
 // postAndPoll is Submit and then poll, with one call for this CQ's device where that allows it.
