@@ -80,7 +80,8 @@ func (r *Reactor) pollFor(own *actor.Actor, answered func() bool) (hasTurn bool)
 	r.Queues.HeatAll()
 	r.Queues.Mute()
 	for heard := r.Traffic.MessagesIn; w.spin.active || w.nap.active; {
-		if _, hasTurn = r.pass(&w.guest); !hasTurn {
+		_, hasTurn = r.pass(&w.guest)
+		if !hasTurn {
 			return false
 		}
 		othersWait := r.Traffic.MessagesIn != heard || r.Scheduler.Pending() || r.hasPosted.Load()
