@@ -122,7 +122,7 @@ func (s *Scheduler) runWoken() (hasTurn bool) {
 			// A guest leaves it to the loop's own worker.
 			s.woken.Push(a)
 		default:
-			s.Go(a.runOnWorker)
+			a.goAside()
 		}
 	}
 	return true
