@@ -38,7 +38,8 @@ func (c *Conn) postFrameLocked(it *item) progress {
 	var cargo queues.Cargo
 	inline := k.FitsInline(lead+size) && (op != provider.OpSendInvalidate || !c.device.Has(provider.QuirkNoInlineInvalidate))
 	if parts := it.parts(it.size); inline {
-		wr, header = k.AddInline(op, lead+size, nil)
+		wr = k.AddInline(op, lead+size, nil)
+		header = k.Payload(wr)
 		out.next.read(parts, header[lead:])
 	} else if own := parts[0].raw; it.own && from == 0 && last && c.device.Owns(own) {
 		wr, header = k.AddSend(op), own.Mem[bufpool.Headroom-lead:]

@@ -103,7 +103,7 @@ func (c *Conn) postPackLocked(it *item) progress {
 	case inPlace:
 		header = c.addBuffer(wire.HeaderSize, it.pack, size)
 	case c.link.FitsInline(wire.HeaderSize + size):
-		_, header = c.link.AddInline(provider.OpSend, wire.HeaderSize, it.pack.Payload(size))
+		header = c.link.Payload(c.link.AddInline(provider.OpSend, wire.HeaderSize, it.pack.Payload(size)))
 	default:
 		header = c.addCopy(wire.HeaderSize, it.pack.Payload(size))
 	}

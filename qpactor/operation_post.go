@@ -152,8 +152,7 @@ func (c *Conn) postSliceLocked(op *operation) bool {
 // addRequest adds a request whose payload is either a copy of data, inline, or else span.
 func addRequest(k *queues.Link, op provider.Opcode, inline bool, data []byte, span queues.Span) *provider.SendWR {
 	if inline {
-		wr, _ := k.AddInline(op, 0, data)
-		return wr
+		return k.AddInline(op, 0, data)
 	}
 	wr := k.AddSend(op)
 	k.Gather(wr, span)

@@ -70,7 +70,7 @@ func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 	}
 	var wr *provider.SendWR
 	if k.FitsInline(size) {
-		wr, _ = k.AddInline(o.rider.opcode(), 0, o.payload())
+		wr = k.AddInline(o.rider.opcode(), 0, o.payload())
 	} else {
 		span, ok := e.registeredLocked(o)
 		if !ok {
