@@ -20,8 +20,6 @@ const (
 	arrivedFirstPart
 	arrivedEnd
 	arrivedLeave
-	// arrivedNothing stands for a frame that leaves nothing to deliver.
-	arrivedNothing
 )
 
 // arrival is one thing to deliver.
@@ -84,10 +82,18 @@ func (c *core) countReceivedLocked(messages, bytes int) {
 	c.r.Traffic.BytesIn += uint64(bytes)
 }
 
-// mayRunLocked reports whether a new arrival has nothing to wait for, if the reactor can claim the actor. It is then made the
-// current one, and the reactor runs the actor at once. Only an arrival that must wait is queued.
+// mayRunLocked reports whether a new arrival has nothing to wait for, if the scheduler lets the reactor run the actor.
 func (c *core) mayRunLocked() bool {
 	return c.in.waiting() == 0 && c.stage == stageOpen && c.takesArrivalsLocked()
+}
+
+// beginRunIfFreeLocked begins a run on the reactor if a new arrival has nothing to wait for, and reports whether it did.
+func (c *core) beginRunIfFreeLocked() bool {
+	if !c.mayRunLocked() || !c.box.IsReady() && !c.box.Admit() {
+		return false
+	}
+	c.box.BeginRun()
+	return true
 }
 
 // queueArrivalLocked returns a new entry of the inbox, to be filled in. Reactor only.
@@ -118,25 +124,19 @@ func (c *core) wakeIfDueLocked() {
 // coreActor is the actor as the scheduler sees it.
 type coreActor core
 
-// runLocked delivers the current arrival, for which the reactor has just claimed the actor, and unlocks that.
+// endDirectRunLocked follows the delivery of the current arrival straight from its completion, and unlocks the actor.
 // It reports whether the caller still holds the turn.
-func (c *core) runLocked() (hasTurn bool) {
-	crashed := true
-	defer func() {
-		if crashed {
-			c.box.Rescue(recover())
-		}
-	}()
-	c.in.lastSerial = c.in.serial + actor.RunBudget
-	c.beginDeliveryLocked()
-	c.transport.deliverLocked(&c.in.current)
-	c.consumeLocked()
-	crashed = false
-	if c.in.waiting() > 0 || c.room.isAwaited() || c.room.writableDue || c.stage != stageOpen {
+func (c *core) endDirectRunLocked() (hasTurn bool) {
+	if c.in.waiting() > 0 || c.hasMoreToTellLocked() {
 		c.wakeForFlushLocked()
 		return c.box.Run()
 	}
 	return c.box.EndRun(false)
+}
+
+// hasMoreToTellLocked reports whether Deliver would have anything to do besides messages.
+func (c *core) hasMoreToTellLocked() bool {
+	return c.room.isAwaited() || c.room.writableDue || c.stage != stageOpen
 }
 
 func (v *coreActor) Deliver() (more bool) {

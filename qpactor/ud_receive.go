@@ -77,9 +77,12 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 		}
 		e.mailboxBytes += size + arrivalOverhead
 		e.countReceivedLocked(1, size)
-		if e.mayRunLocked() && e.box.Claim() {
+		if e.beginRunIfFreeLocked() {
 			e.in.current = a
-			return e.runLocked()
+			e.beginDeliveryLocked()
+			e.deliverLocked(&e.in.current)
+			e.consumeLocked()
+			return e.endDirectRunLocked()
 		}
 		*e.queueArrivalLocked() = a
 		e.box.Unlock()

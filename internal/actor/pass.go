@@ -27,41 +27,25 @@ type pass struct {
 	// open is set between BeginPass and EndPass, and placed while the reactor counts as a worker.
 	open, placed bool
 	completions  int
-	// guest is set while a goroutine of the user's holds the turn.
-	guest *Guest
+	// routine is set once the pass has run an actor, while nothing but an actor's own record stands in the way of the next.
+	routine bool
 	// untimed is how many runs may pass before one is timed, and sawClock is set when one has been.
 	untimed  int
 	sawClock bool
 	// blocks is the loop's debt, in callbacks.
 	blocks int
 
-	// holder is the goroutine that makes the pass, and running the actor that it runs, or has last run. Others may peek at them.
-	holder  goroutine.ID
-	running *Actor
+	// holder makes the passes. It is nil from when the turn has been taken from it until the next holder begins one.
+	holder *Holder
 }
 
-// peek returns the actor that the reactor may be running, and on which goroutine. Any goroutine may call it, and must lock that
-// actor to find out for sure. So an old value does no harm, and no message need pay for an atomic store. Go reads each word whole.
-//
-//go:norace
-//go:noinline
-func (p *pass) peek() (*Actor, goroutine.ID) { return p.running, p.holder }
-
-// Guest is a goroutine of the user's that holds the turn while it waits. It runs no callbacks but those of Own, which may be nil.
-type Guest struct {
-	Own *Actor
-	// Served is set once Own has had something to do.
-	Served bool
-}
-
-// BeginPass lets the calling goroutine, which holds the turn, run callbacks until EndPass.
-// completions is how many it has to route, and guest is nil for the loop's own worker.
-func (s *Scheduler) BeginPass(completions int, guest *Guest) {
+// BeginPass lets the calling goroutine, which holds the turn and is in h.MakePasses, run callbacks until EndPass.
+// completions is how many it has to route.
+func (s *Scheduler) BeginPass(h *Holder, completions int) {
 	s.open, s.completions = true, max(completions, 1)
-	if s.guest != guest {
-		s.guest = guest
+	if s.holder != h {
+		s.holder = h
 	}
-	s.holder = goroutine.Current()
 }
 
 // EndPass runs the actors that have been woken, or hands them to workers. It reports whether the caller still holds the turn.
@@ -69,16 +53,12 @@ func (s *Scheduler) EndPass() (hasTurn bool) {
 	if s.Pending() && !s.runWoken() {
 		return false
 	}
-	s.closePass()
+	s.open, s.routine, s.holder.running = false, false, nil
 	if s.placed {
 		s.placed = false
 		s.leavePlace()
 	}
 	return true
-}
-
-func (s *Scheduler) closePass() {
-	s.open, s.running = false, nil
 }
 
 // Pending reports whether EndPass has actors to run. Reactor only.
@@ -108,7 +88,8 @@ func (s *Scheduler) runWoken() (hasTurn bool) {
 	for range s.woken.Len() {
 		a := s.woken.Pop()
 		a.Lock()
-		if s.admit(a) {
+		if a.isRoutine() || s.admit(a) {
+			a.BeginRun()
 			if !a.Run() {
 				return false
 			}
@@ -118,7 +99,7 @@ func (s *Scheduler) runWoken() (hasTurn bool) {
 		switch {
 		case !a.inline:
 			s.enqueue(a)
-		case s.guest != nil:
+		case s.holder.IsGuest:
 			// A guest leaves it to the loop's own worker.
 			s.woken.Push(a)
 		default:
@@ -128,32 +109,33 @@ func (s *Scheduler) runWoken() (hasTurn bool) {
 	return true
 }
 
-// admit reports whether the reactor is to run a, which is locked, and if so makes it ready for Run.
+// isRoutine is admit for the usual case, in which that has nothing to decide.
+func (a *Actor) isRoutine() bool {
+	s := a.scheduler
+	return s.routine && s.untimed > 0 && a.record.fits(s.completions)
+}
+
+// admit reports whether the reactor is to run a, which is locked. If so, BeginRun must follow.
 func (s *Scheduler) admit(a *Actor) bool {
-	if !s.open || s.guest != nil && !s.guest.owns(a) {
+	if !s.open || !s.holder.mayRun(a) || s.pool != nil && !s.affords(a) {
 		return false
 	}
-	isUsual := s.pool == nil || s.placed && s.blocks == 0 && a.record.fits(s.completions)
-	if !isUsual && !s.affords(a) {
-		return false
-	}
-	a.active, a.hasTurn, a.runner = true, true, s.holder
-	s.untimed--
-	if s.untimed < 0 {
+	s.routine = !s.holder.IsGuest && (s.pool == nil || s.placed && s.blocks == 0)
+	if s.untimed <= 0 {
 		a.startTiming()
 	}
 	// The watchdog stops if it finds nothing running, so it must be able to see the actor before it is asked.
-	isFirst := s.running == nil
-	s.running = a
-	if isFirst {
-		s.watchdog.watch()
-	}
+	s.holder.running = a
+	s.watchdog.watch()
 	return true
 }
 
-func (g *Guest) owns(a *Actor) bool {
-	g.Served = g.Served || a == g.Own
-	return a == g.Own
+// BeginRun begins a run on the reactor, with no task due. The caller may deliver one message itself, and must then end the run.
+func (a *Actor) BeginRun() {
+	s := a.scheduler
+	a.active, a.hasTurn, a.runner = true, true, s.holder.id
+	s.holder.running = a
+	s.untimed--
 }
 
 // affords reports whether a's callbacks are likely to be quick, and the reactor may count as the worker that runs them.
@@ -187,6 +169,7 @@ func (p *pass) timed(took time.Duration, isUsuallyQuick bool) {
 		p.untimed = timeEvery - 1
 	}
 	if took > quickPass {
+		p.routine = false
 		p.blocks += int(callbacksPerBlock * min(took, longestBlock) / longestBlock)
 	}
 }
@@ -222,19 +205,24 @@ func (s *Scheduler) Borrow(f func()) bool {
 	if a == nil {
 		return false
 	}
+	a.BorrowLocked(f)
+	a.Unlock()
+	return true
+}
+
+// BorrowLocked is Borrow for a caller that has found, by IsTurnOf, that it is the reactor. It unlocks the actor meanwhile.
+func (a *Actor) BorrowLocked(f func()) {
 	// Nobody can take the turn while the actor does not have it.
 	a.hasTurn = false
 	timed := a.began != 0
 	a.Unlock()
 	if timed {
-		s.Excuse(f)
+		a.scheduler.Excuse(f)
 	} else {
 		f()
 	}
 	a.Lock()
 	a.hasTurn = true
-	a.Unlock()
-	return true
 }
 
 // GiveUpTurn lets the loop go on without the caller, if that is in a callback that the reactor runs. It must hold no actor's lock.
@@ -259,6 +247,6 @@ func (s *Scheduler) takeTurnFrom(a *Actor) {
 	if p, ok := a.behaviour.(*Spawner); ok {
 		p.lostTurnLocked()
 	}
-	s.closePass()
+	s.open, s.routine, s.holder = false, false, nil
 	s.loop.GoOnWithout(a.runner)
 }

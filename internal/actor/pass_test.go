@@ -14,20 +14,30 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 )
 
+// makePass makes one pass, in which route stands for the routing of so many completions.
+func makePass(s *actor.Scheduler, completions int, route func()) {
+	h := new(actor.Holder)
+	h.MakePasses(func() {
+		s.BeginPass(h, completions)
+		route()
+		s.EndPass()
+	})
+}
+
 // arrive makes a pass with so many completions, one of which gives a the callback.
 // It waits for the callback's end, and reports whether the reactor ran it.
 func arrive(s *actor.Scheduler, a *tasker, completions int, callback func()) (onLoop bool) {
 	me, done := goroutine.Current(), make(chan struct{})
-	s.BeginPass(completions, nil)
-	a.Lock()
-	a.WakeInPass()
-	a.Post(func() {
-		defer close(done)
-		onLoop = goroutine.Current() == me
-		callback()
+	makePass(s, completions, func() {
+		a.Lock()
+		defer a.Unlock()
+		a.WakeInPass()
+		a.Post(func() {
+			defer close(done)
+			onLoop = goroutine.Current() == me
+			callback()
+		})
 	})
-	a.Unlock()
-	s.EndPass()
 	<-done
 	synctest.Wait()
 	return onLoop
@@ -201,5 +211,22 @@ func TestManyActorsThatAllTurnSlowHoldTheLoopOnlyBriefly(t *testing.T) {
 			}
 		}
 		assert.Less(t, held, 30*time.Millisecond)
+	})
+}
+
+func TestAPanicBetweenRunsIsNotTakenForTheLastActors(t *testing.T) {
+	withWorkers(t, 2, func(t *testing.T, s *actor.Scheduler) {
+		a := trusted(t, s)
+		assert.PanicsWithValue(t, "a fault of the library", func() {
+			makePass(s, 1, func() {
+				a.Lock()
+				require.True(t, a.Admit())
+				a.BeginRun()
+				a.Run()
+				panic("a fault of the library")
+			})
+		})
+		assert.Empty(t, a.crashes)
+		makePass(s, 0, quick)
 	})
 }

@@ -36,8 +36,7 @@ func spawn(s *actor.Scheduler, p *actor.Spawner, first job, rest ...job) (onLoop
 			p.Go(j)
 		}
 	})
-	s.BeginPass(0, nil)
-	s.EndPass()
+	makePass(s, 0, quick)
 	synctest.Wait()
 	return <-began
 }
@@ -124,10 +123,7 @@ func TestClosingWaitsForNoJobAndLosesNone(t *testing.T) {
 			stuck.Go(job(func() { <-release }))
 			unreached.Go(job(func() { close(ran) }))
 		})
-		s.Go(func() {
-			s.BeginPass(0, nil)
-			s.EndPass()
-		})
+		s.Go(func() { makePass(s, 0, quick) })
 		time.Sleep(time.Second)
 		require.EqualValues(t, 1, loop.replaced.Load(), "the turn has come back from the stuck job")
 		s.Close()

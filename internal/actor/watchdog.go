@@ -49,7 +49,7 @@ func (w *watchdog) init(s *Scheduler, log *zap.Logger) {
 	w.timer.Stop()
 }
 
-// watch comes before the reactor runs the first actor of a pass.
+// watch comes before the reactor runs the first actor of a pass, and may come before others.
 func (w *watchdog) watch() {
 	if w.state.Load() != watchNeeded {
 		w.start()

@@ -85,18 +85,12 @@ func (k *Link) RanDry() bool {
 	return q != nil && (q.surelyPosted() <= 0 || q.frozen || q.dryUntil.After(k.Device.set.sweptSince))
 }
 
-func (k *Link) recvCompleted(c *verbs.Completion, slot uint32) (hasTurn bool) {
-	buf := k.recv.take(slot)
-	if buf == nil {
-		return true
-	}
-	if c.Status != verbs.StatusSuccess || k.overrun != nil || k.drained != nil {
-		return k.recvCompletedWithCare(c, buf, slot)
-	}
-	return k.owner.Received(c, buf, slot)
+// needsCare reports whether a receive has failed, or its link watches for an overrun or is draining.
+func (k *Link) needsCare(c *verbs.Completion) bool {
+	return c.Status != verbs.StatusSuccess || k.overrun != nil || k.drained != nil
 }
 
-// recvCompletedWithCare takes a receive that has failed, or whose link watches for an overrun or is draining.
+// recvCompletedWithCare takes a receive that needsCare.
 func (k *Link) recvCompletedWithCare(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
 	if c.Status != verbs.StatusSuccess {
 		k.recvFailed(c, buf, slot)

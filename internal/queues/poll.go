@@ -15,6 +15,8 @@ const (
 	pollBatch = 128
 	// While a CQ fills each poll, so many follow one another with no post between them, so that more messages share a doorbell or a frame.
 	pollsPerPost = 5
+	// More completions than this in one poll are a load, whatever they are.
+	fewCompletions = 32
 )
 
 // fetched is the result of the latest poll. It belongs to the turn and not to a goroutine's stack,
@@ -90,9 +92,12 @@ func (s *Set) countStreak() int {
 }
 
 // Messages counts the messages among the completions that wait for Route, and stops at two. A receive
-// of no more than a managed frame's header is taken for a control frame, which has no callback.
+// of no more than a managed frame's header is taken for a control frame, which has no callback. A large poll counts as two.
 func (s *Set) Messages() (count int) {
 	f := &s.fetched
+	if f.count-f.next > fewCompletions {
+		return 2
+	}
 	for i := f.next; i < f.count && count < 2; i++ {
 		if c := &f.completions[i%pollBatch]; c.ID&queueMask != fromSendQueue && c.Length > wire.HeaderSize {
 			count++
@@ -115,11 +120,22 @@ func (s *Set) Route() (hasTurn bool) {
 			continue
 		}
 		k, ok := s.links.Get(key)
-		switch {
-		case !ok:
-		case c.ID&queueMask == fromSendQueue:
+		if !ok {
+			continue
+		}
+		if c.ID&queueMask == fromSendQueue {
 			k.sendCompleted(c, index)
-		case !k.recvCompleted(c, index):
+			continue
+		}
+		hasTurn = true
+		switch buf := k.recv.take(index); {
+		case buf == nil:
+		case k.needsCare(c):
+			hasTurn = k.recvCompletedWithCare(c, buf, index)
+		default:
+			hasTurn = k.owner.Received(c, buf, index)
+		}
+		if !hasTurn {
 			return false
 		}
 	}

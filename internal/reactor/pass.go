@@ -6,12 +6,12 @@ import "github.com/rdmaloop/rdmaloop/internal/actor"
 const lightPass = 4
 
 // pass posts what has been gathered, polls, and routes the completions, whose callbacks it runs where that pays.
-// guest is nil for the loop's worker. If a callback has cost the caller the turn, it must leave the loop alone.
-func (r *Reactor) pass(guest *actor.Guest) (polled int, hasTurn bool) {
+// If a callback has cost the caller the turn, it must leave the loop alone.
+func (r *Reactor) pass(h *actor.Holder) (polled int, hasTurn bool) {
 	r.flushDirty()
 	polled = r.Queues.Poll()
 	r.allowEarlyPosts(r.Queues.Messages()+r.Scheduler.Woken() <= 1)
-	r.Scheduler.BeginPass(polled, guest)
+	r.Scheduler.BeginPass(h, polled)
 	if !r.Queues.Route() || !r.Scheduler.EndPass() {
 		return polled, false
 	}

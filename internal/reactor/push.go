@@ -1,6 +1,10 @@
 package reactor
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+)
 
 // A send leaves at once if waiting would gain nothing. A goroutine that sends more than a header and a body while the
 // worker sleeps is streaming, and so is a callback that sends more than a few times. Batches serve those better.
@@ -28,7 +32,7 @@ func (r *Reactor) allowEarlyPosts(alone bool) {
 // ExpectMore says that more messages wait behind the present one, so that replies should gather. Reactor only.
 func (r *Reactor) ExpectMore() { r.allowEarlyPosts(false) }
 
-// PostsEarly reports whether Push would do anything for a callback that the reactor runs.
+// PostsEarly reports whether Push or PushLocked would do anything for a callback that the reactor runs.
 func (r *Reactor) PostsEarly() bool { return r.early.allowed.Load() }
 
 // Push follows the queuing of work. The caller posts that itself if the turn is free, or if it holds the turn in a pass with
@@ -38,6 +42,9 @@ func (r *Reactor) Push() {
 		r.push()
 	}
 }
+
+// PushLocked is Push for the reactor, in a callback of a, given PostsEarly. It unlocks a meanwhile.
+func (r *Reactor) PushLocked(a *actor.Actor) { a.BorrowLocked(r.postForCallback) }
 
 func (r *Reactor) push() {
 	if r.Scheduler.Borrow(r.postForCallback) {

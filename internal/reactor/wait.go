@@ -44,8 +44,9 @@ type waiters struct {
 	// A waiter spins and then naps, each for as long as that has been bringing answers.
 	spin, nap spinner
 	calls     uint64
-	guest     actor.Guest
-	readers   sys.Readers
+	// guest is kept for the next waiter, so that a wait allocates nothing. It is nil once a waiter has lost the turn.
+	guest   *actor.Holder
+	readers sys.Readers
 }
 
 // Await is for a goroutine that has just sent, and is about to wait for the answer. If the turn is free, the caller takes it
@@ -75,18 +76,32 @@ func (r *Reactor) beginWait() bool {
 
 // pollFor polls for Await, and reports whether the caller still holds the turn.
 func (r *Reactor) pollFor(own *actor.Actor, answered func() bool) (hasTurn bool) {
+	guest := r.waiters.guest
+	r.waiters.guest = nil
+	if guest == nil {
+		guest = &actor.Holder{IsGuest: true}
+	}
+	guest.Own, guest.Served = own, false
+	guest.MakePasses(func() { hasTurn = r.pollAs(guest, answered) })
+	if hasTurn {
+		guest.Own, r.waiters.guest = nil, guest
+	}
+	return hasTurn
+}
+
+func (r *Reactor) pollAs(guest *actor.Holder, answered func() bool) (hasTurn bool) {
 	w := &r.waiters
-	w.guest, r.early.bySenders = actor.Guest{Own: own}, 0
+	r.early.bySenders = 0
 	r.Queues.HeatAll()
 	r.Queues.Mute()
 	for heard := r.Traffic.MessagesIn; w.spin.active || w.nap.active; {
-		_, hasTurn = r.pass(&w.guest)
+		_, hasTurn = r.pass(guest)
 		if !hasTurn {
 			return false
 		}
 		othersWait := r.Traffic.MessagesIn != heard || r.Scheduler.Pending() || r.hasPosted.Load()
 		switch {
-		case w.guest.Served || answered():
+		case guest.Served || answered():
 			w.spin.succeed()
 			w.nap.succeed()
 		case othersWait:
@@ -101,7 +116,6 @@ func (r *Reactor) pollFor(own *actor.Actor, answered func() bool) (hasTurn bool)
 			r.nap()
 		}
 	}
-	w.guest.Own = nil
 	r.pace.awaited(&r.Traffic)
 	return true
 }

@@ -1,6 +1,9 @@
 package wire
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"math/bits"
+)
 
 const (
 	// HeaderSize is the length of the header that starts every managed frame.
@@ -58,7 +61,9 @@ type Header struct {
 
 // Put writes the header to the start of b.
 func (h Header) Put(b []byte) {
-	binary.BigEndian.PutUint64(b, uint64(h.Kind)<<56|uint64(h.ControlCredits)<<48|uint64(h.Credits)<<32|uint64(h.Value))
+	word := uint64(h.Kind)<<56 | uint64(h.ControlCredits)<<48 | uint64(h.Credits)<<32 | uint64(h.Value)
+	// For a constant kind, the compiler would split a big-endian store in four.
+	binary.LittleEndian.PutUint64(b, bits.ReverseBytes64(word))
 }
 
 // ParseHeader reads a frame's header, and reports false if the frame is too short to have one.
