@@ -119,10 +119,26 @@ func (c *caller) hasTurn() bool {
 	return c.HasTurn()
 }
 
-// onTheLoop has the loop's worker call f as a callback of a new actor, with the turn.
-func onTheLoop(t *testing.T, r *Reactor, f func(*caller)) *caller {
-	c := newCaller(r)
+// passTrial runs the empty callbacks that a new actor needs before the reactor will run it.
+func (c *caller) passTrial(t *testing.T) {
+	c.Lock()
+	for range actor.RunBudget {
+		c.Post(func() {})
+	}
+	c.Unlock()
 	testenv.Eventually(t, func() bool {
+		c.Lock()
+		defer c.Unlock()
+		return c.Idle()
+	})
+}
+
+// onTheLoop has the loop's worker call f as a callback of a new actor, with the turn.
+func onTheLoop(t *testing.T, r *Reactor, f func(*caller)) (c *caller) {
+	testenv.Eventually(t, func() bool {
+		// On a busy host any callback can overrun, which keeps its actor off the loop for hundreds more. So each try has its own.
+		c = newCaller(r)
+		c.passTrial(t)
 		hadTurn := make(chan bool, 1)
 		r.Post(func() {
 			c.wakeInPass(func() {
