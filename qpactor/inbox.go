@@ -5,6 +5,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 type arrivalKind uint8
@@ -33,6 +34,13 @@ type arrival struct {
 	inReceive bool
 	// hasHeader is for a datagram's network header.
 	hasImmediate, hasHeader bool
+}
+
+// hold makes a the arrival of a receive, which keeps its buffer.
+func (a *arrival) hold(kind arrivalKind, size uint32, wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
+	a.kind, a.size = kind, size
+	a.buf, a.slot, a.inReceive = buf, slot, true
+	a.immediate, a.hasImmediate = wc.Immediate, wc.Flags&verbs.WithImmediate != 0
 }
 
 // inbox is what has arrived and is not yet delivered. The window bounds it on RC, and MailboxSize on UD.

@@ -53,13 +53,10 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 	e := (*Endpoint)(v)
 	show(&e.core, e.set.OnCompletion, e, wc)
 	size := int(wc.Length) - verbs.UDHeaderSize
-	a := arrival{
-		buf: buf, slot: slot, size: uint32(size), inReceive: true, hasHeader: wc.Flags.Has(verbs.WithGRH),
-		source: datagramSource{wc.SourceQP, wc.SourceLID, wc.ServiceLevel, wc.PathBits},
-	}
-	if wc.Flags.Has(verbs.WithImmediate) {
-		a.immediate, a.hasImmediate = wc.Immediate, true
-	}
+	var a arrival
+	a.hold(arrivedWhole, uint32(size), wc, buf, slot)
+	a.hasHeader = wc.Flags.Has(verbs.WithGRH)
+	a.source = datagramSource{wc.SourceQP, wc.SourceLID, wc.ServiceLevel, wc.PathBits}
 
 	e.box.Lock()
 	e.lent++
