@@ -213,7 +213,8 @@ func TestTwoEchoingPeersMakeProgressWhileTheirWindowsHoldAllThatCirculates(t *te
 }
 
 func TestTwoEchoingPeersThatHoldEachOtherBackEndAsStalled(t *testing.T) {
-	config := qpactor.Config{HighWater: 16 << 10, RecvDepth: 4, StallTimeout: 300 * time.Millisecond}
+	// Messages share frames, so only small frames keep the two windows from holding all that circulates.
+	config := qpactor.Config{HighWater: 16 << 10, RecvDepth: 4, RecvSize: 4 << 10, StallTimeout: 300 * time.Millisecond}
 	_, ends := seedEchoes(t, config, 0)
 	require.ErrorIs(t, errors.Join(testenv.Receive(t, ends), testenv.Receive(t, ends)), qpactor.ErrStalled)
 }
