@@ -40,7 +40,7 @@ type arrival struct {
 func (a *arrival) hold(kind arrivalKind, size uint32, wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
 	a.kind, a.size = kind, size
 	a.buf, a.slot, a.inReceive = buf, slot, true
-	a.immediate, a.hasImmediate = wc.Immediate, wc.Flags&verbs.WithImmediate != 0
+	a.immediate, a.hasImmediate = wc.Immediate, wc.Flags.Has(verbs.WithImmediate)
 }
 
 // inbox is what has arrived and is not yet delivered. The window bounds it on RC, and MailboxSize on UD.

@@ -172,7 +172,8 @@ func (c *core) open() bool {
 	}
 	c.enterLocked(stageOpen)
 	c.life.opened, c.life.owesClose = true, true
-	if c.in.greeted = !c.has.onOpen && len(c.life.early) == 0; !c.in.greeted {
+	c.in.greeted = !c.has.onOpen && len(c.life.early) == 0
+	if !c.in.greeted {
 		c.box.Post(c.greet)
 	}
 	c.releaseEarlyTasksLocked()
@@ -295,7 +296,9 @@ func (c *core) finish() {
 	c.enterLocked(stageDelivering)
 	if c.life.owesClose {
 		c.releaseEarlyTasksLocked()
-	} else if c.life.early = nil; c.box.Idle() && c.in.waiting() == 0 {
+	}
+	c.life.early = nil
+	if !c.life.owesClose && c.box.Idle() && c.in.waiting() == 0 {
 		// No user has this actor, so it needs no worker to end.
 		c.box.Seal()
 		c.enterLocked(stageClosed)

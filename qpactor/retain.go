@@ -29,7 +29,8 @@ func (c *core) giveAway(data []byte, serial uint32, misuse string) Buffer {
 	}
 	var spare *bufpool.Buffer
 	if a.inReceive {
-		if spare = c.device.SpareReceive(c.spec.RecvSize); spare == nil {
+		spare = c.device.SpareReceive(c.spec.RecvSize)
+		if spare == nil {
 			return Buffer{}
 		}
 	}
