@@ -25,7 +25,7 @@ func (c *Conn) assembleLocked(part managed.Meaning, payload []byte, a *arrival) 
 	if c.intent == intentAbort {
 		return
 	}
-	ledger := &c.r.Reassembly
+	ledger := &c.reactor.Reassembly
 	if part == managed.First {
 		c.beginAssemblyLocked(payload)
 	}
@@ -39,7 +39,7 @@ func (c *Conn) assembleLocked(part managed.Meaning, payload []byte, a *arrival) 
 	if part == managed.Last {
 		buf, size := ledger.End(&c.partial)
 		a.kind, a.buf, a.size = arrivedAssembled, buf, uint32(size)
-		c.in.assembled += int64(size)
+		c.inbox.assembled += int64(size)
 		c.arriveLocked(a)
 		c.settleLedgerLocked()
 	}
@@ -51,13 +51,13 @@ func cannotAssemble(err error) error {
 
 func (c *Conn) beginAssemblyLocked(first []byte) {
 	total := c.session.Total()
-	c.r.Reassembly.Begin(&c.partial, total)
+	c.reactor.Reassembly.Begin(&c.partial, total)
 	if c.session.Large() {
 		// A mark is renewed when half of it is used, and a whole window should still be left then.
-		c.r.Reassembly.RenewAdvance(&c.partial.Account, 2*c.windowBytes())
+		c.reactor.Reassembly.RenewAdvance(&c.partial.Account, 2*c.windowBytes())
 	}
 	c.scheduleReviewLocked()
-	if c.set.OnLargeMessage != nil {
+	if c.settings.OnLargeMessage != nil {
 		c.placement.pending++
 		c.arriveLocked(&arrival{kind: arrivedFirstPart, buf: bufpool.Copy(first), size: uint32(len(first)), immediate: uint32(total)})
 	}
@@ -75,17 +75,17 @@ func (c *Conn) expectedLocked() int { return c.session.Expected(c.spec.RecvSize)
 func (c *Conn) peerIsSilentLocked() bool { return c.session.Unanswered() >= reassembly.SlowAfter }
 
 // handlerIsBehindLocked reports whether finished messages have piled up in front of the handler.
-func (c *Conn) handlerIsBehindLocked() bool { return c.in.assembled >= int64(c.room.highWater) }
+func (c *Conn) handlerIsBehindLocked() bool { return c.inbox.assembled >= int64(c.room.highWater) }
 
 // deliveryHasStoppedLocked reports whether the handler has no message, and may be given none.
 func (c *Conn) deliveryHasStoppedLocked() bool {
-	return !c.in.delivering && (c.in.paused || c.heldBackLocked())
+	return !c.inbox.delivering && (c.inbox.paused || c.heldBackLocked())
 }
 
 // inboxHasSpaceLocked reports whether one more message may arrive while the handler is behind: what waits
 // for it is no more than a message of that size, or than a window of frames beyond the high-water mark.
 func (c *Conn) inboxHasSpaceLocked() bool {
-	return c.in.assembled <= int64(max(c.session.Total(), c.room.highWater+c.windowBytes()))
+	return c.inbox.assembled <= int64(max(c.session.Total(), c.room.highWater+c.windowBytes()))
 }
 
 // repliesAreStuckLocked reports whether the handler is held back by replies that did not move between two sweeps. The
@@ -97,7 +97,7 @@ func (c *Conn) awaitsPlaceLocked() bool { return c.placement.pending > 0 && !c.r
 
 // findRoomLocked moves the unfinished message to the place that was chosen for it, or else sees to its turn. Reactor only.
 func (c *Conn) findRoomLocked() {
-	m, ledger := &c.partial, &c.r.Reassembly
+	m, ledger := &c.partial, &c.reactor.Reassembly
 	if c.placement.moveDue {
 		c.placement.moveDue = false
 		ledger.Move(m, c.placement.place.bytes())
@@ -128,7 +128,7 @@ func (c *Conn) mayJoinLineLocked() bool {
 	case c.partial.Parked():
 		// It holds memory already, which only its end gives back.
 		return true
-	case c.in.paused:
+	case c.inbox.paused:
 		return false
 	case c.handlerIsBehindLocked():
 		return c.repliesAreStuckLocked() && c.inboxHasSpaceLocked()
@@ -146,7 +146,7 @@ func (c *Conn) mayStartEarlyLocked() bool {
 	case !c.session.Started() && c.expectedLocked() > 0:
 		// So far it is little more than a claim.
 		return false
-	case c.in.paused && c.handlerIsBehindLocked():
+	case c.inbox.paused && c.handlerIsBehindLocked():
 		return false
 	}
 	return c.inboxHasSpaceLocked()
@@ -163,7 +163,7 @@ func (c *Conn) settleAssemblyLocked() {
 		return
 	}
 	s, m := &c.session, &c.partial
-	c.r.Reassembly.Handled(&m.Account, c.in.assembled)
+	c.reactor.Reassembly.Handled(&m.Account, c.inbox.assembled)
 	c.findRoomLocked()
 	switch {
 	case c.awaitsPlaceLocked():
@@ -182,14 +182,14 @@ func (c *Conn) settleAssemblyLocked() {
 // settleLedgerLocked follows any change to the connection's account. Reactor only.
 func (c *Conn) settleLedgerLocked() {
 	c.session.SetWaiting(c.partial.Waiting())
-	if ledger := &c.r.Reassembly; ledger.Settle() {
-		c.r.Post(ledger.Notify)
+	if ledger := &c.reactor.Reassembly; ledger.Settle() {
+		c.reactor.Post(ledger.Notify)
 	}
 }
 
 // checkPaceLocked keeps a peer that dawdles inside a message, or a handler that does, from holding up other connections. Reactor only.
 func (c *Conn) checkPaceLocked(elapsed time.Duration) error {
-	m, ledger := &c.partial, &c.r.Reassembly
+	m, ledger := &c.partial, &c.reactor.Reassembly
 	if !m.Busy() && !m.Sharing() && c.placement.pending == 0 {
 		return nil
 	}
@@ -224,9 +224,9 @@ func (c *Conn) askPlaceLocked(a *arrival) {
 	if c.intent == intentAbort {
 		return
 	}
-	c.box.BeginCallback()
-	place := c.set.OnLargeMessage(c, size, a.buf.Payload(int(a.size)))
-	c.box.EndCallback()
+	c.actor.BeginCallback()
+	place := c.settings.OnLargeMessage(c, size, a.buf.Payload(int(a.size)))
+	c.actor.EndCallback()
 	p.pending--
 	if place.isZero() {
 		return
@@ -249,7 +249,7 @@ func (c *Conn) bytesOfLocked(a *arrival) []byte {
 		return a.buf.Payload(int(a.size))
 	}
 	place := c.placement.place
-	c.placement.place, c.in.retained = Buffer{}, place.holder()
+	c.placement.place, c.inbox.retained = Buffer{}, place.holder()
 	if a.buf != nil {
 		// It had all arrived before its place was chosen.
 		c.unlocked(func() { copy(place.bytes(), a.buf.Payload(int(a.size))) })

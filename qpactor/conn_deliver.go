@@ -34,25 +34,25 @@ func (c *Conn) deliverLocked(a *arrival) {
 		case a.kind == arrivedWhole:
 			data = a.buf.Payload(int(a.size))
 		case a.kind == arrivedPack:
-			data, c.in.nextPacked = packedIn(a.buf, a.size).At(c.in.nextPacked)
+			data, c.inbox.nextPacked = packedIn(a.buf, a.size).At(c.inbox.nextPacked)
 			// A slow handler can spend longer in one pack than either end's timeouts.
 			c.signs.active = true
-			c.session.SetUnpacking(c.in.nextPacked > 0)
+			c.session.SetUnpacking(c.inbox.nextPacked > 0)
 		case a.kind != arrivedAssembled:
 			c.deliverNoticeLocked(a)
 			return
 		case c.intent != intentAbort:
 			data = c.bytesOfLocked(a)
 		}
-		if onMessage := c.set.OnMessage; onMessage != nil && c.intent != intentAbort {
-			c.box.BeginCallback()
-			onMessage(c, Message{data, a.immediate, a.hasImmediate, &c.core, c.in.serial})
-			c.box.EndCallback()
+		if onMessage := c.settings.OnMessage; onMessage != nil && c.intent != intentAbort {
+			c.actor.BeginCallback()
+			onMessage(c, Message{data, a.immediate, a.hasImmediate, &c.core, c.inbox.serial})
+			c.actor.EndCallback()
 		}
-		if c.in.nextPacked == 0 || !c.mayDeliverAtOnceLocked() {
+		if c.inbox.nextPacked == 0 || !c.mayDeliverAtOnceLocked() {
 			return
 		}
-		c.in.joined--
+		c.inbox.joined--
 		c.beginDeliveryLocked()
 	}
 }
@@ -63,15 +63,15 @@ func (c *Conn) deliverNoticeLocked(a *arrival) {
 	case a.kind == arrivedFirstPart:
 		c.askPlaceLocked(a)
 	case c.intent == intentAbort:
-	case a.kind == arrivedWrite && c.set.OnWriteImmediate != nil:
-		c.box.BeginCallback()
-		c.set.OnWriteImmediate(c, WriteNotice{a.immediate, int(a.size)})
-		c.box.EndCallback()
-	case a.kind == arrivedEnd && c.set.OnEOF != nil && c.intent < intentClose:
+	case a.kind == arrivedWrite && c.settings.OnWriteImmediate != nil:
+		c.actor.BeginCallback()
+		c.settings.OnWriteImmediate(c, WriteNotice{a.immediate, int(a.size)})
+		c.actor.EndCallback()
+	case a.kind == arrivedEnd && c.settings.OnEOF != nil && c.intent < intentClose:
 		// After our own close, the peer's end is only its answer.
-		c.box.BeginCallback()
-		c.set.OnEOF(c)
-		c.box.EndCallback()
+		c.actor.BeginCallback()
+		c.settings.OnEOF(c)
+		c.actor.EndCallback()
 	case a.kind >= arrivedEnd:
 		c.askLocked(intentClose, errPeerClosed)
 	}

@@ -14,21 +14,21 @@ import (
 func (v *connEvents) Sent(wc *verbs.Completion) {
 	c := (*Conn)(v)
 	c.signs.completed = true
-	if c.set.OnCompletion != nil {
-		show(&c.core, c.set.OnCompletion, c, wc)
+	if c.settings.OnCompletion != nil {
+		show(&c.core, c.settings.OnCompletion, c, wc)
 	}
-	if c.out.wantsRoom {
+	if c.outbox.wantsRoom {
 		c.scheduleFlush()
 	}
 }
 
-func (v *connEvents) Fed() { v.scheduleFlush() }
+func (v *connEvents) BufferAvailable() { v.scheduleFlush() }
 
 func (v *connEvents) RoomToAssemble() { v.scheduleFlush() }
 
 func (v *connEvents) Failed(wc *verbs.Completion, receive bool) {
 	c := (*Conn)(v)
-	show(&c.core, c.set.OnCompletion, c, wc)
+	show(&c.core, c.settings.OnCompletion, c, wc)
 	switch {
 	case wc.Status == verbs.StatusFlushed:
 		// A flush is only ever a consequence. Its cause is known, or comes during the drain.
@@ -61,7 +61,7 @@ func (v *connEvents) Broke(cause error) {
 
 func (v *connEvents) Async(e verbs.AsyncEvent) {
 	c := (*Conn)(v)
-	show(&c.core, c.set.OnAsyncEvent, c, &e)
+	show(&c.core, c.settings.OnAsyncEvent, c, &e)
 	switch e.Type {
 	case verbs.AsyncQPAccessError, verbs.AsyncQPRequestError:
 		c.fail(c.invalidRequest(e))

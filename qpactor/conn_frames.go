@@ -11,8 +11,8 @@ import (
 // assembled: the peer's Config.RecvSize, which is followed up to this side's own, or else 8 to 64 KiB as memory allows.
 // It is 0 on a raw connection. Any goroutine may call it once the connection is open.
 func (c *Conn) FrameSize() int {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	return c.session.FrameSize()
 }
 
@@ -20,7 +20,7 @@ func (c *Conn) FrameSize() int {
 
 // postFrameLocked posts a raw message, or the next frame of a managed one.
 func (c *Conn) postFrameLocked(it *item) progress {
-	out, k, from := &c.out, c.link, c.out.posted
+	out, k, from := &c.outbox, c.link, c.outbox.posted
 	size, lead := int(it.size-from), 0
 	if c.managed {
 		if !c.session.MaySend(it.size, from) {
@@ -30,12 +30,12 @@ func (c *Conn) postFrameLocked(it *item) progress {
 	}
 	last, op := from+uint32(size) == it.size, provider.OpSend
 	if last {
-		op = it.rider.opcode()
+		op = it.extra.opcode()
 	}
 
 	var wr *provider.SendWR
 	var header []byte
-	var cargo queues.Cargo
+	var resources queues.Resources
 	inline := k.FitsInline(lead+size) && (op != provider.OpSendInvalidate || !c.device.Has(provider.QuirkNoInlineInvalidate))
 	if parts := it.parts(it.size); inline {
 		wr = k.AddInline(op, lead+size, nil)
@@ -44,20 +44,20 @@ func (c *Conn) postFrameLocked(it *item) progress {
 	} else if own := parts[0].raw; it.own && from == 0 && last && c.device.Owns(own) {
 		wr, header = k.AddSend(op), own.Mem[bufpool.Headroom-lead:]
 		k.Gather(wr, queues.SpanOf(own, bufpool.Headroom-lead, lead+size))
-	} else if wr, cargo.Own = c.gatherFrameLocked(op, parts, lead, size); wr == nil {
+	} else if wr, resources.Own = c.gatherFrameLocked(op, parts, lead, size); wr == nil {
 		return mustWait
-	} else if cargo.Own != nil {
-		header = cargo.Own.Mem[bufpool.Headroom-lead:]
+	} else if resources.Own != nil {
+		header = resources.Own.Mem[bufpool.Headroom-lead:]
 	}
-	wr.Immediate, wr.RemoteKey = it.rider.value, it.rider.value
+	wr.Immediate, wr.RemoteKey = it.extra.value, it.extra.value
 	if c.managed {
 		c.session.StampMessage(header, it.size, from)
 	}
 	if last {
-		cargo.Held = it.cargo().Held
+		resources.Held = it.resources().Held
 	}
-	if cargo.Own != nil || cargo.Held != nil {
-		k.Track(wr, cargo)
+	if resources.Own != nil || resources.Held != nil {
+		k.Track(wr, resources)
 	}
 	if out.posted += uint32(size); !last {
 		return postedSome
@@ -72,7 +72,7 @@ func (c *Conn) postFrameLocked(it *item) progress {
 // in place, go into a pool buffer, which it returns. The request is nil if it must wait.
 func (c *Conn) gatherFrameLocked(op provider.Opcode, parts []Buffer, lead, size int) (*provider.SendWR, *bufpool.Buffer) {
 	var spans [mostSGEs]queues.Span
-	k, after, inPlace, copied := c.link, c.out.next, 0, 0
+	k, after, inPlace, copied := c.link, c.outbox.next, 0, 0
 	for seen := 0; seen < size; {
 		piece := after.next(parts, size-seen)
 		seen += piece.Len()
@@ -88,9 +88,9 @@ func (c *Conn) gatherFrameLocked(op provider.Opcode, parts []Buffer, lead, size 
 		if frame = k.Buffer(c.device.Sends, copied); frame == nil {
 			return nil, nil
 		}
-		c.out.next.read(parts, frame.Payload(copied))
+		c.outbox.next.read(parts, frame.Payload(copied))
 	}
-	c.out.next = after
+	c.outbox.next = after
 	wr := k.AddSend(op)
 	if frame != nil {
 		k.Gather(wr, queues.SpanOf(frame, bufpool.Headroom-lead, lead+copied))

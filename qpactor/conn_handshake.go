@@ -78,15 +78,15 @@ func (c *Conn) enterCM(next cmState) bool {
 	if next <= now || now == cmRequested && next != cmConnecting || next == cmEstablished && now != cmConnecting {
 		return false
 	}
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.handshake.state = next
 	return true
 }
 
 func (v *connEvents) CMEvent(e cmevents.Event) {
 	c := (*Conn)(v)
-	show(&c.core, c.set.OnCMEvent, c, &e)
+	show(&c.core, c.settings.OnCMEvent, c, &e)
 	switch {
 	case e.Type == cmevents.EventDisconnected:
 		c.enterCM(cmDisconnected)
@@ -104,15 +104,15 @@ func (v *connEvents) CMEvent(e cmevents.Event) {
 			c.stop(nil)
 		}
 	case e.Type == cmevents.EventAddrResolved && c.enterCM(cmResolvingRoute):
-		c.runStep(c.r.Lanes.Setup, c.resolveRoute, nil)
+		c.runStep(c.reactor.Lanes.Setup, c.resolveRoute, nil)
 	case e.Type == cmevents.EventRouteResolved && c.enterCM(cmPreparing):
-		c.runStep(c.r.Lanes.Setup, c.prepare, c.connect)
+		c.runStep(c.reactor.Lanes.Setup, c.prepare, c.connect)
 	}
 }
 
 // resolveRoute sets the ACK timeout first, since only then does it travel with the request. It may block.
 func (c *Conn) resolveRoute() error {
-	if err := c.set.setACKTimeout(c.id); err != nil {
+	if err := c.settings.setACKTimeout(c.id); err != nil {
 		return err
 	}
 	return c.id.ResolveRoute(0)
@@ -137,12 +137,12 @@ func (c *Conn) fitToDevice() error {
 // sizeQueues fits the queues to the device, which need not be open yet. It never waits.
 func (c *Conn) sizeQueues() error {
 	d := c.device
-	spec, depths, err := c.set.fitTo(&d.Traits)
-	c.box.Lock()
-	defer c.box.Unlock()
+	spec, depths, err := c.settings.fitTo(&d.Traits)
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.spec, c.depths = spec, depths
 	if !c.managed {
-		c.out.limit = int(min(int64(min(c.out.limit, d.MaxTransfer)), d.Budgets.Limit()/2))
+		c.outbox.limit = int(min(int64(min(c.outbox.limit, d.MaxTransfer)), d.Budgets.Limit()/2))
 	}
 	if c.listener != nil {
 		c.meetPeerLocked()
@@ -152,16 +152,16 @@ func (c *Conn) sizeQueues() error {
 
 // meetPeerLocked settles the terms, once both the device and the peer's side of the handshake are known.
 func (c *Conn) meetPeerLocked() {
-	c.out.readDepth = uint8(min(c.depths.issues, c.handshake.peerDepth))
+	c.outbox.readDepth = uint8(min(c.depths.issues, c.handshake.peerDepth))
 	if c.managed {
 		c.session = managed.NewSession(c.ownLimits(), c.handshake.agreement)
-		c.out.limit = min(c.out.limit, c.handshake.agreement.Peer.MaxMessage)
+		c.outbox.limit = min(c.outbox.limit, c.handshake.agreement.Peer.MaxMessage)
 	}
 }
 
 func (c *Conn) ownLimits() managed.Limits {
 	return managed.Limits{
-		Window: c.depths.window, FrameSize: c.spec.RecvSize, MaxMessage: c.set.MaxMessageSize,
+		Window: c.depths.window, FrameSize: c.spec.RecvSize, MaxMessage: c.settings.MaxMessageSize,
 		LargestCopy: min(c.device.LinkShare/4, 64<<10), PacketSize: c.handshake.packetSize,
 	}
 }
@@ -169,7 +169,7 @@ func (c *Conn) ownLimits() managed.Limits {
 // createQP may block.
 func (c *Conn) createQP() error {
 	if c.listener != nil {
-		if err := cmp.Or(c.set.setACKTimeout(c.id), c.findPacketSize()); err != nil {
+		if err := cmp.Or(c.settings.setACKTimeout(c.id), c.findPacketSize()); err != nil {
 			return err
 		}
 	}
@@ -177,7 +177,7 @@ func (c *Conn) createQP() error {
 		return err
 	}
 	// A managed connection's pings and close ask for completions, so its messages need none of their own.
-	if c.managed && c.set.OnCompletion == nil {
+	if c.managed && c.settings.OnCompletion == nil {
 		c.link.SendQuietly()
 	}
 	if c.managed && c.device.Has(provider.QuirkResendsSlowly) {
@@ -190,7 +190,7 @@ func (c *Conn) createQP() error {
 // laneFor returns usual, unless the device's CM calls wait for the peer.
 func (c *Conn) laneFor(usual *lane.Lane) *lane.Lane {
 	if c.device != nil && c.device.Has(provider.QuirkCMCallsWaitForPeer) {
-		return c.r.Lanes.Blocking
+		return c.reactor.Lanes.Blocking
 	}
 	return usual
 }
@@ -198,7 +198,7 @@ func (c *Conn) laneFor(usual *lane.Lane) *lane.Lane {
 func (c *Conn) connParam(privateData []byte) cmevents.ConnParam {
 	const none = -1
 	return cmevents.ConnParam{
-		PrivateData: privateData, RetryCount: c.set.RetryCount, MinRNRTimer: rnrWait, KeepQP: true, Tune: c.tune,
+		PrivateData: privateData, RetryCount: c.settings.RetryCount, MinRNRTimer: rnrWait, KeepQP: true, Tune: c.tune,
 		ResponderResources: cmp.Or(c.depths.serves, none), InitiatorDepth: cmp.Or(c.depths.issues, none),
 	}
 }
@@ -206,7 +206,7 @@ func (c *Conn) connParam(privateData []byte) cmevents.ConnParam {
 // tune has the last word on the QP's attributes. Both sides read the same acceptance, and so choose the same packet size.
 func (c *Conn) tune(acceptance []byte, t *cmevents.Tuning) {
 	// A dialler reads the acceptance again once it is established, and reports what is wrong with it then.
-	if agreement, _ := c.set.readHandshake(acceptance); agreement.Peer.PacketSize > 0 {
+	if agreement, _ := c.settings.readHandshake(acceptance); agreement.Peer.PacketSize > 0 {
 		t.PathMTU = min(t.PathMTU, agreement.Peer.PacketSize)
 	}
 }
@@ -233,15 +233,15 @@ func (c *Conn) established(e cmevents.Event) {
 		// A managed acceptor opens on the dialler's first frame.
 	default:
 		if !c.device.Can(provider.CapAcceptorSendsFirst) {
-			c.out.muted = true
-			c.r.After(firstSendHold, c.unmute)
+			c.outbox.muted = true
+			c.reactor.After(firstSendHold, c.unmute)
 		}
 		c.announce()
 	}
 }
 
 func (c *Conn) unmute() {
-	c.out.muted = false
+	c.outbox.muted = false
 	c.scheduleFlush()
 }
 
@@ -250,11 +250,11 @@ func (c *Conn) announce() {
 	if !c.open() {
 		return
 	}
-	c.r.Counters.Opened.Add(1)
+	c.reactor.Counters.Opened.Add(1)
 	if c.listener != nil {
 		c.listener.halfOpen.Add(-1)
 	}
-	if entry := c.r.Log.Check(zap.DebugLevel, "connection opened"); entry != nil {
+	if entry := c.reactor.Log.Check(zap.DebugLevel, "connection opened"); entry != nil {
 		entry.Write(c.logFields()...)
 	}
 	if c.stage == stageOpen {
@@ -274,7 +274,7 @@ func (handshakeLimitError) Unwrap() error { return os.ErrDeadlineExceeded }
 
 // requestTimedOut is for an acceptor. A dialler's limit is in its context.
 func (c *Conn) requestTimedOut() {
-	limit := handshakeLimitError(c.set.HandshakeTimeout)
+	limit := handshakeLimitError(c.settings.HandshakeTimeout)
 	if c.handshake.state == cmEstablished {
 		c.abort(protocolErrorf("the peer connected and then sent nothing (%w): %w", limit, os.ErrDeadlineExceeded))
 	} else {
@@ -285,6 +285,6 @@ func (c *Conn) requestTimedOut() {
 // confirmHandshake makes the CM finish a handshake whose last message was lost.
 func (c *Conn) confirmHandshake() {
 	if c.handshake.state == cmConnecting && c.listener != nil {
-		c.r.Lanes.Setup.Go(func() { _ = c.id.NotifyEstablished() })
+		c.reactor.Lanes.Setup.Go(func() { _ = c.id.NotifyEstablished() })
 	}
 }

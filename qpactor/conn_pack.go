@@ -24,14 +24,14 @@ func packedIn(buf *bufpool.Buffer, size uint32) wire.Packed {
 // expectsCompanyLocked reports whether a reply of that size is likely to be posted
 // together with others, which it can join only in the queue. Reactor only.
 func (c *Conn) expectsCompanyLocked(size int) bool {
-	return c.session.Packing() && size <= largestPacked && (c.in.waiting() > 0 || c.out.hadCompany || c.link.HasStagedSends())
+	return c.session.Packing() && size <= largestPacked && (c.inbox.waiting() > 0 || c.outbox.hadCompany || c.link.HasStagedSends())
 }
 
 // joinPackLocked adds a message of size bytes to the last item of the queue, which must exist, and returns those
 // bytes to be filled in. It returns nil if the message needs an item of its own, or would have to wait for room.
 func (c *Conn) joinPackLocked(size int) []byte {
 	cl := c.claimForLocked(size)
-	out, it := &c.out, c.out.last()
+	out, it := &c.outbox, c.outbox.last()
 	if size > largestPacked || size > out.limit || c.room.refusal != nil || !c.room.fits(cl) || it.reply != cl.reply || it.messages() == wire.MaxPacked {
 		return nil
 	}
@@ -65,7 +65,7 @@ func (c *Conn) joinPartsLocked(parts []Buffer, size int) bool {
 // growPackLocked moves an item to a buffer with room for a pack of size bytes, and reports false if it cannot be such a pack.
 func (c *Conn) growPackLocked(it *item, size int) bool {
 	limit := min(c.session.FrameSize(), largestPack)
-	if !c.session.Packing() || size > limit || it.op != nil || it.rider.kind != noRider || it.pack == nil && it.size > largestPacked {
+	if !c.session.Packing() || size > limit || it.op != nil || it.extra.kind != noExtra || it.pack == nil && it.size > largestPacked {
 		return false
 	}
 	room := smallestPack
@@ -80,7 +80,7 @@ func (c *Conn) growPackLocked(it *item, size int) bool {
 		it.pack.Put()
 	case it.indirect:
 		copyParts(wire.PutLength(packed), it.parts(it.size))
-		it.cargo().Discard(nil)
+		it.resources().Discard(nil)
 		it.content = content{}
 	default:
 		copy(wire.PutLength(packed), it.small[:])
@@ -117,7 +117,7 @@ func (c *Conn) postPackLocked(it *item) progress {
 	if !inPlace {
 		it.pack.Put()
 	}
-	c.out.joined -= int(it.joined)
+	c.outbox.joined -= int(it.joined)
 	c.countSentLocked(it.messages(), it.bytes())
 	return postedAll
 }
@@ -136,6 +136,6 @@ func (c *Conn) postFirstOfPackLocked(it *item) progress {
 	c.room.refund(claim{size: uint32(len(message)), reply: it.reply})
 	it.size = uint32(copy(packed, packed[next:]) - wire.LengthSize)
 	it.joined--
-	c.out.joined--
+	c.outbox.joined--
 	return postedSome
 }

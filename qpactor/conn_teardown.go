@@ -27,9 +27,9 @@ func (c *Conn) fail(cause error) {
 
 func (c *Conn) stopping() {
 	if !c.life.opened && c.listener == nil {
-		c.box.Lock()
+		c.actor.Lock()
 		c.setCauseLocked(fmt.Errorf("%w during the handshake", ErrReset))
-		c.box.Unlock()
+		c.actor.Unlock()
 	}
 	c.handshake.alarm.stop()
 }
@@ -53,9 +53,9 @@ func (c *Conn) continueTeardown() {
 		// Before ESTABLISHED a disconnect sends nothing, and one right behind a notify
 		// leaves Linux repeating the acceptance, and the id's destroy blocked, for a minute.
 		c.enter(stageAwaitingEstablished)
-		h.alarm.set(c.r, reactor.DisconnectWait/2, func() {
+		h.alarm.set(c.reactor, reactor.DisconnectWait/2, func() {
 			c.confirmHandshake()
-			h.alarm.set(c.r, reactor.DisconnectWait/2, c.disconnect)
+			h.alarm.set(c.reactor, reactor.DisconnectWait/2, c.disconnect)
 		})
 	case stageAwaitingEstablished:
 		if h.state != cmConnecting {
@@ -74,8 +74,8 @@ func (c *Conn) continueTeardown() {
 }
 
 func (c *Conn) isAborted() bool {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	return c.intent == intentAbort
 }
 
@@ -90,18 +90,18 @@ func (c *Conn) lacksOnlyAcks() bool {
 	if c.managed || !c.life.opened || !c.handshake.peerLeft || !c.disconnectsOutOfBand() {
 		return false
 	}
-	c.box.Lock()
-	defer c.box.Unlock()
-	return c.life.cause == nil && c.intent != intentAbort && c.out.items.Len() == 0 && !c.link.Confirmed(c.out.lastData)
+	c.actor.Lock()
+	defer c.actor.Unlock()
+	return c.life.cause == nil && c.intent != intentAbort && c.outbox.items.Len() == 0 && !c.link.Confirmed(c.outbox.lastData)
 }
 
 // awaitAcks puts off the answer to the peer's disconnect, since that would flush requests which have arrived.
 func (c *Conn) awaitAcks() {
 	c.enter(stageAwaitingAcks)
-	c.handshake.alarm.set(c.r, reactor.DisconnectWait/2, c.disconnect)
-	c.link.AfterSends(queues.Cargo{Work: (*lastAck)(c)})
+	c.handshake.alarm.set(c.reactor, reactor.DisconnectWait/2, c.disconnect)
+	c.link.AfterSends(queues.Resources{Work: (*lastAck)(c)})
 	// If an acknowledgement was lost, this one's stands in for it. But it would keep a Soft-RoCE peer from repeating a READ.
-	if c.link.Room() && c.out.reads == 0 {
+	if c.link.Room() && c.outbox.reads == 0 {
 		c.link.PostEmptyWrite()
 	}
 }
@@ -122,15 +122,15 @@ func (c *Conn) disconnect() {
 	h.connected = c.life.opened || h.state == cmEstablished || h.state == cmDisconnected
 	reject, connected := h.state == cmRequested, h.connected
 	var refusal []byte
-	c.box.Lock()
+	c.actor.Lock()
 	c.enterLocked(stageDisconnecting)
 	// With no cause so far, DISCONNECTED may bring one.
 	graceful, awaitsCM := c.life.endedWell, c.life.endedWell || c.life.cause == nil && h.state == cmEstablished
 	if reject {
-		refusal = c.set.refusal(cmp.Or(c.life.cause, c.life.lateCause, c.findCauseLocked()), h.reply)
-		c.r.Counters.Refused.Add(1)
+		refusal = c.settings.refusal(cmp.Or(c.life.cause, c.life.lateCause, c.findCauseLocked()), h.reply)
+		c.reactor.Counters.Refused.Add(1)
 	}
-	c.box.Unlock()
+	c.actor.Unlock()
 	if c.link != nil {
 		c.link.Stop()
 	}
@@ -138,7 +138,7 @@ func (c *Conn) disconnect() {
 	keepQP := graceful && !c.managed && h.state == cmEstablished && c.disconnectsOutOfBand()
 	h.qpIsKept = keepQP
 
-	c.laneFor(c.r.Lanes.Teardown).Go(func() {
+	c.laneFor(c.reactor.Lanes.Teardown).Go(func() {
 		// Each of these fails only if the peer or the device has already gone.
 		if reject {
 			_ = c.id.Reject(refusal)
@@ -160,14 +160,14 @@ func (c *Conn) disconnect() {
 				c.flushQP()
 			}
 		}
-		c.r.Post(func() {
+		c.reactor.Post(func() {
 			h.packets = packets
 			if !awaitsCM {
 				c.destroy()
 				return
 			}
 			c.enter(stageAwaitingDisconnect)
-			h.alarm.set(c.r, c.disconnectWait(graceful), c.destroy)
+			h.alarm.set(c.reactor, c.disconnectWait(graceful), c.destroy)
 			c.continueTeardown()
 		})
 	})
@@ -194,17 +194,17 @@ func (c *Conn) destroy() {
 	if h.qpIsKept {
 		h.qpIsKept = false
 		c.enter(stageDraining)
-		c.r.Lanes.Teardown.Go(func() {
+		c.reactor.Lanes.Teardown.Go(func() {
 			c.flushQP()
-			c.r.Post(c.destroy)
+			c.reactor.Post(c.destroy)
 		})
 		return
 	}
-	closeID := func() { c.r.CloseID(c.id) }
+	closeID := func() { c.reactor.CloseID(c.id) }
 	switch isQP := c.link != nil && c.device.Has(provider.QuirkConnectionIsQP); {
 	case isQP && !h.connected:
 		// Kernel iWARP waits here for the handshake to time out, which OnClose need not.
-		c.drain(func() { c.r.Lanes.Blocking.Go(closeID) }, c.reclaim)
+		c.drain(func() { c.reactor.Lanes.Blocking.Go(closeID) }, c.reclaim)
 	case isQP || h.state != cmConnecting && h.state != cmEstablished:
 		c.drain(closeID, c.reclaim)
 	default:
@@ -220,31 +220,31 @@ func (c *Conn) lingerID() {
 	h, limit := &c.handshake, handshakeLinger
 	if h.state == cmEstablished && !h.connected {
 		// The handshake finished during the drain.
-		c.r.Lanes.Teardown.Go(func() { _ = c.id.BeginDisconnect() })
+		c.reactor.Lanes.Teardown.Go(func() { _ = c.id.BeginDisconnect() })
 	}
 	if h.state >= cmDisconnected || c.device.Err() != nil {
 		limit = 0
 	} else if h.connected || h.state == cmEstablished {
 		limit = reactor.DisconnectWait
 	}
-	c.r.Linger(c.id, limit)
+	c.reactor.Linger(c.id, limit)
 }
 
 // reclaim runs once the QP is gone, and with it the device's hold on any buffer.
 func (c *Conn) reclaim() {
-	c.box.Lock()
+	c.actor.Lock()
 	c.life.cause = c.suspectMTULocked(cmp.Or(c.life.cause, c.findCauseLocked()))
 	unfinished := c.settleCauseLocked()
 	unsent := c.takeUnsentLocked()
-	c.r.Reassembly.Discard(&c.partial)
-	c.box.Unlock()
+	c.reactor.Reassembly.Discard(&c.partial)
+	c.actor.Unlock()
 
-	c.r.Reassembly.Notify()
+	c.reactor.Reassembly.Notify()
 	if c.link != nil {
 		c.link.Reclaim(unfinished, !c.session.PeerEnded() && c.handshake.state >= cmConnecting)
 	}
-	for _, cargo := range unsent {
-		cargo.Discard(unfinished)
+	for _, resources := range unsent {
+		resources.Discard(unfinished)
 	}
 	c.finish()
 }
@@ -257,7 +257,7 @@ func (c *Conn) findCauseLocked() error {
 	case !c.life.opened:
 		return fmt.Errorf("%w before the connection opened", ErrReset)
 	}
-	s, lost := &c.session, c.out.items.Len() > 0 || !c.link.Succeeded(c.out.lastData)
+	s, lost := &c.session, c.outbox.items.Len() > 0 || !c.link.Succeeded(c.outbox.lastData)
 	switch {
 	case s.Complete() || s.PeerLeaving() && !lost:
 		return nil

@@ -54,11 +54,11 @@ func (c *Conn) shortestLimitLocked() (shortest time.Duration) {
 		return 0
 	}
 	closing, assembling := c.intent >= intentClose, c.session.Missing() > 0
-	keep(true, c.set.PeerTimeout)
-	keep(!closing, c.set.IdleTimeout)
-	keep(c.heldBackLocked() || assembling || c.link.Shortage() != nil, c.set.StallTimeout)
+	keep(true, c.settings.PeerTimeout)
+	keep(!closing, c.settings.IdleTimeout)
+	keep(c.heldBackLocked() || assembling || c.link.Shortage() != nil, c.settings.StallTimeout)
 	keep(c.partial.Busy() || c.placement.pending > 0, reassembly.StuckAfter)
-	keep(closing, c.set.CloseTimeout)
+	keep(closing, c.settings.CloseTimeout)
 	keep(c.signs.bloated || c.partial.Sharing(), time.Minute)
 	return shortest
 }
@@ -75,16 +75,16 @@ func count(waited *time.Duration, lasts bool, elapsed time.Duration) time.Durati
 func (v *connEvents) Sweep(elapsed time.Duration) time.Duration {
 	c := (*Conn)(v)
 	var cause error
-	c.box.Lock()
+	c.actor.Lock()
 	if c.stage == stageOpen && c.intent != intentAbort {
 		cause = c.checkLimitsLocked(elapsed)
 	} else {
 		// A teardown can take long, and meanwhile nobody tells the budget what the handler has taken.
-		c.r.Reassembly.Handled(&c.partial.Account, 0)
+		c.reactor.Reassembly.Handled(&c.partial.Account, 0)
 		c.settleLedgerLocked()
 	}
 	limit, endedWell := c.shortestLimitLocked(), c.life.endedWell
-	c.box.Unlock()
+	c.actor.Unlock()
 	if cause != nil || endedWell {
 		c.fail(cause)
 		limit = 0
@@ -100,11 +100,11 @@ func (c *Conn) checkLimitsLocked(elapsed time.Duration) error {
 	t, was := &c.clocks, c.signs
 	c.signs.active, c.signs.completed, c.signs.assembled = false, false, false
 	// Pings complete too, so only a completion while the user's requests move is progress.
-	moved := t.lastData != c.out.lastData || was.completed && !c.link.Confirmed(c.out.lastData)
+	moved := t.lastData != c.outbox.lastData || was.completed && !c.link.Confirmed(c.outbox.lastData)
 	peerMoved := c.session.TakePeerTransferring()
-	t.lastData = c.out.lastData
+	t.lastData = c.outbox.lastData
 	// A message that waits for its turn, at either end, is making the progress that it can. So is a pack that the peer's handler works through.
-	onlyPeerKnows := c.out.posted > 0 || c.session.MayHavePacksOut()
+	onlyPeerKnows := c.outbox.posted > 0 || c.session.MayHavePacksOut()
 	moved = moved || onlyPeerKnows && peerMoved
 	waiting := c.partial.Waiting()
 
@@ -113,17 +113,17 @@ func (c *Conn) checkLimitsLocked(elapsed time.Duration) error {
 	}
 	idle := count(&t.idle, !was.active && !moved && !waiting, elapsed)
 	if onlyPeerKnows {
-		c.askPeerLocked(idle, c.set.IdleTimeout)
+		c.askPeerLocked(idle, c.settings.IdleTimeout)
 	}
-	if limit := c.set.IdleTimeout; limit > 0 && idle >= limit && c.intent < intentClose {
+	if limit := c.settings.IdleTimeout; limit > 0 && idle >= limit && c.intent < intentClose {
 		c.setCauseLocked(fmt.Errorf("%w for %v (Config.IdleTimeout)", ErrIdle, limit))
 		c.askLocked(intentClose, nil)
 	}
 	if idle >= trimAfter {
 		c.signs.bloated = false
-		c.in.shrink()
-		c.out.shrink()
-		c.box.Trim()
+		c.inbox.shrink()
+		c.outbox.shrink()
+		c.actor.Trim()
 		c.link.Trim()
 	}
 	if c.intent < intentClose {
@@ -141,10 +141,10 @@ func (c *Conn) checkPeerLocked(elapsed time.Duration, was signs) error {
 	// While our receives have run out, the peer cannot be heard.
 	unheard := c.link.RanDry()
 	unfinished := count(&t.unfinished, c.expectedLocked() > 0 && !unheard && !was.assembled, elapsed)
-	if limit := c.set.StallTimeout; reactor.Reached(unfinished, limit) {
+	if limit := c.settings.StallTimeout; reactor.Reached(unfinished, limit) {
 		return fmt.Errorf("%w: the peer left a message %d bytes short for %v (Config.StallTimeout)", ErrStalled, s.Missing(), limit)
 	}
-	limit := c.set.PeerTimeout
+	limit := c.settings.PeerTimeout
 	if limit == 0 {
 		return nil
 	}
@@ -153,7 +153,7 @@ func (c *Conn) checkPeerLocked(elapsed time.Duration, was signs) error {
 		elapsed = 0
 	}
 	pingAfter := limit / 3
-	if c.partial.Waiting() && c.r.Reassembly.TurnsGoUnused() {
+	if c.partial.Waiting() && c.reactor.Reassembly.TurnsGoUnused() {
 		// Silent senders often come together, and would each waste a turn.
 		pingAfter = min(pingAfter, reassembly.SlowAfter)
 	}
@@ -171,7 +171,7 @@ func (c *Conn) checkPeerLocked(elapsed time.Duration, was signs) error {
 }
 
 func (c *Conn) checkStallLocked(elapsed time.Duration, moved bool) error {
-	shortage, limit := c.link.Shortage(), c.set.StallTimeout
+	shortage, limit := c.link.Shortage(), c.settings.StallTimeout
 	switch {
 	case !c.outwaitedLocked(count(&c.clocks.stalled, !moved && (c.heldBackLocked() || shortage != nil), elapsed), limit):
 		return nil
@@ -183,7 +183,7 @@ func (c *Conn) checkStallLocked(elapsed time.Duration, moved bool) error {
 }
 
 func (c *Conn) checkCloseLocked(elapsed time.Duration, moved, peerMoved bool) error {
-	t, limit := &c.clocks, c.set.CloseTimeout
+	t, limit := &c.clocks, c.settings.CloseTimeout
 	quiet, lingering := count(&t.closing, !moved && !peerMoved, elapsed), count(&t.lingering, !moved, elapsed)
 	if !c.outwaitedLocked(quiet, limit) && !reactor.Reached(lingering/longestClose, limit) {
 		return nil
@@ -194,7 +194,7 @@ func (c *Conn) checkCloseLocked(elapsed time.Duration, moved, peerMoved bool) er
 		return nil
 	}
 	return fmt.Errorf("%w: the close made no progress for %v (Config.CloseTimeout), and the peer has not confirmed "+
-		"all that was sent (%d entries are still queued)", ErrStalled, limit, c.out.items.Len()+c.out.joined)
+		"all that was sent (%d entries are still queued)", ErrStalled, limit, c.outbox.items.Len()+c.outbox.joined)
 }
 
 // outwaitedLocked reports whether a wait for the peer has reached its limit, and asks the peer before it does.

@@ -22,10 +22,10 @@ import (
 //
 // What a message touches comes first, up to life, so that it can be prefetched in one piece.
 type core struct {
-	box actor.Actor
+	actor actor.Actor
 
 	// These never change.
-	r         *reactor.Reactor
+	reactor   *reactor.Reactor
 	transport transport
 	dirty     reactor.Dirty
 
@@ -38,7 +38,7 @@ type core struct {
 	intent intent
 	// flushDue is set while the reactor has yet to flush, and reviewDue if that flush must also look at intent and timeouts.
 	flushDue, reviewDue bool
-	in                  inbox
+	inbox               inbox
 	room                sendRoom
 	life                life
 	timers              actor.Timers
@@ -95,18 +95,18 @@ type events interface {
 func reactorOf(l *loop.Loop) *reactor.Reactor { return handle.Get[*reactor.Reactor](l) }
 
 func (c *core) init(l *loop.Loop, id *cmevents.ID, t transport, ev events, inline bool) {
-	c.r, c.loop, c.id, c.transport = reactorOf(l), l, id, t
-	c.box.Init(c.r.Scheduler, (*coreActor)(c), inline)
+	c.reactor, c.loop, c.id, c.transport = reactorOf(l), l, id, t
+	c.actor.Init(c.reactor.Scheduler, (*coreActor)(c), inline)
 	c.dirty.Flusher, c.sweep.Sweeper = ev, ev
-	c.in.shrink()
+	c.inbox.shrink()
 }
 
 // joinLocked fails if the loop is shutting down. Otherwise the actor owns its id.
 func (c *core) joinLocked(ev events) error {
-	if err := c.r.Join((*coreMember)(c)); err != nil {
+	if err := c.reactor.Join((*coreMember)(c)); err != nil {
 		return err
 	}
-	c.r.Route(c.id, ev)
+	c.reactor.Route(c.id, ev)
 	return nil
 }
 
@@ -114,7 +114,7 @@ func (c *core) joinLocked(ev events) error {
 func (c *core) scheduleFlushLocked() {
 	if !c.flushDue {
 		c.flushDue = true
-		c.r.MarkDirty(&c.dirty)
+		c.reactor.MarkDirty(&c.dirty)
 	}
 }
 
@@ -122,7 +122,7 @@ func (c *core) scheduleFlushLocked() {
 func (c *core) markForPushLocked() {
 	if !c.flushDue {
 		c.flushDue = true
-		c.r.MarkForPush(&c.dirty)
+		c.reactor.MarkForPush(&c.dirty)
 	}
 }
 
@@ -132,29 +132,29 @@ func (c *core) scheduleReviewLocked() {
 }
 
 func (c *core) scheduleFlush() {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.scheduleFlushLocked()
 }
 
 // unlockAndPush ends a call that may have queued work, which the caller then posts itself if waiting would gain nothing.
 func (c *core) unlockAndPush() {
-	c.box.Unlock()
-	c.r.Push()
+	c.actor.Unlock()
+	c.reactor.Push()
 }
 
 // unlocked gives up the lock for f, such as a long copy.
 func (c *core) unlocked(f func()) {
-	c.box.Unlock()
-	defer c.box.Lock()
+	c.actor.Unlock()
+	defer c.actor.Lock()
 	f()
 }
 
 // acquireDevice opens the loop's PD and pools on the id's device. It may block, so call it in a step.
 func (c *core) acquireDevice() error {
-	d, err := c.r.Queues.Device(c.id.Device())
-	c.box.Lock()
-	defer c.box.Unlock()
+	d, err := c.reactor.Queues.Device(c.id.Device())
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.device, c.local = d, c.id.LocalAddr()
 	return err
 }
@@ -162,8 +162,8 @@ func (c *core) acquireDevice() error {
 // createLink makes the QP. It may block, so call it in a step.
 func (c *core) createLink(owner queues.LinkOwner) error {
 	link, err := c.device.NewLink(c.id, c.spec, owner)
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.link = link
 	return err
 }
@@ -177,8 +177,8 @@ func (c *core) startLink() bool {
 }
 
 func (c *core) qp() *verbs.QP {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	if c.link == nil {
 		return nil
 	}
@@ -186,9 +186,9 @@ func (c *core) qp() *verbs.QP {
 }
 
 func (c *core) deviceRemoved() {
-	c.box.Lock()
+	c.actor.Lock()
 	d := c.device
-	c.box.Unlock()
+	c.actor.Unlock()
 	c.stop(fmt.Errorf("%v: %w", c.id.Device(), cmevents.ErrDeviceRemoved))
 	if d != nil {
 		d.Removed()
@@ -198,14 +198,14 @@ func (c *core) deviceRemoved() {
 // postLocked queues a callback behind OnOpen, and reports false once OnClose is due.
 func (c *core) postLocked(task func()) bool {
 	if c.life.opened || c.stage >= stageDelivering {
-		return c.box.Post(task)
+		return c.actor.Post(task)
 	}
 	c.life.early = append(c.life.early, task)
 	return true
 }
 
 // backlogLocked counts the callbacks that wait, and those that accepted operations will add.
-func (c *core) backlogLocked() int { return c.box.Tasks() + len(c.life.early) + c.life.promised }
+func (c *core) backlogLocked() int { return c.actor.Tasks() + len(c.life.early) + c.life.promised }
 
 // promiseLocked keeps room for a result's callback, and holds back OnClose until fulfilLocked has queued it.
 func (c *core) promiseLocked() error {
@@ -228,7 +228,7 @@ func (c *core) fulfilLocked(task func()) {
 // showLocked queues a callback that only observes, unless the actor is far behind.
 func (c *core) showLocked(task func()) {
 	if c.backlogLocked() >= 8*actor.MaxTasks {
-		c.r.Counters.Unheard.Add(1)
+		c.reactor.Counters.Unheard.Add(1)
 		return
 	}
 	c.postLocked(task)
@@ -240,16 +240,16 @@ func show[Actor, Event any](c *core, callback func(Actor, Event), a Actor, event
 		return
 	}
 	copied := *event
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.showLocked(func() { callback(a, copied) })
 }
 
 func (c *core) do(f func()) error {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	switch {
-	case !c.box.Sealed() && c.backlogLocked() >= actor.MaxTasks:
+	case !c.actor.Sealed() && c.backlogLocked() >= actor.MaxTasks:
 		c.room.blocked = true
 		return ErrWouldBlock
 	case !c.postLocked(f):
@@ -259,7 +259,7 @@ func (c *core) do(f func()) error {
 }
 
 func (c *core) afterFunc(d time.Duration, f func()) *Timer {
-	t := &Timer{c.timers.New(&c.box, c.postLocked, f)}
+	t := &Timer{c.timers.New(&c.actor, c.postLocked, f)}
 	t.Reset(d)
 	return t
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -130,13 +131,13 @@ func gaveUp(ctx context.Context, step string, id *cmevents.ID) error {
 		where = " on " + dev.String()
 	}
 	text := fmt.Sprintf("%s: timed out: no answer%s (%v); is the peer up, and on an RDMA network that this host reaches?", step, where, limit)
-	return &kindError{text, errors.Join(cmevents.ErrUnreachable, os.ErrDeadlineExceeded, limit)}
+	return errs.Worded(errors.Join(cmevents.ErrUnreachable, os.ErrDeadlineExceeded, limit), "%s", text)
 }
 
 // connect goes on from a QP that is ready.
 func (c *Conn) connect() {
 	if c.device.Has(provider.QuirkDialNeedsProbe) {
-		c.runStep(c.r.Lanes.Blocking, c.probePort, c.sendRequest)
+		c.runStep(c.reactor.Lanes.Blocking, c.probePort, c.sendRequest)
 	} else {
 		c.sendRequest()
 	}
@@ -146,41 +147,41 @@ func (c *Conn) sendRequest() {
 	if !c.startLink() {
 		return
 	}
-	param := c.connParam(c.set.PrivateData)
+	param := c.connParam(c.settings.PrivateData)
 	if c.managed {
-		param.PrivateData = c.ownLimits().Offer(c.set.PrivateData)
+		param.PrivateData = c.ownLimits().Offer(c.settings.PrivateData)
 	}
 	c.enterCM(cmConnecting)
-	c.runStep(c.laneFor(c.r.Lanes.Setup), func() error { return dialError(c.id.Connect(param)) }, nil)
+	c.runStep(c.laneFor(c.reactor.Lanes.Setup), func() error { return dialError(c.id.Connect(param)) }, nil)
 }
 
 // accepted takes the server's acceptance.
 func (c *Conn) accepted(e cmevents.Event) {
-	agreement, err := c.set.readHandshake(e.PrivateData)
+	agreement, err := c.settings.readHandshake(e.PrivateData)
 	if err != nil {
 		c.stop(err)
 		return
 	}
 	c.handshake.agreement, c.handshake.peerDepth = agreement, e.Conn.InitiatorDepth
-	c.box.Lock()
+	c.actor.Lock()
 	c.local, c.peerData = c.id.LocalAddr(), agreement.UserData
 	c.meetPeerLocked()
 	if c.managed {
 		// The server opens on this first frame, which also lets kernel iWARP send.
 		c.session.Ping()
 	}
-	c.box.Unlock()
+	c.actor.Unlock()
 	c.announce()
 	mayFollowUp := c.managed || c.device.Has(provider.QuirkSendsNoRTR)
 	if mayFollowUp && c.stage == stageOpen && c.device.Has(provider.QuirkFirstFrameCanStall) {
-		c.handshake.alarm.set(c.r, firstFramePatience, c.followFirstFrame)
+		c.handshake.alarm.set(c.reactor, firstFramePatience, c.followFirstFrame)
 	}
 }
 
 // followFirstFrame sends more bytes, which make a server read a first frame that it has overlooked.
 func (c *Conn) followFirstFrame() {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	switch {
 	case c.signs.heardOnce:
 	case c.managed:

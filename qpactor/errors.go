@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
@@ -25,43 +26,34 @@ var (
 	// ErrAborted means that Abort was called, or that a shutdown's deadline passed. The cause given is wrapped too.
 	ErrAborted = errors.New("aborted")
 	// ErrReset means that the peer went away without a graceful close, or before it had taken all that was sent.
-	ErrReset error = &kindError{"reset by the peer", syscall.ECONNRESET}
+	ErrReset = errs.Worded(syscall.ECONNRESET, "reset by the peer")
 	// ErrPeerDead means that the peer stopped answering.
-	ErrPeerDead error = &kindError{"peer dead", os.ErrDeadlineExceeded}
+	ErrPeerDead = errs.Worded(os.ErrDeadlineExceeded, "peer dead")
 	// ErrStalled means that a connection ran into Config.StallTimeout or Config.CloseTimeout.
-	ErrStalled error = &kindError{"stalled", os.ErrDeadlineExceeded}
+	ErrStalled = errs.Worded(os.ErrDeadlineExceeded, "stalled")
 	// ErrIdle means that a connection ran into Config.IdleTimeout.
-	ErrIdle error = &kindError{"idle", os.ErrDeadlineExceeded}
+	ErrIdle = errs.Worded(os.ErrDeadlineExceeded, "idle")
 	// ErrProtocol means that the peer broke the protocol's rules or this side's limits.
 	ErrProtocol = errors.New("protocol error")
 	// ErrNotManaged means that one end is managed and the other is not.
 	ErrNotManaged = errors.New("only one end speaks rdmaloop's managed protocol; set Config.Raw on both, or on neither")
 	// ErrOverloaded means that a managed listener was at a limit, out of memory or QPs, or shutting down.
-	ErrOverloaded error = &kindError{"the server cannot take another connection", cmevents.ErrRejected}
+	ErrOverloaded = errs.Worded(cmevents.ErrRejected, "the server cannot take another connection")
 )
 
 // Why an operation was refused. The connection is unharmed.
 var (
 	// ErrTooLarge means that a message is larger than can be sent or received.
-	ErrTooLarge error = &kindError{"message too large", syscall.EMSGSIZE}
+	ErrTooLarge = errs.Worded(syscall.EMSGSIZE, "message too large")
 	// ErrOutOfBounds means that an operation would reach outside a [Remote].
 	ErrOutOfBounds = errors.New("outside the remote region")
 	// ErrNoRight means that a [Remote] was not exposed for that operation.
-	ErrNoRight error = &kindError{"the remote region does not allow it", os.ErrPermission}
+	ErrNoRight = errs.Worded(os.ErrPermission, "the remote region does not allow it")
 	// ErrReleased means that a [Buffer] has already been released or sent, or that its region is closed.
 	ErrReleased = errors.New("the buffer has already been released or sent, or its region closed")
 	// ErrInUse means that a [Region] cannot be revoked while sends or operations use it.
-	ErrInUse error = &kindError{"this side's sends or operations still use it; Flush first, or Close it", syscall.EBUSY}
+	ErrInUse = errs.Worded(syscall.EBUSY, "this side's sends or operations still use it; Flush first, or Close it")
 )
-
-// kindError is a sentinel that also matches a more general error.
-type kindError struct {
-	text    string
-	general error
-}
-
-func (e *kindError) Error() string { return e.text }
-func (e *kindError) Unwrap() error { return e.general }
 
 // Error names the operation and the address that an error is about.
 type Error struct {

@@ -24,9 +24,9 @@ const lookupTimeout = 30 * time.Second
 
 // Listener takes connect requests.
 type Listener struct {
-	r      *reactor.Reactor
-	space  cmevents.PortSpace
-	family cmevents.Family
+	reactor *reactor.Reactor
+	space   cmevents.PortSpace
+	family  cmevents.Family
 	// prepare sets up a bound id.
 	prepare func(*cmevents.ID) error
 	// admit runs on the reactor, and owns the request's id.
@@ -118,7 +118,7 @@ func listen(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, addr
 		return nil, &Error{Op: "listen", Err: err}
 	}
 	ln := &Listener{
-		r: reactorOf(l), space: space, family: family, prepare: prepare, admit: admit,
+		reactor: reactorOf(l), space: space, family: family, prepare: prepare, admit: admit,
 		shared: map[netip.Addr]*Endpoint{}, done: make(chan struct{}),
 	}
 	if err := ln.start(addr); err != nil {
@@ -133,7 +133,7 @@ func listen(l *loop.Loop, space cmevents.PortSpace, family cmevents.Family, addr
 func (ln *Listener) start(addr netip.AddrPort) error {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	if err := ln.r.Join((*listenerMember)(ln)); err != nil {
+	if err := ln.reactor.Join((*listenerMember)(ln)); err != nil {
 		return err
 	}
 	for try := 1; ; try++ {
@@ -145,12 +145,12 @@ func (ln *Listener) start(addr netip.AddrPort) error {
 
 // listenLocked listens at addr with a new id, in place of any earlier one.
 func (ln *Listener) listenLocked(addr netip.AddrPort) error {
-	id, err := ln.r.NewID(ln.space)
+	id, err := ln.reactor.NewID(ln.space)
 	if err != nil {
 		return err
 	}
 	if old := ln.id.Swap(id); old != nil {
-		ln.r.CloseID(old)
+		ln.reactor.CloseID(old)
 	}
 	// Otherwise :: takes IPv4 too.
 	if ln.family == cmevents.IPv6 {
@@ -168,7 +168,7 @@ func (ln *Listener) listenLocked(addr netip.AddrPort) error {
 	if err := ln.prepare(id); err != nil {
 		return err
 	}
-	ln.r.Route(id, (*listenerMember)(ln))
+	ln.reactor.Route(id, (*listenerMember)(ln))
 	return id.Listen(0)
 }
 
@@ -210,13 +210,13 @@ func (ln *Listener) end(cause error) {
 	id := ln.ID()
 	if errors.Is(cause, errDriverClosedListener) {
 		// Destroying the id would have the driver use memory that it has freed.
-		ln.r.Unroute(id)
+		ln.reactor.Unroute(id)
 	} else if id != nil {
-		ln.r.CloseID(id)
+		ln.reactor.CloseID(id)
 	}
 	ln.demand.End()
 	close(ln.done)
-	ln.r.Leave((*listenerMember)(ln))
+	ln.reactor.Leave((*listenerMember)(ln))
 }
 
 func (m *listenerMember) CMEvent(e cmevents.Event) {
@@ -224,11 +224,11 @@ func (m *listenerMember) CMEvent(e cmevents.Event) {
 	case cmevents.EventConnectRequest:
 		m.admit((*Listener)(m), e)
 	case cmevents.EventDeviceRemoval:
-		m.r.Log.Warn("a listener has lost its device", zap.Stringer("address", m.addr))
+		m.reactor.Log.Warn("a listener has lost its device", zap.Stringer("address", m.addr))
 		m.Abort(cmevents.ErrDeviceRemoved)
 	case cmevents.EventAddrChange:
 		if !m.addr.Addr().IsUnspecified() {
-			m.r.Lanes.Blocking.Go((*Listener)(m).rebind)
+			m.reactor.Lanes.Blocking.Go((*Listener)(m).rebind)
 		}
 	default:
 	}
@@ -237,14 +237,14 @@ func (m *listenerMember) CMEvent(e cmevents.Event) {
 func (m *listenerMember) Shutdown() { m.Abort(loop.ErrClosed) }
 
 func (m *listenerMember) Abort(cause error) {
-	m.r.Lanes.Blocking.Go(func() { (*Listener)(m).end(cause) })
+	m.reactor.Lanes.Blocking.Go(func() { (*Listener)(m).end(cause) })
 }
 
 // refuse turns away a request for which no actor was made.
 func (ln *Listener) refuse(logged string, request cmevents.Event, why error, privateData []byte) {
-	ln.r.Counters.Refused.Add(1)
-	ln.r.Log.Info(logged, zap.Stringer("peer", request.ID.RemoteAddr()), zap.Error(why))
-	ln.r.Refuse(request.ID, privateData)
+	ln.reactor.Counters.Refused.Add(1)
+	ln.reactor.Log.Info(logged, zap.Stringer("peer", request.ID.RemoteAddr()), zap.Error(why))
+	ln.reactor.Refuse(request.ID, privateData)
 }
 
 // atLimit says so if count, which only the reactor raises, has no room for one more. A limit of 0 or less is none.

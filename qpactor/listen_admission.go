@@ -25,7 +25,7 @@ func (ln *Listener) takePlace(set *settings, id *cmevents.ID) (*admission.Newcom
 	if err := ln.checkDescriptors(device); err != nil {
 		return nil, err
 	}
-	traits := ln.r.Queues.Traits(device)
+	traits := ln.reactor.Queues.Traits(device)
 	place := &admission.Newcomer{Device: device, MaxQP: traits.Info.MaxQP}
 	// A config that does not fit the device fails the request later, with a better reason.
 	if spec, _, _ := set.fitTo(traits); !spec.Shared {
@@ -43,7 +43,7 @@ func (ln *Listener) checkDescriptors(device *verbs.Device) error {
 	if device == nil || !device.Info().Capabilities.Has(verbs.CapLoopbackAddress) {
 		return nil
 	}
-	return admission.CheckDescriptors(sys.LowestFreeDescriptor(ln.r.Channel().FD()), sys.DescriptorLimit())
+	return admission.CheckDescriptors(sys.LowestFreeDescriptor(ln.reactor.Channel().FD()), sys.DescriptorLimit())
 }
 
 func leavePlace(place *admission.Newcomer) {

@@ -13,7 +13,7 @@ import (
 func (ln *Listener) followInterface() {
 	addr, device := ln.addr.Addr(), ln.ID().Device()
 	// A socket is tied to no device, and to an interface only by a zone.
-	if device == nil || addr.Zone() == "" && ln.r.Queues.Traits(device).Has(provider.QuirkHostTCP) {
+	if device == nil || addr.Zone() == "" && ln.reactor.Queues.Traits(device).Has(provider.QuirkHostTCP) {
 		return
 	}
 	// A rebind runs among ordinary goroutines, so it cannot serve a thread that has entered another namespace.
@@ -23,11 +23,11 @@ func (ln *Listener) followInterface() {
 	}
 	stop, err := netif.Follow(nil, addr, func(change netif.Change) {
 		if change.Arrived {
-			ln.r.Lanes.Blocking.Go(ln.rebindIfStranded)
+			ln.reactor.Lanes.Blocking.Go(ln.rebindIfStranded)
 		}
 	})
 	if err != nil {
-		ln.r.Log.Warn("a listener will not notice if its interface is replaced", zap.Stringer("address", ln.addr), zap.Error(err))
+		ln.reactor.Log.Warn("a listener will not notice if its interface is replaced", zap.Stringer("address", ln.addr), zap.Error(err))
 		return
 	}
 	go func() {

@@ -33,15 +33,15 @@ func activePorts(p *verbs.Provider) iter.Seq2[*verbs.Device, verbs.PortInfo] {
 
 // warnIfUnreachable is for a wildcard listener, which the kernel grants even when no port could bring it a request.
 func (ln *Listener) warnIfUnreachable() {
-	if !ln.addr.Addr().IsUnspecified() || !ln.r.Log.Core().Enabled(zap.WarnLevel) {
+	if !ln.addr.Addr().IsUnspecified() || !ln.reactor.Log.Core().Enabled(zap.WarnLevel) {
 		return
 	}
-	for _, port := range activePorts(ln.r.Provider) {
+	for _, port := range activePorts(ln.reactor.Provider) {
 		if len(port.Addrs) > 0 {
 			return
 		}
 	}
-	ln.r.Log.Warn("listening, but no RDMA port is up and has an IP address, so nobody can connect yet; "+
+	ln.reactor.Log.Warn("listening, but no RDMA port is up and has an IP address, so nobody can connect yet; "+
 		"run `rdmaloop doctor`, or set RDMALOOP_PROVIDER=soft to run without one", zap.Stringer("address", ln.addr))
 }
 
@@ -59,7 +59,7 @@ func (ln *Listener) rebind() {
 			return
 		}
 	}
-	ln.r.Log.Warn("a listener could not follow its address", zap.Stringer("address", ln.addr), zap.Error(err))
+	ln.reactor.Log.Warn("a listener could not follow its address", zap.Stringer("address", ln.addr), zap.Error(err))
 	ln.end(fmt.Errorf("its address moved in a fail-over, and could not be bound again: %w", err))
 }
 

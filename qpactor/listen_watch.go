@@ -45,9 +45,9 @@ func (ln *Listener) fragileSockets() []driverSocket {
 	}
 	var sockets []driverSocket
 	bound := ln.ID().Device()
-	devices, _ := ln.r.Provider.Devices() // It has just listened, so it has devices.
+	devices, _ := ln.reactor.Provider.Devices() // It has just listened, so it has devices.
 	for _, device := range devices {
-		if bound != nil && bound != device || !ln.r.Queues.Traits(device).Has(provider.QuirkListenerCanDie) {
+		if bound != nil && bound != device || !ln.reactor.Queues.Traits(device).Has(provider.QuirkListenerCanDie) {
 			continue
 		}
 		port, _ := device.Port(1) // Without an interface's name, any socket on the port counts.
@@ -76,6 +76,6 @@ func (ln *Listener) watchSockets(sockets []driverSocket) {
 			looks = 0
 		}
 	}
-	ln.r.Log.Error("a listener has died", zap.Stringer("address", ln.addr), zap.Error(errDriverClosedListener))
+	ln.reactor.Log.Error("a listener has died", zap.Stringer("address", ln.addr), zap.Error(errDriverClosedListener))
 	ln.end(errDriverClosedListener)
 }

@@ -26,7 +26,7 @@ type Endpoint struct {
 	core
 
 	// The lock guards these.
-	out    datagramQueue
+	outbox datagramQueue
 	groups groups
 	// lent counts the receives that are not with the device, and mailboxBytes is the cost of the datagrams in the inbox.
 	lent, mailboxBytes int
@@ -39,7 +39,7 @@ type Endpoint struct {
 	unanswered *EndpointRequest
 
 	// These are set before the user sees the endpoint. listener is nil unless one made it.
-	set        *endpointSettings
+	settings   *endpointSettings
 	listener   *Listener
 	portNumber uint8
 	qkey       uint32
@@ -54,12 +54,12 @@ type Endpoint struct {
 type endpointEvents Endpoint
 
 func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener *Listener) *Endpoint {
-	e := &Endpoint{set: set, listener: listener}
+	e := &Endpoint{settings: set, listener: listener}
 	e.init(l, id, e, (*endpointEvents)(e), false)
 	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
 	e.has.onOpen, e.has.onWritable, e.has.onClose = set.OnOpen != nil, set.OnWritable != nil, set.OnClose != nil
-	e.room.highWater, e.out.handles = set.HighWater, ahcache.New(set.MaxHandles)
-	e.out.parked, e.out.silentPaths = map[*ahcache.Entry]*parking{}, map[verbs.AHAttr]struct{}{}
+	e.room.highWater, e.outbox.handles = set.HighWater, ahcache.New(set.MaxHandles)
+	e.outbox.parked, e.outbox.silentPaths = map[*ahcache.Entry]*parking{}, map[verbs.AHAttr]struct{}{}
 	e.namespace = set.namespace.Namespace
 	e.opening.expectWaiter()
 	return e
@@ -67,13 +67,13 @@ func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener 
 
 // join fails if the loop is shutting down. Otherwise the endpoint owns its id.
 func (e *Endpoint) join() error {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	if err := e.joinLocked((*endpointEvents)(e)); err != nil {
 		return err
 	}
-	e.set.namespace.hold()
-	e.r.Counters.Endpoints.Add(1)
+	e.settings.namespace.hold()
+	e.reactor.Counters.Endpoints.Add(1)
 	if e.listener != nil {
 		e.listener.actors.Add(1)
 	}
@@ -81,23 +81,23 @@ func (e *Endpoint) join() error {
 }
 
 func (e *Endpoint) leaveLimits() {
-	e.set.namespace.release()
-	e.r.Counters.Endpoints.Add(-1)
+	e.settings.namespace.release()
+	e.reactor.Counters.Endpoints.Add(-1)
 	if e.listener != nil {
 		e.listener.actors.Add(-1)
 	}
 }
 
-func (e *Endpoint) onOpen()     { e.set.OnOpen(e) }
-func (e *Endpoint) onWritable() { e.set.OnWritable(e) }
+func (e *Endpoint) onOpen()     { e.settings.OnOpen(e) }
+func (e *Endpoint) onWritable() { e.settings.OnWritable(e) }
 
 func (e *Endpoint) onClose(cause error) {
-	e.r.Log.Log(closeLevel(endingOf(cause)), "endpoint closed", zap.Stringer("actor", e), zap.Error(cause))
+	e.reactor.Log.Log(closeLevel(endingOf(cause)), "endpoint closed", zap.Stringer("actor", e), zap.Error(cause))
 	if cause != nil {
 		cause = e.errorOf("endpoint at", cause)
 	}
-	if e.set.OnClose != nil {
-		e.set.OnClose(e, cause)
+	if e.settings.OnClose != nil {
+		e.settings.OnClose(e, cause)
 	}
 }
 
@@ -197,15 +197,15 @@ type EndpointStats struct {
 
 // Stats returns the endpoint's figures.
 func (e *Endpoint) Stats() EndpointStats {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	return EndpointStats{
 		Stage:         e.stageLocked(),
-		DatagramsSent: e.out.sent, BytesSent: e.out.bytes,
-		DatagramsReceived: e.in.messages, BytesReceived: e.in.bytes,
-		Dropped: e.dropped.Load(), Unsent: e.out.unsent, Recoveries: e.repair.count,
-		Queued: e.out.outstanding(), InFlight: e.out.flying.Len(), QueuedBytes: e.room.queued,
-		Undelivered: e.in.arrivals.Len(), Callbacks: e.box.Tasks(),
-		Handles: e.out.handles.Len(), HandlesMade: e.out.handlesMade,
+		DatagramsSent: e.outbox.sent, BytesSent: e.outbox.bytes,
+		DatagramsReceived: e.inbox.messages, BytesReceived: e.inbox.bytes,
+		Dropped: e.dropped.Load(), Unsent: e.outbox.unsent, Recoveries: e.repair.count,
+		Queued: e.outbox.outstanding(), InFlight: e.outbox.flying.Len(), QueuedBytes: e.room.queued,
+		Undelivered: e.inbox.arrivals.Len(), Callbacks: e.actor.Tasks(),
+		Handles: e.outbox.handles.Len(), HandlesMade: e.outbox.handlesMade,
 	}
 }

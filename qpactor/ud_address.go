@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -47,7 +48,7 @@ func whyNoDefaultAddr(p *verbs.Provider, family cmevents.Family) error {
 	case err != nil:
 		return err
 	case !slices.ContainsFunc(devices, hasUD):
-		return &kindError{"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
+		return errs.Worded(errors.ErrUnsupported, "no RDMA device here supports datagrams (UD) or multicast; iWARP has neither")
 	}
 	text := "no RDMA port with UD is up and has an IP address"
 	if family != cmevents.AnyFamily {
@@ -57,7 +58,7 @@ func whyNoDefaultAddr(p *verbs.Provider, family cmevents.Family) error {
 	if others := addressedInterfaces(family); len(others) > 0 {
 		text += ", or add a device on an interface that has one: " + strings.Join(others, ", ")
 	}
-	return &kindError{text, syscall.EADDRNOTAVAIL}
+	return errs.Worded(syscall.EADDRNOTAVAIL, "%s", text)
 }
 
 // addressedInterfaces names a few interfaces that are up and can reach other hosts, each with an address. It serves only to explain a failure.

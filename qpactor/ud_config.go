@@ -4,13 +4,12 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
-	"fmt"
 	"math"
 	"net/netip"
-	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -123,7 +122,7 @@ func newEndpointSettings(c EndpointConfig, h EndpointHandler) (*endpointSettings
 		within("MaxHandles", c.MaxHandles, 0, math.MaxInt32),
 	)
 	if c.Space = cmp.Or(c.Space, cmevents.SpaceUDP); c.Space != cmevents.SpaceUDP && c.Space != cmevents.SpaceIPoIB {
-		err = errors.Join(err, &kindError{fmt.Sprintf("Config.Space is %s; datagrams need SpaceUDP or SpaceIPoIB", c.Space), syscall.EINVAL})
+		err = errors.Join(err, errs.Invalid("Config.Space is %s; datagrams need SpaceUDP or SpaceIPoIB", c.Space))
 	}
 	if err != nil {
 		return nil, err
@@ -150,7 +149,7 @@ func newEndpointSettings(c EndpointConfig, h EndpointHandler) (*endpointSettings
 func (s *endpointSettings) fitTo(d *queues.Traits, mtu, endpoints int) (queues.LinkSpec, error) {
 	info, f := &d.Info, fitter{device: d.Info.Name}
 	if !d.Can(provider.CapUD) {
-		return queues.LinkSpec{}, &kindError{info.Name + " does not support datagrams (UD) or multicast; iWARP has neither", errors.ErrUnsupported}
+		return queues.LinkSpec{}, errs.Worded(errors.ErrUnsupported, "%s does not support datagrams (UD) or multicast; iWARP has neither", info.Name)
 	}
 	deepest := min(info.MaxQueueDepth, info.MaxCQEntries/2)
 	wanted := shallowRecvDepth

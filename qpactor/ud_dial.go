@@ -49,14 +49,14 @@ func startEndpoint(l *loop.Loop, set *endpointSettings, addr netip.Addr, listene
 	if err := e.join(); err != nil {
 		return nil, errors.Join(err, id.Close())
 	}
-	e.r.Post(func() { e.runStep(e.r.Lanes.Setup, func() error { return e.bind(addr) }, e.build) })
+	e.reactor.Post(func() { e.runStep(e.reactor.Lanes.Setup, func() error { return e.bind(addr) }, e.build) })
 	return e, nil
 }
 
 // bind gives the id its device. It may block.
 func (e *Endpoint) bind(addr netip.Addr) (err error) {
 	if !addr.IsValid() || addr.IsUnspecified() {
-		if addr, err = defaultAddr(e.r.Provider, e.set.Family); err != nil {
+		if addr, err = defaultAddr(e.reactor.Provider, e.settings.Family); err != nil {
 			return err
 		}
 	}
@@ -64,7 +64,7 @@ func (e *Endpoint) bind(addr netip.Addr) (err error) {
 }
 
 func (e *Endpoint) bindID(id *cmevents.ID, addr netip.Addr) error {
-	if err := setTOS(id, e.set.TOS); err != nil {
+	if err := setTOS(id, e.settings.TOS); err != nil {
 		return err
 	}
 	return id.Bind(netip.AddrPortFrom(addr, 0))
@@ -85,7 +85,7 @@ func DialEndpoint(ctx context.Context, l *loop.Loop, address string, config Endp
 }
 
 func (s *endpointSettings) dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort) (*Endpoint, error) {
-	q := &lookup{r: reactorOf(l), set: s}
+	q := &lookup{reactor: reactorOf(l), settings: s}
 	defer q.end()
 	answer, err := q.run(ctx, s.LocalAddr, remote, s.PrivateData)
 	if err != nil {
@@ -98,7 +98,7 @@ func (s *endpointSettings) dialAddr(ctx context.Context, l *loop.Loop, remote ne
 		return nil, err
 	}
 	q.id = nil
-	e.r.Post(e.build)
+	e.reactor.Post(e.build)
 	return e, e.awaitOpen(ctx, func() error { return context.Cause(ctx) })
 }
 
@@ -111,8 +111,8 @@ func (e *Endpoint) Resolve(ctx context.Context, address string, privateData []by
 	}
 	var answer cmevents.Event
 	from := e.local.Addr()
-	remote, err := search{e.set.Family, from, e.set.HandshakeTimeout}.run(ctx, e.loop, address, func(ctx context.Context, to netip.AddrPort) (err error) {
-		q := &lookup{r: e.r, set: e.set}
+	remote, err := search{e.settings.Family, from, e.settings.HandshakeTimeout}.run(ctx, e.loop, address, func(ctx context.Context, to netip.AddrPort) (err error) {
+		q := &lookup{reactor: e.reactor, settings: e.settings}
 		defer q.end()
 		answer, err = q.run(ctx, from, to, privateData)
 		e.showCMEvents(q.seen...)
@@ -126,12 +126,12 @@ func (e *Endpoint) Resolve(ctx context.Context, address string, privateData []by
 
 // lookup is one question to a listener. Its slow calls run on the goroutine that waits for it.
 type lookup struct {
-	r      *reactor.Reactor
-	set    *endpointSettings
-	id     *cmevents.ID
-	cancel context.CancelCauseFunc
-	events chan cmevents.Event
-	seen   []cmevents.Event
+	reactor  *reactor.Reactor
+	settings *endpointSettings
+	id       *cmevents.ID
+	cancel   context.CancelCauseFunc
+	events   chan cmevents.Event
+	seen     []cmevents.Event
 }
 
 func (q *lookup) Shutdown()         { q.cancel(loop.ErrClosed) }
@@ -146,19 +146,19 @@ func (q *lookup) CMEvent(event cmevents.Event) {
 
 func (q *lookup) end() {
 	if q.id != nil {
-		q.r.CloseID(q.id)
+		q.reactor.CloseID(q.id)
 	}
-	q.r.Leave(q)
+	q.reactor.Leave(q)
 }
 
 // run may be called once, and end must follow.
 func (q *lookup) run(ctx context.Context, from netip.Addr, remote netip.AddrPort, privateData []byte) (answer cmevents.Event, err error) {
 	ctx, q.cancel = context.WithCancelCause(ctx)
 	defer q.cancel(nil)
-	if err := q.r.Join(q); err != nil {
+	if err := q.reactor.Join(q); err != nil {
 		return answer, err
 	}
-	if q.id, err = q.r.NewID(q.set.Space); err != nil {
+	if q.id, err = q.reactor.NewID(q.settings.Space); err != nil {
 		return answer, err
 	}
 	if err := checkDataLength("the private data", privateData, q.id.PrivateDataLimits().Connect, "a datagram request"); err != nil {
@@ -166,7 +166,7 @@ func (q *lookup) run(ctx context.Context, from netip.Addr, remote netip.AddrPort
 	}
 	// Each step has one answer, and few events come unasked.
 	q.events = make(chan cmevents.Event, 16)
-	q.r.Route(q.id, q)
+	q.reactor.Route(q.id, q)
 	for _, step := range []struct {
 		name   string
 		start  func() error
@@ -191,7 +191,7 @@ func (q *lookup) run(ctx context.Context, from netip.Addr, remote netip.AddrPort
 
 // resolveAddr makes the id's socket, if it has one, in the endpoint's namespace.
 func (q *lookup) resolveAddr(from netip.Addr, remote netip.AddrPort) error {
-	return q.set.namespace.Do(func() error { return resolveAddr(q.id, q.set.TOS, from, remote) })
+	return q.settings.namespace.Do(func() error { return resolveAddr(q.id, q.settings.TOS, from, remote) })
 }
 
 func (q *lookup) await(ctx context.Context, step string, want cmevents.EventType) (cmevents.Event, error) {

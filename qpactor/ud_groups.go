@@ -47,8 +47,8 @@ type groupSeat struct {
 type endpointGroups Endpoint
 
 func (v *endpointGroups) Filter(ignoreOwn bool) {
-	v.box.Lock()
-	defer v.box.Unlock()
+	v.actor.Lock()
+	defer v.actor.Unlock()
 	v.groups = groups{filtered: true, ignoreOwn: ignoreOwn, seats: map[netip.Addr]*groupSeat{}, heard: map[verbs.GID]*membership{}}
 }
 
@@ -57,8 +57,8 @@ func (v *endpointGroups) NewMembership(spec multicast.Spec[Datagram]) multicast.
 }
 
 func (v *endpointGroups) Find(group netip.Addr) multicast.Membership {
-	v.box.Lock()
-	defer v.box.Unlock()
+	v.actor.Lock()
+	defer v.actor.Unlock()
 	if seat := v.groups.seats[group]; seat != nil && seat.wanted != nil {
 		return seat.wanted
 	}
@@ -69,7 +69,7 @@ func (v *endpointGroups) Find(group netip.Addr) multicast.Membership {
 func (e *Endpoint) wantsLocked(a *arrival) bool {
 	header := a.parseHeader()
 	if !header.Destination.IsMulticast() {
-		return e.set.OnDatagram != nil
+		return e.settings.OnDatagram != nil
 	}
 	own := e.groups.ignoreOwn && a.source.qp == e.link.QP.Number() && (header.Source == e.local.Addr().As16() ||
 		slices.ContainsFunc(e.port.table.Load().GIDs, func(entry verbs.GIDEntry) bool { return entry.GID == header.Source }))
@@ -80,26 +80,26 @@ func (e *Endpoint) wantsLocked(a *arrival) bool {
 func (e *Endpoint) reviewSeatLocked(seat *groupSeat) {
 	if !seat.reconciling && e.stage < stageStopping {
 		seat.reconciling = true
-		e.r.Post(func() { e.reconcile(seat) })
+		e.reactor.Post(func() { e.reconcile(seat) })
 	}
 }
 
 func (e *Endpoint) reconcile(seat *groupSeat) {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	switch m := seat.wanted; {
 	case e.stage >= stageStopping:
 	case seat.joined != nil && (seat.joined != m || seat.broken):
 		seat.broken = true
-		e.out.afterSends(func() { e.r.Post(func() { e.vacate(seat) }) })
+		e.outbox.afterSends(func() { e.reactor.Post(func() { e.vacate(seat) }) })
 	case seat.joined == nil && m != nil && !m.backingOff:
 		seat.joined, seat.broken = m, false
-		e.runOnLane(e.r.Lanes.Setup, func() error { return e.joinGroup(seat, m.spec.SendOnly) }, func(err error) {
+		e.runOnLane(e.reactor.Lanes.Setup, func() error { return e.joinGroup(seat, m.spec.SendOnly) }, func(err error) {
 			if err != nil {
-				e.box.Lock()
+				e.actor.Lock()
 				e.lostLocked(seat, err)
 				seat.joined = nil
-				e.box.Unlock()
+				e.actor.Unlock()
 			}
 			e.reconcile(seat)
 		})
@@ -120,37 +120,37 @@ func (e *Endpoint) joinGroup(seat *groupSeat, sendOnly bool) error {
 	if !e.port.relinked.Load() {
 		return e.id.Join(seat.group, config)
 	}
-	id, err := e.r.NewID(e.set.Space)
+	id, err := e.reactor.NewID(e.settings.Space)
 	if err != nil {
 		return err
 	}
 	e.setOwnID(seat, id)
-	e.r.Route(id, (*endpointEvents)(e))
+	e.reactor.Route(id, (*endpointEvents)(e))
 	if err = e.bindID(id, e.local.Addr()); err == nil {
 		err = id.Join(seat.group, config)
 	}
 	if err != nil {
-		e.r.CloseID(id)
+		e.reactor.CloseID(id)
 		e.setOwnID(seat, nil)
 	}
 	return err
 }
 
 func (e *Endpoint) setOwnID(seat *groupSeat, id *cmevents.ID) {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	seat.ownID = id
 }
 
 func (e *Endpoint) vacate(seat *groupSeat) {
-	e.runOnLane(e.r.Lanes.Teardown, func() error {
+	e.runOnLane(e.reactor.Lanes.Teardown, func() error {
 		e.leaveGroup(seat)
 		return nil
 	}, func(error) {
-		e.box.Lock()
+		e.actor.Lock()
 		e.pinPathLocked(seat, nil)
 		seat.joined, seat.ownID, seat.attached = nil, nil, false
-		e.box.Unlock()
+		e.actor.Unlock()
 		e.reconcile(seat)
 	})
 }
@@ -165,20 +165,20 @@ func (e *Endpoint) leaveGroup(seat *groupSeat) {
 		err = e.link.QP.DetachMulticast(seat.path.DestGID, seat.path.DestLID)
 	}
 	if seat.ownID != nil {
-		e.r.CloseID(seat.ownID)
+		e.reactor.CloseID(seat.ownID)
 	}
 	if err != nil {
-		e.r.Log.Warn("could not leave a group", zap.Error(err))
+		e.reactor.Log.Warn("could not leave a group", zap.Error(err))
 	}
 }
 
 // pinPathLocked keeps a group's address handle for as long as the membership, in place of any earlier one.
 func (e *Endpoint) pinPathLocked(seat *groupSeat, path *verbs.AHAttr) {
 	if path != nil {
-		e.out.handles.Pin(*path)
+		e.outbox.handles.Pin(*path)
 	}
 	if seat.path != nil {
-		e.out.handles.Unpin(*seat.path)
+		e.outbox.handles.Unpin(*seat.path)
 		e.ageHandles()
 		e.closeExpiredLocked()
 	}
@@ -186,8 +186,8 @@ func (e *Endpoint) pinPathLocked(seat *groupSeat, path *verbs.AHAttr) {
 }
 
 func (e *Endpoint) groupEvent(event cmevents.Event) {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	seat := e.groups.seats[event.Group]
 	if seat == nil || seat.joined == nil || seat.joined != seat.wanted || seat.broken || event.ID != cmp.Or(seat.ownID, e.id) {
 		return
@@ -209,8 +209,8 @@ func (e *Endpoint) groupEvent(event cmevents.Event) {
 
 // groupDestination turns the CM's answer to a join into the address to publish to.
 func (e *Endpoint) groupDestination(to cmevents.UDInfo) *cmevents.UDInfo {
-	if e.set.TOS != 0 {
-		to.Path.TrafficClass = e.set.TOS
+	if e.settings.TOS != 0 {
+		to.Path.TrafficClass = e.settings.TOS
 	}
 	table := e.port.table.Load()
 	to.Path.SourceGIDIndex = table.Lasting(to.Path.SourceGIDIndex)
@@ -222,8 +222,8 @@ func (e *Endpoint) groupDestination(to cmevents.UDInfo) *cmevents.UDInfo {
 
 // loseGroups takes the end of every membership, of which the CM will say nothing. Reactor only.
 func (e *Endpoint) loseGroups(cause error) {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	for _, seat := range e.groups.seats {
 		if seat.joined != nil {
 			e.lostLocked(seat, cause)
@@ -233,8 +233,8 @@ func (e *Endpoint) loseGroups(cause error) {
 
 // rejoinNow cuts short the waits of lost memberships, since their network is back.
 func (e *Endpoint) rejoinNow() {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	for _, seat := range e.groups.seats {
 		if m := seat.wanted; m != nil && m.rejoined != nil {
 			m.backingOff, m.delay = false, 0
@@ -254,7 +254,7 @@ func (e *Endpoint) lostLocked(seat *groupSeat, cause error) {
 		m.endLocked(cause)
 		return
 	}
-	e.r.Log.Warn("lost a multicast membership", zap.Stringer("group", seat.group), zap.Error(cause))
+	e.reactor.Log.Warn("lost a multicast membership", zap.Stringer("group", seat.group), zap.Error(cause))
 	if m.spec.OnLost != nil {
 		m.tellLocked(func() { m.spec.OnLost(cause) })
 	}
@@ -270,8 +270,8 @@ func (e *Endpoint) lostLocked(seat *groupSeat, cause error) {
 	m.delay = min(max(2*m.delay, m.spec.RejoinDelay), m.spec.MaxRejoinDelay)
 	m.backingOff = true
 	time.AfterFunc(m.delay, func() {
-		e.box.Lock()
-		defer e.box.Unlock()
+		e.actor.Lock()
+		defer e.actor.Unlock()
 		if m.backingOff = false; seat.wanted == m {
 			e.reviewSeatLocked(seat)
 		}

@@ -38,7 +38,7 @@ type parking struct {
 
 // findHandleLocked reports false if o must wait until a handle is no longer in use.
 func (e *Endpoint) findHandleLocked(o *outgoing) bool {
-	q, path := &e.out, &o.to.Path
+	q, path := &e.outbox, &o.to.Path
 	o.handle = q.handles.Use(path)
 	if o.handle != nil {
 		return true
@@ -55,18 +55,18 @@ func (e *Endpoint) findHandleLocked(o *outgoing) bool {
 
 func (e *Endpoint) makeHandleLocked(entry *ahcache.Entry, path verbs.AHAttr, evicted *verbs.AH) {
 	p := &parking{path: path}
-	e.out.parked[entry] = p
-	if _, wasSilent := e.out.silentPaths[path]; wasSilent {
+	e.outbox.parked[entry] = p
+	if _, wasSilent := e.outbox.silentPaths[path]; wasSilent {
 		e.setAsideLocked(p)
 	}
 	var made *verbs.AH
-	e.runOnLane(e.r.Lanes.Blocking, func() (err error) {
+	e.runOnLane(e.reactor.Lanes.Blocking, func() (err error) {
 		if evicted != nil {
 			e.closeHandle(evicted)
 		}
 		// No host has to answer for a group.
 		if !path.DestGID.IsMulticast() {
-			defer e.r.After(handlePatience, func() { e.handleOverdue(entry) }).Stop()
+			defer e.reactor.After(handlePatience, func() { e.handleOverdue(entry) }).Stop()
 		}
 		if !e.isStopping() {
 			made, err = e.newHandle(path)
@@ -98,13 +98,13 @@ func (e *Endpoint) newHandle(path verbs.AHAttr) (*verbs.AH, error) {
 
 func (e *Endpoint) closeHandle(ah *verbs.AH) {
 	if err := ah.Close(); err != nil {
-		e.r.Log.Warn("could not destroy an address handle", zap.Stringer("actor", e), zap.Error(err))
+		e.reactor.Log.Warn("could not destroy an address handle", zap.Stringer("actor", e), zap.Error(err))
 	}
 }
 
 // parkLocked keeps o until its handle has been made, or fails it if too much waits for a silent peer.
 func (e *Endpoint) parkLocked(p *parking, o *outgoing) {
-	q := &e.out
+	q := &e.outbox
 	if p.silent {
 		if p.bytes >= e.room.highWater || q.silentBytes >= silentCapFactor*e.room.highWater {
 			e.settleLocked(o, errSilentPeer)
@@ -118,9 +118,9 @@ func (e *Endpoint) parkLocked(p *parking, o *outgoing) {
 }
 
 func (e *Endpoint) handleOverdue(entry *ahcache.Entry) {
-	e.box.Lock()
-	defer e.box.Unlock()
-	if p := e.out.parked[entry]; p != nil && !p.silent {
+	e.actor.Lock()
+	defer e.actor.Unlock()
+	if p := e.outbox.parked[entry]; p != nil && !p.silent {
 		e.setAsideLocked(p)
 		e.afterResultsLocked()
 	}
@@ -130,7 +130,7 @@ func (e *Endpoint) handleOverdue(entry *ahcache.Entry) {
 func (e *Endpoint) setAsideLocked(p *parking) {
 	waiting := p.datagrams
 	p.datagrams, p.silent = nil, true
-	e.out.handles.Pin(p.path)
+	e.outbox.handles.Pin(p.path)
 	for i := range waiting {
 		e.parkLocked(p, &waiting[i])
 	}
@@ -138,9 +138,9 @@ func (e *Endpoint) setAsideLocked(p *parking) {
 
 // handleMade lets go of the datagrams that were parked. With neither a handle nor an error, the endpoint is stopping and posts none.
 func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
-	e.box.Lock()
-	defer e.box.Unlock()
-	q := &e.out
+	e.actor.Lock()
+	defer e.actor.Unlock()
+	q := &e.outbox
 	p := q.parked[entry]
 	delete(q.parked, entry)
 	entry.AH = made
@@ -170,12 +170,12 @@ func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
 
 // rememberSilenceLocked spares the next try for a silent peer the wait for handlePatience.
 func (e *Endpoint) rememberSilenceLocked(path verbs.AHAttr, stillSilent bool) {
-	paths := e.out.silentPaths
+	paths := e.outbox.silentPaths
 	delete(paths, path)
 	if !stillSilent {
 		return
 	}
-	if len(paths) >= e.set.MaxHandles {
+	if len(paths) >= e.settings.MaxHandles {
 		clear(paths)
 	}
 	paths[path] = struct{}{}
@@ -184,14 +184,14 @@ func (e *Endpoint) rememberSilenceLocked(path verbs.AHAttr, stillSilent bool) {
 // watchFullQueueLocked expires the peers' handles if the device's send queue is full and stands still. Soft-RoCE stops
 // a whole QP while its packets wait for a host that has gone silent, and only a new handle finds out which host that is.
 func (e *Endpoint) watchFullQueueLocked() {
-	q := &e.out
+	q := &e.outbox
 	if q.next() == nil || e.link.Room() || e.port.standstill.isSet() {
 		return
 	}
 	sent := q.sent
-	e.port.standstill.set(e.r, handlePatience, func() {
-		e.box.Lock()
-		defer e.box.Unlock()
+	e.port.standstill.set(e.reactor, handlePatience, func() {
+		e.actor.Lock()
+		defer e.actor.Unlock()
 		if q.sent == sent {
 			q.handles.ExpireUnpinned()
 			q.releaseExpiredHandles()
@@ -203,15 +203,15 @@ func (e *Endpoint) watchFullQueueLocked() {
 // ageHandles starts the clock on the endpoint's handles, unless it is running.
 func (e *Endpoint) ageHandles() {
 	if p := &e.port; !p.expiry.isSet() && e.stage < stageStopping {
-		p.expiry.set(e.r, cmp.Or(p.handleLife, handleLife), func() { e.expireHandles(e.out.handles.ExpireUnpinned) })
+		p.expiry.set(e.reactor, cmp.Or(p.handleLife, handleLife), func() { e.expireHandles(e.outbox.handles.ExpireUnpinned) })
 	}
 }
 
 // expireHandles calls expire, a method of the cache, after which later datagrams get new handles.
 func (e *Endpoint) expireHandles(expire func()) {
 	e.port.expiry.stop()
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	if e.stage < stageStopping {
 		expire()
 		e.afterResultsLocked()
@@ -223,8 +223,8 @@ func (e *Endpoint) closeExpiredLocked() {
 	if e.stage >= stageStopping {
 		return
 	}
-	if expired := e.out.handles.TakeExpired(); expired != nil {
-		e.runOnLane(e.r.Lanes.Teardown, func() error {
+	if expired := e.outbox.handles.TakeExpired(); expired != nil {
+		e.runOnLane(e.reactor.Lanes.Teardown, func() error {
 			for _, ah := range expired {
 				e.closeHandle(ah)
 			}

@@ -18,12 +18,12 @@ import (
 
 // build opens an endpoint whose id has its device.
 func (e *Endpoint) build() {
-	e.runStep(e.r.Lanes.Setup, e.fitToDevice, func() { e.startQP(e.announce) })
+	e.runStep(e.reactor.Lanes.Setup, e.fitToDevice, func() { e.startQP(e.announce) })
 }
 
 // startQP makes the QP and posts its receives. next follows if the opening can go on.
 func (e *Endpoint) startQP(next func()) {
-	e.runStep(e.r.Lanes.Setup, func() error { return e.createLink((*endpointEvents)(e)) }, func() {
+	e.runStep(e.reactor.Lanes.Setup, func() error { return e.createLink((*endpointEvents)(e)) }, func() {
 		e.link.KeepDatagrams(e.countDropped)
 		if e.startLink() {
 			next()
@@ -47,7 +47,7 @@ func (e *Endpoint) fitToDevice() error {
 		// The endpoint hears no port event until it has its QP.
 		e.port.stale.Store(true)
 	}
-	if e.spec, err = e.set.fitTo(&e.device.Traits, max(port.ActiveMTU, 1), int(e.r.Counters.Endpoints.Load())); err != nil {
+	if e.spec, err = e.settings.fitTo(&e.device.Traits, max(port.ActiveMTU, 1), int(e.reactor.Counters.Endpoints.Load())); err != nil {
 		return err
 	}
 	e.port.mtu.Store(int32(e.spec.RecvSize))
@@ -64,8 +64,8 @@ func (e *Endpoint) announce() {
 		e.stop(nil)
 		return
 	}
-	e.r.Log.Debug("endpoint opened", zap.Stringer("actor", e))
-	e.r.SweepWithin(&e.sweep, e.set.IdleTimeout)
+	e.reactor.Log.Debug("endpoint opened", zap.Stringer("actor", e))
+	e.reactor.SweepWithin(&e.sweep, e.settings.IdleTimeout)
 	if e.port.stale.Load() {
 		e.reviewPort()
 	}
@@ -88,7 +88,7 @@ func (v *endpointEvents) CMEvent(event cmevents.Event) {
 
 func (e *Endpoint) showCMEvents(events ...cmevents.Event) {
 	for _, event := range events {
-		show(&e.core, e.set.OnCMEvent, e, &event)
+		show(&e.core, e.settings.OnCMEvent, e, &event)
 	}
 }
 
@@ -100,34 +100,34 @@ type endpointClocks struct {
 
 func (v *endpointEvents) Sweep(elapsed time.Duration) (limit time.Duration) {
 	e, t := (*Endpoint)(v), &v.clocks
-	e.box.Lock()
-	defer e.box.Unlock()
-	moved, settled, closing := e.in.messages+e.dropped.Load()+e.out.accepted, e.out.sent+e.out.unsent, e.intent != intentStay
+	e.actor.Lock()
+	defer e.actor.Unlock()
+	moved, settled, closing := e.inbox.messages+e.dropped.Load()+e.outbox.accepted, e.outbox.sent+e.outbox.unsent, e.intent != intentStay
 	idle, stalled := count(&t.idle, moved == t.moved, elapsed), count(&t.stalled, closing && settled == t.settled, elapsed)
 	t.moved, t.settled = moved, settled
 	switch {
 	case e.stage != stageOpen:
-	case closing && reactor.Reached(stalled, e.set.CloseTimeout):
+	case closing && reactor.Reached(stalled, e.settings.CloseTimeout):
 		e.abortLocked(errors.Join(fmt.Errorf("%w: the close made no progress for %v (Config.CloseTimeout), and %d datagrams have not left",
-			ErrStalled, e.set.CloseTimeout, e.out.outstanding()), e.link.Shortage()))
+			ErrStalled, e.settings.CloseTimeout, e.outbox.outstanding()), e.link.Shortage()))
 	case closing:
-		return e.set.CloseTimeout
-	case e.set.IdleTimeout > 0 && idle >= e.set.IdleTimeout:
-		e.setCauseLocked(fmt.Errorf("%w for %v (Config.IdleTimeout)", ErrIdle, e.set.IdleTimeout))
+		return e.settings.CloseTimeout
+	case e.settings.IdleTimeout > 0 && idle >= e.settings.IdleTimeout:
+		e.setCauseLocked(fmt.Errorf("%w for %v (Config.IdleTimeout)", ErrIdle, e.settings.IdleTimeout))
 		e.askLocked(intentClose, nil)
 	default:
-		return e.set.IdleTimeout
+		return e.settings.IdleTimeout
 	}
 	return 0
 }
 
 func (e *Endpoint) stopping() {
-	e.box.Lock()
+	e.actor.Lock()
 	link := e.link
 	for _, ln := range e.listeners {
 		(*listenerMember)(ln).Abort(&closedError{e.life.cause})
 	}
-	e.box.Unlock()
+	e.actor.Unlock()
 	if link != nil {
 		link.Stop()
 	}
@@ -146,22 +146,22 @@ func (e *Endpoint) continueTeardown() {
 	if e.port.unfollow != nil {
 		e.port.unfollow()
 	}
-	e.box.Lock()
+	e.actor.Lock()
 	e.enterLocked(stageDisconnecting)
-	handles, joined, reject := e.out.handles.TakeAll(), e.endGroupsLocked(), e.unanswered != nil
+	handles, joined, reject := e.outbox.handles.TakeAll(), e.endGroupsLocked(), e.unanswered != nil
 	var rejection []byte
 	if reject {
 		rejection = e.unanswered.rejection()
-		e.r.Counters.Refused.Add(1)
+		e.reactor.Counters.Refused.Add(1)
 	}
-	e.box.Unlock()
+	e.actor.Unlock()
 	closeRest := func() {
 		for _, ah := range handles {
 			e.closeHandle(ah)
 		}
-		e.r.CloseID(e.id)
+		e.reactor.CloseID(e.id)
 	}
-	e.r.Lanes.Teardown.Go(func() {
+	e.reactor.Lanes.Teardown.Go(func() {
 		for _, seat := range joined {
 			e.leaveGroup(seat)
 		}
@@ -172,19 +172,19 @@ func (e *Endpoint) continueTeardown() {
 		if e.link != nil {
 			_ = e.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 		}
-		e.r.Post(func() { e.drain(closeRest, e.reclaim) })
+		e.reactor.Post(func() { e.drain(closeRest, e.reclaim) })
 	})
 }
 
 // reclaim runs once the QP and the id are gone, and with them the device's hold on any buffer.
 func (e *Endpoint) reclaim() {
-	e.box.Lock()
+	e.actor.Lock()
 	unfinished := e.settleCauseLocked()
 	e.failAllLocked(unfinished)
 	if e.link != nil {
 		e.repostSpentLocked()
 		e.link.Reclaim(unfinished, false)
 	}
-	e.box.Unlock()
+	e.actor.Unlock()
 	e.finish()
 }

@@ -44,17 +44,17 @@ func (e *Endpoint) Listen(port uint16) (*Listener, error) {
 		return nil, err
 	}
 	address := netip.AddrPortFrom(e.local.Addr(), port).String()
-	prepare := func(id *cmevents.ID) error { return e.set.checkListener(e.loop, id) }
+	prepare := func(id *cmevents.ID) error { return e.settings.checkListener(e.loop, id) }
 	var ln *Listener
 	err := e.namespace.Do(func() (err error) {
-		ln, err = listen(e.loop, e.set.Space, cmevents.AnyFamily, address, prepare, e.serve)
+		ln, err = listen(e.loop, e.settings.Space, cmevents.AnyFamily, address, prepare, e.serve)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	if e.stage >= stageStopping {
 		(*listenerMember)(ln).Abort(e.room.refusal)
 		return nil, e.room.refusal
@@ -121,8 +121,8 @@ func (r *EndpointRequest) Reject(privateData []byte) error {
 func (r *EndpointRequest) decide(accept bool, data []byte) error {
 	e := r.endpoint
 	err := checkDataLength("the private data", data, r.event.ID.PrivateDataLimits().Accept, "an answer to a datagram request")
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	switch {
 	case r.decided:
 		return errDecided
@@ -147,14 +147,14 @@ func (r *EndpointRequest) rejection() []byte {
 // ask has OnRequest decide, or accepts if there is none. It then runs answer. Reactor only.
 func (r *EndpointRequest) ask(answer func()) {
 	e := r.endpoint
-	if e.set.OnRequest == nil {
-		r.accepted, r.reply = true, e.set.PrivateData
+	if e.settings.OnRequest == nil {
+		r.accepted, r.reply = true, e.settings.PrivateData
 		answer()
 		return
 	}
-	e.box.Lock()
-	defer e.box.Unlock()
-	e.box.Post(func() { r.callOnRequest(answer) })
+	e.actor.Lock()
+	defer e.actor.Unlock()
+	e.actor.Post(func() { r.callOnRequest(answer) })
 }
 
 // callOnRequest has the reactor run answer afterwards, even after a panic.
@@ -162,18 +162,18 @@ func (r *EndpointRequest) callOnRequest(answer func()) {
 	e := r.endpoint
 	returned := false
 	defer func() {
-		e.box.Lock()
-		defer e.box.Unlock()
+		e.actor.Lock()
+		defer e.actor.Unlock()
 		r.decided = true
 		if !returned {
 			r.accepted, r.reply = false, nil
 		}
 		// The panic, not the rejection, must be the cause of an endpoint that was made for this request.
 		if returned || r.event.ID != e.id {
-			e.r.Post(answer)
+			e.reactor.Post(answer)
 		}
 	}()
-	e.set.OnRequest(r)
+	e.settings.OnRequest(r)
 	returned = true
 }
 
@@ -208,12 +208,12 @@ func refuseRequest(ln *Listener, request cmevents.Event, why error) {
 // serveOne starts a PerRequest endpoint, which has the request's id.
 func (e *Endpoint) serveOne(request cmevents.Event) error {
 	r := newEndpointRequest(e, e.listener, request)
-	e.unanswered, e.life.owesClose, e.peerData = r, e.set.OnRequest == nil, request.PrivateData
+	e.unanswered, e.life.owesClose, e.peerData = r, e.settings.OnRequest == nil, request.PrivateData
 	if err := e.join(); err != nil {
 		return err
 	}
 	e.showCMEvents(request)
-	e.runStep(e.r.Lanes.Setup, e.fitToDevice, func() { r.ask(r.answerAlone) })
+	e.runStep(e.reactor.Lanes.Setup, e.fitToDevice, func() { r.ask(r.answerAlone) })
 	return nil
 }
 
@@ -226,7 +226,7 @@ func (r *EndpointRequest) answerAlone() {
 	}
 	e.startQP(func() {
 		e.unanswered = nil
-		e.runStep(e.r.Lanes.Setup, func() error { return e.id.Accept(cmevents.ConnParam{PrivateData: r.reply}) }, e.announce)
+		e.runStep(e.reactor.Lanes.Setup, func() error { return e.id.Accept(cmevents.ConnParam{PrivateData: r.reply}) }, e.announce)
 	})
 }
 
@@ -259,18 +259,18 @@ func (r *EndpointRequest) answerShared() {
 	e, id := r.endpoint, r.event.ID
 	if !r.accepted || e.stage >= stageStopping {
 		r.listener.halfOpen.Add(-1)
-		e.r.Counters.Refused.Add(1)
-		e.r.Refuse(id, r.rejection())
+		e.reactor.Counters.Refused.Add(1)
+		e.reactor.Refuse(id, r.rejection())
 		return
 	}
-	e.runOnLane(e.r.Lanes.Setup, func() error {
-		defer e.r.CloseID(id)
+	e.runOnLane(e.reactor.Lanes.Setup, func() error {
+		defer e.reactor.CloseID(id)
 		return id.Accept(cmevents.ConnParam{PrivateData: r.reply, QP: e.link.QP})
 	}, func(err error) {
 		r.listener.halfOpen.Add(-1)
 		if err != nil {
-			e.r.Counters.Refused.Add(1)
-			e.r.Log.Info("could not answer a datagram request", zap.Stringer("peer", r.remote), zap.Error(err))
+			e.reactor.Counters.Refused.Add(1)
+			e.reactor.Log.Info("could not answer a datagram request", zap.Stringer("peer", r.remote), zap.Error(err))
 		}
 	})
 }

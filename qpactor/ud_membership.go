@@ -38,13 +38,13 @@ type membership struct {
 }
 
 func (m *membership) Join(ctx context.Context) error {
-	if err := errors.Join(context.Cause(ctx), m.e.r.MayWait()); err != nil {
+	if err := errors.Join(context.Cause(ctx), m.e.reactor.MayWait()); err != nil {
 		return err
 	}
 	result := make(chan error, 1)
-	m.e.box.Lock()
+	m.e.actor.Lock()
 	err := m.beginLocked(func(err error) { result <- err })
-	m.e.box.Unlock()
+	m.e.actor.Unlock()
 	if err != nil {
 		return err
 	}
@@ -59,8 +59,8 @@ func (m *membership) Join(ctx context.Context) error {
 
 func (m *membership) JoinFunc(done func(error)) error {
 	e := m.e
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	if err := e.promiseLocked(); err != nil {
 		return err
 	}
@@ -145,19 +145,19 @@ func (m *membership) unhearLocked() {
 
 func (m *membership) Leave() {
 	e, g := m.e, &m.e.groups
-	e.box.Lock()
+	e.actor.Lock()
 	m.left = true
 	m.endLocked(multicast.ErrNotJoined)
 	m.unhearLocked()
-	if g.calling != m || e.box.InOwnCallback() {
-		e.box.Unlock()
+	if g.calling != m || e.actor.InOwnCallback() {
+		e.actor.Unlock()
 		return
 	}
 	if g.returned == nil {
 		g.returned = make(chan struct{})
 	}
 	returned := g.returned
-	e.box.Unlock()
+	e.actor.Unlock()
 	select {
 	case <-returned:
 	case <-time.After(leaveWait):
@@ -168,9 +168,9 @@ func (m *membership) Leave() {
 func (m *membership) callLocked(callback func()) {
 	e, g := m.e, &m.e.groups
 	g.calling = m
-	e.box.BeginCallback()
+	e.actor.BeginCallback()
 	defer func() {
-		e.box.EndCallback()
+		e.actor.EndCallback()
 		if g.calling = nil; g.returned != nil {
 			close(g.returned)
 			g.returned = nil
@@ -182,8 +182,8 @@ func (m *membership) callLocked(callback func()) {
 // tellLocked queues a callback, which does not run if the group is left first.
 func (m *membership) tellLocked(callback func()) {
 	m.e.showLocked(func() {
-		m.e.box.EndCallback()
-		defer m.e.box.BeginCallback()
+		m.e.actor.EndCallback()
+		defer m.e.actor.BeginCallback()
 		if !m.left {
 			m.callLocked(callback)
 		}
@@ -204,7 +204,7 @@ func (m *membership) AwaitDestination(ctx context.Context) (*cmevents.UDInfo, er
 		if rejoined == nil {
 			return to, err
 		}
-		if err := m.e.r.MayWait(); err != nil {
+		if err := m.e.reactor.MayWait(); err != nil {
 			return nil, err
 		}
 		select {
@@ -220,8 +220,8 @@ func (m *membership) destination() (to *cmevents.UDInfo, rejoined chan struct{},
 	if to := m.to.Load(); to != nil {
 		return to, nil, nil
 	}
-	m.e.box.Lock()
-	defer m.e.box.Unlock()
+	m.e.actor.Lock()
+	defer m.e.actor.Unlock()
 	if err := cmp.Or(m.e.room.refusal, m.cause); err != nil {
 		return nil, nil, err
 	}

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/gidtable"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -63,9 +63,9 @@ func (e *Endpoint) PeerAt(addr netip.Addr, qp, qkey uint32) (Peer, error) {
 func (e *Endpoint) checkPeer(to *Peer) error {
 	switch {
 	case to.Path.Port != e.portNumber:
-		return &kindError{fmt.Sprintf("the Peer is the zero value, or not for port %d; take one from this endpoint", e.portNumber), syscall.EINVAL}
+		return errs.Invalid("the Peer is the zero value, or not for port %d; take one from this endpoint", e.portNumber)
 	case to.QPNumber < 2 || to.QPNumber > verbs.MulticastQP:
-		return &kindError{fmt.Sprintf("%d is not the number of a UD QP, which is from 2 to %d", to.QPNumber, verbs.MulticastQP), syscall.EINVAL}
+		return errs.Invalid("%d is not the number of a UD QP, which is from 2 to %d", to.QPNumber, verbs.MulticastQP)
 	}
 	return nil
 }
@@ -97,7 +97,7 @@ func (e *Endpoint) leaveFromHome(port *verbs.PortInfo, path *verbs.AHAttr) {
 func (e *Endpoint) normalize(path *verbs.AHAttr) {
 	path.FlowLabel, path.StaticRate = 0, 0
 	if path.Global {
-		path.HopLimit, path.TrafficClass = hopLimit, e.set.TOS
+		path.HopLimit, path.TrafficClass = hopLimit, e.settings.TOS
 	} else {
 		path.DestGID, path.SourceGIDIndex, path.HopLimit, path.TrafficClass = verbs.GID{}, 0, 0, 0
 	}

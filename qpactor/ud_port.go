@@ -65,7 +65,7 @@ func (e *Endpoint) currentPort() (*gidtable.Table, error) {
 // refreshPort has the port queried again. Any goroutine may call it.
 func (e *Endpoint) refreshPort() {
 	if !e.port.stale.Swap(true) {
-		e.r.Post(e.reviewPort)
+		e.reactor.Post(e.reviewPort)
 	}
 }
 
@@ -74,7 +74,7 @@ func (e *Endpoint) portChanged() {
 	e.port.stale.Store(true)
 	// An endpoint that is still opening has no handles, and looks at the flag when it has opened.
 	if e.stage == stageOpen {
-		e.expireHandles(e.out.handles.ExpireAll)
+		e.expireHandles(e.outbox.handles.ExpireAll)
 		e.reviewPort()
 	}
 }
@@ -87,10 +87,10 @@ func (e *Endpoint) followInterface() {
 	}
 	var err error
 	e.port.unfollow, err = netif.Follow(e.namespace, addr, func(change netif.Change) {
-		e.r.Post(func() { e.interfaceChanged(change) })
+		e.reactor.Post(func() { e.interfaceChanged(change) })
 	})
 	if err != nil {
-		e.r.Log.Warn("an endpoint will not notice if its interface is replaced", zap.Stringer("address", addr), zap.Error(err))
+		e.reactor.Log.Warn("an endpoint will not notice if its interface is replaced", zap.Stringer("address", addr), zap.Error(err))
 	}
 }
 
@@ -119,13 +119,13 @@ func (e *Endpoint) interfaceChanged(change netif.Change) {
 // reviewPort ends the endpoint if its address has passed to another port, where its QP cannot follow. Reactor only.
 func (e *Endpoint) reviewPort() {
 	p, addr, away := &e.port, e.local.Addr(), false
-	e.runOnLane(e.r.Lanes.Setup, func() error {
+	e.runOnLane(e.reactor.Lanes.Setup, func() error {
 		// A port that cannot be queried is going with its device, which has its own event.
 		table, err := e.currentPort()
 		if away = err == nil && p.hadAddress && !hasAddress(&table.PortInfo, addr); !away {
 			return nil
 		}
-		for device, port := range activePorts(e.r.Provider) {
+		for device, port := range activePorts(e.reactor.Provider) {
 			if hasAddress(&port, addr) && (device != e.device.Verbs || port.Number != e.portNumber) {
 				return fmt.Errorf("its address has moved from %s to port %d of %s; open a new endpoint: %w",
 					e.device.Verbs, port.Number, device, syscall.EADDRNOTAVAIL)
@@ -139,10 +139,10 @@ func (e *Endpoint) reviewPort() {
 		}
 		p.mtu.Store(int32(min(e.spec.RecvSize, max(p.table.Load().ActiveMTU, 1))))
 		if away && !p.away {
-			e.r.Log.Warn("an endpoint's address has gone from its port; it carries on when that is back", zap.Stringer("actor", e))
+			e.reactor.Log.Warn("an endpoint's address has gone from its port; it carries on when that is back", zap.Stringer("actor", e))
 		}
 		if p.away = away; away && e.stage < stageStopping {
-			p.search.set(e.r, addressSearch, e.refreshPort)
+			p.search.set(e.reactor, addressSearch, e.refreshPort)
 		}
 	})
 }

@@ -5,7 +5,7 @@ import "time"
 // SetHandleLife changes how long the endpoint keeps the address handles that it makes from now on.
 func SetHandleLife(e *Endpoint, life time.Duration) {
 	set := make(chan struct{})
-	e.r.Post(func() {
+	e.reactor.Post(func() {
 		e.port.handleLife = life
 		close(set)
 	})

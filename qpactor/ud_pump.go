@@ -16,25 +16,25 @@ import (
 // Flush moves an endpoint's queued work into its device's batch.
 func (v *endpointEvents) Flush() {
 	e := (*Endpoint)(v)
-	e.box.Lock()
+	e.actor.Lock()
 	e.flushDue = false
 	e.repostSpentLocked()
 	if e.maySendLocked() {
 		e.pumpLocked()
 		e.watchFullQueueLocked()
 		// The datagrams of a silent peer give their room back, or fail, as they are parked.
-		if len(e.out.parked) > 0 {
+		if len(e.outbox.parked) > 0 {
 			e.offerRoomInPassLocked()
 		}
 	}
 	closing := e.intent == intentClose && e.stage == stageOpen
-	e.life.endedWell = e.life.endedWell || closing && e.out.outstanding() == 0
+	e.life.endedWell = e.life.endedWell || closing && e.outbox.outstanding() == 0
 	over := e.intent == intentAbort || e.life.endedWell
-	e.box.Unlock()
+	e.actor.Unlock()
 	if over {
 		e.stop(nil)
 	} else if closing {
-		e.r.SweepWithin(&e.sweep, e.set.CloseTimeout)
+		e.reactor.SweepWithin(&e.sweep, e.settings.CloseTimeout)
 	}
 }
 
@@ -43,7 +43,7 @@ func (e *Endpoint) maySendLocked() bool {
 }
 
 func (e *Endpoint) pumpLocked() {
-	q, k := &e.out, e.link
+	q, k := &e.outbox, e.link
 	for from := q.next(); from != nil && k.Room(); from = q.next() {
 		o := from.At(0)
 		if o.handle == nil && !e.findHandleLocked(o) {
@@ -70,16 +70,16 @@ func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
 	}
 	var wr *provider.SendWR
 	if k.FitsInline(size) {
-		wr = k.AddInline(o.rider.opcode(), 0, o.payload())
+		wr = k.AddInline(o.extra.opcode(), 0, o.payload())
 	} else {
 		span, ok := e.registeredLocked(o)
 		if !ok {
 			return false
 		}
-		wr = k.AddSend(o.rider.opcode())
+		wr = k.AddSend(o.extra.opcode())
 		k.Gather(wr, span)
 	}
-	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.rider.value, o.to.QPNumber, o.to.QKey
+	wr.Immediate, wr.RemoteQP, wr.RemoteKey = o.extra.value, o.to.QPNumber, o.to.QKey
 	k.Address(wr, handle.Get[provider.AH](o.handle.AH))
 	return true
 }
@@ -102,28 +102,28 @@ func (e *Endpoint) registeredLocked(o *outgoing) (queues.Span, bool) {
 
 func (v *endpointEvents) Sent(wc *verbs.Completion) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.set.OnCompletion, e, wc)
-	e.box.Lock()
+	show(&e.core, e.settings.OnCompletion, e, wc)
+	e.actor.Lock()
 	e.landedLocked(e.link.SendsAfter(wc))
 	e.afterResultsLocked()
-	e.box.Unlock()
+	e.actor.Unlock()
 	if e.repair.active {
 		e.reviveWhenQuiet()
 	}
 }
 
-func (v *endpointEvents) Fed() { v.scheduleFlush() }
+func (v *endpointEvents) BufferAvailable() { v.scheduleFlush() }
 
 // landedLocked settles all but the latest keep of the datagrams in flight as sent.
 func (e *Endpoint) landedLocked(keep int) {
-	for flying := &e.out.flying; flying.Len() > keep; flying.Drop() {
+	for flying := &e.outbox.flying; flying.Len() > keep; flying.Drop() {
 		e.settleLocked(flying.At(0), nil)
 	}
 }
 
 // settleLocked gives a datagram its one result.
 func (e *Endpoint) settleLocked(o *outgoing, cause error) {
-	q := &e.out
+	q := &e.outbox
 	o.discardContent()
 	if o.handle != nil {
 		q.handles.Release(o.handle)
@@ -132,8 +132,8 @@ func (e *Endpoint) settleLocked(o *outgoing, cause error) {
 	if cause == nil {
 		q.sent++
 		q.bytes += uint64(o.size)
-		e.r.Traffic.MessagesOut++
-		e.r.Traffic.BytesOut += uint64(o.size)
+		e.reactor.Traffic.MessagesOut++
+		e.reactor.Traffic.BytesOut += uint64(o.size)
 	} else {
 		e.notSentLocked(o.to, cause)
 	}
@@ -150,14 +150,14 @@ func (e *Endpoint) settleLocked(o *outgoing, cause error) {
 }
 
 func (e *Endpoint) notSentLocked(to Peer, cause error) {
-	e.out.unsent++
-	e.r.Counters.Dropped.Add(1)
-	if e.out.failure == nil {
-		e.out.failure = sendError(to, cause)
+	e.outbox.unsent++
+	e.reactor.Counters.Dropped.Add(1)
+	if e.outbox.failure == nil {
+		e.outbox.failure = sendError(to, cause)
 	}
 	// OnClose speaks for what is lost with the endpoint.
-	if e.set.OnSendError != nil && e.stage < stageStopping {
-		e.showLocked(func() { e.set.OnSendError(e, to, sendError(to, cause)) })
+	if e.settings.OnSendError != nil && e.stage < stageStopping {
+		e.showLocked(func() { e.settings.OnSendError(e, to, sendError(to, cause)) })
 	}
 }
 
@@ -165,7 +165,7 @@ func (e *Endpoint) notSentLocked(to Peer, cause error) {
 func (e *Endpoint) afterResultsLocked() {
 	e.closeExpiredLocked()
 	e.offerRoomInPassLocked()
-	if e.out.next() != nil || e.intent != intentStay {
+	if e.outbox.next() != nil || e.intent != intentStay {
 		e.scheduleFlushLocked()
 	}
 }
@@ -173,13 +173,13 @@ func (e *Endpoint) afterResultsLocked() {
 func (e *Endpoint) offerRoomInPassLocked() {
 	e.offerRoomLocked()
 	if e.room.writableDue || e.deliverableLocked() {
-		e.box.WakeInPass()
+		e.actor.WakeInPass()
 	}
 }
 
 // failAllLocked settles every datagram that is left. None is parked, since no step is out.
 func (e *Endpoint) failAllLocked(cause error) {
-	q := &e.out
+	q := &e.outbox
 	for _, queue := range []*fifo.Queue[outgoing]{&q.flying, &q.flushed, &q.ready, &q.fresh} {
 		for ; queue.Len() > 0; queue.Drop() {
 			e.settleLocked(queue.At(0), cause)

@@ -51,14 +51,14 @@ func (a *arrival) parseHeader() (header verbs.UDHeader) {
 
 func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.set.OnCompletion, e, wc)
+	show(&e.core, e.settings.OnCompletion, e, wc)
 	size := int(wc.Length) - verbs.UDHeaderSize
 	var a arrival
 	a.hold(arrivedWhole, uint32(size), wc, buf, slot)
 	a.hasHeader = wc.Flags.Has(verbs.WithGRH)
 	a.source = datagramSource{wc.SourceQP, wc.SourceLID, wc.ServiceLevel, wc.PathBits}
 
-	e.box.Lock()
+	e.actor.Lock()
 	e.lent++
 	switch {
 	case e.groups.filtered && !e.wantsLocked(&a):
@@ -75,18 +75,18 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 		e.mailboxBytes += size + arrivalOverhead
 		e.countReceivedLocked(1, size)
 		if e.beginRunIfFreeLocked() {
-			e.in.current = a
+			e.inbox.current = a
 			e.beginDeliveryLocked()
-			e.deliverLocked(&e.in.current)
+			e.deliverLocked(&e.inbox.current)
 			e.consumeLocked()
 			return e.endDirectRunLocked()
 		}
 		*e.queueArrivalLocked() = a
-		e.box.Unlock()
+		e.actor.Unlock()
 		return true
 	}
 	e.repostLocked(slot, buf)
-	e.box.Unlock()
+	e.actor.Unlock()
 	return true
 }
 
@@ -96,13 +96,13 @@ func (e *Endpoint) repostLocked(slot uint32, buf *bufpool.Buffer) {
 }
 
 func (e *Endpoint) mailboxIsFullLocked() bool {
-	return e.in.arrivals.Len() >= e.set.MailboxSize && e.mailboxBytes >= e.set.leastMailboxBytes
+	return e.inbox.arrivals.Len() >= e.settings.MailboxSize && e.mailboxBytes >= e.settings.leastMailboxBytes
 }
 
 // countDropped may be called from any goroutine.
 func (e *Endpoint) countDropped(count uint64) {
 	e.dropped.Add(count)
-	e.r.Counters.Dropped.Add(count)
+	e.reactor.Counters.Dropped.Add(count)
 }
 
 func (e *Endpoint) deliverLocked(a *arrival) {
@@ -115,14 +115,14 @@ func (e *Endpoint) deliverLocked(a *arrival) {
 	var d Datagram
 	d.Data, d.Immediate, d.HasImmediate = a.buf.Payload(int(a.size)), a.immediate, a.hasImmediate
 	d.From.Path, d.From.QPNumber, d.From.QKey = *e.pathBackLocked(a, &header), a.source.qp, e.qkey
-	d.serial, d.actor = e.in.serial, &e.core
+	d.serial, d.actor = e.inbox.serial, &e.core
 	if e.groups.filtered && header.Destination.IsMulticast() {
 		if m := e.groups.heard[header.Destination]; m != nil && m.spec.OnDatagram != nil {
 			m.callLocked(func() { m.spec.OnDatagram(d) })
 		}
-	} else if e.set.OnDatagram != nil {
-		e.box.BeginCallback()
-		e.set.OnDatagram(e, d)
-		e.box.EndCallback()
+	} else if e.settings.OnDatagram != nil {
+		e.actor.BeginCallback()
+		e.settings.OnDatagram(e, d)
+		e.actor.EndCallback()
 	}
 }

@@ -29,7 +29,7 @@ type repair struct {
 
 func (v *endpointEvents) Failed(wc *verbs.Completion, receive bool) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.set.OnCompletion, e, wc)
+	show(&e.core, e.settings.OnCompletion, e, wc)
 	switch {
 	case wc.Status == verbs.StatusRefusedByHost:
 		e.link.CarryOn()
@@ -47,9 +47,9 @@ func (v *endpointEvents) Failed(wc *verbs.Completion, receive bool) {
 }
 
 func (e *Endpoint) sendFailed(wc *verbs.Completion) {
-	e.box.Lock()
-	defer e.box.Unlock()
-	q, after := &e.out, e.link.SendsAfter(wc)
+	e.actor.Lock()
+	defer e.actor.Unlock()
+	q, after := &e.outbox, e.link.SendsAfter(wc)
 	if q.flying.Len() <= after {
 		return
 	}
@@ -72,7 +72,7 @@ func (e *Endpoint) sendFailed(wc *verbs.Completion) {
 
 func (v *endpointEvents) Async(event verbs.AsyncEvent) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.set.OnAsyncEvent, e, &event)
+	show(&e.core, e.settings.OnAsyncEvent, e, &event)
 	if event.Type == verbs.AsyncQPFatal {
 		e.beginRepair(fmt.Errorf("the QP failed: %v", event))
 	} else if event.Port == e.portNumber {
@@ -89,18 +89,18 @@ func (e *Endpoint) beginRepair(why error) {
 		return
 	}
 	if !e.repair.active {
-		e.r.Log.Debug("repairing a UD QP", zap.Stringer("actor", e), zap.Error(why))
-		e.box.Lock()
+		e.reactor.Log.Debug("repairing a UD QP", zap.Stringer("actor", e), zap.Error(why))
+		e.actor.Lock()
 		e.repair.active = true
-		e.box.Unlock()
+		e.actor.Unlock()
 		e.link.Suspend()
-		e.repair.waiting.set(e.r, flushWait, e.revive)
+		e.repair.waiting.set(e.reactor, flushWait, e.revive)
 	}
 	e.reviveWhenQuiet()
 }
 
 func (e *Endpoint) reviveWhenQuiet() {
-	if e.repair.waiting.isSet() && e.out.flying.Len() == 0 {
+	if e.repair.waiting.isSet() && e.outbox.flying.Len() == 0 {
 		e.revive()
 	}
 }
@@ -110,10 +110,10 @@ func (e *Endpoint) revive() {
 	if e.stage >= stageStopping {
 		return
 	}
-	answered, wasReset := e.out.flying.Len() == 0, false
+	answered, wasReset := e.outbox.flying.Len() == 0, false
 	// Receives that are still in the batch must reach the QP before it is reset.
 	e.link.AfterPolling(func() {
-		e.runStep(e.r.Lanes.Setup, func() (err error) {
+		e.runStep(e.reactor.Lanes.Setup, func() (err error) {
 			if wasReset, err = e.link.Revive(e.portNumber, e.qkey, answered); err != nil {
 				return fmt.Errorf("the QP failed, and could not be brought back: %w", err)
 			}
@@ -127,12 +127,12 @@ func (e *Endpoint) resume(wasReset bool) {
 		return
 	}
 	e.link.Resume(wasReset)
-	e.box.Lock()
-	defer e.box.Unlock()
-	for flying := &e.out.flying; flying.Len() > 0; flying.Drop() {
+	e.actor.Lock()
+	defer e.actor.Unlock()
+	for flying := &e.outbox.flying; flying.Len() > 0; flying.Drop() {
 		e.settleLocked(flying.At(0), errLostInReset)
 	}
-	e.out.releaseExpiredHandles()
+	e.outbox.releaseExpiredHandles()
 	e.repair.active, e.repair.blamed = false, false
 	e.repair.count++
 	e.afterResultsLocked()

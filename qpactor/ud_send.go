@@ -14,7 +14,7 @@ import (
 // outgoing is an accepted datagram. It keeps its bytes until it has its result, so that it can be posted again.
 type outgoing struct {
 	claim
-	rider rider
+	extra sendExtra
 	content
 	to     Peer
 	serial uint64
@@ -32,7 +32,7 @@ func (o *outgoing) payload() []byte {
 
 func (o *outgoing) discardContent() {
 	if o.indirect {
-		o.cargo().Discard(nil)
+		o.resources().Discard(nil)
 	}
 }
 
@@ -107,7 +107,7 @@ func (q *datagramQueue) takeFailure() (err error) {
 func sendError(to Peer, cause error) error { return &Error{Op: "send to " + to.String(), Err: cause} }
 
 // admitLocked claims room for a datagram of size bytes.
-func (e *Endpoint) admitLocked(p patience, to *Peer, size int) (claim, error) {
+func (e *Endpoint) admitLocked(ctx context.Context, to *Peer, size int) (claim, error) {
 	if e.room.refusal != nil {
 		return claim{}, e.room.refusal
 	}
@@ -118,7 +118,7 @@ func (e *Endpoint) admitLocked(p patience, to *Peer, size int) (claim, error) {
 	if err := e.checkPeer(to); err != nil {
 		return claim{}, sendError(*to, err)
 	}
-	cl, err := e.claimLocked(p, size)
+	cl, err := e.claimLocked(ctx, size)
 	if err == nil {
 		return cl, nil
 	}
@@ -131,9 +131,9 @@ func (e *Endpoint) admitLocked(p patience, to *Peer, size int) (claim, error) {
 // addLocked adds a datagram, which the caller fills in and gives to dispatchLocked. It goes straight among those
 // in flight if nothing is ahead of it, its address handle is at hand, and the caller is the reactor, in this endpoint's callback.
 func (e *Endpoint) addLocked(to *Peer, cl claim) (o *outgoing, direct bool) {
-	q := &e.out
+	q := &e.outbox
 	var handle *ahcache.Entry
-	if e.box.HasTurn() && e.box.InOwnCallback() && e.maySendLocked() && q.next() == nil && e.link.Room() {
+	if e.actor.HasTurn() && e.actor.InOwnCallback() && e.maySendLocked() && q.next() == nil && e.link.Room() {
 		handle = q.handles.Use(&to.Path)
 	}
 	if handle != nil && handle.AH == nil {
@@ -158,8 +158,8 @@ func (e *Endpoint) dispatchLocked(o *outgoing, direct bool) {
 		return
 	}
 	if direct {
-		e.out.fresh.Push(*o)
-		e.out.flying.DropLast()
+		e.outbox.fresh.Push(*o)
+		e.outbox.flying.DropLast()
 	}
 	e.markForPushLocked()
 }
@@ -170,23 +170,23 @@ func (e *Endpoint) dispatchLocked(o *outgoing, direct bool) {
 // [ErrWouldBlock] and OnWritable work as in [Conn.Send]. So do replies from OnDatagram, which
 // are taken up to four times HighWater. An endpoint that is ending gives [net.ErrClosed].
 func (e *Endpoint) Send(to Peer, data []byte) error {
-	return e.sendCopy(patience{}, &to, data, rider{})
+	return e.sendCopy(dontWait, &to, data, sendExtra{})
 }
 
 // SendImmediate is [Endpoint.Send] with 32 bits of immediate data.
 func (e *Endpoint) SendImmediate(to Peer, data []byte, immediate uint32) error {
-	return e.sendCopy(patience{}, &to, data, rider{immediate, immediateData})
+	return e.sendCopy(dontWait, &to, data, sendExtra{immediate, immediateData})
 }
 
-func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, r rider) error {
-	e.box.Lock()
+func (e *Endpoint) sendCopy(ctx context.Context, to *Peer, data []byte, extra sendExtra) error {
+	e.actor.Lock()
 	defer e.unlockAndPush()
-	cl, err := e.admitLocked(p, to, len(data))
+	cl, err := e.admitLocked(ctx, to, len(data))
 	if err != nil {
 		return err
 	}
 	o, direct := e.addLocked(to, cl)
-	o.rider = r
+	o.extra = extra
 	if len(data) <= smallMessage {
 		copy(o.small[:], data)
 	} else {
@@ -200,33 +200,33 @@ func (e *Endpoint) sendCopy(p patience, to *Peer, data []byte, r rider) error {
 
 // SendImmediateContext is [Endpoint.SendImmediate] that waits for room as [Conn.SendContext] does.
 func (e *Endpoint) SendImmediateContext(ctx context.Context, to Peer, data []byte, immediate uint32) error {
-	return e.sendCopy(patience{ctx}, &to, data, rider{immediate, immediateData})
+	return e.sendCopy(ctx, &to, data, sendExtra{immediate, immediateData})
 }
 
 // SendBuffer is [Endpoint.SendParts] of one part.
 func (e *Endpoint) SendBuffer(to Peer, b Buffer) error {
-	return e.sendParts(patience{}, &to, []Buffer{b})
+	return e.sendParts(dontWait, &to, []Buffer{b})
 }
 
 // SendParts is [Endpoint.Send] of one datagram that is gathered from parts, which it
 // takes as [Conn.SendParts] does. Only a lone registered part is sent without a copy.
 func (e *Endpoint) SendParts(to Peer, parts ...Buffer) error {
-	return e.sendParts(patience{}, &to, parts)
+	return e.sendParts(dontWait, &to, parts)
 }
 
 // SendPartsContext is [Endpoint.SendParts] that waits for room as [Conn.SendContext] does.
 func (e *Endpoint) SendPartsContext(ctx context.Context, to Peer, parts ...Buffer) error {
-	return e.sendParts(patience{ctx}, &to, parts)
+	return e.sendParts(ctx, &to, parts)
 }
 
-func (e *Endpoint) sendParts(p patience, to *Peer, parts []Buffer) error {
+func (e *Endpoint) sendParts(ctx context.Context, to *Peer, parts []Buffer) error {
 	size, err := sizeOf(parts)
 	if err != nil {
 		return sendError(*to, err)
 	}
-	e.box.Lock()
+	e.actor.Lock()
 	defer e.unlockAndPush()
-	cl, err := e.admitLocked(p, to, size)
+	cl, err := e.admitLocked(ctx, to, size)
 	if err != nil {
 		return err
 	}
@@ -244,48 +244,48 @@ func (e *Endpoint) sendParts(p patience, to *Peer, parts []Buffer) error {
 
 // SendContext is [Endpoint.Send] that waits for room as [Conn.SendContext] does.
 func (e *Endpoint) SendContext(ctx context.Context, to Peer, data []byte) error {
-	return e.sendCopy(patience{ctx}, &to, data, rider{})
+	return e.sendCopy(ctx, &to, data, sendExtra{})
 }
 
 // Flush waits until every datagram accepted so far has left or failed. It
 // returns the first failure that no Flush has reported yet. That a datagram has
 // left does not mean that it arrived.
 func (e *Endpoint) Flush(ctx context.Context) error {
-	if err := e.r.MayWait(); err != nil {
+	if err := e.reactor.MayWait(); err != nil {
 		return e.errorOf("flush endpoint at", err)
 	}
 	result := make(chan error, 1)
-	e.box.Lock()
+	e.actor.Lock()
 	if refusal := e.room.refusal; refusal != nil && !e.life.opened {
-		e.box.Unlock()
+		e.actor.Unlock()
 		return refusal
 	}
-	w := e.out.afterSends(func() { result <- e.out.takeFailure() })
-	e.box.Unlock()
+	w := e.outbox.afterSends(func() { result <- e.outbox.takeFailure() })
+	e.actor.Unlock()
 	select {
 	case err := <-result:
 		return err
 	case <-ctx.Done():
 	}
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	if w.left == 0 {
 		return <-result
 	}
-	e.out.flushes = slices.DeleteFunc(e.out.flushes, func(other *flushWaiter) bool { return other == w })
+	e.outbox.flushes = slices.DeleteFunc(e.outbox.flushes, func(other *flushWaiter) bool { return other == w })
 	return e.errorOf("flush endpoint at", fmt.Errorf("%d datagrams have not left: %w", w.left, context.Cause(ctx)))
 }
 
 // FlushFunc is [Endpoint.Flush] that returns at once. Unless it gives an error,
 // done gets the result exactly once, in line with the endpoint's callbacks.
 func (e *Endpoint) FlushFunc(done func(error)) error {
-	e.box.Lock()
-	defer e.box.Unlock()
+	e.actor.Lock()
+	defer e.actor.Unlock()
 	if err := e.promiseLocked(); err != nil {
 		return err
 	}
-	e.out.afterSends(func() {
-		err := e.out.takeFailure()
+	e.outbox.afterSends(func() {
+		err := e.outbox.takeFailure()
 		e.fulfilLocked(func() {
 			if done != nil {
 				done(err)

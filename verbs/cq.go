@@ -4,6 +4,7 @@ import (
 	"context"
 	"unsafe"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/fdwait"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -71,13 +72,13 @@ type CQ struct {
 // and receive slot of its QPs: a CQ that overruns is lost, with [AsyncCQError].
 // The channel may be nil if the CQ will only be polled.
 func (d *Device) NewCQ(entries int, channel *CompChannel) (*CQ, error) {
-	if err := within("the number of entries", entries, 1, d.info.MaxCQEntries, d.info.Name); err != nil {
+	if err := errs.Within("the number of entries", entries, 1, d.info.MaxCQEntries, d.info.Name); err != nil {
 		return nil, d.createFailed("CQ", err)
 	}
 	var rawChannel provider.CompChannel
 	if channel != nil {
 		if channel.device != d {
-			return nil, d.createFailed("CQ", invalid("the completion channel belongs to %s", channel.device))
+			return nil, d.createFailed("CQ", errs.Invalid("the completion channel belongs to %s", channel.device))
 		}
 		rawChannel = channel.inner
 	}
@@ -97,7 +98,7 @@ func (cq *CQ) Entries() int { return cq.inner.Entries() }
 // Those already in the queue raise none, so poll after arming.
 func (cq *CQ) Arm() error {
 	if cq.channel == nil {
-		return invalid("arm CQ: it was created without a completion channel")
+		return errs.Invalid("arm CQ: it was created without a completion channel")
 	}
 	return failed("arm CQ", cq.inner.Arm())
 }
@@ -117,7 +118,7 @@ func (cq *CQ) Poll(into []Completion) (int, error) {
 // needs a channel of its own and one waiter at a time. Closing that channel ends it.
 func (cq *CQ) Wait(ctx context.Context, into []Completion) (int, error) {
 	if len(into) == 0 {
-		return 0, invalid("wait for completions: the slice has no room for one")
+		return 0, errs.Invalid("wait for completions: the slice has no room for one")
 	}
 	for armed := false; ; armed = !armed {
 		n, err := cq.Poll(into)

@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
 // UDHeaderSize is the bytes that precede the payload in every UD receive.
@@ -23,8 +25,8 @@ type UDHeader struct {
 }
 
 var (
-	errShortHeader   = invalid("parse UD header: it is shorter than 40 bytes")
-	errUnknownHeader = invalid("parse UD header: it is neither a GRH nor an IP header; did the completion have WithGRH?")
+	errShortHeader   = errs.Invalid("parse UD header: it is shorter than 40 bytes")
+	errUnknownHeader = errs.Invalid("parse UD header: it is neither a GRH nor an IP header; did the completion have WithGRH?")
 )
 
 const (
@@ -87,7 +89,7 @@ func (p *PortInfo) ReplyPath(c Completion, received []byte) (AHAttr, error) {
 			return path, nil
 		}
 	} else if !c.Flags.Has(WithGRH) {
-		return AHAttr{}, invalid("find reply path: the completion is not that of a received datagram")
+		return AHAttr{}, errs.Invalid("find reply path: the completion is not that of a received datagram")
 	}
 	header, err := ParseUDHeader(received)
 	if err != nil {
@@ -110,9 +112,9 @@ func (p *PortInfo) ReplyPath(c Completion, received []byte) (AHAttr, error) {
 func (p *PortInfo) PathTo(addr netip.Addr) (AHAttr, error) {
 	switch {
 	case !addr.IsValid() || addr.Unmap().IsUnspecified():
-		return AHAttr{}, invalid("find path to %s: that is not the address of a host or group", addr)
+		return AHAttr{}, errs.Invalid("find path to %s: that is not the address of a host or group", addr)
 	case p.LinkLayer == LinkInfiniBand:
-		return AHAttr{}, worded(syscall.EOPNOTSUPP,
+		return AHAttr{}, errs.Worded(syscall.EOPNOTSUPP,
 			"find path to %s: an InfiniBand link is addressed by LID; resolve the address with package cmevents", addr)
 	}
 	to := GID(addr.As16())
@@ -145,7 +147,7 @@ func (p *PortInfo) sourceFor(peer, preferred GID, kind GIDType) (uint8, error) {
 		}
 	}
 	if best < 0 {
-		return 0, worded(syscall.EADDRNOTAVAIL, "find path to %s: port %d has no %s address of that IP family; "+
+		return 0, errs.Worded(syscall.EADDRNOTAVAIL, "find path to %s: port %d has no %s address of that IP family; "+
 			"give its interface one, and query the port again", to, p.Number, kind)
 	}
 	return index, nil

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
 // ErrQueueFull means that a queue has no room for another work request.
@@ -11,50 +13,13 @@ var ErrQueueFull = errors.New("the queue is full; poll its completions and post 
 	"(an unsignalled send keeps its slot until a later signalled one is polled)")
 
 // LimitError is a number that a device, a queue or the protocol does not allow.
-// It matches [syscall.EINVAL].
-type LimitError struct {
-	// Field names the number, as in "QPConfig.SendDepth".
-	Field string
-	Value int64
-	// Limit is the bound that Value passed: the maximum, or the minimum if Value is below it.
-	Limit int64
-	// Of says whose limit it is, as in "rxe0" or "this QP".
-	Of string
-}
-
-// Error names the field, its value and the limit.
-func (e *LimitError) Error() string {
-	bound := "at most"
-	if e.Value < e.Limit {
-		bound = "at least"
-	}
-	return fmt.Sprintf("%s is %d, but %s takes %s %d", e.Field, e.Value, e.Of, bound, e.Limit)
-}
-
-// Unwrap returns [syscall.EINVAL].
-func (e *LimitError) Unwrap() error { return syscall.EINVAL }
-
-func within(field string, value, least, most int, of string) error {
-	if value >= least && value <= most {
-		return nil
-	}
-	return &LimitError{Field: field, Value: int64(value), Limit: int64(min(max(value, least), most)), Of: of}
-}
-
-// wordedError says in its own words what a terse error would have said.
-type wordedError struct {
-	text string
-	kind error
-}
-
-func (e *wordedError) Error() string { return e.text }
-func (e *wordedError) Unwrap() error { return e.kind }
-
-func worded(kind error, format string, args ...any) error {
-	return &wordedError{fmt.Sprintf(format, args...), kind}
-}
-
-func invalid(format string, args ...any) error { return worded(syscall.EINVAL, format, args...) }
+// A *LimitError is an error that matches [syscall.EINVAL]. Its fields are:
+//
+//	Field string // names the number, as in "QPConfig.SendDepth"
+//	Value int64  // the number that was given
+//	Limit int64  // the maximum, or the minimum if Value is below it
+//	Of    string // whose limit it is, as in "rxe0" or "this QP"
+type LimitError = errs.LimitError
 
 func failed(op string, err error) error {
 	if err == nil {
@@ -66,7 +31,7 @@ func failed(op string, err error) error {
 // closeFailed names what may still depend on an object that would not close.
 func closeFailed(object, dependents string, err error) error {
 	if errors.Is(err, syscall.EBUSY) {
-		return worded(err, "close %s: it is still in use; first %s", object, dependents)
+		return errs.Worded(err, "close %s: it is still in use; first %s", object, dependents)
 	}
 	return failed("close "+object, err)
 }
@@ -87,5 +52,5 @@ func (d *Device) need(capability Capabilities, what string) error {
 	if d.info.Capabilities.Has(capability) {
 		return nil
 	}
-	return worded(errors.ErrUnsupported, "%s (%s) does not support %s", d.info.Name, d.info.Transport, what)
+	return errs.Worded(errors.ErrUnsupported, "%s (%s) does not support %s", d.info.Name, d.info.Transport, what)
 }

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
@@ -124,12 +125,12 @@ func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 func (pd *PD) checkMR(size int, access Access) error {
 	switch {
 	case access&^(allAccess|accessVetted) != 0:
-		return invalid("unknown access rights %s", access&^allAccess)
+		return errs.Invalid("unknown access rights %s", access&^allAccess)
 	case access&(AccessRemoteWrite|AccessRemoteAtomic) != 0 && access&AccessLocalWrite == 0:
-		return invalid("access %s also needs AccessLocalWrite", access)
+		return errs.Invalid("access %s also needs AccessLocalWrite", access)
 	}
 	info := &pd.device.info
-	return within("the size", size, 1, int(min(info.MaxMRSize, math.MaxInt)), info.Name)
+	return errs.Within("the size", size, 1, int(min(info.MaxMRSize, math.MaxInt)), info.Name)
 }
 
 func (pd *PD) register(mem []byte, access Access) (*MR, error) {
@@ -242,18 +243,18 @@ type SGE struct {
 // maxMessage is the most that any transport moves in one work request.
 const maxMessage = 1 << 31
 
-var errMRClosed = worded(net.ErrClosed, "its MR is closed")
+var errMRClosed = errs.Worded(net.ErrClosed, "its MR is closed")
 
 func (s SGE) check(pd *PD) error {
 	switch {
 	case s.MR == nil:
-		return invalid("it has no MR")
+		return errs.Invalid("it has no MR")
 	case s.MR.closed.Load():
 		return errMRClosed
 	case s.MR.pd != pd:
-		return invalid("its MR belongs to another PD")
+		return errs.Invalid("its MR belongs to another PD")
 	case s.Offset < 0 || s.Length < 0 || s.Length > len(s.MR.mem)-s.Offset:
-		return invalid("%d bytes at offset %d lie outside its MR of %d bytes", s.Length, s.Offset, len(s.MR.mem))
+		return errs.Invalid("%d bytes at offset %d lie outside its MR of %d bytes", s.Length, s.Offset, len(s.MR.mem))
 	}
 	return nil
 }

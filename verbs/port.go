@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
 // PortInfo is a port's state at the time of [Device.Port].
@@ -27,7 +29,7 @@ type PortInfo struct {
 // Port describes a port as it is now. Ports count from 1. It reads the whole
 // GID table, so keep the result until an [AsyncEvent] says that the port changed.
 func (d *Device) Port(number uint8) (PortInfo, error) {
-	if err := within("the port number", int(number), 1, d.info.Ports, d.info.Name); err != nil {
+	if err := errs.Within("the port number", int(number), 1, d.info.Ports, d.info.Name); err != nil {
 		return PortInfo{}, failed("query port", err)
 	}
 	p, err := d.raw().Port(number)

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
@@ -54,7 +55,7 @@ func (qp *QP) PostSend(requests ...SendWR) (posted int, err error) {
 // before the peer can send: on iWARP a message that finds none ends the connection.
 func (qp *QP) PostRecv(requests ...RecvWR) (posted int, err error) {
 	if qp.srq != nil {
-		return 0, invalid("post receive to %s: it receives from an SRQ; post there", qp)
+		return 0, errs.Invalid("post receive to %s: it receives from an SRQ; post there", qp)
 	}
 	posted, err = qp.postRecvs(requests, qp.limits.RecvSGE)
 	if err != nil {
@@ -130,7 +131,7 @@ func (p *poster) postRecvs(requests []RecvWR, maxSGE int) (int, error) {
 
 // addSGEs leaves out empty elements, whose length some NICs read as 2 GiB.
 func (p *poster) addSGEs(field string, sges []SGE, limit int, targets *pollTargets) (total int, err error) {
-	if err := within(field, len(sges), 0, limit, "this queue"); err != nil {
+	if err := errs.Within(field, len(sges), 0, limit, "this queue"); err != nil {
 		return 0, err
 	}
 	for i, s := range sges {
@@ -202,11 +203,11 @@ func (qp *QP) describeSend(wr *SendWR, raw *provider.SendWR) error {
 func (qp *QP) checkOperation(op Opcode, flags SendFlags) error {
 	switch {
 	case int(op) >= len(operations):
-		return invalid("unknown operation %s", op)
+		return errs.Invalid("unknown operation %s", op)
 	case flags&^allSendFlags != 0:
-		return invalid("unknown flags %s", flags&^allSendFlags)
+		return errs.Invalid("unknown flags %s", flags&^allSendFlags)
 	case qp.kind == UD && operations[op].raw.NeedsConnection():
-		return invalid("a UD QP can only SEND, not %s", op)
+		return errs.Invalid("a UD QP can only SEND, not %s", op)
 	}
 	needs := Capabilities(operations[op].raw.Needs())
 	if needs == 0 || qp.Capabilities().Has(needs) {
@@ -215,7 +216,7 @@ func (qp *QP) checkOperation(op Opcode, flags SendFlags) error {
 	if err := qp.pd.device.need(needs, op.String()); err != nil {
 		return err
 	}
-	return worded(errors.ErrUnsupported, "the peer does not support %s", op)
+	return errs.Worded(errors.ErrUnsupported, "the peer does not support %s", op)
 }
 
 func (qp *QP) addPayload(wr *SendWR, raw *provider.SendWR) (length int, err error) {
@@ -236,11 +237,11 @@ func (qp *QP) addPayload(wr *SendWR, raw *provider.SendWR) (length int, err erro
 	}
 	switch {
 	case len(wr.SGEs) > 0:
-		return 0, invalid("it has both Inline and SGEs")
+		return 0, errs.Invalid("it has both Inline and SGEs")
 	case raw.Opcode.AwaitsAnswer():
-		return 0, invalid("%s needs an SGE for its result, not Inline", wr.Opcode)
+		return 0, errs.Invalid("%s needs an SGE for its result, not Inline", wr.Opcode)
 	}
-	if err := within("len(SendWR.Inline)", len(wr.Inline), 0, qp.limits.Inline, "this QP"); err != nil {
+	if err := errs.Within("len(SendWR.Inline)", len(wr.Inline), 0, qp.limits.Inline, "this QP"); err != nil {
 		return 0, err
 	}
 	raw.Flags |= provider.SendInline
@@ -252,9 +253,9 @@ func (qp *QP) addPayload(wr *SendWR, raw *provider.SendWR) (length int, err erro
 func checkAtomic(wr *SendWR, length int) error {
 	switch {
 	case len(wr.SGEs) != 1 || length != 8:
-		return invalid("%s needs one SGE of 8 bytes for its result", wr.Opcode)
+		return errs.Invalid("%s needs one SGE of 8 bytes for its result", wr.Opcode)
 	case wr.Remote.Addr%8 != 0:
-		return invalid("%s needs a remote address that is a multiple of 8, not %#x", wr.Opcode, wr.Remote.Addr)
+		return errs.Invalid("%s needs a remote address that is a multiple of 8, not %#x", wr.Opcode, wr.Remote.Addr)
 	}
 	return nil
 }
@@ -263,18 +264,18 @@ func (qp *QP) addDestination(to *Destination, length int, raw *provider.SendWR) 
 	batch := qp.batch
 	switch {
 	case to.AH == nil:
-		return invalid("a datagram needs SendWR.To.AH")
+		return errs.Invalid("a datagram needs SendWR.To.AH")
 	case to.AH.closed.Load():
-		return worded(net.ErrClosed, "its AH is closed")
+		return errs.Worded(net.ErrClosed, "its AH is closed")
 	case to.AH.pd != qp.pd:
-		return invalid("its AH belongs to another PD")
+		return errs.Invalid("its AH belongs to another PD")
 	case to.QPNumber > MulticastQP:
-		return within("SendWR.To.QP", int(to.QPNumber), 0, int(MulticastQP), "a datagram")
+		return errs.Within("SendWR.To.QP", int(to.QPNumber), 0, int(MulticastQP), "a datagram")
 	case len(batch.AHs) > math.MaxUint16:
-		return within("the number of datagrams", len(batch.AHs)+1, 0, math.MaxUint16+1, "one post")
+		return errs.Within("the number of datagrams", len(batch.AHs)+1, 0, math.MaxUint16+1, "one post")
 	}
 	// Soft-RoCE would report success for a datagram above the MTU, and send nothing.
-	if err := within("the datagram's length", length, 0, qp.pd.device.mtus.get(to.AH.attr.Port), "the port's MTU"); err != nil {
+	if err := errs.Within("the datagram's length", length, 0, qp.pd.device.mtus.get(to.AH.attr.Port), "the port's MTU"); err != nil {
 		return err
 	}
 	raw.AH, raw.RemoteQP, raw.RemoteKey = uint16(len(batch.AHs)), to.QPNumber, to.QKey

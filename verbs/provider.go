@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
@@ -90,7 +91,7 @@ func openStack(name ProviderName) (provider.Provider, error) {
 		if registered, ok := provider.Lookup(string(name)); ok {
 			return registered, nil
 		}
-		return nil, invalid("no such provider; use auto, %s or %s", RDMACore, Soft)
+		return nil, errs.Invalid("no such provider; use auto, %s or %s", RDMACore, Soft)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
@@ -112,22 +113,22 @@ func (c QPConfig) check(pd *PD) error {
 	d := pd.device
 	switch {
 	case c.Type != RC && c.Type != UD:
-		return invalid("QPConfig.Type is %s; use RC or UD", c.Type)
+		return errs.Invalid("QPConfig.Type is %s; use RC or UD", c.Type)
 	case c.Type == UD && !d.info.Capabilities.Has(CapUD):
 		return d.need(CapUD, "datagrams (UD)")
 	case c.SendCQ == nil:
-		return invalid("QPConfig.SendCQ is nil")
+		return errs.Invalid("QPConfig.SendCQ is nil")
 	case c.SendCQ.device != d || c.RecvCQ.device != d:
-		return invalid("a CQ in the QPConfig belongs to another device")
+		return errs.Invalid("a CQ in the QPConfig belongs to another device")
 	case c.SRQ != nil && c.SRQ.pd != pd:
-		return invalid("QPConfig.SRQ belongs to another PD")
+		return errs.Invalid("QPConfig.SRQ belongs to another PD")
 	}
 	return cmp.Or(
-		within("QPConfig.Limits.SendDepth", c.Limits.SendDepth, 0, d.info.MaxQueueDepth, d.info.Name),
-		within("QPConfig.Limits.RecvDepth", c.Limits.RecvDepth, 0, d.info.MaxQueueDepth, d.info.Name),
-		within("QPConfig.Limits.SendSGE", c.Limits.SendSGE, 0, d.info.MaxSGE, d.info.Name),
-		within("QPConfig.Limits.RecvSGE", c.Limits.RecvSGE, 0, d.info.MaxSGE, d.info.Name),
-		within("QPConfig.Limits.Inline", c.Limits.Inline, 0, d.info.MaxInline, d.info.Name),
+		errs.Within("QPConfig.Limits.SendDepth", c.Limits.SendDepth, 0, d.info.MaxQueueDepth, d.info.Name),
+		errs.Within("QPConfig.Limits.RecvDepth", c.Limits.RecvDepth, 0, d.info.MaxQueueDepth, d.info.Name),
+		errs.Within("QPConfig.Limits.SendSGE", c.Limits.SendSGE, 0, d.info.MaxSGE, d.info.Name),
+		errs.Within("QPConfig.Limits.RecvSGE", c.Limits.RecvSGE, 0, d.info.MaxSGE, d.info.Name),
+		errs.Within("QPConfig.Limits.Inline", c.Limits.Inline, 0, d.info.MaxInline, d.info.Name),
 	)
 }
 
@@ -170,9 +171,9 @@ func (qp *QP) membership(verb string, change func(provider.QP, provider.GID, uin
 	switch {
 	case err != nil:
 	case qp.kind != UD:
-		err = invalid("only a UD QP can be in a group")
+		err = errs.Invalid("only a UD QP can be in a group")
 	case !group.IsMulticast():
-		err = invalid("that is not a multicast address")
+		err = errs.Invalid("that is not a multicast address")
 	default:
 		err = change(qp.raw(), group, lid)
 	}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
@@ -136,10 +137,10 @@ func (a *QPAttr) check(mask QPAttrMask, info *DeviceInfo) error {
 		if mask&selector == 0 {
 			return nil
 		}
-		return within("QPAttr."+selector.String(), value, least, most, of)
+		return errs.Within("QPAttr."+selector.String(), value, least, most, of)
 	}
 	if mask&AttrPathMTU != 0 && !slices.Contains([]int{256, 512, 1024, 2048, 4096}, a.PathMTU) {
-		return invalid("QPAttr.PathMTU is %d; use 256, 512, 1024, 2048 or 4096", a.PathMTU)
+		return errs.Invalid("QPAttr.PathMTU is %d; use 256, 512, 1024, 2048 or 4096", a.PathMTU)
 	}
 	return cmp.Or(
 		field(AttrState, int(a.State), 0, int(StateError), "a QP"),
@@ -171,13 +172,13 @@ func (qp *QP) explainModify(to QPState, mask QPAttrMask, err error) error {
 	case manual && !qp.pd.device.info.Capabilities.Has(CapManualConnect):
 		return failed(op, qp.pd.device.need(CapManualConnect, "connecting a QP by hand; use package cmevents"))
 	case !legal:
-		return worded(err, "%s: there is no such step; a QP goes RESET, INIT, RTR, RTS, and from anywhere to ERROR or RESET", op)
+		return errs.Worded(err, "%s: there is no such step; a QP goes RESET, INIT, RTR, RTS, and from anywhere to ERROR or RESET", op)
 	case missing != 0 && extra != 0:
-		return worded(err, "%s: the mask lacks %s, and must not have %s", op, missing, extra)
+		return errs.Worded(err, "%s: the mask lacks %s, and must not have %s", op, missing, extra)
 	case missing != 0:
-		return worded(err, "%s: the mask lacks %s", op, missing)
+		return errs.Worded(err, "%s: the mask lacks %s", op, missing)
 	case extra != 0:
-		return worded(err, "%s: the mask must not have %s", op, extra)
+		return errs.Worded(err, "%s: the mask must not have %s", op, extra)
 	case mask&AttrPath != 0 && !errors.Is(err, syscall.ENOMEM):
 		return fmt.Errorf("%s: %w; %s", op, err, pathAdvice)
 	}

@@ -72,7 +72,7 @@ func (k *Link) splitLastRead() {
 	wr := k.AddSend(provider.OpRead)
 	wr.RemoteAddr, wr.RemoteKey = read.RemoteAddr+uint64(head), read.RemoteKey
 	k.Gather(wr, tail)
-	k.Track(wr, Cargo{})
+	k.Track(wr, Resources{})
 }
 
 // isReading reports whether a READ is unanswered. While one is, no empty request may follow it: a Soft-RoCE

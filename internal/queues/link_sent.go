@@ -38,7 +38,7 @@ func (k *Link) sendCompleted(c *verbs.Completion, index uint32) {
 	}
 }
 
-// freeConfirmed frees the slots of the requests that are known to be done, and ends their cargo.
+// freeConfirmed frees the slots of the requests that are known to be done, and ends their resources.
 func (k *Link) freeConfirmed() {
 	k.freed = k.confirmed
 	done := 0

@@ -66,7 +66,7 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 					if op := rapid.SampledFrom([]provider.Opcode{provider.OpSend, provider.OpSend, provider.OpWrite, provider.OpRead}).Draw(t, "op"); op == provider.OpSend {
 						addSmall(k)
 					} else {
-						k.Track(k.AddSend(op), Cargo{Work: await()})
+						k.Track(k.AddSend(op), Resources{Work: await()})
 					}
 				}
 				if rapid.Bool().Draw(t, "signal") {
@@ -78,7 +78,7 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 				if k.Idle() {
 					t.Skip()
 				}
-				k.AfterSends(Cargo{Work: await()})
+				k.AfterSends(Resources{Work: await()})
 				b.d.submit()
 			},
 			"finish": finish,
@@ -106,7 +106,7 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 func TestALaterCompletionDoesNotFinishARead(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		k, read := b.newLink(t, 8, nil).link, &result{}
-		k.Track(k.AddSend(provider.OpRead), Cargo{Work: read})
+		k.Track(k.AddSend(provider.OpRead), Resources{Work: read})
 		addSmall(k)
 		k.SignalLast()
 		b.d.submit()
@@ -134,7 +134,7 @@ func TestWhoeverHearsOfAResultNoLongerSeesItInFlight(t *testing.T) {
 			inBubble(t, func(t *testing.T, b *bench) {
 				k := b.newLink(t, 8, nil).link
 				var seen []int
-				look := Cargo{Work: workFunc(func() { seen = append(seen, k.InFlight()) })}
+				look := Resources{Work: workFunc(func() { seen = append(seen, k.InFlight()) })}
 				k.Track(k.AddSend(provider.OpRead), look)
 				k.AfterSends(look)
 				k.SignalLast()
@@ -151,7 +151,7 @@ func TestFailedWorkGetsItsOwnCauseAndFlushedWorkTheLinks(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		o, results, ended := b.newLink(t, 8, nil), []*result{{}, {}, {}}, errors.New("ended")
 		for _, r := range results {
-			o.link.Track(o.link.AddSend(provider.OpRead), Cargo{Work: r})
+			o.link.Track(o.link.AddSend(provider.OpRead), Resources{Work: r})
 		}
 		o.link.SignalLast()
 		b.d.submit()
@@ -177,7 +177,7 @@ func TestAQuietSendAsksForNoCompletionUntilOneIsAwaited(t *testing.T) {
 		addSmall(k)
 		b.d.submit()
 		assert.Zero(t, b.sends[0].Flags&provider.SendSignaled)
-		k.AfterSends(Cargo{Work: &result{}})
+		k.AfterSends(Resources{Work: &result{}})
 		b.d.submit()
 		assert.Equal(t, provider.SendWR{ID: b.sends[1].ID, Opcode: provider.OpWrite, Flags: provider.SendSignaled, RemoteKey: 1}, b.sends[1])
 	})

@@ -17,7 +17,7 @@ type starvation struct {
 }
 
 // Buffer returns a buffer from one of the device's pools, or from the link's ReadPool. Given nil, the owner
-// tries again after its Sent or Fed.
+// tries again after its Sent or BufferAvailable.
 func (k *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 	d := k.Device
 	if int(k.pinned) >= d.LinkShare {
@@ -73,7 +73,7 @@ func (s *starvation) feed() {
 	waiters := s.waiters
 	for _, k := range waiters {
 		k.starving = nil
-		k.owner.Fed()
+		k.owner.BufferAvailable()
 	}
 	clear(waiters)
 	s.waiters = waiters[:0]

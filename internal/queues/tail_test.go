@@ -91,7 +91,7 @@ func TestProbesAreBoundedHoweverManyLinksFallQuiet(t *testing.T) {
 func TestNoProbeFollowsAReadUntilThatIsAnswered(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		k := b.newWatchedLink(t)
-		k.Track(k.AddSend(provider.OpRead), Cargo{})
+		k.Track(k.AddSend(provider.OpRead), Resources{})
 		b.sendQuietly(k)
 		b.pass(time.Second)
 		require.Zero(t, b.probes())
@@ -127,14 +127,14 @@ func TestNoEmptyWriteFollowsAnUnansweredReadForAFlush(t *testing.T) {
 		k := b.newLink(t, 32, nil).link
 		defer k.recv.release()
 		k.SendQuietly()
-		k.Track(k.AddSend(provider.OpRead), Cargo{})
+		k.Track(k.AddSend(provider.OpRead), Resources{})
 		b.d.submit()
 		for range 2 {
 			addSmall(k)
 			b.d.submit()
 		}
 		flushed := &result{}
-		k.AfterSends(Cargo{Work: flushed})
+		k.AfterSends(Resources{Work: flushed})
 		b.d.submit()
 		require.Zero(t, b.probes())
 		for range 3 {

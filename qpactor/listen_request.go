@@ -37,10 +37,10 @@ func (r *Request) PrivateData() []byte { return r.conn.peerData }
 
 // Memory is [Conn.Memory], so that a region's descriptor can go with the acceptance.
 func (r *Request) Memory() Memory {
-	r.conn.box.Lock()
+	r.conn.actor.Lock()
 	owner := cmp.Or(r.conn.handshake.successor, r.conn)
 	r.gaveMemory = true
-	r.conn.box.Unlock()
+	r.conn.actor.Unlock()
 	return owner.Memory()
 }
 
@@ -64,8 +64,8 @@ func (r *Request) Reject(privateData []byte) error {
 
 func (r *Request) decide(accept bool, data []byte, rawLimit int) error {
 	c := r.conn
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	if err := r.mayDecideLocked(data, rawLimit); err != nil {
 		return err
 	}
@@ -120,10 +120,10 @@ func (ln *Listener) admitConn(l *loop.Loop, set *settings, request cmevents.Even
 	}
 	ln.actors.Add(1)
 	ln.halfOpen.Add(1)
-	if c.r == ln.r {
+	if c.reactor == ln.reactor {
 		c.requested(request, nil)
 	} else {
-		c.moveIDFrom(ln.r, func(err error) { c.requested(request, err) })
+		c.moveIDFrom(ln.reactor, func(err error) { c.requested(request, err) })
 	}
 }
 
@@ -132,19 +132,19 @@ func (c *Conn) moveIDFrom(from *reactor.Reactor, then func(error)) {
 	// The other loop waits for its own lanes, and so outlives the id's stay on its channel.
 	from.Lanes.Setup.Go(func() {
 		var err error
-		if from != c.r {
+		if from != c.reactor {
 			from.Unroute(c.id)
-			err = c.id.Migrate(c.r.Channel())
+			err = c.id.Migrate(c.reactor.Channel())
 		}
-		c.r.Post(func() { then(err) })
+		c.reactor.Post(func() { then(err) })
 	})
 }
 
 // arrived starts an acceptor's time limit, once its id is on its loop, and reports whether the opening can go on.
 func (c *Conn) arrived(err error) bool {
 	goOn := c.stepDone(err)
-	if goOn && c.set.HandshakeTimeout > 0 {
-		c.handshake.alarm.set(c.r, c.set.HandshakeTimeout, c.requestTimedOut)
+	if goOn && c.settings.HandshakeTimeout > 0 {
+		c.handshake.alarm.set(c.reactor, c.settings.HandshakeTimeout, c.requestTimedOut)
 	}
 	return goOn
 }
@@ -179,24 +179,24 @@ func (s *settings) refusal(cause error, userData []byte) []byte {
 func (c *Conn) requested(request cmevents.Event, err error) {
 	switch {
 	case !c.arrived(err):
-	case c.set.OnRequest == nil:
-		c.runStep(c.r.Lanes.Setup, c.prepare, c.accept)
+	case c.settings.OnRequest == nil:
+		c.runStep(c.reactor.Lanes.Setup, c.prepare, c.accept)
 	default:
 		// Only this copy goes to the heap, so a listener with no OnRequest pays nothing for it.
 		event := request
 		r := &Request{conn: c, event: &event}
-		c.runStep(c.r.Lanes.Setup, c.fitToDevice, func() {
-			c.box.Lock()
-			defer c.box.Unlock()
-			c.box.Post(func() { c.askHandler(r) })
+		c.runStep(c.reactor.Lanes.Setup, c.fitToDevice, func() {
+			c.actor.Lock()
+			defer c.actor.Unlock()
+			c.actor.Post(func() { c.askHandler(r) })
 		})
 	}
 }
 
 func (c *Conn) askHandler(r *Request) {
-	c.set.OnRequest(r)
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.settings.OnRequest(r)
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	switch {
 	case !r.decided:
 		r.decided, c.handshake.reply = true, nil
@@ -204,13 +204,13 @@ func (c *Conn) askHandler(r *Request) {
 	case c.handshake.successor != nil:
 		c.abortLocked(errHandedOver)
 	case c.life.owesClose:
-		c.r.Post(c.answer)
+		c.reactor.Post(c.answer)
 	}
 }
 
 // answer accepts a request that OnRequest has accepted.
 func (c *Conn) answer() {
-	c.runStep(c.r.Lanes.Setup, func() error {
+	c.runStep(c.reactor.Lanes.Setup, func() error {
 		// AcceptWith leaves this to the lane.
 		if err := c.device.Open(); err != nil {
 			return err
@@ -228,7 +228,7 @@ func (c *Conn) accept() {
 		param.PrivateData = c.ownLimits().Accept(c.handshake.agreement, c.handshake.reply)
 	}
 	c.enterCM(cmConnecting)
-	c.runStep(c.r.Lanes.Setup, func() error { return c.id.Accept(param) }, c.expectMore)
+	c.runStep(c.reactor.Lanes.Setup, func() error { return c.id.Accept(param) }, c.expectMore)
 }
 
 // expectMore follows the acceptance, so that making the next connection's QP does not delay this one.

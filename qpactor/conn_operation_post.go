@@ -47,14 +47,14 @@ type slice struct {
 
 // postOperationLocked posts the operation's next request.
 func (c *Conn) postOperationLocked(op *operation) progress {
-	out, k := &c.out, c.link
+	out, k := &c.outbox, c.link
 	switch opcode := op.kind.opcode(); {
 	case !op.queued:
 		out.withdrawn--
 		return postedAll
 	case op.kind == opFlush && !k.Idle():
 		op.unfinished++
-		k.AfterSends(queues.Cargo{Work: op})
+		k.AfterSends(queues.Resources{Work: op})
 	case len(op.segments) == 0:
 	case opcode.AwaitsAnswer() && out.reads >= out.readDepth || out.transfers.bytes >= transferLimit:
 		return mustWait
@@ -161,10 +161,10 @@ func addRequest(k *queues.Link, op provider.Opcode, inline bool, data []byte, sp
 
 // trackLocked aims wr at the operation's next bytes, and counts it until it has finished.
 func (c *Conn) trackLocked(wr *provider.SendWR, s slice) {
-	out, op := &c.out, s.op
+	out, op := &c.outbox, s.op
 	segment := &op.segments[op.next.part]
 	wr.RemoteAddr, wr.RemoteKey = segment.Remote.Addr+segment.Offset+uint64(op.next.offset), segment.Remote.Key
-	c.link.Track(wr, queues.Cargo{Own: s.staging, Work: (*oldestSlice)(c)})
+	c.link.Track(wr, queues.Resources{Own: s.staging, Work: (*oldestSlice)(c)})
 	out.transfers.slices.Push(s)
 	out.transfers.bytes += s.size
 	op.unfinished++
@@ -177,9 +177,9 @@ func (c *Conn) trackLocked(wr *provider.SendWR, s slice) {
 type oldestSlice Conn
 
 func (v *oldestSlice) Finish(err error) {
-	c, out := (*Conn)(v), &v.out
-	c.box.Lock()
-	defer c.box.Unlock()
+	c, out := (*Conn)(v), &v.outbox
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	s := out.transfers.slices.Pop()
 	out.transfers.bytes -= s.size
 	if s.op.kind.opcode().AwaitsAnswer() {

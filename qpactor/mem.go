@@ -45,25 +45,25 @@ var errNoDevice = errors.New("there is no device: it could not be opened, or thi
 
 // NewBuffer returns size zeroed bytes of pooled memory. From 4 KiB on they are
 // aligned to 4 KiB, as O_DIRECT needs. The caller must release or send the buffer.
-func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(patience{}, size, false) }
+func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(dontWait, size, false) }
 
 // NewBufferContext is [Memory.NewBuffer] that waits at a limit, in turn with its other callers, until
 // ctx ends. A size that could never be had fails at once, and so does an inline callback that would have to wait.
 func (m Memory) NewBufferContext(ctx context.Context, size int) (Buffer, error) {
-	return m.newBuffer(patience{ctx}, size, false)
+	return m.newBuffer(ctx, size, false)
 }
 
 // NewReadBuffer is [Memory.NewBuffer] for a READ's destination. Any buffer can be one, but these come
 // from a pool of their own, so keeping many does not take the buffers that sends have ready.
-func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(patience{}, size, true) }
+func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(dontWait, size, true) }
 
 // NewReadBufferContext is [Memory.NewReadBuffer] that waits as [Memory.NewBufferContext] does.
 func (m Memory) NewReadBufferContext(ctx context.Context, size int) (Buffer, error) {
-	return m.newBuffer(patience{ctx}, size, true)
+	return m.newBuffer(ctx, size, true)
 }
 
-func (m Memory) newBuffer(p patience, size int, forRead bool) (Buffer, error) {
-	raw, err := m.fromPool(p, size, forRead)
+func (m Memory) newBuffer(ctx context.Context, size int, forRead bool) (Buffer, error) {
+	raw, err := m.fromPool(ctx, size, forRead)
 	if err != nil {
 		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: %w", size, err)
 	}
@@ -71,7 +71,7 @@ func (m Memory) newBuffer(p patience, size int, forRead bool) (Buffer, error) {
 	return lend(raw, size), nil
 }
 
-func (m Memory) fromPool(p patience, size int, forRead bool) (raw *bufpool.Buffer, err error) {
+func (m Memory) fromPool(ctx context.Context, size int, forRead bool) (raw *bufpool.Buffer, err error) {
 	if m.device == nil {
 		return nil, errNoDevice
 	}
@@ -82,8 +82,8 @@ func (m Memory) fromPool(p patience, size int, forRead bool) (raw *bufpool.Buffe
 	if forRead {
 		pool = m.device.Reads
 	}
-	if p.ctx != nil && reactorOf(m.loop).MayWait() == nil {
-		raw, err = pool.GetContext(p.ctx, size, bufpool.Newcomer)
+	if ctx != nil && reactorOf(m.loop).MayWait() == nil {
+		raw, err = pool.GetContext(ctx, size, bufpool.Newcomer)
 	} else {
 		raw, err = pool.Get(size, bufpool.Newcomer)
 	}

@@ -12,8 +12,8 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // MaxPrivateData is the most private data that a managed connection's request,
@@ -143,10 +143,7 @@ func newSettings(c Config, h Handler) (*settings, error) {
 func orNone[T ~int | ~int64](value, byDefault T) T { return max(cmp.Or(value, byDefault), 0) }
 
 func within(field string, value, least, most int) error {
-	if value >= least && value <= most {
-		return nil
-	}
-	return &verbs.LimitError{Field: "Config." + field, Value: int64(value), Limit: int64(min(max(value, least), most)), Of: "rdmaloop"}
+	return errs.Within("Config."+field, value, least, most, "rdmaloop")
 }
 
 func checkManagedData(field string, data []byte) error {
@@ -154,10 +151,7 @@ func checkManagedData(field string, data []byte) error {
 }
 
 func checkDataLength(field string, data []byte, limit int, of string) error {
-	if len(data) <= limit {
-		return nil
-	}
-	return &verbs.LimitError{Field: "the length of " + field, Value: int64(len(data)), Limit: int64(limit), Of: of}
+	return errs.Within("the length of "+field, len(data), 0, limit, of)
 }
 
 func setTOS(id *cmevents.ID, tos uint8) error {

@@ -110,7 +110,7 @@ func (c *Conn) checkLocked(op *operation) error {
 	switch {
 	case len(op.segments) > MaxParts:
 		return fmt.Errorf("%w: a batch has at most %d segments", ErrTooLarge, MaxParts)
-	case kind.opcode.AwaitsAnswer() && c.out.readDepth == 0:
+	case kind.opcode.AwaitsAnswer() && c.outbox.readDepth == 0:
 		return fmt.Errorf("one end has a Config.ReadDepth of none: %w", errors.ErrUnsupported)
 	}
 	if err := c.requireLocked(kind.opcode.Needs(), kind.feature); err != nil {
@@ -156,15 +156,15 @@ func (c *Conn) startWithValue(op *operation, done func(uint64, error)) error {
 	if op.doneValue = done; !op.hasCallback() {
 		return c.errorOf(op.kind.String(), errors.New("done is nil; every operation's result must have a taker"))
 	}
-	err := c.submit(patience{}, op)
+	err := c.submit(dontWait, op)
 	if err != nil {
 		_, _ = op.recycle()
 	}
 	return err
 }
 
-func (c *Conn) submit(p patience, op *operation) error {
-	c.box.Lock()
+func (c *Conn) submit(ctx context.Context, op *operation) error {
+	c.actor.Lock()
 	defer c.unlockAndPush()
 	if c.room.refusal != nil {
 		return c.room.refusal
@@ -172,7 +172,7 @@ func (c *Conn) submit(p patience, op *operation) error {
 	if err := c.checkLocked(op); err != nil {
 		return c.errorOf(op.kind.String(), err)
 	}
-	cl, err := c.claimLocked(p, max(len(op.segments)-1, 0)*entryOverhead)
+	cl, err := c.claimLocked(ctx, max(len(op.segments)-1, 0)*entryOverhead)
 	if err != nil {
 		return c.nameWait(op.kind.String(), err)
 	}
@@ -226,19 +226,19 @@ func dropAll(segments []Segment) {
 }
 
 func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
-	if err := errors.Join(c.r.MayWait(), context.Cause(ctx)); err != nil {
+	if err := errors.Join(c.reactor.MayWait(), context.Cause(ctx)); err != nil {
 		return 0, c.errorOf(op.kind.String(), err)
 	}
-	if err := c.submit(patience{ctx}, op); err != nil {
+	if err := c.submit(ctx, op); err != nil {
 		return 0, err
 	}
-	c.r.Await(nil, func() bool { return len(op.answered) > 0 })
+	c.reactor.Await(nil, func() bool { return len(op.answered) > 0 })
 	select {
 	case <-op.answered:
 		return op.recycle()
 	case <-ctx.Done():
 	}
-	c.box.Lock()
+	c.actor.Lock()
 	defer c.unlockAndPush()
 	op.abandonLocked()
 	return 0, c.errorOf(op.kind.String(), context.Cause(ctx))
@@ -271,8 +271,8 @@ func (op *operation) leaveQueueLocked() {
 // Finish ends the operation's place in the send queue, or a flush's wait.
 func (op *operation) Finish(err error) {
 	c := op.conn
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	op.finishLocked(err)
 }
 

@@ -17,12 +17,12 @@ func (c *core) retain(data []byte, serial uint32, misuse string) Buffer {
 
 // giveAway lends the user the buffer that holds data, if it can be spared.
 func (c *core) giveAway(data []byte, serial uint32, misuse string) Buffer {
-	c.box.Lock()
-	defer c.box.Unlock()
-	if !c.in.delivering || c.in.serial != serial {
+	c.actor.Lock()
+	defer c.actor.Unlock()
+	if !c.inbox.delivering || c.inbox.serial != serial {
 		panic(misuse)
 	}
-	a := &c.in.current
+	a := &c.inbox.current
 	buf := a.buf
 	if len(data) <= max(retainByCopy, c.spec.RecvSize/16) || buf == nil || a.kind == arrivedPack || &buf.Mem[bufpool.Headroom] != &data[0] {
 		return Buffer{}
@@ -36,6 +36,6 @@ func (c *core) giveAway(data []byte, serial uint32, misuse string) Buffer {
 	}
 	kept := lend(buf, len(data))
 	buf.Hold(kept.ticket)
-	a.buf, c.in.retained = spare, buf
+	a.buf, c.inbox.retained = spare, buf
 	return kept
 }

@@ -71,14 +71,14 @@ type ConnStats struct {
 
 // Stats returns the connection's figures. Keeping them costs next to nothing.
 func (c *Conn) Stats() ConnStats {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	s := ConnStats{
 		Stage:        c.stageLocked(),
-		MessagesSent: c.out.messages, BytesSent: c.out.bytes + uint64(c.out.posted),
-		MessagesReceived: c.in.messages, BytesReceived: c.in.bytes,
-		Queued: c.out.items.Len() - c.out.withdrawn + c.out.joined, QueuedBytes: c.room.queued, Reads: c.out.transfers.readOperations(),
-		Undelivered: c.in.waiting(), Callbacks: c.box.Tasks(),
+		MessagesSent: c.outbox.messages, BytesSent: c.outbox.bytes + uint64(c.outbox.posted),
+		MessagesReceived: c.inbox.messages, BytesReceived: c.inbox.bytes,
+		Queued: c.outbox.items.Len() - c.outbox.withdrawn + c.outbox.joined, QueuedBytes: c.room.queued, Reads: c.outbox.transfers.readOperations(),
+		Undelivered: c.inbox.waiting(), Callbacks: c.actor.Tasks(),
 		SendCredits: c.session.Credits(), RecvCredits: c.session.Granted(),
 	}
 	if c.link != nil {
@@ -91,15 +91,15 @@ func (c *Conn) Stats() ConnStats {
 }
 
 func (c *Conn) sendWaitLocked(inFlight int) Wait {
-	if c.out.items.Len() == 0 {
+	if c.outbox.items.Len() == 0 {
 		return WaitNone
 	}
-	switch op := c.out.items.At(0).op; {
+	switch op := c.outbox.items.At(0).op; {
 	case !c.life.opened:
 		return WaitOpen
-	case op != nil && op.kind.opcode().AwaitsAnswer() && c.out.reads >= c.out.readDepth:
+	case op != nil && op.kind.opcode().AwaitsAnswer() && c.outbox.reads >= c.outbox.readDepth:
 		return WaitReadDepth
-	case c.managed && (c.session.Credits() == 0 || op == nil && !c.session.MaySend(c.out.items.At(0).size, c.out.posted)):
+	case c.managed && (c.session.Credits() == 0 || op == nil && !c.session.MaySend(c.outbox.items.At(0).size, c.outbox.posted)):
 		return WaitCredits
 	case inFlight > 0:
 		return WaitDevice
@@ -111,11 +111,11 @@ func (c *Conn) sendWaitLocked(inFlight int) Wait {
 
 func (c *Conn) receiveWaitLocked() Wait {
 	switch {
-	case c.in.paused:
+	case c.inbox.paused:
 		return WaitResume
 	case c.heldBackLocked():
 		return WaitReplies
-	case c.in.waiting() > 0 || c.in.assembled > 0 || c.placement.pending > 0:
+	case c.inbox.waiting() > 0 || c.inbox.assembled > 0 || c.placement.pending > 0:
 		return WaitHandler
 	case c.session.Withholding() && !c.flushDue:
 		return WaitMemory

@@ -104,8 +104,8 @@ func (c *core) enterLocked(s Stage) {
 func (c *core) stageLocked() Stage { return max(c.stage, c.life.lastStage) }
 
 func (c *core) enter(s Stage) {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.enterLocked(s)
 }
 
@@ -117,15 +117,15 @@ func (c *core) askLocked(i intent, why error) {
 	c.intent = max(c.intent, i)
 	c.refuseSendsLocked(why)
 	if i >= intentClose {
-		c.in.paused = false
+		c.inbox.paused = false
 		c.wakeIfDueLocked()
 	}
 	c.scheduleReviewLocked()
 }
 
 func (c *core) ask(i intent) {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.askLocked(i, nil)
 }
 
@@ -142,39 +142,39 @@ func (c *core) abortLocked(cause error) {
 }
 
 func (c *core) abort(cause error) {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.abortLocked(cause)
 }
 
 // userAbort ignores the actor's own refusal, so that aborting on any failed send never spoils a graceful close.
 func (c *core) userAbort(cause error) {
-	c.box.Lock()
+	c.actor.Lock()
 	first, latest := c.life.firstRefusal, c.room.refusal
-	c.box.Unlock()
+	c.actor.Unlock()
 	if first == nil || !errors.Is(cause, first) && !errors.Is(cause, latest) {
 		c.abort(abortedBy(cause))
 	}
 }
 
 func (c *core) isStopping() bool {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	return c.intent == intentAbort || c.stage >= stageStopping
 }
 
 // open queues OnOpen, and reports false if it is too late. Data that trails a disconnect can still open an actor. Reactor only.
 func (c *core) open() bool {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	if c.intent == intentAbort || c.life.cause != nil {
 		return false
 	}
 	c.enterLocked(stageOpen)
 	c.life.opened, c.life.owesClose = true, true
-	c.in.greeted = !c.has.onOpen && len(c.life.early) == 0
-	if !c.in.greeted {
-		c.box.Post(c.greet)
+	c.inbox.greeted = !c.has.onOpen && len(c.life.early) == 0
+	if !c.inbox.greeted {
+		c.actor.Post(c.greet)
 	}
 	c.releaseEarlyTasksLocked()
 	c.wakeIfDueLocked()
@@ -183,9 +183,9 @@ func (c *core) open() bool {
 }
 
 func (c *core) greet() {
-	c.box.Lock()
-	c.in.greeted = true
-	c.box.Unlock()
+	c.actor.Lock()
+	c.inbox.greeted = true
+	c.actor.Unlock()
 	if c.has.onOpen {
 		c.transport.onOpen()
 	}
@@ -193,7 +193,7 @@ func (c *core) greet() {
 
 func (c *core) releaseEarlyTasksLocked() {
 	for _, task := range c.life.early {
-		c.box.Post(task)
+		c.actor.Post(task)
 	}
 	c.life.early = nil
 }
@@ -229,8 +229,8 @@ func (c *core) awaitOpen(ctx context.Context, giveUpLocked func() error) error {
 	case <-c.opening.over:
 	case <-ctx.Done():
 	}
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	if c.life.opened {
 		return nil
 	}
@@ -242,7 +242,7 @@ func (c *core) awaitOpen(ctx context.Context, giveUpLocked func() error) error {
 
 // stop begins the teardown, or moves it on. The cause is nil if there is none yet. Reactor only.
 func (c *core) stop(cause error) {
-	c.box.Lock()
+	c.actor.Lock()
 	if !c.life.endedWell && c.stage < stageDelivering {
 		c.setCauseLocked(cause)
 	}
@@ -252,7 +252,7 @@ func (c *core) stop(cause error) {
 		c.refuseSendsLocked(nil)
 		c.wakeIfDueLocked()
 	}
-	c.box.Unlock()
+	c.actor.Unlock()
 	if first {
 		c.transport.stopping()
 		c.opening.resume()
@@ -269,9 +269,9 @@ func (c *core) drain(closeRest, reclaim func()) {
 		c.link.Drain(closeRest, reclaim)
 		return
 	}
-	c.r.Lanes.Blocking.Go(func() {
+	c.reactor.Lanes.Blocking.Go(func() {
 		closeRest()
-		c.r.Post(reclaim)
+		c.reactor.Post(reclaim)
 	})
 }
 
@@ -290,51 +290,51 @@ func (c *core) finish() {
 	if c.device != nil {
 		c.device.Release()
 	}
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	c.setCauseLocked(c.life.lateCause)
 	c.enterLocked(stageDelivering)
 	if c.life.owesClose {
 		c.releaseEarlyTasksLocked()
 	}
 	c.life.early = nil
-	if !c.life.owesClose && c.box.Idle() && c.in.waiting() == 0 {
+	if !c.life.owesClose && c.actor.Idle() && c.inbox.waiting() == 0 {
 		// No user has this actor, so it needs no worker to end.
-		c.box.Seal()
+		c.actor.Seal()
 		c.enterLocked(stageClosed)
 		c.leave()
 		return
 	}
-	c.box.Wake()
+	c.actor.Wake()
 }
 
 // closeIfDueLocked is the end of every turn from stageDelivering on.
 func (c *core) closeIfDueLocked() {
-	if c.stageLocked() == stageDelivering && c.in.waiting() == 0 && c.life.promised == 0 {
+	if c.stageLocked() == stageDelivering && c.inbox.waiting() == 0 && c.life.promised == 0 {
 		// Not before: a paused handler may need a task to resume. Not later: tasks can renew themselves for ever.
 		c.enterLocked(stageSealed)
-		c.box.Seal()
+		c.actor.Seal()
 		c.timers.StopAll()
 	}
-	if c.stageLocked() != stageSealed || c.box.Tasks() > 0 {
+	if c.stageLocked() != stageSealed || c.actor.Tasks() > 0 {
 		return
 	}
 	c.enterLocked(stageClosed)
-	c.in.shrink()
+	c.inbox.shrink()
 	cause, owed := c.life.cause, c.life.owesClose
-	c.box.BeginCallback()
+	c.actor.BeginCallback()
 	func() {
 		defer c.leave()
 		if owed {
 			c.transport.onClose(cause)
 		}
 	}()
-	c.box.EndCallback()
+	c.actor.EndCallback()
 }
 
 func (c *core) leave() {
 	c.transport.leaveLimits()
-	c.r.Leave((*coreMember)(c))
+	c.reactor.Leave((*coreMember)(c))
 }
 
 // closeLevel is how loudly to log an actor's end.
@@ -354,8 +354,8 @@ type coreMember core
 
 func (m *coreMember) Shutdown() {
 	c := (*core)(m)
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	// An accepted connection's peer may have begun to send, so let it open first.
 	if c.life.owesClose {
 		c.askLocked(intentClose, nil)

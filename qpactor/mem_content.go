@@ -51,12 +51,12 @@ func (ct *content) parts(size uint32) []Buffer {
 	return ct.one[:]
 }
 
-// cargo passes the content's hold on to a work request.
-func (ct *content) cargo() queues.Cargo {
+// resources passes the content's hold on to a work request.
+func (ct *content) resources() queues.Resources {
 	if ct.list != nil {
-		return queues.Cargo{Held: ct.list}
+		return queues.Resources{Held: ct.list}
 	}
-	return queues.Cargo{Held: ct.one[0].holder()}
+	return queues.Resources{Held: ct.one[0].holder()}
 }
 
 // adopt makes buf, which the library has filled, the content.

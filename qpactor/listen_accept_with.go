@@ -39,13 +39,13 @@ func (r *Request) AcceptWith(options AcceptOptions) (*Conn, error) {
 // This may be the reactor, so nothing here waits: the device is opened on a lane, with the answer.
 func (r *Request) newSuccessor(o AcceptOptions) (*Conn, error) {
 	c := r.conn
-	set, err := c.set.with(o)
+	set, err := c.settings.with(o)
 	if err != nil {
 		return nil, err
 	}
 	next := newAcceptor(c.listener, cmp.Or(o.Loop, c.loop), set, *r.event, c.handshake.agreement)
 	next.handshake.reply, next.life.owesClose, next.place = bytes.Clone(o.PrivateData), true, c.place
-	if next.device, err = next.r.Queues.Reserve(c.device); err != nil {
+	if next.device, err = next.reactor.Queues.Reserve(c.device); err != nil {
 		return nil, err
 	}
 	if err = next.sizeQueues(); err == nil {
@@ -75,8 +75,8 @@ func (s *settings) with(o AcceptOptions) (*settings, error) {
 
 func (r *Request) decideFor(next *Conn) error {
 	c := r.conn
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	if err := r.mayDecideLocked(next.handshake.reply, c.id.PrivateDataLimits().Accept); err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ func (c *Conn) handOver() {
 	if errors.Is(cause, errHandedOver) {
 		cause = nil
 	}
-	next.moveIDFrom(c.r, func(err error) {
+	next.moveIDFrom(c.reactor, func(err error) {
 		if next.arrived(cmp.Or(cause, err)) {
 			next.answer()
 		}

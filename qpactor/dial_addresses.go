@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
@@ -63,7 +64,7 @@ func (s search) run(ctx context.Context, l *loop.Loop, address string, try func(
 		}
 		if ctx.Err() != nil {
 			// The end may have come just after the attempt's own failure.
-			return addrs[0], &kindError{failures.Error(), errors.Join(failures, ctx.Err())}
+			return addrs[0], errs.Worded(errors.Join(failures, ctx.Err()), "%v", failures)
 		}
 	}
 	return addrs[0], failures

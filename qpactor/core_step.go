@@ -4,7 +4,7 @@ import "github.com/rdmaloop/rdmaloop/internal/lane"
 
 // step is a slow call that an actor has out on a lane. The id and the QP stay until it is back.
 type step struct {
-	actor *core
+	owner *core
 	call  func() error
 	err   error
 	// A step with done leaves the result to that. Any other is one that the actor cannot do without, and next may follow it.
@@ -14,12 +14,12 @@ type step struct {
 
 // runOnLane runs a slow call on l, and then done on the reactor. Once the actor is stopping it does nothing. Reactor only.
 func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {
-	c.startStep(l, &step{actor: c, call: call, done: done})
+	c.startStep(l, &step{owner: c, call: call, done: done})
 }
 
 // runStep is runOnLane for a call that the actor cannot do without. next, which may be nil, runs if all is still well.
 func (c *core) runStep(l *lane.Lane, call func() error, next func()) {
-	c.startStep(l, &step{actor: c, call: call, next: next})
+	c.startStep(l, &step{owner: c, call: call, next: next})
 }
 
 func (c *core) startStep(l *lane.Lane, s *step) {
@@ -36,16 +36,16 @@ func (c *core) startStep(l *lane.Lane, s *step) {
 }
 
 func (s *step) Run() {
-	if s.done != nil || !s.actor.isStopping() {
-		s.err = s.actor.namespace.Do(s.call)
+	if s.done != nil || !s.owner.isStopping() {
+		s.err = s.owner.namespace.Do(s.call)
 	}
 }
 
-func (s *step) Finish() { s.actor.r.RunOrPost(s.comeBack) }
+func (s *step) Finish() { s.owner.reactor.RunOrPost(s.comeBack) }
 
 // comeBack runs on the reactor.
 func (s *step) comeBack() {
-	switch c := s.actor; {
+	switch c := s.owner; {
 	case s.done != nil:
 		s.done(s.err)
 	case s.err != nil || c.isStopping():
@@ -53,7 +53,7 @@ func (s *step) comeBack() {
 	case s.next != nil:
 		s.next()
 	}
-	s.actor.stepDone(nil)
+	s.owner.stepDone(nil)
 }
 
 func (c *core) stepDone(err error) (goOn bool) {

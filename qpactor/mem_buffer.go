@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -158,8 +159,8 @@ func (b *Buffer) isVetted() bool {
 
 func (b *Buffer) checkWritable() error {
 	if b.region != nil && b.region.readOnly.Load() {
-		return &kindError{"the region could be registered only for reading; if the program can write to it, " +
-			"as to a mapped file, pass that part through qpactor.Bytes", os.ErrPermission}
+		return errs.Worded(os.ErrPermission, "the region could be registered only for reading; if the program can write to it, "+
+			"as to a mapped file, pass that part through qpactor.Bytes")
 	}
 	return nil
 }

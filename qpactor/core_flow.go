@@ -74,8 +74,8 @@ func (r *sendRoom) fits(cl claim) bool {
 	return r.queued < r.highWater && r.waiters.first == nil
 }
 
-// patience is the context under which a call waits for room. The zero value does not wait.
-type patience struct{ ctx context.Context }
+// dontWait stands in for the context of a call that fails at once if there is no room.
+var dontWait context.Context
 
 // waitError says why a call stopped waiting for room. Its caller names the operation.
 type waitError struct{ error }
@@ -84,18 +84,18 @@ func (e waitError) Unwrap() error { return e.error }
 
 // claimForLocked returns the claim that the caller needs for size bytes.
 func (c *core) claimForLocked(size int) claim {
-	return claim{size: uint32(size), reply: c.in.delivering && c.box.InOwnCallback()}
+	return claim{size: uint32(size), reply: c.inbox.delivering && c.actor.InOwnCallback()}
 }
 
 // claimLocked takes room for size bytes. It gives up the lock while it waits.
-func (c *core) claimLocked(p patience, size int) (claim, error) {
+func (c *core) claimLocked(ctx context.Context, size int) (claim, error) {
 	r, cl := &c.room, c.claimForLocked(size)
 	switch {
 	case r.refusal != nil:
 		return cl, r.refusal
 	case r.fits(cl):
-	case p.ctx != nil:
-		return cl, c.awaitRoomLocked(p.ctx, cl)
+	case ctx != nil:
+		return cl, c.awaitRoomLocked(ctx, cl)
 	case r.owedTurn && !cl.reply:
 		r.owedTurn = false
 	default:
@@ -111,7 +111,7 @@ func (c *core) unclaimLocked(cl claim) {
 	c.room.refund(cl)
 	c.offerRoomLocked()
 	if c.room.writableDue || c.deliverableLocked() {
-		c.box.Wake()
+		c.actor.Wake()
 	}
 }
 
@@ -158,7 +158,7 @@ func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
 	w.claim = cl
 	r.waiters.add(w)
 	c.unlockAndPush()
-	woken, err := false, c.r.MayWait()
+	woken, err := false, c.reactor.MayWait()
 	if err == nil {
 		select {
 		case <-w.woken:
@@ -167,7 +167,7 @@ func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
 			err = fmt.Errorf("waiting for the peer to take what is queued: %w", context.Cause(ctx))
 		}
 	}
-	c.box.Lock()
+	c.actor.Lock()
 	if r.waiters.has(w) {
 		r.waiters.remove(w)
 		return waitError{err}
@@ -222,7 +222,7 @@ func (c *core) refuseSendsLocked(why error) {
 }
 
 func (c *core) refusal() error {
-	c.box.Lock()
-	defer c.box.Unlock()
+	c.actor.Lock()
+	defer c.actor.Unlock()
 	return c.room.refusal
 }

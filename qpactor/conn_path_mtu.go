@@ -47,7 +47,7 @@ func (c *Conn) suspectMTULocked(cause error) error {
 	if sizes.path == 0 || errors.Is(cause, ErrAborted) || !dead && !errors.Is(cause, ErrReset) {
 		return cause
 	}
-	sentLarge, gotLarge := c.out.bytes > ethernetPacket, c.in.bytes > c.in.messages*ethernetPacket
+	sentLarge, gotLarge := c.outbox.bytes > ethernetPacket, c.inbox.bytes > c.inbox.messages*ethernetPacket
 	switch {
 	case sizes.path > sizes.port:
 		return fmt.Errorf("%w (the likely cause is the MTU: the dialler chose packets of %d bytes, and this port takes %d, "+

@@ -84,32 +84,32 @@ func (in *inbox) shrink() {
 
 // countReceivedLocked is for the reactor only.
 func (c *core) countReceivedLocked(messages, bytes int) {
-	c.in.messages += uint64(messages)
-	c.in.bytes += uint64(bytes)
-	c.r.Traffic.MessagesIn += uint64(messages)
-	c.r.Traffic.BytesIn += uint64(bytes)
+	c.inbox.messages += uint64(messages)
+	c.inbox.bytes += uint64(bytes)
+	c.reactor.Traffic.MessagesIn += uint64(messages)
+	c.reactor.Traffic.BytesIn += uint64(bytes)
 }
 
 // mayRunLocked reports whether a new arrival has nothing to wait for, if the scheduler lets the reactor run the actor.
 func (c *core) mayRunLocked() bool {
-	return c.in.waiting() == 0 && c.stage == stageOpen && c.takesArrivalsLocked()
+	return c.inbox.waiting() == 0 && c.stage == stageOpen && c.takesArrivalsLocked()
 }
 
 // beginRunIfFreeLocked begins a run on the reactor if a new arrival has nothing to wait for, and reports whether it did.
 func (c *core) beginRunIfFreeLocked() bool {
-	if !c.mayRunLocked() || !c.box.IsReady() && !c.box.Admit() {
+	if !c.mayRunLocked() || !c.actor.IsReady() && !c.actor.Admit() {
 		return false
 	}
-	c.box.BeginRun()
+	c.actor.BeginRun()
 	return true
 }
 
 // queueArrivalLocked returns a new entry of the inbox, to be filled in. Reactor only.
 func (c *core) queueArrivalLocked() *arrival {
-	if !c.in.paused {
-		c.box.WakeInPass()
+	if !c.inbox.paused {
+		c.actor.WakeInPass()
 	}
-	return c.in.arrivals.Add()
+	return c.inbox.arrivals.Add()
 }
 
 // discardingLocked reports whether arrivals are dropped instead of delivered.
@@ -117,15 +117,17 @@ func (c *core) discardingLocked() bool {
 	return c.intent == intentAbort || c.stage >= stageDelivering && !c.life.opened
 }
 
-func (c *core) takesArrivalsLocked() bool { return c.in.greeted && !c.in.paused && !c.heldBackLocked() }
+func (c *core) takesArrivalsLocked() bool {
+	return c.inbox.greeted && !c.inbox.paused && !c.heldBackLocked()
+}
 
 func (c *core) deliverableLocked() bool {
-	return c.in.waiting() > 0 && (c.takesArrivalsLocked() || c.discardingLocked())
+	return c.inbox.waiting() > 0 && (c.takesArrivalsLocked() || c.discardingLocked())
 }
 
 func (c *core) wakeIfDueLocked() {
 	if c.deliverableLocked() {
-		c.box.Wake()
+		c.actor.Wake()
 	}
 }
 
@@ -135,11 +137,11 @@ type coreActor core
 // endDirectRunLocked follows the delivery of the current arrival straight from its completion, and unlocks the actor.
 // It reports whether the caller still holds the turn.
 func (c *core) endDirectRunLocked() (hasTurn bool) {
-	if c.in.waiting() > 0 || c.hasMoreToTellLocked() {
+	if c.inbox.waiting() > 0 || c.hasMoreToTellLocked() {
 		c.wakeForFlushLocked()
-		return c.box.Run()
+		return c.actor.Run()
 	}
-	return c.box.EndRun(false)
+	return c.actor.EndRun(false)
 }
 
 // hasMoreToTellLocked reports whether Deliver would have anything to do besides messages.
@@ -148,7 +150,7 @@ func (c *core) hasMoreToTellLocked() bool {
 }
 
 func (v *coreActor) Deliver() (more bool) {
-	c, in := (*core)(v), &v.in
+	c, in := (*core)(v), &v.inbox
 	taskBudget := actor.RunBudget
 	in.lastSerial = in.serial + actor.RunBudget
 	for in.serial != in.lastSerial && c.takeArrivalLocked() {
@@ -160,8 +162,8 @@ func (v *coreActor) Deliver() (more bool) {
 		}
 		c.wakeForFlushLocked()
 		// What has come due meanwhile goes before the next message. Past the budget, tasks and messages take turns.
-		if c.box.MayHaveTasks() || c.room.writableDue {
-			taskBudget -= c.box.RunTasks(max(taskBudget, 1))
+		if c.actor.MayHaveTasks() || c.room.writableDue {
+			taskBudget -= c.actor.RunTasks(max(taskBudget, 1))
 			c.tellWritableLocked()
 		}
 	}
@@ -175,13 +177,13 @@ func (v *coreActor) Deliver() (more bool) {
 }
 
 func (c *core) beginDeliveryLocked() {
-	c.in.delivering, c.room.repliedNow = true, 0
-	c.in.serial++
+	c.inbox.delivering, c.room.repliedNow = true, 0
+	c.inbox.serial++
 }
 
 // mayDeliverAtOnceLocked reports whether Deliver would do nothing between the present message and the next.
 func (c *core) mayDeliverAtOnceLocked() bool {
-	return c.in.serial != c.in.lastSerial && c.takesArrivalsLocked() && !c.box.MayHaveTasks() && !c.room.writableDue
+	return c.inbox.serial != c.inbox.lastSerial && c.takesArrivalsLocked() && !c.actor.MayHaveTasks() && !c.room.writableDue
 }
 
 // takeArrivalLocked goes on to the next message of a pack, or makes the oldest arrival that waits the current one, if it may be delivered.
@@ -189,14 +191,14 @@ func (c *core) takeArrivalLocked() bool {
 	if !c.deliverableLocked() {
 		return false
 	}
-	in := &c.in
+	in := &c.inbox
 	if in.nextPacked > 0 {
 		in.joined--
 		return true
 	}
 	in.current = in.arrivals.Pop()
-	if in.waiting() > 0 && c.box.HasTurn() {
-		c.r.ExpectMore()
+	if in.waiting() > 0 && c.actor.HasTurn() {
+		c.reactor.ExpectMore()
 	}
 	return true
 }
@@ -204,26 +206,26 @@ func (c *core) takeArrivalLocked() bool {
 // wakeForFlushLocked comes before a further callback of a run. That may block, so what earlier ones have freed cannot wait for the run's end.
 func (c *core) wakeForFlushLocked() {
 	if c.flushDue {
-		c.r.Wake()
+		c.reactor.Wake()
 	}
 }
 
 // tellWritableLocked runs OnWritable, if it is due.
 func (c *core) tellWritableLocked() {
-	if !c.room.writableDue || !c.in.greeted {
+	if !c.room.writableDue || !c.inbox.greeted {
 		return
 	}
 	c.room.writableDue = false
 	if c.room.refusal == nil {
-		c.box.BeginCallback()
+		c.actor.BeginCallback()
 		c.transport.onWritable()
-		c.box.EndCallback()
+		c.actor.EndCallback()
 	}
 }
 
 // consumeLocked ends a delivery, and after the current arrival's last frees what that holds. The end of the run has that flushed.
 func (c *core) consumeLocked() {
-	in, a := &c.in, &c.in.current
+	in, a := &c.inbox, &c.inbox.current
 	in.delivering = false
 	if in.nextPacked > 0 {
 		return
@@ -235,7 +237,7 @@ func (c *core) consumeLocked() {
 	buf := a.buf
 	a.buf = nil
 	switch {
-	case a.inReceive && c.box.HasTurn():
+	case a.inReceive && c.actor.HasTurn():
 		c.transport.repostLocked(a.slot, buf)
 		return
 	case a.inReceive:
@@ -254,23 +256,23 @@ func (c *core) consumeLocked() {
 
 // repostSpentLocked is for the reactor only.
 func (c *core) repostSpentLocked() {
-	for _, s := range c.in.spent {
+	for _, s := range c.inbox.spent {
 		c.transport.repostLocked(s.Slot, s.Buf)
 	}
-	c.in.spent = c.in.spent[:0]
+	c.inbox.spent = c.inbox.spent[:0]
 }
 
 func (v *coreActor) Crashed(value any, stack []byte) {
 	c, cause := (*core)(v), &PanicError{value, stack}
-	c.box.Lock()
-	if c.in.delivering {
+	c.actor.Lock()
+	if c.inbox.delivering {
 		c.consumeLocked()
 	}
 	c.abortLocked(cause)
 	kept, _ := c.life.cause.(*PanicError) //nolint:errorlint // Unwrapping could run a user's code.
 	takenByOnClose := kept == cause && c.life.owesClose && c.has.onClose
-	c.box.Unlock()
-	c.r.ReportPanic(v, value, stack, takenByOnClose)
+	c.actor.Unlock()
+	c.reactor.ReportPanic(v, value, stack, takenByOnClose)
 }
 
 func (v *coreActor) String() string { return v.transport.String() }
