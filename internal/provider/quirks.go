@@ -120,19 +120,10 @@ var quirkRules = []QuirkRule{
 	{QuirkBuffersDatagrams, "buffers-datagrams", "a datagram waits in a socket for its receive, so a burst needs no deep receive queue", drivenBy(DriverSoft)},
 }
 
-// ignored is empty outside tests.
-var ignored Quirks
-
-// IgnoreQuirks takes quirks out of the table, so that a test can show what they
-// prevent. Call it before the process uses any device.
-func IgnoreQuirks(quirks Quirks) { ignored = quirks }
-
-func (r *QuirkRule) holds(d *DeviceInfo) bool { return r.applies(d) && !ignored.Has(r.Quirk) }
-
 // QuirkRules returns the rules that apply to the device.
 func (d *DeviceInfo) QuirkRules() (rules []QuirkRule) {
 	for _, rule := range quirkRules {
-		if rule.holds(d) {
+		if rule.applies(d) {
 			rules = append(rules, rule)
 		}
 	}
@@ -142,7 +133,7 @@ func (d *DeviceInfo) QuirkRules() (rules []QuirkRule) {
 // Quirks returns the device's quirks. It walks the table, so keep the result.
 func (d *DeviceInfo) Quirks() (quirks Quirks) {
 	for i := range quirkRules {
-		if rule := &quirkRules[i]; rule.holds(d) {
+		if rule := &quirkRules[i]; rule.applies(d) {
 			quirks |= rule.Quirk
 		}
 	}
@@ -153,7 +144,7 @@ func (d *DeviceInfo) Quirks() (quirks Quirks) {
 func (d *DeviceInfo) has(quirk Quirks) bool {
 	for i := range quirkRules {
 		if rule := &quirkRules[i]; rule.Quirk == quirk {
-			return rule.holds(d)
+			return rule.applies(d)
 		}
 	}
 	return false

@@ -22,24 +22,28 @@ import (
 )
 
 // nic is a personality of the fixture, and what sysfs and the library say of it.
-type nic struct{ name, nodeType, busDriver, driver string }
+type nic struct {
+	name, nodeType, busDriver, driver string
+	// variant is empty, or names a change to the personality.
+	variant string
+}
 
 const channelAdapter, rnic = "1: CA", "4: RNIC"
 
 var (
-	mlx5IB     = nic{"mlx5-ib", channelAdapter, "mlx5_core", "mlx5"}
-	mlx5RoCE   = nic{"mlx5-roce", channelAdapter, "mlx5_core.sf", "mlx5"}
-	bnxtRE     = nic{"bnxt_re", channelAdapter, "bnxt_en", "bnxt_re"}
-	irdmaRoCE  = nic{"irdma-roce", channelAdapter, "ice", "irdma"}
-	irdmaIWARP = nic{"irdma-iwarp", rnic, "ice", "irdma"}
-	cxgb4      = nic{"cxgb4", rnic, "cxgb4", "cxgb4"}
-	hfi1       = nic{"hfi1", channelAdapter, "hfi1", "hfi1"}
-	erdma      = nic{"erdma", rnic, "erdma", "erdma"}
-	siw        = nic{"siw", rnic, "siw", "siw"}
-	rxe        = nic{"rxe", channelAdapter, "rxe", "rxe"}
-	mana       = nic{"mana", channelAdapter, "mana", "mana"}
-	qedr       = nic{"qedr", channelAdapter, "qede", "qedr"}
-	efa        = nic{"efa", "7: unspecified", "efa", "efa"}
+	mlx5IB     = nic{name: "mlx5-ib", nodeType: channelAdapter, busDriver: "mlx5_core", driver: "mlx5"}
+	mlx5RoCE   = nic{name: "mlx5-roce", nodeType: channelAdapter, busDriver: "mlx5_core.sf", driver: "mlx5"}
+	bnxtRE     = nic{name: "bnxt_re", nodeType: channelAdapter, busDriver: "bnxt_en", driver: "bnxt_re"}
+	irdmaRoCE  = nic{name: "irdma-roce", nodeType: channelAdapter, busDriver: "ice", driver: "irdma"}
+	irdmaIWARP = nic{name: "irdma-iwarp", nodeType: rnic, busDriver: "ice", driver: "irdma"}
+	cxgb4      = nic{name: "cxgb4", nodeType: rnic, busDriver: "cxgb4", driver: "cxgb4"}
+	hfi1       = nic{name: "hfi1", nodeType: channelAdapter, busDriver: "hfi1", driver: "hfi1"}
+	erdma      = nic{name: "erdma", nodeType: rnic, busDriver: "erdma", driver: "erdma"}
+	siw        = nic{name: "siw", nodeType: rnic, busDriver: "siw", driver: "siw"}
+	rxe        = nic{name: "rxe", nodeType: channelAdapter, busDriver: "rxe", driver: "rxe"}
+	mana       = nic{name: "mana", nodeType: channelAdapter, busDriver: "mana", driver: "mana"}
+	qedr       = nic{name: "qedr", nodeType: channelAdapter, busDriver: "qede", driver: "qedr"}
+	efa        = nic{name: "efa", nodeType: "7: unspecified", busDriver: "efa", driver: "efa"}
 
 	withRC = []nic{mlx5IB, mlx5RoCE, bnxtRE, irdmaRoCE, irdmaIWARP, cxgb4, hfi1, erdma, mana, qedr}
 )
@@ -110,7 +114,8 @@ func runChild(t *testing.T, n nic) (output string, err error) {
 	only := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	child := exec.CommandContext(t.Context(), "unshare", "--net", "--mount", "sh", "-ec", machine, "sh",
 		must(os.Executable()), "-test.v", "-test.timeout=2m", "-test.run="+only)
-	child.Env = append(os.Environ(), "IMITATE="+n.name, "NODE_TYPE="+n.nodeType, "BUS_DRIVER="+n.busDriver,
+	child.Env = append(os.Environ(), "IMITATE="+n.name, "IMITATE_VARIANT="+n.variant,
+		"NODE_TYPE="+n.nodeType, "BUS_DRIVER="+n.busDriver,
 		"IMITATION_FOLDER="+built, "LD_LIBRARY_PATH="+built, "RDMALOOP_PROVIDER=", "GORACE=atexit_sleep_ms=0")
 	text, err := child.CombinedOutput()
 	require.Contains(t, string(text), "=== RUN   "+t.Name()+"\n")
@@ -134,18 +139,47 @@ func on(t *testing.T, test func(*testing.T, nic), nics ...nic) {
 // symptomWait bounds a wait that, without the quirk, would never end. It is short in the run that is meant to fail.
 var symptomWait = 30 * time.Second
 
-// needs shows that test passes on the NIC, and fails with the symptom once the quirk is taken out of the table.
+// without returns a NIC that has the same habits, but that the quirk does not help. As a rule it
+// reports a driver or a transport to which the table does not give the quirk.
+func (n nic) without(quirk provider.Quirks) nic {
+	drivenBy := func(driver string) nic {
+		n.variant, n.busDriver, n.driver = "no-vendor", driver, driver
+		return n
+	}
+	switch quirk {
+	case provider.QuirkReadNeedsRemoteWrite, provider.QuirkSendsCompleteOutOfOrder, provider.QuirkConnectionIsQP,
+		provider.QuirkFirstFrameCanStall, provider.QuirkResetIsQPOperationError, provider.QuirkNoInlineWrite,
+		provider.QuirkCMCallsWaitForPeer, provider.QuirkEmptyReadMisanswered, provider.QuirkResendsSlowly:
+		// The table gives these to iWARP or to RoCE, whatever the driver.
+		n.variant = "infiniband"
+		return n
+	case provider.QuirkLosesPartialReceive:
+		// Every device whose connections use an SRQ gets this quirk, which makes up for one lost
+		// receive. Losing two leaves the SRQ as short as losing one would without the quirk.
+		n.variant = "loses-two-receives"
+		return n
+	case provider.QuirkPinsRings:
+		// An unknown driver gets this quirk too.
+		return drivenBy("hfi1")
+	case provider.QuirkPollWritesBuffers:
+		// The symptom needs the device addresses that come with QuirkReusesKeys.
+		return drivenBy("qedr")
+	default:
+		return drivenBy("unknown")
+	}
+}
+
+// needs shows that test passes on the NIC, and that it fails with the symptom without the quirk.
 func needs(t *testing.T, quirk provider.Quirks, n nic, symptom string, test func(*testing.T, nic)) {
 	t.Helper()
 	on(t, test, n)
 	t.Run(n.name+"-without-the-quirk", func(t *testing.T) {
 		if inChild() {
-			provider.IgnoreQuirks(quirk)
 			symptomWait = 500 * time.Millisecond
-			test(t, n)
+			test(t, n.without(quirk))
 			return
 		}
-		output, err := runChild(t, n)
+		output, err := runChild(t, n.without(quirk))
 		require.Error(t, err, "it passed without the quirk")
 		require.Contains(t, output, symptom)
 	})
