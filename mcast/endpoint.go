@@ -1,7 +1,6 @@
 package mcast
 
 import (
-	"cmp"
 	"context"
 	"net/netip"
 	"sync"
@@ -15,30 +14,25 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Endpoint is a member of any number of groups, and an actor.
+// Endpoint is a UD QP that can be a member of any number of groups. Its callbacks run one at a
+// time.
 type Endpoint struct {
 	config  Config
 	handler Handler
 
-	// binding sets the next two, for whichever of Open and OnOpen comes first.
+	// binding sets ud and groups. OnOpen can run before Open returns, so the first of them does it.
 	binding sync.Once
 	ud      *qpactor.Endpoint
 	groups  multicast.Endpoint[qpactor.Datagram]
 }
 
-// Open opens an endpoint that is in no group yet. Callbacks can begin before it
-// returns. A callback may call it, unless the loop is inline.
+// Open opens an endpoint that is in no group yet. Its callbacks can begin before Open returns. A
+// callback may call Open, unless the loop is inline.
 //
 // A device without UD, such as kernel iWARP, gives [errors.ErrUnsupported].
 func Open(l *loop.Loop, config Config, handler Handler) (*Endpoint, error) {
-	config.RejoinDelay = cmp.Or(config.RejoinDelay, 100*time.Millisecond)
-	config.MaxRejoinDelay = max(cmp.Or(config.MaxRejoinDelay, 10*time.Second), config.RejoinDelay)
 	e := &Endpoint{config: config, handler: handler}
-	ud, err := qpactor.OpenEndpoint(l, qpactor.EndpointConfig{
-		LocalAddr: config.LocalAddr, Space: config.Space, RecvDepth: config.RecvDepth, MailboxSize: config.MailboxSize,
-		SendDepth: config.SendDepth, InlineSize: config.InlineSize, HighWater: config.HighWater,
-		MaxHandles: config.MaxHandles, CloseTimeout: config.CloseTimeout, TOS: config.TOS,
-	}, e.udHandler())
+	ud, err := qpactor.OpenEndpoint(l, config.endpointConfig(), e.udHandler())
 	if err != nil {
 		return nil, err
 	}
@@ -48,22 +42,28 @@ func Open(l *loop.Loop, config Config, handler Handler) (*Endpoint, error) {
 
 func (e *Endpoint) bind(ud *qpactor.Endpoint) {
 	e.binding.Do(func() {
-		e.ud, e.groups = ud, handle.Get[multicast.Endpoint[qpactor.Datagram]](ud)
+		e.ud = ud
+		e.groups = handle.Get[multicast.Endpoint[qpactor.Datagram]](ud)
 		e.groups.Filter(e.config.IgnoreOwn)
 	})
 }
 
+// udHandler returns the callbacks of the UD endpoint, which call the user's. A group's datagrams do
+// not pass through them: see newGroup.
 func (e *Endpoint) udHandler() qpactor.EndpointHandler {
 	h := &e.handler
 	ud := qpactor.EndpointHandler{
 		OnOpen: func(ud *qpactor.Endpoint) {
-			if e.bind(ud); h.OnOpen != nil {
+			e.bind(ud)
+			if h.OnOpen != nil {
 				h.OnOpen(e)
 			}
 		},
-		OnDatagram: relay(e, h.OnUnicast),
-		OnClose:    relay(e, h.OnClose), OnCMEvent: relay(e, h.OnCMEvent),
-		OnCompletion: relay(e, h.OnCompletion), OnAsyncEvent: relay(e, h.OnAsyncEvent),
+		OnDatagram:   relay(e, h.OnUnicast),
+		OnClose:      relay(e, h.OnClose),
+		OnCMEvent:    relay(e, h.OnCMEvent),
+		OnCompletion: relay(e, h.OnCompletion),
+		OnAsyncEvent: relay(e, h.OnAsyncEvent),
 	}
 	if h.OnWritable != nil {
 		ud.OnWritable = func(*qpactor.Endpoint) { h.OnWritable(e) }
@@ -74,6 +74,7 @@ func (e *Endpoint) udHandler() qpactor.EndpointHandler {
 	return ud
 }
 
+// relay turns a callback of e into one of the UD endpoint. A nil callback stays nil.
 func relay[T any](e *Endpoint, callback func(*Endpoint, T)) func(*qpactor.Endpoint, T) {
 	if callback == nil {
 		return nil
@@ -81,29 +82,34 @@ func relay[T any](e *Endpoint, callback func(*Endpoint, T)) func(*qpactor.Endpoi
 	return func(_ *qpactor.Endpoint, value T) { callback(e, value) }
 }
 
-// Send sends a datagram to one peer, such as a [Datagram]'s From. See [qpactor.Endpoint.Send].
+// Send queues a copy of data as one datagram to one peer, such as a [Datagram]'s From. It never
+// waits. [qpactor.Endpoint.Send] lists its errors.
 func (e *Endpoint) Send(to qpactor.Peer, data []byte) error { return e.ud.Send(to, data) }
 
-// Flush waits until every datagram accepted so far has left or failed. See [qpactor.Endpoint.Flush].
+// Flush waits until every datagram accepted so far has been sent or has failed. It returns the
+// first failure that no Flush has reported yet. A datagram that was sent may still be lost.
 func (e *Endpoint) Flush(ctx context.Context) error { return e.ud.Flush(ctx) }
 
-// FlushFunc is [Endpoint.Flush] with a callback. See [qpactor.Endpoint.FlushFunc].
+// FlushFunc starts a flush and returns at once. If it returns nil, done gets the result of
+// [Endpoint.Flush] exactly once, in line with the endpoint's callbacks.
 func (e *Endpoint) FlushFunc(done func(error)) error { return e.ud.FlushFunc(done) }
 
-// Close lets the accepted datagrams leave, and then leaves all groups. It
-// returns at once; OnClose tells how it went. The loop's shutdown does the same.
+// Close sends the datagrams that have been accepted, and then leaves all groups. It returns at
+// once, and OnClose tells how it went. The loop's shutdown closes an endpoint in the same way.
 func (e *Endpoint) Close() error { return e.ud.Close() }
 
-// Abort ends the endpoint now. See [qpactor.Endpoint.Abort].
+// Abort ends the endpoint at once. Datagrams that have not been sent or delivered are dropped and
+// counted. OnClose gets [qpactor.ErrAborted] with cause, unless another cause came first.
 func (e *Endpoint) Abort(cause error) { e.ud.Abort(cause) }
 
-// Do runs f in line with the endpoint's callbacks. See [qpactor.Conn.Do].
+// Do runs f in line with the endpoint's callbacks. [qpactor.Conn.Do] lists its errors.
 func (e *Endpoint) Do(f func()) error { return e.ud.Do(f) }
 
-// AfterFunc runs f after d, in line with the endpoint's callbacks. The endpoint's end stops it.
+// AfterFunc runs f after d, in line with the endpoint's callbacks. The timer stops when the
+// endpoint ends.
 func (e *Endpoint) AfterFunc(d time.Duration, f func()) *qpactor.Timer { return e.ud.AfterFunc(d, f) }
 
-// Stats returns the figures of all the endpoint's groups together.
+// Stats returns the endpoint's counters, which cover all of its groups together.
 func (e *Endpoint) Stats() qpactor.EndpointStats { return e.ud.Stats() }
 
 // LocalAddr returns the endpoint's IP address.
@@ -118,13 +124,14 @@ func (e *Endpoint) MTU() int { return e.ud.MTU() }
 // Loop returns the loop that the endpoint runs on.
 func (e *Endpoint) Loop() *loop.Loop { return e.ud.Loop() }
 
-// Memory returns where buffers for PublishBuffer come from.
+// Memory returns the registered memory from which to get buffers for PublishBuffer.
 func (e *Endpoint) Memory() qpactor.Memory { return e.ud.Memory() }
 
-// ID returns the CM id below the endpoint, to query. The endpoint closes it.
+// ID returns the CM id below the endpoint. You may query it, and the endpoint closes it.
 func (e *Endpoint) ID() *cmevents.ID { return e.ud.ID() }
 
-// QP returns the queue pair below the endpoint. See [qpactor.Endpoint.QP].
+// QP returns the queue pair below the endpoint. You may query or modify it, but must not post to
+// it. The endpoint closes it.
 func (e *Endpoint) QP() *verbs.QP { return e.ud.QP() }
 
 // String names the endpoint by its address and QP number.

@@ -194,7 +194,8 @@ func TestLeaveFromAHandler(t *testing.T) {
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {
 		in, left, kept := newInbox(), testenv.MulticastGroup(), testenv.MulticastGroup()
 		e := rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) {
-			if in.take(e, d); d.Group.String() == left {
+			in.take(e, d)
+			if d.Group.String() == left {
 				d.Group.Leave()
 			}
 		}})
@@ -222,7 +223,8 @@ func TestPendingJoin(t *testing.T) {
 		assert.NoError(t, e.JoinFunc(group, mcast.JoinConfig{}, func(_ *mcast.Group, err error) { results <- err }))
 		assert.NoError(t, e.Leave(group))
 		assert.NoError(t, e.JoinFunc(group, mcast.JoinConfig{}, func(g *mcast.Group, err error) {
-			if results <- err; err == nil {
+			results <- err
+			if err == nil {
 				assert.NoError(t, g.Publish([]byte("in")))
 			}
 		}))
@@ -355,7 +357,8 @@ func TestChurnUnderTraffic(t *testing.T) {
 func relay(t testing.TB, l *loop.Loop, size, burst int) func() {
 	group, data, done, count := testenv.MulticastGroup(), make([]byte, size), make(chan struct{}, 1), 0
 	rig.Join(t, rig.OpenMulticast(t, l, mcast.Config{}, mcast.Handler{OnDatagram: func(*mcast.Endpoint, mcast.Datagram) {
-		if count++; count%burst == 0 {
+		count++
+		if count%burst == 0 {
 			done <- struct{}{}
 		}
 	}}), group, mcast.JoinConfig{})
@@ -376,7 +379,8 @@ func relay(t testing.TB, l *loop.Loop, size, burst int) func() {
 
 func TestAllocatesNothing(t *testing.T) {
 	probe := []byte{0}
-	if bufpool.Poison(probe); probe[0] != 0 {
+	bufpool.Poison(probe)
+	if probe[0] != 0 {
 		t.Skip("the race detector allocates")
 	}
 	eachDispatch(t, func(t *testing.T, l *loop.Loop) {

@@ -8,43 +8,51 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/multicast"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// leaveWait bounds Leave's wait for a callback, which may in turn be waiting for Leave's caller.
+// leaveWait limits how long Leave waits for a running callback, because that callback may in turn
+// be waiting for Leave's caller.
 const leaveWait = 250 * time.Millisecond
 
-// membership is what stands behind an mcast.Group.
+// membership is the user's side of a group: the callbacks, the address to publish to, and the
+// goroutines that wait for a join. It implements [multicast.Membership] for one mcast.Group.
 type membership struct {
-	e    *Endpoint
-	spec multicast.Spec[Datagram]
-	// to is set while the group can be published to.
-	to atomic.Pointer[cmevents.UDInfo]
+	endpoint *Endpoint
+	spec     multicast.Spec[Datagram]
+	// target is the address to publish to. It is nil whenever the endpoint is not in the group.
+	target atomic.Pointer[cmevents.UDInfo]
 
-	// The endpoint's lock guards the rest.
+	// The endpoint's lock guards the remaining fields.
+
+	// gid is the membership's key in groups.heard.
 	gid verbs.GID
-	// answer takes the result of the first join, under the lock, and is nil from then on.
-	answer func(error)
-	// cause is why the membership has ended, and left is set if the user ended it.
+	// onFirstJoin is called with the result of the first join, under the lock. It is nil
+	// afterwards.
+	onFirstJoin func(error)
+	// cause is why the membership has ended. left is set once the user has called Leave.
 	cause error
 	left  bool
-	// delay is the latest wait before a rejoin, during which backingOff is set. rejoined is
-	// closed when the rejoining is over. blocked is set if a publisher was refused meanwhile.
-	delay               time.Duration
-	rejoined            chan struct{}
-	backingOff, blocked bool
+	// rejoined is non-nil from a loss until the group is joined again or the membership ends, and
+	// is closed then. blocked means that a publisher has found the group lost, so OnWritable is
+	// due.
+	rejoined chan struct{}
+	blocked  bool
 }
 
 func (m *membership) Join(ctx context.Context) error {
-	if err := errors.Join(context.Cause(ctx), m.e.reactor.MayWait()); err != nil {
+	e := m.endpoint
+	if err := errors.Join(context.Cause(ctx), e.reactor.MayWait()); err != nil {
 		return err
 	}
 	result := make(chan error, 1)
-	m.e.actor.Lock()
+	e.actor.Lock()
 	err := m.beginLocked(func(err error) { result <- err })
-	m.e.actor.Unlock()
+	e.actor.Unlock()
 	if err != nil {
 		return err
 	}
@@ -58,65 +66,90 @@ func (m *membership) Join(ctx context.Context) error {
 }
 
 func (m *membership) JoinFunc(done func(error)) error {
-	e := m.e
+	e := m.endpoint
 	e.actor.Lock()
 	defer e.actor.Unlock()
 	if err := e.promiseLocked(); err != nil {
 		return err
 	}
-	err := m.beginLocked(func(err error) { e.fulfilLocked(func() { done(err) }) })
+	err := m.beginLocked(func(err error) {
+		e.fulfilLocked(func() { done(err) })
+	})
 	if err != nil {
 		e.life.promised--
 	}
 	return err
 }
 
-func (m *membership) beginLocked(answer func(error)) error {
-	e, group := m.e, m.spec.Group
-	if e.room.refusal != nil {
-		return e.room.refusal
+// beginLocked starts the first join. If it returns nil, onResult is called exactly once.
+func (m *membership) beginLocked(onResult func(error)) error {
+	e := m.endpoint
+	if err := e.room.refusal; err != nil {
+		return err
 	}
-	seat := e.groups.seats[group]
-	if seat == nil {
-		seat = &groupSeat{group: group}
-		e.groups.seats[group] = seat
+	g := e.groups.states[m.spec.Group]
+	if g == nil {
+		g = &groupState{addr: m.spec.Group}
+		e.groups.states[g.addr] = g
 	}
-	if seat.wanted != nil {
-		return multicast.ErrJoined
+	if err := g.reconciler.Want(m.spec.Backoff); err != nil {
+		return err
 	}
-	seat.wanted, m.answer = m, answer
-	e.reviewSeatLocked(seat)
+	g.member = m
+	m.onFirstJoin = onResult
+	e.scheduleReconcileLocked(g)
 	return nil
 }
 
-// joinedLocked takes the CM's news that the id is a member.
-func (m *membership) joinedLocked(to *cmevents.UDInfo) {
-	e := m.e
-	m.unhearLocked()
-	if m.gid = to.Path.DestGID; !m.spec.SendOnly {
+// joinedLocked starts receiving and publishing, once the CM has confirmed a join. restored says
+// that the membership had been lost.
+func (m *membership) joinedLocked(to *cmevents.UDInfo, restored bool) {
+	e := m.endpoint
+	m.stopReceivingLocked()
+	m.gid = to.Path.DestGID
+	if !m.spec.SendOnly {
 		if other := e.groups.heard[m.gid]; other != nil && other.cause == nil {
-			// InfiniBand maps several IP groups to one of its own.
+			// InfiniBand maps several IP groups to one GID, and their datagrams cannot be told
+			// apart.
 			m.endLocked(fmt.Errorf("%w under the address %s", multicast.ErrJoined, other.spec.Group))
 			return
 		}
 		e.groups.heard[m.gid] = m
 	}
-	m.to.Store(to)
-	if m.rejoined != nil && m.spec.OnRejoin != nil {
-		m.tellLocked(m.spec.OnRejoin)
+	m.target.Store(to)
+	if restored && m.spec.OnRejoin != nil {
+		m.queueCallbackLocked(m.spec.OnRejoin)
 	}
 	if m.blocked && e.has.onWritable {
-		m.tellLocked(e.onWritable)
+		m.queueCallbackLocked(e.onWritable)
 	}
-	m.delay, m.blocked = 0, false
-	m.answerLocked(nil)
+	m.blocked = false
+	m.wakeWaitersLocked(nil)
 }
 
-// answerLocked serves those who wait for a join or a rejoin.
-func (m *membership) answerLocked(err error) {
-	if m.answer != nil {
-		m.answer(err)
-		m.answer = nil
+// reportLossLocked tells the log and the user that the membership was lost, or that a rejoin
+// failed.
+func (m *membership) reportLossLocked(cause error) {
+	m.endpoint.reactor.Log.Warn("lost a multicast membership", zap.Stringer("group", m.spec.Group), zap.Error(cause))
+	if m.spec.OnLost != nil {
+		m.queueCallbackLocked(func() { m.spec.OnLost(cause) })
+	}
+}
+
+// suspendLocked makes publishers wait until the group has been joined again.
+func (m *membership) suspendLocked() {
+	m.target.Store(nil)
+	if m.rejoined == nil {
+		m.rejoined = make(chan struct{})
+	}
+}
+
+// wakeWaitersLocked gives the first join its result, and wakes the publishers that wait for a
+// rejoin.
+func (m *membership) wakeWaitersLocked(err error) {
+	if m.onFirstJoin != nil {
+		m.onFirstJoin(err)
+		m.onFirstJoin = nil
 	}
 	if m.rejoined != nil {
 		close(m.rejoined)
@@ -124,39 +157,47 @@ func (m *membership) answerLocked(err error) {
 	}
 }
 
+// endLocked ends publishing, and has the group left. Only the first cause is kept. Datagrams are
+// still delivered until stopReceivingLocked.
 func (m *membership) endLocked(cause error) {
 	if m.cause != nil {
 		return
 	}
 	m.cause = cause
-	m.to.Store(nil)
-	m.answerLocked(cause)
-	if seat := m.e.groups.seats[m.spec.Group]; seat != nil && seat.wanted == m {
-		seat.wanted = nil
-		m.e.reviewSeatLocked(seat)
+	m.target.Store(nil)
+	m.wakeWaitersLocked(cause)
+	e := m.endpoint
+	if g := e.groups.states[m.spec.Group]; g != nil && g.member == m {
+		g.member = nil
+		g.reconciler.Unwant()
+		e.scheduleReconcileLocked(g)
 	}
 }
 
-func (m *membership) unhearLocked() {
-	if heard := m.e.groups.heard; heard[m.gid] == m {
+// stopReceivingLocked drops the membership's datagrams from here on, even those in the inbox.
+func (m *membership) stopReceivingLocked() {
+	heard := m.endpoint.groups.heard
+	if heard[m.gid] == m {
 		delete(heard, m.gid)
 	}
 }
 
 func (m *membership) Leave() {
-	e, g := m.e, &m.e.groups
+	e := m.endpoint
 	e.actor.Lock()
 	m.left = true
 	m.endLocked(multicast.ErrNotJoined)
-	m.unhearLocked()
-	if g.calling != m || e.actor.InOwnCallback() {
+	m.stopReceivingLocked()
+	if e.groups.calling != m || e.actor.InOwnCallback() {
 		e.actor.Unlock()
 		return
 	}
-	if g.returned == nil {
-		g.returned = make(chan struct{})
+
+	// Another goroutine is in a callback of this membership.
+	if e.groups.returned == nil {
+		e.groups.returned = make(chan struct{})
 	}
-	returned := g.returned
+	returned := e.groups.returned
 	e.actor.Unlock()
 	select {
 	case <-returned:
@@ -164,26 +205,30 @@ func (m *membership) Leave() {
 	}
 }
 
-// callLocked runs a callback of the membership, in such a way that Leave can wait for it.
+// callLocked runs a callback of the membership, in such a way that Leave can wait for it. The lock
+// is released while the callback runs.
 func (m *membership) callLocked(callback func()) {
-	e, g := m.e, &m.e.groups
-	g.calling = m
+	e := m.endpoint
+	e.groups.calling = m
 	e.actor.BeginCallback()
 	defer func() {
 		e.actor.EndCallback()
-		if g.calling = nil; g.returned != nil {
-			close(g.returned)
-			g.returned = nil
+		e.groups.calling = nil
+		if e.groups.returned != nil {
+			close(e.groups.returned)
+			e.groups.returned = nil
 		}
 	}()
 	callback()
 }
 
-// tellLocked queues a callback, which does not run if the group is left first.
-func (m *membership) tellLocked(callback func()) {
-	m.e.showLocked(func() {
-		m.e.actor.EndCallback()
-		defer m.e.actor.BeginCallback()
+// queueCallbackLocked queues a callback, which is skipped if the user leaves the group first.
+func (m *membership) queueCallbackLocked(callback func()) {
+	e := m.endpoint
+	e.showLocked(func() {
+		// A task runs without the lock. EndCallback takes it, and BeginCallback releases it again.
+		e.actor.EndCallback()
+		defer e.actor.BeginCallback()
 		if !m.left {
 			m.callLocked(callback)
 		}
@@ -204,7 +249,7 @@ func (m *membership) AwaitDestination(ctx context.Context) (*cmevents.UDInfo, er
 		if rejoined == nil {
 			return to, err
 		}
-		if err := m.e.reactor.MayWait(); err != nil {
+		if err := m.endpoint.reactor.MayWait(); err != nil {
 			return nil, err
 		}
 		select {
@@ -215,16 +260,18 @@ func (m *membership) AwaitDestination(ctx context.Context) (*cmevents.UDInfo, er
 	}
 }
 
-// destination returns one of the address, a rejoin to wait for, and an error.
+// destination returns one of three things: the address to publish to, a channel that is closed when
+// a rejoin is over, or the reason why the membership has ended.
 func (m *membership) destination() (to *cmevents.UDInfo, rejoined chan struct{}, err error) {
-	if to := m.to.Load(); to != nil {
+	if to := m.target.Load(); to != nil {
 		return to, nil, nil
 	}
-	m.e.actor.Lock()
-	defer m.e.actor.Unlock()
-	if err := cmp.Or(m.e.room.refusal, m.cause); err != nil {
+	e := m.endpoint
+	e.actor.Lock()
+	defer e.actor.Unlock()
+	if err := cmp.Or(e.room.refusal, m.cause); err != nil {
 		return nil, nil, err
 	}
 	m.blocked = m.rejoined != nil
-	return m.to.Load(), m.rejoined, nil
+	return m.target.Load(), m.rejoined, nil
 }

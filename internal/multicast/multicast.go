@@ -1,51 +1,60 @@
-// Package multicast is the part of a qpactor.Endpoint that only package mcast
-// offers to users. Calls go one way, from mcast down. Any goroutine may make them.
+// Package multicast has the rules of multicast membership, and the interfaces through which package
+// mcast reaches the memberships of a qpactor.Endpoint.
+//
+// [Reconciler] decides when an endpoint joins a group, leaves it and joins it again. [Endpoint] and
+// [Membership] are implemented in package qpactor and called by package mcast, from any goroutine.
 package multicast
 
 import (
 	"context"
 	"errors"
 	"net/netip"
-	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 )
 
-// Package mcast exports and documents these.
+// Package mcast exports and documents these errors.
 var (
 	ErrJoined    = errors.New("the endpoint has already joined that group")
 	ErrNotJoined = errors.New("the endpoint is not in that group, or has left it")
 )
 
-// Endpoint is a qpactor.Endpoint's handle. Datagram is qpactor's, which imports this package.
+// Endpoint is the multicast side of a qpactor.Endpoint. The type parameter is always
+// qpactor.Datagram, which cannot be named here because qpactor imports this package.
 type Endpoint[Datagram any] interface {
-	// Filter sends each group's datagrams to its membership, and drops those of other groups.
+	// Filter makes the endpoint deliver each group's datagrams to that group's membership, and drop
+	// those of all other groups. With ignoreOwn it also drops the datagrams that it sent itself.
+	// Filter must be called once, before the other methods.
 	Filter(ignoreOwn bool)
-	// NewMembership returns one that has yet to join.
+	// NewMembership returns a membership that has not joined its group yet.
 	NewMembership(spec Spec[Datagram]) Membership
-	// Find returns the membership that is in group or joining it, or nil.
+	// Find returns the membership that is in group or is joining it, or nil if there is none.
 	Find(group netip.Addr) Membership
 }
 
-// Spec describes a membership. Its funcs, which may be nil, run as callbacks of the endpoint.
+// Spec describes a membership. Its funcs run as callbacks of the endpoint, and any may be nil.
 type Spec[Datagram any] struct {
 	Group    netip.Addr
 	SendOnly bool
-	// RejoinDelay is negative if a membership that is lost ends.
-	RejoinDelay, MaxRejoinDelay time.Duration
+	Backoff  Backoff
 
 	OnDatagram func(Datagram)
 	OnLost     func(cause error)
 	OnRejoin   func()
 }
 
-// Membership is an endpoint's place in one group, as mcast.Group describes it. Its errors do not name the group.
+// Membership is an endpoint's membership of one group. The methods of mcast.Group document its
+// behaviour, and add the group's address to its errors.
 type Membership interface {
+	// Join joins the group, and waits for the result or for the end of ctx.
 	Join(ctx context.Context) error
+	// JoinFunc starts to join the group. If it returns nil, done gets the result exactly once.
 	JoinFunc(done func(error)) error
+	// Leave ends the membership, or a join that is still pending.
 	Leave()
-	// Destination returns the address to publish to. During a rejoin it gives ErrWouldBlock, and OnWritable follows.
+	// Destination returns the address to publish to. While a lost group is being joined again it
+	// returns qpactor.ErrWouldBlock, and the endpoint's OnWritable runs after the rejoin.
 	Destination() (*cmevents.UDInfo, error)
-	// AwaitDestination waits for the rejoin instead.
+	// AwaitDestination returns the address to publish to, and waits for a rejoin if it has to.
 	AwaitDestination(ctx context.Context) (*cmevents.UDInfo, error)
 }
