@@ -15,15 +15,15 @@ import (
 type AHAttr struct {
 	// Port is the local port to leave by.
 	Port uint8
-	// Global says that packets carry a GRH or IP header, made from the next
-	// five fields. Ethernet requires it.
+	// Global says that packets carry a GRH or an IP header, which is made from the next five
+	// fields. Ethernet requires it.
 	Global         bool
 	DestGID        GID
 	SourceGIDIndex uint8
 	HopLimit       uint8
 	TrafficClass   uint8
 	FlowLabel      uint32
-	// The rest address an InfiniBand link.
+	// The remaining fields address an InfiniBand link.
 	DestLID        uint16
 	ServiceLevel   uint8
 	SourcePathBits uint8
@@ -54,6 +54,7 @@ func publicAHAttr(a provider.AHAttr) AHAttr {
 	}
 }
 
+// pathAdvice is added to errors about a path, for which drivers give only an errno.
 const pathAdvice = "on Ethernet the path needs Global, a SourceGIDIndex of the destination's IP family, " +
 	"and a destination that is up and reachable from that port"
 
@@ -62,32 +63,40 @@ type ahHandle = handle.Of[provider.AH]
 // AH is an address handle: a resolved path that datagrams can be sent along.
 type AH struct {
 	ahHandle
-	// inner repeats the handle, whose accessor would move callers' work requests to the heap.
+	// inner is the same value as the handle. Reading it through the handle's accessor would move
+	// the caller's work requests to the heap.
 	inner  provider.AH
 	pd     *PD
 	attr   AHAttr
 	closed atomic.Bool
 }
 
-// NewAH resolves a path. On RoCE it can block for seconds while the neighbour
-// is looked up, so keep and reuse the result.
+// NewAH resolves a path and returns a handle for it. On RoCE it can block for seconds while the
+// neighbour is looked up, so keep the result and reuse it.
 func (pd *PD) NewAH(attr AHAttr) (*AH, error) {
-	d := pd.device
-	err := d.need(CapUD, "datagrams (UD)")
-	if err == nil && d.mtus.get(attr.Port) == 0 {
-		_, err = d.Port(attr.Port)
-	}
+	inner, err := pd.createAH(attr)
 	if err != nil {
-		return nil, d.createFailed("AH for "+attr.String(), err)
-	}
-	inner, err := pd.inner.NewAH(attr.raw())
-	if err != nil {
-		if !errors.Is(err, net.ErrClosed) {
-			err = fmt.Errorf("%w; %s", err, pathAdvice)
-		}
-		return nil, d.createFailed("AH for "+attr.String(), err)
+		return nil, pd.device.createFailed("AH for "+attr.String(), err)
 	}
 	return &AH{ahHandle: handle.To(inner), inner: inner, pd: pd, attr: attr}, nil
+}
+
+func (pd *PD) createAH(attr AHAttr) (provider.AH, error) {
+	d := pd.device
+	if err := d.need(CapUD, "datagrams (UD)"); err != nil {
+		return nil, err
+	}
+	// Each datagram is checked against its port's MTU, which a query of the port records.
+	if d.mtus.get(attr.Port) == 0 {
+		if _, err := d.Port(attr.Port); err != nil {
+			return nil, err
+		}
+	}
+	inner, err := pd.inner.NewAH(attr.raw())
+	if err != nil && !errors.Is(err, net.ErrClosed) {
+		return nil, fmt.Errorf("%w; %s", err, pathAdvice)
+	}
+	return inner, err
 }
 
 // Attr returns the path that the AH was made for.

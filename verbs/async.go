@@ -16,7 +16,7 @@ type AsyncQueue struct {
 	waiter fdwait.Waiter
 }
 
-// NewAsyncQueue subscribes to the device's events from now on.
+// NewAsyncQueue subscribes to the device's events. The queue gets those that occur after the call.
 func (d *Device) NewAsyncQueue() (*AsyncQueue, error) {
 	inner, err := d.raw().NewAsyncQueue()
 	if err != nil {
@@ -42,18 +42,20 @@ func (q *AsyncQueue) Next() (AsyncEvent, bool, error) {
 			QP: q.device.qps.get(raw.QP), CQ: q.device.cqs.get(raw.CQ), SRQ: q.device.srqs.get(raw.SRQ),
 		}
 		namesObject := raw.QP != nil || raw.CQ != nil || raw.SRQ != nil
-		if !namesObject || event.QP != nil || event.CQ != nil || event.SRQ != nil {
+		objectIsOpen := event.QP != nil || event.CQ != nil || event.SRQ != nil
+		if !namesObject || objectIsOpen {
 			return event, true, nil
 		}
 	}
 }
 
-// Wait returns the next event. It holds no thread while it waits, and ends with ctx or Close.
+// Wait blocks until there is an event, and returns it. It fails when ctx ends or the queue is
+// closed. It occupies no thread while it waits.
 func (q *AsyncQueue) Wait(ctx context.Context) (AsyncEvent, error) {
 	return fdwait.Next(ctx, &q.waiter, q.inner, q.Next)
 }
 
-// Close ends the subscription and every Wait.
+// Close ends the subscription, and makes every Wait return.
 func (q *AsyncQueue) Close() error {
 	return failed("close async event queue", q.waiter.Close(q.inner))
 }
@@ -90,7 +92,8 @@ const (
 	AsyncQPFatal
 	// AsyncQPRequestError means that a QP failed on an invalid request from its peer.
 	AsyncQPRequestError
-	// AsyncQPAccessError means that a QP failed because its peer broke a key's bounds or rights.
+	// AsyncQPAccessError means that a QP failed because its peer went beyond the bounds or the
+	// rights of a key.
 	AsyncQPAccessError
 	// AsyncCommEstablished means that a QP in RTR received its first packet.
 	AsyncCommEstablished
@@ -114,7 +117,7 @@ const (
 	AsyncSMChange
 	// AsyncSRQError means that an SRQ failed, and is unusable.
 	AsyncSRQError
-	// AsyncSRQLimitReached answers SRQ.SetLimit.
+	// AsyncSRQLimitReached means that an SRQ has fewer receives left than [SRQ.SetLimit] named.
 	AsyncSRQLimitReached
 	// AsyncLastWQEReached means that a failed QP will take no more receives from its SRQ.
 	AsyncLastWQEReached

@@ -5,15 +5,16 @@ import (
 	"syscall"
 )
 
-// Completion is the result of a work request. If Status is not [StatusSuccess],
-// only ID, Status, VendorError and QPNumber mean anything.
+// Completion is the result of a work request. If Status is not [StatusSuccess], only ID, Status,
+// VendorError and QPNumber are valid.
 type Completion struct {
-	// ID is the work request's.
+	// ID is the ID of the work request.
 	ID          uint64
 	Status      Status
 	Opcode      CompletionOpcode
 	VendorError uint32
-	// Length is the bytes received. On a UD QP it includes the [UDHeaderSize] that come first.
+	// Length is the number of bytes received. On a UD QP it includes the [UDHeaderSize] bytes that
+	// come first.
 	Length uint32
 	// Immediate is valid if Flags has [WithImmediate].
 	Immediate uint32
@@ -22,7 +23,7 @@ type Completion struct {
 	// SourceQP is the number of the QP that sent a datagram.
 	SourceQP uint32
 	Flags    CompletionFlags
-	// The rest describe a datagram on an InfiniBand link.
+	// The remaining fields describe a datagram on an InfiniBand link.
 	PKeyIndex    uint16
 	SourceLID    uint16
 	ServiceLevel uint8
@@ -37,8 +38,8 @@ func (c Completion) Err() error {
 	return &CompletionError{ID: c.ID, Status: c.Status, VendorError: c.VendorError, QPNumber: c.QPNumber}
 }
 
-// CompletionError is a failed work request. After one, an RC QP is in
-// [StateError] and its other requests end with [StatusFlushed].
+// CompletionError describes a failed work request, with the fields of its [Completion]. After a
+// failure an RC QP is in [StateError], and its other requests end with [StatusFlushed].
 type CompletionError struct {
 	ID          uint64
 	Status      Status
@@ -97,8 +98,9 @@ const (
 	StatusGeneral
 )
 
-// StatusRefusedByHost means that the embedded provider's host would not send a datagram, as when it has no
-// route. VendorError is the errno, which the [CompletionError] matches. The QP carries on.
+// StatusRefusedByHost comes only from the embedded provider. It means that the host would not send
+// a datagram, for example because it has no route. VendorError holds the errno, which the
+// [CompletionError] matches. The QP keeps working.
 const StatusRefusedByHost Status = 1 << 8
 
 // String names the status.
@@ -152,10 +154,10 @@ func (s Status) likelyCause() string {
 	}
 }
 
-// CompletionOpcode is what a successful completion completed.
+// CompletionOpcode is the operation that a successful completion reports.
 type CompletionOpcode uint32
 
-// The completions of a send queue. Those with immediate data count as their plain forms.
+// The completions of a send queue. A SEND or WRITE with immediate data completes as a plain one.
 const (
 	CompletedSend CompletionOpcode = iota
 	CompletedWrite

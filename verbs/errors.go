@@ -21,6 +21,7 @@ var ErrQueueFull = errors.New("the queue is full; poll its completions and post 
 //	Of    string // whose limit it is, as in "rxe0" or "this QP"
 type LimitError = errs.LimitError
 
+// failed puts the operation's name in front of err. It returns nil if err is nil.
 func failed(op string, err error) error {
 	if err == nil {
 		return nil
@@ -28,15 +29,16 @@ func failed(op string, err error) error {
 	return fmt.Errorf("%s: %w", op, err)
 }
 
-// closeFailed names what may still depend on an object that would not close.
-func closeFailed(object, dependents string, err error) error {
+// closeFailed words the error of a Close. If the object is still in use, the error tells the user
+// the remedy.
+func closeFailed(object, remedy string, err error) error {
 	if errors.Is(err, syscall.EBUSY) {
-		return errs.Worded(err, "close %s: it is still in use; first %s", object, dependents)
+		return errs.Worded(err, "close %s: it is still in use; first %s", object, remedy)
 	}
 	return failed("close "+object, err)
 }
 
-// createFailed adds the remedy to the errors that every constructor can meet.
+// createFailed words the error of a constructor, and adds the remedy for a shortage of resources.
 func (d *Device) createFailed(object string, err error) error {
 	remedy := ""
 	switch {
@@ -48,6 +50,7 @@ func (d *Device) createFailed(object string, err error) error {
 	return fmt.Errorf("create %s on %s: %w%s", object, d.info.Name, err, remedy)
 }
 
+// need fails with errors.ErrUnsupported unless the device has the capability, which what names.
 func (d *Device) need(capability Capabilities, what string) error {
 	if d.info.Capabilities.Has(capability) {
 		return nil

@@ -7,7 +7,7 @@ import (
 
 type number interface{ ~uint8 | ~uint32 }
 
-// nameOf spells a value of an enumeration, known or not.
+// nameOf returns the name of an enumeration's value, or "kind(number)" if names has none for it.
 func nameOf[T number](value T, kind string, names []string) string {
 	if uint64(value) < uint64(len(names)) && names[value] != "" {
 		return names[value]
@@ -15,7 +15,7 @@ func nameOf[T number](value T, kind string, names []string) string {
 	return fmt.Sprintf("%s(%d)", kind, uint32(value))
 }
 
-// namesOf spells a set of flags; names is indexed by bit.
+// namesOf joins the names of the flags in a set. The slice names is indexed by bit number.
 func namesOf[T number](set T, names []string) string {
 	var parts []string
 	for bit, name := range names {

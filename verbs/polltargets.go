@@ -8,19 +8,26 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// pollTargets is the MRs that polling one queue's completions may still write to. mlx5 and hns put a small message in its
-// completion, and the poll copies it to the address in the request, with no look at the key. So that address must
-// be a virtual one, and must stay mapped although its MR is closed. On other devices it is nil. Its poster's lock guards it.
+// pollTargets keeps alive the memory that a poll of one queue's completions may still write to.
+//
+// mlx5 and hns deliver a small message inside its completion, and the poll copies it to the address
+// in the work request without checking the key. That address must therefore be a virtual one, and
+// must stay mapped even after its MR is closed.
+//
+// On other devices a queue's pollTargets is nil. The lock of the queue's poster guards it.
 type pollTargets struct {
-	named map[*MR]pollTarget
-	// posted counts the queue's requests. A request has been polled by the time that depth more have been posted.
+	held map[*MR]pollTarget
+	// posted counts the requests that the queue has taken. The queue holds depth requests, so a
+	// request has been polled by the time that depth more have been posted.
 	posted, depth int64
-	sweptAt       int64
+	// releasedAt is the value of posted when MRs were last released.
+	releasedAt int64
 }
 
 type pollTarget struct {
+	// SGE has the virtual address of the MR's first byte, and the key that goes with it.
 	provider.SGE
-	// last is no less than the number of the latest request that names it.
+	// last is an upper bound on the number of the latest request that names the MR.
 	last int64
 }
 
@@ -28,39 +35,44 @@ func (d *Device) newPollTargets(depth int) *pollTargets {
 	if !d.pollWritesBuffers {
 		return nil
 	}
-	return &pollTargets{named: map[*MR]pollTarget{}, depth: int64(depth)}
+	return &pollTargets{held: map[*MR]pollTarget{}, depth: int64(depth)}
 }
 
-// loseOrder is for an SRQ whose completions go to several CQs, one of which may be polled at any later time.
-func (t *pollTargets) loseOrder() { t.depth = math.MaxInt64 }
+// holdUntilClose keeps every MR until the queue is closed. An SRQ needs this once its receives
+// complete on several CQs: one of them may be polled at any later time, so the count of posts
+// proves nothing.
+func (t *pollTargets) holdUntilClose() { t.depth = math.MaxInt64 }
 
-// name keeps mr's memory for one of the next so many requests, and returns the address and key of its first byte.
-func (t *pollTargets) name(mr *MR, requests int) (provider.SGE, error) {
-	target, known := t.named[mr]
+// hold keeps mr's memory alive for a request in the list that is about to be posted, whose length
+// is requests. It returns the address and key of the memory's first byte.
+func (t *pollTargets) hold(mr *MR, requests int) (provider.SGE, error) {
+	target, known := t.held[mr]
 	if !known {
-		var err error
-		if target.SGE, err = mr.useAtVirtualAddress(); err != nil {
+		start, err := mr.useAtVirtualAddress()
+		if err != nil {
 			return provider.SGE{}, err
 		}
+		target.SGE = start
 	}
 	target.last = max(target.last, t.posted+int64(requests))
-	t.named[mr] = target
+	t.held[mr] = target
 	return target.SGE, nil
 }
 
-// count takes note of requests that were posted, and now and then lets go of the MRs that they have outlasted.
+// count records that requests were posted. Once per queue depth it releases the MRs whose requests
+// must have been polled.
 func (t *pollTargets) count(requests int) {
 	if t == nil {
 		return
 	}
 	t.posted += int64(requests)
-	if t.posted-t.sweptAt >= t.depth {
-		t.sweptAt = t.posted
+	if t.posted-t.releasedAt >= t.depth {
+		t.releasedAt = t.posted
 		t.releaseUpTo(t.posted - t.depth)
 	}
 }
 
-// close is for a queue that has been destroyed, which takes its completions with it.
+// close releases every MR. Call it once the queue is destroyed, which discards its completions.
 func (t *pollTargets) close() {
 	if t != nil {
 		t.releaseUpTo(math.MaxInt64)
@@ -68,18 +80,21 @@ func (t *pollTargets) close() {
 }
 
 func (t *pollTargets) releaseUpTo(request int64) {
-	for mr, target := range t.named {
+	for mr, target := range t.held {
 		if target.last <= request {
-			delete(t.named, mr)
+			delete(t.held, mr)
 			mr.mu.Lock()
-			// The MR's Close has returned, so nobody is left to hear that unmapping failed.
-			_ = mr.leaveLocked()
+			// Unmapping comes only after the MR's Close has returned, so a failure has no caller to
+			// go to.
+			_ = mr.dropUserLocked()
 			mr.mu.Unlock()
 		}
 	}
 }
 
-// useAtVirtualAddress adds a user of the memory. If the MR has another address, the memory is registered once more, for this side alone.
+// useAtVirtualAddress adds a user of the memory, and returns its virtual address with a key for
+// that address. If the MR has another device address, the memory is registered a second time,
+// without remote rights.
 func (mr *MR) useAtVirtualAddress() (provider.SGE, error) {
 	mr.mu.Lock()
 	defer mr.mu.Unlock()
@@ -89,7 +104,8 @@ func (mr *MR) useAtVirtualAddress() (provider.SGE, error) {
 	first := provider.SGE{Addr: uint64(uintptr(unsafe.Pointer(&mr.mem[0]))), LKey: mr.lkey}
 	if mr.addr != first.Addr {
 		if mr.local == nil {
-			local, err := mr.pd.inner.Register(mr.mem, provider.Access(mr.access|accessVetted)&^provider.AccessRemote)
+			access := provider.Access(mr.access|accessVetted) &^ provider.AccessRemote
+			local, err := mr.pd.inner.Register(mr.mem, access)
 			if err != nil {
 				return provider.SGE{}, errors.Join(errRegisteredTwice, mr.pd.registerFailed(len(mr.mem), err))
 			}
@@ -101,4 +117,5 @@ func (mr *MR) useAtVirtualAddress() (provider.SGE, error) {
 	return first, nil
 }
 
-var errRegisteredTwice = errors.New("this device must register an MR with remote rights a second time to receive into it")
+var errRegisteredTwice = errors.New(
+	"this device must register an MR with remote rights a second time to receive into it")

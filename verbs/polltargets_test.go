@@ -22,8 +22,8 @@ func TestAnSRQKeepsAClosedMRPastItsDepthOnlyIfItHasSeveralCQs(t *testing.T) {
 	for second, kept := range map[*CQ]bool{one: false, other: true} {
 		srq, err := pd.NewSRQ(SRQConfig{})
 		require.NoError(t, err)
-		srq.completeOn(one)
-		srq.completeOn(second)
+		srq.noteRecvCQ(one)
+		srq.noteRecvCQ(second)
 		mr, err := pd.NewMR(64, AccessLocalWrite)
 		require.NoError(t, err)
 		_, err = srq.PostRecv(RecvWR{SGEs: []SGE{mr.SGE(0, 64)}})

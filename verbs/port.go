@@ -26,8 +26,8 @@ type PortInfo struct {
 	GIDs []GIDEntry
 }
 
-// Port describes a port as it is now. Ports count from 1. It reads the whole
-// GID table, so keep the result until an [AsyncEvent] says that the port changed.
+// Port queries a port's present state. Port numbers start at 1. The query reads the whole GID
+// table, so keep the result until an [AsyncEvent] says that the port has changed.
 func (d *Device) Port(number uint8) (PortInfo, error) {
 	if err := errs.Within("the port number", int(number), 1, d.info.Ports, d.info.Name); err != nil {
 		return PortInfo{}, failed("query port", err)

@@ -32,15 +32,17 @@ type QPLimits struct {
 	Inline int
 }
 
-// QPConfig describes a QP. Only SendCQ is required.
+// QPConfig describes a QP to be made. Only SendCQ is required.
 type QPConfig struct {
 	// Type is RC if zero.
 	Type QPType
-	// SendCQ takes the send queue's completions, and RecvCQ the receives'. A nil RecvCQ means SendCQ.
+	// SendCQ takes the completions of the send queue, and RecvCQ those of the receives. If RecvCQ
+	// is nil, SendCQ takes both.
 	SendCQ, RecvCQ *CQ
 	// SRQ, if set, replaces the QP's own receive queue.
 	SRQ *SRQ
-	// Limits are the least capacities wanted. A zero depth means 16, and zero SGEs mean 1.
+	// Limits are the smallest capacities that will do. A depth of zero means 16, and an SGE count
+	// of zero means 1.
 	Limits QPLimits
 	// SignalAll gives every send a completion, as if it had SendSignaled.
 	SignalAll bool
@@ -50,7 +52,7 @@ const defaultDepth = 16
 
 type qpHandle = handle.Of[provider.QP]
 
-// QP is a queue pair.
+// QP is a queue pair: a send queue, and a receive queue of its own or a shared one.
 type QP struct {
 	qpHandle
 	poster
@@ -60,10 +62,11 @@ type QP struct {
 	kind   QPType
 }
 
-// NewQP makes a QP in [StateReset], to be driven with [QP.Modify]. For one that
-// the connection manager drives, see package cmevents.
+// NewQP makes a QP in [StateReset], which the caller moves through its states with [QP.Modify]. For
+// a QP that the connection manager drives, see package cmevents.
 func (pd *PD) NewQP(config QPConfig) (*QP, error) { return pd.newQP(config, provider.PD.NewQP) }
 
+// createQP makes the provider's QP. Package cmevents supplies one that makes it on a CM id.
 type createQP = func(provider.PD, provider.QPConfig) (provider.QP, error)
 
 func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {
@@ -87,7 +90,7 @@ func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {
 		limits: QPLimits(inner.Limits()), number: inner.Number(), kind: config.Type,
 	}
 	if config.SRQ != nil {
-		config.SRQ.completeOn(config.RecvCQ)
+		config.SRQ.noteRecvCQ(config.RecvCQ)
 	} else {
 		qp.recvTargets = pd.device.newPollTargets(qp.limits.RecvDepth)
 	}
@@ -99,12 +102,15 @@ func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {
 }
 
 func (c QPConfig) withDefaults() QPConfig {
-	c.Type, c.RecvCQ = cmp.Or(c.Type, RC), cmp.Or(c.RecvCQ, c.SendCQ)
-	l := &c.Limits
-	l.SendDepth, l.SendSGE = cmp.Or(l.SendDepth, defaultDepth), cmp.Or(l.SendSGE, 1)
-	l.RecvDepth, l.RecvSGE = cmp.Or(l.RecvDepth, defaultDepth), cmp.Or(l.RecvSGE, 1)
+	c.Type = cmp.Or(c.Type, RC)
+	c.RecvCQ = cmp.Or(c.RecvCQ, c.SendCQ)
+	c.Limits.SendDepth = cmp.Or(c.Limits.SendDepth, defaultDepth)
+	c.Limits.SendSGE = cmp.Or(c.Limits.SendSGE, 1)
+	c.Limits.RecvDepth = cmp.Or(c.Limits.RecvDepth, defaultDepth)
+	c.Limits.RecvSGE = cmp.Or(c.Limits.RecvSGE, 1)
 	if c.SRQ != nil {
-		l.RecvDepth, l.RecvSGE = 0, 0
+		c.Limits.RecvDepth = 0
+		c.Limits.RecvSGE = 0
 	}
 	return c
 }
@@ -134,7 +140,7 @@ func (c QPConfig) check(pd *PD) error {
 
 func (qp *QP) raw() provider.QP { return handle.Get[provider.QP](qp) }
 
-// Number returns the QP's number. The device reuses it after Close.
+// Number returns the QP's number. The device may give that number to another QP after Close.
 func (qp *QP) Number() uint32 { return qp.number }
 
 // Type returns the QP's transport service.
@@ -149,44 +155,48 @@ func (qp *QP) SRQ() *SRQ { return qp.srq }
 // Limits returns the capacities granted, which may exceed those asked for.
 func (qp *QP) Limits() QPLimits { return qp.limits }
 
-// Capabilities returns the device's, less what the connected peer is known to lack.
+// Capabilities returns the device's capabilities, without those that the connected peer is known to
+// lack.
 func (qp *QP) Capabilities() Capabilities { return Capabilities(qp.raw().Capabilities()) }
 
 // String names the QP and its device.
 func (qp *QP) String() string { return fmt.Sprintf("%s QP %d on %s", qp.kind, qp.number, qp.pd.device) }
 
-// AttachMulticast makes a UD QP receive a group's datagrams. It does not tell
-// the network: join through package cmevents, which also attaches the id's own QP.
+// AttachMulticast makes a UD QP receive a group's datagrams. It does not tell the network. To do
+// that, join the group through package cmevents, which also attaches the id's own QP.
 func (qp *QP) AttachMulticast(group GID, lid uint16) error {
-	return qp.membership("attach", provider.QP.AttachMulticast, group, lid)
+	return qp.changeMembership("attach", provider.QP.AttachMulticast, group, lid)
 }
 
-// DetachMulticast undoes [QP.AttachMulticast].
+// DetachMulticast stops a UD QP from receiving a group that [QP.AttachMulticast] attached.
 func (qp *QP) DetachMulticast(group GID, lid uint16) error {
-	return qp.membership("detach", provider.QP.DetachMulticast, group, lid)
+	return qp.changeMembership("detach", provider.QP.DetachMulticast, group, lid)
 }
 
-func (qp *QP) membership(verb string, change func(provider.QP, provider.GID, uint16) error, group GID, lid uint16) error {
-	err := qp.pd.device.need(CapMulticast, "multicast")
-	switch {
-	case err != nil:
-	case qp.kind != UD:
-		err = errs.Invalid("only a UD QP can be in a group")
-	case !group.IsMulticast():
-		err = errs.Invalid("that is not a multicast address")
-	default:
-		err = change(qp.raw(), group, lid)
+// membershipChange is the provider's AttachMulticast or DetachMulticast.
+type membershipChange func(provider.QP, provider.GID, uint16) error
+
+func (qp *QP) changeMembership(verb string, change membershipChange, group GID, lid uint16) error {
+	op := fmt.Sprintf("%s %s, group %s", verb, qp, group)
+	if err := qp.pd.device.need(CapMulticast, "multicast"); err != nil {
+		return failed(op, err)
 	}
-	return failed(fmt.Sprintf("%s %s, group %s", verb, qp, group), err)
+	if qp.kind != UD {
+		return failed(op, errs.Invalid("only a UD QP can be in a group"))
+	}
+	if !group.IsMulticast() {
+		return failed(op, errs.Invalid("that is not a multicast address"))
+	}
+	return failed(op, change(qp.raw(), group, lid))
 }
 
-// Close destroys the QP. Unfinished work requests get no completion; to collect
-// them, first move the QP to [StateError] and poll. It fails while the QP is in a group.
+// Close destroys the QP. It fails while the QP is in a multicast group. Unfinished work requests
+// get no completion. To collect them, first move the QP to [StateError] and poll.
 func (qp *QP) Close() error {
 	if err := qp.raw().Close(); err != nil {
 		return closeFailed(qp.String(), "leave or detach from its multicast groups", err)
 	}
 	qp.pd.device.qps.remove(qp.raw())
-	qp.closed()
+	qp.releaseTargets()
 	return nil
 }

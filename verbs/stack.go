@@ -2,8 +2,8 @@ package verbs
 
 import "github.com/rdmaloop/rdmaloop/internal/provider"
 
-// stack is what a [Provider]'s handle holds. The connection manager meets the
-// provider's own objects, and package cmevents makes them public with these methods.
+// stack is the value in a [Provider]'s handle. Package cmevents gets the provider's own objects
+// from the connection manager, and uses these methods to turn them into this package's types.
 type stack struct{ provider.Provider }
 
 func (stack) PublicDevice(d provider.Device) *Device { return deviceFor(d) }

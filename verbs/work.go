@@ -8,24 +8,30 @@ type Opcode uint8
 const (
 	// OpSend delivers a message into the peer's next receive.
 	OpSend Opcode = iota
-	// OpSendImmediate also delivers Immediate in the peer's completion.
+	// OpSendImmediate delivers a message into the peer's next receive, and Immediate in that
+	// receive's completion.
 	OpSendImmediate
-	// OpWrite copies to Remote. The peer gets no completion.
+	// OpWrite copies the payload to Remote. The peer gets no completion.
 	OpWrite
-	// OpWriteImmediate also completes the peer's next receive, with Immediate.
+	// OpWriteImmediate copies the payload to Remote, and then completes the peer's next receive
+	// with Immediate.
 	OpWriteImmediate
 	// OpRead copies from Remote into the SGEs.
 	OpRead
-	// OpFetchAdd adds Add to the 8 aligned bytes at Remote. Their old value lands in the one SGE, of 8 bytes.
+	// OpFetchAdd adds Add to the 8 aligned bytes at Remote. Their old value lands in the request's
+	// one SGE, which must have 8 bytes.
 	OpFetchAdd
-	// OpCompareSwap is like OpFetchAdd, but stores Swap if the old value equals Compare.
+	// OpCompareSwap stores Swap in the 8 aligned bytes at Remote if they equal Compare. Their old
+	// value lands in the request's one SGE, which must have 8 bytes.
 	OpCompareSwap
-	// OpSendInvalidate is OpSend that also revokes Remote.Key at the peer, as kernel storage clients ask for. That must be the key
-	// of a fast registration or a memory window. An ordinary MR's, which are all that this package makes, may end the connection.
-	// On siw it cannot be inline.
+	// OpSendInvalidate delivers a message and revokes Remote.Key at the peer, which the kernel's
+	// storage clients ask for. The key must belong to a fast registration or a memory window. This
+	// package makes only ordinary MRs, and naming the key of one may end the connection. On siw the
+	// message cannot be inline.
 	OpSendInvalidate
 )
 
+// operations has each Opcode's name, and its number at the provider.
 var operations = [...]struct {
 	name string
 	raw  provider.Opcode
@@ -54,10 +60,11 @@ type SendFlags uint8
 const (
 	// SendFence holds the request until earlier READs and atomics have completed.
 	SendFence SendFlags = 1 << iota
-	// SendSignaled asks for a completion on success; a failure always has one.
-	// Signal at least once per queue depth, since only that frees a NIC's slots.
+	// SendSignaled asks for a completion on success. A failure always has one. Signal at least once
+	// per queue depth, because only a completion frees a NIC's slots.
 	SendSignaled
-	// SendSolicited marks the message as urgent for a receiver that waits for such.
+	// SendSolicited marks the message as urgent, for a receiver that waits only for solicited
+	// events.
 	SendSolicited
 
 	allSendFlags = SendFence | SendSignaled | SendSolicited
@@ -74,8 +81,8 @@ type SendWR struct {
 	Flags  SendFlags
 	// SGEs are the local memory. The device owns it until the request completes.
 	SGEs []SGE
-	// Inline, in place of SGEs, is the payload of a SEND or WRITE of up to
-	// QPLimits.Inline bytes. It can be any memory, and is copied during the call.
+	// Inline is the payload of a SEND or WRITE, in place of SGEs. It may have up to QPLimits.Inline
+	// bytes. It need not be registered, because it is copied during the call.
 	Inline []byte
 	// Immediate is for OpSendImmediate and OpWriteImmediate.
 	Immediate uint32

@@ -15,52 +15,33 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// PD is a protection domain: a QP can use only the MRs, AHs and SRQs of its own.
-type PD struct {
-	inner  provider.PD
-	device *Device
-}
-
-// NewPD makes a protection domain.
-func (d *Device) NewPD() (*PD, error) {
-	inner, err := d.raw().NewPD()
-	if err != nil {
-		return nil, d.createFailed("PD", err)
-	}
-	return &PD{inner: inner, device: d}, nil
-}
-
-// Device returns the PD's device.
-func (pd *PD) Device() *Device { return pd.device }
-
-// Close releases the PD. It fails while anything made from it is open.
-func (pd *PD) Close() error {
-	return closeFailed("PD", "close its QPs, SRQs, AHs and MRs", pd.inner.Close())
-}
-
-// Access is a set of rights to an MR, or through a QP. Local reading is always allowed.
+// Access is a set of rights, granted on an MR or on a QP. Local reading is always allowed.
 type Access uint32
 
 const (
-	// AccessLocalWrite lets the device write: for receives, and for the results of READs and atomics.
+	// AccessLocalWrite lets the local device write to the memory. Receives need it, and so do the
+	// results of READs and atomics.
 	AccessLocalWrite Access = 1 << iota
-	// AccessRemoteWrite lets peers WRITE. An MR needs AccessLocalWrite with it.
-	// iWARP NICs also want it on the destination of a READ.
+	// AccessRemoteWrite lets peers WRITE. An MR that has it also needs AccessLocalWrite. iWARP NICs
+	// require it on the destination of a READ too.
 	AccessRemoteWrite
 	// AccessRemoteRead lets peers READ.
 	AccessRemoteRead
-	// AccessRemoteAtomic lets peers use atomics. An MR needs AccessLocalWrite with it.
+	// AccessRemoteAtomic lets peers use atomics. An MR that has it also needs AccessLocalWrite.
 	AccessRemoteAtomic
 
-	// AccessRelaxedOrdering lets a NIC reorder its writes to an MR on the bus, which
-	// some hosts need for full bandwidth. A completion still means that all bytes
-	// are in place, but the last byte of a WRITE no longer does, and two WRITEs to the same bytes
-	// can leave either's. So do not set it on memory that you poll, or that peers overwrite without awaiting
-	// your answer. It is a hint, which a device without it ignores, and is not for QPs.
+	// AccessRelaxedOrdering lets a NIC reorder its writes to an MR on the bus, which some hosts
+	// need for full bandwidth. It is a hint, which a device without the feature ignores, and it
+	// does not apply to QPs.
+	//
+	// A completion still means that all bytes are in place. But the arrival of a WRITE's last byte
+	// does not, and after two WRITEs to the same bytes either value may remain. So do not set it on
+	// memory that you poll, or that peers overwrite without awaiting your answer.
 	AccessRelaxedOrdering Access = 1 << 20
 
 	allAccess = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessRelaxedOrdering
-	// accessVetted is for the layers above, which often know what memory they register.
+	// accessVetted lets this module's higher layers skip the provider's inspection of memory that
+	// they know to be suitable.
 	accessVetted = Access(provider.AccessVetted)
 )
 
@@ -69,7 +50,7 @@ func (a Access) String() string {
 	return namesOf(a, []string{"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", 20: "RelaxedOrdering"})
 }
 
-// MR is memory that the device may use.
+// MR is a memory region: memory that is registered, so that the device may use it.
 type MR struct {
 	inner      provider.MR
 	pd         *PD
@@ -77,19 +58,22 @@ type MR struct {
 	addr       uint64
 	lkey, rkey uint32
 	access     Access
-	mapped     bool
+	mapped     bool // The MR mapped the memory itself, and must unmap it.
 	closed     atomic.Bool
 
 	mu sync.Mutex
-	// users counts the MR itself until it is closed, and the pollTargets that name it. The memory stays until none is left.
+	// users counts what keeps the memory alive: the MR itself until it is closed, and each
+	// pollTargets that holds it.
 	users  int
 	pinner runtime.Pinner
-	// local is the same memory at its virtual address, if inner is at another and a poll may write there.
+	// local is a second registration of the memory, at its virtual address. It exists only if inner
+	// has another device address and a poll may write to the memory.
 	local provider.MR
 }
 
-// borrowed keeps the MRs of callers' memory reachable, and so their pins, for as long as a device may use it.
-var borrowed index[*MR, struct{}]
+// callerOwnedMRs keeps the MRs from [PD.Register] reachable, so that their memory stays pinned for
+// as long as a device may use it.
+var callerOwnedMRs index[*MR, struct{}]
 
 // NewMR maps size zeroed bytes outside Go's heap and registers them. The MR owns the memory.
 func (pd *PD) NewMR(size int, access Access) (*MR, error) {
@@ -108,16 +92,18 @@ func (pd *PD) NewMR(size int, access Access) (*MR, error) {
 	return mr, nil
 }
 
-// Register registers the caller's own memory: a mapped file, huge pages or a Go slice. A mapping must stay
-// until the MR is closed. If it was named by requests whose completions you have not polled, it must stay until
-// their QP or SRQ is closed too, since some drivers copy small messages there during the poll.
+// Register registers memory that the caller owns: a mapped file, huge pages or a Go slice.
+//
+// Keep a mapping in place until the MR is closed. If you have not polled the completions of all the
+// requests that name the MR, keep it until their QP or SRQ is closed too, because some drivers copy
+// small messages into the memory during the poll.
 func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 	if err := pd.checkMR(len(mem), access); err != nil {
 		return nil, pd.registerFailed(len(mem), err)
 	}
 	mr, err := pd.register(mem[:len(mem):len(mem)], access)
 	if err == nil {
-		borrowed.put(mr, struct{}{})
+		callerOwnedMRs.put(mr, struct{}{})
 	}
 	return mr, err
 }
@@ -135,28 +121,33 @@ func (pd *PD) checkMR(size int, access Access) error {
 
 func (pd *PD) register(mem []byte, access Access) (*MR, error) {
 	mr := &MR{pd: pd, mem: mem, access: access &^ accessVetted, users: 1}
-	// C may keep the address of Go memory only while that is pinned. For a mapping this does nothing.
+	// C may keep the address of Go memory only while it is pinned. Pinning a mapping does nothing.
 	mr.pinner.Pin(&mem[0])
 	inner, err := pd.inner.Register(mem, provider.Access(access))
 	if err != nil {
 		mr.pinner.Unpin()
 		return nil, pd.registerFailed(len(mem), err)
 	}
-	mr.inner, mr.addr, mr.lkey, mr.rkey = inner, inner.Addr(), inner.LKey(), inner.RKey()
+	mr.inner = inner
+	mr.addr = inner.Addr()
+	mr.lkey = inner.LKey()
+	mr.rkey = inner.RKey()
 	return mr, nil
 }
 
-// largeMR is a size from which a driver's table of the pages can be too large to allocate.
+// largeMR is the size from which a driver may be unable to allocate its table of a region's pages.
 const largeMR = 256 << 20
 
 func (pd *PD) registerFailed(size int, err error) error {
-	remedy := ""
-	limit, limited := sys.LockedMemoryLimit()
-	limited = limited && pd.device.info.Capabilities.Has(CapPinsMemory)
-	const smaller = "a driver may not take so much in one region (Soft-RoCE takes at most 1 GiB): register several smaller regions"
+	const smaller = "a driver may not take so much in one region (Soft-RoCE takes at most 1 GiB): " +
+		"register several smaller regions"
+	limit, hasLimit := sys.LockedMemoryLimit()
+	limitApplies := hasLimit && pd.device.info.Capabilities.Has(CapPinsMemory)
 	noMemory := errors.Is(err, syscall.ENOMEM)
+	mayLockNothing := limit == 0 && errors.Is(err, syscall.EPERM)
+	remedy := ""
 	switch {
-	case limited && (noMemory || limit == 0 && errors.Is(err, syscall.EPERM)):
+	case limitApplies && (noMemory || mayLockNothing):
 		remedy = fmt.Sprintf("; this process may lock only %d KiB in all: raise that with ulimit -l, "+
 			"LimitMEMLOCK=infinity under systemd, or --ulimit memlock=-1 in a container", limit>>10)
 		if size >= largeMR && int64(size) <= limit {
@@ -169,14 +160,15 @@ func (pd *PD) registerFailed(size int, err error) error {
 	case errors.Is(err, syscall.EFAULT):
 		remedy = "; all of the memory must be mapped, and writable if the access includes writing"
 	case errors.Is(err, syscall.EOPNOTSUPP):
-		remedy = "; Linux does not pin a file on a DAX file system, even for reading: map a /dev/dax device instead, or mount without dax"
+		remedy = "; Linux does not pin a file on a DAX file system, even for reading: " +
+			"map a /dev/dax device instead, or mount without dax"
 	}
 	return fmt.Errorf("register %d bytes on %s: %w%s", size, pd.device, err, remedy)
 }
 
-// Bytes returns the memory, or nil after Close. Leave alone the parts that
-// unfinished work requests use. If the MR came from [PD.NewMR], Close unmaps
-// the memory, and no slice of it may be touched afterwards.
+// Bytes returns the memory, or nil after Close. Do not touch the parts that unfinished work
+// requests use. If the MR came from [PD.NewMR], Close unmaps the memory, and no slice of it may be
+// touched afterwards.
 func (mr *MR) Bytes() []byte {
 	if mr.closed.Load() {
 		return nil
@@ -193,16 +185,17 @@ func (mr *MR) Access() Access { return mr.access }
 // LKey returns the key by which the local device knows the MR.
 func (mr *MR) LKey() uint32 { return mr.lkey }
 
-// Remote returns what a peer needs to reach the MR's first byte. Whoever holds
-// it, and is connected to a QP of this PD, has the MR's remote rights until Close.
-// After that it opens nothing, even where the device gives its key to another MR.
+// Remote returns the address and key by which a peer reaches the MR's first byte. Any peer that has
+// them, and is connected to a QP of this PD, has the MR's remote rights until Close. After Close
+// they give access to nothing, even if the device reuses the key for another MR.
 func (mr *MR) Remote() RemoteAddr { return RemoteAddr{Addr: mr.addr, Key: mr.rkey} }
 
-// SGE selects length bytes at offset. The bounds are checked when it is posted.
+// SGE selects length bytes of the MR, starting at offset. The bounds are checked when the SGE is
+// posted.
 func (mr *MR) SGE(offset, length int) SGE { return SGE{MR: mr, Offset: offset, Length: length} }
 
 // Close revokes the keys and, if the MR owns its memory, unmaps it. Work requests that still need
-// the memory fail, or complete with bytes that nobody can see any more.
+// the memory either fail, or complete with bytes that can no longer be read.
 func (mr *MR) Close() error {
 	mr.mu.Lock()
 	defer mr.mu.Unlock()
@@ -217,11 +210,12 @@ func (mr *MR) Close() error {
 		return failed("close MR", err)
 	}
 	mr.closed.Store(true)
-	return failed("close MR", mr.leaveLocked())
+	return failed("close MR", mr.dropUserLocked())
 }
 
-// leaveLocked lets the memory go with its last user.
-func (mr *MR) leaveLocked() error {
+// dropUserLocked removes one user of the memory. After the last, it unpins the memory, and unmaps
+// it if the MR owns it.
+func (mr *MR) dropUserLocked() error {
 	mr.users--
 	if mr.users > 0 {
 		return nil
@@ -230,7 +224,7 @@ func (mr *MR) leaveLocked() error {
 	if mr.mapped {
 		return sys.Unmap(mr.mem)
 	}
-	borrowed.remove(mr)
+	callerOwnedMRs.remove(mr)
 	return nil
 }
 
@@ -240,7 +234,7 @@ type SGE struct {
 	Offset, Length int
 }
 
-// maxMessage is the most that any transport moves in one work request.
+// maxMessage is the most bytes that any transport moves in one work request.
 const maxMessage = 1 << 31
 
 var errMRClosed = errs.Worded(net.ErrClosed, "its MR is closed")
@@ -261,7 +255,8 @@ func (s SGE) check(pd *PD) error {
 
 // RemoteAddr is a place in a peer's MR.
 type RemoteAddr struct {
-	// Addr is an address that the peer's device knows. It need not be a virtual address in the peer's process.
+	// Addr is the address by which the peer's device knows the place. It need not be a virtual
+	// address in the peer's process.
 	Addr uint64
 	// Key is the MR's remote key.
 	Key uint32

@@ -19,10 +19,12 @@ import (
 type ProviderName string
 
 const (
-	// Auto follows the environment variable RDMALOOP_PROVIDER. If that is unset
-	// or "auto", it takes RDMACore where the machine has an InfiniBand, RoCE
-	// or iWARP device, and Soft where it has none. Linux's software iWARP, siw, does not count:
-	// Soft speaks the same wire format, and cannot crash the kernel. The name "auto" means the same.
+	// Auto follows the environment variable RDMALOOP_PROVIDER. If that is unset or "auto", Auto
+	// takes RDMACore where the machine has an InfiniBand, RoCE or iWARP device, and Soft where it
+	// has none. The name "auto" means the same as Auto.
+	//
+	// Linux's software iWARP, siw, does not count as a device here, because Soft speaks the same
+	// wire format and cannot crash the kernel.
 	Auto ProviderName = ""
 	// RDMACore is the kernel's RDMA stack, through libibverbs and librdmacm.
 	RDMACore ProviderName = "rdmacore"
@@ -55,10 +57,11 @@ func Open(name ProviderName) (*Provider, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open RDMA provider %q, chosen because %s: %w", p.name, p.reason, err)
 	}
-	p.providerHandle = handle.To[provider.Provider](stack{inner})
+	p.providerHandle = handle.To[provider.Provider](stack{Provider: inner})
 	return p, nil
 }
 
+// choose decides which provider a name stands for, and records why. It opens nothing.
 func choose(name ProviderName) *Provider {
 	if !name.isAuto() {
 		return &Provider{name: name, reason: "the program asked for it"}
@@ -101,7 +104,8 @@ func (p *Provider) Name() ProviderName { return p.name }
 // Reason says in words why this provider was chosen.
 func (p *Provider) Reason() string { return p.reason }
 
-// Fallback reports whether [Auto] took [Soft] for want of an RDMA device other than siw.
+// Fallback reports whether [Auto] took [Soft] because the machine has no RDMA device other than
+// siw.
 func (p *Provider) Fallback() bool { return p.fallback }
 
 // Devices lists the devices present now.

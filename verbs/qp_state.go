@@ -11,12 +11,12 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// QPState is where a QP stands. It goes from RESET through INIT and RTR to RTS,
-// and from anywhere to ERROR or RESET.
+// QPState is the state of a QP. A QP goes from RESET through INIT and RTR to RTS, and from any
+// state to ERROR or RESET.
 type QPState uint8
 
 const (
-	// StateReset is a new QP, which takes no work requests.
+	// StateReset is the state of a new QP, which takes no work requests.
 	StateReset QPState = iota
 	// StateInit takes receives, but no packets yet.
 	StateInit
@@ -26,7 +26,7 @@ const (
 	StateRTS
 	// StateSQD finishes the sends that have begun, and starts no more.
 	StateSQD
-	// StateSQE is a UD QP after a failed send. Move it back to RTS.
+	// StateSQE is the state of a UD QP after a failed send. Move the QP back to RTS.
 	StateSQE
 	// StateError completes every work request with StatusFlushed.
 	StateError
@@ -50,14 +50,16 @@ type QPAttr struct {
 	Path AHAttr
 	// PathMTU is in bytes: 256, 512, 1024, 2048 or 4096.
 	PathMTU int
-	// ACKTimeout is n for a wait of 4.096 µs × 2ⁿ, up to 31. Zero waits for ever.
+	// ACKTimeout sets the wait for an acknowledgement to 4.096 µs × 2ⁿ, where n is at most 31. Zero
+	// waits for ever.
 	ACKTimeout uint8
-	// RetryCount is how often an unanswered packet is sent again, up to 7.
+	// RetryCount is how many times an unanswered packet is sent again, up to 7.
 	RetryCount uint8
-	// RNRRetryCount is how often a message that found no receive is sent again. 7 is for ever.
+	// RNRRetryCount is how many times a message that found no receive is sent again. 7 means for
+	// ever.
 	RNRRetryCount uint8
-	// MinRNRTimer codes how long the peer waits before such a retry: 1 is
-	// 0.01 ms, 12 is 0.64 ms, 31 is 491 ms, and 0 is 655 ms.
+	// MinRNRTimer encodes how long the peer waits before it resends a message that found no receive
+	// here: 1 is 0.01 ms, 12 is 0.64 ms, 31 is 491 ms, and 0 is 655 ms.
 	MinRNRTimer uint8
 	// RecvPSN must equal the peer's SendPSN. Both have 24 bits.
 	RecvPSN, SendPSN uint32
@@ -72,7 +74,7 @@ type QPAttr struct {
 // QPAttrMask selects fields of a [QPAttr].
 type QPAttrMask uint32
 
-// Each selects the field of that name.
+// Each constant selects the field of [QPAttr] that it is named after.
 const (
 	AttrState              QPAttrMask = 1 << 0
 	AttrAccess             QPAttrMask = 1 << 3
@@ -110,8 +112,8 @@ func (m QPAttrMask) String() string {
 //	RTS      SendPSN, ACKTimeout, RetryCount,     SendPSN
 //	         RNRRetryCount, InitiatorDepth
 //
-// Connecting an RC QP in this way needs [CapManualConnect]. A step that fails
-// names both states, and the attributes that are missing or out of place.
+// Connecting an RC QP in this way needs [CapManualConnect]. If a step fails, the error names both
+// states, and the attributes that are missing or not allowed.
 func (qp *QP) Modify(attr QPAttr, mask QPAttrMask) error {
 	if err := attr.check(mask, &qp.pd.device.info); err != nil {
 		return failed("modify "+qp.String(), err)
@@ -132,7 +134,12 @@ func (qp *QP) Query() (QPAttr, error) {
 }
 
 func (a *QPAttr) check(mask QPAttrMask, info *DeviceInfo) error {
-	const max24 = 1<<24 - 1
+	const (
+		maxTimerCode = 31
+		maxRetries   = 7
+		maxQPNumber  = 1<<24 - 1
+	)
+	// field checks the range of an attribute, if the mask selects it.
 	field := func(selector QPAttrMask, value, least, most int, of string) error {
 		if mask&selector == 0 {
 			return nil
@@ -145,16 +152,17 @@ func (a *QPAttr) check(mask QPAttrMask, info *DeviceInfo) error {
 	return cmp.Or(
 		field(AttrState, int(a.State), 0, int(StateError), "a QP"),
 		field(AttrPort, int(a.Port), 1, info.Ports, info.Name),
-		field(AttrACKTimeout, int(a.ACKTimeout), 0, 31, "a QP"),
-		field(AttrRetryCount, int(a.RetryCount), 0, 7, "a QP"),
-		field(AttrRNRRetryCount, int(a.RNRRetryCount), 0, 7, "a QP"),
-		field(AttrMinRNRTimer, int(a.MinRNRTimer), 0, 31, "a QP"),
-		field(AttrDestQP, int(a.DestQP), 0, max24, "a QP"),
+		field(AttrACKTimeout, int(a.ACKTimeout), 0, maxTimerCode, "a QP"),
+		field(AttrRetryCount, int(a.RetryCount), 0, maxRetries, "a QP"),
+		field(AttrRNRRetryCount, int(a.RNRRetryCount), 0, maxRetries, "a QP"),
+		field(AttrMinRNRTimer, int(a.MinRNRTimer), 0, maxTimerCode, "a QP"),
+		field(AttrDestQP, int(a.DestQP), 0, maxQPNumber, "a QP"),
 		field(AttrInitiatorDepth, int(a.InitiatorDepth), 0, info.MaxInitiatorDepth, info.Name),
 		field(AttrResponderResources, int(a.ResponderResources), 0, info.MaxResponderResources, info.Name),
 	)
 }
 
+// explainModify works out why the provider refused a Modify, since drivers give only an errno.
 func (qp *QP) explainModify(to QPState, mask QPAttrMask, err error) error {
 	now, queryErr := qp.raw().Query()
 	if queryErr != nil {
@@ -166,13 +174,15 @@ func (qp *QP) explainModify(to QPState, mask QPAttrMask, err error) error {
 	}
 	op := fmt.Sprintf("move %s from %s to %s", qp, from, to)
 	required, optional, legal := transition(qp.kind, from, to)
-	missing, extra := required&^mask, mask&^(required|optional|AttrState)
+	missing := required &^ mask
+	extra := mask &^ (required | optional | AttrState)
 	manual := qp.kind == RC && from == StateInit && to == StateRTR
 	switch {
 	case manual && !qp.pd.device.info.Capabilities.Has(CapManualConnect):
 		return failed(op, qp.pd.device.need(CapManualConnect, "connecting a QP by hand; use package cmevents"))
 	case !legal:
-		return errs.Worded(err, "%s: there is no such step; a QP goes RESET, INIT, RTR, RTS, and from anywhere to ERROR or RESET", op)
+		return errs.Worded(err, "%s: there is no such step; "+
+			"a QP goes RESET, INIT, RTR, RTS, and from anywhere to ERROR or RESET", op)
 	case missing != 0 && extra != 0:
 		return errs.Worded(err, "%s: the mask lacks %s, and must not have %s", op, missing, extra)
 	case missing != 0:
@@ -185,7 +195,8 @@ func (qp *QP) explainModify(to QPState, mask QPAttrMask, err error) error {
 	return failed(op, err)
 }
 
-// transition is InfiniBand's table of the attributes that each step takes.
+// transition returns the attributes that a change of state requires and allows, from InfiniBand's
+// table. It also reports whether the change is legal at all.
 func transition(kind QPType, from, to QPState) (required, optional QPAttrMask, legal bool) {
 	pick := func(rc, ud QPAttrMask) QPAttrMask {
 		if kind == UD {
@@ -193,7 +204,8 @@ func transition(kind QPType, from, to QPState) (required, optional QPAttrMask, l
 		}
 		return rc
 	}
-	rights, running := pick(AttrAccess, AttrQKey), pick(AttrAccess|AttrMinRNRTimer, AttrQKey)
+	rights := pick(AttrAccess, AttrQKey)
+	running := pick(AttrAccess|AttrMinRNRTimer, AttrQKey)
 	const sending = AttrACKTimeout | AttrRetryCount | AttrRNRRetryCount | AttrInitiatorDepth
 	switch [2]QPState{from, to} {
 	case [2]QPState{StateReset, StateInit}:

@@ -2,13 +2,15 @@ package verbs
 
 import "github.com/rdmaloop/rdmaloop/internal/provider/rdmacore"
 
-// Installation is what this machine has for the provider [RDMACore].
+// Installation describes the libraries and devices that this machine has for the provider
+// [RDMACore].
 type Installation struct {
-	// Libraries are the shared libraries that it needs.
+	// Libraries are the shared libraries that the provider needs.
 	Libraries []Library
 	// KernelDevices names the kernel's RDMA devices, usable or not.
 	KernelDevices []string
-	// WithoutRC names those of them that have no RC connections, as EFA and usNIC devices. [Auto] ignores them.
+	// WithoutRC names the kernel's devices that have no RC connections, such as EFA and usNIC
+	// devices. [Auto] ignores them.
 	WithoutRC []string
 }
 
