@@ -5,12 +5,13 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"slices"
 	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
-// The causes that [errors.Is] tells apart, in [Event.Err] and in the error of a
-// call. Those errors also match the errno behind them, and a timeout matches
+// These are the causes of failure that [errors.Is] can tell apart, both in [Event.Err] and in the
+// error of a call. An error also matches the errno behind it, and a timeout matches
 // [os.ErrDeadlineExceeded].
 var (
 	// ErrNoListener means that the host answered, but nobody listens on that port.
@@ -19,7 +20,8 @@ var (
 	ErrRejected = errors.New("rejected by the peer")
 	// ErrUnreachable means that the peer did not answer in time, or cannot be reached.
 	ErrUnreachable = errors.New("the peer is unreachable")
-	// ErrAddrNotResolved means that no RDMA device leads to the address, or that nothing answers to it.
+	// ErrAddrNotResolved means that no RDMA device leads to the address, or that nothing answers to
+	// it.
 	ErrAddrNotResolved = errors.New("the address was not resolved")
 	// ErrRouteNotResolved means that the fabric has no path to the peer.
 	ErrRouteNotResolved = errors.New("the route was not resolved")
@@ -35,8 +37,8 @@ type Error struct {
 	Addr netip.AddrPort
 	// Err is the cause, with its remedy.
 	Err error
-	// Event and Status are those of the event that reported the failure. Both
-	// are zero if a call returned it; the zero EventType is never a failure.
+	// Event and Status come from the event that reported the failure. Both are zero if a call
+	// returned the error; no failure has the zero EventType.
 	Event  EventType
 	Status int32
 }
@@ -59,106 +61,42 @@ func (e *Error) Unwrap() error { return e.Err }
 // Timeout reports whether the step ran out of time.
 func (e *Error) Timeout() bool { return errors.Is(e.Err, os.ErrDeadlineExceeded) }
 
-// RejectError is a peer's refusal. It matches [ErrRejected].
-type RejectError struct {
-	// Reason is RejectByApplication unless the peer's stack refused by itself.
-	Reason RejectReason
-	// PrivateData is what the peer passed to Reject, padded as in [Event.PrivateData].
-	PrivateData []byte
-}
-
-// Error gives the reason, and leaves the private data out.
-func (e *RejectError) Error() string {
-	if e.Reason == RejectByApplication {
-		return "rejected by the peer's application"
-	}
-	return fmt.Sprintf("%v: %s", ErrRejected, e.Reason)
-}
-
-// Unexplained reports whether the refusal is one that the peer's application may never have
-// seen. On InfiniBand and RoCE, Linux refuses one for a port that is bound to
-// another address, or whose backlog is full, just as a Reject without private data does.
-func (e *RejectError) Unexplained() bool {
-	// Only those transports pad, so elsewhere no private data means none at all.
-	return e.Reason == RejectByApplication && len(e.PrivateData) >= paddedRejection &&
-		!slices.ContainsFunc(e.PrivateData, func(b byte) bool { return b != 0 })
-}
-
-// paddedRejection is the least that InfiniBand and RoCE pad a rejection's private data to.
-const paddedRejection = 136
-
-// Unwrap returns [ErrRejected].
-func (e *RejectError) Unwrap() error { return ErrRejected }
-
-// RejectReason is InfiniBand's code for a refusal. Values not listed here can occur.
-type RejectReason uint16
-
-// The common reasons. Closing a request unanswered counts as RejectByApplication.
+// These are the values of Error.Op that several places use.
 const (
-	RejectNoQP            RejectReason = 1
-	RejectNoResources     RejectReason = 3
-	RejectTimeout         RejectReason = 4
-	RejectUnsupported     RejectReason = 5
-	RejectStaleConnection RejectReason = 10
-	RejectInvalidGID      RejectReason = 12
-	RejectInvalidMTU      RejectReason = 26
-	RejectByApplication   RejectReason = 28
-	RejectVendorOption    RejectReason = 35
-
-	rejectNoListener RejectReason = 8
+	opResolveAddr  = "resolve address"
+	opResolveRoute = "resolve route to"
+	opSetUpQP      = "set up QP"
+	opConnect      = "connect to"
+	opAccept       = "accept"
+	opDisconnect   = "disconnect from"
+	opJoin         = "join group"
 )
 
-// String gives the reason in words.
-func (r RejectReason) String() string {
-	switch r {
-	case RejectNoQP:
-		return "it has no QP available"
-	case RejectNoResources:
-		return "it is out of resources"
-	case RejectTimeout:
-		return "it gave up waiting"
-	case RejectUnsupported:
-		return "it does not support the request"
-	case RejectStaleConnection:
-		return "it still remembers an earlier connection of this QP; try again"
-	case RejectInvalidGID:
-		return "it does not have that GID"
-	case RejectInvalidMTU:
-		return "it cannot use that path MTU"
-	case RejectByApplication:
-		return "its application refused"
-	case RejectVendorOption:
-		return "it does not support a vendor option"
-	default:
-		return fmt.Sprintf("InfiniBand reject reason %d", uint16(r))
+// failed wraps err in an *Error that names the id's peer. It returns nil if err is nil.
+func (id *ID) failed(op string, err error) error {
+	if err == nil {
+		return nil
 	}
+	return &Error{Op: op, Addr: id.RemoteAddr(), Err: err}
 }
 
-// explained has its own words, and matches each of its kinds.
-type explained struct {
-	text  string
-	kinds []error
-}
-
-func (e *explained) Error() string   { return e.text }
-func (e *explained) Unwrap() []error { return e.kinds }
-
+// explain returns an error that reads as text, and matches each of the kinds that is not nil. One
+// that matches ETIMEDOUT matches os.ErrDeadlineExceeded too.
 func explain(text string, kinds ...error) error {
-	e := &explained{text: text}
-	for _, kind := range kinds {
-		if kind == nil {
-			continue
-		}
-		e.kinds = append(e.kinds, kind)
-		if errors.Is(kind, syscall.ETIMEDOUT) {
-			e.kinds = append(e.kinds, os.ErrDeadlineExceeded)
-		}
+	kind := errors.Join(kinds...)
+	if errors.Is(kind, syscall.ETIMEDOUT) {
+		kind = errors.Join(kind, os.ErrDeadlineExceeded)
 	}
-	return e
+	return errs.Worded(kind, "%s", text)
 }
 
-func invalid(format string, args ...any) error {
-	return explain(fmt.Sprintf(format, args...), syscall.EINVAL)
+// withOrderHint adds a rule about the order of calls to a provider's EINVAL, which is all that the
+// kernel says of a call that came at the wrong step. It returns any other err as it is.
+func withOrderHint(err error, rule string) error {
+	if errors.Is(err, syscall.EINVAL) {
+		return fmt.Errorf("%w; %s", err, rule)
+	}
+	return err
 }
 
 func isAny(err error, errnos ...syscall.Errno) bool {

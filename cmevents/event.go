@@ -9,22 +9,24 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// EventType is the kind of an [Event]. Newer systems have more; ignore those.
+// EventType is the kind of an [Event]. Newer systems have more kinds than are listed here; ignore
+// those.
 type EventType uint32
 
 const (
-	// EventAddrResolved answers ResolveAddr. The id now has its device.
+	// EventAddrResolved means that ResolveAddr succeeded. The id now has its device.
 	EventAddrResolved EventType = iota
-	// EventAddrError answers ResolveAddr, which may be tried again.
+	// EventAddrError means that ResolveAddr failed. It may be tried again.
 	EventAddrError
-	// EventRouteResolved answers ResolveRoute.
+	// EventRouteResolved means that ResolveRoute succeeded.
 	EventRouteResolved
-	// EventRouteError answers ResolveRoute.
+	// EventRouteError means that ResolveRoute failed.
 	EventRouteError
-	// EventConnectRequest brings a new id, to accept or reject, and in either case to close.
+	// EventConnectRequest brings a new id. Accept or reject it, and in either case close it in the
+	// end.
 	EventConnectRequest
-	// EventConnectResponse answers Connect with ConnParam.QP on InfiniBand and
-	// RoCE. Move that QP to RTS, and call Establish.
+	// EventConnectResponse means that the peer accepted a Connect that named ConnParam.QP, on
+	// InfiniBand or RoCE. Move that QP to RTS, and call Establish.
 	EventConnectResponse
 	// EventConnectError means that the handshake failed.
 	EventConnectError
@@ -33,18 +35,20 @@ const (
 	EventUnreachable
 	// EventRejected means that the peer refused, or that nobody listens.
 	EventRejected
-	// EventEstablished means that the connection is up; messages can arrive
-	// before it. The accepting side of a datagram id never gets it.
+	// EventEstablished means that the connection is up. Messages can arrive before this event. The
+	// accepting side of a datagram id never gets it.
 	EventEstablished
 	// EventDisconnected means that the connection has ended. Call Disconnect, if you have not.
 	EventDisconnected
 	// EventDeviceRemoval means that the id's device is going away. Close the id.
 	EventDeviceRemoval
-	// EventMulticastJoin answers Join.
+	// EventMulticastJoin means that Join succeeded.
 	EventMulticastJoin
-	// EventMulticastError answers Join, or later ends the membership. Leave and join again.
+	// EventMulticastError means that Join failed, or that the membership was lost later. Leave the
+	// group and join it again.
 	EventMulticastError
-	// EventAddrChange is advice that the id's interface moved to another hardware address.
+	// EventAddrChange means that the id's interface has moved to another hardware address. It is
+	// only advice.
 	EventAddrChange
 	// EventTimewaitExit means that a disconnected QP can be reused. iWARP has no such event.
 	EventTimewaitExit
@@ -63,19 +67,19 @@ func (t EventType) String() string {
 	return fmt.Sprintf("EventType(%d)", uint32(t))
 }
 
-// Event is something that happened to an id. It is the receiver's to keep.
+// Event is something that happened to an id. The receiver may keep it, with its private data.
 type Event struct {
 	Type EventType
-	// ID is the event's subject: in a connect request, the new id.
+	// ID is the id that the event is about. In a connect request it is the new id.
 	ID *ID
 	// Listener is the id that took a connect request.
 	Listener *ID
-	// Err is nil unless the event reports a failure, and is then an [*Error].
+	// Err is an [*Error] if the event reports a failure, and otherwise nil.
 	Err error
 	// Status is the number that Err was decoded from: a negated errno, or a positive reason.
 	Status int32
-	// PrivateData is what the peer passed to Connect, Accept or Reject.
-	// InfiniBand and RoCE pad it with zeros, so carry your own length in it.
+	// PrivateData is what the peer passed to Connect, Accept or Reject. InfiniBand and RoCE pad it
+	// with zeros, so include its length in the data if you need it.
 	PrivateData []byte
 	// Conn is set on an RC id's connect request, and on the answer to its Connect.
 	Conn ConnInfo
@@ -87,12 +91,13 @@ type Event struct {
 
 // ConnInfo is what the peer of an RC id asked for or granted.
 type ConnInfo struct {
-	// ResponderResources and InitiatorDepth are in this side's view: the READs
-	// and atomics that it is to serve, and those that it may issue, at a time.
+	// ResponderResources and InitiatorDepth are given from this side's point of view: how many
+	// READs and atomics it is to serve, and how many it may issue, at a time.
 	ResponderResources, InitiatorDepth int
 	// RetryCount and RNRRetryCount are what the peer chose for this side's QP. iWARP has neither.
 	RetryCount, RNRRetryCount int
-	// QPNumber is the number of the peer's QP, and SRQ whether it has one. iWARP tells neither.
+	// QPNumber is the number of the peer's QP, and SRQ says whether that QP uses an SRQ. iWARP
+	// reports neither.
 	QPNumber uint32
 	SRQ      bool
 }
@@ -118,28 +123,38 @@ func (e Event) String() string {
 	}
 }
 
+// decode turns a provider's event into an Event. The result has no ID if the id, or the listener of
+// a request, has been closed. The caller holds c.fetchMu.
 func (c *Channel) decode(raw *provider.Event) Event {
 	event := Event{Type: EventType(raw.Type), Status: raw.Status, PrivateData: raw.Conn.PrivateData, Group: raw.Group}
-	if event.Type != EventConnectRequest {
-		event.ID = lookup(raw.ID)
-	} else if event.Listener = lookup(raw.Listener); event.Listener != nil {
-		event.ID = c.adopt(raw.ID, event.Listener.space, &depths{raw.Conn.ResponderResources, raw.Conn.InitiatorDepth})
+	if event.Type == EventConnectRequest {
+		event.Listener = openID(raw.Listener)
+		if event.Listener != nil {
+			request := &depths{responder: raw.Conn.ResponderResources, initiator: raw.Conn.InitiatorDepth}
+			event.ID = c.wrapID(raw.ID, event.Listener.space, request)
+		}
+	} else {
+		event.ID = openID(raw.ID)
 	}
 	if event.ID == nil {
 		return event
 	}
-	if event.ID.space.datagram() {
+	if event.ID.space.isDatagram() {
 		event.UD = UDInfo{Path: c.stack.PublicAHAttr(raw.UD.Path), QPNumber: raw.UD.QP, QKey: raw.UD.QKey}
 	} else {
 		event.Conn = ConnInfo{
-			ResponderResources: int(raw.Conn.ResponderResources), InitiatorDepth: int(raw.Conn.InitiatorDepth),
-			RetryCount: int(raw.Conn.RetryCount), RNRRetryCount: int(raw.Conn.RNRRetryCount),
-			QPNumber: raw.Conn.QP, SRQ: raw.Conn.SRQ,
+			ResponderResources: int(raw.Conn.ResponderResources),
+			InitiatorDepth:     int(raw.Conn.InitiatorDepth),
+			RetryCount:         int(raw.Conn.RetryCount),
+			RNRRetryCount:      int(raw.Conn.RNRRetryCount),
+			QPNumber:           raw.Conn.QP,
+			SRQ:                raw.Conn.SRQ,
 		}
 	}
 	event.Err = event.failure(raw.Cause)
 	if err, ok := errors.AsType[*Error](event.Err); ok {
-		err.Event, err.Status = event.Type, event.Status
+		err.Event = event.Type
+		err.Status = event.Status
 	}
 	return event
 }

@@ -43,7 +43,8 @@ func Example() {
 		event := must(channel.Wait(ctx))
 		check(event.Err)
 		fmt.Println(event.Type)
-		switch id := event.ID; event.Type {
+		id := event.ID
+		switch event.Type {
 		case cmevents.EventAddrResolved:
 			check(id.ResolveRoute(0))
 		case cmevents.EventRouteResolved:

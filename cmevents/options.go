@@ -1,43 +1,48 @@
 package cmevents
 
 import (
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// SetTOS sets the IP type of service, or InfiniBand's traffic class. Call it
-// before ResolveRoute, or on a listener before Listen. On InfiniBand and RoCE a dialler's holds
-// for both sides, unless the listener has its own. The service level, and with it a VLAN's
-// priority, always follows the dialler's. The siw driver ignores it.
+// SetTOS sets the IP type of service, or InfiniBand's traffic class. Call it before ResolveRoute,
+// or on a listener before Listen.
+//
+// On InfiniBand and RoCE the dialler's value applies to both sides, unless the listener has set its
+// own. The service level, and with it a VLAN's priority, always follows the dialler's value. The
+// siw driver ignores the setting.
 func (id *ID) SetTOS(tos uint8) error {
 	return id.failed("set TOS", id.setOption(func(inner provider.ID) error { return inner.SetTOS(tos) }))
 }
 
-// SetACKTimeout makes the QP wait 4.096 µs × 2^exponent for an acknowledgement
-// before it retries. Call it before Connect or Accept. On RoCE, one that is set before ResolveRoute is also
-// the acceptor's default, raised to the time that this device may take to acknowledge. iWARP ignores it.
+// SetACKTimeout makes the QP wait 4.096 µs × 2^exponent for an acknowledgement before it retries.
+// Call it before Connect or Accept. iWARP ignores it.
+//
+// On RoCE, a timeout that is set before ResolveRoute also becomes the acceptor's default. That
+// default is raised, if need be, to the time that this side's device may take to acknowledge.
 func (id *ID) SetACKTimeout(exponent uint8) error {
-	const op, most = "set ACK timeout", 31
-	if exponent > most {
-		return id.failed(op, &verbs.LimitError{Field: "the exponent", Value: int64(exponent), Limit: most, Of: "a QP"})
+	const op = "set ACK timeout"
+	const maxExponent = 31
+	if err := errs.Within("the exponent", int(exponent), 0, maxExponent, "a QP"); err != nil {
+		return id.failed(op, err)
 	}
 	err := id.setOption(func(inner provider.ID) error { return inner.SetACKTimeout(exponent) })
-	return id.failed(op, inOrder(err, "only an RC id has one"))
+	return id.failed(op, withOrderHint(err, "only an RC id has one"))
 }
 
 // SetReuseAddr lets ids that do not listen share a local port. Call it before Bind.
 func (id *ID) SetReuseAddr(on bool) error {
 	err := id.setOption(func(inner provider.ID) error { return inner.SetReuseAddr(on) })
-	return id.failed("set address reuse", inOrder(err, "set it before Bind"))
+	return id.failed("set address reuse", withOrderHint(err, "set it before Bind"))
 }
 
-// SetIPv6Only decides whether a listener on :: leaves out IPv4. Call it before Bind.
+// SetIPv6Only decides whether a listener on :: takes IPv6 alone, or IPv4 too. Call it before Bind.
 func (id *ID) SetIPv6Only(on bool) error {
-	id.both.mu.Lock()
-	defer id.both.mu.Unlock()
+	id.dual.mu.Lock()
+	defer id.dual.mu.Unlock()
 	err := id.inner.SetIPv6Only(on)
 	if err == nil {
-		id.both.v6Only = on
+		id.dual.v6Only = on
 	}
-	return id.failed("set IPv6 only", inOrder(err, "set it before Bind"))
+	return id.failed("set IPv6 only", withOrderHint(err, "set it before Bind"))
 }

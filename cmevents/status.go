@@ -7,26 +7,21 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// The statuses of a failed datagram lookup.
+// These are the statuses with which the lookup of a datagram listener can fail.
 const (
 	udNoListener = 1
 	udRejected   = 2
 	udNoQP       = 3
 )
 
-// failure decodes the event's status. It runs inside Next, so it asks the system nothing.
+// failure returns the error that the event reports, or nil. detail is the provider's own account of
+// it, if there is one. This runs inside Next, so it must not query the system.
 func (e *Event) failure(detail error) error {
-	cause := detail
-	if e.Status < 0 {
-		if errno := syscall.Errno(-e.Status); detail == nil {
-			cause = errno
-		} else {
-			cause = explain(detail.Error(), detail, errno)
-		}
-	}
+	cause := e.cause(detail)
 	id := e.ID
 	switch e.Type {
 	case EventAddrError:
@@ -34,14 +29,15 @@ func (e *Event) failure(detail error) error {
 	case EventRouteError:
 		return id.failed(opResolveRoute, routeNotResolved(cmp.Or(cause, ErrRouteNotResolved)))
 	case EventConnectError, EventUnreachable, EventRejected:
-		return id.failed(id.handshake(), e.handshakeFailure(cause, detail != nil))
+		return id.failed(id.handshakeOp(), e.handshakeFailure(cause, detail != nil))
 	case EventDisconnected:
 		if cause == nil {
 			return nil
 		}
-		return id.failed("disconnect from", id.connectFailure(cause))
+		return id.failed(opDisconnect, id.connectFailure(cause))
 	case EventDeviceRemoval:
-		return id.failed("use CM id", explain(ErrDeviceRemoved.Error()+"; close all that was made on it", ErrDeviceRemoved, syscall.ENODEV))
+		text := ErrDeviceRemoved.Error() + "; close all that was made on it"
+		return id.failed("use CM id", explain(text, ErrDeviceRemoved, syscall.ENODEV))
 	case EventMulticastError:
 		return &Error{Op: opJoin, Addr: netip.AddrPortFrom(e.Group, 0), Err: joinFailure(e.Group, cause)}
 	default:
@@ -49,45 +45,80 @@ func (e *Event) failure(detail error) error {
 	}
 }
 
+// cause combines the provider's detail with the errno in the event's status. It is nil if there is
+// neither.
+func (e *Event) cause(detail error) error {
+	if e.Status >= 0 {
+		return detail
+	}
+	errno := syscall.Errno(-e.Status)
+	if detail == nil {
+		return errno
+	}
+	return explain(detail.Error(), detail, errno)
+}
+
+// handshakeFailure decodes an event that ends a handshake. detailed says that cause has the
+// provider's own words.
 func (e *Event) handshakeFailure(cause error, detailed bool) error {
-	rejected := func(reason RejectReason) error {
-		err := &RejectError{Reason: reason, PrivateData: e.PrivateData}
-		if err.Unexplained() {
-			return explain(err.Error()+", or by its kernel, as no reason came with it; "+
-				"is the server's port bound to another of its addresses, or its backlog full?", err, cause)
+	if e.Type == EventRejected {
+		return e.rejectedFailure(cause, detailed)
+	}
+	if e.Type == EventUnreachable {
+		switch e.Status {
+		case udNoListener:
+			return e.ID.connectFailure(syscall.ECONNREFUSED)
+		case udRejected:
+			return e.rejection(RejectByApplication, cause)
+		case udNoQP:
+			return e.rejection(RejectNoQP, cause)
 		}
-		return explain(err.Error(), err, cause)
 	}
 	switch {
-	case e.Type == EventUnreachable && e.Status == udNoListener, e.Type == EventRejected && e.Status == int32(rejectNoListener):
-		return e.ID.connectFailure(syscall.ECONNREFUSED)
-	case e.Type == EventUnreachable && e.Status == udRejected:
-		return rejected(RejectByApplication)
-	case e.Type == EventUnreachable && e.Status == udNoQP:
-		return rejected(RejectNoQP)
-	case e.Type == EventRejected && e.Status > 0:
-		return rejected(RejectReason(e.Status))
-	case e.Type == EventRejected && len(e.PrivateData) == 0 && errors.Is(cause, e.ID.closedPortErrno()):
-		return e.ID.connectFailure(explain(cause.Error(), cause, syscall.ECONNREFUSED))
-	case e.Type == EventRejected && detailed:
-		return explain(fmt.Sprintf("%v: %v", ErrRejected, cause), rejected(RejectByApplication))
-	case e.Type == EventRejected:
-		return rejected(RejectByApplication)
 	case cause == nil:
-		return explain(fmt.Sprintf("%v (status %d)", ErrUnreachable, e.Status), ErrUnreachable)
+		return errs.Worded(ErrUnreachable, "%v (status %d)", ErrUnreachable, e.Status)
 	case e.Type == EventUnreachable:
 		err := e.ID.connectFailure(cause)
 		return explain(err.Error(), err, ErrUnreachable)
-	case e.Type == EventConnectError && !detailed && isAny(cause, syscall.EINVAL, syscall.EPROTO):
+	case !detailed && isAny(cause, syscall.EINVAL, syscall.EPROTO):
 		return fmt.Errorf("the handshake failed: %w; is the peer an RDMA program of the same transport?", cause)
 	default:
 		return e.ID.connectFailure(cause)
 	}
 }
 
-// closedPortErrno is the status by which an iWARP device rejects a dial to a
-// closed port. NICs say ECONNRESET for that, and ECONNREFUSED for an
-// application's refusal. Devices built on the host's TCP have it the other way round.
+// rejectedFailure decodes EventRejected. Its status is a reject reason on InfiniBand and RoCE, and
+// a negated errno on iWARP.
+func (e *Event) rejectedFailure(cause error, detailed bool) error {
+	switch {
+	case e.Status == int32(rejectNoListener):
+		return e.ID.connectFailure(syscall.ECONNREFUSED)
+	case e.Status > 0:
+		return e.rejection(RejectReason(e.Status), cause)
+	case len(e.PrivateData) == 0 && errors.Is(cause, e.ID.closedPortErrno()):
+		return e.ID.connectFailure(explain(cause.Error(), cause, syscall.ECONNREFUSED))
+	case detailed:
+		return explain(fmt.Sprintf("%v: %v", ErrRejected, cause), e.rejection(RejectByApplication, cause))
+	default:
+		return e.rejection(RejectByApplication, cause)
+	}
+}
+
+// rejection returns an error that holds a *RejectError with the event's private data, and matches
+// cause.
+func (e *Event) rejection(reason RejectReason, cause error) error {
+	err := &RejectError{Reason: reason, PrivateData: e.PrivateData}
+	text := err.Error()
+	if err.Unexplained() {
+		text += ", or by its kernel, as no reason came with it; " +
+			"is the server's port bound to another of its addresses, or its backlog full?"
+	}
+	return explain(text, err, cause)
+}
+
+// closedPortErrno returns the errno with which the id's iWARP device reports a dial to a closed
+// port. NICs give ECONNRESET for a closed port, and ECONNREFUSED for an application's refusal.
+// Devices that use the host's TCP have it the other way round.
 func (id *ID) closedPortErrno() syscall.Errno {
 	if device := id.inner.Route().Device; device != nil {
 		if info := device.Info(); !info.Quirks().Has(provider.QuirkHostTCP) {
@@ -97,21 +128,26 @@ func (id *ID) closedPortErrno() syscall.Errno {
 	return syscall.ECONNREFUSED
 }
 
-// connectFailure words an errno of the handshake, from an event or from the call itself.
+// connectFailure explains an errno of the handshake, whether an event or the call itself reported
+// it.
 func (id *ID) connectFailure(cause error) error {
 	switch {
 	case errors.Is(cause, syscall.ECONNREFUSED):
-		return explain(ErrNoListener.Error()+"; is the server running, on that address and port?", ErrNoListener, cause)
+		text := ErrNoListener.Error() + "; is the server running, on that address and port?"
+		return explain(text, ErrNoListener, cause)
 	case errors.Is(cause, syscall.ETIMEDOUT):
-		return explain("timed out: no answer"+id.via()+"; is the peer up, and does a firewall let RDMA through?", ErrUnreachable, cause)
+		text := "timed out: no answer" + id.onDevice() + "; is the peer up, and does a firewall let RDMA through?"
+		return explain(text, ErrUnreachable, cause)
 	case isAny(cause, syscall.EHOSTUNREACH, syscall.ENETUNREACH, syscall.EHOSTDOWN, syscall.ENETDOWN):
-		return explain(fmt.Sprintf("%v%s: %v; is the peer up, and the link?", ErrUnreachable, id.via(), cause), ErrUnreachable, cause)
+		text := fmt.Sprintf("%v%s: %v; is the peer up, and the link?", ErrUnreachable, id.onDevice(), cause)
+		return explain(text, ErrUnreachable, cause)
 	default:
 		return cause
 	}
 }
 
-func (id *ID) via() string {
+// onDevice returns a phrase such as " on rxe0" for an error, or "" if the id has no device.
+func (id *ID) onDevice() string {
 	if device := id.Device(); device != nil {
 		return " on " + device.String()
 	}
@@ -122,10 +158,11 @@ func (id *ID) addrNotResolved(cause error) error {
 	text := cause.Error()
 	switch {
 	case isAny(cause, syscall.ETIMEDOUT, syscall.EHOSTUNREACH):
-		return explain("timed out: no answer"+id.via()+"; is the peer up and on this subnet?",
+		return explain("timed out: no answer"+id.onDevice()+"; is the peer up and on this subnet?",
 			ErrAddrNotResolved, ErrUnreachable, syscall.ETIMEDOUT, cause)
 	case isAny(cause, syscall.ENODEV, syscall.EADDRNOTAVAIL):
-		text = "the route to it leaves by an interface with no active RDMA device; compare `ip route get` with `rdma link`"
+		text = "the route to it leaves by an interface with no active RDMA device; " +
+			"compare `ip route get` with `rdma link`"
 	case isAny(cause, syscall.ENETUNREACH, syscall.ENETDOWN):
 		text = "this host has no route to it; check the address, `ip route`, and that the link is up"
 	}
@@ -133,7 +170,8 @@ func (id *ID) addrNotResolved(cause error) error {
 }
 
 func routeNotResolved(cause error) error {
-	return explain(cause.Error()+"; is the link up and, on InfiniBand, a subnet manager running?", ErrRouteNotResolved, cause)
+	text := cause.Error() + "; is the link up and, on InfiniBand, a subnet manager running?"
+	return explain(text, ErrRouteNotResolved, cause)
 }
 
 // errKernelUnsupported is the kernel's own ENOTSUPP, which has no name in user space.

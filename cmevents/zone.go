@@ -7,39 +7,44 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-var errNoZone = invalid("a link-local address needs its interface as a zone, as in [fe80::1%%eth0]:7471")
+var errNoZone = errs.Invalid("a link-local address needs its interface as a zone, as in [fe80::1%%eth0]:7471")
 
 func lacksZone(addr netip.Addr) bool {
 	return addr.Is6() && addr.IsLinkLocalUnicast() && addr.Zone() == ""
 }
 
+// checkZone accepts an empty zone, an interface's index, or the name of an interface that exists.
 func checkZone(zone string) error {
 	if _, err := strconv.ParseUint(zone, 10, 32); err == nil || zone == "" {
 		return nil
 	}
 	if _, err := net.InterfaceByName(zone); err != nil {
-		return explain(fmt.Sprintf("this host has no interface %q; see `ip link`", zone), syscall.ENODEV, syscall.EINVAL)
+		text := fmt.Sprintf("this host has no interface %q; see `ip link`", zone)
+		return explain(text, syscall.ENODEV, syscall.EINVAL)
 	}
 	return nil
 }
 
-// arrival is where a connect request came in.
-type arrival struct {
+// zoneKey is the place at which a connect request came in.
+type zoneKey struct {
 	device provider.Device
 	port   uint8
 	local  netip.Addr
 }
 
-// zoneOf names the interface by which a request came, if its addresses need that:
-// the kernel gives them no zone. The channel remembers the answer, since Next must be fast.
+// zoneOf names the interface by which a connect request came, if the request has a link-local
+// address, because the kernel gives those no zone. The channel caches the answer, since Next must
+// be fast. The caller holds c.fetchMu.
 func (c *Channel) zoneOf(route provider.Route) string {
-	if route.Device == nil || !lacksZone(route.Local.Addr()) && !lacksZone(route.Remote.Addr()) {
+	needsZone := lacksZone(route.Local.Addr()) || lacksZone(route.Remote.Addr())
+	if route.Device == nil || !needsZone {
 		return ""
 	}
-	at := arrival{route.Device, route.Port, route.Local.Addr()}
+	at := zoneKey{device: route.Device, port: route.Port, local: route.Local.Addr()}
 	zone, known := c.zones[at]
 	if known {
 		return zone
@@ -55,7 +60,7 @@ func (c *Channel) zoneOf(route provider.Route) string {
 		}
 	}
 	if c.zones == nil {
-		c.zones = map[arrival]string{}
+		c.zones = map[zoneKey]string{}
 	}
 	c.zones[at] = zone
 	return zone

@@ -7,9 +7,12 @@ import (
 	"net/netip"
 	"slices"
 	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
-// Family holds a name, or an empty host, to one version of IP, as the networks "tcp4" and "tcp6" do in package net.
+// Family restricts a name, or an empty host, to one version of IP, as the networks "tcp4" and
+// "tcp6" do in package net.
 type Family uint8
 
 // The families.
@@ -35,13 +38,24 @@ func (f Family) String() string {
 
 // Includes reports whether addr is of the family. An IPv4-mapped address counts as IPv4.
 func (f Family) Includes(addr netip.Addr) bool {
-	return f == AnyFamily || f == IPv4 && addr.Unmap().Is4() || f == IPv6 && addr.Unmap().Is6()
+	switch f {
+	case AnyFamily:
+		return true
+	case IPv4:
+		return addr.Unmap().Is4()
+	case IPv6:
+		return addr.Unmap().Is6()
+	default:
+		return false
+	}
 }
 
-// Resolve turns "host:port" into one address. The host may be an IP address or a
-// name, whose IPv4 address is preferred; empty, it is the wildcard 0.0.0.0. The
-// port may be a number or a service name. [ResolveAll] and [ResolveLocal] read
-// an address as package net does for a dial and for a listener.
+// Resolve turns "host:port" into one address. The host may be an IP address or a name, whose IPv4
+// address is preferred. An empty host gives the wildcard 0.0.0.0. The port may be a number or a
+// service name.
+//
+// To read an address as package net does, use [ResolveAll] for a dial and [ResolveLocal] for a
+// listener.
 func Resolve(ctx context.Context, address string) (netip.AddrPort, error) {
 	addrs, err := ResolveAll(ctx, AnyFamily, address)
 	if err != nil {
@@ -50,15 +64,16 @@ func Resolve(ctx context.Context, address string) (netip.AddrPort, error) {
 	return addrs[0], nil
 }
 
-// ResolveAll returns the addresses that a dial to "host:port" should try, of
-// which there is at least one. A name's families take turns, IPv4 first.
+// ResolveAll returns the addresses that a dial to "host:port" should try, in order. There is at
+// least one. A name's IPv4 and IPv6 addresses alternate, starting with IPv4.
 func ResolveAll(ctx context.Context, family Family, address string) ([]netip.AddrPort, error) {
 	hosts, port, err := resolve(ctx, family, address)
 	if err != nil {
 		return nil, &Error{Op: fmt.Sprintf("resolve %q", address), Err: err}
 	}
 	if hosts[0] == netip.IPv6Unspecified() && family == AnyFamily {
-		// This is the address of a listener on both families, also on a host that has no IPv6 address.
+		// A listener on both families reports :: as its address, even on a host that has no IPv6
+		// address.
 		hosts = append(hosts, netip.IPv4Unspecified())
 	}
 	addrs := make([]netip.AddrPort, len(hosts))
@@ -68,9 +83,9 @@ func ResolveAll(ctx context.Context, family Family, address string) ([]netip.Add
 	return addrs, nil
 }
 
-// ResolveLocal returns the address that a listener at "host:port" should bind.
-// An empty host gives ::, on which [ID.Bind] takes both families, or 0.0.0.0 for
-// [IPv4] and on a system without IPv6. For [IPv6], also call [ID.SetIPv6Only].
+// ResolveLocal returns the address that a listener at "host:port" should bind. An empty host gives
+// ::, on which [ID.Bind] takes both families. For [IPv4], and on a system without IPv6, it gives
+// 0.0.0.0 instead. For [IPv6], also call [ID.SetIPv6Only].
 func ResolveLocal(ctx context.Context, family Family, address string) (netip.AddrPort, error) {
 	addrs, err := ResolveAll(ctx, family, address)
 	if err != nil {
@@ -92,7 +107,7 @@ func systemHasIPv6() bool {
 
 func resolve(ctx context.Context, family Family, address string) ([]netip.Addr, uint16, error) {
 	if family > IPv6 {
-		return nil, 0, invalid("unknown %s; use AnyFamily, IPv4 or IPv6", family)
+		return nil, 0, errs.Invalid("unknown %s; use AnyFamily, IPv4 or IPv6", family)
 	}
 	host, service, err := net.SplitHostPort(address)
 	if err != nil {
@@ -106,14 +121,16 @@ func resolve(ctx context.Context, family Family, address string) ([]netip.Addr, 
 	if err != nil {
 		return nil, 0, err
 	}
-	if hosts = slices.DeleteFunc(hosts, func(a netip.Addr) bool { return !family.Includes(a) }); len(hosts) == 0 {
+	hosts = slices.DeleteFunc(hosts, func(a netip.Addr) bool { return !family.Includes(a) })
+	if len(hosts) == 0 {
 		return nil, 0, &net.AddrError{Err: "no " + family.String() + " address", Addr: host}
 	}
-	return alternate(hosts), uint16(port), nil
+	return interleaveFamilies(hosts), uint16(port), nil
 }
 
 func lookupHost(ctx context.Context, family Family, host string) ([]netip.Addr, error) {
-	switch literal, err := netip.ParseAddr(host); {
+	literal, err := netip.ParseAddr(host)
+	switch {
 	case host == "" && family == IPv6:
 		return []netip.Addr{netip.IPv6Unspecified()}, nil
 	case host == "", literal.IsUnspecified() && family == IPv4:
@@ -132,8 +149,9 @@ func lookupHost(ctx context.Context, family Family, host string) ([]netip.Addr, 
 	return hosts, err
 }
 
-// alternate keeps a family that leads nowhere from using up a dial's time. It also drops repeats.
-func alternate(hosts []netip.Addr) []netip.Addr {
+// interleaveFamilies alternates IPv4 and IPv6 addresses, so that a family that leads nowhere cannot
+// use up a dial's time. It also drops duplicates.
+func interleaveFamilies(hosts []netip.Addr) []netip.Addr {
 	var v4, v6, mixed []netip.Addr
 	for i, host := range hosts {
 		switch {
