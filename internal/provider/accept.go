@@ -1,11 +1,12 @@
 package provider
 
-// EventAcceptFailure is about a listener, and its Cause is an [*AcceptFailure].
-// No kernel has this event: it comes from a provider that accepts sockets itself.
+// EventAcceptFailure reports that a listener has lost clients. The event's Cause is an
+// [*AcceptFailure]. No kernel has this event. It comes only from a provider that accepts sockets
+// itself.
 const EventAcceptFailure EventType = 1 << 16
 
-// AcceptFailure sums up what has kept clients from a listener since its last report.
-type AcceptFailure struct { //nolint:errname // it is a report, and an error only to travel as an event's Cause
+// AcceptFailure summarizes the clients that a listener has lost since its last report.
+type AcceptFailure struct { //nolint:errname // It is a report, and is an error only so that it fits Event.Cause.
 	// Dropped counts the clients that sent no valid request, and Failed the accepts that failed.
 	Dropped, Failed int
 	// Err is the latest failure or, if there was none, why the latest client was dropped.

@@ -8,7 +8,7 @@ import (
 // EventChannel carries the events of its ids.
 type EventChannel interface {
 	FD() int
-	// Next is fast. Nothing is reported for an id once it is closed.
+	// Next returns the next event. It reports nothing for an id that is closed. It is fast.
 	Next() (Event, bool, error)
 	NewID(space PortSpace) (ID, error)
 	Close() error
@@ -27,7 +27,8 @@ const (
 // DefaultQKey is the qkey of SpaceUDP.
 const DefaultQKey = 0x01234567
 
-// ID is an rdma_cm_id. Methods follow the librdmacm call of the same name.
+// ID is an rdma_cm_id. Unless its comment says otherwise, a method does what the librdmacm call of
+// the same name does.
 type ID interface {
 	Bind(addr netip.AddrPort) error
 	Listen(backlog int) error
@@ -39,18 +40,20 @@ type ID interface {
 	Connect(param ConnParam) error
 	Accept(param ConnParam) error
 	Reject(privateData []byte) error
-	// QPAttr gives what a QP that the CM does not drive needs to enter state.
+	// QPAttr returns the attributes with which a QP that the CM does not drive can enter state.
 	QPAttr(state QPState) (QPAttr, QPAttrMask, error)
-	// Establish answers EventConnectResponse.
+	// Establish completes the handshake after EventConnectResponse.
 	Establish() error
 	// NotifyEstablished tells the CM that data has arrived. It succeeds if there is nothing to do.
 	NotifyEstablished() error
 	Disconnect() error
-	// AwaitDelivery follows Disconnect. It returns once the process may exit without losing sends that had completed.
+	// AwaitDelivery may be called after Disconnect. It returns once the process can exit without
+	// losing sends that had completed.
 	AwaitDelivery()
 	// Migrate may run while either channel is being read.
 	Migrate(to EventChannel) error
-	// Join attaches the id's QP, if it has one and the join is not send-only, before the event is reported.
+	// Join starts joining a group. Unless the join is send-only, the id's QP, if it has one, is
+	// attached before the event is reported.
 	Join(group netip.Addr, sendOnly bool) error
 	Leave(group netip.Addr) error
 
@@ -59,42 +62,47 @@ type ID interface {
 	SetReuseAddr(on bool) error
 	SetIPv6Only(on bool) error
 
-	// Route is fast.
+	// Route returns the id's addresses and device. It is fast.
 	Route() Route
-	// Close leaves the id's groups. It fails with EBUSY while the id has a QP.
+	// Close destroys the id, and leaves its groups. It fails with EBUSY while the id has a QP.
 	Close() error
 }
 
-// QPAdopter is an id of a provider whose QPs take long enough to make that it pays to make them ahead.
+// QPAdopter is an ID that can take a QP that was made ahead of time. A provider offers this if its
+// QPs are slow to make.
 type QPAdopter interface {
-	// AdoptQP is NewQP with a QP from PD.NewQP that is still in RESET. After a failure the caller closes the QP.
+	// AdoptQP makes qp the QP that the CM drives. It must come from PD.NewQP and still be in RESET.
+	// If AdoptQP fails, the caller closes the QP.
 	AdoptQP(qp QP) error
 }
 
-// Route is where an id stands. Device is nil until the id is tied to one.
-// IPv4 addresses are never in their IPv6-mapped form.
+// Route holds an id's addresses and device. Device is nil until the id is tied to one. IPv4
+// addresses are never in their IPv6-mapped form.
 type Route struct {
 	Device        Device
 	Port          uint8
 	Local, Remote netip.AddrPort
 }
 
-// ConnParam is rdma_conn_param. In an event the depths are in the receiver's
-// view, on every transport.
+// ConnParam is rdma_conn_param. In an event, on every transport, the depths are given from the
+// point of view of the side that receives the event.
 type ConnParam struct {
 	PrivateData        []byte
 	ResponderResources uint8
 	InitiatorDepth     uint8
 	RetryCount         uint8
 	RNRRetryCount      uint8
-	// MinRNRTimer, unless 0, is set on the id's own RC QP before the peer can send. iWARP ignores it.
+	// MinRNRTimer, unless it is 0, is set on the id's own RC QP before the peer can send. iWARP
+	// ignores it.
 	MinRNRTimer uint8
-	// SRQ and QP describe a QP that the id does not own; in an event, the peer's.
+	// SRQ and QP describe a QP that the id does not own. In an event they describe the peer's QP.
 	SRQ bool
 	QP  uint32
-	// KeepQP and Tune are as in package cmevents. iWARP ignores them.
+	// KeepQP makes Disconnect leave the id's own QP working. iWARP ignores it.
 	KeepQP bool
-	Tune   func(acceptance []byte, t *Tuning)
+	// Tune, if set, may change the attributes that the id's own QP is about to get. It is shown the
+	// private data of the acceptance. iWARP never calls it.
+	Tune func(acceptance []byte, t *Tuning)
 }
 
 // Tuning is what ConnParam.Tune may change, in the units of QPAttr.
@@ -113,7 +121,7 @@ type UDParam struct {
 // EventType is rdma_cm_event_type. Other values can occur.
 type EventType uint32
 
-// The classic events.
+// The events that every version of librdmacm has.
 const (
 	EventAddrResolved EventType = iota
 	EventAddrError
@@ -136,13 +144,14 @@ const (
 // Event is a CM event, copied out and already acknowledged.
 type Event struct {
 	Type EventType
-	// ID is the new id in a connect request, and Listener the id that took it.
+	// ID is the id that the event is about. In a connect request it is the new id, and Listener is
+	// the id that took the request.
 	ID, Listener ID
 	// Status is the kernel's: 0, a negated errno, or a positive reject reason or UD status.
 	Status int32
 	// Cause says more than Status can, where the provider knows more. It is usually nil.
 	Cause error
-	// Conn.PrivateData is set on RC and UD ids alike, and is the receiver's to keep.
+	// Conn.PrivateData is set on RC and UD ids alike. The receiver may keep it.
 	Conn ConnParam
 	UD   UDParam
 	// Group is the subject of a multicast event.

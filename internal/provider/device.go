@@ -2,25 +2,27 @@ package provider
 
 import "net/netip"
 
-// Device is one adapter. It needs no closing: the provider holds the adapter
-// open while objects made from it exist, and lets go of a removed one when the
-// last of them closes. A device that is added again is a new Device.
+// Device is one adapter. It needs no closing. The provider keeps the adapter open while objects
+// that were made from it exist, and releases a removed adapter when the last of them closes. An
+// adapter that is added again is a new Device.
 type Device interface {
-	// Info is fast.
+	// Info returns the device's identity and limits. It is fast.
 	Info() DeviceInfo
-	// Port describes a port as it is now. Ports count from 1.
+	// Port queries a port's present state. Port numbers start at 1.
 	Port(number uint8) (PortInfo, error)
-	// ActiveMTU is that of Port, at a fraction of the cost. It may be some milliseconds old.
+	// ActiveMTU returns a port's MTU, at a fraction of the cost of Port. The answer may be some
+	// milliseconds old.
 	ActiveMTU(port uint8) (int, error)
 	NewPD() (PD, error)
-	// NewCompChannel takes the completion vector that has the fewest channels, and its CQs use that.
+	// NewCompChannel makes a channel on the completion vector that has the fewest channels. The
+	// channel's CQs use that vector.
 	NewCompChannel() (CompChannel, error)
 	// NewCQ makes a queue of at least that many entries. The channel may be nil.
 	NewCQ(entries int, channel CompChannel) (CQ, error)
 	// NewAsyncQueue subscribes to the device's events. Every queue gets every event.
 	NewAsyncQueue() (AsyncQueue, error)
-	// Post is fast. It posts b's lists in order and fills in their results; a
-	// failed list does not stop later ones. It allocates nothing in steady state.
+	// Post posts b's lists in order, and fills in their results. A list that fails does not stop
+	// later ones. Post is fast, and allocates nothing in steady state.
 	Post(b *Batch)
 }
 
@@ -36,7 +38,7 @@ const (
 // Capabilities is a set of things that a device can do, or demands.
 type Capabilities uint32
 
-// The capabilities.
+// The capabilities. Package verbs has constants of the same names and values, and documents them.
 const (
 	CapUD Capabilities = 1 << iota
 	CapMulticast
@@ -44,17 +46,11 @@ const (
 	CapAtomics
 	CapSendImmediate
 	CapWriteImmediate
-	// CapWaitsForReceive: a message that finds no receive waits (RNR) instead of ending the connection.
 	CapWaitsForReceive
-	// CapManualConnect: an RC QP can be connected with Modify alone, without the CM.
 	CapManualConnect
-	// CapLastWQEEvent: an errored QP on an SRQ raises AsyncLastWQEReached.
 	CapLastWQEEvent
-	// CapLoopbackAddress: 127.0.0.1 and ::1 can be listened on and dialled.
 	CapLoopbackAddress
-	// CapAcceptorSendsFirst: the accepting side may send before the dialling side has.
 	CapAcceptorSendsFirst
-	// CapPinsMemory: registrations count against RLIMIT_MEMLOCK.
 	CapPinsMemory
 	CapSendInvalidate
 )
@@ -62,7 +58,7 @@ const (
 // Has reports whether c includes all of want.
 func (c Capabilities) Has(want Capabilities) bool { return c&want == want }
 
-// DeviceInfo is what never changes about a device.
+// DeviceInfo holds a device's identity, capabilities and limits, which never change.
 type DeviceInfo struct {
 	Name string
 	// Driver is the kernel driver's name, such as mlx5 or rxe, or DriverSoft.
@@ -84,10 +80,12 @@ type DeviceInfo struct {
 	MaxMR, MaxPD, MaxAH            int
 	MaxMRSize                      uint64
 	MaxSRQ, MaxSRQDepth, MaxSRQSGE int
-	// MaxResponderResources and MaxInitiatorDepth bound the READs and atomics that one QP serves and issues.
+	// MaxResponderResources and MaxInitiatorDepth bound the READs and atomics that one QP serves
+	// and issues.
 	MaxResponderResources, MaxInitiatorDepth int
 	MaxMulticastGroups, MaxQPsPerGroup       int
-	// MaxSendRing is the bytes of the largest send queue, with QuirkSendRingIsLimited. See MaxSendDepth.
+	// MaxSendRing is the size in bytes of the largest send queue. It is 0 unless the device has
+	// QuirkSendRingIsLimited. MaxSendDepth turns it into a depth.
 	MaxSendRing int
 }
 
@@ -150,7 +148,7 @@ type PortInfo struct {
 // AsyncQueue is one subscriber's view of a device's asynchronous events.
 type AsyncQueue interface {
 	FD() int
-	// Next is fast.
+	// Next returns the next event. It is fast.
 	Next() (AsyncEvent, bool, error)
 	Close() error
 }
@@ -183,7 +181,8 @@ const (
 	AsyncWQFatal
 )
 
-// AsyncEvent names at most one object or port.
+// AsyncEvent is something that happened outside any work request. It names at most one object or
+// port.
 type AsyncEvent struct {
 	Type AsyncType
 	QP   QP

@@ -1,4 +1,6 @@
-// Package provider is the interface between rdmaloop and an RDMA stack.
+// Package provider is the interface between rdmaloop and an RDMA stack. Start with [Provider]. The
+// verbs are in device.go, queues.go and work.go, and the connection manager is in cm.go. quirks.go
+// lists the behaviours of particular drivers.
 //
 // Every implementation keeps these rules:
 //
@@ -9,11 +11,12 @@
 //   - Errors wrap a syscall.Errno where the kernel would give one, and
 //     errors.ErrUnsupported for what the device lacks. Callers add the
 //     operation's name.
-//   - A method marked "fast" never blocks, and never waits for a lock that is
-//     held across a slow call: the reactor calls those. Any other may be slow.
-//   - Descriptors are level-triggered and belong to their object. Next fetches
-//     and acknowledges one event; false means there is none now. Readiness does
-//     not promise an event.
+//   - A method that is called "fast" never blocks, and never waits for a lock that
+//     is held across a slow call, so the reactor may call it. Any other method may
+//     be slow.
+//   - An FD method returns a level-triggered descriptor, which belongs to its
+//     object. A Next method fetches and acknowledges one event, and reports false
+//     if there is none now. A readable descriptor does not promise an event.
 //   - Objects are comparable, and one object is always the same value.
 //   - Enumerations have the values of rdma-core's headers, and numbers are in
 //     host byte order.
@@ -29,16 +32,17 @@ type Provider interface {
 	NewEventChannel() (EventChannel, error)
 }
 
+// registered maps names to the providers that were given to Register.
 var registered sync.Map
 
-// Register makes p selectable by name, until the returned func is called. Test
-// fabrics enter this way.
+// Register makes p selectable by name, until the returned function is called. This is how a test's
+// fabric becomes a provider.
 func Register(name string, p Provider) (unregister func()) {
 	registered.Store(name, p)
 	return func() { registered.Delete(name) }
 }
 
-// Lookup finds a provider given to Register.
+// Lookup returns the provider that was registered under name.
 func Lookup(name string) (Provider, bool) {
 	value, _ := registered.Load(name)
 	p, ok := value.(Provider)

@@ -2,7 +2,7 @@ package provider
 
 // PD is a protection domain.
 type PD interface {
-	// Register takes memory that stays where it is until the MR is closed.
+	// Register registers memory, which the caller keeps in place until the MR is closed.
 	Register(mem []byte, access Access) (MR, error)
 	// NewQP makes a QP in the RESET state.
 	NewQP(config QPConfig) (QP, error)
@@ -23,18 +23,19 @@ const (
 
 	// AccessRelaxedOrdering is a hint for Register, which a device without it ignores.
 	AccessRelaxedOrdering Access = 1 << 20
-	// AccessVetted is no right, and no flag of the kernel's. It tells Register that the
-	// memory is known to be mapped and fit for the rights, so that it need not look.
+	// AccessVetted is not a right, and is not passed to the kernel. It tells Register that the
+	// memory is known to be mapped and to suit the rights, so that Register need not inspect it.
 	AccessVetted Access = 1 << 31
 
-	// AccessRemote is all the rights of peers.
+	// AccessRemote is the set of all the rights that peers can have.
 	AccessRemote = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
 )
 
 // MR is registered memory. Once Close returns, the device no longer touches it.
 type MR interface {
-	// Addr is the first byte's address in work requests, both this side's and a peer's. It is the
-	// virtual address, but for an MR with remote rights on a device that has QuirkReusesKeys.
+	// Addr returns the address of the first byte, as this side's and a peer's work requests name
+	// it. That is the virtual address, except for an MR with remote rights on a device that has
+	// QuirkReusesKeys.
 	Addr() uint64
 	LKey() uint32
 	RKey() uint32
@@ -44,17 +45,19 @@ type MR interface {
 // CompChannel reports armed CQs that gained an entry.
 type CompChannel interface {
 	FD() int
-	// Next is fast. The provider acknowledges in batches, and settles when a CQ closes.
+	// Next returns a CQ that has raised an event. It is fast. The provider acknowledges events in
+	// batches, and acknowledges the rest when a CQ closes.
 	Next() (CQ, bool, error)
 	Close() error
 }
 
-// CQ is a completion queue. All but Close are fast.
+// CQ is a completion queue. All its methods except Close are fast.
 type CQ interface {
 	Entries() int
 	// Arm asks for one event on the channel, for the next entry added.
 	Arm() error
-	// Poll fills into and allocates nothing. Fewer than len(into) means the queue was empty.
+	// Poll moves the oldest completions into the slice, and returns their number. A number below
+	// len(into) means that the queue is empty. Poll allocates nothing.
 	Poll(into []Completion) (int, error)
 	Close() error
 }
@@ -62,7 +65,8 @@ type CQ interface {
 // SRQ is a shared receive queue.
 type SRQ interface {
 	Depth() int
-	// SetLimit asks for one AsyncSRQLimitReached when fewer receives than this are left.
+	// SetLimit asks for one AsyncSRQLimitReached when fewer than the given number of receives are
+	// left.
 	SetLimit(receives int) error
 	Close() error
 }
@@ -89,11 +93,12 @@ type AHAttr struct {
 
 // QP is a queue pair. Closing it raises no completions, and takes it off its CM id.
 type QP interface {
-	// Number is fast.
+	// Number returns the QP's number. It is fast.
 	Number() uint32
-	// Limits is fast. It returns the capacities granted, which may exceed those asked for.
+	// Limits returns the capacities granted, which may exceed those asked for. It is fast.
 	Limits() QPLimits
-	// Capabilities is fast. It returns the device's, less what the connected peer is known to lack.
+	// Capabilities returns the device's capabilities, without those that the connected peer is
+	// known to lack. It is fast.
 	Capabilities() Capabilities
 	Modify(attr QPAttr, mask QPAttrMask) error
 	Query() (QPAttr, error)

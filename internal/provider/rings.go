@@ -5,65 +5,89 @@ import (
 	"os"
 )
 
-// A NIC's queues are rings in the process's memory, pinned under RLIMIT_MEMLOCK. No verb reports
-// their size, so these estimates follow rdma-core's drivers, and take mlx5's sizes for one that is
-// not named. All are 0 without QuirkPinsRings.
+// A NIC's queues are rings in the process's memory, which are pinned and count against
+// RLIMIT_MEMLOCK. No verb reports their size, so this file estimates it in the way that rdma-core's
+// drivers compute it. A driver that is not named here is taken to have mlx5's sizes. Every estimate
+// is 0 on a device without QuirkPinsRings.
 
-// QPRingBytes estimates the memory that a QP pins. Limits.RecvDepth is 0 on an SRQ.
+// QPRingBytes estimates the memory that a QP pins. For a QP on an SRQ, limits.RecvDepth is 0.
 func (d *DeviceInfo) QPRingBytes(limits QPLimits) int {
 	var send, recv int
 	switch d.Driver {
 	case DriverBnxtRE:
-		// Entries have one size, and 128 of them are spare. Each send also has a 16-byte sequence record.
-		send, recv = powerOfTwo(limits.SendDepth+129)*(128+16), powerOfTwo(limits.RecvDepth+1)*128
+		// All entries have one size. The send ring has spare entries, and a sequence record for
+		// each.
+		const entryBytes, spareEntries, sequenceBytes = 128, 128, 16
+		send = powerOfTwo(limits.SendDepth+1+spareEntries) * (entryBytes + sequenceBytes)
+		recv = powerOfTwo(limits.RecvDepth+1) * entryBytes
 	case DriverIRDMA:
-		// A request takes several 32-byte quanta, 258 quanta are spare, and the doorbell's shadow takes a page.
-		quanta := max(4, powerOfTwo(limits.SendSGE+1)/2)
-		send = powerOfTwo(limits.SendDepth*quanta+258)*32 + os.Getpagesize()
-		recv = powerOfTwo(limits.RecvDepth+1) * recvEntry(limits.RecvSGE)
+		// A request takes several quanta, some quanta are spare, and the doorbell's shadow takes a
+		// page.
+		const quantumBytes, spareQuanta, leastQuanta = 32, 258, 4
+		quanta := max(leastQuanta, powerOfTwo(limits.SendSGE+1)/2)
+		send = powerOfTwo(limits.SendDepth*quanta+spareQuanta)*quantumBytes + os.Getpagesize()
+		recv = powerOfTwo(limits.RecvDepth+1) * recvEntryBytes(limits.RecvSGE)
 	default:
-		send, recv = powerOfTwo(limits.SendDepth*sendEntry(RC, limits)), powerOfTwo(limits.RecvDepth)*recvEntry(limits.RecvSGE)
+		send = powerOfTwo(limits.SendDepth * sendEntryBytes(RC, limits))
+		recv = powerOfTwo(limits.RecvDepth) * recvEntryBytes(limits.RecvSGE)
 	}
 	if limits.RecvDepth == 0 {
 		recv = 0
 	}
-	return d.pinned(send) + d.pinned(recv)
+	return d.pinnedBytes(send) + d.pinnedBytes(recv)
 }
 
-// MaxSendDepth returns the deepest send queue of a QP with the SGEs and inline size of limits.
+// MaxSendDepth returns the greatest send depth of a QP that has the SGEs and inline size of limits.
 func (d *DeviceInfo) MaxSendDepth(kind QPType, limits QPLimits) int {
 	if d.MaxSendRing == 0 {
 		return d.MaxQueueDepth
 	}
-	return min(d.MaxQueueDepth, d.MaxSendRing/sendEntry(kind, limits))
+	return min(d.MaxQueueDepth, d.MaxSendRing/sendEntryBytes(kind, limits))
 }
 
 // CQRingBytes estimates the memory that a CQ pins.
-func (d *DeviceInfo) CQRingBytes(entries int) int { return d.pinned(powerOfTwo(entries+1) * 64) }
+func (d *DeviceInfo) CQRingBytes(entries int) int {
+	const entryBytes = 64
+	return d.pinnedBytes(powerOfTwo(entries+1) * entryBytes)
+}
 
 // SRQRingBytes estimates the memory that an SRQ pins. mlx5 doubles the ring to rotate its entries.
 func (d *DeviceInfo) SRQRingBytes(depth, sges int) int {
-	return d.pinned(powerOfTwo(2*depth+1) * recvEntry(sges))
+	return d.pinnedBytes(powerOfTwo(2*depth+1) * recvEntryBytes(sges))
 }
 
-func (d *DeviceInfo) pinned(bytes int) int {
+// pinnedBytes returns the locked memory that a ring of the given size takes.
+func (d *DeviceInfo) pinnedBytes(size int) int {
 	if !d.has(QuirkPinsRings) {
 		return 0
 	}
-	return roundUp(bytes, os.Getpagesize())
+	return roundUp(size, os.Getpagesize())
 }
 
-// sendEntry is the bytes that one request takes in mlx5's send queue.
-func sendEntry(kind QPType, limits QPLimits) int {
-	header := 192
+// These are the sizes, in bytes, of the parts of mlx5's queue entries.
+const (
+	rcSendHeader = 192
+	udSendHeader = 64
+	recvHeader   = 16
+	inlineHeader = 4
+	sgeSize      = 16
+	sendBlock    = 64
+)
+
+// sendEntryBytes returns the room that one request takes in mlx5's send queue.
+func sendEntryBytes(kind QPType, limits QPLimits) int {
+	header := rcSendHeader
 	if kind == UD {
-		header = 64
+		header = udSendHeader
 	}
-	return roundUp(header+max(16*limits.SendSGE, 4+limits.Inline), 64)
+	payload := max(sgeSize*limits.SendSGE, inlineHeader+limits.Inline)
+	return roundUp(header+payload, sendBlock)
 }
 
-func recvEntry(sges int) int { return powerOfTwo(16 + 16*max(sges, 1)) }
+// recvEntryBytes returns the room that one receive takes in mlx5's receive queue.
+func recvEntryBytes(sges int) int { return powerOfTwo(recvHeader + sgeSize*max(sges, 1)) }
 
+// powerOfTwo rounds n up to a power of two.
 func powerOfTwo(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

@@ -1,0 +1,36 @@
+package provider
+
+// The interfaces in this file are optional. They offer what a provider in software can do and a NIC
+// cannot, and callers find them by a type assertion.
+
+// ReceiveHolder is a QP that can tell whether it is in the middle of receiving a message.
+type ReceiveHolder interface {
+	// HoldsReceive reports whether a message has taken a receive and has not yet arrived in full.
+	// It is fast.
+	HoldsReceive() bool
+}
+
+// ReceiveStack is an SRQ that need not fill its receives in the order in which they were posted.
+type ReceiveStack interface {
+	// FillNewestFirst makes each message take the receive that was posted last. That buffer is
+	// likely still in the cache, and buffers that are never needed are never touched.
+	FillNewestFirst()
+}
+
+// EventHolder is a completion channel whose events can arise inside the calls that post and poll.
+// Holding the events back during those calls saves two system calls, and perhaps waking a thread.
+type EventHolder interface {
+	// HoldEvents keeps events from making the descriptor readable. Holds nest.
+	HoldEvents()
+	// ReleaseEvents ends a hold. If it reports true, an event is waiting, and the caller must call
+	// Next.
+	ReleaseEvents() (waiting bool)
+}
+
+// DatagramKeeper is a UD QP that has a buffer in front of its receives, as a socket has.
+type DatagramKeeper interface {
+	// KeepDatagrams makes each datagram wait in the buffer until a receive is posted, however long
+	// that takes. The function lost is told how many datagrams the buffer had no room for. It may
+	// run on any goroutine, and must not call the provider.
+	KeepDatagrams(lost func(count uint64))
+}
