@@ -162,7 +162,7 @@ func TestDoctorNamesTheSettingThatWouldAbortMLX5(t *testing.T) {
 
 func TestOnlyASoftRoCELinkIsAdvisedToBeMadeAgain(t *testing.T) {
 	advice := func(driver string) (commands []string) {
-		for _, f := range connectionProblem(selfTest{Device: "dev0"}, driver, "eth3", os.ErrDeadlineExceeded).Fixes {
+		for _, f := range connectionProblem(connectionReport{Device: "dev0"}, driver, "eth3", os.ErrDeadlineExceeded).Fixes {
 			commands = append(commands, f.Command)
 		}
 		return commands

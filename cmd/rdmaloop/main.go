@@ -1,20 +1,24 @@
-// Command rdmaloop checks whether RDMA works on this machine (doctor) and
-// between two machines (ping), and tries every kind of operation (selftest). Run it with --help for the details.
+// Command rdmaloop checks whether RDMA works. Its doctor command examines this machine, ping times
+// a connection between two machines, and selftest tries every kind of operation. Run it with --help
+// for the details.
+//
+// The files doctor.go, ping.go and selftest.go each hold one command's options and exit status.
+// The doctor's work is in the files doctor_*.go, and that of the other two is in the packages
+// internal/ping and internal/selftest. Those two dial through internal/session, and serve through
+// listen.go. All three print through internal/console.
 package main
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
-	"flag"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/console"
 )
 
+// The exit statuses.
 const (
 	exitOK           = 0
 	exitFailed       = 1
@@ -36,74 +40,66 @@ soft) picks the RDMA stack, as it does for every program that uses rdmaloop.
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	// A second signal ends the process at once.
+	// Stop catching signals after the first, so that a second one ends the process at once.
 	context.AfterFunc(ctx, stop)
-	os.Exit(run(ctx, os.Args[1:], console{out: os.Stdout, err: os.Stderr, live: isTerminal(os.Stderr)}))
+	os.Exit(run(ctx, os.Args[1:], console.Standard()))
 }
 
-func run(ctx context.Context, args []string, con console) (status int) {
+func run(ctx context.Context, args []string, con console.Console) (status int) {
 	if len(args) == 0 {
-		fmt.Fprint(con.err, usage)
+		fmt.Fprint(con.Err, usage)
 		return exitUsage
 	}
-	switch args[0] {
+	command, args := args[0], args[1:]
+	switch command {
 	case "doctor":
-		return doctorCommand(ctx, args[1:], con)
+		return doctorCommand(ctx, args, con)
 	case "ping":
-		return pingCommand(ctx, args[1:], con)
+		return pingCommand(ctx, args, con)
 	case "selftest":
-		return selftestCommand(ctx, args[1:], con)
+		return selftestCommand(ctx, args, con)
 	case "help", "-h", "-help", "--help":
-		if len(args) > 1 && args[0] == "help" {
-			return run(ctx, []string{args[1], "--help"}, con)
+		if command == "help" && len(args) > 0 {
+			return run(ctx, []string{args[0], "--help"}, con)
 		}
-		fmt.Fprint(con.out, usage)
+		fmt.Fprint(con.Out, usage)
 		return exitOK
-	}
-	fmt.Fprintf(con.err, "rdmaloop: there is no command %q\n\n%s", args[0], usage)
-	return exitUsage
-}
-
-// parse is flags.Parse that also takes options after operands.
-func parse(flags *flag.FlagSet, args []string) (operands []string, err error) {
-	flags.SetOutput(io.Discard)
-	for {
-		if err := flags.Parse(args); err != nil || flags.NArg() == 0 {
-			return operands, err
-		}
-		operands, args = append(operands, flags.Arg(0)), flags.Args()[1:]
+	default:
+		fmt.Fprintf(con.Err, "rdmaloop: there is no command %q\n\n%s", command, usage)
+		return exitUsage
 	}
 }
 
-// refuse answers a command line that asks for help, or needs it.
-func (con console) refuse(command, help string, err error) (status int) {
-	if errors.Is(err, flag.ErrHelp) {
-		fmt.Fprint(con.out, help)
+// verdict is the conclusion of doctor or selftest, as it stands in their JSON reports.
+type verdict string
+
+const (
+	// The doctor finds RDMA usable or unusable.
+	usable   verdict = "usable"
+	unusable verdict = "unusable"
+	// A selftest has passed or failed.
+	passed verdict = "passed"
+	failed verdict = "failed"
+	// Either command may find that nothing failed, but that programs get no RDMA device.
+	embeddedOnly verdict = "embedded-only"
+)
+
+func (v verdict) exitStatus() int {
+	switch v {
+	case usable, passed:
 		return exitOK
+	case embeddedOnly:
+		return exitEmbeddedOnly
+	default:
+		return exitFailed
 	}
-	fmt.Fprintf(con.err, "rdmaloop %s: %v\nSee \"rdmaloop %[1]s --help\".\n", command, err)
-	return exitUsage
 }
 
-func newEncoder(w io.Writer) *json.Encoder {
-	encoder := json.NewEncoder(w)
-	encoder.SetEscapeHTML(false)
-	return encoder
-}
-
-// finishJSON prints a report, and returns status unless that fails.
-func finishJSON[T any](con console, report T, status int) int {
-	encoder := newEncoder(con.out)
-	encoder.SetIndent("", "  ")
-	if err := encoder.Encode(report); err != nil {
-		fmt.Fprintln(con.err, "rdmaloop: write the report:", err)
+// finishJSON prints a command's report. It returns status, or exitFailed if it could not print.
+func finishJSON(con console.Console, report any, status int) int {
+	if err := con.PrintReport(report); err != nil {
+		fmt.Fprintln(con.Err, "rdmaloop: write the report:", err)
 		return exitFailed
 	}
 	return status
-}
-
-// causeIn drops the remedy that the library's errors give after a semicolon.
-func causeIn(err error) string {
-	cause, _, _ := strings.Cut(err.Error(), "; ")
-	return cause
 }

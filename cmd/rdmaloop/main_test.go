@@ -4,11 +4,11 @@ import (
 	"encoding/json"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/console"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 )
 
@@ -16,7 +16,7 @@ func TestMain(m *testing.M) { testenv.Main(m, testenv.Role{Name: "rdmaloop", Mai
 
 func command(t *testing.T, args ...string) (status int, stdout, stderr string) {
 	var out, errs strings.Builder
-	status = run(testenv.Context(t), args, console{out: &out, err: &errs})
+	status = run(testenv.Context(t), args, console.Console{Out: &out, Err: &errs})
 	return status, out.String(), errs.String()
 }
 
@@ -71,22 +71,4 @@ func TestThePortMayBeLeftOut(t *testing.T) {
 	} {
 		assert.Equal(t, want, withPort(given))
 	}
-}
-
-func TestFiguresHaveThreeDigitsAndAUnit(t *testing.T) {
-	assert.Equal(t, "0.85 µs", short(850))
-	assert.Equal(t, "24.6 µs", short(24600))
-	assert.Equal(t, "120 ms", short(120*time.Millisecond))
-	assert.Equal(t, "100 B", bytesIn(100))
-	assert.Equal(t, "1.5 MiB", bytesIn(3<<19))
-	assert.Equal(t, "8.00 Gbit/s", bitRate(1e9))
-}
-
-func TestPercentilesAreByNearestRank(t *testing.T) {
-	var times []time.Duration
-	for i := range time.Duration(2000) {
-		times = append(times, 2000-i)
-	}
-	assert.Equal(t, &latency{64, 2000, 1, 1000, 1800, 1980, 1998, 2000}, summarize(64, times))
-	assert.Equal(t, &latency{64, 1, 7, 7, 7, 7, 7, 7}, summarize(64, []time.Duration{7}))
 }

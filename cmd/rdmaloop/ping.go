@@ -5,16 +5,16 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"net"
-	"strings"
 	"time"
+
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/console"
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/ping"
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-const (
-	defaultPort = "7471"
-	// mostRoundTrips bounds the memory of the samples.
-	mostRoundTrips = 10_000_000
-)
+// maxRoundTrips limits the memory that ping uses, since it keeps the time of every round trip.
+const maxRoundTrips = 10_000_000
 
 const pingHelp = `Usage: rdmaloop ping --listen [ADDRESS]     at one end
        rdmaloop ping [OPTIONS] HOST[:PORT]  at the other
@@ -34,73 +34,82 @@ Exit status: 0 if every step worked, 1 if one failed, 2 for a wrong command line
 `
 
 type pingOptions struct {
-	address               string
-	listen, json          bool
-	size, count, bulkSize int
-	duration, timeout     time.Duration
+	ping.Config
+	listen, json bool
 }
 
-func pingCommand(ctx context.Context, args []string, con console) (status int) {
+func pingCommand(ctx context.Context, args []string, con console.Console) (status int) {
 	o, err := parsePing(args)
 	if err != nil {
-		return con.refuse("ping", pingHelp, err)
+		return printUsage(con, "ping", pingHelp, err)
 	}
+	con.JSON = o.json
 	if o.listen {
-		return listenForPings(ctx, o, con)
+		s := &server{command: "ping", console: con}
+		return s.run(ctx, loop.Config{Inline: true}, func(l *loop.Loop) (*qpactor.Listener, error) {
+			return ping.Listen(l, o.Address, s.logClient)
+		})
 	}
-	p := pinger{pingOptions: o, con: con}
-	if p.run(ctx); p.report.FailedStep != "" {
+
+	report := ping.Run(ctx, o.Config, con)
+	status = exitOK
+	if report.FailedStep != "" {
 		status = exitFailed
 	}
 	if o.json {
-		return finishJSON(con, p.report, status)
+		return finishJSON(con, report, status)
 	}
-	if status != exitOK {
-		fmt.Fprintf(con.err, "\nping failed at %q:\n  %s\n", p.report.FailedStep, wrap(p.report.Error, 2))
+	if status == exitFailed {
+		fmt.Fprintf(con.Err, "\nping failed at %q:\n  %s\n", report.FailedStep, console.Wrap(report.Error, 2))
 	}
 	return status
 }
 
-func parsePing(args []string) (o pingOptions, err error) {
+func parsePing(args []string) (pingOptions, error) {
+	var o pingOptions
 	flags := flag.NewFlagSet("ping", flag.ContinueOnError)
 	flags.BoolVar(&o.listen, "listen", false, "")
 	flags.BoolVar(&o.json, "json", false, "")
-	flags.IntVar(&o.size, "size", 64, "")
-	flags.IntVar(&o.count, "count", mostRoundTrips, "")
-	flags.IntVar(&o.bulkSize, "bulk-size", 64<<10, "")
-	flags.DurationVar(&o.duration, "duration", 2*time.Second, "")
-	flags.DurationVar(&o.timeout, "timeout", 5*time.Second, "")
-	operands, err := parse(flags, args)
+	flags.IntVar(&o.Size, "size", 64, "")
+	flags.IntVar(&o.Count, "count", maxRoundTrips, "")
+	flags.IntVar(&o.BulkSize, "bulk-size", 64<<10, "")
+	flags.DurationVar(&o.Duration, "duration", 2*time.Second, "")
+	flags.DurationVar(&o.Timeout, "timeout", 5*time.Second, "")
+	operands, err := parseFlags(flags, args)
 	if err != nil {
 		return o, err
 	}
+
+	var clientFlag string
 	flags.Visit(func(f *flag.Flag) {
-		if o.listen && f.Name != "listen" && f.Name != "json" {
-			err = fmt.Errorf("--%s is for the end that dials, not for --listen", f.Name)
+		if f.Name != "listen" && f.Name != "json" {
+			clientFlag = f.Name
 		}
 	})
-	switch {
-	case err != nil:
-	case len(operands) > 1:
-		err = fmt.Errorf("give one address, not %q", operands)
-	case len(operands) == 0 && !o.listen:
-		err = errors.New("give the host to ping, or --listen")
-	case o.size < 1 || o.size > largestPing:
-		err = fmt.Errorf("--size must be from 1 to %d", largestPing)
-	case o.bulkSize < 0 || o.bulkSize > largestPing:
-		err = fmt.Errorf("--bulk-size must be from 0 to %d", largestPing)
-	case o.count < 1 || o.count > mostRoundTrips:
-		err = fmt.Errorf("--count must be from 1 to %d", mostRoundTrips)
-	case o.duration <= 0 || o.timeout <= 0:
-		err = errors.New("--duration and --timeout must be more than 0")
+	if o.listen && clientFlag != "" {
+		return o, fmt.Errorf("--%s is for the end that dials, not for --listen", clientFlag)
 	}
-	o.address = withPort(strings.Join(operands, ""))
-	return o, err
+	if !o.listen && len(operands) == 0 {
+		return o, errors.New("give the host to ping, or --listen")
+	}
+	o.Address, err = addressOperand(operands)
+	if err != nil {
+		return o, err
+	}
+	return o, o.checkRanges()
 }
 
-func withPort(address string) string {
-	if _, _, err := net.SplitHostPort(address); err == nil {
-		return address
+func (o pingOptions) checkRanges() error {
+	switch {
+	case o.Size < 1 || o.Size > ping.MaxMessageSize:
+		return fmt.Errorf("--size must be from 1 to %d", ping.MaxMessageSize)
+	case o.BulkSize < 0 || o.BulkSize > ping.MaxMessageSize:
+		return fmt.Errorf("--bulk-size must be from 0 to %d", ping.MaxMessageSize)
+	case o.Count < 1 || o.Count > maxRoundTrips:
+		return fmt.Errorf("--count must be from 1 to %d", maxRoundTrips)
+	case o.Duration <= 0 || o.Timeout <= 0:
+		return errors.New("--duration and --timeout must be more than 0")
+	default:
+		return nil
 	}
-	return net.JoinHostPort(strings.Trim(address, "[]"), defaultPort)
 }

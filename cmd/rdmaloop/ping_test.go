@@ -11,26 +11,34 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/console"
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/ping"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-func startResponder(t *testing.T) (address string) {
-	ln, err := respond(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), nil)
+// The protocol, as docs/command.md gives it.
+const (
+	pingHello = "rdmaloop-ping/1"
+	kindEcho  = 'e'
+)
+
+func startPingServer(t *testing.T) (address string) {
+	ln, err := ping.Listen(rig.NewTidyLoop(t, loop.Config{}), testenv.ListenAddr(), nil)
 	require.NoError(t, err)
 	return ln.Addr().String()
 }
 
 func TestPingMeasuresAnotherProcess(t *testing.T) {
-	responder := testenv.Start(t, "rdmaloop", "ping", "--listen", testenv.ListenAddr())
-	address := responder.WaitFor("run: rdmaloop ping")
+	server := testenv.Start(t, "rdmaloop", "ping", "--listen", testenv.ListenAddr())
+	address := server.WaitFor("run: rdmaloop ping")
 	status, out, errs := command(t, "ping", address, "--json", "--duration", "100ms", "--size", "20000")
 	require.Equal(t, exitOK, status, out)
 	assert.Empty(t, errs)
 
-	report := decode[pingReport](t, out)
+	report := decode[ping.Report](t, out)
 	var steps []string
 	for _, step := range report.Steps {
 		assert.Positive(t, step.Took)
@@ -41,15 +49,15 @@ func TestPingMeasuresAnotherProcess(t *testing.T) {
 	assert.Positive(t, report.Latency.Min)
 	assert.Positive(t, report.Throughput.BytesPerSecond)
 
-	// The responder's own count bears the report out. Two messages are of one byte.
+	// The server's own count bears the report out. Two messages are of one byte.
 	received := 2 + uint64(20000*report.Latency.Count) + report.Throughput.Bytes
-	assert.Equal(t, bytesIn(received), responder.WaitFor("messages,"))
-	require.NoError(t, responder.Process.Signal(os.Interrupt))
-	assert.Zero(t, responder.Wait())
+	assert.Equal(t, console.Bytes(received), server.WaitFor("messages,"))
+	require.NoError(t, server.Process.Signal(os.Interrupt))
+	assert.Zero(t, server.Wait())
 }
 
 func TestPingPrintsNoControlCodesUnlessOnATerminal(t *testing.T) {
-	status, out, errs := command(t, "ping", "--count", "20", "--duration", "1h", "--bulk-size", "0", startResponder(t))
+	status, out, errs := command(t, "ping", "--count", "20", "--duration", "1h", "--bulk-size", "0", startPingServer(t))
 	assert.Equal(t, exitOK, status)
 	assert.Contains(t, out, "median of 20 round trips of 64 B")
 	assert.NotContains(t, out, "throughput")
@@ -75,9 +83,9 @@ func TestPingShowsProgressAndKeepsItsFiguresWhenInterrupted(t *testing.T) {
 	defer cancel()
 	var out strings.Builder
 	terminal := &interrupter{interrupt: cancel}
-	status := run(ctx, []string{"ping", "--duration", "1h", startResponder(t)}, console{out: &out, err: terminal, live: true})
+	status := run(ctx, []string{"ping", "--duration", "1h", startPingServer(t)}, console.Console{Out: &out, Err: terminal, Terminal: true})
 	assert.Equal(t, exitFailed, status)
-	assert.Contains(t, terminal.String(), eraseLine+"  latency          [")
+	assert.Contains(t, terminal.String(), "\r\x1b[K  latency          [")
 	assert.Contains(t, terminal.String(), `ping failed at "latency"`)
 	assert.Contains(t, out.String(), "p99.9")
 }
@@ -92,10 +100,10 @@ func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 	}
 	silent, err := qpactor.Listen(l, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{OnRequest: func(*qpactor.Request) { <-t.Context().Done() }})
 	require.NoError(t, err)
-	ping := qpactor.Config{PrivateData: []byte(pingHello)}
+	likePing := qpactor.Config{PrivateData: []byte(pingHello)}
 	// echoing answers what is one byte long properly, and gives the rest to other.
 	echoing := func(other func(*qpactor.Conn, []byte)) string {
-		return server(ping, func(c *qpactor.Conn, m qpactor.Message) {
+		return server(likePing, func(c *qpactor.Conn, m qpactor.Message) {
 			if len(m.Data) == 1 {
 				_ = c.Send(m.Data)
 			} else {
@@ -110,7 +118,7 @@ func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 		"silent server": {silent.Addr().String(), impatient, "connect", "timed out"},
 		"other service": {server(qpactor.Config{}, nil), patient, "connect", "is not"},
 		"raw service":   {server(qpactor.Config{Raw: true}, nil), patient, "connect", "is not"},
-		"no answer":     {server(ping, nil), impatient, "first message", "no answer for " + impatient},
+		"no answer":     {server(likePing, nil), impatient, "first message", "no answer for " + impatient},
 		"wrong echo":    {echoing(func(c *qpactor.Conn, b []byte) { _ = c.Send(b[1:]) }), patient, "latency", "echo 1 differs"},
 		"crash":         {echoing(func(c *qpactor.Conn, _ []byte) { c.Abort(nil) }), patient, "latency", "reset by the peer"},
 		"stopped":       {echoing(func(c *qpactor.Conn, _ []byte) { _ = c.Close() }), patient, "latency", "closed the connection"},
@@ -123,15 +131,15 @@ func TestPingSaysAtWhichStepItFailedAndWhy(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			status, out, _ := command(t, "ping", c.address, "--json", "--duration", "1ms", "--timeout", c.timeout)
 			assert.Equal(t, exitFailed, status)
-			report := decode[pingReport](t, out)
+			report := decode[ping.Report](t, out)
 			assert.Equal(t, c.step, report.FailedStep, report.Error)
 			assert.Contains(t, report.Error, c.why)
 		})
 	}
 }
 
-func TestTheResponderDropsAClientThatIsNotPing(t *testing.T) {
-	address, l := startResponder(t), rig.NewTidyLoop(t, loop.Config{})
+func TestThePingServerDropsAClientThatIsNotPing(t *testing.T) {
+	address, l := startPingServer(t), rig.NewTidyLoop(t, loop.Config{})
 	_, err := qpactor.Dial(testenv.Context(t), l, address, qpactor.Config{}, qpactor.Handler{})
 	assert.ErrorContains(t, err, "rejected")
 	for _, message := range []string{"", "?"} {
@@ -145,14 +153,14 @@ func TestTheResponderDropsAClientThatIsNotPing(t *testing.T) {
 }
 
 func TestListeningOnABusyPortFails(t *testing.T) {
-	status, out, _ := command(t, "ping", "--listen", "--json", startResponder(t))
+	status, out, _ := command(t, "ping", "--listen", "--json", startPingServer(t))
 	assert.Equal(t, exitFailed, status)
 	assert.Contains(t, decode[listenEvent](t, out).Error, "in use")
 }
 
 func TestPingTriesEachAddressOfAName(t *testing.T) {
 	testenv.RequireIPv6(t)
-	ln, err := respond(rig.NewLoop(t, loop.Config{}), netip.AddrPortFrom(testenv.Host6(), 0).String(), nil)
+	ln, err := ping.Listen(rig.NewLoop(t, loop.Config{}), netip.AddrPortFrom(testenv.Host6(), 0).String(), nil)
 	require.NoError(t, err)
 	address := fmt.Sprintf("%s:%d", testenv.Name(t, testenv.Host(), testenv.Host6()), ln.Addr().Port())
 	status, out, errs := command(t, "ping", "--count", "1", "--bulk-size", "0", address)

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/console"
 	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/selftest"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/faulty"
@@ -36,7 +37,7 @@ func TestSelftestPassesAllThatTheDeviceCanDoAgainstAnotherProcess(t *testing.T) 
 	server := testenv.Start(t, "rdmaloop", "selftest", "--listen", testenv.ListenAddr())
 	var out strings.Builder
 	args := []string{"selftest", server.WaitFor("run: rdmaloop selftest"), "--json", "--connections=40", "--timeout=3m"}
-	require.Equal(t, exitOK, run(t.Context(), args, console{out: &out, err: os.Stderr}), &out)
+	require.Equal(t, exitOK, run(t.Context(), args, console.Console{Out: &out, Err: os.Stderr}), &out)
 
 	report, device := decode[selftestReport](t, out.String()), testenv.Device(t).Info()
 	needs := map[string]verbs.Capabilities{
@@ -44,7 +45,8 @@ func TestSelftestPassesAllThatTheDeviceCanDoAgainstAnotherProcess(t *testing.T) 
 	}
 	want := map[string]selftest.Outcome{"connect": selftest.Passed}
 	for _, name := range selftest.Optional() {
-		if want[name] = selftest.Passed; !device.Capabilities.Has(needs[name]) {
+		want[name] = selftest.Passed
+		if !device.Capabilities.Has(needs[name]) {
 			want[name] = selftest.Skipped
 		}
 		assert.Contains(t, selftestHelp, name)

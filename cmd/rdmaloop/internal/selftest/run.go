@@ -8,51 +8,51 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/console"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // Config describes a run.
 type Config struct {
-	// Address is the server's, and From the one to dial from, if that matters.
+	// Address is the server's host and port.
 	Address string
-	From    netip.Addr
-	// Timeout bounds each check.
+	// From is the local address to dial from. The zero value leaves the choice to the library.
+	From netip.Addr
+	// Timeout is how long one check may take.
 	Timeout time.Duration
-	// Connections is how many to hold at once.
+	// Connections is how many connections to hold at once.
 	Connections int
-	// Skip names checks to leave out.
+	// Skip names the checks to leave out.
 	Skip []string
-	// Begun and Ended hear of each check.
-	Begun func(name string)
-	Ended func(Result)
 }
 
-// Outcome is how a check went.
+// Outcome says how a check went.
 type Outcome string
 
-// The outcomes.
+// The outcomes of a check.
 const (
 	Passed  Outcome = "passed"
 	Failed  Outcome = "failed"
 	Skipped Outcome = "skipped"
 )
 
-// Result is one check's.
+// Result is what one check found.
 type Result struct {
 	Name    string        `json:"name"`
 	Outcome Outcome       `json:"outcome"`
 	Took    time.Duration `json:"took_ns"`
-	// Detail says what was checked, why it failed, or why it was skipped.
+	// Detail says what was checked, why the check failed, or why it was skipped.
 	Detail string `json:"detail"`
 }
 
-// Report is a run's.
+// Report is what a whole run found.
 type Report struct {
 	Address string `json:"address"`
-	// Local and Peer are the two ends. They are missing if no connection was made.
+	// Local and Peer are the two ends. They are nil if no connection was made.
 	Local  *Peer    `json:"local,omitempty"`
 	Peer   *Peer    `json:"peer,omitempty"`
 	Checks []Result `json:"checks"`
@@ -67,102 +67,134 @@ type check struct {
 	name string
 	// needs is what both ends must be able to do.
 	needs verbs.Capabilities
-	// run gets a connection of its own, so that one check's failure is not the next one's.
-	run func(context.Context, *session) (detail string, err error)
+	// run is given a new connection, so that one check's failure does not spoil the next check.
+	run func(context.Context, *client) (detail string, err error)
 }
 
+// connectCheck names the check that comes first. The others depend on what it learns.
 const connectCheck = "connect"
 
 var checks = []check{
-	{connectCheck, 0, checkConnect},
-	{"reject", 0, checkReject},
-	{"messages", 0, checkMessages},
-	{"bursts", 0, checkBursts},
-	{"immediate", verbs.CapSendImmediate | verbs.CapWriteImmediate, checkImmediate},
-	{"read", 0, checkRead},
-	{"write", 0, checkWrite},
-	{"atomics", verbs.CapAtomics, checkAtomics},
-	{"datagrams", verbs.CapUD, checkDatagrams},
-	{"multicast", verbs.CapUD | verbs.CapMulticast, checkMulticast},
-	{"connections", 0, checkConnections},
-	{"teardown", 0, checkTeardown},
+	{name: connectCheck, run: checkConnect},
+	{name: "reject", run: checkReject},
+	{name: "messages", run: checkMessages},
+	{name: "bursts", run: checkBursts},
+	{name: "immediate", run: checkImmediate, needs: verbs.CapSendImmediate | verbs.CapWriteImmediate},
+	{name: "read", run: checkRead},
+	{name: "write", run: checkWrite},
+	{name: "atomics", run: checkAtomics, needs: verbs.CapAtomics},
+	{name: "datagrams", run: checkDatagrams, needs: verbs.CapUD},
+	{name: "multicast", run: checkMulticast, needs: verbs.CapUD | verbs.CapMulticast},
+	{name: "connections", run: checkConnections},
+	{name: "teardown", run: checkTeardown},
 }
 
-// Optional returns the names of the checks that can be skipped: all but the first.
-func Optional() (names []string) {
+// Optional returns the names of the checks that can be skipped, which is all but the first.
+func Optional() []string {
+	var names []string
 	for _, c := range checks[1:] {
 		names = append(names, c.name)
 	}
 	return names
 }
 
-// client is one run.
-type client struct {
+// errUnsupported marks an operation that a device turns out to lack only when it is tried. A check
+// that fails with it counts as skipped.
+var errUnsupported = errors.New("not supported")
+
+// runner is the state of one run.
+type runner struct {
 	Config
-	loop   *loop.Loop
-	id     runID
-	report Report
+	loop *loop.Loop
+	// checkID belongs to the check under way.
+	checkID checkID
+	report  Report
 }
 
-// Run makes every check against a server. The loop must not be inline.
-func Run(ctx context.Context, l *loop.Loop, config Config) Report {
-	cl := &client{Config: config, loop: l, report: Report{Address: config.Address}}
+// Run runs every check against a server, and prints each result to con. It blocks, so a callback
+// must not call it. The loop must not be inline.
+func Run(ctx context.Context, l *loop.Loop, config Config, con console.Console) Report {
+	r := &runner{Config: config, loop: l, report: Report{Address: config.Address}}
+	con.Printf("\nagainst %s\n", config.Address)
 	for _, c := range checks {
-		config.Begun(c.name)
+		con.Progress(c.name, "checking")
 		began := time.Now()
-		outcome, detail := cl.attempt(ctx, c)
-		result := Result{c.name, outcome, time.Since(began), detail}
-		cl.report.Checks = append(cl.report.Checks, result)
-		config.Ended(result)
+		outcome, detail := r.attempt(ctx, c)
+		result := Result{Name: c.name, Outcome: outcome, Took: time.Since(began), Detail: detail}
+		r.report.Checks = append(r.report.Checks, result)
+		result.print(con)
 	}
-	return cl.report
+	return r.report
 }
 
-func (cl *client) attempt(ctx context.Context, c check) (Outcome, string) {
-	r := &cl.report
-	switch {
-	case slices.Contains(cl.Skip, c.name):
-		return Skipped, "as asked"
-	case ctx.Err() != nil:
-		return Failed, "interrupted"
-	case c.name == connectCheck:
-	case r.Peer == nil:
-		return Skipped, "there is no connection"
-	case !r.Local.Capabilities.Has(c.needs):
-		return Skipped, fmt.Sprintf("this end lacks %s", c.needs&^r.Local.Capabilities)
-	case !r.Peer.Capabilities.Has(c.needs):
-		return Skipped, fmt.Sprintf("the other end lacks %s", c.needs&^r.Peer.Capabilities)
+func (r Result) print(con console.Console) {
+	const detailColumn = 35
+	outcome := string(r.Outcome)
+	if r.Outcome == Failed {
+		outcome = strings.ToUpper(outcome)
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, cl.Timeout, fmt.Errorf("not done after %v", cl.Timeout))
+	took := ""
+	if r.Outcome != Skipped {
+		took = console.Duration(r.Took)
+	}
+	con.Printf("  %-12s %-7s %9s   %s\n", r.Name, outcome, took, console.Wrap(r.Detail, detailColumn))
+}
+
+// attempt runs a check, unless there is a reason to skip it.
+func (r *runner) attempt(ctx context.Context, c check) (_ Outcome, detail string) {
+	if slices.Contains(r.Skip, c.name) {
+		return Skipped, "as asked"
+	}
+	if ctx.Err() != nil {
+		return Failed, "interrupted"
+	}
+	if reason := r.whyImpossible(c); reason != "" {
+		return Skipped, reason
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, r.Timeout, fmt.Errorf("not done after %v", r.Timeout))
 	defer cancel()
-	detail, err := cl.onNewConnection(ctx, c)
+	detail, err := r.runOnNewConnection(ctx, c)
 	switch {
-	case errors.Is(err, errLacking):
+	case errors.Is(err, errUnsupported):
 		return Skipped, err.Error()
 	case err != nil:
 		return Failed, err.Error()
+	default:
+		return Passed, detail
 	}
-	return Passed, detail
 }
 
-// errLacking marks what turns out, only when it is tried, to be beyond a device.
-var errLacking = errors.New("not supported")
+// whyImpossible says why the two ends cannot run a check. It returns "" if they can.
+func (r *runner) whyImpossible(c check) string {
+	local, peer := r.report.Local, r.report.Peer
+	switch {
+	case c.name == connectCheck:
+		return ""
+	case peer == nil:
+		return "there is no connection"
+	case !local.Capabilities.Has(c.needs):
+		return fmt.Sprintf("this end lacks %s", c.needs&^local.Capabilities)
+	case !peer.Capabilities.Has(c.needs):
+		return fmt.Sprintf("the other end lacks %s", c.needs&^peer.Capabilities)
+	default:
+		return ""
+	}
+}
 
-func (cl *client) onNewConnection(ctx context.Context, c check) (string, error) {
-	// With an id of its own, a check's tally leaves out what earlier ones left behind.
-	_, _ = rand.Read(cl.id[:]) // It never fails.
-	s, err := cl.dial(ctx)
+func (r *runner) runOnNewConnection(ctx context.Context, c check) (detail string, err error) {
+	_, _ = rand.Read(r.checkID[:]) // Read never fails.
+	cl, err := r.dial(ctx)
 	if err != nil {
 		return "", err
 	}
-	defer s.abort()
-	detail, err := c.run(ctx, s)
+	defer cl.abort()
+	detail, err = c.run(ctx, cl)
 	if err == nil {
-		return detail, s.close(ctx)
+		return detail, cl.close(ctx)
 	}
-	// A refused operation may come before the connection knows why it is ending.
+	// A connection that is ending may refuse an operation before it knows the cause of its end.
 	if errors.Is(err, net.ErrClosed) {
-		if cause := s.ending(ctx); cause != nil {
+		if cause := cl.conn.Wait(ctx); cause != nil {
 			err = fmt.Errorf("%w: %w", err, cause)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/console"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -22,9 +23,8 @@ func only(t *testing.T, name string, handler qpactor.Handler) Result {
 	l := rig.NewLoop(t, loop.Config{})
 	report := Run(testenv.Context(t), l, Config{
 		Address: rig.Listen(t, l, serverConfig(), handler), Timeout: testenv.Timeout(), Connections: 3,
-		Skip:  slices.DeleteFunc(Optional(), func(other string) bool { return other == name }),
-		Begun: func(string) {}, Ended: func(Result) {},
-	})
+		Skip: slices.DeleteFunc(Optional(), func(other string) bool { return other == name }),
+	}, console.Console{Out: t.Output()})
 	result := report.Checks[slices.IndexFunc(report.Checks, func(r Result) bool { return r.Name == name })]
 	assert.Equal(t, result.Outcome != Failed, report.Passed())
 	return result
@@ -47,7 +47,7 @@ func TestOneWrongBitInAMessageIsFound(t *testing.T) {
 				if damaged(len(m.Data)) {
 					m.Data[80] ^= 1
 				}
-				s.serve(c, m)
+				s.onMessage(c, m)
 			}
 			result := only(t, name, h)
 			assert.Equal(t, Failed, result.Outcome)
@@ -72,13 +72,13 @@ func TestOneWrongBitInARegionIsFound(t *testing.T) {
 			h := s.handler()
 			h.OnMessage = func(conn *qpactor.Conn, m qpactor.Message) {
 				if request(m.Data[0]) != askRegion {
-					s.serve(conn, m)
+					s.onMessage(conn, m)
 					return
 				}
-				v := qpactor.State[visit](conn)
-				descriptor, err := v.expose(conn)
+				sc := qpactor.State[serverConn](conn)
+				descriptor, err := sc.exposeRegion(conn)
 				if assert.NoError(t, err) {
-					v.region.Bytes()[c.offset] ^= 1
+					sc.region.Bytes()[c.offset] ^= 1
 					abortOn(conn, conn.Send(append([]byte{answerOK}, descriptor...)))
 				}
 			}
@@ -109,19 +109,19 @@ func TestAnEndWithTheWrongCauseIsFound(t *testing.T) {
 
 func TestAnotherProgramIsToldApart(t *testing.T) {
 	result := only(t, connectCheck, qpactor.Handler{OnMessage: rig.Echo})
-	assert.Equal(t, Result{connectCheck, Failed, result.Took, errNotSelftest.Error()}, result)
+	assert.Equal(t, Result{connectCheck, Failed, result.Took, `what listens there is not "rdmaloop selftest --listen" of a matching version`}, result)
 }
 
-func TestTheServerEquipsAConnectionOnce(t *testing.T) {
+func TestTheServerGivesAConnectionOneResource(t *testing.T) {
 	l, ctx := rig.NewLoop(t, loop.Config{}), testenv.Context(t)
-	cl := &client{loop: l, Config: Config{Address: rig.Listen(t, l, serverConfig(), newServer().handler()), Timeout: time.Hour}}
-	s, err := cl.dial(ctx)
+	r := &runner{loop: l, Config: Config{Address: rig.Listen(t, l, serverConfig(), newServer().handler()), Timeout: time.Hour}}
+	cl, err := r.dial(ctx)
 	require.NoError(t, err)
 	for _, step := range []struct {
 		asked request
 		ok    bool
 	}{{askChecksum, false}, {'?', false}, {askRegion, true}, {askRegion, false}, {askChecksum, true}} {
-		_, err := s.ask(ctx, step.asked)
+		_, err := cl.ask(ctx, step.asked)
 		assert.Equal(t, step.ok, err == nil, "%c: %v", step.asked, err)
 	}
 }

@@ -2,27 +2,19 @@ package selftest
 
 import (
 	"bytes"
-	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math/rand/v2"
-	"net/netip"
 	"sync"
-	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
-	"github.com/rdmaloop/rdmaloop/mcast"
 	"github.com/rdmaloop/rdmaloop/qpactor"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-const (
-	// mostEquipped bounds the connections that hold a region, an endpoint or a group.
-	mostEquipped = 16
-	joinTimeout  = 10 * time.Second
-)
+// maxResources limits the regions, endpoints and groups that the server has open at once, because
+// each of them takes registered memory.
+const maxResources = 16
 
 // Listen serves runs at address. The loop must not be inline.
 func Listen(l *loop.Loop, address string) (*qpactor.Listener, error) {
@@ -30,34 +22,28 @@ func Listen(l *loop.Loop, address string) (*qpactor.Listener, error) {
 }
 
 func serverConfig() qpactor.Config {
-	return qpactor.Config{MaxMessageSize: largestMessage, MaxConns: 2 * MostConnections}
+	return qpactor.Config{MaxMessageSize: maxMessageSize, MaxConns: 2 * MaxConnections}
 }
 
+// server is the state that a listener's connections share.
 type server struct {
-	mu       sync.Mutex
-	runs     map[runID]*tally
-	equipped int
+	mu sync.Mutex
+	// tallies has an entry for each check that has a connection open.
+	tallies map[checkID]*tally
+	// resources counts the connections that have hasResource set.
+	resources int
 }
 
-// visit is the state of one of the server's connections.
-type visit struct {
-	run      runID
-	equipped bool
-	region   *qpactor.Region
-	endpoint *qpactor.Endpoint
-	member   *mcast.Endpoint
-}
-
-func newServer() *server { return &server{runs: map[runID]*tally{}} }
+func newServer() *server { return &server{tallies: map[checkID]*tally{}} }
 
 func (s *server) handler() qpactor.Handler {
 	return qpactor.Handler{
-		OnRequest: s.admit,
-		OnMessage: s.serve,
+		OnRequest: s.onRequest,
+		OnMessage: s.onMessage,
 		OnWriteImmediate: func(c *qpactor.Conn, w qpactor.WriteNotice) {
 			abortOn(c, c.Send(writeNotice(w.Immediate, w.Length)))
 		},
-		OnClose: s.ended,
+		OnClose: s.onClose,
 	}
 }
 
@@ -67,169 +53,119 @@ func abortOn(c *qpactor.Conn, err error) {
 	}
 }
 
-func (s *server) admit(r *qpactor.Request) {
-	id, ok := bytes.CutPrefix(r.PrivateData(), []byte(hello))
-	if !ok || len(id) != len(runID{}) {
-		_ = r.Reject([]byte(refusal)) // It fails only if the client has given up.
+func (s *server) onRequest(r *qpactor.Request) {
+	rest, ok := bytes.CutPrefix(r.PrivateData(), []byte(hello))
+	if !ok || len(rest) != len(checkID{}) {
+		_ = r.Reject([]byte(refusal)) // Reject fails only if the client has given up.
 		return
 	}
-	run := runID(id)
+	id := checkID(rest)
 	c, err := r.Accept([]byte(hello))
 	if err != nil {
 		return
 	}
-	qpactor.State[visit](c).run = run
+	qpactor.State[serverConn](c).checkID = id
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.runs[run] == nil {
-		s.runs[run] = new(tally)
+	if s.tallies[id] == nil {
+		s.tallies[id] = new(tally)
 	}
-	s.runs[run].Open++
+	s.tallies[id].Open++
 }
 
-func (s *server) ended(c *qpactor.Conn, cause error) {
-	v := qpactor.State[visit](c)
-	// The client has gone, so there is nobody to tell of a failure here.
-	if v.region != nil {
-		_ = v.region.Close()
-	}
-	if v.endpoint != nil {
-		_ = v.endpoint.Close()
-	}
-	if v.member != nil {
-		_ = v.member.Close()
-	}
+func (s *server) onClose(c *qpactor.Conn, cause error) {
+	sc := qpactor.State[serverConn](c)
+	sc.closeResource()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if v.equipped {
-		s.equipped--
+	if sc.hasResource {
+		s.resources--
 	}
-	t := s.runs[v.run]
+	t := s.tallies[sc.checkID]
 	if cause == nil {
 		t.Clean++
-	} else if t.Broken++; !errors.Is(cause, qpactor.ErrReset) {
-		t.Surprise = cause.Error()
+	} else {
+		t.Broken++
+		if !errors.Is(cause, qpactor.ErrReset) {
+			t.OtherCause = cause.Error()
+		}
 	}
-	if t.Open--; t.Open == 0 {
-		delete(s.runs, v.run)
+	t.Open--
+	if t.Open == 0 {
+		delete(s.tallies, sc.checkID)
 	}
 }
 
-func (s *server) serve(c *qpactor.Conn, m qpactor.Message) {
+func (s *server) onMessage(c *qpactor.Conn, m qpactor.Message) {
+	abortOn(c, s.serve(c, m))
+}
+
+func (s *server) serve(c *qpactor.Conn, m qpactor.Message) error {
 	switch {
 	case m.HasImmediate:
-		abortOn(c, c.SendImmediate(m.Data, m.Immediate))
+		return c.SendImmediate(m.Data, m.Immediate)
 	case len(m.Data) == 0 || request(m.Data[0]) == askEcho:
-		abortOn(c, c.Send(m.Data))
+		return c.Send(m.Data)
 	case request(m.Data[0]) == askClose:
-		abortOn(c, c.Close())
+		return c.Close()
 	case len(m.Data) != requestSize:
-		c.Abort(errors.New("the client sent a malformed request"))
+		return errors.New("the client sent a malformed request")
 	default:
-		answer, err := s.answer(c, qpactor.State[visit](c), request(m.Data[0]), binary.BigEndian.Uint32(m.Data[4:]))
-		status := byte(answerOK)
-		if err != nil {
-			if status, answer = answerFailed, []byte(err.Error()); errors.Is(err, errors.ErrUnsupported) {
-				status = answerUnsupported
-			}
-		}
-		abortOn(c, c.Send(append([]byte{status}, answer...)))
+		argument := binary.BigEndian.Uint32(m.Data[argumentOffset:])
+		body, err := s.answer(c, request(m.Data[0]), argument)
+		return c.Send(encodeAnswer(body, err))
 	}
 }
 
-func (s *server) answer(c *qpactor.Conn, v *visit, asked request, argument uint32) ([]byte, error) {
+func encodeAnswer(body []byte, err error) []byte {
+	switch {
+	case err == nil:
+		return append([]byte{answerOK}, body...)
+	case errors.Is(err, errors.ErrUnsupported):
+		return append([]byte{answerUnsupported}, err.Error()...)
+	default:
+		return append([]byte{answerFailed}, err.Error()...)
+	}
+}
+
+func (s *server) answer(c *qpactor.Conn, asked request, argument uint32) ([]byte, error) {
+	sc := qpactor.State[serverConn](c)
 	switch {
 	case asked == askPeer:
-		return json.Marshal(describe(c))
+		return json.Marshal(describeLocal(c))
 	case asked == askTally:
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		return json.Marshal(s.runs[v.run])
-	case asked == askChecksum && v.region != nil:
-		return checksum(v.region.Bytes()[:min(argument, regionSize)]), nil
+		return json.Marshal(s.tallies[sc.checkID])
+	case asked == askChecksum && sc.region != nil:
+		return checksum(sc.region.Bytes()[:min(argument, regionSize)]), nil
 	case asked == askRegion:
-		return s.equip(c, v, v.expose)
+		return s.openResource(c, sc.exposeRegion)
 	case asked == askEndpoint:
-		return s.equip(c, v, v.openEndpoint)
+		return s.openResource(c, sc.openEndpoint)
 	case asked == askGroup:
-		return s.equip(c, v, v.joinGroup)
+		return s.openResource(c, sc.joinGroup)
 	default:
 		return nil, fmt.Errorf("request %q is unknown, or out of turn", byte(asked))
 	}
 }
 
-// equip lets a connection have one thing that takes memory.
-func (s *server) equip(c *qpactor.Conn, v *visit, open func(*qpactor.Conn) ([]byte, error)) ([]byte, error) {
-	s.mu.Lock()
-	allowed := !v.equipped && s.equipped < mostEquipped
-	if allowed {
-		v.equipped = true
-		s.equipped++
-	}
-	s.mu.Unlock()
-	if !allowed {
-		return nil, fmt.Errorf("the server gives one region, endpoint or group to each of at most %d connections; try again later", mostEquipped)
+// openResource calls open, unless the connection already has a resource or the server has too many.
+func (s *server) openResource(c *qpactor.Conn, open func(*qpactor.Conn) ([]byte, error)) ([]byte, error) {
+	if !s.reserveResource(qpactor.State[serverConn](c)) {
+		return nil, fmt.Errorf("the server gives one region, endpoint or group to each of at most %d connections; "+
+			"try again later", maxResources)
 	}
 	return open(c)
 }
 
-func describe(c *qpactor.Conn) Peer {
-	device := c.Memory().Device()
-	info := device.Info()
-	port, _ := device.Port(c.ID().Port()) // An MTU of 0 says that this failed.
-	// Datagrams do not depend on what this connection's peer can do.
-	capabilities := c.QP().Capabilities() | info.Capabilities&(verbs.CapUD|verbs.CapMulticast)
-	return Peer{c.Loop().Provider().Name(), info.Name, info.Driver, info.Firmware, port.ActiveMTU, capabilities}
-}
-
-func (v *visit) expose(c *qpactor.Conn) (descriptor []byte, err error) {
-	rights := qpactor.AllowRead | qpactor.AllowWrite
-	if c.QP().Capabilities().Has(verbs.CapAtomics) {
-		rights |= qpactor.AllowAtomic
+func (s *server) reserveResource(sc *serverConn) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if sc.hasResource || s.resources >= maxResources {
+		return false
 	}
-	if v.region, err = c.Memory().Expose(regionSize, rights); err != nil {
-		return nil, err
-	}
-	copy(v.region.Bytes(), pattern(regionSize, regionSeed))
-	return v.region.Remote().MarshalBinary()
-}
-
-// A datagram that cannot be echoed is as good as lost, and the client sends it again.
-
-func (v *visit) openEndpoint(c *qpactor.Conn) (port []byte, err error) {
-	v.endpoint, err = qpactor.OpenEndpoint(c.Loop(), qpactor.EndpointConfig{LocalAddr: c.LocalAddr().Addr()}, qpactor.EndpointHandler{
-		OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) { _ = e.Send(d.From, d.Data) },
-	})
-	if err != nil {
-		return nil, err
-	}
-	ln, err := v.endpoint.Listen(0)
-	if err != nil {
-		return nil, err
-	}
-	return binary.BigEndian.AppendUint16(nil, ln.Addr().Port()), nil
-}
-
-func (v *visit) joinGroup(c *qpactor.Conn) (group []byte, err error) {
-	local := c.LocalAddr().Addr()
-	v.member, err = mcast.Open(c.Loop(), mcast.Config{LocalAddr: local}, mcast.Handler{
-		OnDatagram: func(e *mcast.Endpoint, d mcast.Datagram) { _ = e.Send(d.From, d.Data) },
-	})
-	if err != nil {
-		return nil, err
-	}
-	last := byte(1 + rand.N(254))
-	addr := netip.AddrFrom4([4]byte{239, 255, 71, last})
-	if local.Is6() {
-		addr = netip.AddrFrom16([16]byte{0: 0xff, 1: 0x15, 14: 0x71, 15: last})
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), joinTimeout)
-	defer cancel()
-	_, err = v.member.Join(ctx, addr.String(), mcast.JoinConfig{})
-	return []byte(addr.String()), err
-}
-
-// isTestGroup keeps a server from having a client publish to any group but those that joinGroup picks.
-func isTestGroup(addr netip.Addr) bool {
-	return netip.MustParsePrefix("239.255.71.0/24").Contains(addr) || netip.MustParsePrefix("ff15::7100/120").Contains(addr)
+	sc.hasResource = true
+	s.resources++
+	return true
 }
