@@ -11,29 +11,30 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Memory is one loop's registered memory on one device. What comes from it
-// works with every connection that has the same Memory. It is comparable, so a
-// server with several loops or devices can key its regions by it. The zero value
-// is unusable: get one from a connection, an endpoint or [MemoryOn].
+// Memory is one loop's registered memory on one device. Its buffers and regions need no copy on any
+// connection that has the same Memory. It is comparable, so a server with several loops or devices
+// can use it as the key of its regions. The zero value has no device: get a Memory from a
+// connection, an endpoint or [MemoryOn].
 //
-// Its methods can take a moment, when they have to register more memory. At a
-// limit they fail with [syscall.ENOMEM] and the remedy.
+// Any goroutine may call its methods. They can take a moment when they have to register more
+// memory. At a limit they fail with [syscall.ENOMEM], and the error says how to raise that limit.
 type Memory struct {
 	device *queues.Device
 	loop   *loop.Loop
 }
 
-// MemoryOn returns the Memory that l's connections on dev have or will have.
+// MemoryOn returns the Memory that l's connections on dev have, or will have. It opens the device
+// if the loop has not used it yet.
 func MemoryOn(l *loop.Loop, dev *verbs.Device) (Memory, error) {
 	d, err := reactorOf(l).Queues.Device(dev)
 	if err != nil {
 		return Memory{}, fmt.Errorf("open memory on %v: %w", dev, err)
 	}
 	d.Release()
-	return Memory{d, l}, nil
+	return Memory{device: d, loop: l}, nil
 }
 
-// Device returns the device.
+// Device returns the device that the memory is registered with, or nil if there is none.
 func (m Memory) Device() *verbs.Device {
 	if m.device == nil {
 		return nil
@@ -43,27 +44,38 @@ func (m Memory) Device() *verbs.Device {
 
 var errNoDevice = errors.New("there is no device: it could not be opened, or this is a zero value")
 
-// NewBuffer returns size zeroed bytes of pooled memory. From 4 KiB on they are
-// aligned to 4 KiB, as O_DIRECT needs. The caller must release or send the buffer.
-func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(dontWait, size, false) }
+// bufferPool names one of a device's pools.
+type bufferPool uint8
 
-// NewBufferContext is [Memory.NewBuffer] that waits at a limit, in turn with its other callers, until
-// ctx ends. A size that could never be had fails at once, and so does an inline callback that would have to wait.
+const (
+	sendPool bufferPool = iota
+	readPool
+)
+
+// NewBuffer returns size zeroed bytes of pooled memory, which the caller must release or send. A
+// buffer of 4 KiB or more is aligned to 4 KiB, as O_DIRECT needs.
+func (m Memory) NewBuffer(size int) (Buffer, error) { return m.newBuffer(dontWait, size, sendPool) }
+
+// NewBufferContext returns size zeroed bytes of pooled memory, which the caller must release or
+// send. At a memory limit it waits until ctx ends, and waiting callers are served in order. It
+// fails at once if size could never fit, or if a callback of an inline loop would have to wait.
 func (m Memory) NewBufferContext(ctx context.Context, size int) (Buffer, error) {
-	return m.newBuffer(ctx, size, false)
+	return m.newBuffer(ctx, size, sendPool)
 }
 
-// NewReadBuffer is [Memory.NewBuffer] for a READ's destination. Any buffer can be one, but these come
-// from a pool of their own, so keeping many does not take the buffers that sends have ready.
-func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(dontWait, size, true) }
+// NewReadBuffer returns size zeroed bytes of pooled memory to READ into, which the caller must
+// release or send. A READ can land in any buffer. These come from a pool of their own, so keeping
+// many of them does not use up the buffers that are ready for sends.
+func (m Memory) NewReadBuffer(size int) (Buffer, error) { return m.newBuffer(dontWait, size, readPool) }
 
-// NewReadBufferContext is [Memory.NewReadBuffer] that waits as [Memory.NewBufferContext] does.
+// NewReadBufferContext returns a buffer from the pool of [Memory.NewReadBuffer]. At a memory limit
+// it waits until ctx ends, by the rules of [Memory.NewBufferContext].
 func (m Memory) NewReadBufferContext(ctx context.Context, size int) (Buffer, error) {
-	return m.newBuffer(ctx, size, true)
+	return m.newBuffer(ctx, size, readPool)
 }
 
-func (m Memory) newBuffer(ctx context.Context, size int, forRead bool) (Buffer, error) {
-	raw, err := m.fromPool(ctx, size, forRead)
+func (m Memory) newBuffer(ctx context.Context, size int, from bufferPool) (Buffer, error) {
+	raw, err := m.fromPool(ctx, size, from)
 	if err != nil {
 		return Buffer{}, fmt.Errorf("get a buffer of %d bytes: %w", size, err)
 	}
@@ -71,7 +83,8 @@ func (m Memory) newBuffer(ctx context.Context, size int, forRead bool) (Buffer, 
 	return lend(raw, size), nil
 }
 
-func (m Memory) fromPool(ctx context.Context, size int, forRead bool) (raw *bufpool.Buffer, err error) {
+// fromPool takes a buffer, and waits for one if the caller has a context and may block.
+func (m Memory) fromPool(ctx context.Context, size int, from bufferPool) (raw *bufpool.Buffer, err error) {
 	if m.device == nil {
 		return nil, errNoDevice
 	}
@@ -79,10 +92,10 @@ func (m Memory) fromPool(ctx context.Context, size int, forRead bool) (raw *bufp
 		return nil, fmt.Errorf("the size must be from 0 to %d", bufpool.MaxSize)
 	}
 	pool := m.device.Sends
-	if forRead {
+	if from == readPool {
 		pool = m.device.Reads
 	}
-	if ctx != nil && reactorOf(m.loop).MayWait() == nil {
+	if ctx != dontWait && reactorOf(m.loop).MayWait() == nil {
 		raw, err = pool.GetContext(ctx, size, bufpool.Newcomer)
 	} else {
 		raw, err = pool.Get(size, bufpool.Newcomer)

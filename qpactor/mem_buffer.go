@@ -13,41 +13,70 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Buffer is bytes to send, to WRITE from or to READ into. Any Buffer works on any
-// connection. Those that are registered with its device need no copy. It is one of:
+// Buffer is bytes to send, to WRITE from or to READ into. Any Buffer works on any connection, and
+// one that is registered with the connection's device needs no copy.
 //
-//   - Pooled memory, from [Memory.NewBuffer] or Retain. Its holder owns it until
-//     Release, or until a send takes it. Copies and slices of it are the same buffer.
-//     It stays mapped even if its connection or loop ends first.
-//   - Part of a [Region], which stays the region's.
-//   - Ordinary bytes, from [Bytes].
+// A Buffer is one of three kinds of memory. They differ in who owns the bytes:
+//
+//   - Pooled memory comes from [Memory.NewBuffer] or [Message.Retain]. You own it until you call
+//     Release, or until a send succeeds and so takes it. Do not touch it after either. A send that
+//     fails, a READ and a WRITE all leave it yours, so you must still release it. Copies and slices
+//     of it are the same buffer: releasing or sending one gives up all of them. It stays mapped
+//     even if its connection or loop ends first.
+//   - Part of a region comes from [Region.Buffer], and belongs to the region. A send does not take
+//     it, and may use the bytes in place, so leave them unchanged until a later Flush has succeeded,
+//     or else until OnClose.
+//   - Ordinary bytes come from [Bytes], and are always yours. A send copies them before it returns.
+//
+// Release does nothing to the last two kinds, or to a buffer that a send has taken. So code that is
+// handed a Buffer to keep can always release it when it is done, whatever its kind.
+//
+// The zero Buffer is no memory at all, and a send or an operation refuses it with [ErrReleased].
+// For an empty buffer, use Bytes(nil).
 type Buffer struct {
-	// data has no spare capacity, since what lies beyond it may be another's.
-	data   []byte
+	// data has no spare capacity, since the bytes beyond it may belong to another buffer.
+	data []byte
+	// raw is set for pooled memory, and region for part of a region.
 	raw    *bufpool.Buffer
 	region *Region
+	// ticket shows whether the user still owns raw.
 	ticket bufpool.Ticket
 	// borrowed is set for ordinary bytes.
 	borrowed bool
 }
 
-// Bytes returns ordinary memory as a Buffer. A send copies it before it returns. A READ or
-// WRITE copies it through pool buffers until its result, or until its context has ended.
+// Bytes returns ordinary memory as a Buffer. A send copies the bytes before it returns. A READ or
+// WRITE copies them by way of pooled buffers, and uses p until it has its result or its context
+// ends.
 func Bytes(p []byte) Buffer { return Buffer{data: slices.Clip(p), borrowed: true} }
 
+// lend returns the first size bytes of raw's payload as pooled memory that the caller owns.
 func lend(raw *bufpool.Buffer, size int) Buffer {
 	return Buffer{data: raw.Payload(size), raw: raw, ticket: raw.Lend()}
 }
 
-// Bytes returns the memory, or nil once the buffer is no longer the caller's or its region
-// is closed. Do not keep the slice beyond that: race builds overwrite pooled memory with 0xDB.
+// Bytes returns the memory. It returns nil once a pooled buffer has been released or sent, or once
+// the buffer's region is closed. Do not use the slice after that point: race builds overwrite
+// released memory with 0xDB to show the mistake.
 func (b Buffer) Bytes() []byte {
-	if b.borrowed || b.raw != nil && b.raw.Owned(b.ticket) || b.region != nil && b.region.isOpen() {
-		return b.data
+	if !b.isUsable() {
+		return nil
 	}
-	return nil
+	return b.data
 }
 
+// isUsable reports whether the user may still touch the memory.
+func (b *Buffer) isUsable() bool {
+	switch {
+	case b.raw != nil:
+		return b.raw.Owned(b.ticket)
+	case b.region != nil:
+		return b.region.isOpen()
+	}
+	return b.borrowed
+}
+
+// bytes returns the memory without asking who owns it. The caller must have a hold.
 func (b *Buffer) bytes() []byte { return b.data }
 
 // isZero reports whether b is the zero Buffer, which stands for no memory at all.
@@ -56,21 +85,28 @@ func (b *Buffer) isZero() bool { return !b.borrowed && b.holder() == nil }
 // Len returns the number of bytes.
 func (b Buffer) Len() int { return len(b.data) }
 
-// Slice selects the bytes from start up to end. Like slicing, it panics if they are out of range.
+// Slice returns the bytes from start up to end, as the expression b[start:end] would. The second
+// argument is an end, whereas that of [Region.Buffer] and [Remote.Slice] is a length. Slice panics
+// if the bytes are out of range.
+//
+// A slice of pooled memory is still the same buffer, so releasing or sending it gives up the whole.
 func (b Buffer) Slice(start, end int) Buffer {
 	if start < 0 || end < start || end > len(b.data) {
-		panic(fmt.Sprintf("qpactor: Buffer.Slice(%d, %d) is out of range for %d bytes", start, end, len(b.data)))
+		panic(fmt.Sprintf("qpactor: Buffer.Slice(%d, %d) is out of range for %d bytes; "+
+			"it takes a start and an end, as b[start:end] does", start, end, len(b.data)))
 	}
 	b.data = b.data[start:end:end]
 	return b
 }
 
-// Release gives pooled memory up. If an operation still uses it, it is reused only after that. It
-// reports false, and does nothing, if the buffer is not pooled or was no longer the caller's.
+// Release gives pooled memory back. If an operation still uses the memory, it is reused only after
+// that has finished. Release does nothing, and reports false, if the buffer is not pooled or has
+// already been released or sent. Any goroutine may call it.
 func (b Buffer) Release() bool { return b.raw != nil && b.raw.Release(b.ticket) }
 
-// Rights returns those of the region that the buffer is part of, even once that is closed, and 0 for any
-// other buffer. AllowRead is among them if the region's memory could be registered only for reading.
+// Rights returns the rights of the region that the buffer is part of, even once that is closed.
+// They include AllowRead if the region's memory could be registered only for reading. For any other
+// kind of buffer, Rights returns 0.
 func (b Buffer) Rights() Rights {
 	switch {
 	case b.region == nil:
@@ -81,11 +117,13 @@ func (b Buffer) Rights() Rights {
 	return b.region.rights
 }
 
-// RemoteOn is [Region.RemoteOn] for just this part of a region. Its key still opens
-// the whole region; [Memory.Grant] gives one that does not.
+// RemoteOn returns a descriptor of just this part of a region, to send to a peer of m. Its key
+// still opens the whole region. The other kinds of buffer give [ErrNoRight]. [Memory.Grant] takes
+// any kind, and makes a key that opens nothing else.
 func (b Buffer) RemoteOn(m Memory) (Remote, error) {
 	if b.region == nil {
-		return Remote{}, fmt.Errorf("describe a buffer to a peer: %w: only parts of a region are open to peers; Memory.Grant opens any buffer", ErrNoRight)
+		return Remote{}, fmt.Errorf("describe a buffer to a peer: %w: "+
+			"only parts of a region are open to peers; Memory.Grant opens any buffer", ErrNoRight)
 	}
 	whole, err := b.region.RemoteOn(m)
 	if err != nil {
@@ -94,16 +132,17 @@ func (b Buffer) RemoteOn(m Memory) (Remote, error) {
 	return whole.Slice(b.offsetInRegion(), uint64(b.Len()))
 }
 
-func (b *Buffer) offsetInRegion() uint64 { return b.addr() - addressOf(b.region.mem) }
-
 func addressOf(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
 
 func (b *Buffer) addr() uint64 { return addressOf(b.data) }
 
-// holder is what keeps memory from being reused or deregistered, until Drop.
+func (b *Buffer) offsetInRegion() uint64 { return b.addr() - addressOf(b.region.mem) }
+
+// holder keeps memory from being reused or deregistered until its Drop is called.
 type holder interface{ Drop() }
 
-// hold keeps the memory until drop, and reports false if it is no longer the caller's.
+// hold keeps the memory until drop, even if the user releases the buffer or closes its region. It
+// reports false if the user has already done so.
 func (b *Buffer) hold() bool {
 	switch {
 	case b.raw != nil:
@@ -114,7 +153,8 @@ func (b *Buffer) hold() bool {
 	return b.borrowed
 }
 
-// holder returns nil for memory that needs none.
+// holder returns what a hold on b is counted in. It returns nil for ordinary bytes, which need
+// none.
 func (b *Buffer) holder() holder {
 	switch {
 	case b.raw != nil:
@@ -125,42 +165,45 @@ func (b *Buffer) holder() holder {
 	return nil
 }
 
+// drop ends a hold.
 func (b *Buffer) drop() {
 	if h := b.holder(); h != nil {
 		h.Drop()
 	}
 }
 
-// asSource returns the held buffer as d reads it, or false if it has to be copied.
+// asSource returns the span by which d can read a held buffer, or false if the bytes must be
+// copied.
 func (b *Buffer) asSource(d *queues.Device) (queues.Span, bool) { return b.spanOn(d, 0) }
 
-// asDestination is asSource for a READ. A device that tells the peer a key by which to write there is never given a user's memory.
+// asDestination returns the span by which a READ on d can land in a held buffer, or false if the
+// bytes must be copied. Some devices give the peer a key with which to write a READ's answer. On
+// those, a READ never lands directly in the user's memory.
 func (b *Buffer) asDestination(d *queues.Device) (queues.Span, bool) {
 	span, ok := b.spanOn(d, verbs.AccessLocalWrite)
 	return span, ok && !d.Has(provider.QuirkReadNeedsRemoteWrite)
 }
 
+// spanOn returns the buffer's address and key on d, if it is registered there with the access need.
 func (b *Buffer) spanOn(d *queues.Device, need verbs.Access) (queues.Span, bool) {
 	switch {
 	case b.raw != nil:
 		return queues.Span{Addr: b.addr(), Length: uint32(b.Len()), Key: b.raw.Key}, d.Owns(b.raw)
 	case b.region != nil:
-		if g := b.region.registrationOn(d); g != nil && g.mr.Access()&need == need {
-			return queues.Span{Addr: g.remote.Addr + b.offsetInRegion(), Length: uint32(b.Len()), Key: g.mr.LKey()}, true
+		reg := b.region.registrationOn(d)
+		if reg != nil && reg.mr.Access()&need == need {
+			addr := reg.remote.Addr + b.offsetInRegion()
+			return queues.Span{Addr: addr, Length: uint32(b.Len()), Key: reg.mr.LKey()}, true
 		}
 	}
 	return queues.Span{}, false
 }
 
-// isVetted reports whether a registration has shown if a device can write to the memory.
-func (b *Buffer) isVetted() bool {
-	return b.raw != nil || b.region != nil && (!b.region.isGrant() || b.region.source.isVetted())
-}
-
+// checkWritable returns an error if b is part of a region that a device cannot write to.
 func (b *Buffer) checkWritable() error {
 	if b.region != nil && b.region.readOnly.Load() {
-		return errs.Worded(os.ErrPermission, "the region could be registered only for reading; if the program can write to it, "+
-			"as to a mapped file, pass that part through qpactor.Bytes")
+		return errs.Worded(os.ErrPermission, "the region could be registered only for reading; "+
+			"if the program can write to it, as to a mapped file, pass that part through qpactor.Bytes")
 	}
 	return nil
 }

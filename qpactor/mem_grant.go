@@ -1,16 +1,26 @@
 package qpactor
 
-import "fmt"
+import (
+	"fmt"
 
-// Grant makes a region of just the bytes of b, which can be any Buffer. Its key opens those bytes, with those
-// rights, to the peers of m, and nothing else of b's region or pool. Closing it ends that, and leaves b as it was.
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/memory"
+)
+
+// Grant makes a region of just the bytes of b, which can be any Buffer. The grant's key opens those
+// bytes to the peers of m, with the given rights, and opens nothing else of b's region or pool. The
+// caller must close the grant, which ends that access and leaves b as it was. Any goroutine may
+// call Grant.
 //
-// It holds b until its own [Region.Done]. Until then pooled memory is not reused, even after Release, and b's
-// region is in use, so its Done waits too. The grant's Bytes stay valid through either. With no rights it is only
-// such a hold: it needs no device, so the zero Memory will do, and its parts are sent by a copy.
+// The grant holds b until its own [Region.Done]. Until then pooled memory is not reused, even after
+// Release, and b's region counts as in use, so its Done waits too. The grant's Bytes stay valid
+// even if b is released or its region is closed.
 //
-// On the embedded provider it is cheap, and does not count against the memory limit. A kernel device pins the pages anew,
-// which counts against the memory limit and takes system calls, as Close does. Any goroutine may call it.
+// With no rights, a grant is only such a hold. It needs no device, so the zero Memory will do, and
+// its parts are copied when they are sent.
+//
+// On the embedded provider a grant is cheap, and does not count against the memory limit. A kernel
+// device pins the pages again, which counts against the limit, and both Grant and Close then make
+// system calls.
 func (m Memory) Grant(b Buffer, rights Rights) (*Region, error) {
 	r, err := m.grant(b, rights)
 	if err != nil {
@@ -20,18 +30,27 @@ func (m Memory) Grant(b Buffer, rights Rights) (*Region, error) {
 }
 
 func (m Memory) grant(b Buffer, rights Rights) (*Region, error) {
-	readOnly := b.checkWritable()
-	if readOnly != nil && rights&(AllowWrite|AllowAtomic) != 0 {
-		return nil, readOnly
+	errReadOnly := b.checkWritable()
+	if errReadOnly != nil && rights&(AllowWrite|AllowAtomic) != 0 {
+		return nil, errReadOnly
 	}
 	if !b.hold() {
 		return nil, ErrReleased
 	}
-	r := &Region{mem: b.data, rights: rights, source: b}
-	r.readOnly.Store(readOnly != nil)
+	r := &Region{mem: b.data, rights: rights, origin: grantOrigin(&b), source: b}
+	r.readOnly.Store(errReadOnly != nil)
 	if rights == 0 || b.Len() == 0 {
+		// A peer can reach no byte, so there is nothing to register.
 		r.remote.Rights = rights & remoteRights
 		return r, nil
 	}
-	return m.adopt(r)
+	return m.registerNew(r)
+}
+
+// grantOrigin returns the origin of a grant of b.
+func grantOrigin(b *Buffer) memory.Origin {
+	if b.borrowed || (b.region != nil && b.region.origin == memory.UnvettedGrant) {
+		return memory.UnvettedGrant
+	}
+	return memory.VettedGrant
 }

@@ -3,49 +3,52 @@ package qpactor
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
-	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/memory"
 )
 
-// Region is memory with a registration of its own: the library's from [Memory.Expose], the caller's
-// from [Memory.Register] or [Register], or one buffer's from [Memory.Grant]. Its parts are sent, read into and written from
-// with no copy. With rights, peers reach it without this side's handlers. Until it is revoked,
-// every peer of its [Memory] that holds or guesses its key can, not just the one that was sent the descriptor.
+// Region is memory with a registration of its own. [Memory.Expose] makes one of new memory,
+// [Memory.Register] and [Register] of the caller's memory, and [Memory.Grant] of one buffer. Its
+// parts are sent, read into and written from with no copy.
 //
-// A region outlives any connection. Its maker must close it.
+// If a region has [Rights], peers reach it without any callback running on this side. Until it is
+// revoked, it is open to every peer of its [Memory] that has or guesses its key, and not only to
+// the peer that was sent the descriptor.
+//
+// A region outlives any connection, and whoever made it must close it. Any goroutine may call its
+// methods.
 type Region struct {
-	// These never change. loops may register it with further devices.
+	// These fields do not change once the region has been made.
 	mem    []byte
 	rights Rights
-	mapped bool
-	loops  []*loop.Loop
+	origin memory.Origin
+	// loops is set for a region from Register, which may be registered with any of their devices.
+	loops []*loop.Loop
 	// source is the buffer that a grant holds.
 	source Buffer
+	// remote is the descriptor of any region that is not from Register.
 	remote Remote
 
+	// readOnly is set once a device has been found unable to write to the memory.
 	readOnly atomic.Bool
-	freed    sync.Once
 
-	// changing is held across registering and deregistering, and never by the reactor. It is taken before mu.
+	// changing is held across the slow calls that register, deregister and free the region. The
+	// reactor never waits for it. It is taken before mu.
 	changing sync.Mutex
-	revoked  bool
 
-	mu            sync.Mutex
-	registrations []*registration
-	// holds counts the sends, operations and grants that use the memory.
-	holds  int
-	closed bool
-	// done is made when it is first asked for, since most grants never are. over is set once it is due.
+	// mu guards state and done.
+	mu    sync.Mutex
+	state memory.State[*registration]
+	// done is made by the first call of Done, since most grants never have one.
 	done chan struct{}
-	over bool
 }
 
-// Bytes returns the memory, or nil after Close. Peers with the right can change it at any moment.
+// Bytes returns the memory, or nil after Close. Peers that have the right can change it at any
+// moment.
 func (r *Region) Bytes() []byte {
 	if !r.isOpen() {
 		return nil
@@ -53,159 +56,176 @@ func (r *Region) Bytes() []byte {
 	return r.mem
 }
 
-// Buffer returns length bytes of the region from offset on. Sending or releasing
-// it never frees the region. Like slicing, it panics if they are out of range.
+// Buffer returns the part of the region that starts at offset and has length bytes. The second
+// argument is a length, whereas that of [Buffer.Slice] is an end. Buffer panics if the part does
+// not lie within the region.
+//
+// The part belongs to the region: sending or releasing it never frees anything.
 func (r *Region) Buffer(offset, length int) Buffer {
-	return Buffer{data: r.mem, region: r}.Slice(offset, offset+length)
-}
-
-// Remote returns the descriptor to send to a peer. A region from [Register]
-// has one for each Memory, which [Region.RemoteOn] gives; here it gives the zero value.
-func (r *Region) Remote() Remote { return r.remote }
-
-// RemoteOn returns the descriptor for the peers of m, which must be the region's Memory or belong to one of its loops.
-func (r *Region) RemoteOn(m Memory) (Remote, error) {
-	g := r.registrationOn(m.device)
-	if g == nil {
-		var err error
-		if g, err = r.registerLate(m); err != nil {
-			return Remote{}, fmt.Errorf("describe a region to a peer: %w", err)
-		}
+	if offset < 0 || length < 0 || length > len(r.mem)-offset {
+		panic(fmt.Sprintf("qpactor: Region.Buffer(%d, %d) is out of range for %d bytes; "+
+			"it takes an offset and a length", offset, length, len(r.mem)))
 	}
-	return g.remote, nil
+	end := offset + length
+	return Buffer{data: r.mem[offset:end:end], region: r}
 }
 
-// registerLate registers the region with a device that has come, or come back, since it was made.
-func (r *Region) registerLate(m Memory) (*registration, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	switch g := r.registrationOn(m.device); {
-	case g != nil:
-		return g, nil
-	case r.revoked || !r.isOpen():
-		return nil, fmt.Errorf("it is revoked: %w", ErrReleased)
-	case !slices.Contains(r.loops, m.loop):
-		return nil, errors.New("it is not registered with that Memory; give its loop to qpactor.Register")
+// Remote returns the descriptor to send to a peer of the region's [Memory].
+//
+// A region from [Register] has one descriptor for each loop and device, so call [Region.RemoteOn]
+// for it. Remote returns its descriptor only if it was given one loop, and is at present registered
+// with one device. Otherwise the result opens nothing: marshalling it, slicing it, or using it in
+// an operation fails with an error that says to call RemoteOn.
+func (r *Region) Remote() Remote {
+	if r.loops == nil {
+		return r.remote
 	}
-	return r.registerOn(m.device)
+	return r.soleRemote()
 }
 
-func (r *Region) registrationOn(d *queues.Device) *registration {
+// soleRemote returns the descriptor of a region from Register if it has exactly one, and otherwise
+// the mark that makes every use fail.
+func (r *Region) soleRemote() Remote {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, g := range r.registrations {
-		if g.device == d {
-			return g
-		}
+	if all := r.state.Registrations(); len(r.loops) == 1 && len(all) == 1 {
+		return all[0].remote
 	}
-	return nil
+	return Remote{Addr: ambiguousAddr}
 }
 
-func (r *Region) isGrant() bool { return !r.source.isZero() }
+// RemoteOn returns the descriptor to send to a peer of m, such as that of a connection whose Memory
+// is m. It fails unless m is the region's own Memory, or belongs to a loop that was given to
+// [Register]. It is slow if it has to register the region with a device that is new.
+func (r *Region) RemoteOn(m Memory) (Remote, error) {
+	if reg := r.registrationOn(m.device); reg != nil {
+		return reg.remote, nil
+	}
+	reg, err := r.ensureRegistered(m)
+	if err != nil {
+		return Remote{}, fmt.Errorf("describe a region to a peer: %w", err)
+	}
+	return reg.remote, nil
+}
 
 func (r *Region) isOpen() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return !r.closed
+	return r.state.IsOpen()
 }
 
+// hold keeps the region registered and mapped until a Drop. It reports false if the region is
+// closed.
 func (r *Region) hold() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.closed {
-		r.holds++
-	}
-	return !r.closed
+	return r.state.Hold()
 }
 
-// regionHold is a Region as the sends and operations that use it see it.
+// regionHold is a Region as a holder. The separate type keeps Drop out of the public API.
 type regionHold Region
 
-// Drop may run on the reactor, so it leaves the slow part of a Close that had to wait to a goroutine.
+// Drop ends a hold. It may run on the reactor, so it leaves the freeing of the region to a
+// goroutine.
 func (h *regionHold) Drop() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.holds--
-	if h.holds == 0 && h.closed {
-		// After a failure Done stays open, and the owner's next Close or the loop's end tries again.
-		go func() { _ = (*Region)(h).free() }()
+	if mustFree := h.state.Drop(); mustFree {
+		(*Region)(h).freeInBackground()
 	}
 }
 
 // Revoke ends all remote access, and keeps the bytes. A peer that uses the descriptor afterwards
-// fails, and loses its connection. The end of the loop or the device revokes too. Parts of a revoked
-// region still work, by a copy. While sends, operations or grants use the region it gives [ErrInUse], and does nothing.
+// fails, and loses its connection. Parts of a revoked region can still be sent, read into and
+// written from, by way of a copy. The end of a loop or a device also revokes its registration.
+//
+// While sends, operations or grants use the region, Revoke does nothing and returns [ErrInUse].
 func (r *Region) Revoke() error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	r.mu.Lock()
-	all, inUse := r.registrations, r.holds > 0 && !r.revoked && len(r.registrations) > 0
-	if !inUse {
-		r.registrations, r.revoked = nil, true
-	}
-	r.mu.Unlock()
-	if inUse {
-		return fmt.Errorf("revoke region: %w", ErrInUse)
-	}
-	var err error
-	for _, g := range all {
-		if failure := g.deregister(); failure != nil {
-			// Its key still works, so a later Revoke must not report success without trying it again.
-			err = errors.Join(err, failure)
-			r.mu.Lock()
-			r.registrations = append(r.registrations, g)
-			r.mu.Unlock()
-		}
-	}
-	return err
+	return r.revoke()
 }
 
-// Close revokes the region, and unmaps it if it came from Expose. From then on its
-// parts give [ErrReleased]. Sends, operations and grants that already use it finish first: then
-// Close returns at once, peers keep their access meanwhile, and [Region.Done] tells when it is over.
+// revoke deregisters the region from every device. The caller holds r.changing.
+func (r *Region) revoke() error {
+	r.mu.Lock()
+	registrations, ok := r.state.Revoke()
+	r.mu.Unlock()
+	if !ok {
+		return fmt.Errorf("revoke region: %w", ErrInUse)
+	}
+	var failures error
+	for _, reg := range registrations {
+		if err := reg.deregister(); err != nil {
+			failures = errors.Join(failures, err)
+			r.add(reg)
+		}
+	}
+	return failures
+}
+
+// Close revokes the region, and unmaps it if it came from Expose. From then on, any use of its
+// parts fails with [ErrReleased]. Close may be repeated.
 //
-// A peer that is still using it loses its connection, so wait until each has said
-// that it is done, or its OnClose has come. Close may be repeated.
+// Sends, operations and grants that already use the region finish first. In that case Close returns
+// at once, peers keep their access meanwhile, and [Region.Done] tells when the region is free.
+//
+// A peer that is still using the region loses its connection. So wait until each peer has said that
+// it is done, or until its OnClose has run.
 func (r *Region) Close() error {
 	r.mu.Lock()
-	inUse := r.holds > 0
-	r.closed = true
+	mustFree := r.state.Close()
 	r.mu.Unlock()
-	if inUse {
+	if !mustFree {
 		return nil
 	}
 	return r.free()
 }
 
-// free leaves the memory alone if a device may still touch it. Close can then be tried again.
+// freeInBackground finishes a Close that had to wait. If that fails, Done stays open until the
+// owner's next Close or the end of the loop tries again.
+func (r *Region) freeInBackground() {
+	go func() { _ = r.free() }()
+}
+
+// free revokes a closed region and gives up its memory. If a device fails to deregister the region
+// it may still touch the memory, which is therefore kept for a later try.
 func (r *Region) free() (err error) {
-	if err := r.Revoke(); err != nil {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	if err := r.revoke(); err != nil {
 		return err
 	}
-	r.freed.Do(func() {
-		if r.mapped {
-			err = sys.Unmap(r.mem)
-		}
-		r.source.drop()
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.over = true
-		if r.done != nil {
-			close(r.done)
-		}
-	})
+	r.mu.Lock()
+	canFree := r.state.CanFree()
+	r.mu.Unlock()
+	if !canFree {
+		return nil
+	}
+
+	if r.origin == memory.Mapped {
+		err = sys.Unmap(r.mem)
+	}
+	r.source.drop()
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.state.SetFreed()
+	if r.done != nil {
+		close(r.done)
+	}
 	return err
 }
 
-// Done returns a channel that is closed once the region is closed and no device
-// touches it any more. Only then may the caller unmap or reuse memory that it registered.
-// If a device fails to deregister it, that takes another Close, or the end of the loop.
+// Done returns a channel that is closed once the region is closed and no device touches it any
+// more. Only then may the caller unmap or reuse memory that it registered. If a device fails to
+// deregister the region, the channel stays open until another Close succeeds or the loop ends.
 func (r *Region) Done() <-chan struct{} {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.done == nil {
 		r.done = make(chan struct{})
-		if r.over {
+		if r.state.IsFreed() {
 			close(r.done)
 		}
 	}

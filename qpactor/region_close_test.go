@@ -29,3 +29,19 @@ func TestARegionThatTheDeviceWouldNotLetGoIsDoneWithItsLoop(t *testing.T) {
 	require.NoError(t, l.Close())
 	testenv.Receive(t, region.Done())
 }
+
+func TestARepeatedRevokeDoesNotDeregisterARegionThatIsInUse(t *testing.T) {
+	stack, name := rig.Faulty(t, faulty.Config{})
+	region, err := qpactor.Register(make([]byte, 4096), qpactor.AllowRead, rig.NewLoop(t, loop.Config{Provider: name}))
+	require.NoError(t, err)
+	defer region.Close()
+	stack.FailNth(faulty.Close, 1, syscall.EIO)
+	require.ErrorIs(t, region.Revoke(), syscall.EIO)
+
+	// The registration is still there, so a send that began at this point would use its key.
+	user, err := qpactor.Memory{}.Grant(region.Buffer(0, 4096), 0)
+	require.NoError(t, err)
+	assert.ErrorIs(t, region.Revoke(), qpactor.ErrInUse)
+	require.NoError(t, user.Close())
+	assert.NoError(t, region.Revoke())
+}
