@@ -24,8 +24,8 @@ import (
 //     of it are the same buffer: releasing or sending one gives up all of them. It stays mapped
 //     even if its connection or loop ends first.
 //   - Part of a region comes from [Region.Buffer], and belongs to the region. A send does not take
-//     it, and may use the bytes in place, so leave them unchanged until a later Flush has succeeded,
-//     or else until OnClose.
+//     it, and may use the bytes in place, so leave them unchanged until a later Flush has
+//     succeeded, or else until OnClose.
 //   - Ordinary bytes come from [Bytes], and are always yours. A send copies them before it returns.
 //
 // Release does nothing to the last two kinds, or to a buffer that a send has taken. So code that is

@@ -2,8 +2,8 @@
 
 package bufpool
 
-// Poison overwrites released bytes with 0xDB. The race detector cannot see
-// mapped memory, so this is how a use after release shows in race builds.
+// Poison overwrites released bytes with 0xDB. The race detector cannot see mapped memory, so this
+// makes a use after release show up as wrong data in race builds.
 func Poison(mem []byte) {
 	if len(mem) == 0 {
 		return

@@ -1,88 +1,157 @@
 package bufpool
 
 import (
+	"context"
+	"errors"
+	"fmt"
 	"io"
-	"slices"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// Registrar registers a slab with a device.
+// retryEvery is how often a waiting GetContext tries again. It is woken when a buffer of its own
+// class returns, but not when other classes, pools or loops make room in the budgets.
+const retryEvery = 20 * time.Millisecond
+
+// Registrar registers a slab with a device. It returns the local key, and what to close in order to
+// deregister the slab.
 type Registrar func(mem []byte) (key uint32, registration io.Closer, err error)
 
-// Relocated is a registration whose device may know the slab by another address than its virtual one.
+// Relocated is implemented by a registration whose device may know the slab by an address other
+// than its virtual one.
 type Relocated interface{ Addr() uint64 }
 
-// Pool is registered buffers, in classes by size. Any goroutine may use it.
+// Pool keeps registered buffers, in classes by size. Any goroutine may use it.
 type Pool struct {
 	register Registrar
 	budgets  Budgets
 	// Buffers of at least alignFrom bytes have their payload at a multiple of Alignment.
 	alignFrom int
-	// turn is held by the GetContext that has waited longest.
-	turn chan struct{}
+	// firstWaiter is a lock that is handed on in order of arrival, and whose wait a context can
+	// end. The GetContext that has waited longest holds it.
+	firstWaiter chan struct{}
 
-	// growing is held by a Get that adds a slab, so that others who find the pool empty meanwhile share that one.
+	// growing is held by a Get that adds a slab. Others who find the pool empty meanwhile wait for
+	// that slab, instead of each adding one.
 	growing sync.Mutex
-	// changing is held across registering and deregistering, and never by the fast methods.
+	// changing is held across registering and deregistering, so TryGet and Put never take it.
 	changing sync.Mutex
 
+	// mu guards the remaining fields, and the counts in the slabs.
 	mu      sync.Mutex
-	classes [classCount]class
+	classes [classCount]sizeClass
 	inUse   int
-	closed  bool
+	// closed changes under both changing and mu, so either is enough to read it.
+	closed bool
 }
 
-type class struct {
+// sizeClass is a pool's buffers of one size.
+type sizeClass struct {
 	free  []*Buffer
 	slabs []*slab
-	// returned, if not nil, is closed when a buffer comes back.
+	// returned is closed when a buffer returns. It is nil unless a GetContext has asked for it.
 	returned chan struct{}
 }
 
-type slab struct {
-	pool         *Pool
-	recycle      func(*Buffer)
-	mem          []byte
-	registration io.Closer
-	inUse        int
-	// touched spares the slab from the next Trim.
-	touched bool
-}
-
-// NewPool makes an empty pool. The payload of a buffer for alignFrom bytes or more
-// starts at a multiple of Alignment, which costs that buffer as many bytes.
+// NewPool makes an empty pool. The payload of a buffer for alignFrom bytes or more starts at a
+// multiple of Alignment, which costs up to Alignment more bytes before it.
 func NewPool(register Registrar, budgets Budgets, alignFrom int) *Pool {
-	p := &Pool{register: register, budgets: budgets, alignFrom: alignFrom, turn: make(chan struct{}, 1)}
+	p := &Pool{register: register, budgets: budgets, alignFrom: alignFrom, firstWaiter: make(chan struct{}, 1)}
 	for _, b := range budgets {
-		b.mu.Lock()
-		b.pools[p] = struct{}{}
-		b.mu.Unlock()
+		b.addPool(p)
 	}
 	return p
 }
 
-// TryGet returns a free buffer for size bytes, or nil. It never blocks.
+// TryGet returns a free buffer for size bytes, or nil if there is none. It never blocks.
 func (p *Pool) TryGet(size int) *Buffer {
 	c := &p.classes[classOf(size)]
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// A buffer is smaller than its class only if memory was short when it was made.
-	for i := len(c.free) - 1; i >= 0; i-- {
-		if b := c.free[i]; len(b.Mem) >= Headroom+size {
-			last := len(c.free) - 1
-			c.free[i], c.free[last] = c.free[last], nil
-			c.free = c.free[:last]
-			p.inUse++
-			b.slab.inUse++
-			b.slab.touched = true
-			return b
+	// The last buffer nearly always fits. One is smaller than its class only if memory was short
+	// when it was made.
+	last := len(c.free) - 1
+	for i := last; i >= 0; i-- {
+		b := c.free[i]
+		if len(b.Mem) < Headroom+size {
+			continue
 		}
+		c.free[i] = c.free[last]
+		c.free[last] = nil
+		c.free = c.free[:last]
+		p.inUse++
+		b.slab.inUse++
+		b.slab.recentlyUsed = true
+		return b
 	}
 	return nil
 }
 
+// Get returns a buffer for size bytes. It may be slow, because it registers more memory if no
+// buffer is free.
+func (p *Pool) Get(size int, priority Priority) (*Buffer, error) {
+	if b := p.TryGet(size); b != nil {
+		return b, nil
+	}
+	p.growing.Lock()
+	defer p.growing.Unlock()
+	for {
+		if b := p.TryGet(size); b != nil {
+			return b, nil
+		}
+		if err := p.Grow(size, priority); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// GetContext returns a buffer for size bytes. If memory is short it waits until ctx ends, and
+// waiting callers are served in order. A size that the budgets could never hold fails at once.
+func (p *Pool) GetContext(ctx context.Context, size int, priority Priority) (*Buffer, error) {
+	if smallest := p.layOut(size, 0); !p.budgets.couldFit(smallest.length, priority) {
+		return p.Get(size, priority)
+	}
+	select {
+	case p.firstWaiter <- struct{}{}:
+		defer func() { <-p.firstWaiter }()
+	case <-ctx.Done():
+		return nil, fmt.Errorf("waiting behind others for registered memory: %w", context.Cause(ctx))
+	}
+	if b := p.TryGet(size); b != nil {
+		return b, nil
+	}
+	for {
+		// The channel comes first, so that a buffer which returns just after Get fails is not
+		// missed.
+		returned := p.nextReturn(size)
+		b, err := p.Get(size, priority)
+		if !errors.Is(err, syscall.ENOMEM) {
+			return b, err
+		}
+		select {
+		case <-returned:
+		case <-time.After(retryEvery):
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w: %w", context.Cause(ctx), err)
+		}
+	}
+}
+
+// nextReturn returns a channel that is closed when the next buffer of size's class returns.
+func (p *Pool) nextReturn(size int) <-chan struct{} {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	c := &p.classes[classOf(size)]
+	if c.returned == nil {
+		c.returned = make(chan struct{})
+	}
+	return c.returned
+}
+
+// put takes a buffer back. In a closed pool, the last buffer of a slab unmaps that slab.
 func (p *Pool) put(b *Buffer) {
 	b.untouched = false
 	p.mu.Lock()
@@ -98,7 +167,8 @@ func (p *Pool) put(b *Buffer) {
 		p.mu.Unlock()
 		return
 	}
-	lastOfSlab, lastOfPool := b.slab.inUse == 0, p.inUse == 0
+	lastOfSlab := b.slab.inUse == 0
+	lastOfPool := p.inUse == 0
 	p.mu.Unlock()
 	if lastOfSlab {
 		_ = sys.Unmap(b.slab.mem)
@@ -108,44 +178,17 @@ func (p *Pool) put(b *Buffer) {
 	}
 }
 
-// Trim frees the slabs that have lain unused since the last Trim. It is slow.
-func (p *Pool) Trim() { p.shed(0, classCount, false) }
-
-// shed frees the idle slabs of the classes from first up to end.
-func (p *Pool) shed(first, end int, evenRecent bool) {
-	p.changing.Lock()
-	defer p.changing.Unlock()
-	var idle []*slab
+// counts returns how many of the pool's buffers are free, and how many are in use.
+func (p *Pool) counts() (free, inUse int) {
 	p.mu.Lock()
-	for i := first; i < end; i++ {
-		c, before := &p.classes[i], len(idle)
-		c.slabs = slices.DeleteFunc(c.slabs, func(s *slab) bool {
-			keep := s.inUse > 0 || s.touched && !evenRecent
-			s.touched = s.inUse > 0
-			if !keep {
-				idle = append(idle, s)
-				s.inUse = -1
-			}
-			return !keep
-		})
-		if len(idle) > before {
-			c.free = slices.DeleteFunc(c.free, func(b *Buffer) bool { return b.slab.inUse < 0 })
-		}
+	defer p.mu.Unlock()
+	for i := range p.classes {
+		free += len(p.classes[i].free)
 	}
-	p.mu.Unlock()
-	for _, s := range idle {
-		p.deregister(s)
-		_ = sys.Unmap(s.mem)
-	}
+	return free, p.inUse
 }
 
-func (p *Pool) deregister(s *slab) {
-	// This fails only on a device that is gone, and then nothing touches the memory.
-	_ = s.registration.Close()
-	p.budgets.Refund(len(s.mem))
-}
-
-// Close deregisters everything. A slab stays mapped until its last buffer is back.
+// Close deregisters all slabs. A slab stays mapped until its last buffer has returned.
 func (p *Pool) Close() {
 	p.changing.Lock()
 	defer p.changing.Unlock()
@@ -160,22 +203,27 @@ func (p *Pool) Close() {
 	}
 
 	p.mu.Lock()
-	p.closed, p.classes = true, [classCount]class{}
-	all = slices.DeleteFunc(all, func(s *slab) bool { return s.inUse > 0 })
-	empty := p.inUse == 0
-	p.mu.Unlock()
+	p.closed = true
+	p.classes = [classCount]sizeClass{}
+	var idle []*slab
 	for _, s := range all {
+		if s.inUse == 0 {
+			idle = append(idle, s)
+		}
+	}
+	allReturned := p.inUse == 0
+	p.mu.Unlock()
+	for _, s := range idle {
 		_ = sys.Unmap(s.mem)
 	}
-	if empty {
+	if allReturned {
 		p.leaveBudgets()
 	}
 }
 
+// leaveBudgets takes a closed pool out of its budgets' Usage, once all its buffers have returned.
 func (p *Pool) leaveBudgets() {
 	for _, b := range p.budgets {
-		b.mu.Lock()
-		delete(b.pools, p)
-		b.mu.Unlock()
+		b.removePool(p)
 	}
 }
