@@ -22,7 +22,7 @@ func (Addr) Network() string { return networkName }
 // String returns "host:port", which can be dialled.
 func (a Addr) String() string { return a.AddrPort.String() }
 
-// familyOf checks a network's name, and returns its IP version.
+// familyOf returns the IP version that a network's name asks for, or an error for an unknown name.
 func familyOf(network string) (cmevents.Family, error) {
 	switch network {
 	case networkName, "tcp":
@@ -33,16 +33,4 @@ func familyOf(network string) (cmevents.Family, error) {
 		return cmevents.IPv6, nil
 	}
 	return 0, fmt.Errorf(`%w; use "rdma" or "tcp", which both use RDMA here`, net.UnknownNetworkError(network))
-}
-
-// tcpNetwork is package net's name for TCP in that family.
-func tcpNetwork(family cmevents.Family) string {
-	switch family {
-	case cmevents.IPv4:
-		return "tcp4"
-	case cmevents.IPv6:
-		return "tcp6"
-	default:
-		return "tcp"
-	}
 }

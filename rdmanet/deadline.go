@@ -8,7 +8,9 @@ import (
 	"time"
 )
 
-// deadline is a context whose end can be moved, also while calls wait on it.
+// deadline is a read or write deadline. Calls wait on its context, which ends when the deadline
+// passes. The deadline can be moved while they wait. An ended context cannot be revived, so moving
+// a deadline that has passed makes a new one.
 type deadline struct {
 	// ctx changes under mu, and is read without it.
 	ctx atomic.Pointer[context.Context]
@@ -16,8 +18,9 @@ type deadline struct {
 	mu     sync.Mutex
 	parent context.Context
 	expire context.CancelCauseFunc
-	due    time.Time
-	timer  *time.Timer
+	// due is when the timer should expire the context. It is zero if the timer should not.
+	due   time.Time
+	timer *time.Timer
 }
 
 func (d *deadline) init(parent context.Context) {
@@ -31,9 +34,12 @@ func (d *deadline) renew() {
 	d.expire = expire
 }
 
-// current ends with the parent, or with os.ErrDeadlineExceeded as its cause.
+// current returns the context to wait on. It ends with the parent, or when the deadline passes, in
+// which case its cause is os.ErrDeadlineExceeded.
 func (d *deadline) current() context.Context { return *d.ctx.Load() }
 
+// set moves the deadline to t, or removes it if t is zero. Once the parent has ended, set only
+// stops the timer.
 func (d *deadline) set(t time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -55,7 +61,7 @@ func (d *deadline) set(t time.Time) {
 	if t.IsZero() {
 		return
 	}
-	// Counting from now keeps due on the monotonic clock, like the timer.
+	// t may have no monotonic reading. Counting from now puts due on the same clock as the timer.
 	left := t.Sub(now)
 	d.due = now.Add(left)
 	if d.timer == nil {
@@ -65,7 +71,8 @@ func (d *deadline) set(t time.Time) {
 	}
 }
 
-// fire can be a late run for a deadline that has since been moved.
+// fire is the timer's func. It checks due, because it can run late for a deadline that has since
+// been moved.
 func (d *deadline) fire() {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -16,97 +16,109 @@ import (
 
 // Dialer holds the options for dialling. The zero value works.
 type Dialer struct {
-	// Loop runs the connections, or Group does, each loop in turn. They stay
-	// yours to shut down. With neither, the shared loop is used.
+	// Loop runs the connections, or else Group does, on each of its loops in rotation. Set at most
+	// one of them. It stays yours to shut down. With neither, the package's shared loop is used.
 	Loop  *loop.Loop
 	Group *loop.Group
-	// Config describes the connections below the streams. Raw is refused,
-	// MaxMessageSize and Inline are ignored, and CloseTimeout is 2 minutes by default.
+	// Config describes the connections that carry the streams. These fields differ from qpactor's:
+	//
+	//   - Raw is an error, because a stream needs the managed protocol.
+	//   - MaxMessageSize is ignored, because a stream has no messages. A Write may have any size.
+	//   - Inline is always on, so that a stream needs no worker. It puts no limit on your code.
+	//   - Family is ignored if the network's name ends in 4 or 6.
+	//   - CloseTimeout is 2 minutes by default.
 	Config qpactor.Config
-	// Linger is how long [Conn.Close] waits without progress: 3 s by default. If negative, it
-	// does not wait. If positive, it waits for the peer's word even where by default it would not.
+	// Linger is how long [Conn.Close] waits without progress: 3 s by default. If it is negative,
+	// Close does not wait. If it is positive, Close waits for the peer to confirm the end of the
+	// stream, even where by default it would return sooner.
 	Linger time.Duration
-	// Fallback, if set, lets a dial end in plain TCP. It then returns a [*net.TCPConn].
+	// Fallback, if set, lets a dial use plain TCP. Such a dial returns a [*net.TCPConn].
 	Fallback *Fallback
-	// TCPAddrs makes connections give their addresses as [*net.TCPAddr] on the network "rdma" too, as they do on "tcp".
+	// TCPAddrs makes connections on the network "rdma" give their addresses as [*net.TCPAddr], as
+	// those on "tcp" always do.
 	TCPAddrs bool
 }
 
-var errLoopAndGroup = errors.New("both Loop and Group are set; set at most one")
-
-// Dial is [DialContext] with no limit but the handshake's 30 seconds.
+// Dial connects to "host:port" on the shared loop, and returns a [*Conn]. It gives up when the
+// handshake has taken 30 seconds. [DialContext] describes the networks.
 func Dial(network, address string) (net.Conn, error) {
 	return DialContext(context.Background(), network, address)
 }
 
-// DialContext connects to "host:port" on the shared loop, and returns a
-// [*Conn]. Once it has returned, ctx no longer matters.
+// DialContext connects to "host:port" on the shared loop, and returns a [*Conn]. Once it has
+// returned, ctx no longer matters.
 //
 // The network is "tcp" or "rdma". Both use RDMA, so the function fits http.Transport.DialContext.
-// With "tcp" addresses are [*net.TCPAddr], and with "rdma" they are [Addr]. A suffix of 4 or 6 picks the IP version.
+// With "tcp" addresses are [*net.TCPAddr], and with "rdma" they are [Addr]. A suffix of 4 or 6
+// picks the IP version.
 func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	return new(Dialer).DialContext(ctx, network, address)
 }
 
-// Dial is [Dialer.DialContext] with no limit but Config.HandshakeTimeout.
+// Dial connects to "host:port" with d's options. It gives up after Config.HandshakeTimeout.
 func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 	return d.DialContext(context.Background(), network, address)
 }
 
-// DialContext is the function [DialContext] with d's options.
+// DialContext connects to "host:port" with d's options. It returns a [*Conn], unless it has fallen
+// back to TCP. Once it has returned, ctx no longer matters. The function [DialContext] describes
+// the networks.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	set, err := newSettings(network, d.Config, d.Linger, d.TCPAddrs)
-	if err == nil && d.Loop != nil && d.Group != nil {
-		err = errLoopAndGroup
-	}
+	s, err := newSettings(network, d.Config, d.Linger, d.TCPAddrs)
 	if err != nil {
 		return nil, setupFailed("dial", err)
 	}
-	to := route{set: set, own: d.Loop, address: address}
+	if d.Loop != nil && d.Group != nil {
+		return nil, setupFailed("dial", errLoopAndGroup)
+	}
+	target := dialTarget{settings: s, userLoop: d.Loop, address: address}
 	if d.Group != nil {
-		to.own = d.Group.Next()
+		target.userLoop = d.Group.Next()
 	}
 	if d.Fallback != nil {
-		return d.Fallback.dial(ctx, to)
+		return d.Fallback.dial(ctx, target)
 	}
-	c, err := to.dialRDMA(ctx)
+	c, err := target.dialRDMA(ctx)
 	if err != nil {
-		return nil, setupFailed("dial", to.suggestFallback(err))
+		return nil, setupFailed("dial", target.suggestFallback(err))
 	}
 	return c, nil
 }
 
-// route is what one dial connects from and to.
-type route struct {
-	set *settings
-	// own is nil on the shared loop.
-	own     *loop.Loop
-	address string
+// dialTarget is the address of one dial, with the loop and the settings to use for it.
+type dialTarget struct {
+	settings *settings
+	// userLoop is nil if the dial uses the shared loop.
+	userLoop *loop.Loop
+	address  string
 }
 
-func (r route) provider() (*verbs.Provider, error) {
-	if r.own != nil {
-		return r.own.Provider(), nil
+// provider returns the provider of the dial's loop, without starting the shared loop.
+func (t dialTarget) provider() (*verbs.Provider, error) {
+	if t.userLoop != nil {
+		return t.userLoop.Provider(), nil
 	}
 	return verbs.Open(verbs.Auto)
 }
 
-func (r route) dialRDMA(ctx context.Context) (*Conn, error) {
-	l, release, err := useLoop(r.own)
+func (t dialTarget) dialRDMA(ctx context.Context) (*Conn, error) {
+	l, releaseLoop, err := useLoop(t.userLoop)
 	if err != nil {
 		return nil, err
 	}
-	in := newReceiver(release)
-	actor, err := qpactor.Dial(ctx, l, r.address, r.set.config, qpactor.Handler{OnMessage: in.received, OnEOF: in.sawEOF, OnClose: in.ended})
+	r := newReceiver(releaseLoop)
+	handler := qpactor.Handler{OnMessage: r.onMessage, OnEOF: r.onEOF, OnClose: r.onClose}
+	actor, err := qpactor.Dial(ctx, l, t.address, t.settings.config, handler)
 	if err != nil {
-		release()
-		return nil, explainRejection(err)
+		releaseLoop()
+		return nil, explainFullBacklog(err)
 	}
-	return newConn(r.set, actor, in), nil
+	return newConn(t.settings, actor, r), nil
 }
 
-func (r route) suggestFallback(err error) error {
-	p, _ := r.provider() // If it cannot be opened, err already says so.
+// suggestFallback adds advice to a dial's error, if its cause may be that one host has no device.
+func (t dialTarget) suggestFallback(err error) error {
+	p, _ := t.provider() // If the provider cannot be opened, err already says so.
 	if p == nil {
 		return err
 	}
@@ -114,13 +126,18 @@ func (r route) suggestFallback(err error) error {
 	return fallback.Remedies{ClientLacksDevice: remedy, ServerLacksDevice: remedy}.Suggest(p, err)
 }
 
-// explainRejection tells a full backlog from a server that does not want this client.
-func explainRejection(err error) error {
-	rejection, rejected := errors.AsType[*cmevents.RejectError](err)
-	failure, ok := errors.AsType[*qpactor.Error](err)
-	if !ok || !rejected || string(rejection.PrivateData) != backlogFull {
+// explainFullBacklog turns a rejection by a listener whose backlog is full into ErrOverloaded, so
+// that it differs from a rejection by a server that does not want this client.
+func explainFullBacklog(err error) error {
+	rejection, ok := errors.AsType[*cmevents.RejectError](err)
+	if !ok || string(rejection.PrivateData) != backlogFull {
 		return err
 	}
-	return &qpactor.Error{Op: failure.Op, Addr: failure.Addr, Err: fmt.Errorf(
-		"%w: its accept backlog is full; try again, or have it call Accept sooner or raise ListenConfig.Backlog", qpactor.ErrOverloaded)}
+	failure, ok := errors.AsType[*qpactor.Error](err)
+	if !ok {
+		return err
+	}
+	cause := fmt.Errorf("%w: its accept backlog is full; try again, "+
+		"or have it call Accept sooner or raise ListenConfig.Backlog", qpactor.ErrOverloaded)
+	return &qpactor.Error{Op: failure.Op, Addr: failure.Addr, Err: cause}
 }

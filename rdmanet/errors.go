@@ -10,45 +10,53 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// ErrUndelivered is in the error of a [Conn.Close] that returns while bytes which Write accepted may not have reached the peer.
+// ErrUndelivered means that [Conn.Close] has returned while some bytes that Write accepted may not
+// have reached the peer.
 var ErrUndelivered = errors.New("not all that was written has been delivered")
 
 var (
-	errRaw         = fmt.Errorf("a stream needs the managed protocol; leave Config.Raw unset: %w", errors.ErrUnsupported)
+	errLoopAndGroup = errors.New("both Loop and Group are set; set at most one")
+
+	errRaw = fmt.Errorf("a stream needs the managed protocol; leave Config.Raw unset: %w", errors.ErrUnsupported)
+
 	errWriteClosed = fmt.Errorf("%w: CloseWrite was called", syscall.EPIPE)
 	errPeerGone    = fmt.Errorf("%w: the peer has closed the connection, or it has ended", syscall.EPIPE)
 )
 
-// setupFailed is the error of a Listen, Accept or Dial.
+// setupFailed wraps the error of a Listen, Accept or Dial in a *net.OpError.
 func setupFailed(op string, err error) error {
-	failure := &net.OpError{Op: op, Net: networkName, Err: setupError{causeOf(err)}}
-	if below, ok := errors.AsType[*qpactor.Error](err); ok && below.Addr.IsValid() {
-		failure.Addr = Addr{below.Addr}
+	opErr := &net.OpError{Op: op, Net: networkName, Err: setupError{cause: causeOf(err)}}
+	if failure, ok := errors.AsType[*qpactor.Error](err); ok && failure.Addr.IsValid() {
+		opErr.Addr = Addr{AddrPort: failure.Addr}
 	}
-	return failure
+	return opErr
 }
 
-// causeOf drops the operation and the address, which a net.OpError gives itself.
+// causeOf strips a *qpactor.Error of its operation and address, which a net.OpError would repeat.
 func causeOf(err error) error {
-	if below, ok := errors.AsType[*qpactor.Error](err); ok {
-		return below.Err
+	if failure, ok := errors.AsType[*qpactor.Error](err); ok {
+		return failure.Err
 	}
 	return err
 }
 
-// setupError has a Timeout method, since net.OpError looks only one level down for it.
-type setupError struct{ error }
+// setupError gives a cause a Timeout method. The Timeout of a net.OpError asks only the error
+// directly inside it, and so would miss a timeout that is wrapped more deeply.
+type setupError struct{ cause error }
 
-func (e setupError) Unwrap() error { return e.error }
+func (e setupError) Error() string { return e.cause.Error() }
+func (e setupError) Unwrap() error { return e.cause }
 
 func (e setupError) Timeout() bool {
-	timed, ok := errors.AsType[net.Error](e.error)
-	return ok && timed.Timeout() || errors.Is(e.error, os.ErrDeadlineExceeded)
+	if netErr, ok := errors.AsType[net.Error](e.cause); ok && netErr.Timeout() {
+		return true
+	}
+	return errors.Is(e.cause, os.ErrDeadlineExceeded)
 }
 
-// brokenError is why a connection ended. Callers retry after
-// os.ErrDeadlineExceeded and take net.ErrClosed for their own Close, so it
-// matches everything that its cause does but those two.
+// brokenError is why a connection has ended. It matches all that its cause matches, with two
+// exceptions: callers retry after os.ErrDeadlineExceeded, and take net.ErrClosed to mean that they
+// called Close themselves.
 type brokenError struct{ cause error }
 
 func (e brokenError) Error() string { return e.cause.Error() }

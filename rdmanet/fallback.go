@@ -1,7 +1,9 @@
 package rdmanet
 
 import (
+	"cmp"
 	"net"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,39 +13,49 @@ const (
 	defaultDelay    = 200 * time.Millisecond
 	defaultRemember = time.Minute
 	defaultSilence  = 500 * time.Millisecond
-	// maxRemembered bounds the addresses whose outcome is kept.
+	// maxRemembered bounds the number of addresses whose transport is remembered.
 	maxRemembered = 4096
 )
 
-// Fallback lets a [Dialer] or a [ListenConfig] use plain TCP beside RDMA, for a
-// fleet in which only some hosts have a device. The zero value works. It keeps
-// outcomes and counts, so use one for many dials, and do not change it after the first.
+// Fallback lets a [Dialer] or a [ListenConfig] use plain TCP beside RDMA, for a fleet in which only
+// some hosts have a device. The zero value works. It remembers how dials went and counts
+// connections, so use one Fallback for many dials, and do not change it after the first.
+//
+// The TCP is package net's, and its peer needs no rdmaloop. That differs from the Fallback of
+// package rpc and of verbs.Provider, which both mean the embedded RDMA provider.
 type Fallback struct {
-	// Port is the port for TCP, which by default has the number of RDMA's. A
-	// listener on kernel iWARP needs another, since there RDMA owns that TCP port.
+	// Port is the port for TCP, which by default has the same number as RDMA's. A listener on
+	// kernel iWARP needs another, since there RDMA owns the TCP port of its number.
 	Port uint16
-	// Delay is how long a dial tries RDMA alone before it starts TCP: 200 ms
-	// by default, and five times as long for an address where RDMA has lately worked.
+	// Delay is how long a dial tries RDMA alone before it starts TCP too: 200 ms by default. It is
+	// five times as long for an address where RDMA has lately worked.
 	Delay time.Duration
-	// Remember is how long the outcome of a dial steers later ones to that address: a minute by default. If negative, it does not.
+	// Remember is how long the outcome of a dial steers later dials to that address: a minute by
+	// default. If it is negative, nothing is remembered.
 	Remember time.Duration
-	// Silence is how long a listener on the embedded provider waits for a client's first
-	// bytes before it takes it for TCP: 500 ms by default. A server that speaks first is delayed by it.
+	// Silence is how long a listener on the embedded provider waits for a client's first bytes
+	// before it takes that client for plain TCP: 500 ms by default. If the server speaks first in
+	// your protocol, each TCP client is delayed by this long.
 	Silence time.Duration
 
-	overRDMA, overTCP atomic.Uint64
+	rdmaConns, tcpConns atomic.Uint64
 
-	mu       sync.Mutex
-	outcomes map[string]outcome
+	mu sync.Mutex
+	// lastDials has the transport that last worked for each "host:port".
+	lastDials map[string]lastDial
 }
 
-// FallbackStats counts the connections that were dialled or accepted with a [Fallback], by the way that they went.
+// FallbackStats counts the connections that were dialled or accepted with a [Fallback], by the
+// transport that they use.
 type FallbackStats struct{ RDMA, TCP uint64 }
 
-// Stats returns the counts so far.
-func (f *Fallback) Stats() FallbackStats { return FallbackStats{f.overRDMA.Load(), f.overTCP.Load()} }
+// Stats returns the counts so far. Any goroutine may call it.
+func (f *Fallback) Stats() FallbackStats {
+	return FallbackStats{RDMA: f.rdmaConns.Load(), TCP: f.tcpConns.Load()}
+}
 
-// IsRDMA reports whether c is a [*Conn], or wraps one as a tls.Conn does. A connection that fell back to TCP is not.
+// IsRDMA reports whether c is a [*Conn], or wraps one as a tls.Conn does. It reports false for a
+// connection that fell back to TCP.
 func IsRDMA(c net.Conn) bool {
 	if wrapper, ok := c.(interface{ NetConn() net.Conn }); ok {
 		return IsRDMA(wrapper.NetConn())
@@ -52,47 +64,54 @@ func IsRDMA(c net.Conn) bool {
 	return ok
 }
 
-func (f *Fallback) counted(c net.Conn) net.Conn {
+func (f *Fallback) count(c net.Conn) {
 	if IsRDMA(c) {
-		f.overRDMA.Add(1)
+		f.rdmaConns.Add(1)
 	} else {
-		f.overTCP.Add(1)
+		f.tcpConns.Add(1)
 	}
-	return c
 }
 
-// way is how a connection went.
-type way uint8
+// tcpAddress returns the address for plain TCP that goes with an RDMA address.
+func (f *Fallback) tcpAddress(address string) string {
+	host, _, err := net.SplitHostPort(address)
+	if f.Port == 0 || err != nil {
+		return address
+	}
+	return net.JoinHostPort(host, strconv.Itoa(int(f.Port)))
+}
+
+// transport is what carries a connection.
+type transport uint8
 
 const (
-	unknown way = iota
-	overRDMA
-	overTCP
+	transportUnknown transport = iota
+	transportRDMA
+	transportTCP
 )
 
-type outcome struct {
-	way     way
-	expires time.Time
+type lastDial struct {
+	transport transport
+	expires   time.Time
 }
 
-func (f *Fallback) recall(address string) way {
+// recall returns the transport that has lately worked for address, if any.
+func (f *Fallback) recall(address string) transport {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if o := f.outcomes[address]; time.Now().Before(o.expires) {
-		return o.way
+	if last := f.lastDials[address]; time.Now().Before(last.expires) {
+		return last.transport
 	}
-	return unknown
+	return transportUnknown
 }
 
-func (f *Fallback) remember(address string, w way) {
+// remember records the transport for address. If the table is full, it first forgets everything.
+func (f *Fallback) remember(address string, used transport) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.outcomes == nil || len(f.outcomes) >= maxRemembered {
-		f.outcomes = map[string]outcome{}
+	if f.lastDials == nil || len(f.lastDials) >= maxRemembered {
+		f.lastDials = map[string]lastDial{}
 	}
-	keep := f.Remember
-	if keep == 0 {
-		keep = defaultRemember
-	}
-	f.outcomes[address] = outcome{w, time.Now().Add(keep)}
+	expires := time.Now().Add(cmp.Or(f.Remember, defaultRemember))
+	f.lastDials[address] = lastDial{transport: used, expires: expires}
 }

@@ -8,8 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
-	"strconv"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
@@ -20,165 +18,193 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// provenDelayFactor multiplies the delay for an address where RDMA has lately worked.
+// provenDelayFactor multiplies Fallback.Delay for an address where RDMA has lately worked.
 const provenDelayFactor = 5
 
-func (f *Fallback) dial(ctx context.Context, to route) (net.Conn, error) {
-	p, err := to.provider()
+// dial goes straight to TCP if RDMA cannot work, or if the last dial to this address used TCP.
+// Otherwise, or if the remembered TCP fails, it tries both transports.
+func (f *Fallback) dial(ctx context.Context, target dialTarget) (net.Conn, error) {
+	p, err := target.provider()
 	if err != nil {
 		return nil, setupFailed("dial", err)
 	}
-	last := f.recall(to.address)
-	onlyTCP := p.Fallback() || isOutOfReach(p, to.address)
-	if onlyTCP || last == overTCP {
-		c, err := f.dialTCP(ctx, to)
+	last := f.recall(target.address)
+	hostHasNoDevice := p.Fallback()
+	onlyTCP := hostHasNoDevice || isUnservedLoopback(p, target.address)
+	if onlyTCP || last == transportTCP {
+		c, err := f.dialTCP(ctx, target)
 		if err == nil {
-			return f.counted(c), nil
+			f.count(c)
+			return c, nil
 		}
 		if onlyTCP || ctx.Err() != nil {
 			return nil, err
 		}
-		f.remember(to.address, unknown)
+		f.remember(target.address, transportUnknown)
 	}
-	c, err := f.dialBothWays(ctx, p, to, last)
+	c, err := f.dialBoth(ctx, p, target, last)
 	if err != nil {
 		return nil, setupFailed("dial", err)
 	}
-	return f.counted(c), nil
+	f.count(c)
+	return c, nil
 }
 
-func (f *Fallback) dialBothWays(ctx context.Context, p *verbs.Provider, to route, last way) (net.Conn, error) {
-	// The dials may run on other goroutines, where nothing tells that this one is a callback.
-	l, release, err := useLoop(to.own)
-	if err != nil {
-		return nil, err
-	}
-	defer release()
-	if err := l.MayWait(); err != nil {
-		return nil, err
-	}
-	someIWARP, onlyIWARP := fallback.IWARPShare(p)
-	if someIWARP && f.tcpAddress(to.address) == to.address {
-		return f.dialInTurn(ctx, to, onlyIWARP)
-	}
-	delay := cmp.Or(f.Delay, defaultDelay)
-	if last == overRDMA {
-		delay *= provenDelayFactor
-	}
-	return f.race(ctx, to, delay)
-}
-
-// isOutOfReach reports whether address is loopback, and no device serves that.
-func isOutOfReach(p *verbs.Provider, address string) bool {
+// isUnservedLoopback reports whether address is a loopback address, and no device serves those.
+func isUnservedLoopback(p *verbs.Provider, address string) bool {
 	devices, _ := p.Devices()
-	if slices.ContainsFunc(devices, func(d *verbs.Device) bool { return d.Info().Capabilities.Has(verbs.CapLoopbackAddress) }) {
-		return false
+	for _, device := range devices {
+		if device.Info().Capabilities.Has(verbs.CapLoopbackAddress) {
+			return false
+		}
 	}
 	host, _, _ := net.SplitHostPort(address)
 	ip, _ := netip.ParseAddr(host)
 	return ip.IsLoopback() || host == "localhost"
 }
 
-func (f *Fallback) tcpAddress(address string) string {
-	host, _, err := net.SplitHostPort(address)
-	if f.Port == 0 || err != nil {
-		return address
+func (f *Fallback) dialTCP(ctx context.Context, target dialTarget) (net.Conn, error) {
+	dialer := target.settings.tcpDialer()
+	return dialer.DialContext(ctx, target.settings.tcpNetwork(), f.tcpAddress(target.address))
+}
+
+// dialBoth tries RDMA and then TCP, and races them if that is safe.
+func (f *Fallback) dialBoth(
+	ctx context.Context, p *verbs.Provider, target dialTarget, last transport,
+) (net.Conn, error) {
+	l, releaseLoop, err := useLoop(target.userLoop)
+	if err != nil {
+		return nil, err
 	}
-	return net.JoinHostPort(host, strconv.Itoa(int(f.Port)))
+	defer releaseLoop()
+	// The dials may run on other goroutines, and there qpactor cannot tell that the caller is an
+	// inline callback. So that is checked here.
+	if err := l.MayWait(); err != nil {
+		return nil, err
+	}
+	someIWARP, onlyIWARP := fallback.HasIWARP(p)
+	samePort := f.tcpAddress(target.address) == target.address
+	if someIWARP && samePort {
+		return f.dialInSequence(ctx, target, onlyIWARP)
+	}
+	delay := cmp.Or(f.Delay, defaultDelay)
+	if last == transportRDMA {
+		delay *= provenDelayFactor
+	}
+	return f.race(ctx, target, delay)
 }
 
-func (f *Fallback) dialTCP(ctx context.Context, to route) (net.Conn, error) {
-	dialer := to.set.tcpDialer()
-	return dialer.DialContext(ctx, tcpNetwork(to.set.config.Family), f.tcpAddress(to.address))
-}
-
-// dialInTurn is for RDMA that is TCP to the same port. There TCP opens against a
-// listener that speaks only iWARP too, so it proves nothing until RDMA has failed.
-func (f *Fallback) dialInTurn(ctx context.Context, to route, onlyIWARP bool) (net.Conn, error) {
-	stream, rdmaErr := to.probeAndDialRDMA(ctx)
-	switch {
-	case rdmaErr == nil:
+// dialInSequence dials TCP only after RDMA has failed. It is for iWARP, which is itself TCP to the
+// same port. A plain TCP dial succeeds even against a listener that speaks only iWARP, so winning a
+// race would prove nothing.
+func (f *Fallback) dialInSequence(ctx context.Context, target dialTarget, onlyIWARP bool) (net.Conn, error) {
+	stream, rdmaErr := target.probeAndDialRDMA(ctx)
+	if rdmaErr == nil {
 		return stream, nil
-	case fallback.IsRefusal(rdmaErr) || onlyIWARP && errors.Is(rdmaErr, cmevents.ErrNoListener) || ctx.Err() != nil:
+	}
+	tcpPortIsClosed := onlyIWARP && errors.Is(rdmaErr, cmevents.ErrNoListener)
+	if fallback.IsRefusal(rdmaErr) || tcpPortIsClosed || ctx.Err() != nil {
 		return nil, rdmaErr
 	}
-	c, err := f.dialTCP(ctx, to)
+	c, err := f.dialTCP(ctx, target)
 	if err != nil {
-		return nil, bothFailed(rdmaErr, err)
+		return nil, joinDialErrors(rdmaErr, err)
 	}
-	// Any other failure can come from an iWARP listener that is in trouble for a moment.
+	// Only the probe's verdict is worth remembering. Any other failure can come from an iWARP
+	// listener that is in trouble for a moment.
 	if errors.Is(rdmaErr, iwarpprobe.ErrNotIWARP) {
-		f.remember(to.address, overTCP)
+		f.remember(target.address, transportTCP)
 	}
 	return c, nil
 }
 
-// probeAndDialRDMA finds a plain TCP server at once, where an iWARP request might wait out its time for an answer.
-func (r route) probeAndDialRDMA(ctx context.Context) (*Conn, error) {
-	dialer, probing := r.set.tcpDialer(), ctx
+// probeAndDialRDMA dials iWARP, unless a probe finds that the server speaks another protocol. The
+// probe finds that out at once, whereas an iWARP dial might wait for its whole timeout.
+func (t dialTarget) probeAndDialRDMA(ctx context.Context) (*Conn, error) {
+	dialer := t.settings.tcpDialer()
+	probeCtx := ctx
 	if dialer.Timeout > 0 {
+		errSilent := fmt.Errorf("%w: no iWARP reply within Config.HandshakeTimeout: %w",
+			cmevents.ErrUnreachable, os.ErrDeadlineExceeded)
 		var cancel context.CancelFunc
-		silent := fmt.Errorf("%w: no iWARP reply within Config.HandshakeTimeout: %w", cmevents.ErrUnreachable, os.ErrDeadlineExceeded)
-		probing, cancel = context.WithTimeoutCause(ctx, dialer.Timeout, silent)
+		probeCtx, cancel = context.WithTimeoutCause(ctx, dialer.Timeout, errSilent)
 		defer cancel()
 	}
-	var err error
-	if r.address, err = iwarpprobe.Run(probing, dialer, tcpNetwork(r.set.config.Family), r.address); err != nil {
+	reached, err := iwarpprobe.Run(probeCtx, dialer, t.settings.tcpNetwork(), t.address)
+	if err != nil {
 		return nil, err
 	}
-	return r.dialRDMA(ctx)
+	t.address = reached
+	return t.dialRDMA(ctx)
 }
 
-// race starts TCP when RDMA has failed or has had its delay, and takes the first to open.
-func (f *Fallback) race(ctx context.Context, to route, delay time.Duration) (net.Conn, error) {
+// race dials RDMA, and starts TCP too when RDMA has failed or delay has passed. It returns the
+// first connection to open.
+func (f *Fallback) race(ctx context.Context, target dialTarget, delay time.Duration) (net.Conn, error) {
 	namespace, err := netns.OfCaller()
 	if err != nil {
 		return nil, err
 	}
 	defer namespace.Close()
-	inNamespace := func(dial func(context.Context) (net.Conn, error)) fallback.Way[net.Conn] {
-		return fallback.Way[net.Conn]{Delay: delay, Dial: func(ctx context.Context) (c net.Conn, err error) {
-			err = namespace.Do(func() error {
-				c, err = dial(ctx)
-				return err
-			})
-			return c, err
-		}}
-	}
-	ways := [...]way{overRDMA, overTCP}
+	dialRDMA := func(ctx context.Context) (net.Conn, error) { return target.dialRDMA(ctx) }
+	dialTCP := func(ctx context.Context) (net.Conn, error) { return f.dialTCP(ctx, target) }
+	transports := [...]transport{transportRDMA, transportTCP}
 	race := fallback.Start(ctx, discard,
-		inNamespace(func(ctx context.Context) (net.Conn, error) { return to.dialRDMA(ctx) }),
-		inNamespace(func(ctx context.Context) (net.Conn, error) { return f.dialTCP(ctx, to) }))
+		fallback.Candidate[net.Conn]{Dial: inNamespace(namespace, dialRDMA)},
+		fallback.Candidate[net.Conn]{Dial: inNamespace(namespace, dialTCP), Delay: delay},
+	)
 	defer race.End()
 
-	var failures [len(ways)]error
-	for outcome, ok := race.Next(nil); ok; outcome, ok = race.Next(nil) {
-		if outcome.Err == nil {
-			f.remember(to.address, ways[outcome.Way])
-			return outcome.Conn, nil
+	var rdmaErr, tcpErr error
+	for {
+		outcome, ok := race.Next(nil)
+		if !ok {
+			return nil, joinDialErrors(rdmaErr, tcpErr)
 		}
-		failures[outcome.Way] = outcome.Err
+		used := transports[outcome.Index]
+		switch {
+		case outcome.Err == nil:
+			f.remember(target.address, used)
+			return outcome.Conn, nil
+		case used == transportRDMA:
+			rdmaErr = outcome.Err
+		default:
+			tcpErr = outcome.Err
+		}
 	}
-	return nil, bothFailed(failures[0], failures[1])
 }
 
-// discard ends a connection that nobody will get, and does not wait for its peer.
+type dialFunc = func(context.Context) (net.Conn, error)
+
+// inNamespace returns a func that runs dial in the namespace, whichever goroutine calls it.
+func inNamespace(namespace *netns.Namespace, dial dialFunc) dialFunc {
+	return func(ctx context.Context) (c net.Conn, err error) {
+		err = namespace.Do(func() error {
+			c, err = dial(ctx)
+			return err
+		})
+		return c, err
+	}
+}
+
+// discard closes a connection that no user will get. Unlike Conn.Close, it does not wait.
 func discard(c net.Conn) {
 	if stream, ok := c.(*Conn); ok {
-		stream.in.close(stream.actor)
+		stream.receiver.closeActor(stream.actor)
 	} else {
 		_ = c.Close()
 	}
 }
 
-// bothFailed joins the errors of the two ways. tcp is nil if that way was not tried.
-func bothFailed(rdma, tcp error) error {
-	if tcp == nil {
-		return rdma
+// joinDialErrors makes one error of the errors of both transports. tcpErr is nil if TCP was not
+// tried.
+func joinDialErrors(rdmaErr, tcpErr error) error {
+	if tcpErr == nil {
+		return rdmaErr
 	}
-	both := &qpactor.Error{Op: "dial", Err: fmt.Errorf("%w; and %w", causeOf(rdma), tcp)}
-	if below, ok := errors.AsType[*qpactor.Error](rdma); ok {
-		both.Addr = below.Addr
+	both := &qpactor.Error{Op: "dial", Err: fmt.Errorf("%w; and %w", causeOf(rdmaErr), tcpErr)}
+	if failure, ok := errors.AsType[*qpactor.Error](rdmaErr); ok {
+		both.Addr = failure.Addr
 	}
 	return both
 }

@@ -14,67 +14,72 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/fallback"
 )
 
-var errIWARPOwnsPort = fmt.Errorf("kernel iWARP owns its TCP port, so plain TCP needs a second one; set Fallback.Port at both ends: %w", syscall.EADDRINUSE)
+var errIWARPOwnsPort = fmt.Errorf("kernel iWARP owns its TCP port, so plain TCP needs a second one; "+
+	"set Fallback.Port at both ends: %w", syscall.EADDRINUSE)
 
-// mixedListener takes RDMA and plain TCP.
-type mixedListener struct {
-	// rdma is nil at an address that no device has.
+// fallbackListener is a net.Listener that takes both RDMA and plain TCP.
+type fallbackListener struct {
+	// rdma is nil if no device has the address.
 	rdma     *listener
 	tcp      net.Listener
 	fallback *Fallback
-	plain    chan tcpClient
+	// tcpAccepts brings the results of tcp.Accept from the goroutine that runs acceptTCP.
+	tcpAccepts chan acceptResult
 
-	closing sync.Once
-	closed  chan struct{}
+	closeOnce sync.Once
+	closed    chan struct{}
 }
 
-// tcpClient is the result of one Accept of the TCP listener.
-type tcpClient struct {
+type acceptResult struct {
 	conn net.Conn
 	err  error
 }
 
-func (lc *ListenConfig) listenMixed(ctx context.Context, set *settings, address string) (net.Listener, error) {
-	ln := &mixedListener{fallback: lc.Fallback, plain: make(chan tcpClient), closed: make(chan struct{})}
-	network := tcpNetwork(set.config.Family)
-	listenRDMA := func() (*listener, error) { return lc.listen(set, address) }
+func (lc *ListenConfig) listenWithFallback(ctx context.Context, s *settings, address string) (net.Listener, error) {
+	ln := &fallbackListener{fallback: lc.Fallback, tcpAccepts: make(chan acceptResult), closed: make(chan struct{})}
+	listenRDMA := func() (*listener, error) { return lc.listenRDMA(s, address) }
 	listenTCP := func(rdma *listener) (err error) {
 		if rdma == nil {
-			ln.tcp, err = new(net.ListenConfig).Listen(ctx, network, ln.fallback.tcpAddress(address))
+			ln.tcp, err = new(net.ListenConfig).Listen(ctx, s.tcpNetwork(), ln.fallback.tcpAddress(address))
 		} else {
-			ln.tcp, err = ln.fallback.listenBeside(ctx, rdma, network)
+			ln.tcp, err = ln.fallback.listenBeside(ctx, rdma, s.tcpNetwork())
 		}
 		return err
 	}
-	var err error
-	if ln.rdma, err = fallback.Listen(address, listenRDMA, listenTCP); err != nil {
+	rdma, err := fallback.Listen(address, listenRDMA, listenTCP)
+	if err != nil {
 		return nil, setupFailed("listen", err)
 	}
+	ln.rdma = rdma
 	go ln.acceptTCP()
 	return ln, nil
 }
 
+// listenBeside listens for plain TCP at the IP address of an RDMA listener.
 func (f *Fallback) listenBeside(ctx context.Context, rdma *listener, network string) (net.Listener, error) {
-	at, id := rdma.below.Addr(), rdma.below.ID()
-	port := cmp.Or(f.Port, at.Port())
-	if port == at.Port() {
-		tcp, err := id.ShareTCP(cmp.Or(f.Silence, defaultSilence))
+	addr := rdma.inner.Addr()
+	port := cmp.Or(f.Port, addr.Port())
+	if port == addr.Port() {
+		// The embedded provider holds the TCP port, and can share it. Kernel iWARP holds it and
+		// cannot. InfiniBand and RoCE leave it free.
+		tcp, err := rdma.inner.ID().ShareTCP(cmp.Or(f.Silence, defaultSilence))
 		if !errors.Is(err, errors.ErrUnsupported) {
 			return tcp, err
 		}
-		if fallback.OwnsTCPPort(rdma.loop.Provider(), rdma.below) {
+		if fallback.OwnsTCPPort(rdma.loop.Provider(), rdma.inner) {
 			return nil, errIWARPOwnsPort
 		}
 	}
-	return new(net.ListenConfig).Listen(ctx, network, netip.AddrPortFrom(at.Addr(), port).String())
+	return new(net.ListenConfig).Listen(ctx, network, netip.AddrPortFrom(addr.Addr(), port).String())
 }
 
-// acceptTCP runs one client ahead of Accept. It passes errors on, so that the caller decides when to try again.
-func (ln *mixedListener) acceptTCP() {
+// acceptTCP accepts TCP clients, and stays at most one ahead of Accept. It passes errors on too, so
+// that the caller of Accept decides when to try again.
+func (ln *fallbackListener) acceptTCP() {
 	for {
 		c, err := ln.tcp.Accept()
 		select {
-		case ln.plain <- tcpClient{c, err}:
+		case ln.tcpAccepts <- acceptResult{conn: c, err: err}:
 		case <-ln.closed:
 			if err == nil {
 				discard(c)
@@ -84,46 +89,52 @@ func (ln *mixedListener) acceptTCP() {
 	}
 }
 
-func (ln *mixedListener) Accept() (net.Conn, error) {
-	var streams <-chan *Conn
-	var stopped <-chan struct{}
+func (ln *fallbackListener) Accept() (net.Conn, error) {
+	// Without an RDMA listener these stay nil, and so are never ready.
+	var rdmaBacklog <-chan *Conn
+	var rdmaStopped <-chan struct{}
 	if ln.rdma != nil {
-		streams, stopped = ln.rdma.ready, ln.rdma.below.Done()
 		if err := ln.rdma.loop.MayWait(); err != nil {
 			return nil, setupFailed("accept", err)
 		}
+		rdmaBacklog = ln.rdma.backlog
+		rdmaStopped = ln.rdma.inner.Done()
 	}
 	for {
 		select {
-		case c := <-streams:
-			return ln.fallback.counted(c), nil
-		case a := <-ln.plain:
-			if a.err != nil {
-				return nil, a.err
+		case c := <-rdmaBacklog:
+			ln.fallback.count(c)
+			return c, nil
+		case accepted := <-ln.tcpAccepts:
+			if accepted.err != nil {
+				return nil, accepted.err
 			}
-			return ln.fallback.counted(a.conn), nil
-		case <-stopped:
-			// A host that has lost its device is one more host without one.
-			if err := ln.rdma.below.Err(); !errors.Is(err, cmevents.ErrDeviceRemoved) {
+			ln.fallback.count(accepted.conn)
+			return accepted.conn, nil
+		case <-rdmaStopped:
+			if err := ln.rdma.inner.Err(); !errors.Is(err, cmevents.ErrDeviceRemoved) {
 				return nil, setupFailed("accept", err)
 			}
-			stopped = nil
+			// A host that has lost its device goes on with TCP alone, like one that never had any.
+			rdmaStopped = nil
 		case <-ln.closed:
 			return nil, &net.OpError{Op: "accept", Net: networkName, Addr: ln.Addr(), Err: net.ErrClosed}
 		}
 	}
 }
 
-func (ln *mixedListener) Close() error {
-	ln.closing.Do(func() { close(ln.closed) })
-	err := ln.tcp.Close()
+func (ln *fallbackListener) Close() error {
+	ln.closeOnce.Do(func() { close(ln.closed) })
+	tcpErr := ln.tcp.Close()
 	if ln.rdma != nil {
-		err = cmp.Or(ln.rdma.Close(), err)
+		if err := ln.rdma.Close(); err != nil {
+			return err
+		}
 	}
-	return err
+	return tcpErr
 }
 
-func (ln *mixedListener) Addr() net.Addr {
+func (ln *fallbackListener) Addr() net.Addr {
 	if ln.rdma == nil {
 		return ln.tcp.Addr()
 	}

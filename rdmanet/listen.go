@@ -7,177 +7,198 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
 	defaultBacklog = 1024
-	largestBacklog = 1 << 16
-	// backlogFull is the private data of a rejection. It is part of the wire format.
+	maxBacklog     = 1 << 16
+	// backlogFull is the private data with which a full listener rejects a request. It is part of
+	// the wire format.
 	backlogFull = "rdmanet/1 backlog full"
 )
 
 // ListenConfig holds the options for listening. The zero value works.
 type ListenConfig struct {
-	// Loop runs the connections, or Group does, each loop in turn. They stay
-	// yours to shut down. With neither, the shared loop is used.
+	// Loop runs the connections, or else Group does, on each of its loops in rotation. Set at most
+	// one of them. It stays yours to shut down. With neither, the package's shared loop is used.
 	Loop  *loop.Loop
 	Group *loop.Group
-	// Config is as in [Dialer].
+	// Config describes the connections that carry the streams. Raw is an error, and MaxMessageSize
+	// and Inline are ignored. [Dialer] lists all that differs from qpactor, and why.
 	Config qpactor.Config
-	// Linger is as in [Dialer].
+	// Linger is how long [Conn.Close] waits without progress: 3 s by default. [Dialer] says what
+	// else a negative or a positive value changes.
 	Linger time.Duration
-	// Backlog is the most connections that wait for Accept: 1,024 by default,
-	// at most 65,536. Past it a dial fails at once, with [qpactor.ErrOverloaded].
+	// Backlog is the most connections that may wait for Accept: 1,024 by default, and at most
+	// 65,536. Past it a dial fails at once, with [qpactor.ErrOverloaded].
 	Backlog int
-	// Fallback, if set, makes the listener take plain TCP too. Accept returns such a client as a [*net.TCPConn].
+	// Fallback, if set, makes the listener take plain TCP too. Accept returns such a client as a
+	// [*net.TCPConn].
 	Fallback *Fallback
-	// TCPAddrs is as in [Dialer], and holds for the listener's own address too.
+	// TCPAddrs makes a listener on the network "rdma", and its connections, give their addresses as
+	// [*net.TCPAddr], as those on "tcp" always do.
 	TCPAddrs bool
 }
 
-// Listen listens at "host:port" on the shared loop. An empty host means every
-// device, and port 0 picks one. The network is as in [DialContext].
+// Listen listens at "host:port" on the shared loop. An empty host means every device, and port 0
+// picks a free port. [DialContext] describes the networks.
 //
-// Accept returns a [*Conn]. Closing the listener resets the connections that
-// Accept has not returned, and leaves the others alone. In an inline callback, Accept fails instead of waiting.
+// The listener's Accept returns a [*Conn]. In an inline callback, Accept fails instead of waiting.
+// Closing the listener resets the connections that Accept has not returned, and leaves the others
+// alone.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
 
-// Listen is the function [Listen] with lc's options. Once it has returned, ctx no longer matters.
+// Listen listens at "host:port" with lc's options. Once it has returned, ctx no longer matters. The
+// function [Listen] describes the address and the listener.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
-	set, err := newSettings(network, lc.Config, lc.Linger, lc.TCPAddrs)
+	s, err := newSettings(network, lc.Config, lc.Linger, lc.TCPAddrs)
 	if err != nil {
 		return nil, setupFailed("listen", err)
 	}
 	if lc.Fallback != nil {
-		return lc.listenMixed(ctx, set, address)
+		return lc.listenWithFallback(ctx, s, address)
 	}
-	ln, err := lc.listen(set, address)
+	ln, err := lc.listenRDMA(s, address)
 	if err != nil {
 		return nil, setupFailed("listen", err)
 	}
 	return ln, nil
 }
 
-func (lc *ListenConfig) listen(set *settings, address string) (_ *listener, err error) {
+func (lc *ListenConfig) listenRDMA(s *settings, address string) (*listener, error) {
 	backlog := cmp.Or(lc.Backlog, defaultBacklog)
-	if limit := min(max(backlog, 1), largestBacklog); limit != backlog {
-		return nil, &verbs.LimitError{Field: "ListenConfig.Backlog", Value: int64(backlog), Limit: int64(limit), Of: "a listener"}
-	}
-	ln := &listener{set: set, own: lc.Loop, ready: make(chan *Conn, backlog)}
-	if lc.Group != nil {
-		if ln.own != nil {
-			return nil, errLoopAndGroup
-		}
-		ln.own = lc.Group.Loops()[0]
-	}
-	var l *loop.Loop
-	if l, ln.release, err = useLoop(ln.own); err != nil {
+	if err := errs.Within("ListenConfig.Backlog", backlog, 1, maxBacklog, "a listener"); err != nil {
 		return nil, err
 	}
-	ln.loop = l
+	if lc.Loop != nil && lc.Group != nil {
+		return nil, errLoopAndGroup
+	}
+	userLoop := lc.Loop
 	if lc.Group != nil {
-		ln.below, err = qpactor.ListenGroup(lc.Group, address, set.config, ln.handler())
+		userLoop = lc.Group.Loops()[0]
+	}
+	l, releaseLoop, err := useLoop(userLoop)
+	if err != nil {
+		return nil, err
+	}
+	ln := &listener{
+		loop:        l,
+		settings:    s,
+		userLoop:    userLoop,
+		releaseLoop: releaseLoop,
+		backlog:     make(chan *Conn, backlog),
+	}
+	if lc.Group != nil {
+		ln.inner, err = qpactor.ListenGroup(lc.Group, address, s.config, ln.handler())
 	} else {
-		ln.below, err = qpactor.Listen(l, address, set.config, ln.handler())
+		ln.inner, err = qpactor.Listen(l, address, s.config, ln.handler())
 	}
 	if err != nil {
-		ln.release()
+		releaseLoop()
 		return nil, err
 	}
-	ln.addr = set.addr(ln.below.Addr())
+	ln.addr = s.netAddr(ln.inner.Addr())
 	return ln, nil
 }
 
+// listener is a net.Listener for RDMA alone.
 type listener struct {
-	below *qpactor.Listener
-	loop  *loop.Loop
-	addr  net.Addr
-	set   *settings
-	// own is nil on the shared loop.
-	own     *loop.Loop
-	release func()
-	ready   chan *Conn
+	inner    *qpactor.Listener
+	loop     *loop.Loop
+	addr     net.Addr
+	settings *settings
+	// userLoop is nil if the listener uses the shared loop.
+	userLoop    *loop.Loop
+	releaseLoop func()
+	// backlog has the open connections that wait for Accept.
+	backlog chan *Conn
 
 	mu sync.Mutex
-	// opening counts the connections that have a place in ready and are not yet in it.
-	opening int
-	closed  bool
+	// halfOpen counts the connections that have been accepted and have not opened. Room in backlog
+	// is kept for each of them, so that adding one never blocks.
+	halfOpen int
+	closed   bool
 }
 
-// admitted is what a listener keeps with each of its connections.
-type admitted struct {
-	in     *receiver
-	opened bool
+// connState is what a listener keeps with each of its connections.
+type connState struct {
+	receiver *receiver
+	opened   bool
 }
 
 func (ln *listener) handler() qpactor.Handler {
-	state := qpactor.State[admitted]
+	stateOf := qpactor.State[connState]
 	return qpactor.Handler{
-		OnRequest: ln.admit,
-		OnOpen: func(q *qpactor.Conn) {
-			state(q).opened = true
-			ln.offer(newConn(ln.set, q, state(q).in))
+		OnRequest: ln.onRequest,
+		OnOpen: func(actor *qpactor.Conn) {
+			state := stateOf(actor)
+			state.opened = true
+			ln.addToBacklog(newConn(ln.settings, actor, state.receiver))
 		},
-		OnMessage: func(q *qpactor.Conn, m qpactor.Message) { state(q).in.received(q, m) },
-		OnEOF:     func(q *qpactor.Conn) { state(q).in.sawEOF(q) },
-		OnClose: func(q *qpactor.Conn, err error) {
-			if !state(q).opened {
+		OnMessage: func(actor *qpactor.Conn, m qpactor.Message) { stateOf(actor).receiver.onMessage(actor, m) },
+		OnEOF:     func(actor *qpactor.Conn) { stateOf(actor).receiver.onEOF(actor) },
+		OnClose: func(actor *qpactor.Conn, err error) {
+			state := stateOf(actor)
+			if !state.opened {
 				ln.mu.Lock()
-				ln.opening--
+				ln.halfOpen--
 				ln.mu.Unlock()
 			}
-			state(q).in.ended(q, err)
+			state.receiver.onClose(actor, err)
 		},
 	}
 }
 
-// admit rejects a request by leaving it unanswered.
-func (ln *listener) admit(r *qpactor.Request) {
+// onRequest accepts a connect request if the backlog has room. Wherever it returns without an
+// answer, qpactor rejects the request.
+func (ln *listener) onRequest(r *qpactor.Request) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	if ln.closed {
 		return
 	}
-	if ln.opening+len(ln.ready) >= cap(ln.ready) {
+	if ln.halfOpen+len(ln.backlog) >= cap(ln.backlog) {
 		_ = r.Reject([]byte(backlogFull)) // It fails only if the peer has given up.
 		return
 	}
-	// While the listener is open, this is the loop that it already holds.
-	_, release, err := useLoop(ln.own)
+	// The connection may outlive the listener, so it counts as a user of the loop itself. While the
+	// listener is open, useLoop returns the loop that the listener has.
+	_, releaseLoop, err := useLoop(ln.userLoop)
 	if err != nil {
 		return
 	}
-	actor, err := r.Accept(ln.set.config.PrivateData)
+	actor, err := r.Accept(ln.settings.config.PrivateData)
 	if err != nil {
-		release()
+		releaseLoop()
 		return
 	}
-	qpactor.State[admitted](actor).in = newReceiver(release)
-	ln.opening++
+	qpactor.State[connState](actor).receiver = newReceiver(releaseLoop)
+	ln.halfOpen++
 }
 
-func (ln *listener) offer(c *Conn) {
+func (ln *listener) addToBacklog(c *Conn) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	ln.opening--
+	ln.halfOpen--
 	if ln.closed {
-		c.abandon()
+		c.abortUnaccepted()
 	} else {
-		ln.ready <- c
+		ln.backlog <- c
 	}
 }
 
 func (ln *listener) Accept() (net.Conn, error) {
-	if err := ln.below.Err(); err != nil {
+	if err := ln.inner.Err(); err != nil {
 		return nil, setupFailed("accept", err)
 	}
+	// Even an inline callback may take a connection that is already there.
 	select {
-	case c := <-ln.ready:
+	case c := <-ln.backlog:
 		return c, nil
 	default:
 	}
@@ -185,27 +206,27 @@ func (ln *listener) Accept() (net.Conn, error) {
 		return nil, setupFailed("accept", err)
 	}
 	select {
-	case c := <-ln.ready:
+	case c := <-ln.backlog:
 		return c, nil
-	case <-ln.below.Done():
-		return nil, setupFailed("accept", ln.below.Err())
+	case <-ln.inner.Done():
+		return nil, setupFailed("accept", ln.inner.Err())
 	}
 }
 
 func (ln *listener) Close() error {
 	ln.mu.Lock()
-	again := ln.closed
+	alreadyClosed := ln.closed
 	ln.closed = true
 	ln.mu.Unlock()
-	if again {
+	if alreadyClosed {
 		return &net.OpError{Op: "close", Net: networkName, Addr: ln.Addr(), Err: net.ErrClosed}
 	}
-	defer ln.release()
-	err := ln.below.Close()
+	defer ln.releaseLoop()
+	err := ln.inner.Close()
 	for {
 		select {
-		case c := <-ln.ready:
-			c.abandon()
+		case c := <-ln.backlog:
+			c.abortUnaccepted()
 		default:
 			return err
 		}

@@ -11,141 +11,154 @@ import (
 )
 
 const (
-	// The peer is held back once pauseAt bytes are unread, until half of them have been read.
-	pauseAt = 256 << 10
-	// A loop that shuts down pauses nothing, so unreadCap is what bounds a connection then.
-	unreadCap = 16 << 20
+	// Once pauseAt bytes are unread, the connection is paused until only resumeAt are left. That
+	// holds the peer back.
+	pauseAt  = 256 << 10
+	resumeAt = pauseAt / 2
+	// A loop that is shutting down ignores pauses. maxUnread bounds a connection's memory then.
+	maxUnread = 16 << 20
 )
 
-// receiver is the part of a stream that its connection's callbacks touch. It does not
-// refer to the Conn, so that one which the user has dropped can be collected.
+// receiver has a stream's callbacks, and keeps what they bring until Read takes it. It does not
+// refer to the Conn, so that the garbage collector can close a Conn that the user has dropped.
 type receiver struct {
+	// releaseLoop is called when the connection has ended. See useLoop.
 	releaseLoop func()
-	// news wakes a Read, and done is closed when the connection has ended.
-	news, done chan struct{}
+	// readable wakes a Read that waits.
+	readable chan struct{}
+	// connEnded is closed by OnClose.
+	connEnded chan struct{}
 
-	mu                  sync.Mutex
-	unread              unread
-	paused, eof, closed bool
-	// awaited is set while a Read wants news.
-	awaited bool
-	// read counts the bytes that Read has returned.
-	read uint64
-	// failure is set if the connection ended badly.
+	mu     sync.Mutex
+	unread readBuffer
+	paused bool
+	// eof is set once the peer has ended its stream.
+	eof bool
+	// stopped is set once this side has closed the stream. What arrives after that is dropped.
+	stopped bool
+	// readerWaits is set while a Read needs a signal on readable.
+	readerWaits bool
+	// bytesRead counts the bytes that Read has returned.
+	bytesRead uint64
+	// failure is set if the connection has ended with an error.
 	failure error
 }
 
 func newReceiver(releaseLoop func()) *receiver {
-	return &receiver{releaseLoop: releaseLoop, news: make(chan struct{}, 1), done: make(chan struct{})}
+	return &receiver{releaseLoop: releaseLoop, readable: make(chan struct{}, 1), connEnded: make(chan struct{})}
 }
 
-func (r *receiver) received(q *qpactor.Conn, m qpactor.Message) {
+func (r *receiver) onMessage(actor *qpactor.Conn, m qpactor.Message) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.closed {
+	if r.stopped {
 		return
 	}
-	if r.unread.size >= unreadCap {
-		q.Abort(fmt.Errorf("%w, and %d bytes that arrived meanwhile have not been read", loop.ErrClosed, r.unread.size))
+	if r.unread.size >= maxUnread {
+		actor.Abort(fmt.Errorf("%w, and %d bytes that arrived meanwhile have not been read",
+			loop.ErrClosed, r.unread.size))
 		return
 	}
 	r.unread.add(m)
 	if r.unread.size >= pauseAt && !r.paused {
 		r.paused = true
-		q.Pause()
+		actor.Pause()
 	}
-	r.wakeReader()
+	r.wakeReaderLocked()
 }
 
-func (r *receiver) sawEOF(*qpactor.Conn) {
+func (r *receiver) onEOF(*qpactor.Conn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.eof = true
-	r.wakeReader()
+	r.wakeReaderLocked()
 }
 
-func (r *receiver) ended(q *qpactor.Conn, err error) {
-	if err == nil && shuttingDown(q) {
+func (r *receiver) onClose(actor *qpactor.Conn, err error) {
+	if err == nil && isShuttingDown(actor.Loop()) {
+		// The shutdown may have ended the peer's stream halfway, so Read must not report EOF.
 		err = loop.ErrClosed
 	}
 	r.mu.Lock()
 	if err == nil {
 		r.eof = true
 	} else {
-		r.failure = brokenError{causeOf(err)}
+		r.failure = brokenError{cause: causeOf(err)}
 	}
-	r.wakeReader()
+	r.wakeReaderLocked()
 	r.mu.Unlock()
 	r.releaseLoop()
-	close(r.done)
+	close(r.connEnded)
 }
 
-// shuttingDown means that it may have been our loop that ended the peer's stream, perhaps halfway.
-func shuttingDown(q *qpactor.Conn) bool {
+func isShuttingDown(l *loop.Loop) bool {
 	select {
-	case <-q.Loop().Closing():
+	case <-l.Closing():
 		return true
 	default:
 		return false
 	}
 }
 
-func (r *receiver) wakeReader() {
-	if !r.awaited {
+func (r *receiver) wakeReaderLocked() {
+	if !r.readerWaits {
 		return
 	}
-	r.awaited = false
+	r.readerWaits = false
 	select {
-	case r.news <- struct{}{}:
+	case r.readable <- struct{}{}:
 	default:
 	}
 }
 
-// take is Read without the wait. If it finds nothing and the caller will wait, news follows when there is something.
-func (r *receiver) take(q *qpactor.Conn, p []byte, willWait bool) (int, error) {
+// tryRead copies unread bytes into p, and never waits. It returns 0 and nil if there is nothing
+// yet. If willWait is set, readable is then signalled as soon as there is something to return.
+func (r *receiver) tryRead(actor *qpactor.Conn, p []byte, willWait bool) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case r.closed:
+	case r.stopped:
 		return 0, net.ErrClosed
 	case r.unread.size > 0 || len(p) == 0:
 		n := r.unread.read(p)
-		r.read += uint64(n)
-		if r.paused && r.unread.size <= pauseAt/2 {
+		r.bytesRead += uint64(n)
+		if r.paused && r.unread.size <= resumeAt {
 			r.paused = false
-			q.Resume()
+			actor.Resume()
 		}
 		return n, nil
 	case r.eof:
 		return 0, io.EOF
 	}
-	r.awaited = willWait
+	r.readerWaits = willWait
 	return 0, r.failure
 }
 
-func (r *receiver) whyBroken() error {
+// connFailure returns the error that the connection has ended with, if any.
+func (r *receiver) connFailure() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.failure
 }
 
-// shut drops what is unread and what is to come. It reports whether it was the first to.
-func (r *receiver) shut() bool {
+// stop drops the unread bytes, and all that arrive later. It reports whether it was the first call.
+func (r *receiver) stop() (first bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	first := !r.closed
-	r.closed = true
+	first = !r.stopped
+	r.stopped = true
 	r.unread.discard()
 	return first
 }
 
-// close shuts r and begins to close q, with a reset if any bytes that have arrived were not read. It may be repeated.
-func (r *receiver) close(q *qpactor.Conn) {
-	r.shut()
-	// Nothing changes read any more. Neither way of closing can fail.
-	if q.Stats().BytesReceived > r.read {
-		_ = q.CloseWithReset()
+// closeActor stops the receiver and begins to close the connection. The close is a reset if any
+// bytes that have arrived were not read. It may be called more than once.
+func (r *receiver) closeActor(actor *qpactor.Conn) {
+	r.stop()
+	// After stop nothing changes bytesRead, so it needs no lock. Neither way of closing can fail.
+	if actor.Stats().BytesReceived > r.bytesRead {
+		_ = actor.CloseWithReset()
 	} else {
-		_ = q.Close()
+		_ = actor.Close()
 	}
 }

@@ -7,19 +7,15 @@ import (
 	"strings"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
 const (
-	// largestChunk bounds a message, and with it what a peer can make us hold.
-	largestChunk = 64 << 10
-	// A message fills one of the peer's receives, so that it needs no reassembly, unless they are smaller than this.
-	smallestChunk = 8 << 10
-
-	// defaultHandshakeTimeout is that of qpactor.
+	// defaultHandshakeTimeout is package qpactor's default.
 	defaultHandshakeTimeout = 30 * time.Second
 	defaultLinger           = 3 * time.Second
-	// A reader may rest for longer than the 10 s that qpactor allows a close.
+	// defaultCloseTimeout replaces qpactor's 10 s, since a stream's reader may rest for longer.
 	defaultCloseTimeout = 2 * time.Minute
 )
 
@@ -27,9 +23,10 @@ const (
 type settings struct {
 	config qpactor.Config
 	linger time.Duration
-	// insists is set by an explicit Linger, with which only the peer's word ends the wait of a Close.
-	insists  bool
-	tcpAddrs bool
+	// explicitLinger is set if the user gave a positive Linger. Close then takes no short cut, and
+	// waits for the peer to confirm that it has everything.
+	explicitLinger bool
+	tcpAddrs       bool
 }
 
 func newSettings(network string, config qpactor.Config, linger time.Duration, tcpAddrs bool) (*settings, error) {
@@ -40,27 +37,47 @@ func newSettings(network string, config qpactor.Config, linger time.Duration, tc
 	if err != nil {
 		return nil, err
 	}
-	config.Family, config.MaxMessageSize = cmp.Or(family, config.Family), largestChunk
-	// Every worker may be in a callback that waits for a stream.
-	config.Inline = true
+	config.Family = cmp.Or(family, config.Family)
+	config.MaxMessageSize = maxChunkSize
 	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
-	// Code that asks for "tcp" may insist on package net's type.
-	tcpAddrs = tcpAddrs || strings.HasPrefix(network, "tcp")
-	return &settings{config: config, linger: cmp.Or(linger, defaultLinger), insists: linger > 0, tcpAddrs: tcpAddrs}, nil
+	// A stream must not need a worker, because every worker may be in a callback that waits for it.
+	config.Inline = true
+	return &settings{
+		config:         config,
+		linger:         cmp.Or(linger, defaultLinger),
+		explicitLinger: linger > 0,
+		// Code that asks for "tcp" may assert that an address is a *net.TCPAddr.
+		tcpAddrs: tcpAddrs || strings.HasPrefix(network, "tcp"),
+	}, nil
 }
 
-// tcpDialer dials plain TCP from the same address, and within the same time, as RDMA.
+// tcpDialer returns a dialer for plain TCP with the same local address and timeout as RDMA has.
 func (s *settings) tcpDialer() net.Dialer {
-	dialer := net.Dialer{Timeout: max(0, cmp.Or(s.config.HandshakeTimeout, defaultHandshakeTimeout))}
+	// "No timeout" is negative in a qpactor.Config, and zero in a net.Dialer.
+	timeout := max(0, cmp.Or(s.config.HandshakeTimeout, defaultHandshakeTimeout))
+	dialer := net.Dialer{Timeout: timeout}
 	if local := s.config.LocalAddr; local.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(local, 0))
 	}
 	return dialer
 }
 
-func (s *settings) addr(at netip.AddrPort) net.Addr {
-	if s.tcpAddrs {
-		return net.TCPAddrFromAddrPort(at)
+// tcpNetwork returns package net's name for TCP with the configured IP version.
+func (s *settings) tcpNetwork() string {
+	switch s.config.Family {
+	case cmevents.IPv4:
+		return "tcp4"
+	case cmevents.IPv6:
+		return "tcp6"
+	default:
+		return "tcp"
 	}
-	return Addr{at}
+}
+
+// netAddr returns an address as the type that the user expects.
+func (s *settings) netAddr(addr netip.AddrPort) net.Addr {
+	if s.tcpAddrs {
+		return net.TCPAddrFromAddrPort(addr)
+	}
+	return Addr{AddrPort: addr}
 }

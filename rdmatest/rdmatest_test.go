@@ -78,8 +78,9 @@ func TestBreakEndsOnlyThatConnection(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, rdmatest.Break(dialled))
 		assert.ErrorContains(t, testenv.Receive(t, clientEnded), "the QP failed")
-		if err := testenv.Receive(t, serverEnded); !raw {
-			assert.ErrorIs(t, err, qpactor.ErrReset)
+		serverErr := testenv.Receive(t, serverEnded)
+		if !raw {
+			assert.ErrorIs(t, serverErr, qpactor.ErrReset)
 		}
 		assert.NoError(t, rdmatest.Break(dialled), "it has ended")
 	}

@@ -14,78 +14,200 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// cancelGrace is how long after its deadline a call that is still unanswered is cancelled. The handler's
-// context has the deadline too, and this lets it end by that, as long as the server's idea of it is about right.
+// cancelGrace is how long after its deadline an unanswered call is cancelled at the server. The
+// handler's context has the deadline too. The delay lets that context end by its deadline and not
+// by the cancel, as long as the server's estimate of the deadline is about right.
 const cancelGrace = 100 * time.Millisecond
 
-// fate is how one attempt at a call has ended.
-type fate uint8
+// outcome is how one attempt at a call has ended.
+type outcome uint8
 
 const (
-	// sent means that it has not ended yet.
-	sent fate = iota
+	// pending means that the request has been sent, and has no answer yet.
+	pending outcome = iota
 	replied
-	failedUnrun
-	failedPerhapsRun
-	// abandoned is failedPerhapsRun, with the offer still lent.
+	failedNotRun
+	failedMayHaveRun
+	// abandoned means that the call has failed and may have run, and that the server may still
+	// reach its offer. The offer is released later.
 	abandoned
-	// The rest mean that the request did not start, and is tried again. With cramped it found no memory for its offer.
-	busy
-	cramped
-	misdirected
+
+	// With the remaining outcomes the request did not start, and is tried again.
+
+	// serverBusy means that the server has refused the request for now.
+	serverBusy
+	// noMemory means that no memory could be registered for the offer.
+	noMemory
+	// sessionEnding means that the request must go to another session, and may do so at once.
+	sessionEnding
 )
 
-func (f fate) triesAgain() bool { return f >= busy }
+func (o outcome) isRetryable() bool { return o >= serverBusy }
 
-// result is what an attempt comes to.
+// result is the outcome of an attempt, with its reply or its error.
 type result struct {
-	fate   fate
-	reply  []byte
-	err    error
-	server netip.AddrPort
-	// late says that the server takes the deadline to have passed.
+	outcome outcome
+	reply   []byte
+	err     error
+	server  netip.AddrPort
+	// late is set if the server believes that the call's deadline has passed.
 	late bool
 }
 
-// attempt is one sending of a request. Its caller's goroutine sends it, so nothing else reads the caller's bytes.
+// attempt is one sending of a request. The goroutine that makes the call also sends it, so no other
+// goroutine ever reads the caller's bytes.
 type attempt struct {
-	weight int
-	isBulk bool
-	// wake says that the attempt has left the queue, and answer that it has its result.
-	wake, answer chan struct{}
-	result       result
-	// largeReply is the message that has the result's reply, if that has yet to be copied.
+	// bulkBytes is what the request counts against the session's byte budget.
+	bulkBytes     int
+	wantsBulkConn bool
+	// dequeued is signalled when the attempt leaves the wait queue.
+	dequeued chan struct{}
+	// answered is signalled when result has been set.
+	answered chan struct{}
+	result   result
+	// largeReply is the retained message of a reply that has yet to be copied into result.
 	largeReply qpactor.Buffer
 
-	// The client's lock guards these.
-	queued  *list.Element
-	number  uint64
-	session *clientSession
-	conn    *qpactor.Conn
-	id      uint32
-	// An abandoned attempt keeps its place until the server answers. Then its loan ends, and returned runs.
+	// The client's lock guards the remaining fields.
+	queueEntry *list.Element
+	queueOrder uint64
+	session    *clientSession
+	conn       *qpactor.Conn
+	id         uint32
+	// abandoned is set once the caller has stopped waiting. The attempt keeps its slot until the
+	// server answers. Then offer is released, and returned runs.
 	abandoned bool
-	loan      *loan
+	offer     *heldOffer
 	returned  func()
 }
 
-var attempts = sync.Pool{New: func() any { return &attempt{wake: make(chan struct{}, 1), answer: make(chan struct{}, 1)} }}
+var attemptPool = sync.Pool{New: func() any {
+	return &attempt{dequeued: make(chan struct{}, 1), answered: make(chan struct{}, 1)}
+}}
 
 func newAttempt(request *Request) *attempt {
-	a := attempts.Get().(*attempt)
-	// What an offer may need of staging memory counts too, so that the same limit bounds it.
-	a.weight = weightOf(requestSize(request) + stagedAtMost(request.Offer))
-	a.isBulk = a.weight > 0 || lengthOf(request.Offer) > bulkSize
+	a := attemptPool.Get().(*attempt)
+	// The offer's bounce buffers count as bytes of the request, so that one limit bounds both.
+	a.bulkBytes = bulkBytesOf(requestSize(request) + maxBounceBytes(request.Offer))
+	a.wantsBulkConn = a.bulkBytes > 0 || lengthOf(request.Offer) > bulkSize
 	return a
 }
 
 func (a *attempt) recycle() {
 	a.largeReply.Release()
-	*a = attempt{wake: a.wake, answer: a.answer}
-	attempts.Put(a)
+	*a = attempt{dequeued: a.dequeued, answered: a.answered}
+	attemptPool.Put(a)
 }
 
-// await reports false if ctx ended first. Only its caller receives from signal.
+// send sends the request of an attempt that has a slot. Unless the outcome is pending, it has freed
+// the slot again.
+func (a *attempt) send(ctx context.Context, request *Request, offer *heldOffer, via sender) result {
+	r := a.sendRequest(ctx, request, offer, via)
+	if r.outcome == pending {
+		return r
+	}
+	connEnded := r.outcome == sessionEnding
+	if !a.session.withdraw(a, connEnded) {
+		// The session is about to give the attempt a result. Its signal must not be left in the
+		// channel when the attempt is recycled.
+		<-a.answered
+	}
+	return r
+}
+
+func (a *attempt) sendRequest(ctx context.Context, request *Request, offer *heldOffer, via sender) result {
+	f := frame{kind: kindRequest, method: request.Method, id: a.id, meta: request.Meta, body: request.Body}
+	if offer != nil {
+		var failure result
+		f.offer, failure = offer.expose(a.session, a.conn.Memory())
+		if failure.err != nil {
+			return failure
+		}
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		now := time.Now()
+		f.timeout = deadline.Sub(now)
+		f.sendTime = a.session.sendTime(now)
+		if f.timeout <= 0 {
+			return result{outcome: failedNotRun, err: context.DeadlineExceeded}
+		}
+	}
+	err := via.send(&f, nil)
+	switch {
+	case err == nil:
+		return result{outcome: pending}
+	case ctx.Err() != nil:
+		err = fmt.Errorf("%w, while waiting for the server to take earlier requests", whyEnded(ctx))
+		return result{outcome: failedNotRun, err: err}
+	case errors.Is(err, net.ErrClosed):
+		return result{outcome: sessionEnding}
+	default:
+		return result{outcome: failedNotRun, err: err}
+	}
+}
+
+// awaitResult waits for the answer to a request that has been sent. If ctx ends first, it abandons
+// the attempt and has the server cancel the call.
+func (a *attempt) awaitResult(ctx context.Context, offer *heldOffer, returned func()) result {
+	if len(a.answered) == 0 {
+		a.conn.Poll()
+	}
+	if await(ctx, a.answered) {
+		return a.session.checkLateness(ctx, a.result)
+	}
+	if !a.session.abandon(a, offer, returned) {
+		<-a.answered
+		return a.result
+	}
+	_, hasDeadline := ctx.Deadline()
+	if hasDeadline && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		time.AfterFunc(cancelGrace, a.sendCancel)
+	} else {
+		a.sendCancel()
+	}
+	return result{outcome: abandoned, err: whyEnded(ctx)}
+}
+
+// sendCancel tells the server that the attempt has been abandoned. It never waits. The send fails
+// only if the connection has ended, which cancels the call too.
+func (a *attempt) sendCancel() {
+	if !a.session.isUnanswered(a) {
+		return
+	}
+	f := frame{kind: kindCancel, id: a.id}
+	err := sender{conn: a.conn}.send(&f, nil)
+	if errors.Is(err, qpactor.ErrWouldBlock) {
+		go func() { _ = waitingSender(a.conn).send(&f, nil) }()
+	}
+}
+
+// deliver hands the result to the caller or, if the caller has gone, releases the offer. Whoever
+// has taken the attempt out of its session calls it, once.
+func (a *attempt) deliver(r result) {
+	if !a.abandoned {
+		a.result = r
+		a.answered <- struct{}{}
+	} else if a.offer != nil || a.returned != nil {
+		go a.offer.release(a.returned)
+	}
+}
+
+// end completes the result of an attempt that has had a slot. The caller must not use the attempt
+// afterwards: it has been recycled or, if abandoned, belongs to its session.
+func (a *attempt) end(r result) result {
+	r.server = a.conn.RemoteAddr()
+	if r.outcome == abandoned {
+		return r
+	}
+	if r.outcome == replied && a.largeReply.Len() > 0 {
+		r.reply = bytes.Clone(a.largeReply.Bytes()[headerSize:])
+	}
+	a.recycle()
+	return r
+}
+
+// await receives from signal, and reports false if ctx ends first. A signal that is already there
+// wins over a context that has already ended. No other goroutine may receive from signal.
 func await(ctx context.Context, signal <-chan struct{}) bool {
 	if len(signal) > 0 || ctx.Done() == nil {
 		<-signal
@@ -96,86 +218,5 @@ func await(ctx context.Context, signal <-chan struct{}) bool {
 		return true
 	case <-ctx.Done():
 		return false
-	}
-}
-
-// send sends the request of an attempt that has its place. Unless the fate is sent, the place is free again.
-func (a *attempt) send(ctx context.Context, request *Request, offer *loan, by sender) result {
-	r := a.post(ctx, request, offer, by)
-	if r.fate != sent && !a.session.withdraw(a, r.fate == misdirected) {
-		<-a.answer
-	}
-	return r
-}
-
-// awaitResult follows a send.
-func (a *attempt) awaitResult(ctx context.Context, offer *loan, returned func()) result {
-	if len(a.answer) == 0 {
-		a.conn.Poll()
-	}
-	if await(ctx, a.answer) {
-		return a.session.checkLateness(ctx, a.result)
-	}
-	if !a.session.abandon(a, offer, returned) {
-		<-a.answer
-		return a.result
-	}
-	if _, timed := ctx.Deadline(); timed && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		time.AfterFunc(cancelGrace, a.cancel)
-	} else {
-		a.cancel()
-	}
-	return result{fate: abandoned, err: whyEnded(ctx)}
-}
-
-// end completes the result of an attempt that has had a place. The caller must not use a afterwards.
-func (a *attempt) end(r result) result {
-	r.server = a.conn.RemoteAddr()
-	if r.fate == abandoned {
-		return r
-	}
-	if r.fate == replied && a.largeReply.Len() > 0 {
-		r.reply = bytes.Clone(a.largeReply.Bytes()[headerSize:])
-	}
-	a.recycle()
-	return r
-}
-
-func (a *attempt) post(ctx context.Context, request *Request, offer *loan, by sender) result {
-	f := frame{kind: kindRequest, method: request.Method, id: a.id, meta: request.Meta, body: request.Body}
-	if offer != nil {
-		var failure result
-		f.offer, failure = offer.open(a.session, a.conn.Memory())
-		if failure.err != nil {
-			return failure
-		}
-	}
-	if deadline, ok := ctx.Deadline(); ok {
-		now := time.Now()
-		f.timeout, f.sendTime = deadline.Sub(now), a.session.sendTime(now)
-		if f.timeout <= 0 {
-			return result{fate: failedUnrun, err: context.DeadlineExceeded}
-		}
-	}
-	switch err := by.send(&f, nil); {
-	case err == nil:
-		return result{fate: sent}
-	case ctx.Err() != nil:
-		return result{fate: failedUnrun, err: fmt.Errorf("%w, while waiting for the server to take earlier requests", whyEnded(ctx))}
-	case errors.Is(err, net.ErrClosed):
-		return result{fate: misdirected}
-	default:
-		return result{fate: failedUnrun, err: err}
-	}
-}
-
-// cancel tells the server of an abandoned attempt, and never waits. It fails only if the connection has ended, which cancels the call too.
-func (a *attempt) cancel() {
-	if !a.session.isUnanswered(a) {
-		return
-	}
-	f := frame{kind: kindCancel, id: a.id}
-	if errors.Is(sender{conn: a.conn}.send(&f, nil), qpactor.ErrWouldBlock) {
-		go func() { _ = sender{a.conn, context.Background()}.send(&f, nil) }()
 	}
 }

@@ -17,172 +17,196 @@ import (
 )
 
 const (
-	smallestStage = 4 << 10
-	// stageLife is how long a stage that no call uses is at least kept. It is gone after twice that.
-	stageLife = time.Second
+	minBounceSize = 4 << 10
+	// bounceIdleTime is how long an unused bounce buffer is kept at least. After twice that time it
+	// is gone.
+	bounceIdleTime = time.Second
 )
 
-// stage is registered memory that stands in for parts of one offer. Its key outlives
-// the call, which is what makes it cheap, so it only ever holds offers to one server.
-type stage struct {
-	kind   stageKind
+// bounceBuffer is registered memory that a server reads and writes in place of some parts of an
+// offer. It is cheap because its key outlives the call. For the same reason it must only ever hold
+// offers to one server.
+type bounceBuffer struct {
+	class  bounceClass
 	region *qpactor.Region
-	mem    []byte
-	// before is what the server was given, if it may write. Its writes are told by what differs from that.
-	before []byte
-	used   int
+	data   []byte
+	// original is a copy of what the server was given, and is nil if the server may not write. The
+	// server's writes are found by comparing data with it.
+	original []byte
+	used     int
 }
 
-// stageKind is what makes a stage fit for another call.
-type stageKind struct {
+// bounceClass is what a bounce buffer must match to be reused for another call.
+type bounceClass struct {
 	memory qpactor.Memory
 	size   int
 	rights qpactor.Rights
 }
 
-// fill copies a part in at offset, which is behind all earlier ones, and returns its descriptor.
-func (s *stage) fill(offset int, part []byte) qpactor.Remote {
-	s.used = offset + copy(s.mem[offset:], part)
-	if s.before != nil {
-		// Not from part, which another call's server may be changing.
-		copy(s.before[offset:], s.mem[offset:s.used])
+// fill copies a part in at offset, which must lie after all earlier parts. It returns the part's
+// descriptor.
+func (b *bounceBuffer) fill(offset int, part []byte) qpactor.Remote {
+	copied := copy(b.data[offset:], part)
+	b.used = offset + copied
+	if b.original != nil {
+		// This copies from data and not from part, which another call's server may be changing.
+		copy(b.original[offset:], b.data[offset:b.used])
 	}
-	remote, _ := s.region.Remote().Slice(uint64(offset), uint64(len(part))) // The copy has shown that it is in bounds.
+	remote, _ := b.region.Remote().Slice(uint64(offset), uint64(len(part))) // The buffer has room for every part.
 	return remote
 }
 
-// copyChanges stores into part just the bytes that the server has changed. The rest may be
-// read-only, or in use by others, or have been written meanwhile for another call.
-func (s *stage) copyChanges(part []byte, offset int) (err error) {
-	now, changes := s.mem[offset:][:len(part)], s.before[offset:][:len(part)]
-	if bytes.Equal(now, changes) {
+// copyChanges stores in part only the bytes that the server has changed. The other bytes of part
+// may be read-only, or in use by others, or may have been written for another call meanwhile.
+func (b *bounceBuffer) copyChanges(part []byte, offset int) (err error) {
+	current := b.data[offset:][:len(part)]
+	original := b.original[offset:][:len(part)]
+	if bytes.Equal(current, original) {
 		return nil
 	}
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+
+	// If part is read-only, a store faults. That fails the call, and not the program.
+	wasPanicOnFault := debug.SetPanicOnFault(true)
+	defer debug.SetPanicOnFault(wasPanicOnFault)
 	defer func() {
 		if fault := recover(); fault != nil {
-			err = fmt.Errorf("%w: the server wrote to an offer whose memory cannot be written; set Request.OfferRights to AllowRead (%v)", os.ErrPermission, fault)
+			err = fmt.Errorf("%w: the server wrote to an offer whose memory cannot be written; "+
+				"set Request.OfferRights to AllowRead (%v)", os.ErrPermission, fault)
 		}
 	}()
-	subtle.XORBytes(changes, changes, now)
-	for start := 0; start < len(changes); {
-		if changes[start] == 0 {
+
+	// The original is not needed again, so it is overwritten with the difference. Each run of
+	// bytes other than zero in diff is a run that the server has changed.
+	diff := original
+	subtle.XORBytes(diff, original, current)
+	for start := 0; start < len(diff); {
+		if diff[start] == 0 {
 			start++
 			continue
 		}
-		length := bytes.IndexByte(changes[start:], 0)
+		length := bytes.IndexByte(diff[start:], 0)
 		if length < 0 {
-			length = len(changes) - start
+			length = len(diff) - start
 		}
-		start += copy(part[start:], now[start:start+length])
+		copy(part[start:], current[start:start+length])
+		start += length
 	}
 	return nil
 }
 
-// staging is the stages that a session keeps between calls.
-type staging struct {
+func (b *bounceBuffer) close() {
+	// A failure does no harm: the buffer holds nothing of the caller's, and the end of the loop
+	// tries again.
+	_ = b.region.Close()
+}
+
+// bouncePool keeps a session's bounce buffers between calls.
+type bouncePool struct {
 	mu sync.Mutex
-	// fresh has those that came back since the last sweep, and stale those that the next one closes.
-	fresh, stale map[stageKind][]*stage
-	sweeper      *time.Timer
+	// fresh has the buffers that came back since the last expiry, and stale has those that the next
+	// expiry closes.
+	fresh, stale map[bounceClass][]*bounceBuffer
+	expiry       *time.Timer
 	closed       bool
 }
 
-// get returns a stage of zeros with room for size bytes.
-func (p *staging) get(memory qpactor.Memory, size int, rights qpactor.Rights) (*stage, error) {
-	kind := stageKind{memory, 1 << bits.Len(uint(max(size, smallestStage)-1)), rights}
-	if s := p.reuse(kind); s != nil {
-		return s, nil
+// get returns a zeroed buffer with room for size bytes.
+func (p *bouncePool) get(memory qpactor.Memory, size int, rights qpactor.Rights) (*bounceBuffer, error) {
+	class := bounceClass{memory: memory, size: nextPowerOfTwo(max(size, minBounceSize)), rights: rights}
+	if b := p.takeIdle(class); b != nil {
+		return b, nil
 	}
-	region, err := memory.Expose(kind.size, rights)
+	region, err := memory.Expose(class.size, rights)
 	if errors.Is(err, syscall.ENOMEM) {
-		p.empty()
-		region, err = memory.Expose(kind.size, rights)
+		p.closeIdle()
+		region, err = memory.Expose(class.size, rights)
 	}
 	if err != nil {
 		return nil, err
 	}
-	s := &stage{kind: kind, region: region, mem: region.Bytes()}
+	b := &bounceBuffer{class: class, region: region, data: region.Bytes()}
 	if rights&qpactor.AllowWrite != 0 {
-		s.before = make([]byte, kind.size)
+		b.original = make([]byte, class.size)
 	}
-	return s, nil
+	return b, nil
 }
 
-func (p *staging) reuse(kind stageKind) *stage {
+// nextPowerOfTwo returns the least power of two that is not below n.
+func nextPowerOfTwo(n int) int { return 1 << bits.Len(uint(n-1)) }
+
+func (p *bouncePool) takeIdle(class bounceClass) *bounceBuffer {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, idle := range [...]map[stageKind][]*stage{p.fresh, p.stale} {
-		if last := len(idle[kind]) - 1; last >= 0 {
-			s := idle[kind][last]
-			idle[kind] = slices.Delete(idle[kind], last, last+1)
-			borrowers.Add(-1)
-			return s
+	for _, idle := range [...]map[bounceClass][]*bounceBuffer{p.fresh, p.stale} {
+		if last := len(idle[class]) - 1; last >= 0 {
+			b := idle[class][last]
+			idle[class] = slices.Delete(idle[class], last, last+1)
+			reclaimable.Add(-1)
+			return b
 		}
 	}
 	return nil
 }
 
-func (p *staging) put(s *stage) {
-	clear(s.mem[:s.used])
-	s.used = 0
-	if !p.keep(s) {
-		s.close()
+// put zeroes a buffer, which the server can still read, and keeps it for a later call.
+func (p *bouncePool) put(b *bounceBuffer) {
+	clear(b.data[:b.used])
+	b.used = 0
+	if !p.addIdle(b) {
+		b.close()
 	}
 }
 
-func (p *staging) keep(s *stage) bool {
+// addIdle keeps a buffer. It reports false if the pool is closed.
+func (p *bouncePool) addIdle(b *bounceBuffer) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {
 		return false
 	}
 	if p.fresh == nil {
-		p.fresh = map[stageKind][]*stage{}
+		p.fresh = map[bounceClass][]*bounceBuffer{}
 	}
-	p.fresh[s.kind] = append(p.fresh[s.kind], s)
-	borrowers.Add(1)
-	if p.sweeper == nil {
-		p.sweeper = time.AfterFunc(stageLife, p.sweep)
+	p.fresh[b.class] = append(p.fresh[b.class], b)
+	reclaimable.Add(1)
+	if p.expiry == nil {
+		p.expiry = time.AfterFunc(bounceIdleTime, p.expire)
 	}
 	return true
 }
 
-// sweep closes the stages that no call has used since the last sweep.
-func (p *staging) sweep() {
+// expire closes the stale buffers, and makes the fresh ones stale.
+func (p *bouncePool) expire() {
 	p.mu.Lock()
-	unused := p.stale
-	p.fresh, p.stale = nil, p.fresh
-	if p.sweeper != nil {
-		p.sweeper.Stop()
-		p.sweeper = nil
+	expired := p.stale
+	p.stale = p.fresh
+	p.fresh = nil
+	if p.expiry != nil {
+		p.expiry.Stop()
+		p.expiry = nil
 	}
 	if p.stale != nil {
-		p.sweeper = time.AfterFunc(stageLife, p.sweep)
+		p.expiry = time.AfterFunc(bounceIdleTime, p.expire)
 	}
 	p.mu.Unlock()
-	for _, stages := range unused {
-		for _, s := range stages {
-			s.close()
-			borrowers.Add(-1)
+	for _, buffers := range expired {
+		for _, b := range buffers {
+			b.close()
+			reclaimable.Add(-1)
 		}
 	}
 }
 
-// empty closes all the stages that are not in use.
-func (p *staging) empty() {
-	p.sweep()
-	p.sweep()
+// closeIdle closes every buffer that is not in use: first the stale ones, and then the fresh.
+func (p *bouncePool) closeIdle() {
+	p.expire()
+	p.expire()
 }
 
-// close is for the end of the session. Stages that are in use are closed as they come back.
-func (p *staging) close() {
+// close is called when the session ends. Buffers that are in use are closed as they come back.
+func (p *bouncePool) close() {
 	p.mu.Lock()
 	p.closed = true
 	p.mu.Unlock()
-	p.empty()
-}
-
-func (s *stage) close() {
-	_ = s.region.Close() // It holds nothing of the caller's, and the loop's end tries again.
+	p.closeIdle()
 }

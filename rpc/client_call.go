@@ -10,84 +10,63 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// A request that a busy server has refused is sent again after a pause, which doubles between these.
+// A request that could not start is sent again after a pause, which doubles between these bounds.
 const (
-	firstRetry = time.Millisecond
-	lastRetry  = 100 * time.Millisecond
+	minRetryPause = time.Millisecond
+	maxRetryPause = 100 * time.Millisecond
 )
 
-// Request is a call in full. Leave its slices unchanged until the call has its result.
+// Request holds everything that a call can send. Leave its slices unchanged until the call has its
+// result.
 type Request struct {
+	// Method picks the server's handler.
 	Method Method
-	Body   []byte
+	// Body is what the handler gets as [Call.Body].
+	Body []byte
 	// Meta is up to [MaxMeta] bytes for the server's hook, such as a trace id or a credential.
 	Meta []byte
 
-	// Offer lends the server up to [MaxOffer] buffers of any kind, each under 4 GiB, which its handler reads or writes.
-	// The server reaches just those bytes, and only until Returned. So long they are held, as by a send: a region's
-	// Done waits, and pooled memory is not reused. Bytes that the server does not write stay as they are.
+	// Offer is memory that the server's handler may read or write by RDMA: up to [MaxOffer]
+	// buffers, each under 4 GiB. Every kind of buffer works, whether it is pooled, part of a
+	// region, or made by [qpactor.Bytes]. The server reaches only those bytes, and only until
+	// Returned runs. Bytes that it does not write stay as they are.
+	//
+	// The buffers stay yours, and the call never releases them. It holds them until Returned runs,
+	// as a send would: a region's Done waits, and pooled memory is not reused.
 	Offer []qpactor.Buffer
-	// OfferRights is what the server may do to the offer: [qpactor.AllowRead], [qpactor.AllowWrite] or both.
-	// By default it may do both, except that a part of a region which has remote rights gets just those.
+	// OfferRights is what the server may do to the offer: [qpactor.AllowRead], [qpactor.AllowWrite]
+	// or both. By default it may do both, except that a part of a region that has remote rights
+	// gets just those rights.
 	OfferRights qpactor.Rights
-	// Returned runs exactly once, when no server can touch the offer any more. That is before the call has
-	// its result, unless its context ends it or the device fails to revoke a key. Then it is later, on a goroutine
-	// of its own, when the server has answered after all or the connection is gone. It may be nil.
+	// Returned, if set, runs exactly once, when no server can touch the offer any more. Normally
+	// that is before the call has its result. If the context ends the call, or the device fails to
+	// revoke a key, Returned runs later on a goroutine of its own, once the server has answered
+	// after all or the connection is gone.
 	Returned func()
 }
 
-// Call sends body to method, and waits for the reply, which is the caller's to keep. It is short for [Client.Do].
+// Call sends body to method and waits for the reply, which is the caller's to keep. It is short
+// for [Client.Do] with a request that has only those two fields.
 func (c *Client) Call(ctx context.Context, method Method, body []byte) ([]byte, error) {
 	return c.Do(ctx, Request{Method: method, Body: body})
 }
 
-// Do makes a call and waits for its result, or until ctx ends, which leaves the connection alive. The handler
-// sees ctx's deadline and its cancellation. A request that a server declares unstarted is
-// sent again. The error is an [*Error], which says whether the request can have run.
+// Do makes a call and waits for the reply, which is the caller's to keep. If ctx ends first, Do
+// returns at once and the connection stays open. The handler sees ctx's deadline and its
+// cancellation. A request that a server declares unstarted is sent again. The error is an
+// [*Error], which says whether the request may have run.
 //
-// An inline callback cannot wait, and gets an error at once. It may use [Client.Go].
+// An inline callback cannot wait, so there Do returns an error at once. Use [Client.Go] instead.
 func (c *Client) Do(ctx context.Context, request Request) ([]byte, error) {
-	return c.call(ctx, request, c.hold(request.Offer))
+	return c.call(ctx, request, c.holdOffer(request.Offer))
 }
 
-// call takes over the loan, which is that of the request's offer.
-func (c *Client) call(ctx context.Context, request Request, offer *loan) ([]byte, error) {
-	if c.config.Hook != nil {
-		return c.doHooked(ctx, request, offer)
-	}
-	return c.do(ctx, &request, offer)
-}
-
-// doHooked is apart from call, so that only a hook makes the request escape to the heap.
-func (c *Client) doHooked(ctx context.Context, request Request, offer *loan) ([]byte, error) {
-	finish := c.runHook(ctx, &request, offer)
-	if !offer.holds(request.Offer) {
-		offer.end(nil)
-		offer = c.hold(request.Offer)
-	}
-	reply, err := c.do(ctx, &request, offer)
-	if finish != nil {
-		finish(err)
-	}
-	return reply, err
-}
-
-// runHook lets go of the offer if the hook panics, since the caller may recover.
-func (c *Client) runHook(ctx context.Context, request *Request, offer *loan) func(error) {
-	returned := false
-	defer func() {
-		if !returned {
-			offer.end(request.Returned)
-		}
-	}()
-	finish := c.config.Hook(ctx, request)
-	returned = true
-	return finish
-}
-
-// Go is [Client.Do] that returns at once, so even an inline callback may use it. Unless it gives an error, done gets the
-// result exactly once, on a goroutine of its own. With ClientConfig.MaxAsync calls
-// unfinished it gives [qpactor.ErrWouldBlock]; then neither done nor Returned runs.
+// Go starts a call and returns at once, so even an inline callback may use it. Unless Go returns
+// an error, done gets the result exactly once, on a goroutine of its own. The result is the one
+// that [Client.Do] would return.
+//
+// While ClientConfig.MaxAsync calls are unfinished, Go returns [qpactor.ErrWouldBlock]. After an
+// error, neither done nor Request.Returned runs.
 func (c *Client) Go(ctx context.Context, request Request, done func(reply []byte, err error)) error {
 	if done == nil {
 		return &Error{Method: request.Method, Err: errors.New("done is nil; every call's result must have a taker")}
@@ -96,15 +75,15 @@ func (c *Client) Go(ctx context.Context, request Request, done func(reply []byte
 		c.counts.async.Add(-1)
 		return &Error{Method: request.Method, Err: fmt.Errorf("ClientConfig.MaxAsync: %w", qpactor.ErrWouldBlock)}
 	}
-	offer, begun := c.hold(request.Offer), c.sendAtOnce(ctx, &request)
+	offer := c.holdOffer(request.Offer)
+	sent := c.sendAtOnce(ctx, &request)
 	go func() {
 		var reply []byte
 		var err error
-		if begun == nil {
+		if sent == nil {
 			reply, err = c.call(ctx, request, offer)
 		} else {
-			first := begun.end(begun.awaitResult(ctx, nil, request.Returned))
-			reply, err = c.conclude(c.persist(ctx, &request, nil, first), &request, nil)
+			reply, err = c.finishSent(ctx, &request, sent)
 		}
 		c.counts.async.Add(-1)
 		done(reply, err)
@@ -112,108 +91,175 @@ func (c *Client) Go(ctx context.Context, request Request, done func(reply []byte
 	return nil
 }
 
-func (c *Client) do(ctx context.Context, request *Request, offer *loan) ([]byte, error) {
-	c.counts.calls.Add(1)
-	r := result{fate: failedUnrun, err: c.check(request, offer)}
-	if r.err == nil {
-		r = c.persist(ctx, request, offer, c.try(ctx, request, offer))
+// sendAtOnce sends the request on the goroutine that called Go, and returns the attempt. That
+// goroutine may be a callback that holds the loop's turn, and a send from another goroutine would
+// wait for the callback to return.
+//
+// It returns nil, having sent nothing, if sending would take a wait, a long copy or the user's
+// hook.
+func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
+	isSmall := len(request.Offer) == 0 && len(request.Meta) <= MaxMeta && requestSize(request) <= bulkSize
+	if !isSmall || c.config.Hook != nil || ctx.Err() != nil {
+		return nil
 	}
+	a := newAttempt(request)
+	if c.tryAcquireSlot(a) {
+		r := a.send(ctx, request, nil, sender{conn: a.conn})
+		if r.outcome == pending {
+			c.counts.calls.Add(1)
+			return a
+		}
+	}
+	a.recycle()
+	return nil
+}
+
+// finishSent completes a call whose first attempt sendAtOnce has sent. Such a call has no offer.
+func (c *Client) finishSent(ctx context.Context, request *Request, first *attempt) ([]byte, error) {
+	r := first.awaitResult(ctx, nil, request.Returned)
+	r = first.end(r)
+	r = c.retry(ctx, request, nil, r)
+	return c.conclude(r, request, nil)
+}
+
+// call makes a whole call, with its hook. It takes over offer, which holds request.Offer.
+func (c *Client) call(ctx context.Context, request Request, offer *heldOffer) ([]byte, error) {
+	if c.config.Hook != nil {
+		return c.doWithHook(ctx, request, offer)
+	}
+	return c.do(ctx, &request, offer)
+}
+
+// doWithHook is separate from call so that the request escapes to the heap only if there is a hook.
+func (c *Client) doWithHook(ctx context.Context, request Request, offer *heldOffer) ([]byte, error) {
+	finish := c.runHook(ctx, &request, offer)
+	if !offer.matches(request.Offer) {
+		// The hook has changed the offer.
+		offer.release(nil)
+		offer = c.holdOffer(request.Offer)
+	}
+	reply, err := c.do(ctx, &request, offer)
+	if finish != nil {
+		finish(err)
+	}
+	return reply, err
+}
+
+// runHook runs the hook. If the hook panics it releases the offer, since the caller may recover.
+func (c *Client) runHook(ctx context.Context, request *Request, offer *heldOffer) (finish func(error)) {
+	returned := false
+	defer func() {
+		if !returned {
+			offer.release(request.Returned)
+		}
+	}()
+	finish = c.config.Hook(ctx, request)
+	returned = true
+	return finish
+}
+
+func (c *Client) do(ctx context.Context, request *Request, offer *heldOffer) ([]byte, error) {
+	c.counts.calls.Add(1)
+	if err := c.prepare(request, offer); err != nil {
+		return c.conclude(result{outcome: failedNotRun, err: err}, request, offer)
+	}
+	r := c.try(ctx, request, offer)
+	r = c.retry(ctx, request, offer, r)
 	return c.conclude(r, request, offer)
 }
 
-// conclude ends a call whose last attempt came to r.
-func (c *Client) conclude(r result, request *Request, offer *loan) ([]byte, error) {
-	if r.fate != abandoned {
-		offer.end(request.Returned)
-	}
-	if r.fate == replied {
-		return r.reply, nil
-	}
-	c.counts.failed.Add(1)
-	return nil, &Error{request.Method, r.server, r.fate != failedUnrun, r.err}
-}
-
-// check returns why the call cannot be made at all.
-func (c *Client) check(request *Request, offer *loan) error {
+// prepare readies the offer, or returns why the call cannot be made at all.
+func (c *Client) prepare(request *Request, offer *heldOffer) error {
 	if err := c.loop.MayWait(); err != nil {
 		return fmt.Errorf("use Client.Go: %w", err)
 	}
-	if len(request.Meta) > MaxMeta {
-		return fmt.Errorf("%w: it has %d bytes of Meta, and the limit is %d", qpactor.ErrTooLarge, len(request.Meta), MaxMeta)
+	if size := len(request.Meta); size > MaxMeta {
+		return fmt.Errorf("%w: it has %d bytes of Meta, and the limit is %d", qpactor.ErrTooLarge, size, MaxMeta)
 	}
-	return offer.begin(request.OfferRights)
+	return offer.prepare(request.OfferRights)
 }
 
-// persist follows an attempt that came to r. It tries again until the request has started, or never will.
-func (c *Client) persist(ctx context.Context, request *Request, offer *loan, r result) result {
-	var crampedSince time.Time
-	for pause := firstRetry; r.fate.triesAgain(); {
-		before := r
+// try makes one attempt: it waits for a slot, sends the request, and waits for the answer.
+func (c *Client) try(ctx context.Context, request *Request, offer *heldOffer) result {
+	if ctx.Err() != nil {
+		return result{outcome: failedNotRun, err: whyEnded(ctx)}
+	}
+	a := newAttempt(request)
+	if err := c.acquireSlot(ctx, a); err != nil {
+		a.recycle()
+		return result{outcome: failedNotRun, err: err}
+	}
+	r := a.send(ctx, request, offer, sender{conn: a.conn, wait: ctx})
+	if r.outcome == pending {
+		r = a.awaitResult(ctx, offer, request.Returned)
+	}
+	r = a.end(r)
+	if offer == nil || r.outcome == abandoned {
+		return r
+	}
+	return offer.endAttempt(r, request.Returned)
+}
+
+// retry takes the result of a first attempt, and makes further attempts until the request has
+// started or never will. It returns the result of the last one.
+func (c *Client) retry(ctx context.Context, request *Request, offer *heldOffer, r result) result {
+	var noMemorySince time.Time
+	pause := minRetryPause
+	for r.outcome.isRetryable() {
+		previous := r
 		switch {
-		case before.fate != cramped:
+		case previous.outcome != noMemory:
 			c.counts.resent.Add(1)
-			crampedSince = time.Time{}
-		case crampedSince.IsZero():
-			crampedSince = time.Now()
-		case time.Since(crampedSince) > stallTimeout(&c.config.Conn):
-			// It may never fit, and a busy process is never without other offers.
-			r.fate = failedUnrun
+			noMemorySince = time.Time{}
+		case noMemorySince.IsZero():
+			noMemorySince = time.Now()
+		case time.Since(noMemorySince) > stallTimeout(&c.config.Conn):
+			// The offer may be too large ever to fit. A busy process always has other offers to
+			// wait for, so only a time limit can end this wait.
+			r.outcome = failedNotRun
 			return r
 		}
-		if before.fate != misdirected {
-			sleep(ctx, pause)
-			pause = min(2*pause, lastRetry)
+		if previous.outcome != sessionEnding {
+			sleepWithJitter(ctx, pause)
+			pause = min(2*pause, maxRetryPause)
 		}
 		r = c.try(ctx, request, offer)
-		switch gaveUp := r.fate == failedUnrun && ctx.Err() != nil; {
-		case gaveUp && before.fate == busy:
-			r.err = fmt.Errorf("%w, after the server had refused it at one of its limits", r.err)
-		case gaveUp && before.fate == cramped:
-			r.err = fmt.Errorf("%w, while waiting for other offers to be returned: %w", r.err, before.err)
+		if r.outcome == failedNotRun && ctx.Err() != nil {
+			r.err = explainRetry(r.err, previous)
 		}
 	}
 	return r
 }
 
-// sleep waits for half of d to all of it, so that clients fall out of step.
-func sleep(ctx context.Context, d time.Duration) {
+// explainRetry adds to the error of a call that has given up why its previous attempt failed.
+func explainRetry(err error, previous result) error {
+	switch previous.outcome {
+	case serverBusy:
+		return fmt.Errorf("%w, after the server had refused it at one of its limits", err)
+	case noMemory:
+		return fmt.Errorf("%w, while waiting for other offers to be returned: %w", err, previous.err)
+	default:
+		return err
+	}
+}
+
+// conclude releases the offer, and turns the result of a call's last attempt into what Do returns.
+func (c *Client) conclude(r result, request *Request, offer *heldOffer) ([]byte, error) {
+	if r.outcome != abandoned {
+		offer.release(request.Returned)
+	}
+	if r.outcome == replied {
+		return r.reply, nil
+	}
+	c.counts.failed.Add(1)
+	return nil, &Error{Method: request.Method, Server: r.server, MayHaveRun: r.outcome != failedNotRun, Err: r.err}
+}
+
+// sleepWithJitter waits for a random time from half of d to all of it, so that clients do not retry
+// in step. It returns early if ctx ends.
+func sleepWithJitter(ctx context.Context, d time.Duration) {
 	select {
 	case <-time.After(d - rand.N(d/2+1)):
 	case <-ctx.Done():
 	}
-}
-
-func (c *Client) try(ctx context.Context, request *Request, offer *loan) result {
-	if ctx.Err() != nil {
-		return result{fate: failedUnrun, err: whyEnded(ctx)}
-	}
-	a := newAttempt(request)
-	if err := c.place(ctx, a); err != nil {
-		a.recycle()
-		return result{fate: failedUnrun, err: err}
-	}
-	r := a.send(ctx, request, offer, sender{a.conn, ctx})
-	if r.fate == sent {
-		r = a.awaitResult(ctx, offer, request.Returned)
-	}
-	r = a.end(r)
-	if offer == nil || r.fate == abandoned {
-		return r
-	}
-	return offer.settle(r, request.Returned)
-}
-
-// sendAtOnce returns the attempt that has sent the request, or nil if that takes a wait, a long copy or the user's code.
-// It is for Go, whose caller may be a callback that holds the loop: the send of another goroutine would wait for that to return.
-func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
-	if c.config.Hook != nil || len(request.Offer) > 0 || len(request.Meta) > MaxMeta || requestSize(request) > bulkSize || ctx.Err() != nil {
-		return nil
-	}
-	a := newAttempt(request)
-	if c.placeIfFree(a) && a.send(ctx, request, nil, sender{conn: a.conn}).fate == sent {
-		c.counts.calls.Add(1)
-		return a
-	}
-	a.recycle()
-	return nil
 }

@@ -14,190 +14,225 @@ import (
 
 const readAndWrite = qpactor.AllowRead | qpactor.AllowWrite
 
+// A server reaches each part of an offer either under a key that is registered for just that part,
+// or through a bounce buffer. These constants choose between the two.
 const (
-	// On a device that pins memory a key takes two system calls, and a part under this size is cheaper to copy.
-	leastPinnedPart = 64 << 10
-	// Elsewhere a key is cheap. But an offer of more than fewParts gains by having those under leastScatteredPart joined.
-	fewParts           = 16
-	leastScatteredPart = 8 << 10
+	// On a device that pins memory, a key takes two system calls. A part smaller than
+	// minPinnedPart is cheaper to copy.
+	minPinnedPart = 64 << 10
+	// On other devices a key is cheap. But if an offer has more than fewParts parts, it pays to
+	// join those smaller than minScatteredPart in a bounce buffer.
+	fewParts         = 16
+	minScatteredPart = 8 << 10
 )
 
-// borrowers counts the open loans and the idle stages of all clients, since they share the process's limit on
-// registered memory. Each will give its memory back, so while there are any a call at that limit can wait.
-var borrowers atomic.Int32
+// reclaimable counts the exposed offers and the idle bounce buffers of all clients, which share the
+// process's limit on registered memory. Each of them will give its memory back, so while there are
+// any it is worthwhile for a call that has reached the limit to wait.
+var reclaimable atomic.Int32
 
-// loan is a call's offer, from the moment of the call until it is returned. It holds the caller's
-// buffers throughout, and opens them to a server for each attempt. A nil loan is a call with no offer.
-type loan struct {
+// heldOffer is a call's Request.Offer, from the start of the call until the offer is returned. A
+// nil *heldOffer stands for a call with no offer.
+//
+// It holds the caller's buffers from holdOffer to release. In between, each attempt exposes them to
+// one server, and revokes that access when the attempt ends.
+type heldOffer struct {
 	client *Client
-	parts  []lentPart
-	// err is why the buffers could not be held.
+	parts  []offerPart
+	// err says why the buffers could not be held.
 	err error
-	// awaited is set while Client.Close would wait for the loan.
-	awaited bool
+	// blocksClose is set while the offer is counted in Client.running.
+	blocksClose bool
 
-	// These are set while the loan is open. There is a stage for each set of rights that staged parts have.
+	// session is the session whose server can reach the offer, or nil if it is not exposed.
 	session *clientSession
-	stages  [readAndWrite + 1]*stage
+	// bounceBuffers are indexed by rights, because a key has only one set of them.
+	bounceBuffers [readAndWrite + 1]*bounceBuffer
 }
 
-// lentPart is one of an offer's buffers.
-type lentPart struct {
+// offerPart is one of an offer's buffers.
+type offerPart struct {
 	buffer qpactor.Buffer
-	// held keeps the memory, and gives its bytes even after their owner has closed or released them.
+	// held keeps the buffer's memory, and gives its bytes even after their owner has closed the
+	// region or released the buffer.
 	held   *qpactor.Region
 	rights qpactor.Rights
 
-	// While the loan is open a part has a key of its own, or is staged at offset, or goes under its region's key.
-	key    *qpactor.Region
-	staged bool
-	offset int
+	// While the offer is exposed, a part either has a key of its own, or is copied into a bounce
+	// buffer at bounceOffset. If it has neither, it goes under the key of its region.
+	key          *qpactor.Region
+	bounced      bool
+	bounceOffset int
 }
 
-// hold never waits, and asks nothing of a device.
-func (c *Client) hold(offer []qpactor.Buffer) *loan {
-	if len(offer) == 0 {
+// holdOffer takes a hold on each buffer. It never waits, and makes no call to a device. A failure
+// is kept in the offer, for prepare to report.
+func (c *Client) holdOffer(buffers []qpactor.Buffer) *heldOffer {
+	if len(buffers) == 0 {
 		return nil
 	}
-	l := &loan{client: c}
-	if len(offer) > MaxOffer {
-		l.err = fmt.Errorf("%w: it offers %d parts, and the limit is %d", qpactor.ErrTooLarge, len(offer), MaxOffer)
-		return l
-	}
-	l.parts = make([]lentPart, 0, len(offer))
-	for i, buffer := range offer {
-		if uint64(buffer.Len()) > largestPart {
-			l.err = fmt.Errorf("offer part %d: %w: a part has under 4 GiB; offer it in several", i, qpactor.ErrTooLarge)
-			break
-		}
-		if buffer.Len() == 0 {
-			continue
-		}
-		held, err := qpactor.Memory{}.Grant(buffer, 0)
-		if err != nil {
-			l.err = fmt.Errorf("offer part %d: %w", i, err)
-			break
-		}
-		l.parts = append(l.parts, lentPart{buffer: buffer, held: held})
-	}
-	return l
+	o := &heldOffer{client: c}
+	o.err = o.hold(buffers)
+	return o
 }
 
-// holds reports whether the loan is still that of the offer, in which a hook may have replaced any part.
-func (l *loan) holds(offer []qpactor.Buffer) bool {
-	if l == nil {
-		return len(offer) == 0
+func (o *heldOffer) hold(buffers []qpactor.Buffer) error {
+	if len(buffers) > MaxOffer {
+		return fmt.Errorf("%w: it offers %d parts, and the limit is %d", qpactor.ErrTooLarge, len(buffers), MaxOffer)
 	}
-	rest := l.parts
-	for _, buffer := range offer {
+	o.parts = make([]offerPart, 0, len(buffers))
+	for i, buffer := range buffers {
+		if uint64(buffer.Len()) > maxPartSize {
+			return fmt.Errorf("offer part %d: %w: a part has under 4 GiB; offer it in several", i, qpactor.ErrTooLarge)
+		}
 		if buffer.Len() == 0 {
 			continue
 		}
-		if len(rest) == 0 || !rest[0].is(buffer) {
+		// A grant with no rights is only a hold.
+		held, err := qpactor.Memory{}.Grant(buffer, 0)
+		if err != nil {
+			return fmt.Errorf("offer part %d: %w", i, err)
+		}
+		o.parts = append(o.parts, offerPart{buffer: buffer, held: held})
+	}
+	return nil
+}
+
+// matches reports whether the offer holds exactly these buffers. A hook may have replaced any.
+func (o *heldOffer) matches(buffers []qpactor.Buffer) bool {
+	if o == nil {
+		return len(buffers) == 0
+	}
+	rest := o.parts
+	for _, buffer := range buffers {
+		if buffer.Len() == 0 {
+			continue
+		}
+		if len(rest) == 0 || !rest[0].matches(buffer) {
 			return false
 		}
 		rest = rest[1:]
 	}
-	return len(rest) == 0 && l.err == nil
+	return len(rest) == 0 && o.err == nil
 }
 
-// is reports whether buffer, which is not empty, is the part. Its owner may release it at any moment, and then it shows no bytes.
-func (p *lentPart) is(buffer qpactor.Buffer) bool {
+// matches reports whether buffer, which must not be empty, is this part.
+func (p *offerPart) matches(buffer qpactor.Buffer) bool {
 	if buffer.Len() != p.buffer.Len() || buffer.Rights() != p.buffer.Rights() {
 		return false
 	}
 	if data := buffer.Bytes(); data != nil {
 		return &data[0] == &p.held.Bytes()[0]
 	}
+	// The owner may release a buffer at any moment, and from then on it has no bytes to compare.
 	return p.buffer.Bytes() == nil
 }
 
-// begin gives the parts their rights, or says why the offer cannot be lent.
-func (l *loan) begin(rights qpactor.Rights) error {
+// prepare gives the parts their rights, and makes Client.Close wait for the offer. It returns an
+// error if the offer cannot be made.
+func (o *heldOffer) prepare(rights qpactor.Rights) error {
 	switch {
-	case l == nil:
+	case o == nil:
 		return nil
-	case l.err != nil:
-		return l.err
+	case o.err != nil:
+		return o.err
 	case rights&^readAndWrite != 0:
 		return fmt.Errorf("Request.OfferRights is %#x; give AllowRead, AllowWrite, both or none", uint8(rights))
 	}
-	for i := range l.parts {
-		part := &l.parts[i]
+	for i := range o.parts {
+		part := &o.parts[i]
 		part.rights = cmp.Or(rights, part.buffer.Rights()&readAndWrite, readAndWrite)
 	}
-	c := l.client
+	c := o.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.fatal == nil {
-		l.awaited = true
-		c.running.Add(1)
+	if c.fatalErr != nil {
+		return c.fatalErr
 	}
-	return c.fatal
+	o.blocksClose = true
+	c.running.Add(1)
+	return nil
 }
 
-// stagedAtMost returns how many bytes of an offer are staged on any device that has keys to spare.
-func stagedAtMost(offer []qpactor.Buffer) (size int) {
+// maxBounceBytes returns how many bytes of an offer go through bounce buffers at most, on any
+// device that does not run out of keys.
+func maxBounceBytes(offer []qpactor.Buffer) (size int) {
 	for i := range offer {
-		if offer[i].Len() < leastPinnedPart {
+		if offer[i].Len() < minPinnedPart {
 			size += offer[i].Len()
 		}
 	}
 	return size
 }
 
-// open returns the descriptors for a server of s, which is a peer of memory, or else the result of the attempt.
-func (l *loan) open(s *clientSession, memory qpactor.Memory) ([]qpactor.Remote, result) {
-	l.session = s
-	alone := borrowers.Add(1) == 1
-	offer, err := l.describe(memory)
-	alone = alone && borrowers.Load() == 1
+// expose opens the offer to the server of s, and returns the descriptors to send to it. memory is
+// that of the connection which carries the request. After a failure, expose returns the result of
+// the attempt instead.
+func (o *heldOffer) expose(s *clientSession, memory qpactor.Memory) ([]qpactor.Remote, result) {
+	o.session = s
+	othersBefore := reclaimable.Add(1) > 1
+	remotes, err := o.register(memory)
+	othersAfter := reclaimable.Load() > 1
 	switch {
 	case err == nil:
-		return offer, result{}
+		return remotes, result{}
 	case s.isRetired():
-		// The connection's device may be what has gone.
-		return nil, result{fate: misdirected, err: err}
-	case errors.Is(err, syscall.ENOMEM) && !alone:
-		return nil, result{fate: cramped, err: err}
+		// The registration may have failed because the connection's device has gone.
+		return nil, result{outcome: sessionEnding, err: err}
+	case errors.Is(err, syscall.ENOMEM) && (othersBefore || othersAfter):
+		return nil, result{outcome: noMemory, err: err}
+	default:
+		return nil, result{outcome: failedNotRun, err: err}
 	}
-	return nil, result{fate: failedUnrun, err: err}
 }
 
-func (l *loan) describe(memory qpactor.Memory) ([]qpactor.Remote, error) {
-	least := 0
-	if memory.Device().Info().Capabilities.Has(verbs.CapPinsMemory) {
-		least = leastPinnedPart
-	} else if len(l.parts) > fewParts {
-		least = leastScatteredPart
-	}
-	offer := make([]qpactor.Remote, len(l.parts))
-	var stageSizes [len(l.stages)]int
-	for i := range l.parts {
-		part := &l.parts[i]
-		if l.client.config.ShareRegionKeys && part.shareKey(memory, &offer[i]) {
+// register gives each part a key or room in a bounce buffer, and returns the descriptors.
+func (o *heldOffer) register(memory qpactor.Memory) ([]qpactor.Remote, error) {
+	minKeyed := o.minKeyedPart(memory)
+	remotes := make([]qpactor.Remote, len(o.parts))
+	var bounceSizes [len(o.bounceBuffers)]int
+	for i := range o.parts {
+		part := &o.parts[i]
+		if o.client.config.ShareRegionKeys && part.useRegionKey(memory, &remotes[i]) {
 			continue
 		}
-		if part.buffer.Len() >= least && part.makeKey(memory, &offer[i]) {
+		if part.buffer.Len() >= minKeyed && part.useOwnKey(memory, &remotes[i]) {
 			continue
 		}
-		part.staged, part.offset = true, stageSizes[part.rights]
-		stageSizes[part.rights] += part.buffer.Len()
+		// Even memory that the device will not register, such as a mapped file, can be copied.
+		part.bounced = true
+		part.bounceOffset = bounceSizes[part.rights]
+		bounceSizes[part.rights] += part.buffer.Len()
 	}
-	for rights, size := range stageSizes {
+	for rights, size := range bounceSizes {
 		if size == 0 {
 			continue
 		}
-		var err error
-		if l.stages[rights], err = l.session.staging.get(memory, size, qpactor.Rights(rights)); err != nil {
-			return nil, fmt.Errorf("lend an offer, which needs registered memory of its own unless ClientConfig.ShareRegionKeys is set: %w", err)
+		bounce, err := o.session.bouncePool.get(memory, size, qpactor.Rights(rights))
+		if err != nil {
+			return nil, fmt.Errorf("lend an offer, which needs registered memory of its own "+
+				"unless ClientConfig.ShareRegionKeys is set: %w", err)
 		}
+		o.bounceBuffers[rights] = bounce
 	}
-	return l.stage(offer), nil
+	return o.copyIn(remotes), nil
 }
 
-// shareKey describes the part under its region's key, if there is one that has the rights.
-func (p *lentPart) shareKey(memory qpactor.Memory, into *qpactor.Remote) bool {
+// minKeyedPart returns the size from which a part gets a key of its own.
+func (o *heldOffer) minKeyedPart(memory qpactor.Memory) int {
+	switch {
+	case memory.Device().Info().Capabilities.Has(verbs.CapPinsMemory):
+		return minPinnedPart
+	case len(o.parts) > fewParts:
+		return minScatteredPart
+	default:
+		return 0
+	}
+}
+
+// useRegionKey describes the part under its region's key. It reports false if there is no such key,
+// or if the key lacks some of the part's rights.
+func (p *offerPart) useRegionKey(memory qpactor.Memory, into *qpactor.Remote) bool {
 	remote, err := p.buffer.RemoteOn(memory)
 	if err != nil || remote.Rights&p.rights != p.rights {
 		return false
@@ -207,114 +242,132 @@ func (p *lentPart) shareKey(memory qpactor.Memory, into *qpactor.Remote) bool {
 	return true
 }
 
-// makeKey describes the part under a key of its own. Memory that the device will not take, such as a mapped file, can still be copied.
-func (p *lentPart) makeKey(memory qpactor.Memory, into *qpactor.Remote) bool {
-	key, err := memory.Grant(p.held.Buffer(0, p.buffer.Len()), p.rights|p.buffer.Rights()&qpactor.AllowRelaxedOrdering)
+// useOwnKey registers just the part's bytes, and describes the part under that key. It reports
+// false if the registration fails.
+func (p *offerPart) useOwnKey(memory qpactor.Memory, into *qpactor.Remote) bool {
+	rights := p.rights | (p.buffer.Rights() & qpactor.AllowRelaxedOrdering)
+	key, err := memory.Grant(p.held.Buffer(0, p.buffer.Len()), rights)
 	if err != nil {
 		return false
 	}
-	p.key, *into = key, key.Remote()
+	p.key = key
+	*into = key.Remote()
 	return true
 }
 
-// stage copies the staged parts in, and completes the offer with their descriptors. Neighbours share one, so the server moves them at once.
-func (l *loan) stage(offer []qpactor.Remote) []qpactor.Remote {
-	joined := offer[:0]
-	var previous *stage
-	for i, remote := range offer {
-		part := &l.parts[i]
-		if !part.staged {
-			joined, previous = append(joined, remote), nil
+// copyIn copies the bounced parts into their bounce buffers, and fills in their descriptors.
+// Neighbours in one bounce buffer share a descriptor, so that the server moves them in one
+// operation. It returns the shortened list, which reuses the memory of remotes.
+func (o *heldOffer) copyIn(remotes []qpactor.Remote) []qpactor.Remote {
+	joined := remotes[:0]
+	var previous *bounceBuffer
+	for i, remote := range remotes {
+		part := &o.parts[i]
+		if !part.bounced {
+			joined = append(joined, remote)
+			previous = nil
 			continue
 		}
-		in := l.stages[part.rights]
-		remote = in.fill(part.offset, part.held.Bytes())
-		if in == previous && joined[len(joined)-1].Length+remote.Length <= largestPart {
-			joined[len(joined)-1].Length += remote.Length
+		bounce := o.bounceBuffers[part.rights]
+		remote = bounce.fill(part.bounceOffset, part.held.Bytes())
+		last := len(joined) - 1
+		if bounce == previous && joined[last].Length+remote.Length <= maxPartSize {
+			joined[last].Length += remote.Length
 		} else {
-			joined, previous = append(joined, remote), in
+			joined = append(joined, remote)
+			previous = bounce
 		}
 	}
 	return joined
 }
 
-// settle closes the loan after an attempt that came to r, and returns what that comes to now.
-func (l *loan) settle(r result, returned func()) result {
-	if r.fate == replied || r.fate == failedPerhapsRun {
-		if err := l.copyBack(); err != nil {
-			r.fate, r.err = failedPerhapsRun, errors.Join(r.err, err)
+// endAttempt copies the server's writes out of the bounce buffers, and revokes its access. It
+// returns the attempt's result r, changed into a failure if either of those fails.
+func (o *heldOffer) endAttempt(r result, returned func()) result {
+	if r.outcome == replied || r.outcome == failedMayHaveRun {
+		if err := o.copyOut(); err != nil {
+			r.outcome = failedMayHaveRun
+			r.err = errors.Join(r.err, err)
 		}
 	}
-	if err := l.close(); err != nil {
-		go l.end(returned)
-		return result{fate: abandoned, server: r.server, err: errors.Join(r.err, fmt.Errorf("the offer stays lent until Request.Returned runs: %w", err))}
+	if err := o.revoke(); err != nil {
+		go o.release(returned)
+		err = fmt.Errorf("the offer stays lent until Request.Returned runs: %w", err)
+		return result{outcome: abandoned, server: r.server, err: errors.Join(r.err, err)}
 	}
 	return r
 }
 
-// copyBack gives the caller what the server has written to the staged parts.
-func (l *loan) copyBack() error {
-	for i := range l.parts {
-		if part := &l.parts[i]; part.staged && part.rights&qpactor.AllowWrite != 0 {
-			if err := l.stages[part.rights].copyChanges(part.held.Bytes(), part.offset); err != nil {
-				return err
-			}
+// copyOut stores what the server has written to the bounce buffers in the caller's memory.
+func (o *heldOffer) copyOut() error {
+	for i := range o.parts {
+		part := &o.parts[i]
+		if !part.bounced || part.rights&qpactor.AllowWrite == 0 {
+			continue
+		}
+		if err := o.bounceBuffers[part.rights].copyChanges(part.held.Bytes(), part.bounceOffset); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// close takes the offer away from the server. After an error some key still works, and it must be repeated.
-func (l *loan) close() (err error) {
-	if l.session == nil {
+// revoke ends the server's access to the offer. After an error some key still works, and revoke
+// must be called again.
+func (o *heldOffer) revoke() error {
+	if o.session == nil {
 		return nil
 	}
-	for i := range l.parts {
-		part := &l.parts[i]
-		part.staged = false
+	var failure error
+	for i := range o.parts {
+		part := &o.parts[i]
+		part.bounced = false
 		if part.key == nil {
 			continue
 		}
-		if failure := part.key.Close(); failure != nil {
-			err = failure
+		if err := part.key.Close(); err != nil {
+			failure = err
 		} else {
 			part.key = nil
 		}
 	}
-	for _, used := range l.stages {
-		if used != nil {
-			l.session.staging.put(used)
+	for _, bounce := range o.bounceBuffers {
+		if bounce != nil {
+			o.session.bouncePool.put(bounce)
 		}
 	}
-	clear(l.stages[:])
-	if err == nil {
-		l.session = nil
-		borrowers.Add(-1)
+	clear(o.bounceBuffers[:])
+	if failure != nil {
+		return failure
 	}
-	return err
+	o.session = nil
+	reclaimable.Add(-1)
+	return nil
 }
 
-// end gives the buffers back to the caller, and then runs returned, which may be nil.
-func (l *loan) end(returned func()) {
-	if l != nil {
-		for l.close() != nil {
-			// The end of the loop revokes every key, and that comes after Client.Close.
-			l.stopAwaiting()
-			time.Sleep(lastRetry)
+// release gives the buffers back to the caller once every key is revoked, however long that takes.
+// It then runs returned, which may be nil.
+func (o *heldOffer) release(returned func()) {
+	if o != nil {
+		for o.revoke() != nil {
+			// The end of the loop revokes every key. But the loop ends after Client.Close, so
+			// Close must not wait for this offer.
+			o.unblockClose()
+			time.Sleep(maxRetryPause)
 		}
-		for i := range l.parts {
-			_ = l.parts[i].held.Close() // It has no key, and cannot fail.
+		for i := range o.parts {
+			_ = o.parts[i].held.Close() // A hold has no key, so closing it cannot fail.
 		}
-		l.stopAwaiting()
+		o.unblockClose()
 	}
 	if returned != nil {
 		returned()
 	}
 }
 
-func (l *loan) stopAwaiting() {
-	if l.awaited {
-		l.awaited = false
-		l.client.running.Done()
+func (o *heldOffer) unblockClose() {
+	if o.blocksClose {
+		o.blocksClose = false
+		o.client.running.Done()
 	}
 }

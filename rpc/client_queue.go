@@ -1,55 +1,159 @@
 package rpc
 
-import "container/list"
+import (
+	"container/list"
+	"context"
+	"fmt"
+)
 
-// line is the attempts that wait for a place. The oldest goes first, but small requests pass a bulk
-// one that lacks room. Each kind has its own queue, so that they need not step over those one by one.
-type line struct {
-	small, bulk list.List
-	joined      uint64
-}
+// A server limits how many unanswered requests a session may have, and how many bytes of bulk
+// requests. An attempt that fits those limits has a slot. This file makes the others wait for one.
 
-func (l *line) length() int { return l.small.Len() + l.bulk.Len() }
-
-func (l *line) queueFor(a *attempt) *list.List {
-	if a.weight == 0 {
-		return &l.small
+// acquireSlot waits until the attempt has a slot in a session.
+func (c *Client) acquireSlot(ctx context.Context, a *attempt) error {
+	queued, err := c.takeSlotOrEnqueue(a)
+	if !queued {
+		return err
 	}
-	return &l.bulk
-}
-
-func (l *line) join(a *attempt) {
-	l.joined++
-	a.number, a.queued = l.joined, l.queueFor(a).PushBack(a)
-}
-
-func (l *line) leave(a *attempt) {
-	l.queueFor(a).Remove(a.queued)
-	a.queued = nil
-}
-
-// serve wakes, in turn, those for which take finds a place.
-func (l *line) serve(take func(*attempt) bool) {
-	small, bulk := firstOf(&l.small), firstOf(&l.bulk)
-	for small != nil || bulk != nil {
-		next := &small
-		if small == nil || bulk != nil && bulk.number < small.number {
-			next = &bulk
+	if !await(ctx, a.dequeued) {
+		if err := c.stopWaiting(ctx, a); err != nil {
+			return err
 		}
-		a := *next
-		if !take(a) {
-			*next = nil
-			continue
-		}
-		l.leave(a)
-		*next = firstOf(l.queueFor(a))
-		a.wake <- struct{}{}
+		<-a.dequeued
 	}
+	if a.session == nil {
+		// Only Client.fail wakes an attempt without a slot. It has set fatalErr, which never
+		// changes again and so needs no lock.
+		return c.fatalErr
+	}
+	return nil
 }
 
-func firstOf(queue *list.List) *attempt {
-	if queue.Len() == 0 {
+// tryAcquireSlot gives the attempt a slot if that takes no wait, and reports whether it did.
+func (c *Client) tryAcquireSlot(a *attempt) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.fatalErr == nil && c.takeFreeSlotLocked(a)
+}
+
+func (c *Client) takeSlotOrEnqueue(a *attempt) (queued bool, _ error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.fatalErr != nil {
+		return false, c.fatalErr
+	}
+	if c.takeFreeSlotLocked(a) {
+		return false, nil
+	}
+	c.waiting.push(a)
+	return true, nil
+}
+
+// takeFreeSlotLocked gives the attempt a slot, if there is one that no earlier attempt waits for.
+func (c *Client) takeFreeSlotLocked(a *attempt) bool {
+	if c.current == nil || c.waiting.listFor(a).Len() > 0 {
+		return false
+	}
+	return c.current.takeSlotLocked(a)
+}
+
+// stopWaiting takes an attempt whose context has ended out of the queue, and returns an error that
+// says what it was waiting for. It returns nil if the attempt has been woken in the meantime.
+func (c *Client) stopWaiting(ctx context.Context, a *attempt) error {
+	c.mu.Lock()
+	if a.queueEntry == nil {
+		c.mu.Unlock()
 		return nil
 	}
-	return queue.Front().Value.(*attempt)
+	connected := c.current != nil
+	dialErr := c.dialErr
+	c.waiting.remove(a)
+	c.admitWaitingLocked()
+	c.mu.Unlock()
+
+	// Thousands of calls can give up at the same moment, so the error is made outside the lock.
+	err := whyEnded(ctx)
+	switch {
+	case connected:
+		return fmt.Errorf("%w, while waiting for earlier calls to be answered "+
+			"(ServerConfig.MaxClientCalls and MaxClientBytes)", err)
+	case dialErr != nil:
+		return fmt.Errorf("%w, while waiting for a connection: %w", err, dialErr)
+	default:
+		return fmt.Errorf("%w, while waiting for a first connection to %q", err, c.addresses)
+	}
+}
+
+// admitWaitingLocked gives the current session's free slots to the attempts that wait.
+func (c *Client) admitWaitingLocked() {
+	if c.current != nil {
+		c.waiting.wake(c.current.takeSlotLocked)
+	}
+}
+
+// waitQueue holds the attempts that wait for a slot. The oldest goes first, except that small
+// requests overtake a bulk request that does not fit yet. Each kind has a list of its own, so that
+// a small request need not step over the bulk ones one by one.
+type waitQueue struct {
+	small, bulk list.List
+	// pushed numbers the attempts, which tells their order across the two lists.
+	pushed uint64
+}
+
+func (q *waitQueue) length() int { return q.small.Len() + q.bulk.Len() }
+
+func (q *waitQueue) listFor(a *attempt) *list.List {
+	if a.bulkBytes == 0 {
+		return &q.small
+	}
+	return &q.bulk
+}
+
+func (q *waitQueue) push(a *attempt) {
+	q.pushed++
+	a.queueOrder = q.pushed
+	a.queueEntry = q.listFor(a).PushBack(a)
+}
+
+func (q *waitQueue) remove(a *attempt) {
+	q.listFor(a).Remove(a.queueEntry)
+	a.queueEntry = nil
+}
+
+// wake removes and wakes, oldest first, the attempts for which takeSlot succeeds. In each list it
+// stops at the first attempt for which takeSlot fails.
+func (q *waitQueue) wake(takeSlot func(*attempt) bool) {
+	small := firstOf(&q.small)
+	bulk := firstOf(&q.bulk)
+	for small != nil || bulk != nil {
+		if small == nil || (bulk != nil && bulk.queueOrder < small.queueOrder) {
+			bulk = q.wakeFirst(&q.bulk, takeSlot)
+		} else {
+			small = q.wakeFirst(&q.small, takeSlot)
+		}
+	}
+}
+
+// wakeFirst wakes the first attempt of a list if takeSlot succeeds for it. It returns the next
+// attempt to try, or nil if there is none or takeSlot has failed.
+func (q *waitQueue) wakeFirst(from *list.List, takeSlot func(*attempt) bool) (next *attempt) {
+	a := firstOf(from)
+	if !takeSlot(a) {
+		return nil
+	}
+	q.remove(a)
+	a.dequeued <- struct{}{}
+	return firstOf(from)
+}
+
+// wakeAll wakes every attempt without giving it a slot.
+func (q *waitQueue) wakeAll() {
+	q.wake(func(*attempt) bool { return true })
+}
+
+func firstOf(attempts *list.List) *attempt {
+	if attempts.Len() == 0 {
+		return nil
+	}
+	return attempts.Front().Value.(*attempt)
 }

@@ -6,40 +6,40 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func lineOf(weights ...int) (*line, []*attempt) {
-	l, all := new(line), make([]*attempt, len(weights))
-	for i, weight := range weights {
-		all[i] = &attempt{weight: weight, id: uint32(i), wake: make(chan struct{}, 1)}
-		l.join(all[i])
+func queueOf(sizes ...int) (*waitQueue, []*attempt) {
+	q, all := new(waitQueue), make([]*attempt, len(sizes))
+	for i, size := range sizes {
+		all[i] = &attempt{bulkBytes: size, id: uint32(i), dequeued: make(chan struct{}, 1)}
+		q.push(all[i])
 	}
-	return l, all
+	return q, all
 }
 
 func TestTheOldestGoesFirstButOnlySmallCallsPassABulkOne(t *testing.T) {
-	l, _ := lineOf(0, 5, 0, 9, 0, 1, 0)
+	q, _ := queueOf(0, 5, 0, 9, 0, 1, 0)
 	room := budget{limit: 8}
 	var served []uint32
-	l.serve(func(a *attempt) bool {
-		fits := room.take(a.weight)
+	q.wake(func(a *attempt) bool {
+		fits := room.take(a.bulkBytes)
 		if fits {
 			served = append(served, a.id)
 		}
 		return fits
 	})
 	assert.Equal(t, []uint32{0, 1, 2, 4, 6}, served)
-	assert.Equal(t, 2, l.length())
+	assert.Equal(t, 2, q.length())
 }
 
 func TestGivingUpCostsTheSameHoweverManyCallsWait(t *testing.T) {
-	weights := make([]int, 40000)
-	for i := range weights {
-		weights[i] = 1 << 20
+	sizes := make([]int, 40000)
+	for i := range sizes {
+		sizes[i] = 1 << 20
 	}
-	l, all := lineOf(weights...)
+	q, all := queueOf(sizes...)
 	looks := 0
 	for _, a := range all {
-		l.leave(a)
-		l.serve(func(*attempt) bool {
+		q.remove(a)
+		q.wake(func(*attempt) bool {
 			looks++
 			return false
 		})

@@ -15,13 +15,18 @@ import (
 // refreshWait is how long a dial waits for a look-up when it has addresses from an earlier one.
 const refreshWait = 250 * time.Millisecond
 
-// serverName is one of a client's addresses, and the IP addresses behind it. Only the goroutine that dials uses it.
+// serverName is one of the addresses that NewClient was given, with the IP addresses behind it.
+// Only the goroutine that dials uses it.
 type serverName struct {
 	address string
-	// known is the last good answer. Dials begin with preferred, or else just after passed.
-	known             []netip.AddrPort
-	preferred, passed netip.AddrPort
-	// lookup brings the answer to a question that is still open. It outlasts a dial that cannot wait for it.
+	// known is the answer of the last look-up that succeeded.
+	known []netip.AddrPort
+	// lastUsed is the address of the last session. Dials begin with it if lastWasUseful is set, and
+	// otherwise with the address after it.
+	lastUsed      netip.AddrPort
+	lastWasUseful bool
+	// lookup brings the answer of the look-up under way, and is nil if there is none. A look-up
+	// goes on after a dial has stopped waiting for it.
 	lookup chan lookupAnswer
 }
 
@@ -30,45 +35,48 @@ type lookupAnswer struct {
 	err   error
 }
 
-// resolve returns the IP addresses in the order in which to dial them. It fails only if it has never had any.
+// resolve looks the name up, and returns its IP addresses in the order in which to dial them. It
+// fails only if no look-up has ever succeeded.
 func (n *serverName) resolve(ctx context.Context, config *qpactor.Config) ([]netip.AddrPort, error) {
 	if len(n.lookup) > 0 {
-		// An answer that came late may be old by now, so it only stands by while the name is asked for again.
-		_ = n.take(<-n.lookup)
+		// This answer came after the last dial had stopped waiting, and may be stale. It is kept
+		// only in case the new look-up is slow too.
+		_ = n.endLookup(<-n.lookup)
 	}
 	if n.lookup == nil {
-		answer := make(chan lookupAnswer, 1)
-		n.lookup = answer
-		go func() {
-			addrs, err := cmevents.ResolveAll(ctx, config.Family, n.address)
-			answer <- lookupAnswer{addrs, err}
-		}()
+		n.startLookup(ctx, config.Family)
 	}
-	var tooLate <-chan time.Time
+	var timeout <-chan time.Time
 	if len(n.known) > 0 {
-		tooLate = time.After(refreshWait)
+		timeout = time.After(refreshWait)
 	} else if config.HandshakeTimeout > 0 {
-		tooLate = time.After(config.HandshakeTimeout)
+		timeout = time.After(config.HandshakeTimeout)
 	}
 	var err error
 	select {
 	case answer := <-n.lookup:
-		err = n.take(answer)
-	case <-tooLate:
-		err = fmt.Errorf("resolve %q: no answer from DNS within Conn.HandshakeTimeout: %w", n.address, os.ErrDeadlineExceeded)
+		err = n.endLookup(answer)
+	case <-timeout:
+		err = fmt.Errorf("resolve %q: no answer from DNS within Conn.HandshakeTimeout: %w",
+			n.address, os.ErrDeadlineExceeded)
 	}
 	if len(n.known) == 0 {
 		return nil, &qpactor.Error{Op: "dial", Err: err}
 	}
-	first := slices.Index(n.known, n.preferred)
-	if first < 0 {
-		first = slices.Index(n.known, n.passed) + 1
-	}
-	return slices.Concat(n.known[first:], n.known[:first]), nil
+	return n.dialOrder(), nil
 }
 
-// take closes the open question, and returns its error.
-func (n *serverName) take(answer lookupAnswer) error {
+func (n *serverName) startLookup(ctx context.Context, family cmevents.Family) {
+	answer := make(chan lookupAnswer, 1)
+	n.lookup = answer
+	go func() {
+		addrs, err := cmevents.ResolveAll(ctx, family, n.address)
+		answer <- lookupAnswer{addrs: addrs, err: err}
+	}()
+}
+
+// endLookup keeps the addresses of a look-up that succeeded, or returns its error.
+func (n *serverName) endLookup(answer lookupAnswer) error {
 	n.lookup = nil
 	if answer.err == nil {
 		n.known = answer.addrs
@@ -76,17 +84,26 @@ func (n *serverName) take(answer lookupAnswer) error {
 	return answer.err
 }
 
-// tried has later dials begin with addr if its server was of use, and otherwise with the next.
-func (n *serverName) tried(addr netip.AddrPort, served bool) {
-	n.preferred, n.passed = netip.AddrPort{}, addr
-	if served {
-		n.preferred = addr
-	}
-}
-
-// awaitLookup waits for an open question to end, as it does with its context.
+// awaitLookup waits for the look-up under way, if there is one. That ends with its context.
 func (n *serverName) awaitLookup() {
 	if n.lookup != nil {
 		<-n.lookup
 	}
+}
+
+// dialOrder returns the known addresses, rotated so that the one to dial first is in front.
+func (n *serverName) dialOrder() []netip.AddrPort {
+	first := slices.Index(n.known, n.lastUsed)
+	if first < 0 {
+		first = 0
+	} else if !n.lastWasUseful {
+		first++
+	}
+	return slices.Concat(n.known[first:], n.known[:first])
+}
+
+// recordUse notes where the last session went, and whether that server was of use.
+func (n *serverName) recordUse(addr netip.AddrPort, useful bool) {
+	n.lastUsed = addr
+	n.lastWasUseful = useful
 }

@@ -13,45 +13,50 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// bulkRetry is how long a session does without a bulk connection that it failed to get.
-const bulkRetry = 10 * time.Second
+var errServerClosed = errors.New(
+	"the server's end closed the connection; was its loop shut down before the rpc.Server?")
 
-var errServerClosed = errors.New("the server's end closed the connection; was its loop shut down before the rpc.Server?")
-
-// clientSession is the connections to one server, and the calls on them. A connection
-// is ordered, so bulk gets a second one, which is dialled when first needed. The
-// end of either ends the other. The client's lock guards the fields that change.
+// clientSession is a client's connections to one server, and the calls on them. A connection
+// delivers in order, so bulk data gets a second one, which is dialled when it is first needed. When
+// either connection ends, the session ends the other.
+//
+// A session is retired when it takes no new calls, and ends once its last call is answered. The
+// client's lock guards the fields that change.
 type clientSession struct {
 	client *Client
 	loop   *loop.Loop
 	token  token
-	// born is the zero of the times of sending.
-	born time.Time
-	// clockIsOff is set when the server has ended a call early, and until a request has told it to forget the client's clock.
-	clockIsOff atomic.Bool
-	staging    staging
-	// alive bounds the session's dials.
-	alive     context.Context
+	// epoch is the zero of the send times in this session's requests. See clock.go.
+	epoch time.Time
+	// clockNeedsReset is set when the server has ended a call before its deadline. The next request
+	// with a deadline clears it, and tells the server to forget the client's clock.
+	clockNeedsReset atomic.Bool
+	bouncePool      bouncePool
+	// dialCtx ends with the session, and so stops a dial of the bulk connection.
+	dialCtx   context.Context
 	stopDials context.CancelFunc
 	// retired is closed once the session takes no new calls.
 	retired chan struct{}
 
 	conns [roles]*qpactor.Conn
-	// links counts the dials and the connections that have not ended.
-	links int
-	// goodbyesDue counts the connections that opened and have not had the server's goodbye.
+	// connRefs counts the dials under way and the connections that have not ended.
+	connRefs int
+	// goodbyesDue counts the connections that have opened and have not had the server's goodbye.
 	goodbyesDue int
-	// nextBulkDial is when one may begin, unless wantsBulk says that one has.
+	// nextBulkDial is the earliest time for another dial of the bulk connection, after one failed.
 	nextBulkDial time.Time
-	wantsBulk    bool
+	// bulkDialed is set while the bulk connection is being dialled, and once it has opened.
+	bulkDialed bool
 
-	calls    map[uint32]*attempt
-	lastID   uint32
-	maxCalls int
-	// features is set before the session takes calls.
-	features features
-	bytes    budget
-	// served is set by the first answer to a request that was started.
+	// calls holds the attempts that have a slot, by id.
+	calls  map[uint32]*attempt
+	lastID uint32
+	// maxCalls, features and the limit of bulkBytes come from the server's hello. They are set
+	// before the session takes calls.
+	maxCalls  int
+	features  features
+	bulkBytes budget
+	// served is set by the first reply or failure, which shows that the server is of use.
 	served bool
 
 	ended bool
@@ -60,138 +65,135 @@ type clientSession struct {
 
 // newClientSession returns a session whose main connection is about to be dialled.
 func newClientSession(c *Client, l *loop.Loop) *clientSession {
-	s := &clientSession{client: c, loop: l, born: time.Now(), retired: make(chan struct{}), links: 1, calls: map[uint32]*attempt{}}
+	s := &clientSession{
+		client:   c,
+		loop:     l,
+		epoch:    time.Now(),
+		retired:  make(chan struct{}),
+		connRefs: 1,
+		calls:    map[uint32]*attempt{},
+	}
 	_, _ = rand.Read(s.token[:]) // It never fails.
-	s.alive, s.stopDials = context.WithCancel(c.open)
+	s.dialCtx, s.stopDials = context.WithCancel(c.lifetime)
 	return s
 }
 
-// greetedLocked takes the main connection, and the hello with which the server accepted it.
-func (s *clientSession) greetedLocked(q *qpactor.Conn, server hello) {
-	s.conns[roleMain], s.maxCalls, s.bytes.limit = q, int(server.calls), int(server.bytes)
-	s.features = server.features
-}
-
-func (s *clientSession) opened(q *qpactor.Conn, as role) {
-	s.client.mu.Lock()
-	defer s.client.mu.Unlock()
-	s.conns[as] = q
-	if s.goodbyesDue++; s.ended {
-		endLike(q, s.cause)
-	}
-}
-
-// needBulkLocked begins to dial the bulk connection. Until that is open, the main one carries everything.
-func (s *clientSession) needBulkLocked() {
-	if s.wantsBulk || s != s.client.current || time.Now().Before(s.nextBulkDial) {
-		return
-	}
-	s.wantsBulk = true
-	s.links++
-	address := s.conns[roleMain].RemoteAddr().String()
-	s.client.running.Go(func() {
-		if _, err := s.dial(s.alive, address, roleBulk); err != nil {
-			s.client.counts.failedDials.Add(1)
-			s.client.mu.Lock()
-			defer s.client.mu.Unlock()
-			s.wantsBulk, s.nextBulkDial = false, time.Now().Add(bulkRetry)
-		}
-	})
-}
-
-// takeLocked gives a a place, if the server's limits leave one.
-func (s *clientSession) takeLocked(a *attempt) bool {
-	if len(s.calls) >= s.maxCalls || !s.bytes.take(a.weight) {
+// takeSlotLocked gives the attempt a slot, an id and a connection, if the server's limits allow.
+func (s *clientSession) takeSlotLocked(a *attempt) bool {
+	if len(s.calls) >= s.maxCalls {
 		return false
 	}
-	for s.lastID++; s.lastID == 0 || s.calls[s.lastID] != nil; {
+	if !s.bulkBytes.take(a.bulkBytes) {
+		return false
+	}
+	s.lastID++
+	for s.lastID == 0 || s.calls[s.lastID] != nil {
 		s.lastID++
 	}
 	s.calls[s.lastID] = a
-	a.session, a.id, a.conn = s, s.lastID, s.conns[roleMain]
-	if a.isBulk {
-		s.needBulkLocked()
+	a.session = s
+	a.id = s.lastID
+	a.conn = s.conns[roleMain]
+	if a.wantsBulkConn {
+		s.dialBulkLocked()
 		a.conn = cmp.Or(s.conns[roleBulk], a.conn)
 	}
 	return true
 }
 
-func (s *clientSession) vacateLocked(a *attempt) {
+func (s *clientSession) freeSlotLocked(a *attempt) {
 	delete(s.calls, a.id)
-	if s.bytes.used -= a.weight; s == s.client.current {
-		s.client.placeWaitingLocked()
+	s.bulkBytes.giveBack(a.bulkBytes)
+	if s == s.client.current {
+		s.client.admitWaitingLocked()
 	} else {
+		// This ends a retired session whose last call has gone.
 		s.retireLocked()
 	}
 }
 
-// withdraw frees the place of a request that was not sent. It reports false if a result is on its way to a.
+// withdraw frees the slot of a request that could not be sent. It reports false if the attempt has
+// already left the session, in which case a result is about to be delivered to it.
 func (s *clientSession) withdraw(a *attempt, connEnded bool) bool {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
 	if connEnded {
 		s.retireLocked()
 	}
-	placed := s.calls[a.id] == a
-	if placed {
-		s.vacateLocked(a)
+	if s.calls[a.id] != a {
+		return false
 	}
-	return placed
+	s.freeSlotLocked(a)
+	return true
 }
 
-// abandon leaves a to the session. It reports false if a result is on its way to it.
-func (s *clientSession) abandon(a *attempt, offer *loan, returned func()) bool {
+// abandon hands the attempt and its offer over to the session, because the caller has given up. It
+// reports false if the attempt has already left the session, in which case a result is about to be
+// delivered to it.
+func (s *clientSession) abandon(a *attempt, offer *heldOffer, returned func()) bool {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
 	if s.calls[a.id] != a {
 		return false
 	}
-	a.abandoned, a.loan, a.returned = true, offer, returned
+	a.abandoned = true
+	a.offer = offer
+	a.returned = returned
 	return true
 }
 
-// isUnanswered reports whether a, which has been abandoned, still has its place.
+// isUnanswered reports whether an abandoned attempt still has its slot.
 func (s *clientSession) isUnanswered(a *attempt) bool {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
 	return s.calls[a.id] == a
 }
 
-// received returns an error if the server has broken the protocol.
-func (s *clientSession) received(m qpactor.Message) error {
+// onMessage delivers a message from the server to the attempt that it answers. It returns an error
+// if the server has broken the protocol.
+func (s *clientSession) onMessage(m qpactor.Message) error {
 	var f frame
 	if err := f.parse(m.Data); err != nil {
 		return err
 	}
-	a, err := s.account(&f)
+	a, err := s.applyFrame(&f)
 	if a == nil {
 		return err
 	}
 	var r result
 	switch {
 	case a.abandoned:
+		// Nobody waits for the result.
 	case f.kind == kindReply && len(f.body) > bulkSize:
-		// A long copy would hold up the loop, so the caller makes it.
-		r.fate, a.largeReply = replied, m.Retain()
+		// A long copy would hold up the loop, so the caller's goroutine makes it, in attempt.end.
+		r.outcome = replied
+		a.largeReply = m.Retain()
 	case f.kind == kindReply:
-		r = result{fate: replied, reply: bytes.Clone(f.body)}
+		r.outcome = replied
+		r.reply = bytes.Clone(f.body)
 	case f.kind == kindBusy:
-		r.fate = busy
+		r.outcome = serverBusy
 	case f.kind == kindLeaving:
-		r.fate = misdirected
+		r.outcome = sessionEnding
 	default:
-		r = result{fate: failedPerhapsRun, err: &StatusError{f.code, string(f.body[:min(len(f.body), longestMessage)])}}
-		r.late = f.late
-		if f.notRun {
-			r.fate = failedUnrun
-		}
+		r = resultOfFailure(&f)
 	}
-	a.finish(r)
+	a.deliver(r)
 	return nil
 }
 
-// account returns the attempt that f answers, if any, which is then out of the session.
-func (s *clientSession) account(f *frame) (*attempt, error) {
+func resultOfFailure(f *frame) result {
+	message := f.body[:min(len(f.body), maxFailureMessage)]
+	r := result{outcome: failedMayHaveRun, err: &StatusError{Code: f.code, Message: string(message)}, late: f.late}
+	if f.notRun {
+		r.outcome = failedNotRun
+	}
+	return r
+}
+
+// applyFrame updates the session for a frame from the server. If the frame answers a request, it
+// frees that attempt's slot and returns the attempt.
+func (s *clientSession) applyFrame(f *frame) (*attempt, error) {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
 	switch {
@@ -202,29 +204,28 @@ func (s *clientSession) account(f *frame) (*attempt, error) {
 		s.retireLocked()
 		return nil, nil
 	case f.kind == kindLeaving:
-		if s.retireLocked(); f.id == 0 {
+		s.retireLocked()
+		if f.id == 0 {
 			return nil, nil
 		}
 	case len(f.body) > bulkSize:
-		s.needBulkLocked()
+		s.dialBulkLocked()
 	}
 	a := s.calls[f.id]
 	if a == nil {
 		return nil, violation("an answer to the request %d, which is not outstanding", f.id)
 	}
-	s.served = s.served || f.kind == kindReply || f.kind == kindFailure
-	s.vacateLocked(a)
+	if f.kind == kindReply || f.kind == kindFailure {
+		s.served = true
+	}
+	s.freeSlotLocked(a)
 	return a, nil
 }
 
-// finish is called once, by whoever has taken a out of its session.
-func (a *attempt) finish(r result) {
-	if !a.abandoned {
-		a.result = r
-		a.answer <- struct{}{}
-	} else if a.loan != nil || a.returned != nil {
-		go a.loan.end(a.returned)
-	}
+func (s *clientSession) hasServed() bool {
+	s.client.mu.Lock()
+	defer s.client.mu.Unlock()
+	return s.served
 }
 
 func (s *clientSession) isRetired() bool {
@@ -236,7 +237,13 @@ func (s *clientSession) isRetired() bool {
 	}
 }
 
-// retireLocked stops new calls, and closes the connections if no call is left.
+func (s *clientSession) retire() {
+	s.client.mu.Lock()
+	defer s.client.mu.Unlock()
+	s.retireLocked()
+}
+
+// retireLocked stops new calls, and closes the connections if no call is left. It may be repeated.
 func (s *clientSession) retireLocked() {
 	if !s.isRetired() {
 		close(s.retired)
@@ -255,39 +262,46 @@ func (s *clientSession) end(cause error) {
 	s.endLocked(cause)
 }
 
-// endLocked ends the connections, gracefully if cause is nil.
+// endLocked ends the connections, gracefully if cause is nil. The session keeps its first cause.
 func (s *clientSession) endLocked(cause error) {
 	if s == s.client.current {
 		s.client.dialErr = cause
 	}
-	s.ended, s.cause = true, cmp.Or(s.cause, cause)
+	s.ended = true
+	if s.cause == nil {
+		s.cause = cause
+	}
 	s.retireLocked()
 	s.stopDials()
-	for _, q := range s.conns {
-		if q != nil {
-			endLike(q, cause)
+	for _, conn := range s.conns {
+		if conn != nil {
+			closeOrAbort(conn, cause)
 		}
 	}
 }
 
-// dropLink ends the calls that are left once the last QP is gone, and with it the server's reach into their offers.
-func (s *clientSession) dropLink() {
+// dropConnRef records that a dial has failed or a connection has ended. After the last one it ends
+// the unanswered calls. That must wait until every QP is gone, because until then the server can
+// still reach their offers.
+func (s *clientSession) dropConnRef() {
 	c := s.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s.links--; s.links > 0 {
+	s.connRefs--
+	if s.connRefs > 0 {
 		return
 	}
 	s.endLocked(nil)
-	r := result{fate: failedPerhapsRun, err: cmp.Or(s.cause, errServerClosed)}
+	r := result{outcome: failedMayHaveRun, err: cmp.Or(s.cause, errServerClosed)}
 	if s.goodbyesDue == 0 {
-		r = result{fate: misdirected}
+		// A goodbye on every connection promises that no unanswered request has started.
+		r = result{outcome: sessionEnding}
 	}
 	for _, a := range s.calls {
-		a.finish(r)
+		a.deliver(r)
 	}
 	clear(s.calls)
 	delete(c.sessions, s)
-	c.running.Go(s.staging.close)
+	c.running.Go(s.bouncePool.close)
 	c.running.Done()
 }

@@ -5,50 +5,59 @@ import (
 	"time"
 )
 
-// A timeout alone would begin anew when its request arrives, however long that has waited on the way.
-// So a request also says when it was sent, by a clock of the client's that began just before the dial.
+// This file carries a deadline between two hosts whose clocks do not agree. If a request had only a
+// timeout, that would start afresh on arrival, however long the request had been on its way. So a
+// request also has a send time, counted from an epoch that the client chose just before it dialled.
+// The server estimates that epoch on its own clock, and takes each request's delay off its timeout.
 
-// Two hosts' clocks are taken to drift apart by at most one part in this many, which is 244 ppm.
+// clockDrift bounds how fast two hosts' clocks drift apart: one part in 4,096, which is 244 ppm.
 const clockDrift = 4096
 
-// clientClock is what a server knows of that clock. No request arrives before it is sent, so each
-// shows the latest moment at which the clock can have begun, and the quickest shows it best.
+// clientClock is a server's estimate of a client's epoch. No request arrives before it was sent, so
+// its arrival less its send time is the latest that the epoch can have been. The request that
+// travels fastest gives the best estimate.
 type clientClock struct {
-	// zero is that moment, or the zero Time if nothing is known, and learnt is when it was shown.
-	zero, learnt time.Time
+	// epoch is the estimate, or the zero Time if there is none.
+	epoch time.Time
+	// measured is when the estimate was made. The older it is, the more drift is allowed for.
+	measured time.Time
 }
 
-// delayOf returns how long a request has at least been on its way. A sendTime of 0 makes it forget the clock.
-func (k *clientClock) delayOf(sendTime time.Duration, arrival time.Time) time.Duration {
+// delayOf returns a lower bound for how long a request has been on its way, and improves the
+// estimate if it can. A sendTime of 0 discards the estimate.
+func (c *clientClock) delayOf(sendTime time.Duration, arrival time.Time) time.Duration {
 	if sendTime == 0 {
-		*k = clientClock{}
+		*c = clientClock{}
 		return 0
 	}
-	zero := arrival.Add(-sendTime)
-	if !k.zero.IsZero() {
-		drift := arrival.Sub(k.learnt) / clockDrift
-		if delay := zero.Sub(k.zero) - drift; delay > 0 {
+	latestEpoch := arrival.Add(-sendTime)
+	if !c.epoch.IsZero() {
+		drift := arrival.Sub(c.measured) / clockDrift
+		if delay := latestEpoch.Sub(c.epoch) - drift; delay > 0 {
 			return delay
 		}
 	}
-	k.zero, k.learnt = zero, arrival
+	c.epoch = latestEpoch
+	c.measured = arrival
 	return 0
 }
 
-// sendTime returns what a request with a timeout that begins now says of that.
+// sendTime returns the send time for a request whose timeout begins now. It returns 0, which leaves
+// the field out, if the server does not take send times or must discard its estimate.
 func (s *clientSession) sendTime(now time.Time) time.Duration {
-	if s.features&takesSendTimes == 0 {
+	if s.features&featureSendTime == 0 {
 		return 0
 	}
-	if s.clockIsOff.Load() {
-		s.clockIsOff.Store(false)
+	if s.clockNeedsReset.Load() {
+		s.clockNeedsReset.Store(false)
 		return 0
 	}
-	return now.Sub(s.born)
+	return now.Sub(s.epoch)
 }
 
-// checkLateness mends a server's idea of the clock if it has called a request late that is not. That
-// happens after the client's clock has stood still, as in a host that was suspended.
+// checkLateness handles a server that says a call is past its deadline when it is not. That happens
+// after the client's clock has stood still, as it does while a host is suspended. The server is
+// then told to discard its estimate, and a request that did not run is sent again.
 func (s *clientSession) checkLateness(ctx context.Context, r result) result {
 	if !r.late {
 		return r
@@ -56,9 +65,9 @@ func (s *clientSession) checkLateness(ctx context.Context, r result) result {
 	if deadline, _ := ctx.Deadline(); time.Until(deadline) <= 0 {
 		return r
 	}
-	s.clockIsOff.Store(true)
-	if r.fate == failedUnrun {
-		return result{fate: busy}
+	s.clockNeedsReset.Store(true)
+	if r.outcome == failedNotRun {
+		return result{outcome: serverBusy}
 	}
 	return r
 }

@@ -13,7 +13,7 @@ func TestADelayIsNeverOverratedAndIsFoundDespiteDrift(t *testing.T) {
 	const quickest = 10 * time.Microsecond
 	for _, ppm := range []int64{-200, 0, 200} {
 		dice, born := rand.New(rand.NewPCG(1, 2)), time.Unix(1e9, 0)
-		clock := clientClock{zero: born.Add(time.Millisecond), learnt: born.Add(time.Millisecond)}
+		clock := clientClock{epoch: born.Add(time.Millisecond), measured: born.Add(time.Millisecond)}
 		send := func(at, delay time.Duration) time.Duration {
 			return clock.delayOf(at+time.Duration(at.Milliseconds()*ppm), born.Add(at+delay))
 		}
@@ -29,7 +29,7 @@ func TestADelayIsNeverOverratedAndIsFoundDespiteDrift(t *testing.T) {
 
 func TestARequestThatTellsNoTimeMakesTheServerForgetTheClock(t *testing.T) {
 	born := time.Unix(1e9, 0)
-	clock := clientClock{zero: born, learnt: born}
+	clock := clientClock{epoch: born, measured: born}
 	assert.Greater(t, clock.delayOf(time.Second, born.Add(time.Minute)), 58*time.Second)
 	assert.Zero(t, clock.delayOf(0, born.Add(time.Minute)))
 	assert.Zero(t, clock.delayOf(2*time.Second, born.Add(time.Minute)))

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net/netip"
 	"time"
 
 	"go.uber.org/zap"
@@ -18,115 +17,148 @@ import (
 
 // ServerConfig describes a [Server]. The zero value works.
 type ServerConfig struct {
-	// Conn describes the connections, of which a client has up to two. Raw, PrivateData and IdleTimeout
-	// are refused, and so is a MaxMessageSize under 32. They are always Inline, and so need none of the loop's workers.
+	// Conn describes the connections, of which each client has up to two.
+	//
+	// This package manages its connections itself, so setting Raw, PrivateData or IdleTimeout is an
+	// error, as is a MaxMessageSize under 32. Inline is always on, so that the connections need
+	// none of the loop's workers. That does not affect handlers, which may still block.
 	Conn qpactor.Config
-	// Fallback is a loop on the embedded provider, which stays yours to shut down. With
-	// it the server also listens there, on the same port, for hosts that have no device.
+	// Fallback is a second loop, on the embedded provider (verbs.Soft). With it the server also
+	// listens there, on the same port, for clients on hosts that have no device. It is unused if
+	// the main loop is on the embedded provider too. It stays yours to shut down.
+	//
+	// This is still rpc's own protocol over iWARP, unlike the plain TCP of rdmanet.Fallback.
 	Fallback *loop.Loop
 
-	// MaxClientCalls is the most requests that one client has unanswered: 256 by default. Its further calls wait.
+	// MaxClientCalls is the most unanswered requests that one client may have: 256 by default. Its
+	// further calls wait.
 	MaxClientCalls int
-	// MaxClientBytes is the most bytes in those of them that exceed 64 KiB, though one always fits: 64 MiB by
-	// default. While as many bytes of replies wait for the client to take them, none of its requests starts.
+	// MaxClientBytes limits the total size of one client's unanswered requests that exceed 64 KiB,
+	// though one request always fits: 64 MiB by default. It also limits the replies that wait for
+	// the client to take them. At that limit, none of the client's requests starts.
 	MaxClientBytes int
-	// MaxCalls is the most unanswered requests of all clients: 16,384 by default. More are refused unstarted, and sent again.
+	// MaxCalls is the most unanswered requests of all clients together: 16,384 by default. Further
+	// requests are refused unstarted, and their clients send them again.
 	MaxCalls int
-	// MaxBytes is to the server what MaxClientBytes is to a client: 1 GiB by default.
+	// MaxBytes sets the two limits of MaxClientBytes for all clients together: 1 GiB by default.
 	MaxBytes int
 
-	// Hook runs before each handler, on its goroutine, and returns the handler's context.
-	// If it answers the call, the handler does not run. Unless finish is nil, that runs once the call
-	// is answered and its handler has returned, with the failure or with why the reply was not sent.
+	// Hook, if set, runs before each handler, on the handler's goroutine, and returns the handler's
+	// context. If it answers the call, the handler does not run.
+	//
+	// finish may be nil. Otherwise it runs once the call is answered and the handler has returned.
+	// It gets the error that the call failed with, or why the reply was not sent, or nil.
 	Hook func(ctx context.Context, call *Call) (_ context.Context, finish func(error))
-	// Logger hears of panics in handlers. Without one they go to standard error.
+	// Logger gets the panics of handlers. Without one they go to standard error.
 	Logger *zap.Logger
 }
 
 // ClientConfig describes a [Client]. The zero value works.
 type ClientConfig struct {
-	// Conn is as in [ServerConfig]. Its HandshakeTimeout, which bounds the
-	// wait for a look-up and the dial of each IP address, is 5 s by default.
+	// Conn describes the connections, with the same restrictions as ServerConfig.Conn. Its
+	// HandshakeTimeout is 5 s by default, and bounds both the wait for a look-up and the dial of
+	// each IP address.
 	Conn qpactor.Config
-	// Fallback is a loop on the embedded provider, which stays yours to shut down. It dials
-	// too once RDMA has failed or has had FallbackDelay. The client keeps trying RDMA meanwhile, which takes over when it opens.
+	// Fallback is a second loop, on the embedded provider (verbs.Soft). With it the client also
+	// dials from there, once RDMA has failed or FallbackDelay has passed. The client keeps trying
+	// RDMA meanwhile, and moves new calls to it when it opens. The loop is unused if the main loop
+	// is on the embedded provider too. It stays yours to shut down.
 	Fallback *loop.Loop
-	// FallbackDelay is 200 ms by default.
+	// FallbackDelay is how long RDMA is dialled alone: 200 ms by default.
 	FallbackDelay time.Duration
 	// MaxBackoff is the longest pause between rounds of dials: 1 s by default. The first is 10 ms.
 	MaxBackoff time.Duration
-	// MaxAsync is the most calls of [Client.Go] that are unfinished: 16,384 by default.
+	// MaxAsync is the most calls of [Client.Go] that may be unfinished: 16,384 by default.
 	MaxAsync int
-	// ShareRegionKeys offers a part of a region that has remote rights under the region's own key, which
-	// spares each call a registration or a copy. That key opens the whole region, with all its rights, to
-	// every peer of the client's loop for as long as it is registered. Set it only if you trust them all.
+	// ShareRegionKeys offers a part of a region that has remote rights under the region's own key,
+	// which saves each call a registration or a copy. That key opens the whole region, with all its
+	// rights, to every peer of the client's loop for as long as the region is registered. Set this
+	// only if you trust all those peers.
 	ShareRegionKeys bool
 
-	// Hook runs before each call, once however often that is sent, and may change
-	// the request, as by setting its Meta. Unless finish is nil, that gets the call's error.
+	// Hook, if set, runs once before each call, however often the request is then sent. It may
+	// change the request, for example by setting its Meta. finish may be nil. Otherwise it gets the
+	// call's error, which is nil after a reply.
 	Hook func(ctx context.Context, request *Request) (finish func(error))
 }
 
-// Peer describes the other end of a session, and the way to it.
-type Peer struct {
-	// Addr is that of the session's first connection, whichever one a call takes.
-	Addr netip.AddrPort
-	// Provider is this end's RDMA stack.
-	Provider verbs.ProviderName
-	// Fallback is set if the connection is on the config's Fallback loop.
-	Fallback bool
+const (
+	defaultMaxClientCalls   = 256
+	defaultMaxClientBytes   = 64 << 20
+	defaultMaxCalls         = 16384
+	defaultMaxBytes         = 1 << 30
+	defaultMaxAsync         = 16384
+	defaultHandshakeTimeout = 5 * time.Second
+	defaultFallbackDelay    = 200 * time.Millisecond
+	defaultMaxBackoff       = time.Second
+	// defaultStallTimeout is package qpactor's default.
+	defaultStallTimeout = 30 * time.Second
+
+	largestMaxClientCalls = 1 << 20
+	longestDelay          = 24 * time.Hour
+)
+
+// normalize fills in the defaults, and returns an error for each setting that is not allowed.
+func (c *ServerConfig) normalize() error {
+	c.Conn.Inline = true
+	c.MaxClientCalls = cmp.Or(c.MaxClientCalls, defaultMaxClientCalls)
+	c.MaxClientBytes = cmp.Or(c.MaxClientBytes, defaultMaxClientBytes)
+	c.MaxCalls = cmp.Or(c.MaxCalls, defaultMaxCalls)
+	c.MaxBytes = cmp.Or(c.MaxBytes, defaultMaxBytes)
+	return errors.Join(
+		checkConn(c.Conn),
+		checkRange("ServerConfig.MaxClientCalls", c.MaxClientCalls, 1, largestMaxClientCalls),
+		checkRange("ServerConfig.MaxClientBytes", c.MaxClientBytes, 1, math.MaxInt32),
+		checkRange("ServerConfig.MaxCalls", c.MaxCalls, 1, math.MaxInt),
+		checkRange("ServerConfig.MaxBytes", c.MaxBytes, 1, math.MaxInt),
+	)
 }
 
-func peerOf(q *qpactor.Conn, fallback *loop.Loop) Peer {
-	return Peer{q.RemoteAddr(), q.Loop().Provider().Name(), q.Loop() == fallback}
-}
-
-// fill gives a setting its default, or checks its range.
-func fill[N int | time.Duration](field string, value *N, byDefault, most N) error {
-	*value = cmp.Or(*value, byDefault)
-	if limit := min(max(*value, 1), most); limit != *value {
-		return &verbs.LimitError{Field: field, Value: int64(*value), Limit: int64(limit), Of: "package rpc"}
-	}
-	return nil
+// normalize fills in the defaults, and returns an error for each setting that is not allowed.
+func (c *ClientConfig) normalize() error {
+	c.Conn.Inline = true
+	c.Conn.HandshakeTimeout = cmp.Or(c.Conn.HandshakeTimeout, defaultHandshakeTimeout)
+	c.FallbackDelay = cmp.Or(c.FallbackDelay, defaultFallbackDelay)
+	c.MaxBackoff = cmp.Or(c.MaxBackoff, defaultMaxBackoff)
+	c.MaxAsync = cmp.Or(c.MaxAsync, defaultMaxAsync)
+	return errors.Join(
+		checkConn(c.Conn),
+		checkRange("ClientConfig.FallbackDelay", c.FallbackDelay, 1, longestDelay),
+		checkRange("ClientConfig.MaxBackoff", c.MaxBackoff, 1, longestDelay),
+		checkRange("ClientConfig.MaxAsync", c.MaxAsync, 1, math.MaxInt),
+	)
 }
 
 func checkConn(config qpactor.Config) error {
 	if config.Raw || len(config.PrivateData) > 0 || config.IdleTimeout > 0 {
-		return fmt.Errorf("leave Raw, PrivateData and IdleTimeout of Conn unset, since rpc manages its connections: %w", errors.ErrUnsupported)
+		return fmt.Errorf("leave Raw, PrivateData and IdleTimeout of Conn unset, "+
+			"since rpc manages its connections: %w", errors.ErrUnsupported)
 	}
-	if size := config.MaxMessageSize; size != 0 && size < leastMessageLimit {
-		return &verbs.LimitError{Field: "Conn.MaxMessageSize", Value: int64(size), Limit: leastMessageLimit, Of: "package rpc"}
+	if config.MaxMessageSize == 0 {
+		return nil
 	}
-	return nil
+	return checkRange("Conn.MaxMessageSize", config.MaxMessageSize, minMessageLimit, math.MaxInt)
 }
 
-// stallTimeout returns config's, with its default, and with none as the longest there is.
+// checkRange returns a *verbs.LimitError unless value lies from least to most.
+func checkRange[N int | time.Duration](field string, value, least, most N) error {
+	if value >= least && value <= most {
+		return nil
+	}
+	limit := min(max(value, least), most)
+	return &verbs.LimitError{Field: field, Value: int64(value), Limit: int64(limit), Of: "package rpc"}
+}
+
+// stallTimeout returns the StallTimeout that is in effect. "None" becomes the longest duration.
 func stallTimeout(config *qpactor.Config) time.Duration {
 	if config.StallTimeout < 0 {
 		return math.MaxInt64
 	}
-	return cmp.Or(config.StallTimeout, 30*time.Second)
+	return cmp.Or(config.StallTimeout, defaultStallTimeout)
 }
 
-func (c *ServerConfig) fill() error {
-	c.Conn.Inline = true
-	return errors.Join(checkConn(c.Conn),
-		fill("ServerConfig.MaxClientCalls", &c.MaxClientCalls, 256, 1<<20),
-		fill("ServerConfig.MaxClientBytes", &c.MaxClientBytes, 64<<20, math.MaxInt32),
-		fill("ServerConfig.MaxCalls", &c.MaxCalls, 16384, math.MaxInt),
-		fill("ServerConfig.MaxBytes", &c.MaxBytes, 1<<30, math.MaxInt))
-}
-
-func (c *ClientConfig) fill() error {
-	c.Conn.Inline = true
-	c.Conn.HandshakeTimeout = cmp.Or(c.Conn.HandshakeTimeout, 5*time.Second)
-	return errors.Join(checkConn(c.Conn),
-		fill("ClientConfig.FallbackDelay", &c.FallbackDelay, 200*time.Millisecond, 24*time.Hour),
-		fill("ClientConfig.MaxBackoff", &c.MaxBackoff, time.Second, 24*time.Hour),
-		fill("ClientConfig.MaxAsync", &c.MaxAsync, 16384, math.MaxInt))
-}
-
-// differs reports whether fallback is another way than l. On a host without a device it is not.
-func differs(fallback, l *loop.Loop) bool {
-	return fallback != nil && fallback.Provider().Name() != l.Provider().Name()
+// usesFallback reports whether there is a fallback loop, on another provider than the main loop's.
+// On a host with no device, both are on the embedded provider.
+func usesFallback(main, fallback *loop.Loop) bool {
+	return fallback != nil && fallback.Provider().Name() != main.Provider().Name()
 }

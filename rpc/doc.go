@@ -1,21 +1,28 @@
-// Package rpc is requests and replies over [qpactor] connections. It moves
-// bytes; the codec is yours.
+// Package rpc sends requests and replies over [qpactor] connections. It moves bytes, and leaves
+// the choice of codec to you.
 //
-//	server.Handle(opGet, func(ctx context.Context, call *rpc.Call) { call.Reply(lookUp(call.Body)) })
+//	server.Handle(opGet, func(ctx context.Context, call *rpc.Call) {
+//		call.Reply(lookUp(call.Body))
+//	})
 //	reply, err := client.Call(ctx, opGet, key)
 //
-// A [Client] makes many calls at once, redials, and fails over between servers.
-// A [Server] runs many handlers at once, and they may block. Together they promise:
+// A [Client] makes many calls at once, redials, and fails over between servers. A [Server] runs
+// many handlers at once, and they may block. Together they promise that:
 //
-//   - Every call gets exactly one result, on time, and never another's reply.
-//   - A request is executed at most once, and [MayHaveRun] says whether one that failed can have been.
+//   - Every call gets exactly one result, on time, and never the reply to another call.
+//   - A request is executed at most once. After a failure, [MayHaveRun] says whether it may have
+//     been executed.
 //   - Deadlines and cancellation reach the handler's context.
-//   - Requests and bytes in flight are bounded, for each client and for the server.
-//   - A server reaches only the memory that its calls offer, and only until that is returned.
+//   - Requests and bytes in flight are bounded, for each client and for the whole server.
+//   - A server reaches only the memory that its calls offer, and only until the offer is returned.
 //
-// Bulk data goes in the message, or through memory that the caller
-// offers in [Request]. Either way it does not hold up small calls.
+// Bulk data goes in the message, or through memory that the caller offers in a [Request] and that
+// the handler reads or writes by RDMA. Either way it does not hold up small calls.
 //
-// Any goroutine may call any method. In an inline callback of a loop, those that would wait give an error.
-// Any other callback may wait, since neither end needs a worker of the loop.
+// Any goroutine may call any method. In a callback of an Inline loop, which this package calls an
+// inline callback, the methods that would wait return an error instead. Any other callback may
+// wait, because neither clients nor servers need a worker of the loop.
+//
+// In the source, a call starts in client_call.go and reaches the server in server_conn.go. Files
+// whose names begin with neither "client" nor "server" are shared by both.
 package rpc

@@ -7,20 +7,14 @@ import (
 )
 
 // IsTransferring reports whether a ReadOffer or a WriteOffer of c has begun and not returned.
-func IsTransferring(c *Call) bool {
-	if c.transfers.TryLock() {
-		c.transfers.Unlock()
-		return false
-	}
-	return true
-}
+func IsTransferring(c *Call) bool { return c.isTransferring() }
 
 // BufferOf returns the buffer that holds c's request.
-func BufferOf(c *Call) qpactor.Buffer { return c.kept }
+func BufferOf(c *Call) qpactor.Buffer { return c.retained }
 
 // AgeSession moves the clock that c tells its server on by d. No call may be under way.
 func AgeSession(c *Client, d time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.current.born = c.current.born.Add(-d)
+	c.current.epoch = c.current.epoch.Add(-d)
 }

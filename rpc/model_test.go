@@ -322,7 +322,8 @@ func (w *world) call(dice *rand.Rand, caller, number int) {
 	case <-limit.Done():
 		w.t.Errorf("the offer of call %d was never returned", number)
 	}
-	if written := testenv.Pattern(number, r.to-r.from); r.manner == fillOffer {
+	written := testenv.Pattern(number, r.to-r.from)
+	if r.manner == fillOffer {
 		r.offer.scatter(want, r.from, written)
 		if got.err != nil {
 			// Any of those bytes may have been written, but no others.

@@ -8,31 +8,41 @@ import (
 )
 
 const (
-	// Handlers that have started may take the backlog to this many times its limit before Reply waits.
+	// Handlers that have already started may take the backlog to backlogFactor times its limit
+	// before Reply waits.
 	backlogFactor = 4
-	// A goroutine other than the handler's may be answering many clients, so it waits for one only Conn.StallTimeout divided by this.
+	// sharedStallDivisor shortens Conn.StallTimeout for a Reply that comes after its handler has
+	// returned. The goroutine that makes such a reply may be answering many other clients too.
 	sharedStallDivisor = 10
 )
 
-func errBacklog(why string) error {
-	return &StatusError{CodeBacklog, fmt.Sprintf("the reply was dropped, since too many bytes of others have yet to be taken, and %s; "+
-		"make fewer large calls at once, offer memory for them, or raise ServerConfig.MaxClientBytes and MaxBytes", why)}
-}
-
-// backlog is a session's answers that wait for room on a connection.
+// backlog accounts for a session's answers that wait to be sent. It keeps a client that does not
+// take its replies from using up the server's memory.
 type backlog struct {
-	// bytes is their size. departures counts the times that it, or reserved, has fallen.
-	bytes      atomic.Int64
+	// bytes is the size of the answers that wait.
+	bytes atomic.Int64
+	// departures counts the times that bytes or reserved has fallen.
 	departures atomic.Uint64
-	// The first of the replies that wait to join has its token in turn, and hears through fell when there may be room.
-	turn, fell chan struct{}
+	// Large replies queue for room in the backlog by sending to firstWaiter, which has space for
+	// one. The reply that holds that space hears through shrunk when there may be room.
+	firstWaiter, shrunk chan struct{}
 
 	mu sync.Mutex
-	// reserved is the size of the replies that have been let in, and are not yet sent or counted in bytes.
+	// reserved is the size of the replies that have room, but are neither sent nor counted in
+	// bytes.
 	reserved int64
-	// progress is a count that changes whenever the client takes something, and since is when its value was first seen.
-	progress uint64
-	since    time.Time
+	// progress is the last value seen of a count that changes whenever the client takes something,
+	// and progressAt is when that value was first seen.
+	progress   uint64
+	progressAt time.Time
+}
+
+func (b *backlog) noteDeparture() {
+	b.departures.Add(1)
+	select {
+	case b.shrunk <- struct{}{}:
+	default:
+	}
 }
 
 func (s *serverSession) growBacklog(size int) {
@@ -45,106 +55,131 @@ func (s *serverSession) shrinkBacklog(size int) {
 	s.backlog.noteDeparture()
 }
 
-func (b *backlog) noteDeparture() {
-	b.departures.Add(1)
-	select {
-	case b.fell <- struct{}{}:
-	default:
+// isBacklogged reports whether the client must take some replies before more of its requests start.
+// The server's overall limit holds back only those clients that contribute to it.
+func (s *serverSession) isBacklogged() bool {
+	config := &s.server.config
+	own := s.backlog.bytes.Load()
+	if own >= int64(config.MaxClientBytes) {
+		return true
 	}
+	return own > 0 && s.server.counts.replyBytes.Load() >= int64(config.MaxBytes)
 }
 
-// isBehind reports whether the client must take some replies before more of its requests start.
-func (s *serverSession) isBehind() bool {
-	backlog, config := s.backlog.bytes.Load(), &s.server.config
-	return backlog >= int64(config.MaxClientBytes) || backlog > 0 && s.server.counts.replyBytes.Load() >= int64(config.MaxBytes)
-}
-
-// reserve makes room for a copy of a reply, if the limits leave any. One always fits.
-func (s *serverSession) reserve(size int) bool {
-	b, config := &s.backlog, &s.server.config
+// reserveReply reserves room for a copy of a reply, and reports whether the limits left any. A
+// reply with none of this client's ahead of it always fits.
+func (s *serverSession) reserveReply(size int) bool {
+	b := &s.backlog
+	server := s.server
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	ahead := b.bytes.Load() + b.reserved
-	own, all := ahead+int64(size), s.server.reserved.Add(int64(size))+s.server.counts.replyBytes.Load()
-	if ahead > 0 && (own/backlogFactor > int64(config.MaxClientBytes) || all/backlogFactor > int64(config.MaxBytes)) {
-		s.server.reserved.Add(-int64(size))
+	clientTotal := ahead + int64(size)
+	serverReserved := server.reservedReplyBytes.Add(int64(size))
+	serverTotal := serverReserved + server.counts.replyBytes.Load()
+	// The totals are divided because multiplying a limit could overflow.
+	overLimit := clientTotal/backlogFactor > int64(server.config.MaxClientBytes) ||
+		serverTotal/backlogFactor > int64(server.config.MaxBytes)
+	if ahead > 0 && overLimit {
+		server.reservedReplyBytes.Add(-int64(size))
 		return false
 	}
 	b.reserved += int64(size)
 	return true
 }
 
-func (s *serverSession) unreserve(size int) {
+func (s *serverSession) unreserveReply(size int) {
 	b := &s.backlog
-	s.server.reserved.Add(-int64(size))
+	s.server.reservedReplyBytes.Add(-int64(size))
 	b.mu.Lock()
 	b.reserved -= int64(size)
 	b.mu.Unlock()
 	b.noteDeparture()
 }
 
-// stalledFor returns for how long the client has at least taken nothing of its backlog.
+// stalledFor returns a lower bound for how long the client has taken nothing of its backlog.
 func (s *serverSession) stalledFor() time.Duration {
 	b := &s.backlog
 	progress := b.departures.Load()
 	s.mu.Lock()
-	links := s.links
+	conns := s.conns
 	s.mu.Unlock()
-	for _, k := range links {
-		// What a client takes on its other connection brings these replies no nearer.
-		if k != nil && k.parked.Load() > 0 {
-			progress += k.conn.Stats().BytesSent
+	for _, conn := range conns {
+		// Only a connection with blocked answers counts. What the client takes on its other
+		// connection does nothing for them.
+		if conn != nil && conn.blockedAnswers.Load() > 0 {
+			progress += conn.actor.Stats().BytesSent
 		}
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if progress != b.progress || b.since.IsZero() {
-		b.progress, b.since = progress, time.Now()
+	if progress != b.progress || b.progressAt.IsZero() {
+		b.progress = progress
+		b.progressAt = time.Now()
 	}
-	return time.Since(b.since)
+	return time.Since(b.progressAt)
 }
 
-// reserveCopy waits in turn until there is room for a copy of the call's reply. Meanwhile the
-// bytes stay the handler's, so a client that is far behind costs no more memory.
-func (c *Call) reserveCopy(size int) error {
-	s, b := c.link.session, &c.link.session.backlog
-	if len(b.turn) == 0 && s.reserve(size) {
+// awaitReplyRoom reserves room for a copy of the call's reply, and waits behind earlier replies if
+// there is none. The bytes stay in the handler's memory meanwhile, so a client that is far behind
+// costs no more memory.
+func (c *Call) awaitReplyRoom(size int) error {
+	session := c.conn.session
+	b := &session.backlog
+	othersWait := len(b.firstWaiter) > 0
+	if !othersWait && session.reserveReply(size) {
 		return nil
 	}
-	if c.link.conn.Loop().MayWait() != nil {
-		return errBacklog("an inline callback cannot wait for them")
+	if c.conn.actor.Loop().MayWait() != nil {
+		return backlogError("an inline callback cannot wait for them")
 	}
 	stallLimit := c.stallLimit()
-	check := time.NewTimer(stallLimit)
-	defer check.Stop()
-	// Until it is first in line it waits for the turn, and from then on for the backlog to fall.
-	turn, fell := b.turn, (chan struct{})(nil)
+	stallCheck := time.NewTimer(stallLimit)
+	defer stallCheck.Stop()
+
+	// The reply first waits to become the first waiter, and then for the backlog to shrink. In each
+	// phase the other phase's channel is nil.
+	becomeFirst := b.firstWaiter
+	var shrunk chan struct{}
 	for {
-		left := stallLimit - s.stalledFor()
+		left := stallLimit - session.stalledFor()
 		if left <= 0 {
-			return errBacklog(fmt.Sprintf("the client has taken none for %v", stallLimit))
+			return backlogError(fmt.Sprintf("the client has taken none for %v", stallLimit))
 		}
-		check.Reset(left)
+		stallCheck.Reset(left)
 		select {
-		case turn <- struct{}{}:
-			turn, fell = nil, b.fell
-			defer func() { <-b.turn }()
-		case <-fell:
-		case <-check.C:
+		case becomeFirst <- struct{}{}:
+			defer func() { <-b.firstWaiter }()
+			becomeFirst = nil
+			shrunk = b.shrunk
+		case <-shrunk:
+		case <-stallCheck.C:
 		case <-c.ctx.Done():
 			return whyEnded(&c.ctx)
 		}
-		if turn == nil && s.reserve(size) {
+		isFirst := becomeFirst == nil
+		if isFirst && session.reserveReply(size) {
 			return nil
 		}
 	}
 }
 
-// stallLimit returns how long a reply waits for a client that takes nothing.
+// stallLimit returns how long the call's reply waits for a client that takes nothing.
 func (c *Call) stallLimit() time.Duration {
-	limit := stallTimeout(&c.link.session.server.config.Conn)
-	if handlerHasReturned := c.steps.Load() > 0; handlerHasReturned {
+	limit := stallTimeout(&c.conn.session.server.config.Conn)
+	// The call has not been answered, so a half that is done is the handler's.
+	handlerHasReturned := c.halvesDone.Load() > 0
+	if handlerHasReturned {
 		return limit / sharedStallDivisor
 	}
 	return limit
+}
+
+func backlogError(why string) error {
+	return &StatusError{
+		Code: CodeBacklog,
+		Message: "the reply was dropped, since too many bytes of others have yet to be taken, and " + why +
+			"; make fewer large calls at once, offer memory for them, " +
+			"or raise ServerConfig.MaxClientBytes and MaxBytes",
+	}
 }

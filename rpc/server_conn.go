@@ -11,21 +11,41 @@ import (
 
 var errExpired = fmt.Errorf("%w while the request was on its way", context.DeadlineExceeded)
 
-// link is the server's end of one connection.
-type link struct {
+// serverConn is the server's end of one connection. It receives requests, and sends answers.
+type serverConn struct {
 	session *serverSession
-	conn    *qpactor.Conn
+	actor   *qpactor.Conn
 	role    role
-	// gone is closed by OnClose.
-	gone chan struct{}
-	// parked counts the answers that wait for room.
-	parked atomic.Int32
+	// closed is closed by OnClose.
+	closed chan struct{}
+	// blockedAnswers counts the answers that wait for room in the send queue.
+	blockedAnswers atomic.Int32
 }
 
-// received returns an error if the client has broken the protocol.
-func (k *link) received(m qpactor.Message) error {
+func (s *Server) connHandler(loops *roundRobin) qpactor.Handler {
+	connOf := qpactor.State[serverConn]
+	return qpactor.Handler{
+		OnRequest: func(r *qpactor.Request) { s.onRequest(r, loops) },
+		OnOpen: func(actor *qpactor.Conn) {
+			conn := connOf(actor)
+			conn.session.onOpen(conn)
+		},
+		OnMessage: func(actor *qpactor.Conn, m qpactor.Message) {
+			if err := connOf(actor).onMessage(m); err != nil {
+				actor.Abort(err)
+			}
+		},
+		OnClose: func(actor *qpactor.Conn, err error) {
+			conn := connOf(actor)
+			conn.session.onClose(conn, err)
+		},
+	}
+}
+
+// onMessage takes a request or a cancel. It returns an error if the client has broken the protocol.
+func (c *serverConn) onMessage(m qpactor.Message) error {
 	if len(m.Data) > 0 && kind(m.Data[0]) == kindRequest {
-		return k.receivedRequest(m)
+		return c.receiveRequest(m)
 	}
 	var f frame
 	if err := f.parse(m.Data); err != nil {
@@ -34,124 +54,105 @@ func (k *link) received(m qpactor.Message) error {
 	if f.kind != kindCancel {
 		return violation("a client sent a message of kind %d", f.kind)
 	}
-	k.session.cancel(f.id)
+	c.session.cancel(f.id)
 	return nil
 }
 
-func (k *link) receivedRequest(m qpactor.Message) error {
+func (c *serverConn) receiveRequest(m qpactor.Message) error {
 	var request frame
-	call, err := newCall(k, m, &request)
+	call, err := newCall(c, m, &request)
 	if err != nil {
 		return err
 	}
-	verdict, err := k.session.enter(call, &request)
+	verdict, err := c.session.admit(call, &request)
 	switch verdict {
-	case start:
-		k.session.server.routeOf(call.Method).start(call)
+	case verdictStart:
+		c.session.server.routeOf(call.Method).start(call)
 		return nil
-	case refuse:
-		k.refuse(kindBusy, call.id)
-	case sendElsewhere:
-		k.refuse(kindLeaving, call.id)
-	case expire:
-		k.session.server.counts.expired.Add(1)
+	case verdictBusy:
+		c.refuse(kindBusy, call.id)
+	case verdictLeaving:
+		c.refuse(kindLeaving, call.id)
+	case verdictExpired:
+		c.session.server.counts.expired.Add(1)
 		call.sendFailure(errExpired, true)
-	case ignore:
+	case verdictIgnore:
 	}
-	call.kept.Release()
+	call.retained.Release()
 	return err
 }
 
-func (k *link) refuse(why kind, id uint32) {
-	k.session.server.counts.refused.Add(1)
-	_ = k.post(&frame{kind: why, id: id}, gathered{}) // If the connection has ended, the client knows.
+// refuse tells the client that a request has not started, so that it may be sent again.
+func (c *serverConn) refuse(why kind, id uint32) {
+	c.session.server.counts.refused.Add(1)
+	_ = c.send(&frame{kind: why, id: id}, replyParts{}) // If the connection has ended, the client knows.
 }
 
-// isFlooded reports whether the client has sent more requests than the answers that it has taken allow.
-// The slack is for answers that have left and whose goroutines have yet to say so.
-func (k *link) isFlooded() bool {
+// isFlooded reports whether the client has gone on sending requests without taking their answers,
+// beyond what MaxClientCalls allows.
+func (c *serverConn) isFlooded() bool {
+	// The slack is for answers that have left, and whose goroutines have yet to lower the count.
 	const slack = 1024
-	return int(k.parked.Load()) > k.session.server.config.MaxClientCalls+slack
+	return int(c.blockedAnswers.Load()) > c.session.server.config.MaxClientCalls+slack
 }
 
-// gathered is what ReplyParts adds to an answer.
-type gathered struct {
-	parts    []qpactor.Buffer
-	released func()
-	// The parts may point into call's request.
-	call *Call
-}
-
-func (g gathered) clone() gathered {
-	return gathered{append([]qpactor.Buffer(nil), g.parts...), g.released, g.call}
-}
-
-func (g gathered) releaseParts() {
-	for _, part := range g.parts {
-		part.Release() // It does nothing to a part of a region.
-	}
-}
-
-// discard is for parts that were not sent.
-func (g gathered) discard() {
-	if g.releaseParts(); g.released != nil {
-		g.released()
-	}
-}
-
-// post sends an answer, and never waits: if there is no room, a goroutine does.
-// Unless it fails it takes the parts, and runs released when the device has let go of them.
-func (k *link) post(f *frame, g gathered) error {
-	err := sender{conn: k.conn}.send(f, g.parts)
-	switch released := g.released; {
-	case errors.Is(err, qpactor.ErrWouldBlock):
-		k.park(f, g)
+// send sends an answer. It never waits: if the send queue is full, a goroutine waits in its place.
+// Unless it fails, it takes the parts, and runs their released func once the device is done.
+func (c *serverConn) send(f *frame, parts replyParts) error {
+	err := sender{conn: c.actor}.send(f, parts.buffers)
+	if errors.Is(err, qpactor.ErrWouldBlock) {
+		c.sendLater(f, parts)
 		return nil
-	case err == nil && released != nil:
-		k.session.addWork()
+	}
+	released := parts.released
+	if err == nil && released != nil {
+		c.session.addWork()
 		go func() {
-			defer k.session.finishWork()
-			k.awaitDevice()
+			defer c.session.finishWork()
+			c.awaitDevice()
 			released()
 		}()
 	}
 	return err
 }
 
-func (k *link) park(f *frame, g gathered) {
-	size := len(f.body) + lengthOf(g.parts)
-	k.session.growBacklog(size)
-	k.parked.Add(1)
-	k.session.addWork()
-	if g.call != nil {
-		g.call.bodyLoans.Add(1)
+// sendLater adds an answer to the session's backlog, and starts a goroutine that sends it.
+func (c *serverConn) sendLater(f *frame, parts replyParts) {
+	size := len(f.body) + lengthOf(parts.buffers)
+	c.session.growBacklog(size)
+	c.blockedAnswers.Add(1)
+	c.session.addWork()
+	if parts.call != nil {
+		parts.call.holdBody()
 	}
-	go k.sendParked(f.cloneAnswer(), g.clone(), size)
+	go c.sendBlocked(f.cloneAnswer(), parts.clone(), size)
 }
 
-func (k *link) sendParked(f frame, g gathered, size int) {
-	defer k.session.finishWork()
-	waiting := sender{k.conn, context.Background()}
-	if err := waiting.send(&f, g.parts); err != nil {
-		g.releaseParts()
+// sendBlocked waits for room, sends the answer, and undoes the accounting of sendLater.
+func (c *serverConn) sendBlocked(f frame, parts replyParts, size int) {
+	defer c.session.finishWork()
+	waiting := waitingSender(c.actor)
+	if err := waiting.send(&f, parts.buffers); err != nil {
+		parts.releaseBuffers()
 		failure := failureOf(err)
 		failure.id = f.id
 		_ = waiting.send(&failure, nil) // If the connection has ended, the client knows.
 	}
-	k.parked.Add(-1)
-	k.session.shrinkBacklog(size)
-	if g.call != nil {
-		g.call.dropBody()
+	c.blockedAnswers.Add(-1)
+	c.session.shrinkBacklog(size)
+	if parts.call != nil {
+		parts.call.releaseBody()
 	}
-	if g.released != nil {
-		k.awaitDevice()
-		g.released()
+	if parts.released != nil {
+		c.awaitDevice()
+		parts.released()
 	}
 }
 
-// awaitDevice returns once the device has let go of all that has been sent.
-func (k *link) awaitDevice() {
-	if k.conn.Flush(context.Background()) != nil {
-		<-k.gone
+// awaitDevice returns once the device no longer reads anything that has been sent so far. After a
+// failed flush, only the end of the connection proves that.
+func (c *serverConn) awaitDevice() {
+	if err := c.actor.Flush(context.Background()); err != nil {
+		<-c.closed
 	}
 }

@@ -9,49 +9,89 @@ import (
 
 var errCallAnswered = fmt.Errorf("%w: the call has been answered", context.Canceled)
 
-// callContext is a handler's context. Most handlers never look at theirs, so it makes a real one only when asked.
+// callContext is a handler's context. Most handlers never look at theirs, so it makes a context of
+// the standard library, with its allocations and its timer, only when a method needs one.
 type callContext struct {
 	deadline time.Time
 
-	mu     sync.Mutex
-	cause  error
-	real   context.Context
-	cancel context.CancelCauseFunc
-	// watcher is set while a call waits for the answer of a handler that has returned.
+	mu sync.Mutex
+	// cause is set by the first call of end.
+	cause error
+	// inner is the standard library's context, or nil if none has been needed.
+	inner       context.Context
+	cancelInner context.CancelCauseFunc
+	// watcher is set while the call is unanswered although its handler has returned.
 	watcher *watcher
 }
 
-// watcher runs ended, perhaps more than once, when a context ends.
-type watcher struct {
-	ended func()
-	// These are nil without a deadline, and without a context of the hook's.
-	timer  *time.Timer
-	detach func() bool
+func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
+func (c *callContext) Done() <-chan struct{}       { return c.innerContext().Done() }
+func (c *callContext) Err() error                  { return c.innerContext().Err() }
+func (c *callContext) Value(key any) any           { return c.innerContext().Value(key) }
+
+// innerContext returns the standard library's context, which it makes on the first call.
+func (c *callContext) innerContext() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.inner != nil {
+		return c.inner
+	}
+	ctx, cancel := context.WithCancelCause(context.Background())
+	c.inner = ctx
+	c.cancelInner = cancel
+	if !c.deadline.IsZero() {
+		withDeadline, stopTimer := context.WithDeadline(ctx, c.deadline)
+		c.inner = withDeadline
+		c.cancelInner = func(cause error) {
+			cancel(cause)
+			stopTimer()
+		}
+	}
+	if c.cause != nil {
+		c.cancelInner(c.cause)
+	}
+	return c.inner
 }
 
-// finish stops the watch, and runs ended unless the call has been answered. The
-// context's lock must not be held, since detaching from a hook's context calls into that.
-func (w *watcher) finish(cause error) {
-	if w.timer != nil {
-		w.timer.Stop()
+// end cancels the context with cause. If the context had already ended, it returns the earlier
+// cause.
+func (c *callContext) end(cause error) (earlier error) {
+	c.mu.Lock()
+	switch {
+	case c.cause != nil:
+		earlier = c.cause
+	case c.isOverdue():
+		// The inner context has the deadline too, and ends by itself.
+		c.cause = context.DeadlineExceeded
+		earlier = c.cause
+	default:
+		c.cause = cause
+		if c.cancelInner != nil {
+			c.cancelInner(cause)
+		}
 	}
-	if w.detach != nil {
-		w.detach()
+	firstCause := c.cause
+	w := c.watcher
+	c.watcher = nil
+	c.mu.Unlock()
+	if w != nil {
+		w.finish(firstCause)
 	}
-	if cause != errCallAnswered { //nolint:errorlint // It is never wrapped.
-		go w.ended()
-	}
+	return earlier
 }
 
-// afterEnd runs ended on a goroutine of its own when c ends before the answer, or when the
-// context that the hook gave in its place does. Unlike [context.AfterFunc] it needs no real context.
-func (c *callContext) afterEnd(given context.Context, ended func()) {
-	w := &watcher{ended: ended}
-	if given != c {
-		w.detach = context.AfterFunc(given, ended)
+func (c *callContext) isOverdue() bool { return !c.deadline.IsZero() && time.Until(c.deadline) <= 0 }
+
+// afterEnd runs onEnd on a goroutine of its own if c ends before the call is answered. It also does
+// so if handlerCtx ends, which is either c or the context that the hook gave the handler instead.
+// onEnd may run more than once. Unlike [context.AfterFunc], afterEnd needs no inner context.
+func (c *callContext) afterEnd(handlerCtx context.Context, onEnd func()) {
+	w := &watcher{onEnd: onEnd}
+	if handlerCtx != c {
+		w.detach = context.AfterFunc(handlerCtx, onEnd)
 	}
 	if !c.deadline.IsZero() {
-		w.timer = time.AfterFunc(time.Until(c.deadline), ended)
+		w.timer = time.AfterFunc(time.Until(c.deadline), onEnd)
 	}
 	c.mu.Lock()
 	cause := c.cause
@@ -64,54 +104,25 @@ func (c *callContext) afterEnd(given context.Context, ended func()) {
 	}
 }
 
-func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
-func (c *callContext) Done() <-chan struct{}       { return c.realise().Done() }
-func (c *callContext) Err() error                  { return c.realise().Err() }
-func (c *callContext) Value(key any) any           { return c.realise().Value(key) }
-
-func (c *callContext) realise() context.Context {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.real != nil {
-		return c.real
-	}
-	ctx, cancel := context.WithCancelCause(context.Background())
-	c.real, c.cancel = ctx, cancel
-	if !c.deadline.IsZero() {
-		timed, stop := context.WithDeadline(ctx, c.deadline)
-		c.real, c.cancel = timed, func(cause error) {
-			cancel(cause)
-			stop()
-		}
-	}
-	if c.cause != nil {
-		c.cancel(c.cause)
-	}
-	return c.real
+// watcher is what afterEnd has set up.
+type watcher struct {
+	onEnd func()
+	// timer is nil if the call has no deadline.
+	timer *time.Timer
+	// detach stops watching the hook's context, and is nil if there is none.
+	detach func() bool
 }
 
-// end cancels the context, and returns why it had already ended, if it had.
-func (c *callContext) end(cause error) (earlier error) {
-	c.mu.Lock()
-	switch {
-	case c.cause != nil:
-		earlier = c.cause
-	case c.isOverdue():
-		// The real context ends by itself.
-		c.cause, earlier = context.DeadlineExceeded, context.DeadlineExceeded
-	default:
-		c.cause = cause
-		if c.cancel != nil {
-			c.cancel(cause)
-		}
+// finish stops watching, and runs onEnd unless the call has been answered. The caller must not hold
+// the callContext's lock, because detaching from the hook's context can call the callContext.
+func (w *watcher) finish(cause error) {
+	if w.timer != nil {
+		w.timer.Stop()
 	}
-	w, cause := c.watcher, c.cause
-	c.watcher = nil
-	c.mu.Unlock()
-	if w != nil {
-		w.finish(cause)
+	if w.detach != nil {
+		w.detach()
 	}
-	return earlier
+	if cause != errCallAnswered { //nolint:errorlint // It is never wrapped.
+		go w.onEnd()
+	}
 }
-
-func (c *callContext) isOverdue() bool { return !c.deadline.IsZero() && time.Until(c.deadline) <= 0 }

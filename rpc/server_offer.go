@@ -8,10 +8,10 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// largestSegment is what the ports of all known devices take in one READ or WRITE.
-const largestSegment = 1 << 30
+// maxSegmentSize is a length that the ports of all known devices take in one READ or WRITE.
+const maxSegmentSize = 1 << 30
 
-// Offered returns how many bytes the caller has offered, in all the parts of [Request.Offer].
+// Offered returns how many bytes the client has offered, in all the parts of [Request.Offer].
 func (c *Call) Offered() (size int) {
 	for _, part := range c.offer {
 		size += int(part.Length)
@@ -19,56 +19,85 @@ func (c *Call) Offered() (size int) {
 	return size
 }
 
-// ReadOffer fills dst, one buffer after another, from the caller's offer, whose parts count as joined end
-// to end. It begins offset bytes into that. The buffers are as for [qpactor.Conn.ReadBatch], and stay the handler's.
+// ReadOffer fills dst, one buffer after another, from the client's offer. The parts of the offer
+// count as one range, and reading begins offset bytes into it. dst may hold any buffers that
+// [qpactor.Conn.ReadBatch] takes, and they stay the handler's.
 //
-// It waits until the device has let go of them, even if the call's context ends meanwhile. So an
-// inline callback gets an error at once.
+// ReadOffer waits until the device is done with dst, even if the call's context ends meanwhile. An
+// inline callback cannot wait, so there it returns an error at once.
 func (c *Call) ReadOffer(offset int, dst ...qpactor.Buffer) error {
 	return c.transfer((*qpactor.Conn).ReadBatch, offset, dst)
 }
 
-// WriteOffer is [Call.ReadOffer] in the other direction. The caller has the bytes once it has the answer.
+// WriteOffer writes src, one buffer after another, into the client's offer, beginning offset bytes
+// into it. The client has the bytes once it has the answer. The buffers stay the handler's, and
+// WriteOffer waits for the device in the same way as [Call.ReadOffer].
 func (c *Call) WriteOffer(offset int, src ...qpactor.Buffer) error {
 	return c.transfer((*qpactor.Conn).WriteBatch, offset, src)
 }
 
-func (c *Call) transfer(move func(*qpactor.Conn, context.Context, []qpactor.Segment) error, offset int, local []qpactor.Buffer) error {
+// batchFunc is ReadBatch or WriteBatch of qpactor.Conn.
+type batchFunc func(*qpactor.Conn, context.Context, []qpactor.Segment) error
+
+func (c *Call) transfer(move batchFunc, offset int, local []qpactor.Buffer) error {
 	if size := lengthOf(local); offset < 0 || size > c.Offered()-offset {
-		return fmt.Errorf("%w: %d bytes at offset %d, and the caller has offered %d", qpactor.ErrOutOfBounds, size, offset, c.Offered())
+		return fmt.Errorf("%w: %d bytes at offset %d, and the caller has offered %d",
+			qpactor.ErrOutOfBounds, size, offset, c.Offered())
 	}
-	// The lock too can be a wait for the loop: an answer takes it behind the transfers that have begun.
-	if err := c.link.conn.Loop().MayWait(); err != nil {
+	// This check comes before the lock, because taking the lock can also mean waiting for the loop:
+	// an answer may be queued for it behind the transfers under way.
+	if err := c.conn.actor.Loop().MayWait(); err != nil {
 		return fmt.Errorf("use an offer: %w", err)
 	}
 	c.transfers.RLock()
 	defer c.transfers.RUnlock()
-	switch answerer := c.answerer.Load(); {
-	case answerer == user:
+	switch c.answeredBy.Load() {
+	case byUser:
 		return ErrAnswered
-	case answerer == library:
+	case byLibrary:
 		return c.ctx.end(errCallAnswered)
-	case c.ctx.Err() != nil:
+	}
+	if c.ctx.Err() != nil {
 		return whyEnded(&c.ctx)
 	}
-	for batch := range slices.Chunk(pairUp(c.offer, uint64(offset), local), qpactor.MaxParts) {
-		if err := move(c.link.conn, context.Background(), batch); err != nil {
+	segments := segmentsOf(c.offer, uint64(offset), local)
+	for batch := range slices.Chunk(segments, qpactor.MaxParts) {
+		if err := move(c.conn.actor, context.Background(), batch); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// pairUp cuts both sides at each other's edges. The offer must hold all of local after offset.
-func pairUp(offer []qpactor.Remote, offset uint64, local []qpactor.Buffer) (segments []qpactor.Segment) {
+// isTransferring reports whether a ReadOffer or a WriteOffer has begun and has not returned.
+func (c *Call) isTransferring() bool {
+	if !c.transfers.TryLock() {
+		return true
+	}
+	c.transfers.Unlock()
+	return false
+}
+
+// awaitTransfers waits for the transfers under way. The call must have been answered, so that no
+// other transfer can begin.
+func (c *Call) awaitTransfers() {
+	c.transfers.Lock()
+	c.transfers.Unlock() //nolint:staticcheck // The lock is taken only to wait for its readers.
+}
+
+// segmentsOf pairs the local buffers with the offer's bytes from offset on. A new segment begins
+// wherever either side has a boundary. The offer must be long enough for all of local.
+func segmentsOf(offer []qpactor.Remote, offset uint64, local []qpactor.Buffer) (segments []qpactor.Segment) {
 	for _, rest := range local {
 		for rest.Len() > 0 {
 			for offset >= offer[0].Length {
-				offset, offer = offset-offer[0].Length, offer[1:]
+				offset -= offer[0].Length
+				offer = offer[1:]
 			}
-			n := int(min(uint64(rest.Len()), offer[0].Length-offset, largestSegment))
+			n := int(min(uint64(rest.Len()), offer[0].Length-offset, maxSegmentSize))
 			segments = append(segments, qpactor.Segment{Local: rest.Slice(0, n), Remote: offer[0], Offset: offset})
-			rest, offset = rest.Slice(n, rest.Len()), offset+uint64(n)
+			rest = rest.Slice(n, rest.Len())
+			offset += uint64(n)
 		}
 	}
 	return segments

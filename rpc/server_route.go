@@ -1,17 +1,55 @@
 package rpc
 
 import (
+	"context"
+	"maps"
 	"sync"
 
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
-// route is how a server serves one method.
+// Handler serves a request. It answers call once, either before it returns or later from any
+// goroutine.
+//
+// ctx ends at the caller's deadline, when the caller cancels, when the connection ends, and when
+// the call is answered. If ctx has ended and the handler has returned without answering, the
+// library answers in its place.
+type Handler func(ctx context.Context, call *Call)
+
+// Handle makes handler serve method from now on. A nil handler removes the method.
+//
+// The handler may block, and its requests run concurrently, as if each had a goroutine of its own.
+// As long as it has been quick, they run on the goroutine that polls the loop, which saves waking a
+// thread. See [loop.Spawner].
+func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, &route{handler: handler}) }
+
+// HandleInline makes handler serve method from now on, as a callback of the client's connection.
+// The handler must never block, because that client's other requests wait until it returns. It may
+// still answer later, from another goroutine. It takes none of the loop's Workers, so their number
+// does not limit how many clients it serves at once.
+//
+// HandleInline neither needs nor sets loop.Config.Inline or qpactor.Config.Inline. It matters most
+// on an Inline loop, where [Server.Handle] starts a goroutine for every request. On other loops
+// Handle already runs a quick handler without one, and is the safer choice.
+func (s *Server) HandleInline(method Method, handler Handler) {
+	s.setRoute(method, &route{handler: handler, inline: true})
+}
+
+// route is a method's handler, and where that handler runs.
 type route struct {
 	handler Handler
 	inline  bool
-	// spawners has a *loop.Spawner for each *loop.Loop, so that a method that blocks costs no other its speed.
+	// spawners maps each *loop.Loop to a *loop.Spawner. Every route has its own, so that a method
+	// that blocks does not push the other methods off the polling goroutine.
 	spawners sync.Map
+}
+
+func (s *Server) setRoute(method Method, r *route) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	routes := maps.Clone(*s.routes.Load())
+	routes[method] = r
+	s.routes.Store(&routes)
 }
 
 func (s *Server) routeOf(method Method) *route {
@@ -21,22 +59,18 @@ func (s *Server) routeOf(method Method) *route {
 	return &s.noRoute
 }
 
-// job is a Call as a spawner sees it.
-type job Call
-
-func (j *job) Run() { (*Call)(j).run() }
-
-// start has the handler serve call. It runs as a callback of the call's connection.
+// start runs the call's handler, or arranges for it to run. It is called from OnMessage of the
+// call's connection.
 func (r *route) start(call *Call) {
 	call.handler = r.handler
 	switch {
 	case r.inline:
 		call.run()
-	case call.weight > 0 || call.offer != nil:
-		// Bulk takes long, however quick the method's small requests are.
+	case call.bulkBytes > 0 || call.offer != nil:
+		// A bulk request takes long, however quick the method's small requests are.
 		go call.run()
 	default:
-		r.spawnerOn(call.link.conn.Loop()).Go((*job)(call))
+		r.spawnerOn(call.conn.actor.Loop()).Go((*callJob)(call))
 	}
 }
 
@@ -47,3 +81,8 @@ func (r *route) spawnerOn(l *loop.Loop) *loop.Spawner {
 	}
 	return spawner.(*loop.Spawner)
 }
+
+// callJob gives a Call the Run method that a spawner needs, without adding it to the public API.
+type callJob Call
+
+func (j *callJob) Run() { (*Call)(j).run() }

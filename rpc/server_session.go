@@ -16,96 +16,192 @@ import (
 
 var errClientLeft = errors.New("the client has closed its connection")
 
-// serverSession is one client: its main connection, perhaps a bulk one, and its
-// requests. The end of either connection ends the other. The server's lock comes before its own.
+// serverSession is one client of a server: its main connection, perhaps a bulk connection, and its
+// requests. When either connection ends, the session ends the other. Code that needs both the
+// server's lock and the session's takes the server's first.
 type serverSession struct {
 	server *Server
 	token  token
-	// loop and peer are the main connection's. They are set before the server knows the session.
+	// loop and peer are those of the main connection. They are set before the server lists the
+	// session.
 	loop *loop.Loop
 	peer Peer
-	// bulk is set once that connection is open.
-	bulk    atomic.Pointer[link]
-	backlog backlog
+	// bulkConn is set once the bulk connection is open.
+	bulkConn atomic.Pointer[serverConn]
+	backlog  backlog
 
 	mu    sync.Mutex
-	links [roles]*link
-	calls map[uint32]*Call
-	bytes budget
-	clock clientClock
-	// work counts what must be over before a goodbye: calls, and answers on their way out.
+	conns [roles]*serverConn
+	// calls holds the unanswered requests, by id. Each has one of the session's slots.
+	calls     map[uint32]*Call
+	bulkBytes budget
+	clock     clientClock
+	// work counts what must be over before the session says goodbye or is removed: the calls that
+	// have not finished, and the answers that are on their way out.
 	work int
-	// leaving is set by a shutdown, and sealed once no more requests are looked at.
-	leaving, sealed bool
-	// ended is set once the connections have been told to end, and gone once the server has forgotten the session.
-	ended, gone bool
+	// shuttingDown is set by Server.Shutdown. New requests are then refused.
+	shuttingDown bool
+	// ignoresRequests is set once the session says goodbye or ends. New requests then get no
+	// answer.
+	ignoresRequests bool
+	// ended is set once the connections have been told to end.
+	ended bool
+	// removed is set once the server has been told to forget the session.
+	removed bool
 }
 
 func newServerSession(server *Server, name token) *serverSession {
 	now := time.Now()
 	return &serverSession{
-		server: server, token: name, calls: map[uint32]*Call{}, bytes: budget{limit: server.config.MaxClientBytes},
-		backlog: backlog{turn: make(chan struct{}, 1), fell: make(chan struct{}, 1)},
-		// The client's clock began before it dialled.
-		clock: clientClock{zero: now, learnt: now},
+		server:    server,
+		token:     name,
+		backlog:   backlog{firstWaiter: make(chan struct{}, 1), shrunk: make(chan struct{}, 1)},
+		calls:     map[uint32]*Call{},
+		bulkBytes: budget{limit: server.config.MaxClientBytes},
+		// The client's clock began before it dialled, and so no later than now.
+		clock: clientClock{epoch: now, measured: now},
 	}
 }
 
-// accept puts a bulk connection on the main one's loop, where the buffers of its replies come from.
-func (s *serverSession) accept(r *qpactor.Request, as role, answer []byte, on *loopTurns) bool {
+// accept accepts one of the session's connections, and reports whether it did.
+func (s *serverSession) accept(r *qpactor.Request, as role, answer []byte, loops *roundRobin) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.links[as] != nil || s.sealed {
+	if s.conns[as] != nil || s.ignoresRequests {
 		return false
 	}
-	var home *loop.Loop
-	if main := s.links[roleMain]; main != nil && slices.Contains(on.loops, main.conn.Loop()) {
-		home = main.conn.Loop()
-	} else {
-		home = on.next()
-	}
-	q, err := r.AcceptWith(qpactor.AcceptOptions{PrivateData: answer, Loop: home})
+	l := s.pickLoopLocked(loops)
+	actor, err := r.AcceptWith(qpactor.AcceptOptions{PrivateData: answer, Loop: l})
 	if err != nil {
 		return false
 	}
-	k := qpactor.State[link](q)
-	k.session, k.conn, k.role, k.gone = s, q, as, make(chan struct{})
-	s.links[as] = k
+	conn := qpactor.State[serverConn](actor)
+	conn.session = s
+	conn.actor = actor
+	conn.role = as
+	conn.closed = make(chan struct{})
+	s.conns[as] = conn
 	if s.loop == nil {
-		s.loop, s.peer = home, peerOf(q, s.server.config.Fallback)
+		s.loop = l
+		s.peer = peerOf(actor, s.server.config.Fallback)
 	}
 	return true
 }
 
-func (s *serverSession) opened(k *link) {
-	if k.role == roleBulk {
-		s.bulk.Store(k)
+// pickLoopLocked returns the loop for a new connection. A bulk connection joins the main one if the
+// listener has that loop, because the buffers of the replies that it carries come from there.
+func (s *serverSession) pickLoopLocked(listener *roundRobin) *loop.Loop {
+	if main := s.conns[roleMain]; main != nil && slices.Contains(listener.loops, main.actor.Loop()) {
+		return main.actor.Loop()
+	}
+	return listener.next()
+}
+
+func (s *serverSession) onOpen(conn *serverConn) {
+	if conn.role == roleBulk {
+		s.bulkConn.Store(conn)
 		return
 	}
-	if s.server.counts.sessions.Add(1); k.conn.Loop() == s.server.config.Fallback {
+	s.server.counts.sessions.Add(1)
+	if conn.actor.Loop() == s.server.config.Fallback {
 		s.server.counts.fallbacks.Add(1)
 	}
 }
 
-func (s *serverSession) closed(k *link, cause error) {
-	close(k.gone)
-	// A bulk connection that never opened has carried nothing.
-	if k.role == roleMain || s.bulk.Load() == k {
+func (s *serverSession) onClose(conn *serverConn, cause error) {
+	close(conn.closed)
+	// A bulk connection that never opened has carried nothing, so the session can go on without it.
+	if conn.role == roleMain || s.bulkConn.Load() == conn {
 		s.end(cause)
 	}
 	s.mu.Lock()
-	s.links[k.role] = nil
-	s.settleAndUnlock()
+	s.conns[conn.role] = nil
+	s.advanceAndUnlock()
+}
+
+// verdict is what becomes of a request that has arrived.
+type verdict uint8
+
+const (
+	verdictStart verdict = iota
+	// verdictBusy refuses the request because the server is at one of its limits.
+	verdictBusy
+	// verdictLeaving refuses the request because the server is shutting down.
+	verdictLeaving
+	// verdictExpired fails the request because its deadline passed on the way.
+	verdictExpired
+	// verdictIgnore gives no answer, because the session is ending.
+	verdictIgnore
+)
+
+// admit sets a call's deadline, and decides whether it may start. With verdictStart the call has a
+// slot, and counts as work until it has finished. An error means that the client has broken the
+// protocol.
+func (s *serverSession) admit(call *Call, request *frame) (verdict, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	expired := false
+	if request.timeout > 0 {
+		now := time.Now()
+		left := request.timeout - s.clock.delayOf(request.sendTime, now)
+		call.ctx.deadline = now.Add(left)
+		expired = left <= 0
+	}
+	maxCalls := s.server.config.MaxClientCalls
+	switch {
+	case s.ignoresRequests:
+		return verdictIgnore, nil
+	case s.calls[call.id] != nil:
+		return verdictIgnore, violation("a second request with the id %d", call.id)
+	case len(s.calls) >= maxCalls || call.conn.isFlooded():
+		return verdictIgnore, violation("more than the %d requests at once that it was allowed", maxCalls)
+	case expired:
+		return verdictExpired, nil
+	case s.shuttingDown:
+		return verdictLeaving, nil
+	}
+	if !s.bulkBytes.take(call.bulkBytes) {
+		err := violation("more than the %d bytes of requests at once that it was allowed", s.bulkBytes.limit)
+		return verdictIgnore, err
+	}
+	if !s.server.reserve(call.bulkBytes) {
+		s.bulkBytes.giveBack(call.bulkBytes)
+		return verdictBusy, nil
+	}
+	s.calls[call.id] = call
+	s.work++
+	return verdictStart, nil
+}
+
+// freeSlot takes a call out of the session's and the server's limits. It must come before the
+// answer is sent, because the client may use the slot again as soon as it has the answer.
+func (s *serverSession) freeSlot(call *Call) {
+	s.server.unreserve(call.bulkBytes)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.calls, call.id)
+	s.bulkBytes.giveBack(call.bulkBytes)
+}
+
+// cancel ends the context of a call. An unknown id is no error, since the answer may have crossed
+// the client's cancel on the wire.
+func (s *serverSession) cancel(id uint32) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if call := s.calls[id]; call != nil {
+		_ = call.ctx.end(context.Canceled)
+	}
 }
 
 // end ends the connections, gracefully if cause is nil, and the contexts of the calls.
 func (s *serverSession) end(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.sealed, s.ended = true, true
-	for _, k := range s.links {
-		if k != nil {
-			endLike(k.conn, cause)
+	s.ignoresRequests = true
+	s.ended = true
+	for _, conn := range s.conns {
+		if conn != nil {
+			closeOrAbort(conn.actor, cause)
 		}
 	}
 	for _, call := range s.calls {
@@ -113,16 +209,19 @@ func (s *serverSession) end(cause error) {
 	}
 }
 
-// leave begins the session's part of a shutdown.
-func (s *serverSession) leave() {
+// beginShutdown tells the client to send no more requests. The session says goodbye and ends once
+// it has no work left.
+func (s *serverSession) beginShutdown() {
 	s.mu.Lock()
-	main, again := s.links[roleMain], s.leaving
-	s.leaving = true
+	main := s.conns[roleMain]
+	alreadyBegun := s.shuttingDown
+	s.shuttingDown = true
+	// Sending the notice counts as work, so that the goodbye cannot overtake it.
 	s.work++
 	s.mu.Unlock()
 	defer s.finishWork()
-	if main != nil && !again {
-		_ = main.post(&frame{kind: kindLeaving}, gathered{}) // If the connection has ended, the client knows.
+	if main != nil && !alreadyBegun {
+		_ = main.send(&frame{kind: kindLeaving}, replyParts{}) // If the connection has ended, the client knows.
 	}
 }
 
@@ -135,90 +234,38 @@ func (s *serverSession) addWork() {
 func (s *serverSession) finishWork() {
 	s.mu.Lock()
 	s.work--
-	s.settleAndUnlock()
+	s.advanceAndUnlock()
 }
 
-// settleAndUnlock takes the steps that wait for the session to have no work.
-func (s *serverSession) settleAndUnlock() {
-	if s.work == 0 && s.leaving && !s.sealed {
-		s.sealed = true
-		go s.sayGoodbye(s.links)
+// advanceAndUnlock does what waits for the session to have no work: the goodbye of a shutdown, and
+// the removal from the server. The removal takes the server's lock, so this releases the session's.
+func (s *serverSession) advanceAndUnlock() {
+	if s.work > 0 {
+		s.mu.Unlock()
+		return
 	}
-	forget := s.work == 0 && s.ended && !s.gone && s.links == [roles]*link{}
-	s.gone = s.gone || forget
+	if s.shuttingDown && !s.ignoresRequests {
+		s.ignoresRequests = true
+		go s.sayGoodbye(s.conns)
+	}
+	remove := s.ended && !s.removed && s.conns[roleMain] == nil && s.conns[roleBulk] == nil
+	if remove {
+		s.removed = true
+	}
 	s.mu.Unlock()
-	if forget {
-		s.server.forget(s)
+	if remove {
+		s.server.removeSession(s)
 	}
 }
 
-func (s *serverSession) sayGoodbye(links [roles]*link) {
-	for _, k := range links {
-		if k != nil {
-			// Without it the client only takes its unanswered requests to have perhaps run.
-			_ = sender{k.conn, context.Background()}.send(&frame{kind: kindGoodbye}, nil)
+// sayGoodbye promises the client that none of its unanswered requests has started, and then closes
+// the connections.
+func (s *serverSession) sayGoodbye(conns [roles]*serverConn) {
+	for _, conn := range conns {
+		if conn != nil {
+			// If this fails, the client merely assumes that those requests may have run.
+			_ = waitingSender(conn.actor).send(&frame{kind: kindGoodbye}, nil)
 		}
 	}
 	s.end(nil)
-}
-
-// verdict is what becomes of a request that has arrived.
-type verdict uint8
-
-const (
-	start verdict = iota
-	refuse
-	sendElsewhere
-	expire
-	ignore
-)
-
-// enter gives a call its deadline and its place. With the verdict start, the call is work until it is over.
-func (s *serverSession) enter(call *Call, request *frame) (verdict, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	expired := false
-	if request.timeout > 0 {
-		now := time.Now()
-		left := request.timeout - s.clock.delayOf(request.sendTime, now)
-		call.ctx.deadline, expired = now.Add(left), left <= 0
-	}
-	switch {
-	case s.sealed:
-		return ignore, nil
-	case s.calls[call.id] != nil:
-		return ignore, violation("a second request with the id %d", call.id)
-	case len(s.calls) >= s.server.config.MaxClientCalls || call.link.isFlooded():
-		return ignore, violation("more than the %d requests at once that it was allowed", s.server.config.MaxClientCalls)
-	case expired:
-		return expire, nil
-	case s.leaving:
-		return sendElsewhere, nil
-	case !s.bytes.take(call.weight):
-		return ignore, violation("more than the %d bytes of requests at once that it was allowed", s.bytes.limit)
-	case !s.server.reserve(call.weight):
-		s.bytes.used -= call.weight
-		return refuse, nil
-	}
-	s.calls[call.id] = call
-	s.work++
-	return start, nil
-}
-
-// vacate must come before the answer is sent, since the client may then use the place again.
-func (s *serverSession) vacate(call *Call) {
-	s.server.release(call.weight)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.calls, call.id)
-	s.bytes.used -= call.weight
-}
-
-// cancel does nothing if the answer has crossed it.
-func (s *serverSession) cancel(id uint32) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if call := s.calls[id]; call != nil {
-		_ = call.ctx.end(context.Canceled)
-	}
 }

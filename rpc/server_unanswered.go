@@ -9,11 +9,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// answerOnceEnded is for a call whose handler has returned without answering. Another
-// goroutine may yet answer, so the library does only when ctx, the handler's context, has ended.
-func (c *Call) answerOnceEnded(ctx context.Context) {
+// answerWhenContextEnds is called when a handler has returned without answering. Another goroutine
+// may still answer, so the library does so only once ctx, the handler's context, has ended.
+func (c *Call) answerWhenContextEnds(ctx context.Context) {
 	c.ctx.afterEnd(ctx, func() {
-		// The timer of the deadline can be a moment ahead of ctx's own.
+		// If ctx has no error yet, the watcher's timer has fired a moment before ctx's own.
 		cause := context.DeadlineExceeded
 		if ctx.Err() != nil {
 			cause = whyEnded(ctx)
@@ -23,38 +23,44 @@ func (c *Call) answerOnceEnded(ctx context.Context) {
 	})
 }
 
+// answerForHandler fails the call with the cause of its context's end, unless it has an answer.
 func (c *Call) answerForHandler() {
-	// This loan is for an answer that comes after all.
-	c.bodyLoans.Add(1)
-	if !c.answerer.CompareAndSwap(nobody, library) {
-		c.dropBody()
+	// The user may yet answer, and read Body to do so. That late answer drops this hold.
+	c.holdBody()
+	if !c.answeredBy.CompareAndSwap(byNobody, byLibrary) {
+		c.releaseBody()
 		return
 	}
 	cause := c.ctx.end(errCallAnswered)
-	failure := failureOf(cause)
-	_ = c.concludeInTurn(&failure, gathered{}, cause) // It gives cause again.
-	if c.weight > 0 {
-		// Only the collector can tell that none will come. A smaller request's bytes are on its heap anyway.
-		runtime.AddCleanup(c, func(body qpactor.Buffer) { body.Release() }, c.kept)
-		paceCollector(c.weight)
+	f := failureOf(cause)
+	_ = c.sendAfterTransfers(&f, replyParts{}, cause) // It would only return cause again.
+	if c.bulkBytes > 0 {
+		// Only the garbage collector can tell that no late answer will come. A smaller request
+		// needs no cleanup, because its bytes are on the Go heap.
+		runtime.AddCleanup(c, func(body qpactor.Buffer) { body.Release() }, c.retained)
+		paceCollector(c.bulkBytes)
 	}
 }
 
-// leastUncollected is how many bytes of requests are left to the collector before it is asked to run.
-const leastUncollected = 64 << 20
+// minUncollected is how many bytes of requests wait for a cleanup before a collection is forced.
+const minUncollected = 64 << 20
 
-// uncollected counts those bytes since it was last asked.
+// uncollected counts those bytes since the last forced collection.
 var uncollected atomic.Int64
 
-// paceCollector runs the collector as often as it would run by itself if it could see these bytes, which lie outside its heap.
+// paceCollector records that size more bytes wait for a cleanup. They lie outside the Go heap, so
+// the garbage collector does not count them. This runs it as often as it would run if it did.
 func paceCollector(size int) {
 	total := uncollected.Add(int64(size))
-	if total < leastUncollected {
+	if total < minUncollected {
 		return
 	}
-	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
-	metrics.Read(live)
-	if uint64(total) >= live[0].Value.Uint64() && uncollected.CompareAndSwap(total, 0) {
+	liveHeap := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	metrics.Read(liveHeap)
+	if uint64(total) < liveHeap[0].Value.Uint64() {
+		return
+	}
+	if uncollected.CompareAndSwap(total, 0) {
 		runtime.GC()
 	}
 }

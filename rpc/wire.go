@@ -10,7 +10,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// This file is the wire format, which docs/rpc.md describes.
+// This file encodes and parses messages, and wire_hello.go does the same for the handshake.
+//
+// A message is a header, then the optional fields of a request, and then the body. The header has a
+// kind (1 byte), flags (1), a method or a code (2), and an id (4). Everything before the body is
+// called the head. Integers are big-endian.
 
 const (
 	// MaxMeta is the most bytes in [Request.Meta].
@@ -19,82 +23,34 @@ const (
 	MaxOffer = 4096
 	// MaxReplyParts is the most parts in [Call.ReplyParts]. The library adds two of its own.
 	MaxReplyParts = qpactor.MaxParts - 2
-
-	version    = 1
-	helloMagic = "RRPC"
-	helloSize  = 32
-	headerSize = 8
-	// largestPart keeps the sum of an offer's parts from overflowing.
-	largestPart = math.MaxUint32
-	// A message, or an offer, of more bytes is bulk.
-	bulkSize = 64 << 10
-	// longestFixedHead is the header of a request with its timeout and its time of sending.
-	longestFixedHead = headerSize + 8 + 8
-	// leastMessageLimit leaves a MaxMessageSize room for such a head and a few bytes.
-	leastMessageLimit = 32
 )
-
-// role is which of a session's two connections one is.
-type role uint8
 
 const (
-	roleMain role = iota
-	roleBulk
-	roles
+	headerSize = 8
+	// durationSize is the size of a timeout or a send time, which are in nanoseconds.
+	durationSize = 8
+	// countSize is the size of the count in front of the metadata, and in front of the offer.
+	countSize = 2
+	// maxPartSize bounds each part of an offer, so that the sum of their lengths cannot overflow.
+	maxPartSize = math.MaxUint32
+	// minMessageLimit is the least Conn.MaxMessageSize. It leaves room for a header, a timeout, a
+	// send time and a few bytes of body.
+	minMessageLimit = 32
 )
 
-// token is a client's random name for a session.
-type token [16]byte
-
-// hello is the private data of a connect request, of its acceptance, and of a rejection.
-type hello struct {
-	oldest, newest uint8
-	role           role
-	token          token
-	// calls and bytes are the server's limits for one session.
-	calls, bytes uint32
-	features     features
-}
-
-// features is what a server takes beyond what every server of this version does. Unknown ones are ignored.
-type features uint8
-
-// takesSendTimes lets a request say when it was sent.
-const takesSendTimes features = 1
-
-func (h hello) encode() []byte {
-	b := append([]byte(helloMagic), h.oldest, h.newest, byte(h.role), byte(h.features))
-	b = append(b, h.token[:]...)
-	b = binary.BigEndian.AppendUint32(b, h.calls)
-	return binary.BigEndian.AppendUint32(b, h.bytes)
-}
-
-var errNotRPC = fmt.Errorf("%w: the peer does not speak package rpc's protocol; is that the right port?", qpactor.ErrProtocol)
-
-func parseHello(b []byte) (hello, error) {
-	if len(b) < helloSize || string(b[:len(helloMagic)]) != helloMagic {
-		return hello{}, errNotRPC
-	}
-	h := hello{b[4], b[5], role(b[6]), token(b[8:24]), binary.BigEndian.Uint32(b[24:]), binary.BigEndian.Uint32(b[28:]), features(b[7])}
-	switch {
-	case h.oldest > version || h.newest < version:
-		return hello{}, violation("the peer speaks versions %d to %d of rpc, and this side version %d; upgrade the older", h.oldest, h.newest, version)
-	case h.role >= roles:
-		return hello{}, violation("a connection of unknown role %d", h.role)
-	}
-	return h, nil
-}
-
+// kind says what a message is.
 type kind uint8
 
 const (
 	kindRequest kind = 1 + iota
+	// kindCancel says that the caller has given up. The request still gets its answer.
 	kindCancel
 	kindReply
 	kindFailure
-	// kindBusy refuses a request, unstarted.
+	// kindBusy refuses a request, which has not started.
 	kindBusy
-	// kindLeaving asks for no more requests. If it has an id, it refuses that one, unstarted.
+	// kindLeaving asks for no more requests. If it has an id, it also refuses that request, which
+	// has not started.
 	kindLeaving
 	// kindGoodbye follows the last answer on a connection.
 	kindGoodbye
@@ -103,62 +59,77 @@ const (
 type flags uint8
 
 const (
-	// These announce the optional fields of a request.
-	hasTimeout flags = 1 << iota
-	hasMeta
-	hasOffer
-	// notRun marks a failure that came before the handler.
-	notRun
-	// hasSendTime announces one more field of a request that has a timeout.
-	hasSendTime
-	// late marks the failure of such a request, once the deadline that the server worked out for it has passed.
-	late
+	// flagTimeout, flagMeta and flagOffer announce optional fields of a request.
+	flagTimeout flags = 1 << iota
+	flagMeta
+	flagOffer
+	// flagNotRun marks a failure that came before the handler ran.
+	flagNotRun
+	// flagSendTime announces a send time, in a request that has a timeout.
+	flagSendTime
+	// flagLate marks the failure of a request that had a send time, if the deadline that the server
+	// worked out for it has passed.
+	flagLate
+
+	requestFlags = flagTimeout | flagSendTime | flagMeta | flagOffer
+	failureFlags = flagNotRun | flagLate
 )
 
-// frame is one message. The fields from timeout to offer are a request's.
+// frame is one message, decoded.
 type frame struct {
-	kind         kind
+	kind kind
+	// Only a failure has notRun, late and code, and only a request has method.
 	notRun, late bool
 	method       Method
 	code         Code
 	id           uint32
 
+	// Only a request has timeout, sendTime, meta and offer. A zero value is left off the wire.
 	timeout time.Duration
-	// sendTime is the age of the session at the client when the timeout began, or 0 if it is not told.
+	// sendTime is when the timeout began, counted from the client's epoch. See clock.go.
 	sendTime time.Duration
 	meta     []byte
 	offer    []qpactor.Remote
 	body     []byte
 }
 
-// cloneAnswer returns a copy that shares no memory with f.
+// cloneAnswer returns a copy of an answer that shares no memory with f.
 func (f *frame) cloneAnswer() frame {
-	return frame{kind: f.kind, notRun: f.notRun, late: f.late, code: f.code, id: f.id, body: append([]byte(nil), f.body...)}
+	body := append([]byte(nil), f.body...)
+	return frame{kind: f.kind, notRun: f.notRun, late: f.late, code: f.code, id: f.id, body: body}
 }
 
-// appendHead encodes all but the body.
+// appendHead encodes everything but the body.
 func (f *frame) appendHead(b []byte) []byte {
-	flagsAt := len(b) + 1
-	b = binary.BigEndian.AppendUint16(append(b, byte(f.kind), 0), uint16(f.method)|uint16(f.code))
+	// The flags are filled in at the end.
+	b = append(b, byte(f.kind), 0)
+	flagsAt := len(b) - 1
+	// The method and the code share a field. No frame has both.
+	b = binary.BigEndian.AppendUint16(b, uint16(f.method)|uint16(f.code))
 	b = binary.BigEndian.AppendUint32(b, f.id)
 	var set flags
 	if f.notRun {
-		set |= notRun
+		set |= flagNotRun
 	}
 	if f.late {
-		set |= late
+		set |= flagLate
 	}
 	if f.timeout > 0 {
-		set, b = set|hasTimeout, binary.BigEndian.AppendUint64(b, uint64(f.timeout))
+		set |= flagTimeout
+		b = binary.BigEndian.AppendUint64(b, uint64(f.timeout))
 	}
 	if f.sendTime > 0 {
-		set, b = set|hasSendTime, binary.BigEndian.AppendUint64(b, uint64(f.sendTime))
+		set |= flagSendTime
+		b = binary.BigEndian.AppendUint64(b, uint64(f.sendTime))
 	}
 	if len(f.meta) > 0 {
-		set, b = set|hasMeta, append(binary.BigEndian.AppendUint16(b, uint16(len(f.meta))), f.meta...)
+		set |= flagMeta
+		b = binary.BigEndian.AppendUint16(b, uint16(len(f.meta)))
+		b = append(b, f.meta...)
 	}
 	if len(f.offer) > 0 {
-		set, b = set|hasOffer, binary.BigEndian.AppendUint16(b, uint16(len(f.offer)))
+		set |= flagOffer
+		b = binary.BigEndian.AppendUint16(b, uint16(len(f.offer)))
 		for _, part := range f.offer {
 			b, _ = part.AppendBinary(b) // It never fails.
 		}
@@ -167,85 +138,103 @@ func (f *frame) appendHead(b []byte) []byte {
 	return b
 }
 
-// requestSize is the most that a request's message can have.
+// requestSize returns an upper bound for the size of a request's message.
 func requestSize(r *Request) int {
-	return longestFixedHead + 2 + len(r.Meta) + 2 + len(r.Offer)*qpactor.RemoteSize + len(r.Body)
+	const fixed = headerSize + 2*durationSize + 2*countSize
+	return fixed + len(r.Meta) + len(r.Offer)*qpactor.RemoteSize + len(r.Body)
 }
 
 var errShortRequest = violation("a request ends inside its head")
 
-// parse leaves meta and body pointing into b.
+// parse decodes a message into f, whose meta and body then point into b.
 func (f *frame) parse(b []byte) error {
 	if len(b) < headerSize {
 		return violation("a message of %d bytes is shorter than its header", len(b))
 	}
-	set, value := flags(b[1]), binary.BigEndian.Uint16(b[2:])
+	set := flags(b[1])
+	methodOrCode := binary.BigEndian.Uint16(b[2:])
 	*f = frame{kind: kind(b[0]), id: binary.BigEndian.Uint32(b[4:]), body: b[headerSize:len(b):len(b)]}
-	switch {
-	case f.kind == kindRequest && f.id != 0 && set&^(hasTimeout|hasSendTime|hasMeta|hasOffer) == 0:
-		f.method = Method(value)
-		return f.parseOptions(set)
-	case f.kind == kindFailure && set&^(notRun|late) == 0:
-		f.code, f.notRun, f.late = Code(value), set&notRun != 0, set&late != 0
-		return nil
-	case f.kind < kindCancel || f.kind > kindGoodbye || set != 0 || value != 0 || f.kind != kindReply && len(f.body) > 0:
-		return violation("a message of %d bytes with the header %x", len(b), b[:headerSize])
+	switch f.kind {
+	case kindRequest:
+		if f.id != 0 && set&^requestFlags == 0 {
+			f.method = Method(methodOrCode)
+			return f.parseOptions(set)
+		}
+	case kindFailure:
+		if set&^failureFlags == 0 {
+			f.code = Code(methodOrCode)
+			f.notRun = set&flagNotRun != 0
+			f.late = set&flagLate != 0
+			return nil
+		}
+	case kindReply:
+		if set == 0 && methodOrCode == 0 {
+			return nil
+		}
+	case kindCancel, kindBusy, kindLeaving, kindGoodbye:
+		if set == 0 && methodOrCode == 0 && len(f.body) == 0 {
+			return nil
+		}
 	}
-	return nil
+	return violation("a message of %d bytes with the header %x", len(b), b[:headerSize])
 }
 
+// parseOptions takes the optional fields that a request's flags announce off the front of its body.
 func (f *frame) parseOptions(set flags) (err error) {
-	if set&(hasTimeout|hasSendTime) == hasSendTime {
+	if set&flagSendTime != 0 && set&flagTimeout == 0 {
 		return violation("a request with a time of sending and no timeout")
 	}
-	if set&hasTimeout != 0 {
-		if f.timeout, err = f.takeDuration("timeout"); err != nil {
+	if set&flagTimeout != 0 {
+		f.timeout, err = f.takeDuration("timeout")
+		if err != nil {
 			return err
 		}
 	}
-	if set&hasSendTime != 0 {
-		if f.sendTime, err = f.takeDuration("time of sending"); err != nil {
+	if set&flagSendTime != 0 {
+		f.sendTime, err = f.takeDuration("time of sending")
+		if err != nil {
 			return err
 		}
 	}
-	if set&hasMeta != 0 {
-		if f.meta, err = f.takeList(1, MaxMeta); err != nil {
+	if set&flagMeta != 0 {
+		f.meta, err = f.takeList(1, MaxMeta)
+		if err != nil {
 			return err
 		}
 	}
-	if set&hasOffer != 0 {
+	if set&flagOffer != 0 {
 		return f.parseOffer()
 	}
 	return nil
 }
 
-// takeDuration cuts a positive number of nanoseconds off the front of the body.
+// takeDuration takes a positive number of nanoseconds off the front of the body.
 func (f *frame) takeDuration(name string) (time.Duration, error) {
-	if len(f.body) < 8 {
+	if len(f.body) < durationSize {
 		return 0, errShortRequest
 	}
 	d := time.Duration(binary.BigEndian.Uint64(f.body))
 	if d <= 0 {
 		return 0, violation("a request with a %s of %v", name, d)
 	}
-	f.body = f.body[8:]
+	f.body = f.body[durationSize:]
 	return d, nil
 }
 
-// takeList cuts a count, and that many items, off the front of the body.
-func (f *frame) takeList(itemSize, most int) ([]byte, error) {
-	if len(f.body) < 2 {
+// takeList takes a count, and that many items, off the front of the body. It returns the items.
+func (f *frame) takeList(itemSize, maxCount int) ([]byte, error) {
+	if len(f.body) < countSize {
 		return nil, errShortRequest
 	}
 	count := int(binary.BigEndian.Uint16(f.body))
-	end := 2 + count*itemSize
+	end := countSize + count*itemSize
 	switch {
-	case count == 0 || count > most:
-		return nil, violation("a request has a list of %d items, and not from 1 to %d", count, most)
+	case count == 0 || count > maxCount:
+		return nil, violation("a request has a list of %d items, and not from 1 to %d", count, maxCount)
 	case len(f.body) < end:
 		return nil, errShortRequest
 	}
-	items := f.body[2:end:end]
+	items := f.body[countSize:end:end]
 	f.body = f.body[end:]
 	return items, nil
 }
@@ -257,8 +246,9 @@ func (f *frame) parseOffer() error {
 	}
 	f.offer = make([]qpactor.Remote, len(list)/qpactor.RemoteSize)
 	for i := range f.offer {
-		err := f.offer[i].UnmarshalBinary(list[i*qpactor.RemoteSize:][:qpactor.RemoteSize])
-		if err == nil && f.offer[i].Length > largestPart {
+		part := &f.offer[i]
+		err := part.UnmarshalBinary(list[i*qpactor.RemoteSize:][:qpactor.RemoteSize])
+		if err == nil && part.Length > maxPartSize {
 			err = errors.New("it is 4 GiB or more")
 		}
 		if err != nil {
@@ -268,6 +258,8 @@ func (f *frame) parseOffer() error {
 	return nil
 }
 
+// violation returns an error for a peer that has broken the protocol. It matches
+// qpactor.ErrProtocol.
 func violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", qpactor.ErrProtocol, fmt.Errorf(format, args...))
 }

@@ -1,4 +1,3 @@
-// Package grpc shows and tests gRPC over package rdmanet. There is nothing to
-// import: a server takes rdmanet's listener, and a client its dial function, as
-// in the example.
+// Package grpc shows and tests gRPC over package rdmanet. There is nothing here to import. A gRPC
+// server takes rdmanet's listener and a gRPC client takes its dial function, as the example shows.
 package grpc

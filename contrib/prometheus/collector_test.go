@@ -87,7 +87,8 @@ func (f fixed[S]) Stats() S { return f.stats }
 func numbered[S any]() (source fixed[S], values map[string]int) {
 	values = map[string]int{}
 	for field, v := range reflect.ValueOf(&source.stats).Elem().Fields() {
-		if n := 1000 + len(values); field.Type.Kind() != reflect.Uint8 && field.Type.Kind() != reflect.Bool {
+		n := 1000 + len(values)
+		if field.Type.Kind() != reflect.Uint8 && field.Type.Kind() != reflect.Bool {
 			v.Set(reflect.ValueOf(n).Convert(field.Type))
 			values[field.Name] = n
 		}

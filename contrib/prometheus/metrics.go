@@ -10,17 +10,17 @@ import (
 // sample is the present value of one series.
 type sample struct {
 	name, help string
-	kind       prometheus.ValueType
+	valueType  prometheus.ValueType
 	labels     prometheus.Labels
 	value      float64
 }
 
 func counter(name string, value uint64, help string) sample {
-	return sample{name: name + "_total", help: help, kind: prometheus.CounterValue, value: float64(value)}
+	return sample{name: name + "_total", help: help, valueType: prometheus.CounterValue, value: float64(value)}
 }
 
 func gauge[N int | int64](name string, value N, help string) sample {
-	return sample{name: name, help: help, kind: prometheus.GaugeValue, value: float64(value)}
+	return sample{name: name, help: help, valueType: prometheus.GaugeValue, value: float64(value)}
 }
 
 func loopMetrics(s loop.Stats) []sample {
@@ -35,7 +35,8 @@ func loopMetrics(s loop.Stats) []sample {
 		counter("connections_opened", s.Opened, "Connections that opened."),
 		counter("connections_refused", s.Refused, "Requests that a listener turned away."),
 		counter("dials_failed", s.FailedDials, "Dials that gave an error."),
-		counter("dropped_handshakes", s.DroppedHandshakes, "TCP clients of the embedded provider that were silent or sent no valid request."),
+		counter("dropped_handshakes", s.DroppedHandshakes,
+			"TCP clients of the embedded provider that were silent or sent no valid request."),
 		counter("accept_failures", s.AcceptFailures, "Times that the embedded provider could not accept a TCP client."),
 		closed("clean", s.Closed.Clean),
 		closed("aborted", s.Closed.Aborted),
@@ -57,15 +58,18 @@ func loopMetrics(s loop.Stats) []sample {
 		counter("panics", s.Panics, "Callbacks that panicked or called runtime.Goexit."),
 		gauge("blocking_calls", s.BlockingCalls, "Calls under way that may wait for a peer in the kernel."),
 		counter("blocking_shortages", s.BlockingShortages, "Such calls that found every goroutine for them taken."),
-		gauge("backlog_slow_calls", s.SlowCallBacklog, "Calls that set up, tear down or register, and wait for their turn."),
+		gauge("backlog_slow_calls", s.SlowCallBacklog,
+			"Calls that set up, tear down or register, and wait for their turn."),
 		gauge("backlog_actors", s.Backlog, "Actors that wait for a worker."),
 		gauge("busy_workers", s.BusyWorkers, "Workers that are running callbacks."),
 		gauge("registered_bytes", s.RegisteredBytes, "Memory registered with devices."),
 		gauge("free_buffers", s.FreeBuffers, "Registered buffers that are free."),
 		gauge("used_buffers", s.BuffersInUse, "Registered buffers in use, posted receives included."),
 		counter("receive_shortages", s.ReceiveShortages, "Messages copied to the heap because receives ran low."),
-		counter("shared_receives_low", s.SharedReceivesLow, "Times that the device found a shared receive queue nearly empty."),
-		counter("silent_peers_ended", s.SilentPeersEnded, "Connections ended early because half-arrived messages held every receive."),
+		counter("shared_receives_low", s.SharedReceivesLow,
+			"Times that the device found a shared receive queue nearly empty."),
+		counter("silent_peers_ended", s.SilentPeersEnded,
+			"Connections ended early because half-arrived messages held every receive."),
 		counter("send_shortages", s.SendShortages, "Times that sends waited for registered memory."),
 		gauge("reassembly_bytes", s.ReassemblyBytes, "Bytes set aside for messages of several frames."),
 		counter("reassembly_shortages", s.ReassemblyShortages, "Times that a message waited at the reassembly limit."),
@@ -73,9 +77,10 @@ func loopMetrics(s loop.Stats) []sample {
 }
 
 func connMetrics(s qpactor.ConnStats) []sample {
-	waiting := func(direction, what string, is bool) sample {
+	waiting := func(direction, cause string, isWaiting bool) sample {
 		g := gauge("waiting", 0, "1 while that direction is held up by that cause.")
-		if g.labels = (prometheus.Labels{"direction": direction, "cause": what}); is {
+		g.labels = prometheus.Labels{"direction": direction, "cause": cause}
+		if isWaiting {
 			g.value = 1
 		}
 		return g

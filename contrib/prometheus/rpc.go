@@ -39,6 +39,7 @@ func clientMetrics(s rpc.ClientStats) []sample {
 		counter("calls_failed", s.Failed, "Calls that gave an error."),
 		counter("requests_resent", s.Resent, "Repeats of requests that had not started."),
 		gauge("calls_in_flight", s.InFlight, "Requests that a server has yet to answer, cancelled ones too."),
-		gauge("calls_waiting", s.Waiting, "Calls that wait for a connection, or for a place within the server's limits."),
+		gauge("calls_waiting", s.Waiting,
+			"Calls that wait for a connection, or for a place within the server's limits."),
 	}
 }

@@ -3,7 +3,6 @@ package fallback
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -12,31 +11,40 @@ import (
 
 func isIWARP(d *verbs.Device) bool { return d.Info().Transport == verbs.TransportIWARP }
 
-// IWARPShare reports whether some, and whether all, of p's devices are iWARP.
-func IWARPShare(p *verbs.Provider) (some, all bool) {
+// HasIWARP reports whether some of p's devices are iWARP, and whether all of them are.
+func HasIWARP(p *verbs.Provider) (some, all bool) {
 	devices, _ := p.Devices() // A provider that cannot list its devices has none to dial from.
-	others := len(slices.DeleteFunc(slices.Clone(devices), isIWARP))
-	return others < len(devices), others == 0
+	count := 0
+	for _, device := range devices {
+		if isIWARP(device) {
+			count++
+		}
+	}
+	return count > 0, count == len(devices)
 }
 
-// Remedies says what lets a host with an RDMA device and one without meet. An empty one is already in place.
+// Remedies holds the advice for a dial that fails because only one of the two hosts has an RDMA
+// device. An empty string means that the remedy is already in place, so there is nothing to advise.
 type Remedies struct{ ClientLacksDevice, ServerLacksDevice string }
 
-// Suggest adds a remedy to the errors that a dial on p gets when only one of the two hosts has a device.
+// Suggest returns the error of a dial on p, with a remedy added if it is the error that one gets
+// when only one of the two hosts has a device.
 func (r Remedies) Suggest(p *verbs.Provider, err error) error {
+	hasDevice := !p.Fallback()
 	switch {
-	case p.Fallback() && errors.Is(err, cmevents.ErrNoListener) && r.ClientLacksDevice != "":
-		return withRemark(err, "this host has no RDMA device; if the server has one, "+r.ClientLacksDevice)
-	case !p.Fallback() && errors.Is(err, cmevents.ErrUnreachable) && r.ServerLacksDevice != "":
-		return withRemark(err, "if the server has no RDMA device, "+r.ServerLacksDevice)
+	case !hasDevice && errors.Is(err, cmevents.ErrNoListener) && r.ClientLacksDevice != "":
+		return withAdvice(err, "this host has no RDMA device; if the server has one, "+r.ClientLacksDevice)
+	case hasDevice && errors.Is(err, cmevents.ErrUnreachable) && r.ServerLacksDevice != "":
+		return withAdvice(err, "if the server has no RDMA device, "+r.ServerLacksDevice)
 	}
 	return err
 }
 
-// withRemark puts the remark on the cause, where it outlives a change of the operation and the address around that.
-func withRemark(err error, remark string) error {
-	if below, ok := errors.AsType[*qpactor.Error](err); ok {
-		return &qpactor.Error{Op: below.Op, Addr: below.Addr, Err: fmt.Errorf("%w (%s)", below.Err, remark)}
+// withAdvice adds advice to err. In a *qpactor.Error it goes on the cause, so that it survives when
+// a caller replaces the operation and the address with its own.
+func withAdvice(err error, advice string) error {
+	if failure, ok := errors.AsType[*qpactor.Error](err); ok {
+		return &qpactor.Error{Op: failure.Op, Addr: failure.Addr, Err: fmt.Errorf("%w (%s)", failure.Err, advice)}
 	}
-	return fmt.Errorf("%w (%s)", err, remark)
+	return fmt.Errorf("%w (%s)", err, advice)
 }

@@ -1,6 +1,3 @@
-// Package fallback is what packages rpc and rdmanet share of using a second way beside RDMA:
-// racing the dials, listening on both, and explaining why unlike hosts do not meet.
-// Like them, it uses only the public API.
 package fallback
 
 import (
@@ -12,83 +9,74 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// Way is one way to dial a server.
-type Way[Conn any] struct {
-	// Server tells which ways lead to the same server. Its refusal of one ends the others.
+// Candidate is one way to dial a server: one of its addresses, on one stack.
+type Candidate[Conn any] struct {
+	// Server is the same in all candidates that lead to the same server. If that server refuses one
+	// of them, the race gives up the others.
 	Server string
-	// Delay is how long the way waits after the one before it has started, unless a dial fails sooner.
+	// Delay is how long after the previous candidate this one starts. It starts sooner if a dial
+	// fails.
 	Delay time.Duration
 	// Dial runs on a goroutine of its own, and must return soon after ctx ends.
 	Dial func(ctx context.Context) (Conn, error)
 }
 
-// Outcome is how one dial of a race ended.
+// Outcome is how one dial of a race has ended.
 type Outcome[Conn any] struct {
-	// Way is the index of the way.
-	Way  int
-	Conn Conn
-	Err  error
+	// Index is the position of the candidate in the arguments of Start.
+	Index int
+	Conn  Conn
+	Err   error
 }
 
-// Race starts dials one after another until one opens. One goroutine uses it, and must call End.
+// Race starts dials one after another until one of them opens, in the manner of Happy Eyeballs.
+// Only one goroutine may use it, and that goroutine must call End.
 type Race[Conn any] struct {
-	ctx     context.Context
-	ways    []Way[Conn]
-	discard func(Conn)
-	// waiting is the ways that have not started, and due fires when the first of them should.
+	ctx        context.Context
+	candidates []Candidate[Conn]
+	discard    func(Conn)
+	// waiting has the indexes of the candidates that have not started, and nextDue fires when the
+	// first of them should.
 	waiting []int
-	due     <-chan time.Time
-	// running can cancel each dial that is under way and still wanted. unfinished counts the unwanted ones too.
-	running    map[int]context.CancelFunc
+	nextDue <-chan time.Time
+	// running has the cancel func of each dial that is under way and still wanted, by index.
+	running map[int]context.CancelFunc
+	// unfinished counts all the dials whose outcome has not been received, wanted or not.
 	unfinished int
 	outcomes   chan Outcome[Conn]
 }
 
-// Start begins with the first way. discard gets each connection that opens when it is no longer wanted.
-func Start[Conn any](ctx context.Context, discard func(Conn), ways ...Way[Conn]) *Race[Conn] {
+// Start begins a race by dialling the first candidate. discard gets each connection that opens when
+// it is no longer wanted.
+func Start[Conn any](ctx context.Context, discard func(Conn), candidates ...Candidate[Conn]) *Race[Conn] {
 	r := &Race[Conn]{
-		ctx: ctx, ways: ways, discard: discard,
-		running: map[int]context.CancelFunc{}, outcomes: make(chan Outcome[Conn], len(ways)),
+		ctx:        ctx,
+		candidates: candidates,
+		discard:    discard,
+		running:    map[int]context.CancelFunc{},
+		outcomes:   make(chan Outcome[Conn], len(candidates)),
 	}
-	for way := range ways {
-		r.waiting = append(r.waiting, way)
+	for index := range candidates {
+		r.waiting = append(r.waiting, index)
 	}
 	r.startNext()
 	return r
 }
 
-func (r *Race[Conn]) startNext() {
-	r.due = nil
-	if len(r.waiting) == 0 {
-		return
-	}
-	way := r.waiting[0]
-	r.waiting = r.waiting[1:]
-	if len(r.waiting) > 0 {
-		r.due = time.After(r.ways[r.waiting[0]].Delay)
-	}
-	ctx, cancel := context.WithCancel(r.ctx)
-	r.running[way] = cancel
-	r.unfinished++
-	go func() {
-		defer cancel()
-		conn, err := r.ways[way].Dial(ctx)
-		r.outcomes <- Outcome[Conn]{way, conn, err}
-	}()
-}
-
-// Next waits for a dial to end. Once one has opened no more are started, and those under way go on.
-// It reports false when none is left, or when stop, which may be nil, is closed.
+// Next waits for a dial to end, and starts further dials as they fall due. Once a dial has opened
+// no more are started, but those under way go on. Next reports false when no dial is left, or when
+// stop is closed. stop may be nil.
 func (r *Race[Conn]) Next(stop <-chan struct{}) (Outcome[Conn], bool) {
 	for len(r.running) > 0 {
 		select {
 		case <-stop:
 			return Outcome[Conn]{}, false
-		case <-r.due:
+		case <-r.nextDue:
 			r.startNext()
 		case outcome := <-r.outcomes:
-			if r.collect(outcome) {
-				r.follow(outcome)
+			if wanted := r.collect(outcome); wanted {
+				r.pruneAfter(outcome)
+				r.startNext()
 				return outcome, true
 			}
 		}
@@ -96,46 +84,70 @@ func (r *Race[Conn]) Next(stop <-chan struct{}) (Outcome[Conn], bool) {
 	return Outcome[Conn]{}, false
 }
 
-// collect reports whether the outcome is still wanted, and otherwise disposes of it.
-func (r *Race[Conn]) collect(outcome Outcome[Conn]) bool {
+// End cancels the dials that are under way, and waits for them. It may be called more than once.
+func (r *Race[Conn]) End() {
+	r.giveUp(func(int) bool { return true })
+	for r.unfinished > 0 {
+		r.collect(<-r.outcomes)
+	}
+}
+
+func (r *Race[Conn]) startNext() {
+	r.nextDue = nil
+	if len(r.waiting) == 0 {
+		return
+	}
+	index := r.waiting[0]
+	r.waiting = r.waiting[1:]
+	if len(r.waiting) > 0 {
+		r.nextDue = time.After(r.candidates[r.waiting[0]].Delay)
+	}
+	ctx, cancel := context.WithCancel(r.ctx)
+	r.running[index] = cancel
+	r.unfinished++
+	go func() {
+		defer cancel()
+		conn, err := r.candidates[index].Dial(ctx)
+		r.outcomes <- Outcome[Conn]{Index: index, Conn: conn, Err: err}
+	}()
+}
+
+// collect records that a dial has ended, and reports whether its outcome is still wanted. It
+// discards a connection that is not.
+func (r *Race[Conn]) collect(outcome Outcome[Conn]) (wanted bool) {
 	r.unfinished--
-	_, wanted := r.running[outcome.Way]
-	delete(r.running, outcome.Way)
+	_, wanted = r.running[outcome.Index]
+	delete(r.running, outcome.Index)
 	if !wanted && outcome.Err == nil {
 		r.discard(outcome.Conn)
 	}
 	return wanted
 }
 
-// follow decides what an outcome means for the other ways.
-func (r *Race[Conn]) follow(outcome Outcome[Conn]) {
-	if outcome.Err == nil || r.ctx.Err() != nil {
+// pruneAfter removes the candidates that an outcome has made pointless.
+func (r *Race[Conn]) pruneAfter(outcome Outcome[Conn]) {
+	switch {
+	case outcome.Err == nil || r.ctx.Err() != nil:
 		r.waiting = nil
-	} else if IsRefusal(outcome.Err) {
-		r.drop(func(way int) bool { return r.ways[way].Server == r.ways[outcome.Way].Server })
+	case IsRefusal(outcome.Err):
+		refuser := r.candidates[outcome.Index].Server
+		r.giveUp(func(index int) bool { return r.candidates[index].Server == refuser })
 	}
-	r.startNext()
 }
 
-func (r *Race[Conn]) drop(unwanted func(way int) bool) {
+// giveUp removes the unwanted candidates, and cancels those of them that are being dialled.
+func (r *Race[Conn]) giveUp(unwanted func(index int) bool) {
 	r.waiting = slices.DeleteFunc(r.waiting, unwanted)
-	for way, cancel := range r.running {
-		if unwanted(way) {
+	for index, cancel := range r.running {
+		if unwanted(index) {
 			cancel()
-			delete(r.running, way)
+			delete(r.running, index)
 		}
 	}
 }
 
-// End cancels the dials that are under way, and waits for them. It may be repeated.
-func (r *Race[Conn]) End() {
-	r.drop(func(int) bool { return true })
-	for r.unfinished > 0 {
-		r.collect(<-r.outcomes)
-	}
-}
-
-// IsRefusal reports whether an RDMA server has answered, and said no. Another stack must not be a way round that.
+// IsRefusal reports whether err says that an RDMA server has answered and refused the client. A
+// client must not use another stack to get round such a refusal.
 func IsRefusal(err error) bool {
 	failure, ok := errors.AsType[*qpactor.Error](err)
 	return ok && failure.Refused()

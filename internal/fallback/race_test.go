@@ -19,8 +19,8 @@ var (
 )
 
 // way waits a second for its turn. It ends with err after so long, and its connection is its name.
-func way(name, server string, takes time.Duration, err error) fallback.Way[string] {
-	return fallback.Way[string]{Server: server, Delay: time.Second, Dial: func(ctx context.Context) (string, error) {
+func way(name, server string, takes time.Duration, err error) fallback.Candidate[string] {
+	return fallback.Candidate[string]{Server: server, Delay: time.Second, Dial: func(ctx context.Context) (string, error) {
 		select {
 		case <-time.After(takes):
 			return name, err
@@ -32,7 +32,7 @@ func way(name, server string, takes time.Duration, err error) fallback.Way[strin
 
 func TestARaceTellsEachOutcomeAsItComes(t *testing.T) {
 	const s, ms = time.Second, time.Millisecond
-	type ways = []fallback.Way[string]
+	type ways = []fallback.Candidate[string]
 	for name, c := range map[string]struct {
 		ways ways
 		want []string
@@ -58,7 +58,7 @@ func TestARaceTellsEachOutcomeAsItComes(t *testing.T) {
 }
 
 func TestEndingARaceDiscardsWhatOpensTooLate(t *testing.T) {
-	stubborn := fallback.Way[string]{Dial: func(ctx context.Context) (string, error) {
+	stubborn := fallback.Candidate[string]{Dial: func(ctx context.Context) (string, error) {
 		<-ctx.Done()
 		return "late", nil
 	}}

@@ -1,4 +1,5 @@
-// Package iwarpprobe asks, over a TCP connection of its own, whether a port speaks iWARP.
+// Package iwarpprobe finds out whether a TCP port speaks iWARP. It asks over a TCP connection of
+// its own, with a request that no iWARP application ever sees.
 package iwarpprobe
 
 import (
@@ -16,82 +17,99 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/netns"
 )
 
-// Request is an MPA request of revision 3. Every iWARP stack drops that by itself, so no application
-// sees it. Its private data is a line break, so that a server which reads lines answers too.
-const Request = "MPA ID Req Frame" + "\x00\x03\x00\x02" + "\r\n"
+// Request is what a probe sends: an MPA request of revision 3. Every iWARP stack drops such a
+// request by itself, so no application sees it. Its private data is a line break, so that a server
+// that reads whole lines answers too.
+const Request = "MPA ID Req Frame" + // the key
+	"\x00\x03" + // no flags, and the revision
+	"\x00\x02" + "\r\n" // the length of the private data, and the data
 
 const (
+	// replyKey begins every MPA reply.
 	replyKey = "MPA ID Rep Frame"
-	// replyTimeout is what iWARP stacks allow a reply.
+	// replyTimeout is how long iWARP stacks wait for a reply.
 	replyTimeout = 10 * time.Second
-	// hangUpDelay is how long a probe goes on after its caller has given up. A client
-	// that hangs up before siw has accepted it closes that driver's listener.
+	// hangUpDelay is how long a probe goes on after its caller has given up. If a client hangs up
+	// before siw has accepted its connection, that driver closes its listener.
 	hangUpDelay = time.Second
 )
 
-// ErrNotIWARP is the verdict on a port that answered in another protocol.
+// ErrNotIWARP means that the port answered in another protocol.
 var ErrNotIWARP = errors.New("the port belongs to a TCP server that does not speak iWARP")
 
-// Run probes address, and returns the one of its IP addresses that took the connection. For a closed port
-// it returns address and no error: an iWARP dial will fail too, and has the better words for that.
-// A silent host or server gives [cmevents.ErrUnreachable], and the end of ctx its cause.
+// Run probes address, in the network namespace of the calling thread. If an iWARP dial is worth
+// making, it returns the address to dial, which is the IP address that took the connection. For a
+// closed port it returns address itself and no error, because the dial will fail with a better one.
+//
+// The error is [ErrNotIWARP] for a server of another protocol, [cmevents.ErrUnreachable] for a host
+// or a server that stays silent, and the context's cause if ctx ends first.
 func Run(ctx context.Context, dialer net.Dialer, network, address string) (string, error) {
 	namespace, err := netns.OfCaller()
 	if err != nil {
 		return "", err
 	}
-	probing, stop := context.WithCancel(context.WithoutCancel(ctx))
-	reached, verdict := address, make(chan error, 1)
+	// The probe outlives ctx by hangUpDelay, so it has a goroutine and a context of its own.
+	probeCtx, stopProbe := context.WithCancel(context.WithoutCancel(ctx))
+	reached := address
+	verdict := make(chan error, 1)
 	go func() {
-		defer stop()
+		defer stopProbe()
 		defer namespace.Close()
 		verdict <- namespace.Do(func() error {
-			c, err := dialer.DialContext(probing, network, address)
+			c, err := dialer.DialContext(probeCtx, network, address)
 			if err != nil {
-				return connectFailure(err)
+				return verdictOnDial(err)
 			}
 			defer c.Close()
 			reached = c.RemoteAddr().String()
-			return ask(probing, c)
+			return ask(probeCtx, c)
 		})
 	}()
 	select {
 	case err := <-verdict:
 		return reached, err
 	case <-ctx.Done():
-		time.AfterFunc(hangUpDelay, stop)
+		time.AfterFunc(hangUpDelay, stopProbe)
 		return "", context.Cause(ctx)
 	}
 }
 
-func connectFailure(err error) error {
-	failure, _ := errors.AsType[*net.OpError](err)
+// verdictOnDial returns Run's error for a TCP dial that failed with err.
+func verdictOnDial(err error) error {
+	opErr, ok := errors.AsType[*net.OpError](err)
+	timedOut := ok && opErr.Timeout()
 	switch {
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return nil
-	case errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENETUNREACH), failure != nil && failure.Timeout():
+	case timedOut || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH):
 		return fmt.Errorf("%w: %w", cmevents.ErrUnreachable, err)
+	default:
+		return err
 	}
-	return err
 }
 
+// ask sends the request, and judges the server by what comes back. It stops at the first byte that
+// cannot be part of an MPA reply.
 func ask(ctx context.Context, c net.Conn) error {
 	_ = c.SetDeadline(time.Now().Add(replyTimeout)) // If c has failed, so does the write.
-	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
+	stopWatching := context.AfterFunc(ctx, func() { _ = c.Close() })
+	defer stopWatching()
 
-	var reply [len(replyKey)]byte
 	_, err := io.WriteString(c, Request)
-	for n := 0; err == nil && n < len(reply); {
-		var more int
-		more, err = c.Read(reply[n:])
-		n += more
-		if !strings.HasPrefix(replyKey, string(reply[:n])) {
+	var reply [len(replyKey)]byte
+	received := 0
+	for err == nil && received < len(reply) {
+		var n int
+		n, err = c.Read(reply[received:])
+		received += n
+		if !strings.HasPrefix(replyKey, string(reply[:received])) {
 			return ErrNotIWARP
 		}
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return fmt.Errorf("%w: its TCP port gave no iWARP reply in %v: %w", cmevents.ErrUnreachable, replyTimeout, os.ErrDeadlineExceeded)
+		return fmt.Errorf("%w: its TCP port gave no iWARP reply in %v: %w",
+			cmevents.ErrUnreachable, replyTimeout, os.ErrDeadlineExceeded)
 	}
-	// The server has hung up, as iWARP stacks do, or has rejected the request in their format.
+	// The server has hung up, as iWARP stacks do, or has rejected the request with an MPA reply.
 	return nil
 }

@@ -1,7 +1,6 @@
 package netns
 
 import (
-	"cmp"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -13,8 +12,13 @@ func enter(namespace *os.File) error {
 	if err != nil {
 		return err
 	}
-	closed := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
-	return cmp.Or(closed, err)
+	var setnsErr error
+	err = raw.Control(func(fd uintptr) { setnsErr = unix.Setns(int(fd), unix.CLONE_NEWNET) })
+	if err != nil {
+		return err // The namespace has been closed.
+	}
+	return setnsErr
 }
 
-func isFirstThread() bool { return unix.Gettid() == unix.Getpid() }
+// isMainThread reports whether the caller runs on the thread that the process started with.
+func isMainThread() bool { return unix.Gettid() == unix.Getpid() }

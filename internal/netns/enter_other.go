@@ -9,4 +9,4 @@ import (
 
 func enter(*os.File) error { return errors.ErrUnsupported }
 
-func isFirstThread() bool { return false }
+func isMainThread() bool { return false }

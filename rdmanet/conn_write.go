@@ -1,0 +1,94 @@
+package rdmanet
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/qpactor"
+)
+
+// Write sends its bytes in chunks, each of which is one message.
+const (
+	// A chunk fills one of the peer's receive buffers, so that it needs no reassembly. If those
+	// buffers are smaller than minChunkSize, the chunk spans several.
+	minChunkSize = 8 << 10
+	// maxChunkSize is also the connection's MaxMessageSize, and so bounds how much memory one of
+	// the peer's messages can take.
+	maxChunkSize = 64 << 10
+)
+
+// Write copies p to the send queue piece by piece, and waits whenever that queue holds
+// Config.HighWater bytes. Concurrent Writes do not interleave. After a timeout, n says how much was
+// accepted, and the stream can go on from there.
+//
+// In an inline callback, Write fails where it would have to wait.
+func (c *Conn) Write(p []byte) (n int, err error) {
+	if err := c.lockOrFail(&c.writeMu); err != nil {
+		return 0, c.opError("write", err)
+	}
+	defer c.writeMu.Unlock()
+	ctx := c.writeDeadline.current()
+	chunkSize := minChunkSize
+	if len(p) > minChunkSize {
+		chunkSize = min(max(c.actor.FrameSize(), minChunkSize), maxChunkSize)
+	}
+	for ctx.Err() == nil {
+		if len(p) == 0 {
+			return 0, nil
+		}
+		chunk := p[n:min(n+chunkSize, len(p))]
+		if err := c.actor.SendContext(ctx, chunk); err != nil {
+			if ctx.Err() != nil {
+				break
+			}
+			return n, c.opError("write", withEPIPE(c.whySendFailed(err)))
+		}
+		c.bytesWritten += uint64(len(chunk))
+		n += len(chunk)
+		if n == len(p) {
+			c.writeInterrupted.Store(false)
+			// Code written for net.Conn expects its bytes to leave, even if it runs in a callback
+			// and next waits for something that the loop knows nothing of.
+			c.actor.Loop().SendNow()
+			return n, nil
+		}
+	}
+	c.writeInterrupted.Store(true)
+	return n, c.interruptedError(ctx, "write")
+}
+
+// CloseWrite ends this side's stream, and returns at once. The peer reads all that was written and
+// then [io.EOF], and can still write.
+func (c *Conn) CloseWrite() error {
+	if c.isClosed() {
+		return c.opError("close", net.ErrClosed)
+	}
+	c.writeClosed.Store(true)
+	return c.actor.CloseWrite()
+}
+
+// whySendFailed turns the error of a send into the cause that the user of a stream expects.
+func (c *Conn) whySendFailed(sendErr error) error {
+	if failure := c.receiver.connFailure(); failure != nil {
+		return failure
+	}
+	switch {
+	case !errors.Is(sendErr, net.ErrClosed):
+		return causeOf(sendErr)
+	case c.writeClosed.Load():
+		return errWriteClosed
+	default:
+		return errPeerGone
+	}
+}
+
+// withEPIPE makes a reset match EPIPE too. Whether a peer's Close is a reset depends on how much
+// the peer had read, and a writer should not have to check for both errors.
+func withEPIPE(cause error) error {
+	if errors.Is(cause, qpactor.ErrReset) {
+		return fmt.Errorf("%w: %w", syscall.EPIPE, cause)
+	}
+	return cause
+}

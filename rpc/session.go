@@ -1,0 +1,65 @@
+package rpc
+
+import (
+	"net/netip"
+
+	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// A session is one client's use of one server: a main connection, and at most one more for bulk
+// data. This file has what clientSession and serverSession share.
+
+// Peer describes the other end of a session, and the provider through which it is reached.
+type Peer struct {
+	// Addr is the address of the session's main connection, whichever connection a call takes.
+	Addr netip.AddrPort
+	// Provider is this end's RDMA stack.
+	Provider verbs.ProviderName
+	// Fallback is set if the session runs on the loop in ClientConfig.Fallback or
+	// ServerConfig.Fallback. On a host with no device the main loop is on the embedded provider
+	// too, so use Provider to learn whether a device carries the session.
+	Fallback bool
+}
+
+func peerOf(conn *qpactor.Conn, fallback *loop.Loop) Peer {
+	return Peer{Addr: conn.RemoteAddr(), Provider: conn.Loop().Provider().Name(), Fallback: conn.Loop() == fallback}
+}
+
+// closeOrAbort closes a connection gracefully if cause is nil, and otherwise aborts it.
+func closeOrAbort(conn *qpactor.Conn, cause error) {
+	if cause != nil {
+		conn.Abort(cause)
+	} else {
+		_ = conn.Close() // It only begins the close, and cannot fail.
+	}
+}
+
+// bulkSize is the size above which a message or an offer counts as bulk data.
+const bulkSize = 64 << 10
+
+// bulkBytesOf returns what a request of the given size counts against a budget. A small request
+// counts nothing, because the limit on the number of requests already bounds those.
+func bulkBytesOf(size int) int {
+	if size <= bulkSize {
+		return 0
+	}
+	return size
+}
+
+// budget limits the bytes of a session's unanswered bulk requests. The client and the server each
+// keep one, with the same limit.
+type budget struct{ used, limit int }
+
+// take counts size bytes, and reports whether they fitted. An unused budget takes any size, so that
+// no request is too large to be sent at all.
+func (b *budget) take(size int) bool {
+	if size > 0 && b.used > 0 && size > b.limit-b.used {
+		return false
+	}
+	b.used += size
+	return true
+}
+
+func (b *budget) giveBack(size int) { b.used -= size }
