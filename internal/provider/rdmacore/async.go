@@ -14,19 +14,20 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/fdqueue"
 )
 
-// subject is an async event and the object that it names, if any.
-type subject struct {
+// asyncEntry is an async event, with the object that it names, if any.
+type asyncEntry struct {
 	event  provider.AsyncEvent
 	object *object
 }
 
+// asyncQueue is one subscriber's copy of a device's events.
 type asyncQueue struct {
 	device *device
-	events *fdqueue.Queue[subject]
+	events *fdqueue.Queue[asyncEntry]
 }
 
 func (d *device) NewAsyncQueue() (provider.AsyncQueue, error) {
-	events, err := fdqueue.New[subject]()
+	events, err := fdqueue.New[asyncEntry]()
 	if err != nil {
 		return nil, err
 	}
@@ -42,6 +43,7 @@ func (d *device) NewAsyncQueue() (provider.AsyncQueue, error) {
 
 func (q *asyncQueue) FD() int { return q.events.FD() }
 
+// Next skips the events of objects that have been closed since.
 func (q *asyncQueue) Next() (provider.AsyncEvent, bool, error) {
 	for {
 		next, ok, err := q.events.Next()
@@ -58,29 +60,32 @@ func (q *asyncQueue) Close() error {
 	return q.events.Close()
 }
 
-func (d *device) addSubject(at C.uintptr_t, o *object, names provider.AsyncEvent) {
+// addEventSource lets async events name the object at a C address. template is the event, without
+// its type, that subscribers will get.
+func (d *device) addEventSource(at C.uintptr_t, o *object, template provider.AsyncEvent) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.subjects[at] = subject{names, o}
+	d.eventSources[at] = asyncEntry{event: template, object: o}
 }
 
-func (d *device) dropSubject(at C.uintptr_t) {
+func (d *device) removeEventSource(at C.uintptr_t) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	delete(d.subjects, at)
+	delete(d.eventSources, at)
 }
 
-// broadcast needs d.mu.
-func (d *device) broadcast(s subject) {
+// broadcast gives an event to every subscriber. The caller holds d.mu.
+func (d *device) broadcast(entry asyncEntry) {
 	for q := range d.queues {
-		q.events.Push(s)
+		q.events.Push(entry)
 	}
 }
 
-// readAsyncEvents fans out and acknowledges what the device has raised. Only the watcher calls it.
+// readAsyncEvents fetches the device's events, hands them to the subscribers and acknowledges them.
+// Only the watcher calls it.
 func (d *device) readAsyncEvents() {
 	d.mu.Lock()
-	if d.retired || d.c.async_fd < 0 {
+	if d.retired || d.raw.async_fd < 0 {
 		d.mu.Unlock()
 		return
 	}
@@ -88,14 +93,15 @@ func (d *device) readAsyncEvents() {
 	d.mu.Unlock()
 	defer d.release()
 
-	const budget = 64 // then other devices get a turn
+	const budget = 64 // After this many events, the watcher goes on to the other devices.
 	var event C.struct_ibv_async_event
 	for range budget {
-		result, errno := C.rl_ibv_get_async_event(d.c, &event)
-		if err := check(result, errno); err != nil {
+		result, errno := C.rl_ibv_get_async_event(d.raw, &event)
+		if err := checkErrno(result, errno); err != nil {
 			if errors.Is(err, syscall.EIO) {
-				// The kernel has cut us off, and the descriptor will stay readable.
-				d.watcher.drop(int(d.c.async_fd))
+				// The kernel has cut this process off from the device. The descriptor will stay
+				// readable, so it must not be watched any longer.
+				d.watcher.drop(int(d.raw.async_fd))
 				d.remove()
 			}
 			return
@@ -108,21 +114,22 @@ func (d *device) readAsyncEvents() {
 func (d *device) dispatch(event *C.struct_ibv_async_event) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	var s subject
+	var entry asyncEntry
 	kind := provider.AsyncType(event.event_type)
 	switch kind {
 	case provider.AsyncCQError, provider.AsyncSRQError, provider.AsyncSRQLimitReached,
 		provider.AsyncQPFatal, provider.AsyncQPRequestError, provider.AsyncQPAccessError,
 		provider.AsyncCommEstablished, provider.AsyncSQDrained, provider.AsyncLastWQEReached,
 		provider.AsyncPathMigrated, provider.AsyncPathMigrationError:
-		if s = d.subjects[event.element]; s.object == nil {
+		entry = d.eventSources[event.element]
+		if entry.object == nil {
 			return
 		}
 	case provider.AsyncPortActive, provider.AsyncPortError, provider.AsyncLIDChange, provider.AsyncPKeyChange,
 		provider.AsyncSMChange, provider.AsyncClientReregister, provider.AsyncGIDChange:
-		s.event.Port = uint8(*(*C.int)(unsafe.Pointer(&event.element)))
+		entry.event.Port = uint8(*(*C.int)(unsafe.Pointer(&event.element)))
 	default:
 	}
-	s.event.Type = kind
-	d.broadcast(s)
+	entry.event.Type = kind
+	d.broadcast(entry)
 }

@@ -8,6 +8,7 @@ import "C"
 import (
 	"unsafe"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
@@ -17,6 +18,7 @@ const knownAttrs = provider.AttrState | provider.AttrAccess | provider.AttrPKeyI
 	provider.AttrRetryCount | provider.AttrRNRRetryCount | provider.AttrRecvPSN | provider.AttrInitiatorDepth |
 	provider.AttrMinRNRTimer | provider.AttrSendPSN | provider.AttrResponderResources | provider.AttrDestQP
 
+// mtuBytes returns the size that an ibv_mtu stands for, or 0 if it is not valid.
 func mtuBytes(mtu C.uint32_t) int {
 	if mtu < C.IBV_MTU_256 || mtu > C.IBV_MTU_4096 {
 		return 0
@@ -24,7 +26,7 @@ func mtuBytes(mtu C.uint32_t) int {
 	return 128 << mtu
 }
 
-// mtuCode returns 0 for a size that is not an MTU.
+// mtuCode returns the ibv_mtu for a size, or 0 if the size is not an MTU.
 func mtuCode(bytes int) C.uint32_t {
 	for mtu := C.uint32_t(C.IBV_MTU_256); mtu <= C.IBV_MTU_4096; mtu++ {
 		if mtuBytes(mtu) == bytes {
@@ -35,7 +37,7 @@ func mtuCode(bytes int) C.uint32_t {
 }
 
 func errPathMTU(bytes int) error {
-	return invalid("the path MTU is %d, and must be 256, 512, 1024, 2048 or 4096", bytes)
+	return errs.Invalid("the path MTU is %d, and must be 256, 512, 1024, 2048 or 4096", bytes)
 }
 
 func toCap(limits provider.QPLimits) C.struct_ibv_qp_cap {
@@ -71,7 +73,7 @@ func toAHAttr(attr provider.AHAttr) C.struct_ibv_ah_attr {
 		sl:            C.uint8_t(attr.ServiceLevel),
 		src_path_bits: C.uint8_t(attr.SourcePathBits),
 		static_rate:   C.uint8_t(attr.StaticRate),
-		is_global:     flag(attr.Global),
+		is_global:     cBool(attr.Global),
 		port_num:      C.uint8_t(attr.Port),
 	}
 }
@@ -94,7 +96,7 @@ func fromAHAttr(attr *C.struct_ibv_ah_attr) provider.AHAttr {
 
 func toQPAttr(attr provider.QPAttr, mask provider.QPAttrMask) (to C.struct_ibv_qp_attr, err error) {
 	if unknown := mask &^ knownAttrs; unknown != 0 {
-		return to, invalid("unknown attributes %#x", uint32(unknown))
+		return to, errs.Invalid("unknown attributes %#x", uint32(unknown))
 	}
 	if mask&provider.AttrPathMTU != 0 && mtuCode(attr.PathMTU) == 0 {
 		return to, errPathMTU(attr.PathMTU)

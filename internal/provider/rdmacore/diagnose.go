@@ -13,26 +13,38 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// explainDenial adds the remedy for a process that has changed its user. The
-// kernel takes RDMA commands only with the very credentials that opened the
-// file, and such a change gives each of Go's threads its own.
+// explainDenial adds the remedy to an EACCES in a process that has changed its user or group. The
+// kernel takes RDMA commands only with the very credentials that opened the file, and such a change
+// gives each of Go's threads credentials of its own.
 func explainDenial(err error) error {
-	if !errors.Is(err, syscall.EACCES) {
+	if !errors.Is(err, syscall.EACCES) || !changedUserOrGroup() {
 		return err
 	}
+	return fmt.Errorf("%w: this process has changed its user or group, after which the kernel refuses RDMA calls "+
+		"from most of its threads; start it as that user instead, or exec after the change", err)
+}
+
+// changedUserOrGroup reports whether the effective user or group differs from the one that the
+// process started with.
+func changedUserOrGroup() bool {
 	const startingUser, startingGroup = 12, 14 // AT_EUID and AT_EGID
 	auxv, _ := unix.Auxv()
 	for _, entry := range auxv {
-		if entry[0] == startingUser && int(entry[1]) != unix.Geteuid() || entry[0] == startingGroup && int(entry[1]) != unix.Getegid() {
-			return fmt.Errorf("%w: this process has changed its user or group, after which the kernel refuses RDMA calls "+
-				"from most of its threads; start it as that user instead, or exec after the change", err)
+		key := entry[0]
+		value := int(entry[1])
+		if key == startingUser && value != unix.Geteuid() {
+			return true
+		}
+		if key == startingGroup && value != unix.Getegid() {
+			return true
 		}
 	}
-	return err
+	return false
 }
 
-// diagnose explains why the libraries found no usable device, or could not open
-// the connection manager. They say ENODEV for nearly everything.
+// diagnose explains why the libraries found no usable device, or could not open the connection
+// manager. They report ENODEV for nearly every cause, so it looks at /sys and /dev under root,
+// which is "/" outside tests.
 func diagnose(root string, cause error) error {
 	if errors.Is(cause, syscall.EMFILE) || errors.Is(cause, syscall.ENFILE) || errors.Is(cause, syscall.ENOMEM) {
 		return cause
@@ -74,6 +86,7 @@ func diagnose(root string, cause error) error {
 			return explain(node+" cannot be opened", err)
 		}
 	}
-	return explain("libibverbs has no driver that can use it with the connection manager; install the user-space drivers "+
+	return explain("libibverbs has no driver that can use it with the connection manager; "+
+		"install the user-space drivers "+
 		"(Debian, Ubuntu: apt install ibverbs-providers; Fedora, RHEL: dnf install libibverbs)", cause)
 }

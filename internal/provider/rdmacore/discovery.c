@@ -1,9 +1,12 @@
 //go:build cgo && linux
 
-// librdmacm 44 sorts devices by the low 32 bits of their addresses, and merges by all 64. If two
-// records lie 2 GiB apart, it can drop a working device for good when another comes or goes.
-// malloc gives threads arenas that far apart, and Go calls from any thread. So one thread
-// always looks first, and libibverbs, which keeps its records, makes them all in that one's arena.
+// This file works around a bug in librdmacm 44, which sorts devices by the low 32 bits of their
+// records' addresses, but merges lists by all 64 bits. If two records lie 2 GiB apart, it can drop
+// a working device for good when another device comes or goes.
+//
+// malloc gives threads arenas that are that far apart, and Go calls from any thread. So one
+// dedicated thread always lists the devices first. libibverbs keeps its records once it has made
+// them, and so they all lie in that thread's arena.
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -34,8 +37,9 @@ static void *discover(void *unused)
 void rl_discover(void)
 {
 	pthread_mutex_lock(&lock);
-	// Without the thread the devices are still found, by whichever one asks.
-	started = started || !rl_start_thread(discover, NULL);
+	// If the thread cannot start, the devices are still found, by whichever thread asks for them.
+	if (!started)
+		started = rl_start_thread(discover, NULL) == 0;
 	wanted = started;
 	pthread_cond_broadcast(&changed);
 	while (wanted)

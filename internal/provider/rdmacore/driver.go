@@ -9,7 +9,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// driverByVendor holds the vendors that have one RDMA driver, where sysfs names their Ethernet driver or none.
+// driverByVendor names the RDMA drivers that sysfs does not, because it shows the vendor's Ethernet
+// driver or none. Each of these vendors has only one RDMA driver.
 var driverByVendor = map[uint32]string{
 	0xffffff: provider.DriverRXE,
 	0x626d74: provider.DriverSIW,
@@ -26,18 +27,25 @@ func driverOf(vendor uint32, sysfs string) string {
 	if name, ok := driverByVendor[vendor]; ok {
 		return name
 	}
-	// The bus's name for the driver is like mlx5_core, mlx5_core.sf, ib_qib or hfi1.
+	// sysfs has names such as mlx5_core, mlx5_core.sf, ib_qib and hfi1.
 	link, _ := os.Readlink(filepath.Join(sysfs, "device/driver"))
 	_, name := filepath.Split(link)
 	name, _, _ = strings.Cut(strings.TrimPrefix(name, "ib_"), "_core")
 	return cmp.Or(name, "unknown")
 }
 
-// LacksRC reports whether a kernel device is of a kind that has no connections, as EFA and usNIC are.
-// One whose kind cannot be read is taken to have them.
+// LacksRC reports whether a kernel device is of a kind that has no RC connections, such as EFA or
+// usNIC. A device whose kind cannot be read is taken to have them.
 func LacksRC(name string) bool {
 	text, _ := os.ReadFile(filepath.Join(sysfsDevices, name, "node_type"))
 	number, _, _ := strings.Cut(string(text), ":")
 	const usNIC, usNICOverUDP, unspecified = "5", "6", "7"
 	return number == usNIC || number == usNICOverUDP || number == unspecified
+}
+
+// IsSIW reports whether a kernel device is Linux's software iWARP. It goes by the device's
+// description, which that driver sets and nobody can change. It loads no library.
+func IsSIW(name string) bool {
+	description, _ := os.ReadFile(filepath.Join(sysfsDevices, name, "node_desc"))
+	return strings.HasPrefix(string(description), "Software iWARP stack")
 }

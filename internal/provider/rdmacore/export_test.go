@@ -4,7 +4,7 @@ package rdmacore
 
 // HideHotplugEvents makes the process as deaf to them as it is in some containers, until restore is called.
 func HideHotplugEvents() (restore func() error) {
-	w := running.Load()
+	w := runningWatcher.Load()
 	w.drop(w.uevents)
 	return func() error { return w.add(w.uevents) }
 }

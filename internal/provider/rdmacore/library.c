@@ -8,10 +8,15 @@
 #include <signal.h>
 #include <stdio.h>
 
-// A signal must not reach a thread that is inside a driver. siw's connect is a blocking TCP
-// connect, which the kernel abandons and restarts while the peer already has the first one; siw's
-// other calls discard the process's pending signals; and the libraries retry nothing on EINTR.
-// Go's other threads take the signals meanwhile. Faults stay open, so that a crash is still reported.
+// hold_signals blocks this thread's signals, and returns the earlier mask. A signal must not reach
+// a thread that is inside a driver, for three reasons:
+//  - siw's connect is a blocking TCP connect. On a signal the kernel abandons and restarts it,
+//    although the peer already has the first connection.
+//  - siw's other calls discard the process's pending signals.
+//  - The libraries retry nothing after EINTR.
+//
+// Go's other threads take the signals meanwhile. The signals of faults stay unblocked, so that a
+// crash is still reported.
 static sigset_t hold_signals(void)
 {
 	static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGABRT};
@@ -56,7 +61,8 @@ static struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *, uintptr_t, size_t, uint64
 
 // dlsym picks each symbol's default version, which is the one that abi.h describes.
 #define RL_FIND(result, name, parameters, arguments) \
-	if (!(name = symbol = dlsym(handle, #name))) \
+	name = symbol = dlsym(handle, #name); \
+	if (!symbol) \
 		goto fail;
 #define RL_FIND_OPTIONAL(result, name, parameters, arguments) name = dlsym(handle, #name);
 
@@ -97,7 +103,8 @@ long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entri
 	return query_gid_table ? query_gid_table(context, entries, count, 0, sizeof *entries) : -ENOSYS;
 }
 
-struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access, unsigned optional)
+struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access,
+			      unsigned optional)
 {
 	UNINTERRUPTED;
 

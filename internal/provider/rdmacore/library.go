@@ -5,7 +5,8 @@ package rdmacore
 /*
 #cgo LDFLAGS: -ldl -lpthread
 
-// Each connection makes these calls. They keep no pointer, so their arguments may stay on the stack.
+// Every connection makes these calls. They keep no pointer, so their arguments may stay on the
+// stack.
 #cgo noescape rl_rdma_get_cm_event
 #cgo nocallback rl_rdma_get_cm_event
 #cgo noescape rl_rdma_init_qp_attr
@@ -33,12 +34,10 @@ package rdmacore
 import "C"
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"slices"
 	"sync"
-	"syscall"
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -59,9 +58,10 @@ func open() (provider.Provider, error) {
 	return &process, nil
 }
 
-// keepDriverLocks withdraws the user's promise to mlx5 that the program has one thread. The driver would
-// leave out its locks, and abort when a QP is destroyed during a poll. It reads the variable whenever
-// anything in the process opens a device, and for all devices, so the value cannot be put back.
+// keepDriverLocks unsets MLX5_SINGLE_THREADED, by which a user tells mlx5 that the program has one
+// thread. The driver would leave out its locks, and abort when a QP is destroyed during a poll. The
+// variable cannot be restored later, because the driver reads it, for all devices, whenever
+// anything in the process opens a device.
 func keepDriverLocks() {
 	const variable = "MLX5_SINGLE_THREADED"
 	if os.Getenv(variable) == "1" {
@@ -69,6 +69,7 @@ func keepDriverLocks() {
 	}
 }
 
+// libraries loads the libraries that are not loaded yet, and returns the state of each.
 func libraries() []Library {
 	loadMu.Lock()
 	defer loadMu.Unlock()
@@ -90,63 +91,4 @@ func load(library int, name string) (path string, err error) {
 			"Fedora, RHEL: dnf install libibverbs librdmacm)"+orSoft, name, C.GoString(&text[0]))
 	}
 	return C.GoString(&text[0]), nil
-}
-
-// failure is the cause of a call that has failed. Not every path sets errno.
-func failure(errno error) error {
-	if errno == nil {
-		return syscall.EIO
-	}
-	return explainDenial(errno)
-}
-
-// check reads the result of a call that fails with -1 and errno, as the CM's do.
-func check(result C.int, errno error) error {
-	if result == 0 {
-		return nil
-	}
-	return failure(errno)
-}
-
-// returned reads the result of a call that returns its errno, as most verbs do.
-// Some drivers negate it.
-func returned(result C.int) error {
-	if result == 0 {
-		return nil
-	}
-	return explainDenial(syscall.Errno(max(result, -result)))
-}
-
-// made reads the result of a call that returns a new object, or NULL and errno.
-func made[T any](object *T, errno error) error {
-	if object == nil {
-		return failure(errno)
-	}
-	return nil
-}
-
-// drained reports whether a fetch failed only because there is no event now.
-// The descriptors are level-triggered, so an interrupted fetch comes round again.
-func drained(err error) bool {
-	return errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.EINTR)
-}
-
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
-}
-
-func inRange(what string, value, least, most int) error {
-	if value < least || value > most {
-		return invalid("%s is %d, and the device allows %d to %d", what, value, least, most)
-	}
-	return nil
-}
-
-func address[T any](object *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(object))) }
-
-func flag(on bool) C.uint8_t {
-	if on {
-		return 1
-	}
-	return 0
 }

@@ -1,6 +1,8 @@
-// The library functions that this package calls. Each NAME in the lists below
-// becomes a function rl_NAME, which cgo can call once rl_load has succeeded.
-// No signal interrupts it. Those of the QUICK and ECE lists never wait for a driver, so no signal is held back for them.
+// The library functions that this package calls. Each NAME in the lists below becomes a function
+// rl_NAME, which cgo can call once rl_load has succeeded.
+//
+// Signals are blocked during a call, for the reasons that library.c gives. The functions in the
+// QUICK and ECE lists never wait for a driver, and so are called without that.
 #pragma once
 
 #include <errno.h>
@@ -20,7 +22,8 @@
 	X(int, ibv_dereg_mr, (struct ibv_mr *a), (a)) \
 	X(struct ibv_comp_channel *, ibv_create_comp_channel, (struct ibv_context *a), (a)) \
 	X(int, ibv_destroy_comp_channel, (struct ibv_comp_channel *a), (a)) \
-	X(struct ibv_cq *, ibv_create_cq, (struct ibv_context *a, int b, void *c, struct ibv_comp_channel *d, int e), (a, b, c, d, e)) \
+	X(struct ibv_cq *, ibv_create_cq, \
+	  (struct ibv_context *a, int b, void *c, struct ibv_comp_channel *d, int e), (a, b, c, d, e)) \
 	X(int, ibv_destroy_cq, (struct ibv_cq *a), (a)) \
 	X(struct ibv_srq *, ibv_create_srq, (struct ibv_pd *a, struct ibv_srq_init_attr *b), (a, b)) \
 	X(int, ibv_modify_srq, (struct ibv_srq *a, struct ibv_srq_attr *b, int c), (a, b, c)) \
@@ -50,7 +53,8 @@
 	X(int, rdma_migrate_id, (struct rdma_cm_id *a, struct rdma_event_channel *b), (a, b)) \
 	X(int, rdma_bind_addr, (struct rdma_cm_id *a, struct sockaddr_storage *b), (a, b)) \
 	X(int, rdma_listen, (struct rdma_cm_id *a, int b), (a, b)) \
-	X(int, rdma_resolve_addr, (struct rdma_cm_id *a, struct sockaddr_storage *b, struct sockaddr_storage *c, int d), (a, b, c, d)) \
+	X(int, rdma_resolve_addr, \
+	  (struct rdma_cm_id *a, struct sockaddr_storage *b, struct sockaddr_storage *c, int d), (a, b, c, d)) \
 	X(int, rdma_resolve_route, (struct rdma_cm_id *a, int b), (a, b)) \
 	X(int, rdma_connect, (struct rdma_cm_id *a, struct rdma_conn_param *b), (a, b)) \
 	X(int, rdma_accept, (struct rdma_cm_id *a, struct rdma_conn_param *b), (a, b)) \
@@ -66,7 +70,8 @@
 	X(int, rdma_set_option, (struct rdma_cm_id *a, int b, int c, void *d, size_t e), (a, b, c, d, e)) \
 	X(int, rdma_init_qp_attr, (struct rdma_cm_id *a, struct ibv_qp_attr *b, int *c), (a, b, c))
 
-// These came with rdma-core 31, so call them only if rl_has_ece. They stay in user space.
+// These came with rdma-core 31, so call them only if rl_has_ece returns true. They do not enter the
+// kernel.
 #define RL_VERBS_ECE(X) \
 	X(int, ibv_query_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b)) \
 	X(int, ibv_set_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b))
@@ -87,29 +92,33 @@ bool rl_has_ece(void);
 
 enum { RL_LIBIBVERBS, RL_LIBRDMACM };
 
-// rl_load opens a library and finds its functions. It returns 0 and the file's
-// path in text, or -1 and the loader's complaint.
+// rl_load opens a library and finds its functions. On success it returns 0, with the file's path in
+// text. On failure it returns -1, with the loader's message in text.
 int rl_load(int library, const char *name, char *text, size_t size);
 
 // rl_query_gid_table returns how many entries it filled, or a negated errno.
 // Before rdma-core 32 that is always ENOSYS.
 long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t count);
 
-// rl_register_at is ibv_reg_mr_iova2. Before rdma-core 28 it leaves out the optional access flags, and sets iova to start.
-struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access, unsigned optional);
+// rl_register_at is ibv_reg_mr_iova2. Before rdma-core 28, which lacks that function, it leaves out
+// the optional access flags and sets *iova to start.
+struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access,
+			      unsigned optional);
 
-// These take apart what the library wants nested, because cgo forbids passing a
-// Go pointer inside a struct.
+// These three take as an argument a pointer that the library wants inside a struct, because cgo
+// forbids passing a struct that holds a Go pointer.
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);
 int rl_accept(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);
 int rl_join(struct rdma_cm_id *id, struct sockaddr_storage *group, uint32_t flags, uintptr_t handle);
 
-// rl_start_thread starts a thread that lasts, and takes no signals. It returns 0 or an errno.
+// rl_start_thread starts a detached thread that takes no signals. It returns 0 or an errno.
 int rl_start_thread(void *(*run)(void *), void *argument);
 
 // rl_discover returns once libibverbs knows the devices that exist now. discovery.c says why.
 void rl_discover(void);
 
-// rl_next_cq returns the address of the CQ that fired, or 0 and errno.
+// rl_next_cq returns the address of a CQ that has raised an event, or 0 with errno set.
 uintptr_t rl_next_cq(uintptr_t channel);
+
+// rl_ack_cq acknowledges so many of a CQ's events.
 void rl_ack_cq(uintptr_t cq, unsigned events);

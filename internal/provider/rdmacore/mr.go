@@ -13,6 +13,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/memmap"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
@@ -20,14 +21,14 @@ import (
 
 type mr struct {
 	object
-	c          *C.struct_ibv_mr
+	raw        *C.struct_ibv_mr
 	addr       uint64
 	lkey, rkey uint32
 }
 
 func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 	m := &mr{}
-	if err := m.open(p.device, func() (errno error) {
+	create := func() (errno error) {
 		if err := checkRegion(mem, access); err != nil {
 			return err
 		}
@@ -36,14 +37,17 @@ func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 		if access&provider.AccessRemote != 0 && p.device.quirks.Has(provider.QuirkReusesKeys) {
 			addr = freshAddress(addr, len(mem))
 		}
-		m.c, errno = C.rl_register_at(p.c, start, C.size_t(len(mem)), (*C.uint64_t)(&addr),
-			C.uint(access&^(provider.AccessRelaxedOrdering|provider.AccessVetted)), C.uint(access&provider.AccessRelaxedOrdering))
+		rights := C.uint(access &^ (provider.AccessRelaxedOrdering | provider.AccessVetted))
+		optional := C.uint(access & provider.AccessRelaxedOrdering)
+		m.raw, errno = C.rl_register_at(p.raw, start, C.size_t(len(mem)), (*C.uint64_t)(&addr), rights, optional)
 		m.addr = addr
-		return made(m.c, errno)
-	}, &p.object); err != nil {
+		return checkPointer(m.raw, errno)
+	}
+	if err := m.open(p.device, create, &p.object); err != nil {
 		return nil, err
 	}
-	m.lkey, m.rkey = uint32(m.c.lkey), uint32(m.c.rkey)
+	m.lkey = uint32(m.raw.lkey)
+	m.rkey = uint32(m.raw.rkey)
 	return m, nil
 }
 
@@ -51,27 +55,33 @@ func checkRegion(mem []byte, access provider.Access) error {
 	writes := access&provider.AccessLocalWrite != 0
 	switch {
 	case len(mem) == 0:
-		return invalid("the memory is empty")
+		return errs.Invalid("the memory is empty")
 	case access&(provider.AccessRemoteWrite|provider.AccessRemoteAtomic) != 0 && !writes:
-		return invalid("remote write and atomic access need local write access")
+		return errs.Invalid("remote write and atomic access need local write access")
 	case !writes || access&provider.AccessVetted != 0 || sys.KernelAtLeast(6, 5):
 		return nil
 	}
-	// A file system does not learn of a device's writes, and can lose them. Newer kernels refuse such memory themselves, with this errno.
-	// A process that cannot read its own map is left to the kernel.
+	// A file system does not learn of a device's writes to a mapped file, and can lose them. From
+	// Linux 6.5 the kernel itself refuses such memory, with the same errno. If the process cannot
+	// read its own memory map, the decision is left to the kernel.
 	if mappings, _ := memmap.Overlapping(mem); slices.ContainsFunc(mappings, memmap.Mapping.WritesBack) {
 		return fmt.Errorf("what a device writes to a mapped file can be lost: %w", syscall.EFAULT)
 	}
 	return nil
 }
 
-// freshAddress picks a device address for size bytes at start, so that a revoked descriptor misses them even if they get its key.
-// It is random, so a peer cannot work it out from an earlier one either. It lies above all virtual addresses, and keeps
-// enough of start's low bits for the device to use the largest pages that the memory has.
+// freshAddress picks a device address for the size bytes at start. A peer's old address and key
+// then miss the new region, even if the device has reused that key.
+//
+// The address is random, so that a peer cannot derive it from an earlier one. It lies above all
+// virtual addresses, and keeps enough of start's low bits for the device to use the largest pages
+// that the memory has.
 func freshAddress(start uint64, size int) uint64 {
-	const base, hugestPageBits = 1 << 62, 30
-	kept := uint64(1)<<min(bits.Len(uint(max(size, os.Getpagesize()))), hugestPageBits) - 1
-	return base | rand.Uint64N(base)&^kept | start&kept
+	const base = 1 << 62
+	const largestPageBits = 30
+	keptBits := min(bits.Len(uint(max(size, os.Getpagesize()))), largestPageBits)
+	kept := uint64(1)<<keptBits - 1
+	return base | (rand.Uint64N(base) &^ kept) | (start & kept)
 }
 
 func (m *mr) Addr() uint64 { return m.addr }
@@ -79,5 +89,5 @@ func (m *mr) LKey() uint32 { return m.lkey }
 func (m *mr) RKey() uint32 { return m.rkey }
 
 func (m *mr) Close() error {
-	return m.close("", func() error { return returned(C.rl_ibv_dereg_mr(m.c)) })
+	return m.close("", func() error { return checkResult(C.rl_ibv_dereg_mr(m.raw)) })
 }

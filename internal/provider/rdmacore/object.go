@@ -9,26 +9,30 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
-// object is the lifetime of a verbs object.
+// object manages the lifetime of a verbs object, so that nothing is inside the C object when it is
+// destroyed.
 //
-// A slow method runs inside use, which Close waits for. Post, Poll and Arm
-// instead hold one of the device's gates, which Close passes through once it has set closed. Either
-// way nothing is inside the C object by the time it is destroyed.
+// A slow method runs inside use, which Close waits for. Post, Poll and Arm instead hold a shard of
+// the device's inUse lock, whose holders Close waits for once it has set closed.
 type object struct {
 	device *device
 	closed atomic.Bool
-	// gate is its first parent's, so that the objects of one loop share few gates, and those of two none.
-	gate gate
+	// shard is inherited from the first parent. So the objects of one loop use few shards, and
+	// those of two loops use different ones.
+	shard shard
 
-	mu       sync.RWMutex
+	mu sync.RWMutex
+	// children counts what keeps the object from closing: objects that depend on it, and Borrows.
 	children atomic.Int32
 	parents  []*object
 }
 
-// open ties a new object to its device and parents, and runs create. They stay
-// open until the object closes.
+// open ties a new object to its device and parents, and runs create. The device and the parents
+// stay open until the object closes.
 func (o *object) open(d *device, create func() error, parents ...*object) error {
 	for _, parent := range parents {
 		if parent.closed.Load() {
@@ -43,21 +47,21 @@ func (o *object) open(d *device, create func() error, parents ...*object) error 
 	}
 	o.device = d
 	if len(parents) > 0 {
-		o.gate = parents[0].gate
+		o.shard = parents[0].shard
 	} else {
-		o.gate = d.gates.assign()
+		o.shard = d.inUse.assign()
 	}
 	o.parents = make([]*object, 0, len(parents))
 	for _, parent := range parents {
 		if err := parent.addChild(); err != nil {
-			o.letGo()
+			o.releaseParents()
 			return err
 		}
 		o.parents = append(o.parents, parent)
 	}
 	err := create()
 	if err != nil {
-		o.letGo()
+		o.releaseParents()
 	}
 	return err
 }
@@ -70,13 +74,15 @@ func (o *object) addChild() error {
 	})
 }
 
-func (o *object) letGo() {
+// releaseParents gives up the object's hold on its parents and its device.
+func (o *object) releaseParents() {
 	for _, parent := range o.parents {
 		parent.children.Add(-1)
 	}
 	o.device.release()
 }
 
+// use runs call unless the object is closed. A Close waits until call has returned.
 func (o *object) use(call func() error) error {
 	o.mu.RLock()
 	defer o.mu.RUnlock()
@@ -86,40 +92,43 @@ func (o *object) use(call func() error) error {
 	return call()
 }
 
-// close runs destroy once, unless there are children, which dependents describes.
+// close runs destroy once. It fails while the object has children, which the error calls by the
+// name dependents.
 func (o *object) close(dependents string, destroy func() error) error {
-	return o.closeIf(func() error {
+	prepare := func() error {
 		if n := o.children.Load(); n > 0 {
 			return fmt.Errorf("close its %s first (%d open): %w", dependents, n, syscall.EBUSY)
 		}
 		return nil
-	}, destroy)
+	}
+	return o.closeIf(prepare, destroy)
 }
 
-// closeIf runs destroy once, unless ready objects.
-func (o *object) closeIf(ready, destroy func() error) error {
+// closeIf runs prepare and then destroy, unless the object is closed already. If prepare fails, the
+// object stays open.
+func (o *object) closeIf(prepare, destroy func() error) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.closed.Load() {
 		return nil
 	}
-	if err := ready(); err != nil {
+	if err := prepare(); err != nil {
 		return err
 	}
 	o.closed.Store(true)
-	o.device.gates.awaitHolders()
+	o.device.inUse.awaitHolders()
 
-	defer o.letGo()
-	return o.device.unlessGone(destroy())
+	defer o.releaseParents()
+	return o.device.ignoreIfRemoved(destroy())
 }
 
-// unlessGone forgives a failure to undo something that went with the device.
-// The kernel says EIO once it has cut a process off from one.
-func (d *device) unlessGone(err error) error {
+// ignoreIfRemoved drops the error of undoing something that has gone with the device anyway. The
+// kernel reports EIO once it has cut a process off from a device.
+func (d *device) ignoreIfRemoved(err error) error {
 	if errors.Is(err, syscall.EIO) || d.removed.Load() {
 		return nil
 	}
 	return err
 }
 
-var errForeign = fmt.Errorf("an object is missing, or belongs to another device or provider: %w", syscall.EINVAL)
+var errForeign = errs.Invalid("an object is missing, or belongs to another device or provider")

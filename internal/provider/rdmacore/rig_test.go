@@ -203,7 +203,8 @@ func (r *rig) await(cq p.CQ, count int, into []p.Completion) {
 				r.Fatalf("completion %+v", into[i])
 			}
 		}
-		if count -= n; n > 0 {
+		count -= n
+		if n > 0 {
 			continue
 		}
 		if time.Now().After(deadline) {

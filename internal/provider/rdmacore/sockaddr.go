@@ -16,9 +16,11 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
-// networkOrder converts a port either way.
+// networkOrder converts a port from host to network byte order, or back.
 func networkOrder(port uint16) uint16 {
 	var bytes [2]byte
 	binary.BigEndian.PutUint16(bytes[:], port)
@@ -27,10 +29,13 @@ func networkOrder(port uint16) uint16 {
 
 func toSockaddr(addr netip.AddrPort) (*C.struct_sockaddr_storage, error) {
 	to := new(C.struct_sockaddr_storage)
-	ip, port := addr.Addr().Unmap(), networkOrder(addr.Port())
+	ip := addr.Addr().Unmap()
+	port := networkOrder(addr.Port())
 	switch {
 	case ip.Is4():
-		*(*unix.RawSockaddrInet4)(unsafe.Pointer(to)) = unix.RawSockaddrInet4{Family: unix.AF_INET, Port: port, Addr: ip.As4()}
+		*(*unix.RawSockaddrInet4)(unsafe.Pointer(to)) = unix.RawSockaddrInet4{
+			Family: unix.AF_INET, Port: port, Addr: ip.As4(),
+		}
 	case ip.Is6():
 		scope, err := zoneIndex(ip.Zone())
 		if err != nil {
@@ -40,7 +45,7 @@ func toSockaddr(addr netip.AddrPort) (*C.struct_sockaddr_storage, error) {
 			Family: unix.AF_INET6, Port: port, Addr: ip.As16(), Scope_id: scope,
 		}
 	default:
-		return nil, invalid("no IP address given")
+		return nil, errs.Invalid("no IP address given")
 	}
 	return to, nil
 }
@@ -55,7 +60,7 @@ func zoneIndex(zone string) (uint32, error) {
 	if index, err := strconv.ParseUint(zone, 10, 32); err == nil {
 		return uint32(index), nil
 	}
-	return 0, invalid("there is no interface %q", zone)
+	return 0, errs.Invalid("there is no interface %q", zone)
 }
 
 func fromSockaddr(from *C.struct_sockaddr_storage) netip.AddrPort {
@@ -75,7 +80,8 @@ func fromSockaddr(from *C.struct_sockaddr_storage) netip.AddrPort {
 	}
 }
 
-// zoneName runs on the reactor, so it asks about one interface; package net would list them all.
+// zoneName returns the name of the interface with the given index. It runs on the reactor, so it
+// asks about that one interface, where package net would list them all.
 func zoneName(index uint32) string {
 	var name [C.IF_NAMESIZE]C.char
 	if C.if_indextoname(C.uint(index), &name[0]) == nil {

@@ -16,8 +16,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// stack is the provider. There is one, because librdmacm opens each device once
-// for the whole process.
+// stack is the provider. There is only one, because librdmacm opens each device once for the whole
+// process.
 type stack struct {
 	// listMu is held while devices are listed, adopted or forgotten.
 	listMu  sync.Mutex
@@ -28,22 +28,26 @@ type stack struct {
 	handles  atomic.Uintptr
 }
 
+// process is the process's one stack.
 var process stack
 
-// listing is a result of rdma_get_devices. librdmacm frees none of its contexts
-// while we hold it, so it is kept until the devices adopted from it are gone.
+// listing is a result of rdma_get_devices. librdmacm frees none of its contexts until the listing
+// is freed, so it is kept until all the devices that were adopted from it are gone. stack.listMu
+// guards it.
 type listing struct {
 	contexts **C.struct_ibv_context
 	users    int
 }
 
 func (l *listing) release() {
-	if l.users--; l.users == 0 {
+	l.users--
+	if l.users == 0 {
 		C.rl_rdma_free_devices(l.contexts)
 	}
 }
 
-// newHandle returns a number that has never been used.
+// newHandle returns a number that has never been used before. C stores such handles in place of Go
+// pointers.
 func (s *stack) newHandle() C.uintptr_t { return C.uintptr_t(s.handles.Add(1)) }
 
 func (s *stack) Devices() ([]provider.Device, error) {
@@ -88,6 +92,7 @@ func (s *stack) list() (devices []provider.Device, failures error) {
 	return devices, failures
 }
 
+// adopt returns the device for a context, and sets it up if it is new. The caller holds s.listMu.
 func (s *stack) adopt(context *C.struct_ibv_context, list *listing) (*device, error) {
 	if d := s.known(context); d != nil {
 		return d, nil
@@ -105,7 +110,8 @@ func (s *stack) adopt(context *C.struct_ibv_context, list *listing) (*device, er
 	}
 	list.users++
 	s.devices.Store(context, d)
-	if err := s.watcher.add(int(context.async_fd)); err != nil || d.vanished() {
+	err = s.watcher.add(int(context.async_fd))
+	if err != nil || d.nodeIsGone() {
 		go d.remove()
 		return nil, errors.Join(err, d.errRemoved())
 	}
@@ -118,7 +124,8 @@ func (s *stack) known(context *C.struct_ibv_context) *device {
 	return d
 }
 
-// deviceOf is fast, except on first meeting a device added since the last listing.
+// deviceOf returns the device for a context. It is fast, unless the device was added since the last
+// listing and has to be adopted first.
 func (s *stack) deviceOf(context *C.struct_ibv_context) (*device, error) {
 	if d := s.known(context); d != nil {
 		return d, nil
@@ -136,6 +143,6 @@ func (s *stack) deviceOf(context *C.struct_ibv_context) (*device, error) {
 func (s *stack) forget(d *device) {
 	s.listMu.Lock()
 	defer s.listMu.Unlock()
-	s.devices.Delete(d.c)
+	s.devices.Delete(d.raw)
 	d.listing.release()
 }

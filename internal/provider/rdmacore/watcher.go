@@ -16,21 +16,23 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// watcher is the one reader of every device's async descriptor, and notices
-// when a device is being removed.
+// watcher is the only reader of the devices' async descriptors, and it notices when a device is
+// being removed.
 //
-// librdmacm keeps a device open for the life of the process, and removal of a
-// software device waits for that to end. So the watcher has to run even when
-// the program holds no object at all. It waits in a C thread, so that a program
-// that has closed everything is left with no goroutine of ours.
+// librdmacm keeps a device open for the life of the process, and the removal of a software device
+// waits until it is closed. So the watcher has to run even when the program holds no object at all.
+// It waits in a C thread, so that a program that has closed everything is left with no goroutine of
+// this package.
 type watcher struct {
 	epoll int
-	// uevents is the kernel's hotplug socket, or -1. rxe and siw raise no async
-	// event on removal; hardware does, and does not wait for us.
+	// uevents is the kernel's hotplug socket, or -1. It is needed for rxe and siw, which raise no
+	// async event when they are removed. A hardware device raises one, and its removal does not
+	// wait for this process.
 	uevents int
 }
 
-var running atomic.Pointer[watcher]
+// runningWatcher is how the callback from the C thread finds the watcher.
+var runningWatcher atomic.Pointer[watcher]
 
 func startWatcher() (*watcher, error) {
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
@@ -38,20 +40,26 @@ func startWatcher() (*watcher, error) {
 		return nil, fmt.Errorf("watch devices: %w", err)
 	}
 	w := &watcher{epoll: epoll, uevents: openUevents()}
-	running.Store(w)
-	if err = w.add(w.uevents); err == nil {
-		if errno := C.rl_start_watcher(C.int(epoll)); errno != 0 {
-			err = syscall.Errno(errno)
-		}
-	}
-	if err != nil {
-		_, _ = unix.Close(w.uevents), unix.Close(epoll)
+	runningWatcher.Store(w)
+	if err := w.start(); err != nil {
+		_ = unix.Close(w.uevents)
+		_ = unix.Close(epoll)
 		return nil, fmt.Errorf("watch devices: %w", err)
 	}
 	return w, nil
 }
 
-// openUevents returns -1 in a sandbox that forbids the socket.
+func (w *watcher) start() error {
+	if err := w.add(w.uevents); err != nil {
+		return err
+	}
+	if errno := C.rl_start_watcher(C.int(w.epoll)); errno != 0 {
+		return syscall.Errno(errno)
+	}
+	return nil
+}
+
+// openUevents opens the hotplug socket. It returns -1 if that fails, as it does in some sandboxes.
 func openUevents() int {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, unix.NETLINK_KOBJECT_UEVENT)
 	if err != nil {
@@ -65,6 +73,7 @@ func openUevents() int {
 	return fd
 }
 
+// add watches fd, unless it is negative.
 func (w *watcher) add(fd int) error {
 	if fd < 0 {
 		return nil
@@ -72,7 +81,7 @@ func (w *watcher) add(fd int) error {
 	return watchReadable(w.epoll, fd)
 }
 
-// drop may be repeated.
+// drop stops watching fd. Repeating it is harmless.
 func (w *watcher) drop(fd int) { _ = unix.EpollCtl(w.epoll, unix.EPOLL_CTL_DEL, fd, nil) }
 
 // watchReadable makes fd non-blocking and puts it in an epoll set.
@@ -83,34 +92,44 @@ func watchReadable(epoll, fd int) error {
 	return unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN})
 }
 
-// readUevents empties the socket, and reports whether a device may have come, and whether one may have gone.
+// readUevents empties the hotplug socket, and reports whether a device may have been added, and
+// whether one may have been removed.
 func (w *watcher) readUevents() (added, removed bool) {
 	var message [512]byte
 	for {
 		n, _, err := unix.Recvfrom(w.uevents, message[:], unix.MSG_DONTWAIT)
 		switch {
 		case err == nil:
-			added = added || bytes.HasPrefix(message[:n], []byte("add@")) && bytes.Contains(message[:n], []byte("/infiniband"))
-			removed = removed || bytes.HasPrefix(message[:n], []byte("remove@"))
-		case errors.Is(err, unix.ENOBUFS): // messages were lost
-			added, removed = true, true
+			text := message[:n]
+			if bytes.HasPrefix(text, []byte("add@")) && bytes.Contains(text, []byte("/infiniband")) {
+				added = true
+			}
+			if bytes.HasPrefix(text, []byte("remove@")) {
+				removed = true
+			}
+		case errors.Is(err, unix.ENOBUFS):
+			// Messages were lost, so anything may have happened.
+			added = true
+			removed = true
 		default:
 			return added, removed
 		}
 	}
 }
 
+// rdmaloopWatcherWoke is called by the C thread whenever a watched descriptor is readable.
+//
 //export rdmaloopWatcherWoke
 func rdmaloopWatcherWoke() {
-	added, removed := running.Load().readUevents()
+	added, removed := runningWatcher.Load().readUevents()
 	if added {
-		// Otherwise librdmacm finds it by itself, on the thread that fetches its first event.
+		// Otherwise librdmacm would list the device itself, on the wrong thread. See discovery.c.
 		C.rl_discover()
 	}
 	for _, value := range process.devices.Range {
 		d := value.(*device)
 		d.readAsyncEvents()
-		if removed && d.vanished() {
+		if removed && d.nodeIsGone() {
 			d.remove()
 		}
 	}

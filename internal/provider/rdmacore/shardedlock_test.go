@@ -10,18 +10,18 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestNoGateIsDealtTwiceWhileOthersAreFree(t *testing.T) {
-	var g gates
-	dealt := map[gate]bool{}
-	for range gateCount {
+func TestNoShardIsDealtTwiceWhileOthersAreFree(t *testing.T) {
+	var g shardedLock
+	dealt := map[shard]bool{}
+	for range shardCount {
 		dealt[g.assign()] = true
 	}
-	assert.Len(t, dealt, gateCount)
+	assert.Len(t, dealt, shardCount)
 }
 
-func TestACloseWaitsForTheHolderOfAnyGate(t *testing.T) {
-	var g gates
-	for number := range gate(gateCount) {
+func TestACloseWaitsForTheHolderOfAnyShard(t *testing.T) {
+	var g shardedLock
+	for number := range shard(shardCount) {
 		held, passed := g.lock(number), make(chan struct{})
 		held.RLock()
 		go func() {
@@ -35,16 +35,16 @@ func TestACloseWaitsForTheHolderOfAnyGate(t *testing.T) {
 				held.RUnlock()
 			}
 			return !free
-		}, 30*time.Second, 100*time.Microsecond, "gate %d", number)
+		}, 30*time.Second, 100*time.Microsecond, "shard %d", number)
 		held.RUnlock()
 		<-passed
 	}
 }
 
-// BenchmarkGates holds and lets go of a gate on every CPU, as loops that poll do.
-func BenchmarkGates(b *testing.B) {
-	var g gates
-	run := func(choose func() gate) func(*testing.B) {
+// BenchmarkShardedLock holds and lets go of a shard on every CPU, as loops that poll do.
+func BenchmarkShardedLock(b *testing.B) {
+	var g shardedLock
+	run := func(choose func() shard) func(*testing.B) {
 		return func(b *testing.B) {
 			b.RunParallel(func(pb *testing.PB) {
 				for lock := g.lock(choose()); pb.Next(); {
@@ -54,6 +54,6 @@ func BenchmarkGates(b *testing.B) {
 			})
 		}
 	}
-	b.Run("shared", run(func() gate { return 0 }))
+	b.Run("shared", run(func() shard { return 0 }))
 	b.Run("own", run(g.assign))
 }

@@ -14,31 +14,32 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// prober makes QPs only to see what the driver says to their sizes.
+// prober makes trial QPs, to see which sizes the driver grants.
 type prober struct {
 	pd *C.struct_ibv_pd
 	cq *C.struct_ibv_cq
 }
 
-// probeLimits finds the limits that no query reports. A shortage of memory is an error, so that the next listing asks again.
+// probeLimits finds the limits that no query reports. It fails only for want of locked memory, so
+// that the next listing of the devices probes again.
 func (d *device) probeLimits() error {
 	if d.quirks.Has(provider.QuirkIgnoresInline) {
 		return nil
 	}
-	pd, errno := C.rl_ibv_alloc_pd(d.c)
+	pd, errno := C.rl_ibv_alloc_pd(d.raw)
 	if pd == nil {
-		return d.shortage(errno)
+		return d.memoryShortage(errno)
 	}
 	defer C.rl_ibv_dealloc_pd(pd)
-	cq, errno := C.rl_ibv_create_cq(d.c, 2, nil, nil, 0)
+	cq, errno := C.rl_ibv_create_cq(d.raw, 2, nil, nil, 0)
 	if cq == nil {
-		return d.shortage(errno)
+		return d.memoryShortage(errno)
 	}
 	defer C.rl_ibv_destroy_cq(cq)
 
-	p := prober{pd, cq}
+	p := prober{pd: pd, cq: cq}
 	if _, err := p.try(1, 0); err != nil {
-		return d.shortage(err)
+		return d.memoryShortage(err)
 	}
 	d.info.MaxInline = p.maxInline()
 	if d.quirks.Has(provider.QuirkSendRingIsLimited) {
@@ -47,7 +48,8 @@ func (d *device) probeLimits() error {
 	return nil
 }
 
-// try returns the inline size that a QP with such a send queue is granted.
+// try makes and destroys a QP with the given send depth and inline size, and returns the inline
+// size that it was granted.
 func (p prober) try(depth, inline int) (int, error) {
 	attr := C.struct_ibv_qp_init_attr{
 		send_cq: p.cq, recv_cq: p.cq, qp_type: C.uint32_t(provider.RC),
@@ -55,13 +57,14 @@ func (p prober) try(depth, inline int) (int, error) {
 	}
 	qp, errno := C.rl_ibv_create_qp(p.pd, &attr) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 	if qp == nil {
-		return 0, failure(errno)
+		return 0, errnoError(errno)
 	}
 	C.rl_ibv_destroy_qp(qp)
 	return int(attr.cap.max_inline_data), nil
 }
 
-// maxInline allows for both kinds of driver: some refuse a size that they lack, and others accept it and grant less.
+// maxInline searches for the largest inline size that is granted in full. Some drivers refuse a
+// size that is too large, and others accept it and grant less.
 func (p prober) maxInline() int {
 	const ceiling = 1024
 	return sort.Search(ceiling, func(size int) bool {
@@ -70,8 +73,10 @@ func (p prober) maxInline() int {
 	})
 }
 
-// maxSendRing finds out what mlx5's reported depth counts. Older kernels count the ring's blocks, and newer
-// ones requests of the smallest size. The driver checks a depth before it takes memory, so only EINVAL is a refusal.
+// maxSendRing returns the size in bytes of mlx5's largest send queue, given the depth that the
+// device reports. Older kernels report the number of the ring's blocks, and newer ones the number
+// of requests of the smallest size, so it tries half that depth to see which. The driver checks a
+// depth before it takes memory, so only EINVAL means that the depth was too great.
 func (p prober) maxSendRing(reported int) int {
 	const block, smallestRequest = 64, 256
 	if _, err := p.try(reported/2, 0); errors.Is(err, syscall.EINVAL) {
@@ -80,10 +85,12 @@ func (p prober) maxSendRing(reported int) int {
 	return reported * smallestRequest
 }
 
-// shortage explains a probe that failed for want of locked memory. It is nil for any
-// other failure: the device then has no inline size, and using it gives the real cause.
-func (d *device) shortage(err error) error {
-	if !d.quirks.Has(provider.QuirkPinsRings) || !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
+// memoryShortage explains a probe that failed for want of locked memory. For any other failure it
+// returns nil. The device is then listed with no inline size, and an attempt to use it gives the
+// real cause.
+func (d *device) memoryShortage(err error) error {
+	lacksMemory := errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM)
+	if !lacksMemory || !d.quirks.Has(provider.QuirkPinsRings) {
 		return nil
 	}
 	return fmt.Errorf("the locked-memory limit leaves no room for its smallest queues: raise it "+

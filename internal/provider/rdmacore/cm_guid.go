@@ -6,20 +6,21 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"syscall"
 )
 
-// librdmacm finds an id's device by its node GUID, and takes 0 for "none". Before rdma-core 56 it
-// then crashes when the id's address resolves, so such an id must never get that far.
+// librdmacm finds an id's device by its node GUID, and takes a GUID of 0 to mean "no device".
+// Before rdma-core 56, it crashes when an address resolves to such a device. So an id must be
+// refused before it gets that far.
 
 func errNoGUID(name string) error {
 	return fmt.Errorf("%s has a node GUID of 0, with which librdmacm cannot use it; give it one on the host "+
-		"(ip link set PF vf N node_guid GUID, or on Ethernet a MAC address) and bind its driver again: %w", name, syscall.EINVAL)
+		"(ip link set PF vf N node_guid GUID, or on Ethernet a MAC address) and bind its driver again: %w",
+		name, syscall.EINVAL)
 }
 
-// checkGUID fails if the local address is on a device without a GUID. If local is
-// a wildcard or not valid, it goes by the route to remote, if that is valid.
+// checkGUID fails if the local address belongs to a device without a GUID. If local is a wildcard
+// or not valid, it checks the source address of the route to remote instead, if remote is valid.
 func (s *stack) checkGUID(local netip.Addr, remote netip.AddrPort) error {
 	for _, value := range s.devices.Range {
 		d := value.(*device)
@@ -31,8 +32,10 @@ func (s *stack) checkGUID(local netip.Addr, remote netip.AddrPort) error {
 		}
 		for number := range d.info.Ports {
 			port, _ := d.Port(uint8(number + 1))
-			if slices.ContainsFunc(port.Addrs, func(a netip.Addr) bool { return a.WithZone("") == local.Unmap().WithZone("") }) {
-				return errNoGUID(d.info.Name)
+			for _, addr := range port.Addrs {
+				if addr.WithZone("") == local.Unmap().WithZone("") {
+					return errNoGUID(d.info.Name)
+				}
 			}
 		}
 	}

@@ -13,11 +13,13 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// translate copies a fetched event out, and reports false if nobody is to see
-// it. It needs c.mu. The C ids stay valid because the event is not yet acknowledged.
+// translate copies a fetched event out of the library, and updates its id. It reports false if the
+// event is not to be reported. errno is the one that the fetch left. The caller holds c.mu, and
+// acknowledges the event only afterwards, which keeps the C ids valid.
 func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (provider.Event, bool) {
 	event := provider.Event{Type: provider.EventType(from.event), Status: int32(from.status)}
-	// A new id starts with its listener's handle.
+	// The new id of a connect request has its listener's handle at first, so this finds the
+	// listener.
 	i := c.ids[from.id.context]
 	if i == nil {
 		return event, false
@@ -29,24 +31,23 @@ func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (pro
 		return event, false
 	}
 	if from.status == -1 && errno != nil {
-		// The library's own follow-up failed, and it left the cause in errno.
+		// A step that the library took for this event has failed, and left its cause in errno.
 		event.Status = statusOf(errno)
 	}
 
 	switch event.Type {
 	case provider.EventConnectRequest:
-		listener := i
-		event.Listener, i = listener, c.addID(listener.datagram)
-		i.c, i.requested, i.tos = from.id, true, listener.tos
-		from.id.context = i.handle
-		if event.Cause = i.updateRoute(); i.c.verbs == nil {
+		event.Listener = i
+		i = c.addRequestID(i, from.id)
+		event.Cause = i.updateRoute()
+		if i.raw.verbs == nil {
 			event.Cause = errNoGUID("the device that the request came to")
 		}
 	case provider.EventRejected:
-		_ = i.failQP() // it fails only with its device
+		_ = i.failQP() // This fails only if the device has failed.
 	case provider.EventAddrResolved:
 		if err := i.updateRoute(); err != nil {
-			event.Type, event.Status, event.Cause = provider.EventAddrError, statusOf(err), err
+			setFailure(&event, provider.EventAddrError, err)
 		}
 	case provider.EventDeviceRemoval:
 		if i.toldOfRemoval {
@@ -67,11 +68,22 @@ func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (pro
 		i.copyParam(&event, from)
 	}
 	if event.Type == provider.EventConnectResponse && i.drivesQP() {
-		i.confirm(&event)
+		i.answerConnectResponse(&event)
 	}
 	return event, true
 }
 
+// addRequestID makes the id for a connect request that came to listener. The caller holds c.mu.
+func (c *eventChannel) addRequestID(listener *id, raw *C.struct_rdma_cm_id) *id {
+	i := c.addID(listener.datagram)
+	i.raw = raw
+	i.fromRequest = true
+	i.tos = listener.tos
+	raw.context = i.handle
+	return i
+}
+
+// copyParam copies the peer's private data and parameters into event.
 func (i *id) copyParam(event *provider.Event, from *C.struct_rdma_cm_event) {
 	// Both members of the union start with the private data.
 	conn := (*C.struct_rdma_conn_param)(unsafe.Pointer(&from.param))
@@ -85,16 +97,24 @@ func (i *id) copyParam(event *provider.Event, from *C.struct_rdma_cm_event) {
 		return
 	}
 	to := &event.Conn
-	to.ResponderResources, to.InitiatorDepth = uint8(conn.responder_resources), uint8(conn.initiator_depth)
-	to.RetryCount, to.RNRRetryCount = uint8(conn.retry_count), uint8(conn.rnr_retry_count)
-	to.SRQ, to.QP = conn.srq != 0, uint32(conn.qp_num)
-	switch d := i.device(); {
-	case event.Type != provider.EventEstablished || d == nil:
+	to.ResponderResources = uint8(conn.responder_resources)
+	to.InitiatorDepth = uint8(conn.initiator_depth)
+	to.RetryCount = uint8(conn.retry_count)
+	to.RNRRetryCount = uint8(conn.rnr_retry_count)
+	to.SRQ = conn.srq != 0
+	to.QP = uint32(conn.qp_num)
+
+	d := i.device()
+	if event.Type != provider.EventEstablished || d == nil {
+		return
+	}
+	switch {
 	case d.quirks.Has(provider.QuirkEstablishedSwapsDepths):
 		to.ResponderResources, to.InitiatorDepth = to.InitiatorDepth, to.ResponderResources
 	case d.quirks.Has(provider.QuirkEstablishedLacksDepths):
-		own := i.ownTerms()
-		to.ResponderResources, to.InitiatorDepth = own.responderResources, own.initiatorDepth
+		own := i.ownSettings()
+		to.ResponderResources = own.responderResources
+		to.InitiatorDepth = own.initiatorDepth
 	}
 }
 
@@ -102,6 +122,14 @@ func fromUDParam(param *C.struct_rdma_ud_param) provider.UDParam {
 	return provider.UDParam{Path: fromAHAttr(&param.ah_attr), QP: uint32(param.qp_num), QKey: uint32(param.qkey)}
 }
 
+// setFailure turns event into one of the given type that reports err.
+func setFailure(event *provider.Event, kind provider.EventType, err error) {
+	event.Type = kind
+	event.Status = statusOf(err)
+	event.Cause = err
+}
+
+// statusOf returns the event status for an error, which is a negated errno.
 func statusOf(err error) int32 {
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		return -int32(errno)

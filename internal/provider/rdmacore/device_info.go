@@ -11,22 +11,23 @@ import (
 	"slices"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
+// describe queries the device, and fills in its info, quirks and opcodes.
 func (d *device) describe() error {
-	transport := d.c.device.transport_type
+	transport := d.raw.device.transport_type
 	if transport != C.IBV_TRANSPORT_IB && transport != C.IBV_TRANSPORT_IWARP {
-		return fmt.Errorf("it has no RC connections, since its transport is not InfiniBand, RoCE or iWARP: %w", syscall.EOPNOTSUPP)
+		return fmt.Errorf("it has no RC connections, since its transport is not InfiniBand, RoCE or iWARP: %w",
+			syscall.EOPNOTSUPP)
 	}
 	var attr C.struct_ibv_device_attr
-	if err := returned(C.rl_ibv_query_device(d.c, &attr)); err != nil {
+	if err := checkResult(C.rl_ibv_query_device(d.raw, &attr)); err != nil {
 		return err
 	}
 	d.info = provider.DeviceInfo{
-		Name:      C.GoString(&d.c.device.name[0]),
+		Name:      C.GoString(&d.raw.device.name[0]),
 		Driver:    driverOf(uint32(attr.vendor_id), d.sysfs),
 		Firmware:  C.GoString(&attr.fw_ver[0]),
 		GUID:      binary.BigEndian.Uint64(binary.NativeEndian.AppendUint64(nil, uint64(attr.node_guid))),
@@ -54,22 +55,29 @@ func (d *device) describe() error {
 		MaxQPsPerGroup:        int(attr.max_mcast_qp_attach),
 	}
 	d.info.RoCE = transport == C.IBV_TRANSPORT_IB && d.hasEthernetPort()
+	// The quirks depend on CapPinsMemory, and the other capabilities depend on the quirks.
 	d.info.Capabilities = provider.CapPinsMemory
-	if d.quirks = d.info.Quirks(); d.quirks.Has(provider.QuirkSRQFlushCrashes) {
-		d.info.MaxSRQ, d.info.MaxSRQDepth, d.info.MaxSRQSGE = 0, 0, 0
+	d.quirks = d.info.Quirks()
+	if d.quirks.Has(provider.QuirkSRQFlushCrashes) {
+		d.info.MaxSRQ = 0
+		d.info.MaxSRQDepth = 0
+		d.info.MaxSRQSGE = 0
 	}
 	d.info.Capabilities |= d.capabilities(attr.atomic_cap != C.IBV_ATOMIC_NONE)
-	d.listOpcodes()
+	d.opcodeSets = [...]opcodeSets{d.opcodes(provider.RC), d.opcodes(provider.UD)}
 	return nil
 }
 
-// invalidatingDrivers can post a SEND with invalidate in rdma-core 44. The device's own flag speaks only for the kernel's half of a driver.
+// invalidatingDrivers are the drivers that can post a SEND with invalidate in rdma-core 44. The
+// device's own flag cannot be used, because it describes only the kernel's half of a driver.
 var invalidatingDrivers = []string{
-	"mlx4", provider.DriverMLX5, provider.DriverCXGB4, provider.DriverHNS, provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW,
+	"mlx4", provider.DriverMLX5, provider.DriverCXGB4, provider.DriverHNS,
+	provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW,
 }
 
-// capabilities never includes CapLoopbackAddress. On Ethernet a loopback address has
-// no GID, and on InfiniBand the listening side refuses a request that names one.
+// capabilities works out what the device can do. The result never includes CapLoopbackAddress: on
+// Ethernet a loopback address has no GID, and on InfiniBand the listening side refuses a request
+// that names one.
 func (d *device) capabilities(atomics bool) (caps provider.Capabilities) {
 	add := func(more provider.Capabilities, present bool) {
 		if present {
@@ -85,17 +93,7 @@ func (d *device) capabilities(atomics bool) (caps provider.Capabilities) {
 		provider.CapWaitsForReceive | provider.CapManualConnect | provider.CapAcceptorSendsFirst
 	add(provider.CapAtomics, atomics)
 	add(provider.CapMulticast, d.info.MaxMulticastGroups > 0)
-	add(provider.CapLastWQEEvent, d.info.MaxSRQ > 0 && !d.quirks.Has(provider.QuirkNoLastWQEEvent) &&
-		(d.info.Driver != provider.DriverRXE || kernelAtLeast(6, 5)))
+	isOldRXE := d.info.Driver == provider.DriverRXE && !sys.KernelAtLeast(6, 5)
+	add(provider.CapLastWQEEvent, d.info.MaxSRQ > 0 && !d.quirks.Has(provider.QuirkNoLastWQEEvent) && !isOldRXE)
 	return caps
-}
-
-func kernelAtLeast(major, minor int) bool {
-	var name unix.Utsname
-	if unix.Uname(&name) != nil {
-		return false
-	}
-	var hasMajor, hasMinor int
-	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &hasMajor, &hasMinor)
-	return hasMajor > major || hasMajor == major && hasMinor >= minor
 }

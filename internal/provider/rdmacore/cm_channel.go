@@ -6,7 +6,6 @@ package rdmacore
 import "C"
 
 import (
-	"cmp"
 	"fmt"
 	"net"
 	"slices"
@@ -16,42 +15,48 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/fdqueue"
 )
 
+// eventChannel is an rdma_event_channel, and the ids whose events come on it.
 type eventChannel struct {
-	c *C.struct_rdma_event_channel
-	// epoll is readable when the kernel has an event or notices has an entry.
+	raw *C.struct_rdma_event_channel
+	// epoll is the descriptor that the user watches. It is readable when the kernel has an event,
+	// or notices has an entry.
 	epoll int
-	// notices holds the ids of removed devices. The kernel tells them too, but not
-	// before they are accepted, and perhaps only after we have let the device go.
-	// A nil entry only keeps epoll readable for an event in held.
+	// notices holds the ids whose devices have been removed. The kernel reports a removal too, but
+	// not to an id that has yet to be accepted, and perhaps only after this process has released
+	// the device. A nil entry names no id, and only keeps epoll readable for an event in
+	// prefetched.
 	notices *fdqueue.Queue[*id]
-	// rank orders the locks of two channels.
-	rank C.uintptr_t
+	// lockOrder decides which of two channels is locked first.
+	lockOrder C.uintptr_t
 
-	// mu is held from fetching an event until it is acknowledged, and never across
-	// a slow call. It also guards the parts of each id that a fetch touches.
+	// mu is held from fetching an event until it is acknowledged, and never across a slow call. It
+	// also guards the parts of each id that a fetch touches.
 	mu     sync.Mutex
 	closed bool
-	ids    map[C.uintptr_t]*id
-	// held are the events that a listener's move fetched early. They come before the kernel's.
-	held []provider.Event
+	// ids holds the channel's ids by their handles.
+	ids map[C.uintptr_t]*id
+	// prefetched holds the events that had to be fetched early, so that a listener could migrate.
+	// Next returns them before the kernel's.
+	prefetched []provider.Event
 	// discovered is when a fetch last looked for new devices.
 	discovered time.Time
 }
 
 func (s *stack) NewEventChannel() (provider.EventChannel, error) {
-	// Adopting devices is slow, so do it now rather than when an event names one.
+	// Setting up a device is slow, so do it now, and not when an event first names one.
 	if _, err := s.Devices(); err != nil {
 		return nil, err
 	}
 	channel, errno := C.rl_rdma_create_event_channel()
 	if channel == nil {
-		return nil, diagnose("/", failure(errno))
+		return nil, diagnose("/", errnoError(errno))
 	}
-	c := &eventChannel{c: channel, epoll: -1, rank: s.newHandle(), ids: map[C.uintptr_t]*id{}}
+	c := &eventChannel{raw: channel, epoll: -1, lockOrder: s.newHandle(), ids: map[C.uintptr_t]*id{}}
 	if err := c.openDescriptors(); err != nil {
 		c.destroy()
 		return nil, err
@@ -60,14 +65,20 @@ func (s *stack) NewEventChannel() (provider.EventChannel, error) {
 	return c, nil
 }
 
-func (c *eventChannel) openDescriptors() (err error) {
-	if c.notices, err = fdqueue.New[*id](); err != nil {
+func (c *eventChannel) openDescriptors() error {
+	notices, err := fdqueue.New[*id]()
+	if err != nil {
 		return err
 	}
-	if c.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	c.notices = notices
+	c.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		return err
 	}
-	return cmp.Or(watchReadable(c.epoll, int(c.c.fd)), watchReadable(c.epoll, c.notices.FD()))
+	if err := watchReadable(c.epoll, int(c.raw.fd)); err != nil {
+		return err
+	}
+	return watchReadable(c.epoll, c.notices.FD())
 }
 
 func (c *eventChannel) destroy() {
@@ -75,14 +86,14 @@ func (c *eventChannel) destroy() {
 	if c.notices != nil {
 		_ = c.notices.Close()
 	}
-	C.rl_rdma_destroy_event_channel(c.c)
+	C.rl_rdma_destroy_event_channel(c.raw)
 }
 
 func (c *eventChannel) FD() int { return c.epoll }
 
 func (c *eventChannel) NewID(space provider.PortSpace) (provider.ID, error) {
 	if space != provider.SpaceTCP && space != provider.SpaceUDP && space != provider.SpaceIPoIB {
-		return nil, invalid("unknown port space %#x", uint16(space))
+		return nil, errs.Invalid("unknown port space %#x", uint16(space))
 	}
 	c.mu.Lock()
 	if c.closed {
@@ -92,20 +103,21 @@ func (c *eventChannel) NewID(space provider.PortSpace) (provider.ID, error) {
 	i := c.addID(space != provider.SpaceTCP)
 	c.mu.Unlock()
 
-	var made *C.struct_rdma_cm_id
-	result, errno := C.rl_rdma_create_id(c.c, &made, i.handle, C.int(space)) //nolint:gocritic // cgo's pointer check expands to 0 == 0
-	if err := check(result, errno); err != nil {
+	var created *C.struct_rdma_cm_id
+	//nolint:gocritic // cgo's pointer check expands to 0 == 0
+	result, errno := C.rl_rdma_create_id(c.raw, &created, i.handle, C.int(space))
+	if err := checkErrno(result, errno); err != nil {
 		c.dropID(i)
 		return nil, err
 	}
-	i.c = made
+	i.raw = created
 	return i, nil
 }
 
-// noRoute is where every id starts. Nobody writes to it.
+// noRoute is the route that every id starts with. It is shared, and never written to.
 var noRoute = new(provider.Route)
 
-// addID needs c.mu.
+// addID makes an id that has no C id yet. The caller holds c.mu.
 func (c *eventChannel) addID(datagram bool) *id {
 	i := &id{channel: c, handle: process.newHandle(), datagram: datagram}
 	i.route.Store(noRoute)
@@ -125,9 +137,9 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 	if c.closed {
 		return provider.Event{}, false, net.ErrClosed
 	}
-	if len(c.held) > 0 {
-		event := c.held[0]
-		c.held = slices.Delete(c.held, 0, 1)
+	if len(c.prefetched) > 0 {
+		event := c.prefetched[0]
+		c.prefetched = slices.Delete(c.prefetched, 0, 1)
 		return event, true, nil
 	}
 	if event, ok, err := c.fetch(); ok || err != nil {
@@ -136,7 +148,7 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 	return c.nextRemoval()
 }
 
-// fetch takes the kernel's next event. It needs c.mu.
+// fetch returns the kernel's next event that is to be reported. The caller holds c.mu.
 func (c *eventChannel) fetch() (provider.Event, bool, error) {
 	if time.Since(c.discovered) >= discoverEvery {
 		discoverNewDevices()
@@ -144,10 +156,13 @@ func (c *eventChannel) fetch() (provider.Event, bool, error) {
 	}
 	for {
 		var fetched *C.struct_rdma_cm_event
-		result, errno := C.rl_rdma_get_cm_event(c.c, &fetched) //nolint:gocritic // cgo's pointer check expands to 0 == 0
-		if err := check(result, errno); drained(err) {
+		//nolint:gocritic // cgo's pointer check expands to 0 == 0
+		result, errno := C.rl_rdma_get_cm_event(c.raw, &fetched)
+		err := checkErrno(result, errno)
+		if isNoEvent(err) {
 			return provider.Event{}, false, nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return provider.Event{}, false, err
 		}
 		event, ok := c.translate(fetched, errno)
@@ -158,13 +173,16 @@ func (c *eventChannel) fetch() (provider.Event, bool, error) {
 	}
 }
 
+// nextRemoval returns a removal event for the next id in notices that is still open on this
+// channel, and has not had one. The caller holds c.mu.
 func (c *eventChannel) nextRemoval() (provider.Event, bool, error) {
 	for {
 		i, ok, err := c.notices.Next()
 		if !ok {
 			return provider.Event{}, false, err
 		}
-		if i != nil && c.ids[i.handle] == i && !i.closed && !i.toldOfRemoval {
+		isOpenHere := i != nil && c.ids[i.handle] == i && !i.closed
+		if isOpenHere && !i.toldOfRemoval {
 			i.toldOfRemoval = true
 			return provider.Event{Type: provider.EventDeviceRemoval, ID: i}, true, nil
 		}
@@ -179,7 +197,8 @@ func (c *eventChannel) announceRemovals() {
 	}
 }
 
-// announceRemoval queues an event if the id's device is removed. It needs c.mu.
+// announceRemoval queues a removal event if the id's device has been removed. The caller holds
+// c.mu.
 func (c *eventChannel) announceRemoval(i *id) {
 	if d := i.device(); d != nil && d.removed.Load() {
 		c.notices.Push(i)
@@ -188,7 +207,8 @@ func (c *eventChannel) announceRemoval(i *id) {
 
 func (c *eventChannel) Close() error {
 	c.mu.Lock()
-	wasClosed, ids := c.closed, len(c.ids)
+	wasClosed := c.closed
+	ids := len(c.ids)
 	c.closed = ids == 0
 	c.mu.Unlock()
 	if ids > 0 {

@@ -1,0 +1,68 @@
+//go:build cgo && linux
+
+package rdmacore
+
+import (
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+var (
+	errListRange  = errs.Invalid("the list reaches outside its batch")
+	errUsesSRQ    = errs.Invalid("the QP receives through its SRQ")
+	errNoCapacity = fmt.Errorf("the queue was created with depth 0: %w", syscall.ENOMEM)
+	errOpcode     = fmt.Errorf("the device lacks this operation: %w", syscall.EOPNOTSUPP)
+)
+
+func (d *device) Refusal(b *provider.Batch, index int, queue provider.List) error {
+	chaining := chainingOf(b, index, &queue)
+	if errno := syscall.Errno(chaining.Errno); errno != syscall.EINVAL || chaining.Taken {
+		return explainDenial(errno)
+	}
+	return d.whyInvalid(b, &queue, index, chaining.FromDriver)
+}
+
+// whyInvalid tells apart the causes that C reports as EINVAL. The request is at index at of the
+// batch, and was meant for the list's queue.
+func (d *device) whyInvalid(b *provider.Batch, list *provider.List, at int, fromDriver bool) error {
+	if !list.Recv {
+		wr := &b.Sends[at]
+		if wr.Opcode.IsKnown() && !d.supports(wr.Opcode) {
+			return errOpcode
+		}
+		if list.QP.(*qp).kind == provider.UD && int(wr.AH) < len(b.AHs) {
+			if a, ok := b.AHs[wr.AH].(*ah); ok && a.closed.Load() {
+				return net.ErrClosed
+			}
+		}
+	}
+	if fromDriver && d.postedLate(b, list, at) {
+		return syscall.ENOTCONN
+	}
+	return syscall.EINVAL
+}
+
+// postedLate reports whether a driver's EINVAL means that the connection has ended. That is so if
+// the device has QuirkLatePostIsInvalid, and the refused request is within its QP's limits.
+func (d *device) postedLate(b *provider.Batch, list *provider.List, at int) bool {
+	q, ok := list.QP.(*qp)
+	if !ok || !d.quirks.Has(provider.QuirkLatePostIsInvalid) {
+		return false
+	}
+	if list.Recv {
+		return list.SRQ == nil && int(b.Recvs[at].Count) <= q.limits.RecvSGE
+	}
+	wr := &b.Sends[at]
+	switch {
+	case wr.Flags&provider.SendInline != 0:
+		return int(wr.Count) <= q.limits.Inline
+	case wr.Opcode == provider.OpRead:
+		return int(wr.Count) <= d.info.MaxReadSGE
+	default:
+		return int(wr.Count) <= q.limits.SendSGE
+	}
+}
