@@ -1,48 +1,161 @@
 package provider
 
-import "slices"
-
-// Quirks is a set of behaviours that a device cannot be asked about.
+// Quirks is a set of behaviours of a driver that no query reveals. Code above this package asks a
+// device for a quirk, and never for its driver or vendor.
+//
+// To add one, add a constant here, a rule in quirk_rules.go that says which devices have it, and an
+// imitation in tests/nics that shows what goes wrong without it.
 type Quirks uint32
 
-// The quirks. The table below gives the reason for each.
 const (
+	// QuirkReadNeedsRemoteWrite means that on an iWARP NIC the answer to a READ arrives as a remote
+	// write, so its destination must allow those, and the request tells the peer the destination's
+	// key. Each connection therefore READs into memory that only it uses, and the bytes are copied
+	// from there.
 	QuirkReadNeedsRemoteWrite Quirks = 1 << iota
+
+	// QuirkSendsCompleteOutOfOrder means that on iWARP, the completion of a later request does not
+	// prove that an earlier request's buffer is free. So every request that is not inline asks for
+	// its own completion.
 	QuirkSendsCompleteOutOfOrder
+
+	// QuirkConnectionIsQP means that on iWARP the connection and the QP are one. Moving the QP to
+	// the error state drops the connection, and the peer's disconnect flushes the QP. So an abort
+	// only fails the QP, and a flush is taken as a sign that the peer has left.
 	QuirkConnectionIsQP
+
+	// QuirkFirstFrameCanStall means that a siw server can leave a connection's first frame unread
+	// until more bytes come. Any iWARP device may be dialling siw, so a managed dialler that gets
+	// no answer sends more bytes.
 	QuirkFirstFrameCanStall
+
+	// QuirkResetIsQPOperationError means that when the peer has reset the socket, siw reports a
+	// local QP operation error, and then a fatal event. On iWARP, both are treated as the end of
+	// the connection, and not as a local fault.
 	QuirkResetIsQPOperationError
+
+	// QuirkResetIsRequestError means that siw reports a peer that vanishes during its READ in the
+	// same way as a peer that reads with a bad key. So the connection's error names both causes.
 	QuirkResetIsRequestError
+
+	// QuirkNoInlineWrite means that cxgb4 merges a WRITE with a 16-byte SEND that follows it, and
+	// then ignores the WRITE's inline flag. So on the kernel's iWARP devices, no WRITE is posted
+	// inline.
 	QuirkNoInlineWrite
+
+	// QuirkCMCallsWaitForPeer means that on the kernel's iWARP devices, connect, disconnect and
+	// destroy block until the peer answers. So each such call gets a goroutine of its own, where it
+	// holds up no other.
 	QuirkCMCallsWaitForPeer
+
+	// QuirkLosesPartialReceive means that Soft-RoCE never completes an SRQ's receive that was half
+	// filled when its QP failed, and any InfiniBand or RoCE device is assumed to do the same. So
+	// the SRQ is given a spare buffer after each such failure.
 	QuirkLosesPartialReceive
+
+	// QuirkPinsRings means that most NICs' drivers keep the rings of QPs, CQs and SRQs in the
+	// process's memory, where they count against the locked-memory limit. rings.go estimates their
+	// sizes, so that they can be charged to the memory budget.
 	QuirkPinsRings
+
+	// QuirkSRQFlushCrashes means that before rdma-core 64, bnxt_re can crash when it flushes a QP
+	// that is on an SRQ. So the device is reported to have no SRQs.
 	QuirkSRQFlushCrashes
+
+	// QuirkNoLastWQEEvent means that qedr never raises the event that says that a failed QP has
+	// left its SRQ. So the device is reported without CapLastWQEEvent, and a close does not wait
+	// for the event.
 	QuirkNoLastWQEEvent
+
+	// QuirkIgnoresInline means that mana grants any inline size, but cannot send inline. So the
+	// device is reported to have an inline size of 0.
 	QuirkIgnoresInline
+
+	// QuirkEstablishedSwapsDepths means that on iWARP, siw and irdma report a new connection's READ
+	// depths from the peer's point of view. The provider swaps them back.
 	QuirkEstablishedSwapsDepths
+
+	// QuirkEstablishedLacksDepths means that on iWARP, erdma reports a new connection's READ depths
+	// as 0. The provider reports the depths that this side asked for instead.
 	QuirkEstablishedLacksDepths
+
+	// QuirkLatePostIsInvalid means that cxgb4 refuses with EINVAL a request that is posted after
+	// the peer has closed. If the request is within the QP's limits, the provider reports ENOTCONN
+	// instead.
 	QuirkLatePostIsInvalid
+
+	// QuirkHostTCP means that siw and the embedded provider run on the host's TCP sockets. They
+	// report a closed port as ECONNREFUSED and a rejection as ECONNRESET, where iWARP NICs do the
+	// reverse, so the errnos are decoded accordingly. Their listeners are tied to no device, and
+	// completed sends may still be waiting in the socket.
 	QuirkHostTCP
+
+	// QuirkBadQueueOffset means that siw cannot create the queue that would be mapped at offset
+	// 0x90000. So the provider first makes an unused CQ that covers that offset.
 	QuirkBadQueueOffset
+
+	// QuirkEmptyReadNeedsSGE means that on siw, a READ with no SGE uses the SGE of an earlier
+	// request. So the provider gives such a READ an empty SGE.
 	QuirkEmptyReadNeedsSGE
+
+	// QuirkNoInlineInvalidate means that on siw, an inline SEND with invalidate fails its QP. So
+	// the provider refuses it, and connections send such a message from a buffer.
 	QuirkNoInlineInvalidate
+
+	// QuirkSendsNoRTR means that siw sends no ready-to-receive (RTR) message after it dials. A raw
+	// dialler's own message is then the first frame, and can stall as QuirkFirstFrameCanStall
+	// describes. So if that message gets no answer, an empty WRITE follows it.
 	QuirkSendsNoRTR
+
+	// QuirkReadCompletesEarly means that on Soft-RoCE, a READ of several packets can succeed with
+	// bytes missing, and the QP fails straight afterwards. So the READ's result is held back until
+	// a later request has succeeded.
 	QuirkReadCompletesEarly
+
+	// QuirkDialNeedsProbe means that siw crashes the kernel if the port that it dials answers in
+	// another protocol. So the port is tried over TCP first.
 	QuirkDialNeedsProbe
+
+	// QuirkReusesKeys means that mlx5, hns, qedr and erdma can give a new MR the key of one that
+	// was revoked. So each MR that peers can reach gets a random device address, which an old
+	// address and key will miss.
 	QuirkReusesKeys
+
+	// QuirkPollWritesBuffers means that mlx5 and hns deliver a small message inside its completion,
+	// and the poll copies it to the request's buffer without checking the key. So a closed MR stays
+	// mapped while a queue may still name it.
 	QuirkPollWritesBuffers
+
+	// QuirkEmptyReadMisanswered means that a siw peer answers an empty READ with the bytes of an
+	// earlier request. Any iWARP device may have such a peer, so one byte is read instead.
 	QuirkEmptyReadMisanswered
+
+	// QuirkSendRingIsLimited means that mlx5 limits a send queue in bytes, so a queue of large
+	// requests cannot have the depth that the device reports. The provider probes the limit, and
+	// DeviceInfo.MaxSendDepth applies it.
 	QuirkSendRingIsLimited
+
+	// QuirkResendsSlowly means that on RoCE, a lost packet with none behind it is resent only after
+	// half a second. So an empty WRITE follows a managed connection's last request, and makes the
+	// peer report the loss.
 	QuirkResendsSlowly
+
+	// QuirkListenerCanDie means that if a client hangs up before siw has accepted it, siw closes
+	// the listening socket and raises no event. So a listener checks regularly that its sockets
+	// exist, and ends with an error if one is gone.
 	QuirkListenerCanDie
+
+	// QuirkBuffersDatagrams means that on the embedded provider a datagram waits in a socket until
+	// a receive is posted, where a NIC would drop it. So an endpoint gets a shallow receive queue,
+	// which is enough for a burst.
 	QuirkBuffersDatagrams
 )
 
 // Has reports whether q includes all of want.
 func (q Quirks) Has(want Quirks) bool { return q&want == want }
 
-// The drivers that the rules name. DriverSoft is the embedded provider's.
+// These are the values of DeviceInfo.Driver that the code tests for. DriverSoft is the embedded
+// provider, and DriverRXE is Soft-RoCE.
 const (
 	DriverSoft   = "soft"
 	DriverRXE    = "rxe"
@@ -59,65 +172,12 @@ const (
 	DriverQIB    = "qib"
 )
 
-// QuirkRule says which devices have a quirk, and why it matters.
+// QuirkRule says which devices have a quirk.
 type QuirkRule struct {
-	Quirk        Quirks
+	Quirk Quirks
+	// Name and Reason are what users see, through verbs.Device.Quirks.
 	Name, Reason string
 	applies      func(*DeviceInfo) bool
-}
-
-func iWARP(d *DeviceInfo) bool       { return d.Transport == TransportIWARP }
-func kernelIWARP(d *DeviceInfo) bool { return iWARP(d) && d.Driver != DriverSoft }
-
-func drivenBy(drivers ...string) func(*DeviceInfo) bool {
-	return func(d *DeviceInfo) bool { return slices.Contains(drivers, d.Driver) }
-}
-
-// iWARPOn is for drivers that can also run RoCE.
-func iWARPOn(drivers ...string) func(*DeviceInfo) bool {
-	return func(d *DeviceInfo) bool { return iWARP(d) && slices.Contains(drivers, d.Driver) }
-}
-
-// ringsInKernel are the drivers that allocate their queues themselves.
-var ringsInKernel = drivenBy(DriverSoft, DriverRXE, DriverSIW, DriverCXGB4, DriverHFI1, DriverQIB)
-
-var quirkRules = []QuirkRule{
-	{QuirkReadNeedsRemoteWrite, "read-needs-remote-write", "a READ's answer arrives as a write to its destination, so it lands in memory that only its connection uses, and is copied",
-		func(d *DeviceInfo) bool { return kernelIWARP(d) && d.Driver != DriverSIW }},
-	{QuirkSendsCompleteOutOfOrder, "sends-complete-out-of-order", "a later completion does not prove that an earlier request's buffer is free", iWARP},
-	{QuirkConnectionIsQP, "connection-is-qp", "the QP's error state drops the connection, and the peer's disconnect flushes the QP", iWARP},
-	{QuirkFirstFrameCanStall, "first-frame-can-stall", "a siw server can leave the first frame unread until more bytes come", iWARP},
-	{QuirkResetIsQPOperationError, "reset-is-qp-operation-error", "siw reports a socket that the peer has reset as a local QP operation error, and then as a fatal event", iWARP},
-	{QuirkResetIsRequestError, "reset-is-request-error", "a peer that vanishes during its READ is reported just as one that reads with a bad key, so the error names both", drivenBy(DriverSIW)},
-	{QuirkNoInlineWrite, "no-inline-write", "cxgb4 merges a WRITE with a 16-byte SEND behind it, and then ignores its inline flag", kernelIWARP},
-	{QuirkCMCallsWaitForPeer, "cm-calls-wait-for-peer", "connect, disconnect and destroy block in the kernel until the peer answers", kernelIWARP},
-	{QuirkLosesPartialReceive, "loses-partial-receive", "a shared receive that was half filled when its QP failed may never complete, as on Soft-RoCE",
-		func(d *DeviceInfo) bool { return !iWARP(d) }},
-	{QuirkPinsRings, "pins-rings", "the rings of QPs, CQs and SRQs count against the locked-memory limit",
-		func(d *DeviceInfo) bool { return d.Capabilities.Has(CapPinsMemory) && !ringsInKernel(d) }},
-	{QuirkSRQFlushCrashes, "srq-flush-crashes", "before rdma-core 64 the driver can crash when it flushes a QP on an SRQ, so SRQs are not offered", drivenBy(DriverBnxtRE)},
-	{QuirkNoLastWQEEvent, "no-last-wqe-event", "a failed QP never says that it has left its SRQ, so a close does not wait for that", drivenBy(DriverQEDR)},
-	{QuirkIgnoresInline, "ignores-inline", "the driver grants any inline size and cannot send inline, so none is offered", drivenBy(DriverMANA)},
-	{QuirkEstablishedSwapsDepths, "established-swaps-depths", "a new connection's read depths are reported in the peer's view", iWARPOn(DriverSIW, DriverIRDMA)},
-	{QuirkEstablishedLacksDepths, "established-lacks-depths", "a new connection's read depths are reported as 0, so each end keeps its own", iWARPOn(DriverERDMA)},
-	{QuirkLatePostIsInvalid, "late-post-is-invalid", "a request posted after the peer has closed is refused as invalid", drivenBy(DriverCXGB4)},
-	{QuirkHostTCP, "host-tcp", "a closed port is reported as refused and a rejection as reset, where NICs do the reverse", drivenBy(DriverSoft, DriverSIW)},
-	{QuirkBadQueueOffset, "bad-queue-offset", "the queue that is mapped at offset 0x90000 cannot be created, so a spare CQ takes that place", drivenBy(DriverSIW)},
-	{QuirkEmptyReadNeedsSGE, "empty-read-needs-sge", "a READ with no SGE takes that of an earlier request, so it is given an empty one", drivenBy(DriverSIW)},
-	{QuirkNoInlineInvalidate, "no-inline-invalidate", "an inline SEND with invalidate fails its QP, so it goes from a buffer", drivenBy(DriverSIW)},
-	{QuirkSendsNoRTR, "sends-no-rtr", "a raw dialler's own message is the first frame, which can stall, so an empty WRITE follows one that gets no answer", drivenBy(DriverSIW)},
-	{QuirkReadCompletesEarly, "read-completes-early", "a READ of several packets can succeed with bytes missing, so its result waits for a later request's", drivenBy(DriverRXE)},
-	{QuirkDialNeedsProbe, "dial-needs-probe", "the kernel crashes if a dialled port answers in another protocol, so the port is tried over TCP first", drivenBy(DriverSIW)},
-	{QuirkReusesKeys, "reuses-keys", "a new region can get a revoked one's key, so each that peers can reach gets a device address of its own",
-		drivenBy(DriverMLX5, DriverHNS, DriverQEDR, DriverERDMA)},
-	{QuirkPollWritesBuffers, "poll-writes-buffers", "polling copies a small message to its buffer with no look at the key, so a closed MR stays mapped while a queue may name it",
-		drivenBy(DriverMLX5, DriverHNS)},
-	{QuirkEmptyReadMisanswered, "empty-read-misanswered", "a siw peer answers an empty READ with an earlier request's bytes, so one byte is read instead", iWARP},
-	{QuirkSendRingIsLimited, "send-ring-is-limited", "a send queue is limited in bytes, so one of large requests cannot have the depth that the device reports", drivenBy(DriverMLX5)},
-	{QuirkResendsSlowly, "resends-slowly", "a lost last packet is resent only after half a second, so an empty WRITE follows a managed connection's last request",
-		func(d *DeviceInfo) bool { return d.RoCE }},
-	{QuirkListenerCanDie, "listener-can-die", "a client that hangs up before the driver has accepted it closes the listener unseen, so listeners are watched", drivenBy(DriverSIW)},
-	{QuirkBuffersDatagrams, "buffers-datagrams", "a datagram waits in a socket for its receive, so a burst needs no deep receive queue", drivenBy(DriverSoft)},
 }
 
 // QuirkRules returns the rules that apply to the device.
@@ -140,7 +200,7 @@ func (d *DeviceInfo) Quirks() (quirks Quirks) {
 	return quirks
 }
 
-// has tries only one quirk's rule.
+// has reports whether the device has one quirk, without evaluating the other rules.
 func (d *DeviceInfo) has(quirk Quirks) bool {
 	for i := range quirkRules {
 		if rule := &quirkRules[i]; rule.Quirk == quirk {
