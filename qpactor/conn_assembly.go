@@ -1,132 +1,120 @@
 package qpactor
 
 import (
-	"cmp"
 	"fmt"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/reassembly"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// placement is OnLargeMessage's choice of where a message goes. Until it has chosen, what
-// comes is assembled in pooled memory, and the peer gets no more credits unless the connection's replies are stuck.
-type placement struct {
-	// pending counts the messages that it has yet to be asked about.
-	pending int32
-	// place is held for the next assembled message, and moveDue is set if the reactor has yet to continue there.
-	place   Buffer
-	moveDue bool
-}
+// This file assembles a managed peer's messages of several frames. All of it runs on the reactor.
+//
+// The memory for that comes from one budget for the whole loop (package reassembly). A large
+// message may arrive in full only once the budget has given it a turn, and it waits in line for
+// that. Until then the session lets the peer send only the start of it.
 
-// assembleLocked takes a frame of a longer message. Reactor only.
-func (c *Conn) assembleLocked(part managed.Meaning, payload []byte, a *arrival) {
-	if c.intent == intentAbort {
+// largestWindow caps windowBytes at an amount that the wire's marks can always express.
+const largestWindow = 128 << 20
+
+// assembleLocked takes one frame of a longer message. After the last, the message enters the inbox.
+func (c *Conn) assembleLocked(part managed.Meaning, payload []byte, wc *verbs.Completion) {
+	if c.life.IsAborted() {
 		return
 	}
 	ledger := &c.reactor.Reassembly
 	if part == managed.First {
 		c.beginAssemblyLocked(payload)
 	}
-	// A turn that comes before the frame is copied saves copying it again.
-	c.findRoomLocked()
+	// If the message gets its memory before this frame is copied, the frame is copied only once.
+	c.findMemoryLocked()
 	if err := ledger.Add(&c.partial, payload); err != nil {
 		c.abortLocked(cannotAssemble(err))
 		return
 	}
-	c.signs.active, c.signs.assembled = true, true
-	if part == managed.Last {
-		buf, size := ledger.End(&c.partial)
-		a.kind, a.buf, a.size = arrivedAssembled, buf, uint32(size)
-		c.inbox.assembled += int64(size)
-		c.arriveLocked(a)
-		c.settleLedgerLocked()
+	c.activity.message = true
+	c.activity.partOfMessage = true
+	if part != managed.Last {
+		return
 	}
+
+	buf, size := ledger.End(&c.partial)
+	*c.queueArrivalLocked() = arrival{
+		kind:         arrivedAssembled,
+		buf:          buf,
+		size:         uint32(size),
+		immediate:    wc.Immediate,
+		hasImmediate: wc.Flags.Has(verbs.WithImmediate),
+	}
+	c.inbox.assembledBytes += int64(size)
+	c.countReceivedLocked(1, size)
+	c.settleLedgerLocked()
 }
 
 func cannotAssemble(err error) error {
-	return fmt.Errorf("assemble a message: %w; raise vm.max_map_count or the address-space limit, or lower loop.Config.ReassemblyLimit", err)
+	return fmt.Errorf("assemble a message: %w; raise vm.max_map_count or the address-space limit, "+
+		"or lower loop.Config.ReassemblyLimit", err)
 }
 
-func (c *Conn) beginAssemblyLocked(first []byte) {
+func (c *Conn) beginAssemblyLocked(firstFrame []byte) {
 	total := c.session.Total()
 	c.reactor.Reassembly.Begin(&c.partial, total)
 	if c.session.Large() {
-		// A mark is renewed when half of it is used, and a whole window should still be left then.
+		// The peer is told of more room once it has used half, and should then still have a window.
 		c.reactor.Reassembly.RenewAdvance(&c.partial.Account, 2*c.windowBytes())
 	}
+	// StallTimeout applies from now on.
 	c.scheduleReviewLocked()
 	if c.settings.OnLargeMessage != nil {
-		c.placement.pending++
-		c.arriveLocked(&arrival{kind: arrivedFirstPart, buf: bufpool.Copy(first), size: uint32(len(first)), immediate: uint32(total)})
+		c.queueOnLargeMessageLocked(firstFrame, total)
 	}
 }
 
-// windowBytes returns what a whole window of frames holds, up to an amount that a mark can always express.
+// windowBytes returns how many bytes a whole window of frames holds.
 func (c *Conn) windowBytes() int {
-	return int(min(int64(c.depths.window)*int64(c.spec.RecvSize), 128<<20))
+	return int(min(int64(c.depths.window)*int64(c.spec.RecvSize), largestWindow))
 }
 
-// expectedLocked returns how much of the unfinished message the peer is free to send.
-func (c *Conn) expectedLocked() int { return c.session.Expected(c.spec.RecvSize) }
-
-// peerIsSilentLocked reports whether the peer is late in answering a ping.
-func (c *Conn) peerIsSilentLocked() bool { return c.session.Unanswered() >= reassembly.SlowAfter }
-
-// handlerIsBehindLocked reports whether finished messages have piled up in front of the handler.
-func (c *Conn) handlerIsBehindLocked() bool { return c.inbox.assembled >= int64(c.room.highWater) }
-
-// deliveryHasStoppedLocked reports whether the handler has no message, and may be given none.
-func (c *Conn) deliveryHasStoppedLocked() bool {
-	return !c.inbox.delivering && (c.inbox.paused || c.heldBackLocked())
-}
-
-// inboxHasSpaceLocked reports whether one more message may arrive while the handler is behind: what waits
-// for it is no more than a message of that size, or than a window of frames beyond the high-water mark.
-func (c *Conn) inboxHasSpaceLocked() bool {
-	return c.inbox.assembled <= int64(max(c.session.Total(), c.room.highWater+c.windowBytes()))
-}
-
-// repliesAreStuckLocked reports whether the handler is held back by replies that did not move between two sweeps. The
-// peer may be in the same state, so waiting for the handler before taking its message could be a deadlock. Reactor only.
-func (c *Conn) repliesAreStuckLocked() bool { return c.heldBackLocked() && c.clocks.stalled > 0 }
-
-// awaitsPlaceLocked reports whether the peer must wait for OnLargeMessage. Reactor only.
-func (c *Conn) awaitsPlaceLocked() bool { return c.placement.pending > 0 && !c.repliesAreStuckLocked() }
-
-// findRoomLocked moves the unfinished message to the place that was chosen for it, or else sees to its turn. Reactor only.
-func (c *Conn) findRoomLocked() {
-	m, ledger := &c.partial, &c.reactor.Reassembly
+// findMemoryLocked moves the unfinished message into the buffer that OnLargeMessage has chosen for
+// it, or else asks the budget for a turn, if it needs one.
+func (c *Conn) findMemoryLocked() {
+	message := &c.partial
+	ledger := &c.reactor.Reassembly
 	if c.placement.moveDue {
 		c.placement.moveDue = false
-		ledger.Move(m, c.placement.place.bytes())
+		ledger.Move(message, c.placement.buffer.bytes())
 	}
-	ledger.SetHeldBack(&m.Account, c.deliveryHasStoppedLocked())
-	needsTurn := c.session.Large() && !m.HasTurn() && !m.Moved()
+	ledger.SetHeldBack(&message.Account, c.deliveryHasStoppedLocked())
+	if !c.session.Large() || message.HasTurn() || message.Moved() {
+		return
+	}
 	switch {
-	case !needsTurn:
 	case c.peerIsSilentLocked():
 		// Its turn would go unused while others wait.
-		ledger.LeaveLine(&m.Account)
+		ledger.LeaveLine(&message.Account)
 	case c.mayJoinLineLocked():
-		ledger.Ask(&m.Account, (*connEvents)(c))
+		ledger.Ask(&message.Account, (*connEvents)(c))
 	case c.mayStartEarlyLocked():
-		ledger.TakeIfAmple(&m.Account)
+		ledger.TakeIfAmple(&message.Account)
 	}
 }
 
-// mayJoinLineLocked reports whether the large message lacks nothing but a turn, so that others may have to wait behind it.
+// RoomToAssemble says that the unfinished message's turn has come. The flush tells the peer.
+func (v *connEvents) RoomToAssemble() { v.scheduleFlush() }
+
+// mayJoinLineLocked reports whether the large message lacks nothing but a turn. Only then is it
+// fair that others wait behind it.
 func (c *Conn) mayJoinLineLocked() bool {
 	switch {
-	case c.expectedLocked() > 0:
-		// The peer has yet to use what it was allowed.
+	case c.bytesPeerMaySendLocked() > 0:
+		// The peer has yet to use the room that it has.
 		return false
-	case c.awaitsPlaceLocked():
-		// A message with a place of its own needs no turn.
+	case c.awaitsPlacementLocked():
+		// If OnLargeMessage gives the message a buffer, it needs no turn.
 		return false
 	case c.partial.Parked():
-		// It holds memory already, which only its end gives back.
+		// The message holds memory already, and only finishing it gives that back.
 		return true
 	case c.inbox.paused:
 		return false
@@ -136,15 +124,16 @@ func (c *Conn) mayJoinLineLocked() bool {
 	return true
 }
 
-// mayStartEarlyLocked reports whether a large message that may not join the line may have room that nobody else wants.
-// That keeps a stream moving: the next message begins before its sender has to stop, and while the handler has the last.
+// mayStartEarlyLocked reports whether a large message that may not join the line yet may take
+// memory that nobody else wants. That keeps a stream moving: the next message gets its turn before
+// its sender has to stop, and while the handler still has the last one.
 func (c *Conn) mayStartEarlyLocked() bool {
 	switch {
 	case c.partial.Parked():
-		// Slow senders get their turns only in their own lanes.
+		// A sender that has been slow gets turns only in the line for slow senders.
 		return false
-	case !c.session.Started() && c.expectedLocked() > 0:
-		// So far it is little more than a claim.
+	case !c.session.Started() && c.bytesPeerMaySendLocked() > 0:
+		// So far the peer has done little more than announce the message.
 		return false
 	case c.inbox.paused && c.handlerIsBehindLocked():
 		return false
@@ -152,66 +141,89 @@ func (c *Conn) mayStartEarlyLocked() bool {
 	return c.inboxHasSpaceLocked()
 }
 
-// isAssembling reports whether a long message of the peer's is unfinished or unhandled. Reactor only.
+// bytesPeerMaySendLocked returns how much more of the unfinished message the peer is free to send.
+func (c *Conn) bytesPeerMaySendLocked() int { return c.session.Expected(c.spec.RecvSize) }
+
+// peerIsSilentLocked reports whether the peer is late in answering a keepalive.
+func (c *Conn) peerIsSilentLocked() bool {
+	return !c.session.Heard() && c.clocks.Unanswered() >= reassembly.SlowAfter
+}
+
+// handlerIsBehindLocked reports whether finished messages have piled up in front of the handler.
+func (c *Conn) handlerIsBehindLocked() bool {
+	return c.inbox.assembledBytes >= int64(c.settings.HighWater)
+}
+
+// deliveryHasStoppedLocked reports whether the handler has no message, and may be given none.
+func (c *Conn) deliveryHasStoppedLocked() bool {
+	return !c.inbox.delivering && (c.inbox.paused || c.heldBackLocked())
+}
+
+// inboxHasSpaceLocked reports whether one more message may arrive while the handler is behind.
+// What waits for the handler may be as much as that message's size, or a window of frames more than
+// the high-water mark, whichever is larger.
+func (c *Conn) inboxHasSpaceLocked() bool {
+	limit := max(c.session.Total(), c.settings.HighWater+c.windowBytes())
+	return c.inbox.assembledBytes <= int64(limit)
+}
+
+// repliesAreStuckLocked reports whether the handler is held back by replies that did not move
+// between the last two sweeps. The peer may be in the same state. If both sides then waited for
+// their handlers before taking the other's message, they would deadlock.
+func (c *Conn) repliesAreStuckLocked() bool { return c.heldBackLocked() && c.clocks.SendsAreStalled() }
+
+// isAssembling reports whether a long message of the peer's is unfinished, or has yet to be handled.
 func (c *Conn) isAssembling() bool {
 	return c.session.Missing() > 0 || c.session.Withholding() || c.partial.Busy()
 }
 
-// settleAssemblyLocked decides how much more of its long messages the peer may send. Reactor only.
+// settleAssemblyLocked decides how much more of its long messages the peer may send.
 func (c *Conn) settleAssemblyLocked() {
 	if !c.isAssembling() {
 		return
 	}
-	s, m := &c.session, &c.partial
-	c.reactor.Reassembly.Handled(&m.Account, c.inbox.assembled)
-	c.findRoomLocked()
+	message := &c.partial
+	c.reactor.Reassembly.Handled(&message.Account, c.inbox.assembledBytes)
+	c.findMemoryLocked()
 	switch {
-	case c.awaitsPlaceLocked():
-		// What came now would have to be copied again.
-	case m.HasTurn():
-		s.Allow(m.Allowance())
-	case m.Moved():
-		s.Allow(s.Missing() + m.Advance())
-	case !s.Large() && !c.handlerIsBehindLocked():
-		// No message is unfinished, or only one that needs no turn.
-		s.Allow(m.Advance())
+	case c.awaitsPlacementLocked():
+		// Whatever came now would have to be copied a second time.
+	case message.HasTurn():
+		c.session.Allow(message.Allowance())
+	case message.Moved():
+		c.session.Allow(c.session.Missing() + message.Advance())
+	case !c.session.Large() && !c.handlerIsBehindLocked():
+		// No message is unfinished, or only one that is too short to need a turn.
+		c.session.Allow(message.Advance())
 	}
 	c.settleLedgerLocked()
 }
 
-// settleLedgerLocked follows any change to the connection's account. Reactor only.
+// settleLedgerLocked must follow any change to the connection's account in the budget, since that
+// may start another connection's turn.
 func (c *Conn) settleLedgerLocked() {
 	c.session.SetWaiting(c.partial.Waiting())
-	if ledger := &c.reactor.Reassembly; ledger.Settle() {
+	ledger := &c.reactor.Reassembly
+	if ledger.Settle() {
 		c.reactor.Post(ledger.Notify)
 	}
 }
 
-// checkPaceLocked keeps a peer that dawdles inside a message, or a handler that does, from holding up other connections. Reactor only.
-func (c *Conn) checkPaceLocked(elapsed time.Duration) error {
-	m, ledger := &c.partial, &c.reactor.Reassembly
-	if !m.Busy() && !m.Sharing() && c.placement.pending == 0 {
+// sweepAssemblyLocked keeps a peer that is slow inside a message, or a slow handler, from holding
+// memory that other connections need. It returns an error if the connection must end for that.
+func (c *Conn) sweepAssemblyLocked(elapsed time.Duration) error {
+	message := &c.partial
+	if !message.Busy() && !message.Sharing() && c.placement.pending == 0 {
 		return nil
 	}
 	defer c.settleLedgerLocked()
-	expected := c.expectedLocked()
-	// While our receives have run out, the peer cannot send.
-	peerOwes := (expected > 0 || c.peerIsSilentLocked()) && !c.link.RanDry()
-	switch ledger.Tick(&m.Account, elapsed, peerOwes) {
-	case reassembly.Keep:
-	case reassembly.Park:
-		// The last frame that starts before the mark ends beyond it.
-		if err := ledger.Park(m, expected+c.spec.RecvSize); err != nil {
-			return cannotAssemble(err)
-		}
-	case reassembly.Evict:
-		return fmt.Errorf("%w: the peer left a message %d bytes short, and sent next to none of it for %v while others "+
-			"needed the memory (loop.Config.ReassemblyLimit)", ErrStalled, c.session.Missing(), reassembly.StuckAfter)
+	if err := c.judgePaceLocked(elapsed); err != nil {
+		return err
 	}
-	if c.session.Missing() == 0 && m.Advance() == 0 {
+	if c.session.Missing() == 0 && message.Advance() == 0 {
 		c.session.TakeBackRoom()
 	}
-	// A change of the handler's or the peer's state need not bring a flush.
+	// The handler's or the peer's state may have changed without causing a flush.
 	c.settleAssemblyLocked()
 	if c.session.ControlDue() {
 		c.scheduleFlushLocked()
@@ -219,40 +231,22 @@ func (c *Conn) checkPaceLocked(elapsed time.Duration) error {
 	return nil
 }
 
-func (c *Conn) askPlaceLocked(a *arrival) {
-	p, size := &c.placement, int(a.immediate)
-	if c.intent == intentAbort {
-		return
+// judgePaceLocked has the budget judge how fast the peer sends, and carries out its verdict.
+func (c *Conn) judgePaceLocked(elapsed time.Duration) error {
+	ledger := &c.reactor.Reassembly
+	maySend := c.bytesPeerMaySendLocked()
+	// While this side has no receives posted, the peer cannot send and is not to blame.
+	waitsForPeer := (maySend > 0 || c.peerIsSilentLocked()) && !c.link.RanDry()
+	switch ledger.Tick(&c.partial.Account, elapsed, waitsForPeer) {
+	case reassembly.Keep:
+	case reassembly.Park:
+		// The last frame that the peer may start can end up to a frame beyond its room.
+		if err := ledger.Park(&c.partial, maySend+c.spec.RecvSize); err != nil {
+			return cannotAssemble(err)
+		}
+	case reassembly.Evict:
+		return fmt.Errorf("%w: the peer left a message %d bytes short, and sent next to none of it for %v while others "+
+			"needed the memory (loop.Config.ReassemblyLimit)", ErrStalled, c.session.Missing(), reassembly.StuckAfter)
 	}
-	c.actor.BeginCallback()
-	place := c.settings.OnLargeMessage(c, size, a.buf.Payload(int(a.size)))
-	c.actor.EndCallback()
-	p.pending--
-	if place.isZero() {
-		return
-	}
-	err := place.checkWritable()
-	if place.Len() < size {
-		err = fmt.Errorf("it has %d bytes, and the message %d", place.Len(), size)
-	}
-	if err != nil || !place.hold() {
-		c.abortLocked(fmt.Errorf("the buffer from OnLargeMessage is of no use: %w", cmp.Or(err, ErrReleased)))
-		return
-	}
-	// A later message would be pending, so an unfinished one is this one.
-	p.place, p.moveDue = place.Slice(0, size), p.pending == 0 && c.session.Missing() > 0 && c.stage == stageOpen
-}
-
-// bytesOfLocked returns the bytes of the assembled message that is being delivered.
-func (c *Conn) bytesOfLocked(a *arrival) []byte {
-	if c.placement.place.Len() == 0 {
-		return a.buf.Payload(int(a.size))
-	}
-	place := c.placement.place
-	c.placement.place, c.inbox.retained = Buffer{}, place.holder()
-	if a.buf != nil {
-		// It had all arrived before its place was chosen.
-		c.unlocked(func() { copy(place.bytes(), a.buf.Payload(int(a.size))) })
-	}
-	return place.bytes()
+	return nil
 }

@@ -161,14 +161,14 @@ func setTOS(id *cmevents.ID, tos uint8) error {
 	return id.SetTOS(tos)
 }
 
-func (s *settings) setACKTimeout(id *cmevents.ID) error {
-	if s.ACKTimeout == 0 {
+func setACKTimeout(id *cmevents.ID, timeout time.Duration) error {
+	if timeout == 0 {
 		return nil
 	}
 	// An exponent of 0 means no timeout at all.
 	var exponent uint8
-	if s.ACKTimeout > 0 {
-		exponent = uint8(min(max(bits.Len64(uint64(s.ACKTimeout-1)/4096), 1), 31))
+	if timeout > 0 {
+		exponent = uint8(min(max(bits.Len64(uint64(timeout-1)/4096), 1), 31))
 	}
 	if err := id.SetACKTimeout(exponent); err != nil {
 		return fmt.Errorf("Config.ACKTimeout: %w", err)

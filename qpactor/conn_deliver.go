@@ -1,12 +1,18 @@
 package qpactor
 
-import "errors"
+import (
+	"errors"
+
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
+)
+
+// This file runs a connection's callbacks for the arrivals that have waited in its inbox.
 
 // Message is one message from the peer.
 type Message struct {
 	// Data is lent until OnMessage returns. To keep it, copy it or call Retain.
 	Data []byte
-	// Immediate is the sender's immediate data, if HasImmediate.
+	// Immediate is the sender's immediate data, if HasImmediate is set.
 	Immediate    uint32
 	HasImmediate bool
 
@@ -14,65 +20,123 @@ type Message struct {
 	serial uint32
 }
 
-// Retain keeps the message's bytes beyond OnMessage, in a buffer that the
-// caller must release or send. Data stays valid until OnMessage returns, whatever
-// becomes of the buffer. The first call usually shares Data's memory; later ones, and
-// those for a small message, one that shared its frame, or while receive buffers are short, copy it.
+// Retain keeps the message's bytes after OnMessage has returned. The caller must release or send
+// the buffer. Data stays valid until OnMessage returns, whatever becomes of the buffer.
+//
+// The first call usually hands over the memory that Data lies in. Retain copies instead if it is
+// called again, if the message is small or shared its frame, or if receive buffers are short.
 //
 // It panics unless OnMessage is still running for this message.
 func (m Message) Retain() Buffer {
 	return m.actor.retain(m.Data, m.serial, "qpactor: Message.Retain was called after OnMessage had returned")
 }
 
+// messageOf returns the Message for the delivery that has begun, whose bytes are data.
+func (c *Conn) messageOf(a *arrival, data []byte) Message {
+	return Message{
+		Data:         data,
+		Immediate:    a.immediate,
+		HasImmediate: a.hasImmediate,
+		actor:        &c.core,
+		serial:       c.inbox.serial,
+	}
+}
+
 var errPeerClosed = errors.New("the peer has closed the connection")
 
-// deliverLocked goes on through a pack for as long as nothing has to come between its messages.
+// deliverLocked runs the callback for one arrival. In a pack it goes on to the following messages
+// for as long as nothing has to come between them.
 func (c *Conn) deliverLocked(a *arrival) {
 	for {
 		var data []byte
-		switch {
-		case a.kind == arrivedWhole:
+		switch a.kind {
+		case arrivedWhole:
 			data = a.buf.Payload(int(a.size))
-		case a.kind == arrivedPack:
-			data, c.inbox.nextPacked = packedIn(a.buf, a.size).At(c.inbox.nextPacked)
-			// A slow handler can spend longer in one pack than either end's timeouts.
-			c.signs.active = true
-			c.session.SetUnpacking(c.inbox.nextPacked > 0)
-		case a.kind != arrivedAssembled:
+		case arrivedPack:
+			data, c.inbox.nextInPack = packedIn(a.buf, a.size).At(c.inbox.nextInPack)
+			// A slow handler can spend longer in one pack than either end's timeouts allow, so each
+			// message counts as progress.
+			c.activity.message = true
+			c.session.SetUnpacking(c.inbox.nextInPack > 0)
+		case arrivedAssembled:
+			if !c.life.IsAborted() {
+				data = c.assembledBytesLocked(a)
+			}
+		default:
 			c.deliverNoticeLocked(a)
 			return
-		case c.intent != intentAbort:
-			data = c.bytesOfLocked(a)
 		}
-		if onMessage := c.settings.OnMessage; onMessage != nil && c.intent != intentAbort {
+
+		if c.settings.OnMessage != nil && !c.life.IsAborted() {
 			c.actor.BeginCallback()
-			onMessage(c, Message{data, a.immediate, a.hasImmediate, &c.core, c.inbox.serial})
+			c.settings.OnMessage(c, c.messageOf(a, data))
 			c.actor.EndCallback()
 		}
-		if c.inbox.nextPacked == 0 || !c.mayDeliverAtOnceLocked() {
+		if c.inbox.nextInPack == 0 || !c.mayContinuePackLocked() {
 			return
 		}
-		c.inbox.joined--
+		c.inbox.packed--
 		c.beginDeliveryLocked()
 	}
 }
 
-// deliverNoticeLocked delivers an arrival that is no message.
+// deliverNoticeLocked runs the callback for an arrival that is not a message.
 func (c *Conn) deliverNoticeLocked(a *arrival) {
-	switch {
-	case a.kind == arrivedFirstPart:
-		c.askPlaceLocked(a)
-	case c.intent == intentAbort:
-	case a.kind == arrivedWrite && c.settings.OnWriteImmediate != nil:
-		c.actor.BeginCallback()
-		c.settings.OnWriteImmediate(c, WriteNotice{a.immediate, int(a.size)})
-		c.actor.EndCallback()
-	case a.kind == arrivedEnd && c.settings.OnEOF != nil && c.intent < intentClose:
-		// After our own close, the peer's end is only its answer.
-		c.actor.BeginCallback()
-		c.settings.OnEOF(c)
-		c.actor.EndCallback()
-	case a.kind >= arrivedEnd:
-		c.askLocked(intentClose, errPeerClosed)
+	if c.life.IsAborted() {
+		return
+	}
+	switch a.kind {
+	case arrivedFirstPart:
+		c.runOnLargeMessageLocked(a)
+	case arrivedWrite:
+		c.runOnWriteImmediateLocked(a)
+	case arrivedEnd:
+		c.runOnEOFLocked()
+	case arrivedLeave:
+		c.askLocked(lifecycle.Close, errPeerClosed)
+	default:
+	}
+}
+
+func (c *Conn) runOnWriteImmediateLocked(a *arrival) {
+	if c.settings.OnWriteImmediate == nil {
+		return
+	}
+	c.actor.BeginCallback()
+	c.settings.OnWriteImmediate(c, WriteNotice{Immediate: a.immediate, Length: int(a.size)})
+	c.actor.EndCallback()
+}
+
+// runOnEOFLocked closes the connection if the handler has no OnEOF. It also skips OnEOF after this
+// side's own Close, since the peer's end is then only the answer to that.
+func (c *Conn) runOnEOFLocked() {
+	if c.settings.OnEOF == nil || c.life.Intent() >= lifecycle.Close {
+		c.askLocked(lifecycle.Close, errPeerClosed)
+		return
+	}
+	c.actor.BeginCallback()
+	c.settings.OnEOF(c)
+	c.actor.EndCallback()
+}
+
+// Pause stops OnMessage, OnWriteImmediate and OnEOF until Resume. The peer is soon held back too,
+// except on a raw connection over kernel iWARP, where it overruns the receive queue instead. If the
+// connection ends meanwhile, OnClose waits behind the messages that are left. After Close, Pause
+// does nothing.
+func (c *Conn) Pause() {
+	c.actor.Lock()
+	defer c.actor.Unlock()
+	c.inbox.paused = c.life.Intent() < lifecycle.Close
+}
+
+// Resume undoes Pause.
+func (c *Conn) Resume() {
+	c.actor.Lock()
+	defer c.actor.Unlock()
+	c.inbox.paused = false
+	c.wakeIfDeliverableLocked()
+	if c.session.Missing() > 0 {
+		// The peer's unfinished message may now ask for memory to arrive in.
+		c.scheduleFlushLocked()
 	}
 }

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
-	"time"
 	"unsafe"
 
 	"go.uber.org/zap"
@@ -15,110 +13,86 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/prefetch"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
 )
 
-const (
-	// Kernel iWARP drops a connection whose acceptor sends right behind its
-	// reply, so the acceptor waits this long for the dialler to speak.
-	firstSendHold = 100 * time.Millisecond
-	// rnrWait is the code for 0.64 ms. The CM leaves a peer that finds no receive waiting 655 ms.
-	rnrWait = 12
-)
-
-// cmState is where a connection stands with the connection manager.
-type cmState uint8
+// This file has the parts of the handshake that both sides share. The dialler's own are in
+// conn_dial.go, and the acceptor's are in conn_accept.go. A function that may block runs as a step.
+// All others run on the reactor.
 
 const (
-	cmResolvingAddr cmState = iota
-	cmResolvingRoute
-	// cmPreparing is a dialler that is making its QP.
-	cmPreparing
-	// cmRequested is a peer's request that has yet to be accepted or rejected.
-	cmRequested
-	// cmConnecting follows the call of Connect or Accept.
-	cmConnecting
-	cmEstablished
-	// In these two the CM has nothing more to say. cmFailed follows an error, a rejection or the device's removal.
-	cmDisconnected
-	cmFailed
+	// rnrTimer is InfiniBand's code for 0.64 ms. It is how long a peer waits before it repeats a
+	// message that found no receive. The CM's own choice would make that 655 ms.
+	rnrTimer = 12
+	// However large a frame the peer takes, this side copies no more than this into one.
+	largestFrameCopy = 64 << 10
 )
 
-// handshake is a connection's dealings with the CM, from the first step to the last.
+// handshake is what a connection learns and decides while it opens.
 type handshake struct {
-	// state changes under the lock, and only in enterCM.
-	state cmState
-	// agreement and peerDepth are what the peer's private data and parameters have said.
+	cm lifecycle.CM
+	// agreement is what the peer's private data has settled.
 	agreement managed.Agreement
+	// peerDepth is how many READs and atomics the peer lets this side issue at once.
 	peerDepth int
-	// packetSize is the largest packet that a managed acceptor's port takes, or 0. The step that makes the QP sets it.
+	// packetSize is the largest packet that a managed acceptor's port takes, or 0.
 	packetSize int
-	// reply is the private data with which to accept or reject. The lock guards it until OnRequest has returned.
-	reply []byte
-	// successor takes over the id and the place in the listener's limits, after AcceptWith. The lock guards it.
+	// heardFromPeer is set by the first receive.
+	heardFromPeer bool
+
+	// reply is the private data with which to accept or reject. successor is the connection that
+	// AcceptWith has made to take this one's place. The lock guards both until OnRequest returns.
+	reply     []byte
 	successor *Conn
-	// alarm bounds the present wait for the CM or the peer.
+
+	// alarm bounds the present wait for the CM or the peer, also during the teardown.
 	alarm alarm
-
-	// connected says whether the peer knew of the connection when its teardown
-	// began, and peerLeft that the peer ended it before this side did.
-	connected, peerLeft bool
-	// qpIsKept is set while the QP works on after this side's disconnect.
-	qpIsKept bool
-	// disconnectErr is what the CM knew of why it ended.
-	disconnectErr error
-	// packets is asked for only once the connection has failed.
-	packets packetSizes
 }
 
-// enterCM moves the CM's state forward, and reports false for news that is stale.
-func (c *Conn) enterCM(next cmState) bool {
-	now := c.handshake.state
-	// A request stays one until it is answered, since even a peer that has left is owed a rejection.
-	if next <= now || now == cmRequested && next != cmConnecting || next == cmEstablished && now != cmConnecting {
-		return false
-	}
-	c.actor.Lock()
-	defer c.actor.Unlock()
-	c.handshake.state = next
-	return true
-}
-
-func (v *connEvents) CMEvent(e cmevents.Event) {
+// CMEvent takes one of the connection manager's events for the connection's id.
+func (v *connEvents) CMEvent(event cmevents.Event) {
 	c := (*Conn)(v)
-	show(&c.core, c.settings.OnCMEvent, c, &e)
+	cm := &c.handshake.cm
+	c.observeCMEvents(event)
 	switch {
-	case e.Type == cmevents.EventDisconnected:
-		c.enterCM(cmDisconnected)
-		c.handshake.disconnectErr, c.handshake.peerLeft = e.Err, c.stage < stageStopping
+	case event.Type == cmevents.EventDisconnected:
+		cm.NoteDisconnected(&c.life)
+		c.teardown.disconnectErr = event.Err
 		c.stop(nil)
-	case e.Type == cmevents.EventDeviceRemoval:
-		c.enterCM(cmFailed)
+	case event.Type == cmevents.EventDeviceRemoval:
+		cm.Advance(lifecycle.Failed)
 		c.deviceRemoved()
-	case e.Err != nil:
-		c.enterCM(cmFailed)
-		c.fail(dialError(e.Err))
-	case e.Type == cmevents.EventEstablished && c.enterCM(cmEstablished):
-		c.established(e)
-		if c.stage >= stageStopping {
-			c.stop(nil)
-		}
-	case e.Type == cmevents.EventAddrResolved && c.enterCM(cmResolvingRoute):
-		c.runStep(c.reactor.Lanes.Setup, c.resolveRoute, nil)
-	case e.Type == cmevents.EventRouteResolved && c.enterCM(cmPreparing):
-		c.runStep(c.reactor.Lanes.Setup, c.prepare, c.connect)
+	case event.Err != nil:
+		cm.Advance(lifecycle.Failed)
+		c.fail(explainRejection(event.Err))
+	case event.Type == cmevents.EventEstablished:
+		c.established(event)
 	}
 }
 
-// resolveRoute sets the ACK timeout first, since only then does it travel with the request. It may block.
-func (c *Conn) resolveRoute() error {
-	if err := c.settings.setACKTimeout(c.id); err != nil {
-		return err
+func (c *Conn) observeCMEvents(events ...cmevents.Event) {
+	for i := range events {
+		observe(&c.core, c.settings.OnCMEvent, c, &events[i])
 	}
-	return c.id.ResolveRoute(0)
 }
 
-// prepare takes a connection from a resolved id to a QP. It may block.
+func (c *Conn) established(event cmevents.Event) {
+	if !c.handshake.cm.Advance(lifecycle.Established) {
+		return
+	}
+	if c.listener == nil {
+		c.dialEstablished(event)
+	} else {
+		c.acceptEstablished()
+	}
+	if c.life.HasStopped() {
+		// The teardown may have been waiting for this event.
+		c.stop(nil)
+	}
+}
+
+// prepare takes a connection from an id that has its device to a QP. It may block.
 func (c *Conn) prepare() error {
 	if err := c.fitToDevice(); err != nil {
 		return err
@@ -134,60 +108,71 @@ func (c *Conn) fitToDevice() error {
 	return c.sizeQueues()
 }
 
-// sizeQueues fits the queues to the device, which need not be open yet. It never waits.
+// sizeQueues fits the queues to the device, which need not be open yet. It never blocks.
 func (c *Conn) sizeQueues() error {
-	d := c.device
-	spec, depths, err := c.settings.fitTo(&d.Traits)
+	spec, depths, err := c.settings.fitTo(&c.device.Traits)
 	c.actor.Lock()
 	defer c.actor.Unlock()
-	c.spec, c.depths = spec, depths
+	c.spec = spec
+	c.depths = depths
 	if !c.managed {
-		c.outbox.limit = int(min(int64(min(c.outbox.limit, d.MaxTransfer)), d.Budgets.Limit()/2))
+		// A raw message is one request, and may have to be copied whole into registered memory.
+		largest := min(int64(c.device.MaxTransfer), c.device.Budgets.Limit()/2)
+		c.outbox.largestMessage = int(min(int64(c.outbox.largestMessage), largest))
 	}
 	if c.listener != nil {
-		c.meetPeerLocked()
+		c.agreeWithPeerLocked()
 	}
 	return err
 }
 
-// meetPeerLocked settles the terms, once both the device and the peer's side of the handshake are known.
-func (c *Conn) meetPeerLocked() {
+// agreeWithPeerLocked settles the connection's limits, once both the device and the peer's side of
+// the handshake are known.
+func (c *Conn) agreeWithPeerLocked() {
 	c.outbox.readDepth = uint8(min(c.depths.issues, c.handshake.peerDepth))
 	if c.managed {
 		c.session = managed.NewSession(c.ownLimits(), c.handshake.agreement)
-		c.outbox.limit = min(c.outbox.limit, c.handshake.agreement.Peer.MaxMessage)
+		c.outbox.largestMessage = min(c.outbox.largestMessage, c.handshake.agreement.Peer.MaxMessage)
 	}
 }
 
 func (c *Conn) ownLimits() managed.Limits {
 	return managed.Limits{
-		Window: c.depths.window, FrameSize: c.spec.RecvSize, MaxMessage: c.settings.MaxMessageSize,
-		LargestCopy: min(c.device.LinkShare/4, 64<<10), PacketSize: c.handshake.packetSize,
+		Window:      c.depths.window,
+		FrameSize:   c.spec.RecvSize,
+		MaxMessage:  c.settings.MaxMessageSize,
+		LargestCopy: min(c.device.LinkShare/4, largestFrameCopy),
+		PacketSize:  c.handshake.packetSize,
 	}
 }
 
-// createQP may block.
+// createQP makes the QP and sets how it asks for completions. It may block.
 func (c *Conn) createQP() error {
 	if c.listener != nil {
-		if err := cmp.Or(c.settings.setACKTimeout(c.id), c.findPacketSize()); err != nil {
+		if err := setACKTimeout(c.id, c.settings.ACKTimeout); err != nil {
+			return err
+		}
+		if err := c.findPacketSize(); err != nil {
 			return err
 		}
 	}
 	if err := c.createLink((*connEvents)(c)); err != nil {
 		return err
 	}
-	// A managed connection's pings and close ask for completions, so its messages need none of their own.
+	// A managed connection's pings and close ask for completions, so its messages need not.
 	if c.managed && c.settings.OnCompletion == nil {
 		c.link.SendQuietly()
 	}
 	if c.managed && c.device.Has(provider.QuirkResendsSlowly) {
 		c.link.WatchTail()
 	}
-	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.core)+unsafe.Offsetof(core{}.life))
+	// The fields that a message touches end with the first byte of life.
+	c.link.Hot = prefetch.Of(c, unsafe.Offsetof(c.core)+unsafe.Offsetof(core{}.life)+1)
 	return nil
 }
 
-// laneFor returns usual, unless the device's CM calls wait for the peer.
+// laneFor returns the lane for a call to the CM. That is the usual one, unless the device's calls
+// wait for the peer, and so could hold that lane up for minutes.
 func (c *Conn) laneFor(usual *lane.Lane) *lane.Lane {
 	if c.device != nil && c.device.Has(provider.QuirkCMCallsWaitForPeer) {
 		return c.reactor.Lanes.Blocking
@@ -195,23 +180,32 @@ func (c *Conn) laneFor(usual *lane.Lane) *lane.Lane {
 	return usual
 }
 
+// connParam returns the parameters for Connect or Accept.
 func (c *Conn) connParam(privateData []byte) cmevents.ConnParam {
+	// To ConnParam a depth of 0 means the default.
 	const none = -1
 	return cmevents.ConnParam{
-		PrivateData: privateData, RetryCount: c.settings.RetryCount, MinRNRTimer: rnrWait, KeepQP: true, Tune: c.tune,
-		ResponderResources: cmp.Or(c.depths.serves, none), InitiatorDepth: cmp.Or(c.depths.issues, none),
+		PrivateData:        privateData,
+		ResponderResources: cmp.Or(c.depths.serves, none),
+		InitiatorDepth:     cmp.Or(c.depths.issues, none),
+		RetryCount:         c.settings.RetryCount,
+		MinRNRTimer:        rnrTimer,
+		KeepQP:             true,
+		Tune:               c.tune,
 	}
 }
 
-// tune has the last word on the QP's attributes. Both sides read the same acceptance, and so choose the same packet size.
-func (c *Conn) tune(acceptance []byte, t *cmevents.Tuning) {
-	// A dialler reads the acceptance again once it is established, and reports what is wrong with it then.
-	if agreement, _ := c.settings.readHandshake(acceptance); agreement.Peer.PacketSize > 0 {
-		t.PathMTU = min(t.PathMTU, agreement.Peer.PacketSize)
+// tune lowers the QP's packet size to what the acceptor's port takes. Both sides read that from the
+// same acceptance, and so choose the same size.
+func (c *Conn) tune(acceptance []byte, tuning *cmevents.Tuning) {
+	// A dialler reads the acceptance again once it is established, and reports any error then.
+	agreement, _ := c.settings.readHandshake(acceptance)
+	if agreement.Peer.PacketSize > 0 {
+		tuning.PathMTU = min(tuning.PathMTU, agreement.Peer.PacketSize)
 	}
 }
 
-// readHandshake returns the user's part of a peer's private data, and on a managed connection what the rest settles.
+// readHandshake reads a peer's private data. On a raw connection all of it is the user's.
 func (s *settings) readHandshake(privateData []byte) (managed.Agreement, error) {
 	if s.Raw {
 		return managed.Agreement{UserData: privateData}, nil
@@ -219,33 +213,14 @@ func (s *settings) readHandshake(privateData []byte) (managed.Agreement, error) 
 	agreement, err := managed.Agree(privateData)
 	if errors.Is(err, wire.ErrNoHello) {
 		return agreement, ErrNotManaged
-	} else if err != nil {
+	}
+	if err != nil {
 		return agreement, fmt.Errorf("%w: %w", ErrProtocol, err)
 	}
 	return agreement, nil
 }
 
-func (c *Conn) established(e cmevents.Event) {
-	switch {
-	case c.listener == nil:
-		c.accepted(e)
-	case c.managed || c.life.opened:
-		// A managed acceptor opens on the dialler's first frame.
-	default:
-		if !c.device.Can(provider.CapAcceptorSendsFirst) {
-			c.outbox.muted = true
-			c.reactor.After(firstSendHold, c.unmute)
-		}
-		c.announce()
-	}
-}
-
-func (c *Conn) unmute() {
-	c.outbox.muted = false
-	c.scheduleFlush()
-}
-
-// announce opens the connection, if it still can.
+// announce opens the connection, unless it is too late for that.
 func (c *Conn) announce() {
 	if !c.open() {
 		return
@@ -257,34 +232,9 @@ func (c *Conn) announce() {
 	if entry := c.reactor.Log.Check(zap.DebugLevel, "connection opened"); entry != nil {
 		entry.Write(c.logFields()...)
 	}
-	if c.stage == stageOpen {
+	// If the connection has already stopped, the alarm is the teardown's.
+	if c.life.IsOpen() {
 		c.handshake.alarm.stop()
-		c.opening.resume()
-	}
-}
-
-// handshakeLimitError is the cause of a handshake that has had all of its time.
-type handshakeLimitError time.Duration
-
-func (l handshakeLimitError) Error() string {
-	return fmt.Sprintf("Config.HandshakeTimeout is %v", time.Duration(l))
-}
-
-func (handshakeLimitError) Unwrap() error { return os.ErrDeadlineExceeded }
-
-// requestTimedOut is for an acceptor. A dialler's limit is in its context.
-func (c *Conn) requestTimedOut() {
-	limit := handshakeLimitError(c.settings.HandshakeTimeout)
-	if c.handshake.state == cmEstablished {
-		c.abort(protocolErrorf("the peer connected and then sent nothing (%w): %w", limit, os.ErrDeadlineExceeded))
-	} else {
-		c.abort(fmt.Errorf("the connection did not open in time (%w): %w", limit, os.ErrDeadlineExceeded))
-	}
-}
-
-// confirmHandshake makes the CM finish a handshake whose last message was lost.
-func (c *Conn) confirmHandshake() {
-	if c.handshake.state == cmConnecting && c.listener != nil {
-		c.reactor.Lanes.Setup.Go(func() { _ = c.id.NotifyEstablished() })
+		c.opening.end()
 	}
 }

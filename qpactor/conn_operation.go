@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
 )
 
 const atomicSize = 8
@@ -61,7 +62,7 @@ type operation struct {
 	// The connection's lock guards the rest. next is where the bytes that have yet to be posted begin.
 	next cursor
 	// claim is the operation's room in the send queue, for as long as queued is set.
-	claim  claim
+	claim  flow.Claim
 	queued bool
 	// unfinished counts the operation's place in the send queue and its slices with the device; the result is due at 0.
 	unfinished int
@@ -166,13 +167,13 @@ func (c *Conn) startWithValue(op *operation, done func(uint64, error)) error {
 func (c *Conn) submit(ctx context.Context, op *operation) error {
 	c.actor.Lock()
 	defer c.unlockAndPush()
-	if c.room.refusal != nil {
-		return c.room.refusal
+	if c.room.Refusal() != nil {
+		return c.room.Refusal()
 	}
 	if err := c.checkLocked(op); err != nil {
 		return c.errorOf(op.kind.String(), err)
 	}
-	cl, err := c.claimLocked(ctx, max(len(op.segments)-1, 0)*entryOverhead)
+	cl, err := c.claimLocked(ctx, max(len(op.segments)-1, 0)*flow.EntryOverhead)
 	if err != nil {
 		return c.nameWait(op.kind.String(), err)
 	}
@@ -183,7 +184,7 @@ func (c *Conn) submit(ctx context.Context, op *operation) error {
 	if held < len(op.segments) {
 		err = c.errorOf(op.kind.String(), ErrReleased)
 	} else if op.hasCallback() {
-		err = c.promiseLocked()
+		err = c.reserveResultLocked()
 	}
 	if err != nil {
 		dropAll(op.segments[:held])
@@ -194,7 +195,7 @@ func (c *Conn) submit(ctx context.Context, op *operation) error {
 		op.avoidEmptyReads()
 	}
 	op.conn, op.unfinished, op.claim, op.queued = c, 1, cl, true
-	c.enqueueLocked(claim{}).op = op
+	c.enqueueLocked(flow.Claim{}).op = op
 	return nil
 }
 
@@ -265,7 +266,7 @@ func (op *operation) abandonLocked() {
 // leaveQueueLocked gives the operation's room back. The caller goes on to finish its place in the queue.
 func (op *operation) leaveQueueLocked() {
 	op.queued = false
-	op.conn.room.refund(op.claim)
+	op.conn.room.Refund(op.claim)
 }
 
 // Finish ends the operation's place in the send queue, or a flush's wait.
@@ -289,7 +290,7 @@ func (op *operation) finishLocked(err error) {
 	dropAll(op.segments)
 	switch {
 	case op.hasCallback():
-		c.fulfilLocked(op.run)
+		c.postResultLocked(op.run)
 	case op.abandoned:
 		// Its entry may stay in the queue for a while, and must not keep the caller's memory from the collector.
 		op.segments = nil

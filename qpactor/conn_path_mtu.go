@@ -43,7 +43,7 @@ func (c *Conn) queryPacketSizes() packetSizes {
 
 // suspectMTULocked adds to a cause that blames the peer, where the path may be at fault.
 func (c *Conn) suspectMTULocked(cause error) error {
-	sizes, dead := c.handshake.packets, errors.Is(cause, ErrPeerDead)
+	sizes, dead := c.teardown.packets, errors.Is(cause, ErrPeerDead)
 	if sizes.path == 0 || errors.Is(cause, ErrAborted) || !dead && !errors.Is(cause, ErrReset) {
 		return cause
 	}

@@ -22,42 +22,64 @@ const (
 	keyToInvalidate
 )
 
+// extraKinds has the opcode for each kind, and what errors call the feature that it needs.
 var extraKinds = [...]struct {
 	opcode  provider.Opcode
 	feature string
 }{
 	noExtra:         {opcode: provider.OpSend},
-	immediateData:   {provider.OpSendImmediate, "immediate data"},
-	keyToInvalidate: {provider.OpSendInvalidate, "SEND with invalidate"},
+	immediateData:   {opcode: provider.OpSendImmediate, feature: "immediate data"},
+	keyToInvalidate: {opcode: provider.OpSendInvalidate, feature: "SEND with invalidate"},
 }
 
-func (extra sendExtra) opcode() provider.Opcode { return extraKinds[extra.kind].opcode }
+func withImmediate(immediate uint32) sendExtra {
+	return sendExtra{value: immediate, kind: immediateData}
+}
 
-// SendImmediate is [Conn.Send] with 32 bits of immediate data. Kernel iWARP gives [errors.ErrUnsupported].
+func (x sendExtra) opcode() provider.Opcode { return extraKinds[x.kind].opcode }
+
+// SendImmediate sends a copy of data as [Conn.Send] does, together with 32 bits of immediate data.
+// Kernel iWARP has no immediate data, and gives [errors.ErrUnsupported].
 func (c *Conn) SendImmediate(data []byte, immediate uint32) error {
-	return c.sendWithExtra(dontWait, data, sendExtra{immediate, immediateData})
+	return c.sendWithExtra(dontWait, data, withImmediate(immediate))
 }
 
-// SendImmediateContext is [Conn.SendImmediate] that waits for room as [Conn.SendContext] does.
+// SendImmediateContext sends as [Conn.SendImmediate] does, but waits for room until ctx ends.
 func (c *Conn) SendImmediateContext(ctx context.Context, data []byte, immediate uint32) error {
-	return c.sendWithExtra(ctx, data, sendExtra{immediate, immediateData})
+	return c.sendWithExtra(ctx, data, withImmediate(immediate))
 }
 
-// SendInvalidate is [Conn.Send] that also revokes a key of the peer's as the message arrives. Kernel clients of storage
-// protocols ask for that, since it spares them a request of their own. A key that the peer cannot give up in this way,
-// such as a [Region]'s, may end the connection. It needs a raw connection and [verbs.CapSendInvalidate], or gives [errors.ErrUnsupported].
+// SendInvalidate sends a copy of data as [Conn.Send] does, and revokes one of the peer's keys as
+// the message arrives. Kernel clients of storage protocols ask for that, since it spares them a
+// request of their own. Naming a key that the peer cannot give up in this way, such as a
+// [Region]'s, may end the connection.
+//
+// It needs a raw connection and [verbs.CapSendInvalidate], or gives [errors.ErrUnsupported].
 func (c *Conn) SendInvalidate(data []byte, key uint32) error {
 	return c.sendInvalidate(dontWait, data, key)
 }
 
-// SendInvalidateContext is [Conn.SendInvalidate] that waits for room as [Conn.SendContext] does.
+// SendInvalidateContext sends as [Conn.SendInvalidate] does, but waits for room until ctx ends.
 func (c *Conn) SendInvalidateContext(ctx context.Context, data []byte, key uint32) error {
 	return c.sendInvalidate(ctx, data, key)
 }
 
 func (c *Conn) sendInvalidate(ctx context.Context, data []byte, key uint32) error {
 	if c.managed {
-		return c.errorOf("send to", fmt.Errorf("a managed peer has no key to invalidate; use a raw connection: %w", errors.ErrUnsupported))
+		cause := fmt.Errorf("a managed peer has no key to invalidate; use a raw connection: %w", errors.ErrUnsupported)
+		return c.errorOf("send to", cause)
 	}
-	return c.sendWithExtra(ctx, data, sendExtra{key, keyToInvalidate})
+	return c.sendWithExtra(ctx, data, sendExtra{value: key, kind: keyToInvalidate})
+}
+
+func (c *Conn) sendWithExtra(ctx context.Context, data []byte, extra sendExtra) error {
+	c.actor.Lock()
+	defer c.unlockAndPush()
+	if err := c.room.Refusal(); err != nil {
+		return err
+	}
+	if err := c.requireLocked(extra.opcode().Needs(), extraKinds[extra.kind].feature); err != nil {
+		return c.errorOf("send to", err)
+	}
+	return c.queueCopyLocked(ctx, data, extra)
 }

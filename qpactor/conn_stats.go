@@ -74,10 +74,10 @@ func (c *Conn) Stats() ConnStats {
 	c.actor.Lock()
 	defer c.actor.Unlock()
 	s := ConnStats{
-		Stage:        c.stageLocked(),
+		Stage:        Stage(c.life.Stage()),
 		MessagesSent: c.outbox.messages, BytesSent: c.outbox.bytes + uint64(c.outbox.posted),
 		MessagesReceived: c.inbox.messages, BytesReceived: c.inbox.bytes,
-		Queued: c.outbox.items.Len() - c.outbox.withdrawn + c.outbox.joined, QueuedBytes: c.room.queued, Reads: c.outbox.transfers.readOperations(),
+		Queued: c.outbox.queued(), QueuedBytes: c.room.Queued(), Reads: c.outbox.transfers.readOperations(),
 		Undelivered: c.inbox.waiting(), Callbacks: c.actor.Tasks(),
 		SendCredits: c.session.Credits(), RecvCredits: c.session.Granted(),
 	}
@@ -85,25 +85,25 @@ func (c *Conn) Stats() ConnStats {
 		s.InFlight = c.link.InFlight()
 	}
 	s.EndConfirmed = c.session.Delivered()
-	s.EndSent = s.EndConfirmed || c.session.EndStamped() && s.InFlight == 0 && c.stage == stageOpen && !c.answerCanCutOffLocked()
+	s.EndSent = s.EndConfirmed || c.session.EndStamped() && s.InFlight == 0 && c.life.IsOpen() && !c.answerCanCutOffLocked()
 	s.Sending, s.Receiving = c.sendWaitLocked(s.InFlight), c.receiveWaitLocked()
 	return s
 }
 
 func (c *Conn) sendWaitLocked(inFlight int) Wait {
-	if c.outbox.items.Len() == 0 {
+	if c.outbox.entries.Len() == 0 {
 		return WaitNone
 	}
-	switch op := c.outbox.items.At(0).op; {
-	case !c.life.opened:
+	switch op := c.outbox.entries.At(0).op; {
+	case !c.life.HasOpened():
 		return WaitOpen
 	case op != nil && op.kind.opcode().AwaitsAnswer() && c.outbox.reads >= c.outbox.readDepth:
 		return WaitReadDepth
-	case c.managed && (c.session.Credits() == 0 || op == nil && !c.session.MaySend(c.outbox.items.At(0).size, c.outbox.posted)):
+	case c.managed && (c.session.Credits() == 0 || op == nil && !c.session.MaySend(c.outbox.entries.At(0).claim.Size, c.outbox.posted)):
 		return WaitCredits
 	case inFlight > 0:
 		return WaitDevice
-	case !c.flushDue && c.stage == stageOpen:
+	case !c.flushDue && c.life.IsOpen():
 		return WaitMemory
 	}
 	return WaitNone
@@ -115,7 +115,7 @@ func (c *Conn) receiveWaitLocked() Wait {
 		return WaitResume
 	case c.heldBackLocked():
 		return WaitReplies
-	case c.inbox.waiting() > 0 || c.inbox.assembled > 0 || c.placement.pending > 0:
+	case c.inbox.waiting() > 0 || c.inbox.assembledBytes > 0 || c.placement.pending > 0:
 		return WaitHandler
 	case c.session.Withholding() && !c.flushDue:
 		return WaitMemory

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"sync/atomic"
-	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/actor"
@@ -14,47 +13,55 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// core is the actor that a Conn and an Endpoint both are: its mailbox, tasks,
-// back-pressure and life cycle. A method whose name ends in Locked needs box's lock.
+// core is what a Conn and an Endpoint have in common: the actor that runs their callbacks, the
+// inbox, the room in the send queue and the life cycle. Its methods are in the files core_*.go.
 //
-// What a message touches comes first, up to life, so that it can be prefetched in one piece.
+// "The lock" is always the actor's. A method whose name ends in Locked must be called with it held.
+//
+// The fields that a message touches come first and end with life, so that the reactor can prefetch
+// them in one piece.
 type core struct {
 	actor actor.Actor
 
-	// These never change.
+	// These fields never change.
 	reactor   *reactor.Reactor
 	transport transport
 	dirty     reactor.Dirty
 
-	// These change under the lock, and only on the reactor or in one of its
-	// steps. So the reactor reads them without the lock.
-	link  *queues.Link
-	stage Stage
+	// link is the QP. It is set once, under the lock, by a step that the reactor waits for. So the
+	// reactor may read it without the lock.
+	link *queues.Link
 
-	// The lock guards these.
-	intent intent
-	// flushDue is set while the reactor has yet to flush, and reviewDue if that flush must also look at intent and timeouts.
-	flushDue, reviewDue bool
-	inbox               inbox
-	room                sendRoom
-	life                life
-	timers              actor.Timers
+	// The lock guards these fields. flushDue is set while the actor waits for the reactor to flush
+	// it, and reviewDue if that flush must also look at the intent and the timeouts.
+	flushDue  bool
+	reviewDue bool
+	inbox     inbox
+	room      flow.Room
+	life      lifecycle.Life
+	tasks     pendingTasks
+	timers    actor.Timers
+	// firstRefusal is the error that sends got before the cause of the end was known.
+	firstRefusal error
 
-	// These are set before the user sees the actor. device stays nil if it could not be opened.
+	// These fields are set before the user sees the actor. device stays nil if it did not open.
 	loop     *loop.Loop
 	id       *cmevents.ID
 	device   *queues.Device
 	spec     queues.LinkSpec
 	local    netip.AddrPort
 	peerData []byte
-	// namespace is where the actor's slow calls run.
-	namespace *netns.Namespace
-	has       struct{ onOpen, onWritable, onClose bool }
+	// namespace is the network namespace in which the actor's steps run.
+	namespace  *netns.Namespace
+	hasOnOpen  bool
+	hasOnClose bool
 
-	// These belong to the reactor. steps counts the calls that are out on a lane.
+	// These fields belong to the reactor. steps counts the slow calls that are out on a lane.
 	steps   int
 	opening opening
 	sweep   reactor.SweepEntry
@@ -62,29 +69,34 @@ type core struct {
 	userState atomic.Pointer[stateEntry]
 }
 
-// transport is what RC and UD do differently.
+// transport is what the core needs from the Conn or the Endpoint that embeds it.
 type transport interface {
 	fmt.Stringer
+
 	// deliverLocked runs the callback for one arrival.
 	deliverLocked(a *arrival)
-	// repostLocked gives a receive buffer back to the device, once its message has been delivered. Reactor only.
+	// repostLocked gives a receive buffer back to the device, once its message has been delivered.
+	// It runs on the reactor.
 	repostLocked(slot uint32, buf *bufpool.Buffer)
+
+	// These three run the handler's callbacks of the same names.
 	onOpen()
 	onWritable()
 	onClose(cause error)
-	// refusalFor is the error of work that comes too late.
+
+	// refusalFor returns the error for work that comes once the actor is ending.
 	refusalFor(closed *closedError) error
-	// stopping runs on the reactor when the actor enters stageStopping.
-	stopping()
-	// continueTeardown takes the next step towards core.finish, if it can. It runs
-	// on the reactor whenever something may have changed and no step is out.
+	// beginTeardown runs once, on the reactor, when the actor stops.
+	beginTeardown()
+	// continueTeardown takes the next step towards finishTeardown, if it can. It runs on the
+	// reactor whenever something may have changed and no step is out.
 	continueTeardown()
-	// leaveLimits gives up the actor's place in counts and limits.
+	// leaveLimits stops counting the actor against the limits of its listener and its loop.
 	leaveLimits()
 }
 
-// events is what the reactor tells an actor. Conn and Endpoint take it through
-// a second type over the same struct, which keeps these methods out of their API.
+// events is everything that the reactor tells an actor. Conn and Endpoint implement it on a second
+// type over the same struct (connEvents and endpointEvents), which keeps it out of their API.
 type events interface {
 	queues.LinkOwner
 	reactor.Flusher
@@ -95,14 +107,20 @@ type events interface {
 func reactorOf(l *loop.Loop) *reactor.Reactor { return handle.Get[*reactor.Reactor](l) }
 
 func (c *core) init(l *loop.Loop, id *cmevents.ID, t transport, ev events, inline bool) {
-	c.reactor, c.loop, c.id, c.transport = reactorOf(l), l, id, t
+	c.reactor = reactorOf(l)
+	c.loop = l
+	c.id = id
+	c.transport = t
+	c.dirty.Flusher = ev
+	c.sweep.Sweeper = ev
 	c.actor.Init(c.reactor.Scheduler, (*coreActor)(c), inline)
-	c.dirty.Flusher, c.sweep.Sweeper = ev, ev
 	c.inbox.shrink()
 }
 
-// joinLocked fails if the loop is shutting down. Otherwise the actor owns its id.
-func (c *core) joinLocked(ev events) error {
+// joinLoop makes the actor a member of its loop and the owner of its id. It fails if the loop is
+// shutting down. The caller holds the lock or has a step out, either of which keeps a shutdown from
+// tearing the actor down before the id's events are routed to it.
+func (c *core) joinLoop(ev events) error {
 	if err := c.reactor.Join((*coreMember)(c)); err != nil {
 		return err
 	}
@@ -110,25 +128,12 @@ func (c *core) joinLocked(ev events) error {
 	return nil
 }
 
-// scheduleFlushLocked has the reactor post the actor's queued work.
+// scheduleFlushLocked asks the reactor to visit the actor and post its queued work.
 func (c *core) scheduleFlushLocked() {
 	if !c.flushDue {
 		c.flushDue = true
 		c.reactor.MarkDirty(&c.dirty)
 	}
-}
-
-// markForPushLocked is scheduleFlushLocked for a caller that ends with unlockAndPush. It wakes nobody.
-func (c *core) markForPushLocked() {
-	if !c.flushDue {
-		c.flushDue = true
-		c.reactor.MarkForPush(&c.dirty)
-	}
-}
-
-func (c *core) scheduleReviewLocked() {
-	c.reviewDue = true
-	c.scheduleFlushLocked()
 }
 
 func (c *core) scheduleFlush() {
@@ -137,29 +142,46 @@ func (c *core) scheduleFlush() {
 	c.scheduleFlushLocked()
 }
 
-// unlockAndPush ends a call that may have queued work, which the caller then posts itself if waiting would gain nothing.
+// scheduleReviewLocked schedules a flush that also looks at the intent and the timeouts.
+func (c *core) scheduleReviewLocked() {
+	c.reviewDue = true
+	c.scheduleFlushLocked()
+}
+
+// markForPushLocked schedules a flush without waking the reactor. The caller must end with
+// unlockAndPush, which wakes it only if the caller cannot post the work itself.
+func (c *core) markForPushLocked() {
+	if !c.flushDue {
+		c.flushDue = true
+		c.reactor.MarkForPush(&c.dirty)
+	}
+}
+
+// unlockAndPush ends a call that may have queued work. If the reactor is asleep, the calling
+// goroutine posts that work itself, which is faster than waking a thread.
 func (c *core) unlockAndPush() {
 	c.actor.Unlock()
 	c.reactor.Push()
 }
 
-// unlocked gives up the lock for f, such as a long copy.
+// unlocked gives up the lock while it runs f, such as a long copy.
 func (c *core) unlocked(f func()) {
 	c.actor.Unlock()
 	defer c.actor.Lock()
 	f()
 }
 
-// acquireDevice opens the loop's PD and pools on the id's device. It may block, so call it in a step.
+// acquireDevice opens the loop's PD and pools on the id's device. It may block.
 func (c *core) acquireDevice() error {
-	d, err := c.reactor.Queues.Device(c.id.Device())
+	device, err := c.reactor.Queues.Device(c.id.Device())
 	c.actor.Lock()
 	defer c.actor.Unlock()
-	c.device, c.local = d, c.id.LocalAddr()
+	c.device = device
+	c.local = c.id.LocalAddr()
 	return err
 }
 
-// createLink makes the QP. It may block, so call it in a step.
+// createLink makes the QP. It may block.
 func (c *core) createLink(owner queues.LinkOwner) error {
 	link, err := c.device.NewLink(c.id, c.spec, owner)
 	c.actor.Lock()
@@ -168,12 +190,12 @@ func (c *core) createLink(owner queues.LinkOwner) error {
 	return err
 }
 
-// startLink posts the receives, and reports whether the opening can go on.
+// startLink posts the QP's receives, and reports whether the actor can go on opening.
 func (c *core) startLink() bool {
 	if err := c.link.Start(); err != nil {
 		c.stop(err)
 	}
-	return c.stage == stageOpening
+	return c.life.IsOpening()
 }
 
 func (c *core) qp() *verbs.QP {
@@ -185,111 +207,13 @@ func (c *core) qp() *verbs.QP {
 	return c.link.QP
 }
 
+// deviceRemoved stops the actor, and tells the loop that the device is gone.
 func (c *core) deviceRemoved() {
 	c.actor.Lock()
-	d := c.device
+	device := c.device
 	c.actor.Unlock()
 	c.stop(fmt.Errorf("%v: %w", c.id.Device(), cmevents.ErrDeviceRemoved))
-	if d != nil {
-		d.Removed()
-	}
-}
-
-// postLocked queues a callback behind OnOpen, and reports false once OnClose is due.
-func (c *core) postLocked(task func()) bool {
-	if c.life.opened || c.stage >= stageDelivering {
-		return c.actor.Post(task)
-	}
-	c.life.early = append(c.life.early, task)
-	return true
-}
-
-// backlogLocked counts the callbacks that wait, and those that accepted operations will add.
-func (c *core) backlogLocked() int { return c.actor.Tasks() + len(c.life.early) + c.life.promised }
-
-// promiseLocked keeps room for a result's callback, and holds back OnClose until fulfilLocked has queued it.
-func (c *core) promiseLocked() error {
-	switch {
-	case c.room.refusal != nil:
-		return c.room.refusal
-	case c.backlogLocked() >= actor.MaxTasks:
-		c.room.blocked = true
-		return ErrWouldBlock
-	}
-	c.life.promised++
-	return nil
-}
-
-func (c *core) fulfilLocked(task func()) {
-	c.life.promised--
-	c.postLocked(task)
-}
-
-// showLocked queues a callback that only observes, unless the actor is far behind.
-func (c *core) showLocked(task func()) {
-	if c.backlogLocked() >= 8*actor.MaxTasks {
-		c.reactor.Counters.Unheard.Add(1)
-		return
-	}
-	c.postLocked(task)
-}
-
-// show has callback, unless it is nil, observe an event of the actor a, whose core is c.
-func show[Actor, Event any](c *core, callback func(Actor, Event), a Actor, event *Event) {
-	if callback == nil {
-		return
-	}
-	copied := *event
-	c.actor.Lock()
-	defer c.actor.Unlock()
-	c.showLocked(func() { callback(a, copied) })
-}
-
-func (c *core) do(f func()) error {
-	c.actor.Lock()
-	defer c.actor.Unlock()
-	switch {
-	case !c.actor.Sealed() && c.backlogLocked() >= actor.MaxTasks:
-		c.room.blocked = true
-		return ErrWouldBlock
-	case !c.postLocked(f):
-		return c.room.refusal
-	}
-	return nil
-}
-
-func (c *core) afterFunc(d time.Duration, f func()) *Timer {
-	t := &Timer{c.timers.New(&c.actor, c.postLocked, f)}
-	t.Reset(d)
-	return t
-}
-
-// Timer is a pending call of AfterFunc.
-type Timer struct{ timer *actor.Timer }
-
-// Stop reports whether it kept the func from running. From one of the actor's
-// own callbacks it always does, unless the func has already run.
-func (t *Timer) Stop() bool { return t.timer.Stop() }
-
-// Reset runs the func after d, and reports whether that replaced a pending run.
-func (t *Timer) Reset(d time.Duration) bool { return t.timer.Reset(d) }
-
-// stateEntry is a link in the list of a user's values, one of each type.
-type stateEntry struct {
-	value any
-	next  *stateEntry
-}
-
-func stateIn[T any](c *core) *T {
-	for {
-		first := c.userState.Load()
-		for entry := first; entry != nil; entry = entry.next {
-			if value, ok := entry.value.(*T); ok {
-				return value
-			}
-		}
-		if value := new(T); c.userState.CompareAndSwap(first, &stateEntry{value, first}) {
-			return value
-		}
+	if device != nil {
+		device.Removed()
 	}
 }

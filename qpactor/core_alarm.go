@@ -6,10 +6,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 )
 
-// alarm is one pending call on the reactor, to which it belongs. Unlike a timer's, its stop is never too late.
+// alarm is a timer that belongs to the reactor, and whose func runs there. Unlike a time.Timer it
+// can always be stopped: a func that has been posted to the reactor but has not yet run is dropped.
 type alarm struct{ timer *time.Timer }
 
-// set replaces the pending call.
+// set runs f after that time, in place of any call that is pending.
 func (a *alarm) set(r *reactor.Reactor, after time.Duration, f func()) {
 	a.stop()
 	var timer *time.Timer

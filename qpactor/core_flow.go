@@ -4,225 +4,124 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math"
 	"sync"
 
 	"github.com/rdmaloop/rdmaloop/internal/actor"
-	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
 )
 
-const (
-	// entryOverhead is what an entry of the send queue costs besides its bytes, so that empty ones are bounded too.
-	entryOverhead = 64
-	// A handler's replies may always reach this many times the high-water mark.
-	replyCapFactor = 4
-)
-
-// sendRoom is the account of what the send queue holds. A sender claims room before it copies anything.
-type sendRoom struct {
-	// queued is the cost of all claims, and replies that of those that are replies.
-	queued, replies int
-	highWater       int
-	// repliedNow is what the current delivery has replied, which is always taken up to replyAllowance.
-	repliedNow, replyAllowance int
-	// directBelow bounds the size of a message that may skip the queue. It is 0 until the link takes sends, and from the refusal on.
-	directBelow int
-	// refusal is set once nothing more is accepted.
-	refusal error
-	// waiters are served in turn.
-	waiters waitingLine
-	// blocked is set from an ErrWouldBlock until there is room. If waiters
-	// have taken that room, then owedTurn lets in one send that cannot wait.
-	blocked, owedTurn, writableDue bool
-}
-
-// claim is room for one entry.
-type claim struct {
-	size  uint32
-	reply bool
-	// joined counts the messages of a pack after its first. Their lengths are part of size.
-	joined uint8
-}
-
-func (cl claim) messages() int { return 1 + int(cl.joined) }
-
-// bytes returns the size of the messages themselves.
-func (cl claim) bytes() int { return int(cl.size) - int(cl.joined)*wire.LengthSize }
-
-func (cl claim) cost() int { return cl.bytes() + cl.messages()*entryOverhead }
-
-func (r *sendRoom) charge(cl claim) {
-	r.queued += cl.cost()
-	if cl.reply {
-		r.replies += cl.cost()
-		r.repliedNow += max(int(cl.size), entryOverhead)
-	}
-}
-
-// refund gives a claim back. The caller goes on to offerRoomLocked.
-func (r *sendRoom) refund(cl claim) {
-	r.queued -= cl.cost()
-	if cl.reply {
-		r.replies -= cl.cost()
-	}
-}
-
-func (r *sendRoom) fits(cl claim) bool {
-	if cl.reply {
-		return r.replies < replyCapFactor*r.highWater || r.repliedNow+int(cl.size) <= r.replyAllowance
-	}
-	return r.queued < r.highWater && r.waiters.first == nil
-}
+// This file joins the rules of back-pressure, which are in package flow, to the actor's lock and
+// to the goroutines that wait.
 
 // dontWait stands in for the context of a call that fails at once if there is no room.
 var dontWait context.Context
 
-// waitError says why a call stopped waiting for room. Its caller names the operation.
+// waitError says why a call stopped waiting for room. Its caller adds the name of the operation.
 type waitError struct{ error }
 
 func (e waitError) Unwrap() error { return e.error }
 
-// claimForLocked returns the claim that the caller needs for size bytes.
-func (c *core) claimForLocked(size int) claim {
-	return claim{size: uint32(size), reply: c.inbox.delivering && c.actor.InOwnCallback()}
+// claimForLocked returns the claim that the calling goroutine needs to send size bytes.
+func (c *core) claimForLocked(size int) flow.Claim {
+	return flow.Claim{Size: uint32(size), IsReply: c.inbox.delivering && c.actor.InOwnCallback()}
 }
 
-// claimLocked takes room for size bytes. It gives up the lock while it waits.
-func (c *core) claimLocked(ctx context.Context, size int) (claim, error) {
-	r, cl := &c.room, c.claimForLocked(size)
-	switch {
-	case r.refusal != nil:
-		return cl, r.refusal
-	case r.fits(cl):
-	case ctx != nil:
-		return cl, c.awaitRoomLocked(ctx, cl)
-	case r.owedTurn && !cl.reply:
-		r.owedTurn = false
+// claimLocked takes room in the send queue for size bytes. Unless ctx is dontWait it waits for
+// room, and gives up the lock meanwhile.
+func (c *core) claimLocked(ctx context.Context, size int) (flow.Claim, error) {
+	claim := c.claimForLocked(size)
+	switch c.room.Take(claim, ctx != nil) {
+	case flow.Taken:
+		return claim, nil
+	case flow.MustWait:
+		return claim, c.awaitRoomLocked(ctx, claim)
+	case flow.Full:
+		return claim, ErrWouldBlock
 	default:
-		r.blocked = true
-		return cl, ErrWouldBlock
+		return claim, c.room.Refusal()
 	}
-	r.charge(cl)
-	return cl, nil
 }
 
 // unclaimLocked gives back room that will not be used after all.
-func (c *core) unclaimLocked(cl claim) {
-	c.room.refund(cl)
+func (c *core) unclaimLocked(claim flow.Claim) {
+	c.room.Refund(claim)
 	c.offerRoomLocked()
-	if c.room.writableDue || c.deliverableLocked() {
+	if c.room.WritableIsDue() || c.deliverableLocked() {
 		c.actor.Wake()
 	}
 }
 
+// roomWaiter is a goroutine that waits for room. Waiters are pooled, so waiting allocates nothing.
 type roomWaiter struct {
-	claim claim
-	// woken gets one value when the waiter leaves the line.
-	woken         chan struct{}
-	ahead, behind *roomWaiter
+	flow.Waiter
+	woken chan struct{}
 }
 
-// waitingLine is a linked list, so that joining it and leaving it cost the same however long it is.
-type waitingLine struct{ first, last *roomWaiter }
+var roomWaiters = sync.Pool{New: func() any {
+	w := &roomWaiter{woken: make(chan struct{}, 1)}
+	w.Wake = func() { w.woken <- struct{}{} }
+	return w
+}}
 
-func (l *waitingLine) add(w *roomWaiter) {
-	if l.last == nil {
-		l.first = w
-	} else {
-		l.last.behind = w
-	}
-	w.ahead, l.last = l.last, w
-}
-
-func (l *waitingLine) has(w *roomWaiter) bool { return w.ahead != nil || l.first == w }
-
-func (l *waitingLine) remove(w *roomWaiter) {
-	if w.ahead == nil {
-		l.first = w.behind
-	} else {
-		w.ahead.behind = w.behind
-	}
-	if w.behind == nil {
-		l.last = w.ahead
-	} else {
-		w.behind.ahead = w.ahead
-	}
-	w.ahead, w.behind = nil, nil
-}
-
-var roomWaiters = sync.Pool{New: func() any { return &roomWaiter{woken: make(chan struct{}, 1)} }}
-
-func (c *core) awaitRoomLocked(ctx context.Context, cl claim) error {
-	r, w := &c.room, roomWaiters.Get().(*roomWaiter)
+// awaitRoomLocked waits in line until the claim is charged, and gives up the lock meanwhile.
+func (c *core) awaitRoomLocked(ctx context.Context, claim flow.Claim) error {
+	w := roomWaiters.Get().(*roomWaiter)
 	defer roomWaiters.Put(w)
-	w.claim = cl
-	r.waiters.add(w)
+
+	c.room.Wait(&w.Waiter, claim)
 	c.unlockAndPush()
-	woken, err := false, c.reactor.MayWait()
-	if err == nil {
-		select {
-		case <-w.woken:
-			woken = true
-		case <-ctx.Done():
-			err = fmt.Errorf("waiting for the peer to take what is queued: %w", context.Cause(ctx))
-		}
-	}
+	err := c.sleepUntilWoken(ctx, w)
 	c.actor.Lock()
-	if r.waiters.has(w) {
-		r.waiters.remove(w)
+
+	if c.room.EndWait(&w.Waiter) == flow.Full {
 		return waitError{err}
 	}
-	if !woken {
+	if err != nil {
+		// The waiter was woken just as it gave up. Its next user must not find that signal.
 		<-w.woken
 	}
-	if r.refusal != nil {
-		r.refund(cl)
-	}
-	return r.refusal
+	return c.room.Refusal()
 }
 
-// admitWaiters gives those at the front of the line their claims, for as long as the queue is below limit.
-func (r *sendRoom) admitWaiters(limit int) {
-	for r.waiters.first != nil && r.queued < limit {
-		w := r.waiters.first
-		r.waiters.remove(w)
-		r.charge(w.claim)
-		w.woken <- struct{}{}
+func (c *core) sleepUntilWoken(ctx context.Context, w *roomWaiter) error {
+	if err := c.reactor.MayWait(); err != nil {
+		return err
+	}
+	select {
+	case <-w.woken:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("waiting for the peer to take what is queued: %w", context.Cause(ctx))
 	}
 }
 
-// isAwaited reports whether somebody has found no room, and has yet to be offered any.
-func (r *sendRoom) isAwaited() bool { return r.blocked || r.waiters.first != nil }
-
-// offerRoomLocked serves those who found no room, if the queues have drained to half. The caller sees to OnWritable.
+// offerRoomLocked serves the senders who found no room. If that makes OnWritable due, the caller
+// must wake the actor. OnWritable also waits for the backlog of tasks to halve, because a full
+// backlog gives ErrWouldBlock too.
 func (c *core) offerRoomLocked() {
-	r := &c.room
-	if !r.isAwaited() || r.queued > r.highWater/2 {
+	if c.room.IsAwaited() {
+		c.room.Offer(c.backlogLocked() <= actor.MaxTasks/2)
+	}
+}
+
+// heldBackLocked reports whether the handler gets no further message until its replies have left.
+func (c *core) heldBackLocked() bool {
+	return c.room.RepliesAreFull() && !c.life.HasStopped()
+}
+
+// refuseSendsLocked stops taking work, unless the actor has already. The refusal gives the actor's
+// cause or, if it has none, the reason why.
+func (c *core) refuseSendsLocked(why error) {
+	if c.room.Refusal() != nil {
 		return
 	}
-	// The backlog does not hold up waiters, since one may be the very callback that it is stuck behind.
-	r.admitWaiters(r.highWater)
-	if r.blocked && c.backlogLocked() <= actor.MaxTasks/2 {
-		r.blocked, r.owedTurn, r.writableDue = false, r.queued >= r.highWater, c.has.onWritable
-	}
+	c.firstRefusal = c.transport.refusalFor(&closedError{cause: cmp.Or(c.life.Cause(), why)})
+	c.room.Refuse(c.firstRefusal)
 }
 
-// heldBackLocked reports whether the actor's own replies hold back its next delivery.
-func (c *core) heldBackLocked() bool {
-	return c.room.replies >= c.room.highWater && c.stage < stageStopping
-}
-
-// refuseSendsLocked ends the taking of work, for the reason why if the actor has no cause.
-func (c *core) refuseSendsLocked(why error) {
-	if r := &c.room; r.refusal == nil {
-		r.refusal = c.transport.refusalFor(&closedError{cmp.Or(c.life.cause, why)})
-		c.life.firstRefusal, r.blocked, r.directBelow = r.refusal, false, 0
-		r.admitWaiters(math.MaxInt)
-	}
-}
-
+// refusal returns the error that work gets once the actor is ending, and nil before then.
 func (c *core) refusal() error {
 	c.actor.Lock()
 	defer c.actor.Unlock()
-	return c.room.refusal
+	return c.room.Refusal()
 }

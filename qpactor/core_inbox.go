@@ -1,78 +1,107 @@
 package qpactor
 
 import (
-	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
+// arrivalKind says which callback an arrival is for. The order matters: the kinds up to
+// arrivedWrite have used one of the peer's credits, which is returned after their delivery.
 type arrivalKind uint8
 
 const (
 	// arrivedWhole is a datagram, or a message that came in one frame.
 	arrivedWhole arrivalKind = iota
-	// arrivedPack is messages that came in one frame. They are delivered one by one, and its buffer and credit are freed after the last.
+	// arrivedPack is several messages that came in one frame. They are delivered one by one, and
+	// the frame's buffer and credit are freed after the last.
 	arrivedPack
+	// arrivedAssembled is a message that came in several frames.
 	arrivedAssembled
+	// arrivedWrite is the notice of a WRITE with immediate data.
 	arrivedWrite
-	// arrivedFirstPart is a copy of the first frame of a longer message, for OnLargeMessage. Its immediate is the whole length.
+	// arrivedFirstPart is a copy of the first frame of a longer message, for OnLargeMessage. Its
+	// immediate field holds the length of the whole message.
 	arrivedFirstPart
+	// arrivedEnd says that the peer sends no more.
 	arrivedEnd
+	// arrivedLeave says that the peer sends no more, and asks this side to close too.
 	arrivedLeave
 )
 
-// arrival is one thing to deliver.
+func (k arrivalKind) usedCredit() bool { return k <= arrivedWrite }
+
+// arrival is one entry of the inbox.
 type arrival struct {
-	buf        *bufpool.Buffer
-	size, slot uint32
-	immediate  uint32
-	source     datagramSource
-	kind       arrivalKind
-	// inReceive means that buf is the receive buffer of slot, and is posted again after the delivery.
-	inReceive bool
-	// hasHeader is for a datagram's network header.
-	hasImmediate, hasHeader bool
+	buf  *bufpool.Buffer
+	size uint32
+	// slot is the receive's place in its queue, if inReceive is set.
+	slot      uint32
+	immediate uint32
+	source    datagramSource
+	kind      arrivalKind
+	// inReceive is set if buf is a receive buffer, which is posted again after the delivery.
+	inReceive    bool
+	hasImmediate bool
+	// hasHeader is set if a datagram came with a network header.
+	hasHeader bool
 }
 
-// hold makes a the arrival of a receive, which keeps its buffer.
-func (a *arrival) hold(kind arrivalKind, size uint32, wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
-	a.kind, a.size = kind, size
-	a.buf, a.slot, a.inReceive = buf, slot, true
-	a.immediate, a.hasImmediate = wc.Immediate, wc.Flags.Has(verbs.WithImmediate)
+// setReceive fills in an arrival whose bytes stay in the receive buffer.
+func (a *arrival) setReceive(kind arrivalKind, size uint32, wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
+	a.kind = kind
+	a.size = size
+	a.buf = buf
+	a.slot = slot
+	a.inReceive = true
+	a.immediate = wc.Immediate
+	a.hasImmediate = wc.Flags.Has(verbs.WithImmediate)
 }
 
-// inbox is what has arrived and is not yet delivered. The window bounds it on RC, and MailboxSize on UD.
+// inbox holds what has arrived and could not be delivered at once. On a connection the receive
+// window bounds it, and on an endpoint MailboxSize does. The actor's lock guards it.
 type inbox struct {
 	arrivals fifo.Queue[arrival]
-	// spent is the receive buffers that workers have left for the reactor to post again. consumed
-	// counts the other arrivals that they have finished with since the last flush, each of which frees a credit too.
-	spent    []queues.Spent
-	consumed int32
-	// joined counts the messages that wait in packs behind their first.
-	joined int32
-	// serial tells the current delivery from earlier ones, and lastSerial is where the budget of the present run ends.
-	serial, lastSerial uint32
-	// nextPacked is where the current arrival goes on, if it is a pack that has been begun and not finished. Otherwise it is 0.
-	nextPacked int
-	current    arrival
-	// retained holds the current arrival's bytes until the callback has returned, if they are in a buffer that the user has.
-	retained                    holder
-	delivering, greeted, paused bool
-	// assembled is the bytes of messages of several frames that the handler has yet to finish with.
-	assembled       int64
-	messages, bytes uint64
 
-	// The queues start here, so that one message at a time touches no other memory.
+	// Only the reactor may post receives and return credits. So a worker that has finished with an
+	// arrival leaves a receive buffer in spent, and counts any other arrival in spentCredits.
+	spent        []queues.Spent
+	spentCredits int32
+
+	// packed counts the messages that wait in packs, besides the first of each.
+	packed int32
+	// serial numbers the deliveries. The present run ends when it reaches lastSerial.
+	serial     uint32
+	lastSerial uint32
+	// nextInPack is the offset of the next message in the current arrival, if that is a pack with
+	// messages left. Otherwise it is 0.
+	nextInPack int
+	// current is the arrival that is being delivered.
+	current arrival
+	// retained is set if the current arrival's bytes lie in a buffer that the user owns. It keeps
+	// that buffer alive until the callback has returned, whatever the user does with it.
+	retained holder
+
+	delivering bool
+	pastOnOpen bool
+	paused     bool
+
+	// assembledBytes is the size of the assembled messages that the handler has not finished with.
+	assembledBytes int64
+	// messages and bytes count all that has been received.
+	messages uint64
+	bytes    uint64
+
+	// The two queues begin in these arrays, so that one message at a time touches no other memory.
 	firstArrival [1]arrival
 	firstSpent   [1]queues.Spent
 }
 
 // waiting returns how many deliveries have yet to begin.
-func (in *inbox) waiting() int { return in.arrivals.Len() + int(in.joined) }
+func (in *inbox) waiting() int { return in.arrivals.Len() + int(in.packed) }
 
-// shrink moves the queues that are empty back to their start.
+// shrink frees the memory that the queues have grown into, if they are empty.
 func (in *inbox) shrink() {
 	if in.arrivals.Len() == 0 {
 		in.arrivals = fifo.Over(in.firstArrival[:])
@@ -82,7 +111,7 @@ func (in *inbox) shrink() {
 	}
 }
 
-// countReceivedLocked is for the reactor only.
+// countReceivedLocked adds to the actor's and the loop's totals. Reactor only.
 func (c *core) countReceivedLocked(messages, bytes int) {
 	c.inbox.messages += uint64(messages)
 	c.inbox.bytes += uint64(bytes)
@@ -90,21 +119,7 @@ func (c *core) countReceivedLocked(messages, bytes int) {
 	c.reactor.Traffic.BytesIn += uint64(bytes)
 }
 
-// mayRunLocked reports whether a new arrival has nothing to wait for, if the scheduler lets the reactor run the actor.
-func (c *core) mayRunLocked() bool {
-	return c.inbox.waiting() == 0 && c.stage == stageOpen && c.takesArrivalsLocked()
-}
-
-// beginRunIfFreeLocked begins a run on the reactor if a new arrival has nothing to wait for, and reports whether it did.
-func (c *core) beginRunIfFreeLocked() bool {
-	if !c.mayRunLocked() || !c.actor.IsReady() && !c.actor.Admit() {
-		return false
-	}
-	c.actor.BeginRun()
-	return true
-}
-
-// queueArrivalLocked returns a new entry of the inbox, to be filled in. Reactor only.
+// queueArrivalLocked adds an entry to the inbox, for the caller to fill in. Reactor only.
 func (c *core) queueArrivalLocked() *arrival {
 	if !c.inbox.paused {
 		c.actor.WakeInPass()
@@ -112,167 +127,10 @@ func (c *core) queueArrivalLocked() *arrival {
 	return c.inbox.arrivals.Add()
 }
 
-// discardingLocked reports whether arrivals are dropped instead of delivered.
-func (c *core) discardingLocked() bool {
-	return c.intent == intentAbort || c.stage >= stageDelivering && !c.life.opened
-}
-
-func (c *core) takesArrivalsLocked() bool {
-	return c.inbox.greeted && !c.inbox.paused && !c.heldBackLocked()
-}
-
-func (c *core) deliverableLocked() bool {
-	return c.inbox.waiting() > 0 && (c.takesArrivalsLocked() || c.discardingLocked())
-}
-
-func (c *core) wakeIfDueLocked() {
-	if c.deliverableLocked() {
-		c.actor.Wake()
-	}
-}
-
-// coreActor is the actor as the scheduler sees it.
-type coreActor core
-
-// endDirectRunLocked follows the delivery of the current arrival straight from its completion, and unlocks the actor.
-// It reports whether the caller still holds the turn.
-func (c *core) endDirectRunLocked() (hasTurn bool) {
-	if c.inbox.waiting() > 0 || c.hasMoreToTellLocked() {
-		c.wakeForFlushLocked()
-		return c.actor.Run()
-	}
-	return c.actor.EndRun(false)
-}
-
-// hasMoreToTellLocked reports whether Deliver would have anything to do besides messages.
-func (c *core) hasMoreToTellLocked() bool {
-	return c.room.isAwaited() || c.room.writableDue || c.stage != stageOpen
-}
-
-func (v *coreActor) Deliver() (more bool) {
-	c, in := (*core)(v), &v.inbox
-	taskBudget := actor.RunBudget
-	in.lastSerial = in.serial + actor.RunBudget
-	for in.serial != in.lastSerial && c.takeArrivalLocked() {
-		c.beginDeliveryLocked()
-		c.transport.deliverLocked(&in.current)
-		c.consumeLocked()
-		if in.waiting() == 0 {
-			break
-		}
-		c.wakeForFlushLocked()
-		// What has come due meanwhile goes before the next message. Past the budget, tasks and messages take turns.
-		if c.actor.MayHaveTasks() || c.room.writableDue {
-			taskBudget -= c.actor.RunTasks(max(taskBudget, 1))
-			c.tellWritableLocked()
-		}
-	}
-	c.offerRoomLocked()
-	if c.room.writableDue || c.stage >= stageDelivering {
-		c.wakeForFlushLocked()
-		c.tellWritableLocked()
-		c.closeIfDueLocked()
-	}
-	return c.deliverableLocked() || c.room.writableDue && in.greeted
-}
-
-func (c *core) beginDeliveryLocked() {
-	c.inbox.delivering, c.room.repliedNow = true, 0
-	c.inbox.serial++
-}
-
-// mayDeliverAtOnceLocked reports whether Deliver would do nothing between the present message and the next.
-func (c *core) mayDeliverAtOnceLocked() bool {
-	return c.inbox.serial != c.inbox.lastSerial && c.takesArrivalsLocked() && !c.actor.MayHaveTasks() && !c.room.writableDue
-}
-
-// takeArrivalLocked goes on to the next message of a pack, or makes the oldest arrival that waits the current one, if it may be delivered.
-func (c *core) takeArrivalLocked() bool {
-	if !c.deliverableLocked() {
-		return false
-	}
-	in := &c.inbox
-	if in.nextPacked > 0 {
-		in.joined--
-		return true
-	}
-	in.current = in.arrivals.Pop()
-	if in.waiting() > 0 && c.actor.HasTurn() {
-		c.reactor.ExpectMore()
-	}
-	return true
-}
-
-// wakeForFlushLocked comes before a further callback of a run. That may block, so what earlier ones have freed cannot wait for the run's end.
-func (c *core) wakeForFlushLocked() {
-	if c.flushDue {
-		c.reactor.Wake()
-	}
-}
-
-// tellWritableLocked runs OnWritable, if it is due.
-func (c *core) tellWritableLocked() {
-	if !c.room.writableDue || !c.inbox.greeted {
-		return
-	}
-	c.room.writableDue = false
-	if c.room.refusal == nil {
-		c.actor.BeginCallback()
-		c.transport.onWritable()
-		c.actor.EndCallback()
-	}
-}
-
-// consumeLocked ends a delivery, and after the current arrival's last frees what that holds. The end of the run has that flushed.
-func (c *core) consumeLocked() {
-	in, a := &c.inbox, &c.inbox.current
-	in.delivering = false
-	if in.nextPacked > 0 {
-		return
-	}
-	if in.retained != nil {
-		in.retained.Drop()
-		in.retained = nil
-	}
-	buf := a.buf
-	a.buf = nil
-	switch {
-	case a.inReceive && c.actor.HasTurn():
-		c.transport.repostLocked(a.slot, buf)
-		return
-	case a.inReceive:
-		in.spent = append(in.spent, queues.Spent{Buf: buf, Slot: a.slot})
-	case a.kind <= arrivedWrite:
-		in.consumed++
-	}
-	if buf != nil && !a.inReceive {
-		buf.Put()
-	}
-	if a.kind == arrivedAssembled {
-		in.assembled -= int64(a.size)
-	}
-	c.markForPushLocked()
-}
-
-// repostSpentLocked is for the reactor only.
+// repostSpentLocked posts again the receives that workers have finished with. Reactor only.
 func (c *core) repostSpentLocked() {
-	for _, s := range c.inbox.spent {
-		c.transport.repostLocked(s.Slot, s.Buf)
+	for _, spent := range c.inbox.spent {
+		c.transport.repostLocked(spent.Slot, spent.Buf)
 	}
 	c.inbox.spent = c.inbox.spent[:0]
 }
-
-func (v *coreActor) Crashed(value any, stack []byte) {
-	c, cause := (*core)(v), &PanicError{value, stack}
-	c.actor.Lock()
-	if c.inbox.delivering {
-		c.consumeLocked()
-	}
-	c.abortLocked(cause)
-	kept, _ := c.life.cause.(*PanicError) //nolint:errorlint // Unwrapping could run a user's code.
-	takenByOnClose := kept == cause && c.life.owesClose && c.has.onClose
-	c.actor.Unlock()
-	c.reactor.ReportPanic(v, value, stack, takenByOnClose)
-}
-
-func (v *coreActor) String() string { return v.transport.String() }

@@ -2,63 +2,74 @@ package qpactor
 
 import "github.com/rdmaloop/rdmaloop/internal/lane"
 
-// step is a slow call that an actor has out on a lane. The id and the QP stay until it is back.
+// step is a slow call that an actor makes on a lane, because the reactor must never wait. The
+// teardown waits until all steps are back, so a step may use the actor's id and QP.
 type step struct {
 	owner *core
 	call  func() error
 	err   error
-	// A step with done leaves the result to that. Any other is one that the actor cannot do without, and next may follow it.
+
+	// A step from runOnLane has done, which gets the result. A step from runStep may have next.
 	done func(error)
 	next func()
 }
 
-// runOnLane runs a slow call on l, and then done on the reactor. Once the actor is stopping it does nothing. Reactor only.
-func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {
-	c.startStep(l, &step{owner: c, call: call, done: done})
-}
-
-// runStep is runOnLane for a call that the actor cannot do without. next, which may be nil, runs if all is still well.
+// runStep runs a slow call that the actor cannot do without: an error stops the actor. If the call
+// succeeds and the actor is not ending, next then runs on the reactor. next may be nil. Once the
+// actor has stopped, runStep does nothing. Reactor only.
 func (c *core) runStep(l *lane.Lane, call func() error, next func()) {
 	c.startStep(l, &step{owner: c, call: call, next: next})
 }
 
+// runOnLane runs a slow call whose failure the actor survives, and then done on the reactor. Once
+// the actor has stopped, it does nothing. Reactor only.
+func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {
+	c.startStep(l, &step{owner: c, call: call, done: done})
+}
+
 func (c *core) startStep(l *lane.Lane, s *step) {
-	if c.stage >= stageStopping {
+	if c.life.HasStopped() {
 		return
 	}
+	// A step is counted until its next has returned. So if one is counted here, this step follows
+	// it, and goes ahead of new work in the lane: an opening that has begun should finish first.
+	followsAnother := s.done == nil && c.steps > 0
 	c.steps++
-	// A step counts until its next has returned.
-	if s.done == nil && c.steps > 1 {
+	if followsAnother {
 		l.Continue(s)
 	} else {
 		l.Start(s)
 	}
 }
 
+// Run makes the slow call, on the lane. An actor that is ending has no use for runStep's calls.
 func (s *step) Run() {
-	if s.done != nil || !s.owner.isStopping() {
+	if s.done != nil || !s.owner.isDoomed() {
 		s.err = s.owner.namespace.Do(s.call)
 	}
 }
 
-func (s *step) Finish() { s.owner.reactor.RunOrPost(s.comeBack) }
+// Finish takes the result from the lane to the reactor.
+func (s *step) Finish() { s.owner.reactor.RunOrPost(s.finishOnReactor) }
 
-// comeBack runs on the reactor.
-func (s *step) comeBack() {
-	switch c := s.owner; {
+func (s *step) finishOnReactor() {
+	c := s.owner
+	switch {
 	case s.done != nil:
 		s.done(s.err)
-	case s.err != nil || c.isStopping():
+	case s.err != nil || c.isDoomed():
 		c.stop(s.err)
 	case s.next != nil:
 		s.next()
 	}
-	s.owner.stepDone(nil)
+	c.stepDone(nil)
 }
 
+// stepDone stops counting a step, and reports whether the actor can go on. Otherwise it moves the
+// teardown on, which may have been waiting for this step.
 func (c *core) stepDone(err error) (goOn bool) {
 	c.steps--
-	if err != nil || c.isStopping() {
+	if err != nil || c.isDoomed() {
 		c.stop(err)
 		return false
 	}

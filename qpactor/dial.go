@@ -6,211 +6,205 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"syscall"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/errs"
-	"github.com/rdmaloop/rdmaloop/internal/provider"
-	"github.com/rdmaloop/rdmaloop/internal/wire"
+	"github.com/rdmaloop/rdmaloop/internal/netns"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
-// firstFramePatience is how long a first frame may go unanswered where it can stall.
-const firstFramePatience = 250 * time.Millisecond
+// Connections and endpoints dial in one way. The dialling goroutine tries each of a name's
+// addresses (dial_addresses.go). For each it makes an attempt, which finds the device and the route
+// and then hands its id to the new actor. Only the order of the last two steps differs: a
+// connection needs its QP before it can send its request, and an endpoint asks first.
 
-// Dial connects to "host:port", until ctx ends or Config.HandshakeTimeout
-// passes. Once it has returned, ctx no longer matters. A callback may call it,
-// unless the loop is inline.
-//
-// A name's addresses are tried in turn, IPv4 first, until one accepts, or refuses for another reason
-// than being full. Each gets an equal share of the time that the look-up has left, but at least 2 s.
-// An empty host is this one. The dial is made in the calling thread's network namespace.
-//
-// A failed dial runs no callback. Its [*Error] matches [cmevents.ErrNoListener],
-// [cmevents.ErrRejected] (and a [*cmevents.RejectError] has the server's private
-// data), [cmevents.ErrUnreachable], [ErrNotManaged], [ErrOverloaded] or ctx's error.
-func Dial(ctx context.Context, l *loop.Loop, address string, config Config, handler Handler) (*Conn, error) {
-	set, err := newSettings(config, handler)
-	if err != nil {
-		return nil, dialFailed(l, netip.AddrPort{}, err)
-	}
-	return dial(ctx, l, address, search{set.Family, set.LocalAddr, set.HandshakeTimeout}, set.dialAddr)
+// mostPendingEvents bounds the events that wait for the dialling goroutine. Each step has one
+// answer, and few events come unasked.
+const mostPendingEvents = 8
+
+// dialer is the settings that a dial needs, from a Config or an EndpointConfig.
+type dialer struct {
+	loop   *loop.Loop
+	space  cmevents.PortSpace
+	family cmevents.Family
+	// from is the address to dial from. The zero value lets the route decide.
+	from       netip.Addr
+	tos        uint8
+	ackTimeout time.Duration
+	// timeout is HandshakeTimeout.
+	timeout time.Duration
+	// namespace is where to dial. If it is nil, that is the calling thread's network namespace.
+	namespace *netns.Namespace
 }
 
-// dial makes a connection or an endpoint by try, at the first of a name's addresses that answers.
-func dial[Actor any](ctx context.Context, l *loop.Loop, address string, s search,
-	try func(context.Context, *loop.Loop, netip.AddrPort) (*Actor, error),
+// dial returns the actor that try makes at the first of a name's addresses that answers.
+func dial[Actor any](
+	ctx context.Context, d *dialer, address string, try func(context.Context, netip.AddrPort) (*Actor, error),
 ) (*Actor, error) {
 	var dialled *Actor
-	remote, err := s.run(ctx, l, address, func(ctx context.Context, to netip.AddrPort) (err error) {
-		dialled, err = try(ctx, l, to)
+	remote, err := d.tryAddresses(ctx, address, func(ctx context.Context, to netip.AddrPort) (err error) {
+		dialled, err = try(ctx, to)
 		return err
 	})
 	if err != nil {
-		return nil, dialFailed(l, remote, err)
+		return nil, dialFailed(d.loop, remote, err)
 	}
 	return dialled, nil
 }
 
+// dialFailed counts a failed dial, and returns its error.
 func dialFailed(l *loop.Loop, remote netip.AddrPort, cause error) error {
 	reactorOf(l).Counters.FailedDials.Add(1)
-	return &Error{"dial", remote, cause}
+	return &Error{Op: "dial", Addr: remote, Err: cause}
 }
 
-// dialAddr tries once more after a stale rejection. The peer then still had an aborted connection
-// whose QP number the NIC has handed out again, and the rejection makes it let go of that one.
-func (s *settings) dialAddr(ctx context.Context, l *loop.Loop, remote netip.AddrPort) (*Conn, error) {
-	// This outlasts ctx a little, so that it is gaveUp which explains a dial that has run out of time.
-	dialling, stop := context.WithCancel(context.Background())
-	defer stop()
-	for try := 1; ; try++ {
-		c, err := startDial(dialling, l, remote, s)
-		if err == nil {
-			err = c.awaitOpen(ctx, func() error { return gaveUp(ctx, c.dialStepLocked(), c.id) })
-		}
-		rejection, rejected := errors.AsType[*cmevents.RejectError](err)
-		if stale := rejected && rejection.Reason == cmevents.RejectStaleConnection; (!stale || try > 1) && !pickedPortIsTaken(err, try) {
-			return c, err
-		}
-	}
+// attempt is one try at one address, for as long as no actor owns its id. The dialling goroutine
+// makes its calls to the CM, and the reactor passes it the answers.
+type attempt struct {
+	*dialer
+	reactor *reactor.Reactor
+	// id is nil once an actor has taken it over.
+	id *cmevents.ID
+	// cancel lets the loop's shutdown end the attempt.
+	cancel context.CancelCauseFunc
+	// pending holds the events that the goroutine has yet to read, and seen those that it has read.
+	pending chan cmevents.Event
+	seen    []cmevents.Event
 }
 
-// pickedPortIsTaken reports whether to let the CM pick another port. On kernel
-// iWARP it picks without a look at TCP's sockets, whose ports it then needs.
-func pickedPortIsTaken(err error, try int) bool {
-	const mostTries = 8
-	return try < mostTries && errors.Is(err, syscall.EADDRINUSE)
-}
-
-func startDial(dialling context.Context, l *loop.Loop, remote netip.AddrPort, set *settings) (*Conn, error) {
-	id, err := reactorOf(l).NewID(cmevents.SpaceTCP)
-	if err != nil {
-		return nil, err
-	}
-	c := newConn(l, set, id, remote)
-	c.dialling = dialling
-	c.opening.expectWaiter()
-	if err := c.join(); err != nil {
-		reactorOf(l).CloseID(id)
-		return nil, err
-	}
-	if err := resolveAddr(id, set.TOS, set.LocalAddr, remote); err != nil {
-		c.abort(err)
-	}
-	return c, nil
-}
-
-// resolveAddr is a dial's first step. from may be the zero value.
-func resolveAddr(id *cmevents.ID, tos uint8, from netip.Addr, remote netip.AddrPort) error {
-	if err := setTOS(id, tos); err != nil {
+// attempt makes an id and runs steps with it. It then destroys the id, unless they have handed it
+// over. Their context also ends if the loop shuts down.
+func (d *dialer) attempt(ctx context.Context, steps func(context.Context, *attempt) error) error {
+	a := &attempt{dialer: d, reactor: reactorOf(d.loop), pending: make(chan cmevents.Event, mostPendingEvents)}
+	ctx, a.cancel = context.WithCancelCause(ctx)
+	defer a.cancel(nil)
+	if err := a.reactor.Join(a); err != nil {
 		return err
 	}
-	return id.ResolveAddr(netip.AddrPortFrom(from, 0), remote, 0)
+	defer a.end()
+
+	id, err := a.reactor.NewID(d.space)
+	if err != nil {
+		return err
+	}
+	a.id = id
+	a.reactor.Route(id, a)
+	return steps(ctx, a)
 }
 
-func (c *Conn) dialStepLocked() string {
-	switch c.handshake.state {
-	case cmResolvingAddr:
-		return "resolve address"
-	case cmResolvingRoute:
-		return "resolve route"
-	default:
-		return "connect"
+func (a *attempt) end() {
+	if a.id != nil {
+		a.reactor.CloseID(a.id)
+	}
+	a.reactor.Leave(a)
+}
+
+// findRoute gives the id its device, and a route to the peer.
+func (a *attempt) findRoute(ctx context.Context, remote netip.AddrPort) error {
+	_, err := a.step(ctx, "resolve address", cmevents.EventAddrResolved, func() error {
+		if err := setTOS(a.id, a.tos); err != nil {
+			return err
+		}
+		// This call makes the id's socket, on a provider that has one.
+		return a.namespace.Do(func() error { return a.id.ResolveAddr(netip.AddrPortFrom(a.from, 0), remote, 0) })
+	})
+	if err != nil {
+		return err
+	}
+	_, err = a.step(ctx, "resolve route", cmevents.EventRouteResolved, func() error {
+		// The ACK timeout travels with the request only if it is set before the route is resolved.
+		if err := setACKTimeout(a.id, a.ackTimeout); err != nil {
+			return err
+		}
+		return a.id.ResolveRoute(0)
+	})
+	return err
+}
+
+// step makes one call to the CM, and waits for the event that answers it. Errors call it name.
+func (a *attempt) step(
+	ctx context.Context, name string, answer cmevents.EventType, call func() error,
+) (cmevents.Event, error) {
+	if ctx.Err() != nil {
+		return cmevents.Event{}, gaveUp(ctx, name, a.id)
+	}
+	if err := call(); err != nil {
+		return cmevents.Event{}, err
+	}
+	for {
+		select {
+		case event := <-a.pending:
+			a.seen = append(a.seen, event)
+			if event.Err != nil || event.Type == answer {
+				return event, event.Err
+			}
+		case <-ctx.Done():
+			return cmevents.Event{}, gaveUp(ctx, name, a.id)
+		}
 	}
 }
 
-// gaveUp explains a dial whose context has ended.
+// dialledActor is a new Conn or Endpoint, made for an attempt's id.
+type dialledActor interface {
+	// join makes the actor a member of its loop, and the owner of the id.
+	join() error
+	// observeCMEvents shows events to the handler's OnCMEvent.
+	observeCMEvents(events ...cmevents.Event)
+	// finishDial begins the actor's own steps, on the reactor.
+	finishDial()
+	awaitOpen(ctx context.Context) error
+}
+
+// handOver gives the id to the actor, whose CM events go to handler. It waits until the actor has
+// opened, or returns the reason why it never will.
+func (a *attempt) handOver(ctx context.Context, actor dialledActor, handler reactor.CMHandler) error {
+	actor.observeCMEvents(a.seen...)
+	if err := actor.join(); err != nil {
+		return err
+	}
+	a.id = nil
+	a.reactor.Post(func() {
+		// An event such as the device's removal may have come since the last step.
+		for len(a.pending) > 0 {
+			handler.CMEvent(<-a.pending)
+		}
+		actor.finishDial()
+	})
+	return actor.awaitOpen(ctx)
+}
+
+// CMEvent passes an event from the reactor to the dialling goroutine.
+func (a *attempt) CMEvent(event cmevents.Event) {
+	select {
+	case a.pending <- event:
+	default:
+	}
+}
+
+// Shutdown ends the attempt when its loop begins to shut down.
+func (a *attempt) Shutdown() { a.cancel(loop.ErrClosed) }
+
+// Abort ends the attempt when the shutdown's deadline has passed.
+func (a *attempt) Abort(cause error) { a.cancel(cause) }
+
+// gaveUp explains a dial whose context has ended during the named step.
 func gaveUp(ctx context.Context, step string, id *cmevents.ID) error {
-	limit := context.Cause(ctx)
+	cause := context.Cause(ctx)
 	if !errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return fmt.Errorf("%s: %w", step, limit)
+		return fmt.Errorf("%s: %w", step, cause)
 	}
 	where := ""
-	if dev := id.Device(); dev != nil {
-		where = " on " + dev.String()
+	if device := id.Device(); device != nil {
+		where = " on " + device.String()
 	}
-	text := fmt.Sprintf("%s: timed out: no answer%s (%v); is the peer up, and on an RDMA network that this host reaches?", step, where, limit)
-	return errs.Worded(errors.Join(cmevents.ErrUnreachable, os.ErrDeadlineExceeded, limit), "%s", text)
+	kinds := errors.Join(cmevents.ErrUnreachable, os.ErrDeadlineExceeded, cause)
+	return errs.Worded(kinds, "%s: timed out: no answer%s (%v); "+
+		"is the peer up, and on an RDMA network that this host reaches?", step, where, cause)
 }
 
-// connect goes on from a QP that is ready.
-func (c *Conn) connect() {
-	if c.device.Has(provider.QuirkDialNeedsProbe) {
-		c.runStep(c.reactor.Lanes.Blocking, c.probePort, c.sendRequest)
-	} else {
-		c.sendRequest()
-	}
-}
-
-func (c *Conn) sendRequest() {
-	if !c.startLink() {
-		return
-	}
-	param := c.connParam(c.settings.PrivateData)
-	if c.managed {
-		param.PrivateData = c.ownLimits().Offer(c.settings.PrivateData)
-	}
-	c.enterCM(cmConnecting)
-	c.runStep(c.laneFor(c.reactor.Lanes.Setup), func() error { return dialError(c.id.Connect(param)) }, nil)
-}
-
-// accepted takes the server's acceptance.
-func (c *Conn) accepted(e cmevents.Event) {
-	agreement, err := c.settings.readHandshake(e.PrivateData)
-	if err != nil {
-		c.stop(err)
-		return
-	}
-	c.handshake.agreement, c.handshake.peerDepth = agreement, e.Conn.InitiatorDepth
-	c.actor.Lock()
-	c.local, c.peerData = c.id.LocalAddr(), agreement.UserData
-	c.meetPeerLocked()
-	if c.managed {
-		// The server opens on this first frame, which also lets kernel iWARP send.
-		c.session.Ping()
-	}
-	c.actor.Unlock()
-	c.announce()
-	mayFollowUp := c.managed || c.device.Has(provider.QuirkSendsNoRTR)
-	if mayFollowUp && c.stage == stageOpen && c.device.Has(provider.QuirkFirstFrameCanStall) {
-		c.handshake.alarm.set(c.reactor, firstFramePatience, c.followFirstFrame)
-	}
-}
-
-// followFirstFrame sends more bytes, which make a server read a first frame that it has overlooked.
-func (c *Conn) followFirstFrame() {
-	c.actor.Lock()
-	defer c.actor.Unlock()
-	switch {
-	case c.signs.heardOnce:
-	case c.managed:
-		c.session.Ping()
-		c.scheduleFlushLocked()
-	case c.link.Sends() > 0 && c.link.Room():
-		c.link.PostEmptyWrite()
-	}
-}
-
-// dialError reads a managed listener's reason out of a rejection.
-func dialError(err error) error {
-	rejection, ok := errors.AsType[*cmevents.RejectError](err)
-	if !ok {
-		return err
-	}
-	refusal, ok := wire.ParseRefusal(rejection.PrivateData)
-	switch {
-	case !ok:
-		return err
-	case refusal.Reason == wire.ByApplication:
-		return &cmevents.RejectError{Reason: rejection.Reason, PrivateData: refusal.Data}
-	case refusal.Reason == wire.NotManaged:
-		return fmt.Errorf("%w: %w", cmevents.ErrRejected, ErrNotManaged)
-	case refusal.Reason == wire.BadHello:
-		return fmt.Errorf("%w: %w: it says %q", cmevents.ErrRejected, ErrProtocol, refusal.Data)
-	case refusal.Reason == wire.Overloaded || refusal.Reason == wire.ShuttingDown:
-		return fmt.Errorf("%w: it says %q", ErrOverloaded, refusal.Data)
-	default:
-		return fmt.Errorf("%w: it says %q", cmevents.ErrRejected, refusal.Data)
-	}
+// handshakeLimitError is the cause of a handshake that has had all of its HandshakeTimeout.
+func handshakeLimitError(limit time.Duration) error {
+	return errs.Worded(os.ErrDeadlineExceeded, "Config.HandshakeTimeout is %v", limit)
 }

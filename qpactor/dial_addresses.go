@@ -11,83 +11,93 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/errs"
-	"github.com/rdmaloop/rdmaloop/loop"
 )
 
 // leastShare is the least time that one of a name's addresses gets, as in package net.
 const leastShare = 2 * time.Second
 
-// search finds which of a name's addresses answers. It tries one at a time,
-// because a request is more than a TCP handshake: the server's OnRequest sees each.
-type search struct {
-	family cmevents.Family
-	// from is the address to dial from, if one was given.
-	from netip.Addr
-	// limit is Config.HandshakeTimeout.
-	limit time.Duration
-}
+// tryFunc dials one address.
+type tryFunc func(ctx context.Context, remote netip.AddrPort) error
 
-// run calls try for each address until one gets an answer. It returns the address that its result is about.
-func (s search) run(ctx context.Context, l *loop.Loop, address string, try func(context.Context, netip.AddrPort) error) (netip.AddrPort, error) {
-	if err := reactorOf(l).MayWait(); err != nil {
+// tryAddresses looks up "host:port", and calls try for its addresses until one gives an answer. It
+// returns the address that its result is about.
+func (d *dialer) tryAddresses(ctx context.Context, address string, try tryFunc) (netip.AddrPort, error) {
+	if err := reactorOf(d.loop).MayWait(); err != nil {
 		return netip.AddrPort{}, err
 	}
-	if s.limit > 0 {
+	if d.timeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, s.limit, handshakeLimitError(s.limit))
+		ctx, cancel = context.WithTimeoutCause(ctx, d.timeout, handshakeLimitError(d.timeout))
 		defer cancel()
 	}
-	addrs, err := cmevents.ResolveAll(ctx, s.family, address)
+	addrs, err := cmevents.ResolveAll(ctx, d.family, address)
 	if err != nil {
 		return netip.AddrPort{}, err
 	}
-	// If none suits the source, the attempt says so.
-	unsuited := func(to netip.AddrPort) bool { return s.from.IsValid() && s.from.Unmap().Is4() != to.Addr().Is4() }
-	if suited := slices.DeleteFunc(slices.Clone(addrs), unsuited); len(suited) > 0 {
-		addrs = suited
-	}
+	addrs = d.inSourceFamily(addrs)
 	if len(addrs) == 1 {
 		return addrs[0], try(ctx, addrs[0])
 	}
+	return tryInTurn(ctx, addrs, try)
+}
+
+// inSourceFamily returns the addresses that are in the same IP family as the one to dial from. If
+// there are none it returns them all, so that the attempt fails with an error that says why.
+func (d *dialer) inSourceFamily(addrs []netip.AddrPort) []netip.AddrPort {
+	if !d.from.IsValid() {
+		return addrs
+	}
+	differs := func(to netip.AddrPort) bool { return d.from.Unmap().Is4() != to.Addr().Is4() }
+	suited := slices.DeleteFunc(slices.Clone(addrs), differs)
+	if len(suited) == 0 {
+		return addrs
+	}
+	return suited
+}
+
+// tryInTurn tries one address at a time. It does not race them as package net does, because a
+// request is more than a TCP handshake: the server's OnRequest sees each one.
+func tryInTurn(ctx context.Context, addrs []netip.AddrPort, try tryFunc) (netip.AddrPort, error) {
 	var failures error
 	for i, addr := range addrs {
 		share, cancel := shareOf(ctx, len(addrs)-i)
 		err := try(share, addr)
 		cancel()
-		switch {
-		case err == nil || settlesDial(err):
+		if err == nil || settlesDial(err) {
 			return addr, err
-		case failures == nil:
+		}
+		if failures == nil {
 			failures = err
-		default:
+		} else {
 			failures = fmt.Errorf("%w (then tried %v: %w)", failures, addr, err)
 		}
 		if ctx.Err() != nil {
-			// The end may have come just after the attempt's own failure.
+			// The context may have ended just after the attempt failed for a reason of its own.
 			return addrs[0], errs.Worded(errors.Join(failures, ctx.Err()), "%v", failures)
 		}
 	}
 	return addrs[0], failures
 }
 
-// shareOf divides the time that ctx has left among the addresses that are.
+// shareOf returns a context with an equal share of the time that ctx has left for so many addresses.
 func shareOf(ctx context.Context, addresses int) (context.Context, context.CancelFunc) {
 	deadline, ok := ctx.Deadline()
 	if !ok || addresses == 1 {
 		return context.WithCancel(ctx)
 	}
 	share := max(time.Until(deadline)/time.Duration(addresses), leastShare)
-	return context.WithTimeoutCause(ctx, share, fmt.Errorf("this address's share of the time is %v", share.Round(time.Millisecond)))
+	cause := fmt.Errorf("this address's share of the time is %v", share.Round(time.Millisecond))
+	return context.WithTimeoutCause(ctx, share, cause)
 }
 
-// settlesDial reports whether a failure leaves no reason to try another address: a
-// server that has room has said no, or the loop has ended.
+// settlesDial reports whether a failure leaves no reason to try another address. That is so if the
+// loop has ended, or if a server has said no for another reason than being full.
 func settlesDial(err error) bool {
-	return isRefusal(err) && !errors.Is(err, ErrOverloaded) || errors.Is(err, net.ErrClosed)
+	return errors.Is(err, net.ErrClosed) || (isRefusal(err) && !errors.Is(err, ErrOverloaded))
 }
 
-// Refused reports whether a dial reached a server, which said no. That is not certain of a
-// rejection that carries no data, since a kernel or a server that hangs up gives the same.
+// Refused reports whether a dial reached a server, and that server said no. It is false for a
+// rejection that carries no data, since a kernel, or a server that hangs up, gives the same.
 func (e *Error) Refused() bool { return isRefusal(e.Err) }
 
 func isRefusal(err error) bool {
@@ -95,7 +105,8 @@ func isRefusal(err error) bool {
 		return true
 	}
 	if _, fromCM := errors.AsType[*cmevents.Error](err); !fromCM {
-		// It is dialError's reading of a managed listener's own words, if it is a rejection at all.
+		// A rejection that is not the CM's own error comes from explainRejection, which has found
+		// a managed listener's reason in it.
 		return errors.Is(err, cmevents.ErrRejected)
 	}
 	rejection, rejected := errors.AsType[*cmevents.RejectError](err)

@@ -13,6 +13,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/multicast"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/timeouts"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -35,7 +38,7 @@ type Endpoint struct {
 
 	// These belong to the reactor. unanswered is a PerRequest endpoint's request, until that has been accepted.
 	repair     repair
-	clocks     endpointClocks
+	clocks     timeouts.Endpoint
 	unanswered *EndpointRequest
 
 	// These are set before the user sees the endpoint. listener is nil unless one made it.
@@ -57,8 +60,10 @@ func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener 
 	e := &Endpoint{settings: set, listener: listener}
 	e.init(l, id, e, (*endpointEvents)(e), false)
 	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
-	e.has.onOpen, e.has.onWritable, e.has.onClose = set.OnOpen != nil, set.OnWritable != nil, set.OnClose != nil
-	e.room.highWater, e.outbox.handles = set.HighWater, ahcache.New(set.MaxHandles)
+	e.hasOnOpen = set.OnOpen != nil
+	e.hasOnClose = set.OnClose != nil
+	e.room = flow.NewRoom(flow.Config{HighWater: set.HighWater, HasOnWritable: set.OnWritable != nil})
+	e.outbox.handles = ahcache.New(set.MaxHandles)
 	e.outbox.parked, e.outbox.silentPaths = map[*ahcache.Entry]*parking{}, map[verbs.AHAttr]struct{}{}
 	e.namespace = set.namespace.Namespace
 	e.opening.expectWaiter()
@@ -69,7 +74,7 @@ func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener 
 func (e *Endpoint) join() error {
 	e.actor.Lock()
 	defer e.actor.Unlock()
-	if err := e.joinLocked((*endpointEvents)(e)); err != nil {
+	if err := e.joinLoop((*endpointEvents)(e)); err != nil {
 		return err
 	}
 	e.settings.namespace.hold()
@@ -162,7 +167,7 @@ func EndpointState[T any](e *Endpoint) *T { return stateIn[T](&e.core) }
 // went. New sends fail, accepted ones still leave, and datagrams that have
 // arrived are still delivered. Peers are not told.
 func (e *Endpoint) Close() error {
-	e.ask(intentClose)
+	e.ask(lifecycle.Close)
 	return nil
 }
 
@@ -200,11 +205,11 @@ func (e *Endpoint) Stats() EndpointStats {
 	e.actor.Lock()
 	defer e.actor.Unlock()
 	return EndpointStats{
-		Stage:         e.stageLocked(),
+		Stage:         Stage(e.life.Stage()),
 		DatagramsSent: e.outbox.sent, BytesSent: e.outbox.bytes,
 		DatagramsReceived: e.inbox.messages, BytesReceived: e.inbox.bytes,
 		Dropped: e.dropped.Load(), Unsent: e.outbox.unsent, Recoveries: e.repair.count,
-		Queued: e.outbox.outstanding(), InFlight: e.outbox.flying.Len(), QueuedBytes: e.room.queued,
+		Queued: e.outbox.outstanding(), InFlight: e.outbox.flying.Len(), QueuedBytes: e.room.Queued(),
 		Undelivered: e.inbox.arrivals.Len(), Callbacks: e.actor.Tasks(),
 		Handles: e.outbox.handles.Len(), HandlesMade: e.outbox.handlesMade,
 	}

@@ -11,4 +11,4 @@ func SpoilKey(b Buffer) (mend func()) {
 }
 
 // IsStopping reports whether the endpoint has given up on what it has not yet sent.
-func IsStopping(e *Endpoint) bool { return e.isStopping() }
+func IsStopping(e *Endpoint) bool { return e.isDoomed() }

@@ -106,7 +106,7 @@ func (e *Endpoint) endGroupsLocked() (joined []*groupState) {
 			joined = append(joined, g)
 		}
 		if g.member != nil {
-			g.member.endLocked(e.room.refusal)
+			g.member.endLocked(e.room.Refusal())
 		}
 	}
 	clear(e.groups.states)

@@ -44,7 +44,7 @@ func (e *Endpoint) scheduleReconcileLocked(g *groupState) {
 // isActiveGroupLocked reports false once g has been forgotten, or the endpoint is stopping. The
 // teardown then leaves whatever is still joined.
 func (e *Endpoint) isActiveGroupLocked(g *groupState) bool {
-	return e.stage < stageStopping && e.groups.states[g.addr] == g
+	return !e.life.HasStopped() && e.groups.states[g.addr] == g
 }
 
 // reconcile takes the group's next action. It runs on the reactor.

@@ -68,7 +68,7 @@ func (e *Endpoint) makeHandleLocked(entry *ahcache.Entry, path verbs.AHAttr, evi
 		if !path.DestGID.IsMulticast() {
 			defer e.reactor.After(handlePatience, func() { e.handleOverdue(entry) }).Stop()
 		}
-		if !e.isStopping() {
+		if !e.isDoomed() {
 			made, err = e.newHandle(path)
 		}
 		return err
@@ -106,13 +106,13 @@ func (e *Endpoint) closeHandle(ah *verbs.AH) {
 func (e *Endpoint) parkLocked(p *parking, o *outgoing) {
 	q := &e.outbox
 	if p.silent {
-		if p.bytes >= e.room.highWater || q.silentBytes >= silentCapFactor*e.room.highWater {
+		if p.bytes >= e.settings.HighWater || q.silentBytes >= silentCapFactor*e.settings.HighWater {
 			e.settleLocked(o, errSilentPeer)
 			return
 		}
-		e.room.refund(o.claim)
-		p.bytes += o.cost()
-		q.silentBytes += o.cost()
+		e.room.Refund(o.claim)
+		p.bytes += o.claim.Cost()
+		q.silentBytes += o.claim.Cost()
 	}
 	p.datagrams = append(p.datagrams, *o)
 }
@@ -152,7 +152,7 @@ func (e *Endpoint) handleMade(entry *ahcache.Entry, made *verbs.AH, err error) {
 	for i := range p.datagrams {
 		o := &p.datagrams[i]
 		if p.silent {
-			e.room.charge(o.claim)
+			e.room.Charge(o.claim)
 		}
 		if err != nil {
 			e.settleLocked(o, err)
@@ -202,7 +202,7 @@ func (e *Endpoint) watchFullQueueLocked() {
 
 // ageHandles starts the clock on the endpoint's handles, unless it is running.
 func (e *Endpoint) ageHandles() {
-	if p := &e.port; !p.expiry.isSet() && e.stage < stageStopping {
+	if p := &e.port; !p.expiry.isSet() && !e.life.HasStopped() {
 		p.expiry.set(e.reactor, cmp.Or(p.handleLife, handleLife), func() { e.expireHandles(e.outbox.handles.ExpireUnpinned) })
 	}
 }
@@ -212,7 +212,7 @@ func (e *Endpoint) expireHandles(expire func()) {
 	e.port.expiry.stop()
 	e.actor.Lock()
 	defer e.actor.Unlock()
-	if e.stage < stageStopping {
+	if !e.life.HasStopped() {
 		expire()
 		e.afterResultsLocked()
 	}
@@ -220,7 +220,7 @@ func (e *Endpoint) expireHandles(expire func()) {
 
 // closeExpiredLocked destroys the expired handles that no send uses. The teardown sees to those of an endpoint that is stopping.
 func (e *Endpoint) closeExpiredLocked() {
-	if e.stage >= stageStopping {
+	if e.life.HasStopped() {
 		return
 	}
 	if expired := e.outbox.handles.TakeExpired(); expired != nil {

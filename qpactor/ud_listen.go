@@ -55,9 +55,9 @@ func (e *Endpoint) Listen(port uint16) (*Listener, error) {
 	}
 	e.actor.Lock()
 	defer e.actor.Unlock()
-	if e.stage >= stageStopping {
-		(*listenerMember)(ln).Abort(e.room.refusal)
-		return nil, e.room.refusal
+	if e.life.HasStopped() {
+		(*listenerMember)(ln).Abort(e.room.Refusal())
+		return nil, e.room.Refusal()
 	}
 	e.listeners = append(slices.DeleteFunc(e.listeners, func(old *Listener) bool { return old.Err() != nil }), ln)
 	return ln, nil
@@ -128,11 +128,13 @@ func (r *EndpointRequest) decide(accept bool, data []byte) error {
 		return errDecided
 	case err != nil:
 		return err
-	case accept && e.room.refusal != nil:
-		return e.room.refusal
+	case accept && e.room.Refusal() != nil:
+		return e.room.Refusal()
 	}
 	r.decided, r.accepted, r.reply = true, accept, bytes.Clone(data)
-	e.life.owesClose = e.life.owesClose || accept
+	if accept {
+		e.life.HandToUser()
+	}
 	return nil
 }
 
@@ -208,11 +210,15 @@ func refuseRequest(ln *Listener, request cmevents.Event, why error) {
 // serveOne starts a PerRequest endpoint, which has the request's id.
 func (e *Endpoint) serveOne(request cmevents.Event) error {
 	r := newEndpointRequest(e, e.listener, request)
-	e.unanswered, e.life.owesClose, e.peerData = r, e.settings.OnRequest == nil, request.PrivateData
+	e.unanswered = r
+	e.peerData = request.PrivateData
+	if e.settings.OnRequest == nil {
+		e.life.HandToUser()
+	}
 	if err := e.join(); err != nil {
 		return err
 	}
-	e.showCMEvents(request)
+	e.observeCMEvents(request)
 	e.runStep(e.reactor.Lanes.Setup, e.fitToDevice, func() { r.ask(r.answerAlone) })
 	return nil
 }
@@ -237,8 +243,8 @@ func (e *Endpoint) serve(ln *Listener, request cmevents.Event) {
 		return
 	}
 	ln.halfOpen.Add(1)
-	e.showCMEvents(request)
-	if r := newEndpointRequest(e, ln, request); e.stage == stageOpening {
+	e.observeCMEvents(request)
+	if r := newEndpointRequest(e, ln, request); e.life.IsOpening() {
 		e.opening.postpone(r.consider)
 	} else {
 		r.consider()
@@ -257,7 +263,7 @@ func (r *EndpointRequest) consider() {
 // answerShared gives the peer the QP of an endpoint that is open, or refuses it.
 func (r *EndpointRequest) answerShared() {
 	e, id := r.endpoint, r.event.ID
-	if !r.accepted || e.stage >= stageStopping {
+	if !r.accepted || e.life.HasStopped() {
 		r.listener.halfOpen.Add(-1)
 		e.reactor.Counters.Refused.Add(1)
 		e.reactor.Refuse(id, r.rejection())

@@ -69,14 +69,14 @@ func (m *membership) JoinFunc(done func(error)) error {
 	e := m.endpoint
 	e.actor.Lock()
 	defer e.actor.Unlock()
-	if err := e.promiseLocked(); err != nil {
+	if err := e.reserveResultLocked(); err != nil {
 		return err
 	}
 	err := m.beginLocked(func(err error) {
-		e.fulfilLocked(func() { done(err) })
+		e.postResultLocked(func() { done(err) })
 	})
 	if err != nil {
-		e.life.promised--
+		e.tasks.results--
 	}
 	return err
 }
@@ -84,7 +84,7 @@ func (m *membership) JoinFunc(done func(error)) error {
 // beginLocked starts the first join. If it returns nil, onResult is called exactly once.
 func (m *membership) beginLocked(onResult func(error)) error {
 	e := m.endpoint
-	if err := e.room.refusal; err != nil {
+	if err := e.room.Refusal(); err != nil {
 		return err
 	}
 	g := e.groups.states[m.spec.Group]
@@ -120,7 +120,7 @@ func (m *membership) joinedLocked(to *cmevents.UDInfo, restored bool) {
 	if restored && m.spec.OnRejoin != nil {
 		m.queueCallbackLocked(m.spec.OnRejoin)
 	}
-	if m.blocked && e.has.onWritable {
+	if m.blocked && e.settings.OnWritable != nil {
 		m.queueCallbackLocked(e.onWritable)
 	}
 	m.blocked = false
@@ -225,7 +225,7 @@ func (m *membership) callLocked(callback func()) {
 // queueCallbackLocked queues a callback, which is skipped if the user leaves the group first.
 func (m *membership) queueCallbackLocked(callback func()) {
 	e := m.endpoint
-	e.showLocked(func() {
+	e.observeLocked(func() {
 		// A task runs without the lock. EndCallback takes it, and BeginCallback releases it again.
 		e.actor.EndCallback()
 		defer e.actor.BeginCallback()
@@ -269,7 +269,7 @@ func (m *membership) destination() (to *cmevents.UDInfo, rejoined chan struct{},
 	e := m.endpoint
 	e.actor.Lock()
 	defer e.actor.Unlock()
-	if err := cmp.Or(e.room.refusal, m.cause); err != nil {
+	if err := cmp.Or(e.room.Refusal(), m.cause); err != nil {
 		return nil, nil, err
 	}
 	m.blocked = m.rejoined != nil

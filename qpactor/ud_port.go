@@ -73,7 +73,7 @@ func (e *Endpoint) refreshPort() {
 func (e *Endpoint) portChanged() {
 	e.port.stale.Store(true)
 	// An endpoint that is still opening has no handles, and looks at the flag when it has opened.
-	if e.stage == stageOpen {
+	if e.life.IsOpen() {
 		e.expireHandles(e.outbox.handles.ExpireAll)
 		e.reviewPort()
 	}
@@ -96,7 +96,7 @@ func (e *Endpoint) followInterface() {
 
 // interfaceChanged runs on the reactor.
 func (e *Endpoint) interfaceChanged(change netif.Change) {
-	if e.stage >= stageStopping {
+	if e.life.HasStopped() {
 		return
 	}
 	if change.Left && e.local.Addr().Zone() != "" {
@@ -141,7 +141,7 @@ func (e *Endpoint) reviewPort() {
 		if away && !p.away {
 			e.reactor.Log.Warn("an endpoint's address has gone from its port; it carries on when that is back", zap.Stringer("actor", e))
 		}
-		if p.away = away; away && e.stage < stageStopping {
+		if p.away = away; away && !e.life.HasStopped() {
 			p.search.set(e.reactor, addressSearch, e.refreshPort)
 		}
 	})

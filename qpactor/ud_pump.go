@@ -8,6 +8,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -27,9 +28,11 @@ func (v *endpointEvents) Flush() {
 			e.offerRoomInPassLocked()
 		}
 	}
-	closing := e.intent == intentClose && e.stage == stageOpen
-	e.life.endedWell = e.life.endedWell || closing && e.outbox.outstanding() == 0
-	over := e.intent == intentAbort || e.life.endedWell
+	closing := e.life.Intent() == lifecycle.Close && e.life.IsOpen()
+	if closing && e.outbox.outstanding() == 0 {
+		e.life.EndWell()
+	}
+	over := e.life.MustStop()
 	e.actor.Unlock()
 	if over {
 		e.stop(nil)
@@ -39,7 +42,7 @@ func (v *endpointEvents) Flush() {
 }
 
 func (e *Endpoint) maySendLocked() bool {
-	return e.stage == stageOpen && e.intent != intentAbort && !e.repair.active
+	return e.life.IsOpen() && !e.life.IsAborted() && !e.repair.active
 }
 
 func (e *Endpoint) pumpLocked() {
@@ -63,7 +66,7 @@ func (e *Endpoint) pumpLocked() {
 
 // postDatagramLocked reports false if o must wait.
 func (e *Endpoint) postDatagramLocked(o *outgoing) bool {
-	k, size := e.link, int(o.size)
+	k, size := e.link, int(o.claim.Size)
 	if !k.RoomForAddress() {
 		e.scheduleFlushLocked()
 		return false
@@ -89,7 +92,7 @@ func (e *Endpoint) registeredLocked(o *outgoing) (queues.Span, bool) {
 	if span, registered := o.one[0].asSource(e.device); registered {
 		return span, true
 	}
-	size := int(o.size)
+	size := int(o.claim.Size)
 	buf := e.link.Buffer(e.device.Sends, size)
 	if buf == nil {
 		return queues.Span{}, false
@@ -102,7 +105,7 @@ func (e *Endpoint) registeredLocked(o *outgoing) (queues.Span, bool) {
 
 func (v *endpointEvents) Sent(wc *verbs.Completion) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.settings.OnCompletion, e, wc)
+	observe(&e.core, e.settings.OnCompletion, e, wc)
 	e.actor.Lock()
 	e.landedLocked(e.link.SendsAfter(wc))
 	e.afterResultsLocked()
@@ -128,12 +131,12 @@ func (e *Endpoint) settleLocked(o *outgoing, cause error) {
 	if o.handle != nil {
 		q.handles.Release(o.handle)
 	}
-	e.room.refund(o.claim)
+	e.room.Refund(o.claim)
 	if cause == nil {
 		q.sent++
-		q.bytes += uint64(o.size)
+		q.bytes += uint64(o.claim.Size)
 		e.reactor.Traffic.MessagesOut++
-		e.reactor.Traffic.BytesOut += uint64(o.size)
+		e.reactor.Traffic.BytesOut += uint64(o.claim.Size)
 	} else {
 		e.notSentLocked(o.to, cause)
 	}
@@ -156,8 +159,8 @@ func (e *Endpoint) notSentLocked(to Peer, cause error) {
 		e.outbox.failure = sendError(to, cause)
 	}
 	// OnClose speaks for what is lost with the endpoint.
-	if e.settings.OnSendError != nil && e.stage < stageStopping {
-		e.showLocked(func() { e.settings.OnSendError(e, to, sendError(to, cause)) })
+	if e.settings.OnSendError != nil && !e.life.HasStopped() {
+		e.observeLocked(func() { e.settings.OnSendError(e, to, sendError(to, cause)) })
 	}
 }
 
@@ -165,14 +168,14 @@ func (e *Endpoint) notSentLocked(to Peer, cause error) {
 func (e *Endpoint) afterResultsLocked() {
 	e.closeExpiredLocked()
 	e.offerRoomInPassLocked()
-	if e.outbox.next() != nil || e.intent != intentStay {
+	if e.outbox.next() != nil || e.life.Intent() != lifecycle.Stay {
 		e.scheduleFlushLocked()
 	}
 }
 
 func (e *Endpoint) offerRoomInPassLocked() {
 	e.offerRoomLocked()
-	if e.room.writableDue || e.deliverableLocked() {
+	if e.room.WritableIsDue() || e.deliverableLocked() {
 		e.actor.WakeInPass()
 	}
 }

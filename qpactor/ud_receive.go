@@ -51,10 +51,10 @@ func (a *arrival) parseHeader() (header verbs.UDHeader) {
 
 func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.settings.OnCompletion, e, wc)
+	observe(&e.core, e.settings.OnCompletion, e, wc)
 	size := int(wc.Length) - verbs.UDHeaderSize
 	var a arrival
-	a.hold(arrivedWhole, uint32(size), wc, buf, slot)
+	a.setReceive(arrivedWhole, uint32(size), wc, buf, slot)
 	a.hasHeader = wc.Flags.Has(verbs.WithGRH)
 	a.source = datagramSource{wc.SourceQP, wc.SourceLID, wc.ServiceLevel, wc.PathBits}
 
@@ -74,11 +74,11 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 		}
 		e.mailboxBytes += size + arrivalOverhead
 		e.countReceivedLocked(1, size)
-		if e.beginRunIfFreeLocked() {
+		if e.tryBeginDirectRunLocked() {
 			e.inbox.current = a
 			e.beginDeliveryLocked()
 			e.deliverLocked(&e.inbox.current)
-			e.consumeLocked()
+			e.endDeliveryLocked()
 			return e.endDirectRunLocked()
 		}
 		*e.queueArrivalLocked() = a
@@ -107,7 +107,7 @@ func (e *Endpoint) countDropped(count uint64) {
 
 func (e *Endpoint) deliverLocked(a *arrival) {
 	e.mailboxBytes -= int(a.size) + arrivalOverhead
-	if e.discardingLocked() {
+	if e.life.DropsArrivals() {
 		e.countDropped(1)
 		return
 	}

@@ -29,7 +29,7 @@ type repair struct {
 
 func (v *endpointEvents) Failed(wc *verbs.Completion, receive bool) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.settings.OnCompletion, e, wc)
+	observe(&e.core, e.settings.OnCompletion, e, wc)
 	switch {
 	case wc.Status == verbs.StatusRefusedByHost:
 		e.link.CarryOn()
@@ -57,7 +57,7 @@ func (e *Endpoint) sendFailed(wc *verbs.Completion) {
 	switch o := q.flying.Pop(); {
 	case wc.Status == verbs.StatusRefusedByHost:
 		e.settleLocked(&o, wc.Err())
-	case wc.Status == verbs.StatusFlushed && (e.repair.blamed || e.stage >= stageStopping):
+	case wc.Status == verbs.StatusFlushed && (e.repair.blamed || e.life.HasStopped()):
 		// A flushed datagram only stood behind the one that failed. But Soft-RoCE
 		// calls that one flushed too, and posting it again would never end.
 		q.flushed.Push(o)
@@ -72,7 +72,7 @@ func (e *Endpoint) sendFailed(wc *verbs.Completion) {
 
 func (v *endpointEvents) Async(event verbs.AsyncEvent) {
 	e := (*Endpoint)(v)
-	show(&e.core, e.settings.OnAsyncEvent, e, &event)
+	observe(&e.core, e.settings.OnAsyncEvent, e, &event)
 	if event.Type == verbs.AsyncQPFatal {
 		e.beginRepair(fmt.Errorf("the QP failed: %v", event))
 	} else if event.Port == e.portNumber {
@@ -85,7 +85,7 @@ func (v *endpointEvents) Broke(cause error) {
 }
 
 func (e *Endpoint) beginRepair(why error) {
-	if e.stage >= stageStopping {
+	if e.life.HasStopped() {
 		return
 	}
 	if !e.repair.active {
@@ -107,7 +107,7 @@ func (e *Endpoint) reviveWhenQuiet() {
 
 func (e *Endpoint) revive() {
 	e.repair.waiting.stop()
-	if e.stage >= stageStopping {
+	if e.life.HasStopped() {
 		return
 	}
 	answered, wasReset := e.outbox.flying.Len() == 0, false
@@ -123,7 +123,7 @@ func (e *Endpoint) revive() {
 }
 
 func (e *Endpoint) resume(wasReset bool) {
-	if e.stage >= stageStopping {
+	if e.life.HasStopped() {
 		return
 	}
 	e.link.Resume(wasReset)

@@ -8,12 +8,13 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // outgoing is an accepted datagram. It keeps its bytes until it has its result, so that it can be posted again.
 type outgoing struct {
-	claim
+	claim flow.Claim
 	extra sendExtra
 	content
 	to     Peer
@@ -27,7 +28,7 @@ func (o *outgoing) payload() []byte {
 	if o.indirect {
 		return o.one[0].bytes()
 	}
-	return o.small[:o.size]
+	return o.small[:o.claim.Size]
 }
 
 func (o *outgoing) discardContent() {
@@ -107,16 +108,16 @@ func (q *datagramQueue) takeFailure() (err error) {
 func sendError(to Peer, cause error) error { return &Error{Op: "send to " + to.String(), Err: cause} }
 
 // admitLocked claims room for a datagram of size bytes.
-func (e *Endpoint) admitLocked(ctx context.Context, to *Peer, size int) (claim, error) {
-	if e.room.refusal != nil {
-		return claim{}, e.room.refusal
+func (e *Endpoint) admitLocked(ctx context.Context, to *Peer, size int) (flow.Claim, error) {
+	if e.room.Refusal() != nil {
+		return flow.Claim{}, e.room.Refusal()
 	}
 	if mtu := e.MTU(); size > mtu {
-		return claim{}, sendError(*to, fmt.Errorf("%w: the datagram has %d bytes, and the MTU of %s is %d; split it, or use a connection",
+		return flow.Claim{}, sendError(*to, fmt.Errorf("%w: the datagram has %d bytes, and the MTU of %s is %d; split it, or use a connection",
 			ErrTooLarge, size, e.device.Info.Name, mtu))
 	}
 	if err := e.checkPeer(to); err != nil {
-		return claim{}, sendError(*to, err)
+		return flow.Claim{}, sendError(*to, err)
 	}
 	cl, err := e.claimLocked(ctx, size)
 	if err == nil {
@@ -130,7 +131,7 @@ func (e *Endpoint) admitLocked(ctx context.Context, to *Peer, size int) (claim, 
 
 // addLocked adds a datagram, which the caller fills in and gives to dispatchLocked. It goes straight among those
 // in flight if nothing is ahead of it, its address handle is at hand, and the caller is the reactor, in this endpoint's callback.
-func (e *Endpoint) addLocked(to *Peer, cl claim) (o *outgoing, direct bool) {
+func (e *Endpoint) addLocked(to *Peer, cl flow.Claim) (o *outgoing, direct bool) {
 	q := &e.outbox
 	var handle *ahcache.Entry
 	if e.actor.HasTurn() && e.actor.InOwnCallback() && e.maySendLocked() && q.next() == nil && e.link.Room() {
@@ -175,7 +176,7 @@ func (e *Endpoint) Send(to Peer, data []byte) error {
 
 // SendImmediate is [Endpoint.Send] with 32 bits of immediate data.
 func (e *Endpoint) SendImmediate(to Peer, data []byte, immediate uint32) error {
-	return e.sendCopy(dontWait, &to, data, sendExtra{immediate, immediateData})
+	return e.sendCopy(dontWait, &to, data, withImmediate(immediate))
 }
 
 func (e *Endpoint) sendCopy(ctx context.Context, to *Peer, data []byte, extra sendExtra) error {
@@ -190,7 +191,7 @@ func (e *Endpoint) sendCopy(ctx context.Context, to *Peer, data []byte, extra se
 	if len(data) <= smallMessage {
 		copy(o.small[:], data)
 	} else {
-		buf := e.copyBuffer(len(data), e.room.queued < e.device.LinkShare)
+		buf := e.copyBuffer(len(data), e.room.Queued() < e.device.LinkShare)
 		copy(buf.Payload(len(data)), data)
 		o.adopt(buf, len(data))
 	}
@@ -200,7 +201,7 @@ func (e *Endpoint) sendCopy(ctx context.Context, to *Peer, data []byte, extra se
 
 // SendImmediateContext is [Endpoint.SendImmediate] that waits for room as [Conn.SendContext] does.
 func (e *Endpoint) SendImmediateContext(ctx context.Context, to Peer, data []byte, immediate uint32) error {
-	return e.sendCopy(ctx, &to, data, sendExtra{immediate, immediateData})
+	return e.sendCopy(ctx, &to, data, withImmediate(immediate))
 }
 
 // SendBuffer is [Endpoint.SendParts] of one part.
@@ -231,7 +232,7 @@ func (e *Endpoint) sendParts(ctx context.Context, to *Peer, parts []Buffer) erro
 		return err
 	}
 	var ct content
-	if !e.gather(&ct, parts, size, len(parts) > 1, e.room.queued < e.device.LinkShare) {
+	if !e.gather(&ct, parts, size, len(parts) > 1, e.room.Queued() < e.device.LinkShare) {
 		e.unclaimLocked(cl)
 		return sendError(*to, ErrReleased)
 	}
@@ -256,7 +257,7 @@ func (e *Endpoint) Flush(ctx context.Context) error {
 	}
 	result := make(chan error, 1)
 	e.actor.Lock()
-	if refusal := e.room.refusal; refusal != nil && !e.life.opened {
+	if refusal := e.room.Refusal(); refusal != nil && !e.life.HasOpened() {
 		e.actor.Unlock()
 		return refusal
 	}
@@ -281,12 +282,12 @@ func (e *Endpoint) Flush(ctx context.Context) error {
 func (e *Endpoint) FlushFunc(done func(error)) error {
 	e.actor.Lock()
 	defer e.actor.Unlock()
-	if err := e.promiseLocked(); err != nil {
+	if err := e.reserveResultLocked(); err != nil {
 		return err
 	}
 	e.outbox.afterSends(func() {
 		err := e.outbox.takeFailure()
-		e.fulfilLocked(func() {
+		e.postResultLocked(func() {
 			if done != nil {
 				done(err)
 			}

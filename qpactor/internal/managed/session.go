@@ -1,8 +1,6 @@
 package managed
 
 import (
-	"time"
-
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
@@ -19,7 +17,7 @@ type Session struct {
 	// signals wait for a control frame, and sent and seen are those of the close that have gone each way.
 	signals, sent, seen         wire.Signals
 	controlCredits, controlOwed uint8
-	// pinged is set from a peer's ping until any frame has gone to it. heard is set by every frame, and cleared by Tick.
+	// pinged is set from a peer's ping until any frame has gone to it. heard is set by every frame, and cleared by TakeHeard.
 	pinged, heard bool
 	broken        bool
 	// packing is agreed. packed is set once a pack has been sent, and unpacking while the handler is getting on with one.
@@ -33,7 +31,6 @@ type Session struct {
 	turns                          turns
 	transferring, peerTransferring bool
 	writePrefix                    uint32
-	silence                        Silence
 }
 
 // NewSession starts a session on the terms of both ends.
@@ -171,37 +168,14 @@ func (s *Session) SentSinceAsking() uint32 {
 	return s.sinceAsking
 }
 
-// Silence is how long a peer has sent nothing.
-type Silence struct {
-	// Total counts from its last frame, and Unanswered from the ping that followed.
-	Total, Unanswered time.Duration
-	Pinged            bool
-}
+// Heard reports whether any frame has arrived since the last call of TakeHeard.
+func (s *Session) Heard() bool { return s.heard }
 
-// Tick adds elapsed to the peer's silence, unless it has been heard since the last Tick, and pings it at pingAfter.
-func (s *Session) Tick(elapsed, pingAfter time.Duration) Silence {
-	switch quiet := &s.silence; {
-	case s.heard:
-		s.heard, *quiet = false, Silence{}
-	case quiet.Pinged:
-		quiet.Total += elapsed
-		quiet.Unanswered += elapsed
-	default:
-		quiet.Total += elapsed
-		if quiet.Total >= pingAfter {
-			quiet.Pinged = true
-			s.Ping()
-		}
-	}
-	return s.silence
-}
-
-// Unanswered returns how long the peer has left Tick's ping without an answer.
-func (s *Session) Unanswered() time.Duration {
-	if s.heard {
-		return 0
-	}
-	return s.silence.Unanswered
+// TakeHeard returns what Heard does, and starts a new period.
+func (s *Session) TakeHeard() bool {
+	heard := s.heard
+	s.heard = false
+	return heard
 }
 
 // SetTransferring says whether this side has READs or WRITEs under way that have just made progress.

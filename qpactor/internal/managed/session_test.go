@@ -2,7 +2,6 @@ package managed_test
 
 import (
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -206,17 +205,16 @@ func TestASlicedWriteIsReportedWhole(t *testing.T) {
 	}
 }
 
-func TestASilentPeerIsPingedOnce(t *testing.T) {
-	const tick, pingAfter = time.Second, 2 * time.Second
+func TestAPingIsSentOnceAndAnyFrameIsHeard(t *testing.T) {
 	s := newSession()
-	assert.Equal(t, managed.Silence{Total: tick}, s.Tick(tick, pingAfter))
 	assert.False(t, s.ControlDue())
-	assert.Equal(t, managed.Silence{Total: 2 * tick, Pinged: true}, s.Tick(tick, pingAfter))
+	s.Ping()
 	assert.Equal(t, uint32(wire.Ping), nextControl(t, s).Value)
-	assert.Equal(t, managed.Silence{Total: 3 * tick, Unanswered: tick, Pinged: true}, s.Tick(tick, pingAfter))
 	assert.False(t, s.ControlDue())
+	assert.False(t, s.Heard())
 	receive(t, s, control(0))
-	assert.Zero(t, s.Tick(tick, pingAfter))
+	assert.True(t, s.TakeHeard())
+	assert.False(t, s.Heard())
 }
 
 func TestAPingLearnsOfTransfersOnce(t *testing.T) {
