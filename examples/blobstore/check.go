@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -12,24 +13,28 @@ import (
 	"github.com/rdmaloop/rdmaloop/rpc"
 )
 
-// blocks is how many a client keeps in the store.
-const blocks = 4
+// blockCount is how many blocks a checker keeps in the store.
+const blockCount = 4
 
-var errWrong = errors.New("the store gave wrong bytes")
-
-// checker holds each block twice: as it was put, and as it came back.
+// checker puts and gets blocks, and compares them.
 type checker struct {
 	client
-	keys       []key
-	sent, seen []extent
+	blockSize int
+	// Block i has the key keys[i]. The checker puts it from sent[i], and gets it into received[i].
+	keys           []key
+	sent, received []extent
 
-	moved          int64
-	puts, gets     int
-	lost, cutShort int
+	bytesMoved int64
+	puts, gets int
+	// lost counts the blocks that were put again after a restart of the server.
+	lost int
+	// cutShort counts the calls that were repeated because their connection ended.
+	cutShort int
 }
 
-func check(ctx context.Context, l *loop.Loop, address string, size int, length time.Duration) error {
-	memory, err := mapMemory(l, 2*blocks*size)
+// check works the server at address for the given duration, and prints the figures.
+func check(ctx context.Context, l *loop.Loop, address string, blockSize int, duration time.Duration) error {
+	memory, err := mapMemory(l, 2*blockCount*blockSize)
 	if err != nil {
 		return err
 	}
@@ -40,110 +45,149 @@ func check(ctx context.Context, l *loop.Loop, address string, size int, length t
 	}
 	defer calls.Close()
 
-	c := &checker{client: client{calls, memory}}
-	for i := range blocks {
-		c.keys = append(c.keys, key(rand.Uint64()))
-		// The copies lie apart and in reverse, so that getting many scatters them.
-		c.sent, c.seen = append(c.sent, extent{2 * i * size, size}), append(c.seen, extent{(2*(blocks-i) - 1) * size, size})
-	}
+	c := newChecker(client{calls: calls, memory: memory}, blockSize)
 	start := time.Now()
-	err = c.run(ctx, length)
+	err = c.run(ctx, duration)
+	rate := float64(c.bytesMoved) / 1e6 / time.Since(start).Seconds()
 	fmt.Printf("%d puts and %d gets of %d bytes: %.1f MB/s; %d calls cut short, %d lost blocks put again\n",
-		c.puts, c.gets, size, float64(c.moved)/1e6/time.Since(start).Seconds(), c.cutShort, c.lost)
+		c.puts, c.gets, blockSize, rate, c.cutShort, c.lost)
 	return err
 }
 
-// run fills the store, works for length, and then does one last round, which shows that the client is connected.
-func (c *checker) run(ctx context.Context, length time.Duration) error {
-	// Large blocks on a slow link need longer for a round.
-	allowance := patience + time.Duration(c.sent[0].length>>20)*2*time.Second
-	filling, cancel := context.WithTimeout(ctx, length+allowance)
-	defer cancel()
-	for i := range blocks {
-		if err := c.renew(filling, i); err != nil {
+func newChecker(cl client, blockSize int) *checker {
+	c := &checker{client: cl, blockSize: blockSize}
+	slot := func(n int) extent { return extent{offset: n * blockSize, length: blockSize} }
+	lastSlot := 2*blockCount - 1
+	for i := range blockCount {
+		c.keys = append(c.keys, key(rand.Uint64()))
+		// Blocks are sent from the even slots, and received into the odd ones in reverse order.
+		// A get of many blocks therefore has to scatter them.
+		c.sent = append(c.sent, slot(2*i))
+		c.received = append(c.received, slot(lastSlot-2*i))
+	}
+	return c
+}
+
+// run fills the store, and then does rounds for the given duration. It does one more round after
+// the time is up, to show that the client is still connected.
+func (c *checker) run(ctx context.Context, duration time.Duration) error {
+	// A round needs longer with large blocks on a slow link.
+	const baseTime, timePerMiB = 10 * time.Second, 2 * time.Second
+	roundTimeout := baseTime + time.Duration(c.blockSize>>20)*timePerMiB
+
+	fillCtx, cancelFill := context.WithTimeout(ctx, duration+roundTimeout)
+	defer cancelFill()
+	for i := range blockCount {
+		if err := c.renew(fillCtx, i); err != nil {
 			return err
 		}
 	}
-	fmt.Println("stored", blocks, "blocks")
-	end := time.Now().Add(length)
-	ctx, cancel = context.WithDeadline(ctx, end.Add(allowance))
+	fmt.Println("stored", blockCount, "blocks")
+
+	end := time.Now().Add(duration)
+	ctx, cancel := context.WithDeadline(ctx, end.Add(roundTimeout))
 	defer cancel()
-	for round, last := 0, false; !last; round++ {
-		last = time.Now().After(end)
-		i := round % blocks
-		err := c.renew(ctx, i)
-		if oldest := (i + 1) % blocks; err == nil {
-			// The block that was just put would survive any restart, and so hide it.
-			err = c.verify(ctx, oldest, oldest+1)
-		}
-		if err == nil && (i == 0 || last) {
-			err = c.verify(ctx, 0, blocks)
-		}
-		if err != nil {
+	for round := 0; ; round++ {
+		isLast := time.Now().After(end)
+		if err := c.doRound(ctx, round%blockCount, isLast); err != nil {
 			return err
 		}
+		if isLast {
+			return nil
+		}
+	}
+}
+
+// doRound replaces block i and verifies another. Once in each cycle through the blocks, and in the
+// last round, it also verifies all of them in one call.
+func (c *checker) doRound(ctx context.Context, i int, isLast bool) error {
+	if err := c.renew(ctx, i); err != nil {
+		return err
+	}
+	// Verify the oldest block. The one that was just put would be there even after a restart of the
+	// server, and so would hide the restart.
+	oldest := (i + 1) % blockCount
+	if err := c.verify(ctx, oldest, oldest+1); err != nil {
+		return err
+	}
+	if i == 0 || isLast {
+		return c.verify(ctx, 0, blockCount)
 	}
 	return nil
 }
 
-// renew gives a block new contents.
+// renew gives block i new contents, and puts it.
 func (c *checker) renew(ctx context.Context, i int) error {
-	var seed [32]byte
-	key(rand.Uint64()).appendTo(seed[:0])
-	// A prime period shows bytes that are lost, repeated or moved, and is quick to make.
-	const period = 65521
-	block := c.memory.at(c.sent[i])
-	filled, _ := rand.NewChaCha8(seed).Read(block[:min(len(block), period)])
-	for filled < len(block) {
-		filled += copy(block[filled:], block[:filled])
-	}
-	return c.store(ctx, i)
+	fillRandomly(c.memory.at(c.sent[i]))
+	return c.putBlock(ctx, i)
 }
 
-func (c *checker) store(ctx context.Context, i int) error {
-	err := c.insist(ctx, func() error { return c.put(ctx, c.keys[i], c.sent[i]) })
-	if err == nil {
-		c.puts++
-		c.moved += int64(c.sent[i].length)
+// fillRandomly repeats a run of random bytes, which is quicker than making all of them random. The
+// run's length is a prime, so bytes that are lost, repeated or moved still show.
+func fillRandomly(data []byte) {
+	const period = 65521
+	var seed [32]byte
+	binary.BigEndian.PutUint64(seed[:], rand.Uint64())
+	filled := min(len(data), period)
+	_, _ = rand.NewChaCha8(seed).Read(data[:filled]) // Read never fails.
+	for filled < len(data) {
+		filled += copy(data[filled:], data[:filled])
 	}
-	return err
+}
+
+func (c *checker) putBlock(ctx context.Context, i int) error {
+	err := c.retry(ctx, func() error { return c.put(ctx, c.keys[i], c.sent[i]) })
+	if err != nil {
+		return err
+	}
+	c.puts++
+	c.bytesMoved += int64(c.blockSize)
+	return nil
 }
 
 // verify gets the blocks from first up to end in one call, and compares them with what was put.
 func (c *checker) verify(ctx context.Context, first, end int) error {
 	for i := first; i < end; i++ {
-		clear(c.memory.at(c.seen[i]))
+		clear(c.memory.at(c.received[i]))
 	}
-	get := func() error { return c.getMany(ctx, c.keys[first:end], c.seen[first:end]) }
-	err := c.insist(ctx, get)
-	for ; errors.Is(err, errNotFound); err = c.insist(ctx, get) {
-		if err := c.restore(ctx); err != nil {
-			return err
-		}
-	}
-	if err != nil {
+	if err := c.getBlocks(ctx, first, end); err != nil {
 		return err
 	}
 	for i := first; i < end; i++ {
-		if !bytes.Equal(c.memory.at(c.sent[i]), c.memory.at(c.seen[i])) {
+		if !bytes.Equal(c.memory.at(c.sent[i]), c.memory.at(c.received[i])) {
 			return fmt.Errorf("%w in block %x", errWrong, c.keys[i])
 		}
 		c.gets++
-		c.moved += int64(c.seen[i].length)
+		c.bytesMoved += int64(c.blockSize)
 	}
 	return nil
 }
 
-// restore puts again the blocks that a restart has lost.
+// getBlocks gets the blocks from first up to end. If the server has lost any, it puts those again
+// and starts over.
+func (c *checker) getBlocks(ctx context.Context, first, end int) error {
+	for {
+		err := c.retry(ctx, func() error { return c.getMany(ctx, c.keys[first:end], c.received[first:end]) })
+		if !errors.Is(err, errNotFound) {
+			return err
+		}
+		if err := c.restore(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+// restore finds the blocks that a restart of the server has lost, and puts them again.
 func (c *checker) restore(ctx context.Context) error {
+	// A restart would have made the client connect a second time.
 	if c.calls.Stats().Sessions == 1 {
 		return fmt.Errorf("%w: it has lost a block, and has not restarted", errWrong)
 	}
 	for i, k := range c.keys {
-		err := c.insist(ctx, func() error { return c.get(ctx, k, c.seen[i]) })
+		err := c.retry(ctx, func() error { return c.get(ctx, k, c.received[i]) })
 		if errors.Is(err, errNotFound) {
 			c.lost++
-			err = c.store(ctx, i)
+			err = c.putBlock(ctx, i)
 		}
 		if err != nil {
 			return err
@@ -153,14 +197,21 @@ func (c *checker) restore(ctx context.Context) error {
 	return nil
 }
 
-// insist repeats a call whose connection ended under it. Puts and gets do no harm if they run twice.
-func (c *checker) insist(ctx context.Context, call func() error) error {
+// retry makes a call, and repeats it for as long as it is cut short. The server may already have
+// run such a call, but a put or a get does no harm if it runs twice.
+func (c *checker) retry(ctx context.Context, call func() error) error {
 	for {
 		err := call()
-		_, answered := errors.AsType[*rpc.StatusError](err)
-		if _, failed := errors.AsType[*rpc.Error](err); !failed || answered || !rpc.MayHaveRun(err) || ctx.Err() != nil {
+		if !wasCutShort(err) || ctx.Err() != nil {
 			return err
 		}
 		c.cutShort++
 	}
+}
+
+// wasCutShort reports whether a call failed after it was sent, and before the server answered it.
+func wasCutShort(err error) bool {
+	_, callFailed := errors.AsType[*rpc.Error](err)
+	_, answered := errors.AsType[*rpc.StatusError](err)
+	return callFailed && !answered && rpc.MayHaveRun(err)
 }

@@ -4,20 +4,21 @@
 //	go run ./examples/blobstore -listen :7471 &
 //	go run ./examples/blobstore -dial 127.0.0.1:7471 -size 1048576 -for 10s
 //
-// A block has 4 KiB to 16 MiB. Up to 16 KiB it travels in the message, gathered straight
-// from the store. A larger one is READ from, or WRITTEN to, memory that the client
-// offers for that call alone. Getting many blocks scatters them in one call.
+// A block has from 4 KiB to 16 MiB. One of up to 16 KiB travels in the message, which the server
+// gathers straight from the store. For a larger one the client offers its own memory, for that call
+// alone, and the server READs from it or WRITEs to it. One call can get many blocks, and scatter
+// them over the client's memory.
 //
-// The client puts and gets, checks every byte, and rides out a restart of the server by putting
-// again what was lost. It exits with 0 only if no byte was wrong and it ended connected.
+// The client puts and gets blocks, and checks every byte. If the server restarts, the client puts
+// the lost blocks again. It exits with 0 only if no byte was wrong and it was connected at the end.
+//
+// Start reading at protocol.go, and go on to server.go and client.go.
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
-	"fmt"
 	"log"
 	"os"
 	"os/signal"
@@ -25,79 +26,87 @@ import (
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
-	"github.com/rdmaloop/rdmaloop/qpactor"
-	"github.com/rdmaloop/rdmaloop/rpc"
 )
 
-// patience bounds a shutdown, and the last round of a client.
-const patience = 10 * time.Second
+type options struct {
+	listen, dial        string
+	capacity, blockSize int
+	duration            time.Duration
+}
 
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("blobstore: ")
+	var o options
 	flags := flag.NewFlagSet("blobstore", flag.ExitOnError)
-	listen := flags.String("listen", "", "serve at this `host:port` until interrupted")
-	dial := flags.String("dial", "", "check the server at this `host:port`")
-	capacity := flags.Int("capacity", 256<<20, "the `bytes` that the server maps and registers")
-	size := flags.Int("size", 64<<10, "`bytes` in a block, from 4096 to 16777216")
-	length := flags.Duration("for", time.Second, "how long the client runs")
-	_ = flags.Parse(os.Args[1:]) // It exits on an error.
-	if *listen != "" && *dial != "" || flags.NArg() > 0 || *size < smallestBlock || *size > largestBlock || *length <= 0 || *capacity < smallestBlock {
+	flags.StringVar(&o.listen, "listen", "", "serve at this `host:port` until interrupted")
+	flags.StringVar(&o.dial, "dial", "", "check the server at this `host:port`")
+	flags.IntVar(&o.capacity, "capacity", 256<<20, "the `bytes` that the server maps and registers")
+	flags.IntVar(&o.blockSize, "size", 64<<10, "`bytes` in a block, from 4096 to 16777216")
+	flags.DurationVar(&o.duration, "for", time.Second, "how long the client runs")
+	_ = flags.Parse(os.Args[1:]) // Parse exits on an error.
+	if !o.valid() || flags.NArg() > 0 {
 		log.Print("give at most one of -listen and -dial, and numbers within their ranges")
 		flags.Usage()
 		os.Exit(2)
 	}
-
-	l, err := loop.New(loop.Config{})
-	if err != nil {
-		log.Fatal(err)
-	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	switch {
-	case *dial != "":
-		err = check(ctx, l, *dial, *size, *length)
-	case *listen != "":
-		err = serve(l, *listen, *capacity, func(ln *qpactor.Listener) error {
-			select {
-			case <-ctx.Done():
-			case <-ln.Done():
-			}
-			return ln.Err()
-		})
-	default:
-		// A block that is replaced needs room beside the old one.
-		room := min(*capacity, 2*blocks*(*size+smallestBlock))
-		err = serve(l, ":0", room, func(ln *qpactor.Listener) error { return check(ctx, l, ln.Addr().String(), *size, *length) })
-	}
-	stop()
-	if err := cmp.Or(err, l.Close()); err != nil {
+	if err := run(o); err != nil {
 		log.Fatal(err)
 	}
 }
 
-// serve runs a store for as long as meanwhile does.
-func serve(l *loop.Loop, address string, capacity int, meanwhile func(*qpactor.Listener) error) error {
-	memory, err := mapMemory(l, capacity)
-	if err != nil {
-		return fmt.Errorf("%w; or lower -capacity", err)
+func (o options) valid() bool {
+	if o.listen != "" && o.dial != "" {
+		return false
 	}
-	server, err := rpc.NewServer(rpc.ServerConfig{})
-	if err != nil {
-		return errors.Join(err, memory.Close())
-	}
-	newStore(memory).handle(server)
-	ln, err := server.Listen(l, address)
-	if err != nil {
-		return errors.Join(err, memory.Close())
-	}
-	fmt.Println("listening on", ln.Addr())
-	err = meanwhile(ln)
+	return validBlockSize(o.blockSize) && o.capacity >= minBlockSize && o.duration > 0
+}
 
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	if stuck := server.Shutdown(ctx); stuck != nil {
-		// Handlers may still use the memory, so it must stay mapped.
-		return errors.Join(err, stuck)
+func run(o options) error {
+	l, err := loop.New(loop.Config{})
+	if err != nil {
+		return err
 	}
-	return errors.Join(err, memory.Close())
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	switch {
+	case o.dial != "":
+		err = check(ctx, l, o.dial, o.blockSize, o.duration)
+	case o.listen != "":
+		err = runServer(ctx, l, o)
+	default:
+		err = runBothSides(ctx, l, o)
+	}
+	stop()
+	closeErr := l.Close()
+	if err != nil {
+		return err
+	}
+	return closeErr
+}
+
+// runServer serves until ctx ends or the listener fails.
+func runServer(ctx context.Context, l *loop.Loop, o options) error {
+	s, err := startServer(l, o.listen, o.capacity)
+	if err != nil {
+		return err
+	}
+	select {
+	case <-ctx.Done():
+	case <-s.listener.Done():
+	}
+	listenErr := s.listener.Err()
+	return errors.Join(listenErr, s.shutdown())
+}
+
+// runBothSides starts a server on a free port, and checks it.
+func runBothSides(ctx context.Context, l *loop.Loop, o options) error {
+	// The store needs room for each block twice, since a new block is stored before the old is
+	// freed.
+	needed := 2 * blockCount * (o.blockSize + minBlockSize)
+	s, err := startServer(l, ":0", min(o.capacity, needed))
+	if err != nil {
+		return err
+	}
+	checkErr := check(ctx, l, s.listener.Addr().String(), o.blockSize, o.duration)
+	return errors.Join(checkErr, s.shutdown())
 }

@@ -31,7 +31,7 @@ func TestAClientThatEndsUnconnectedFails(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
 	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(testenv.Scale(500, 3000))*time.Millisecond)
 	defer cancel()
-	assert.ErrorContains(t, check(ctx, l, testenv.ClosedAddr(t).String(), smallestBlock, time.Millisecond), "while waiting for a")
+	assert.ErrorContains(t, check(ctx, l, testenv.ClosedAddr(t).String(), minBlockSize, time.Millisecond), "while waiting for a")
 }
 
 func TestBadUsageExitsWith2(t *testing.T) {
@@ -55,7 +55,7 @@ func serveStore(t *testing.T, l *loop.Loop, capacity int, before func(*store, *r
 		return ctx, nil
 	}})
 	require.NoError(t, err)
-	s.handle(server)
+	handleCalls(server, s)
 	ln, err := server.Listen(l, testenv.ListenAddr())
 	require.NoError(t, err)
 	t.Cleanup(func() {
@@ -68,7 +68,7 @@ func serveStore(t *testing.T, l *loop.Loop, capacity int, before func(*store, *r
 }
 
 func TestOneWrongByteFailsTheClient(t *testing.T) {
-	for _, size := range []int{smallestBlock, 100000} {
+	for _, size := range []int{minBlockSize, 100000} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
 			l := rig.NewLoop(t, loop.Config{})
 			var gets atomic.Int32
@@ -86,18 +86,18 @@ func TestOneWrongByteFailsTheClient(t *testing.T) {
 
 func TestAFullStoreSaysSo(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
-	_, address := serveStore(t, l, 3*smallestBlock, func(*store, *rpc.Call) {})
-	assert.ErrorIs(t, check(testenv.Context(t), l, address, smallestBlock, time.Millisecond), errFull)
+	_, address := serveStore(t, l, 3*minBlockSize, func(*store, *rpc.Call) {})
+	assert.ErrorIs(t, check(testenv.Context(t), l, address, minBlockSize, time.Millisecond), errFull)
 }
 
 func TestSpaceIsFreeOnlyOnceNobodyHoldsItsBlock(t *testing.T) {
 	s := newStore(&memory{bytes: make([]byte, 30)})
 	first, second, third := s.allocate(10), s.allocate(10), s.allocate(10)
 	s.replace(1, second)
-	held, err := s.hold(key(1).appendTo(nil))
+	held, err := s.hold([]key{1})
 	require.NoError(t, err)
 	s.release(first, third)
-	s.release(s.replace(1, &block{})...)
+	s.replace(1, &block{})
 	assert.Nil(t, s.allocate(11))
 	s.release(held...)
 	assert.Equal(t, []extent{{0, 30}}, s.free)

@@ -9,8 +9,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// memory is a mapping of the program's own, which the loop's devices can reach. No peer has a right to it:
-// a call opens just what it offers, until it is over.
+// memory is a mapping that the program has made itself, and has registered with a loop's devices.
+// The registration gives peers no rights. A call opens only the part that it offers, and only until
+// the call is over.
 type memory struct {
 	bytes  []byte
 	region *qpactor.Region
@@ -21,21 +22,26 @@ func mapMemory(l *loop.Loop, size int) (*memory, error) {
 	if err != nil {
 		return nil, fmt.Errorf("map %d bytes: %w", size, err)
 	}
-	region, err := qpactor.Register(bytes, 0, l)
+	const noRemoteRights = 0
+	region, err := qpactor.Register(bytes, noRemoteRights, l)
 	if err != nil {
 		return nil, errors.Join(err, syscall.Munmap(bytes))
 	}
-	return &memory{bytes, region}, nil
+	return &memory{bytes: bytes, region: region}, nil
 }
 
-// extent is a range of a memory.
+// extent is a range of bytes in a memory.
 type extent struct{ offset, length int }
 
-func (m *memory) at(e extent) []byte { return m.bytes[e.offset:][:e.length] }
+func (e extent) end() int { return e.offset + e.length }
 
+// at returns an extent for the program to read or write.
+func (m *memory) at(e extent) []byte { return m.bytes[e.offset:e.end()] }
+
+// buffer returns an extent for a device to read or write.
 func (m *memory) buffer(e extent) qpactor.Buffer { return m.region.Buffer(e.offset, e.length) }
 
-// Close unmaps the bytes once the device has let go of them.
+// Close waits until no device can reach the bytes any more, and then unmaps them.
 func (m *memory) Close() error {
 	if err := m.region.Close(); err != nil {
 		return err

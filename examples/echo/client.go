@@ -3,7 +3,7 @@ package main
 import (
 	"bytes"
 	"context"
-	"errors"
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -13,52 +13,33 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-const (
-	defaultTimeout = 10 * time.Second
-	maxSize        = 64 << 20
-	// maxEchoes bounds the memory for timings, each of which is kept.
-	maxEchoes = 100_000_000
-)
-
-// load is what the client sends.
-type load struct {
+// workload is what the clients send: count messages of size bytes on each of conns connections.
+type workload struct {
 	conns, count, size int
-	timeout            time.Duration
+	// timeout is how long a client waits for one echo.
+	timeout time.Duration
 }
 
-func (ld load) check() error {
-	switch {
-	case ld.conns < 1 || ld.count < 1 || ld.count > maxEchoes/ld.conns:
-		return fmt.Errorf("-conns and -count must be at least 1, and their product at most %d", maxEchoes)
-	case ld.size < 0 || ld.size > maxSize:
-		return fmt.Errorf("-size must be from 0 to %d", maxSize)
-	case ld.timeout <= 0:
-		return errors.New("-timeout must be more than 0")
-	default:
-		return nil
-	}
-}
-
-// measure dials every connection, lets them all run at once, and prints the figures.
-func (ld load) measure(l *loop.Loop, address string, config qpactor.Config) error {
-	results := make(chan error, ld.conns)
-	var clients []*client
-	for i := range ld.conns {
-		cl := &client{load: ld, message: make([]byte, ld.size), random: rand.NewChaCha8([32]byte{byte(i), byte(i >> 8), byte(i >> 16)})}
-		conn, err := qpactor.Dial(context.Background(), l, address, config, qpactor.Handler{
-			OnMessage: cl.receive,
-			OnClose:   func(_ *qpactor.Conn, err error) { results <- cl.result(err) },
-		})
+// measure dials all the connections, runs them all at once, and prints the figures.
+func measure(l *loop.Loop, address string, config qpactor.Config, w workload) error {
+	results := make(chan error, w.conns)
+	clients := make([]*client, w.conns)
+	for i := range clients {
+		cl := newClient(w, i, results)
+		handler := qpactor.Handler{OnMessage: cl.onMessage, OnClose: cl.onClose}
+		conn, err := qpactor.Dial(context.Background(), l, address, config, handler)
 		if err != nil {
 			return err
 		}
-		cl.conn, clients = conn, append(clients, cl)
+		cl.conn = conn
+		clients[i] = cl
 	}
 
 	start := time.Now()
 	for _, cl := range clients {
-		// This fails only on a connection that has ended, whose OnClose says why.
-		_ = cl.conn.Do(func() { cl.send(cl.conn); cl.watch(cl.conn) })
+		// Do runs a function as one of the connection's callbacks. It fails only if the connection
+		// has ended, and then OnClose reports why.
+		_ = cl.conn.Do(cl.start)
 	}
 	for range clients {
 		if err := <-results; err != nil {
@@ -69,70 +50,96 @@ func (ld load) measure(l *loop.Loop, address string, config qpactor.Config) erro
 	var times []time.Duration
 	var elapsed time.Duration
 	for _, cl := range clients {
-		times, elapsed = append(times, cl.times...), max(elapsed, cl.finished.Sub(start))
+		times = append(times, cl.times...)
+		elapsed = max(elapsed, cl.finishedAt.Sub(start))
 	}
-	ld.report(address, times, elapsed)
+	printFigures(address, w, times, elapsed)
 	return nil
 }
 
-func (ld load) report(address string, times []time.Duration, elapsed time.Duration) {
+func printFigures(address string, w workload, times []time.Duration, elapsed time.Duration) {
 	slices.Sort(times)
-	percentile := func(p int) float64 { return times[(len(times)*p+99)/100-1].Seconds() * 1e6 }
+	percentile := func(p int) (microseconds float64) {
+		rank := (len(times)*p + 99) / 100
+		return times[rank-1].Seconds() * 1e6
+	}
 	rate := float64(len(times)) / elapsed.Seconds()
 	fmt.Printf("server    %s\n", address)
-	fmt.Printf("echoes    %d × %d of %d bytes, all correct\n", ld.conns, ld.count, ld.size)
-	fmt.Printf("rate      %.0f echoes/s, %.1f MB/s each way\n", rate, rate*float64(ld.size)/1e6)
-	fmt.Printf("latency   p50 %.1f µs, p90 %.1f µs, p99 %.1f µs, max %.1f µs\n", percentile(50), percentile(90), percentile(99), percentile(100))
+	fmt.Printf("echoes    %d × %d of %d bytes, all correct\n", w.conns, w.count, w.size)
+	fmt.Printf("rate      %.0f echoes/s, %.1f MB/s each way\n", rate, rate*float64(w.size)/1e6)
+	fmt.Printf("latency   p50 %.1f µs, p90 %.1f µs, p99 %.1f µs, max %.1f µs\n",
+		percentile(50), percentile(90), percentile(99), percentile(100))
 }
 
-// client is one connection's state. Its callbacks never overlap, so it needs no lock.
+// client sends one message at a time on one connection, and times each echo. A connection's
+// callbacks never overlap, so the client needs no lock.
 type client struct {
-	load
-	conn           *qpactor.Conn
-	random         *rand.ChaCha8
-	message        []byte
-	sent, finished time.Time
-	times          []time.Duration
+	workload
+	conn *qpactor.Conn
+	// results is told how the client did, once its connection has ended.
+	results chan<- error
+	random  *rand.ChaCha8
+
+	message []byte
+	// sentAt is when the message was sent. It is zero while no echo is due.
+	sentAt     time.Time
+	times      []time.Duration
+	finishedAt time.Time
 }
 
-func (cl *client) send(c *qpactor.Conn) {
-	_, _ = cl.random.Read(cl.message) // It never fails.
-	cl.sent = time.Now()
-	if err := c.Send(cl.message); err != nil {
-		c.Abort(err)
+func newClient(w workload, number int, results chan<- error) *client {
+	// Each client sends different bytes, so that an echo on the wrong connection is noticed.
+	var seed [32]byte
+	binary.LittleEndian.PutUint64(seed[:], uint64(number))
+	return &client{workload: w, results: results, random: rand.NewChaCha8(seed), message: make([]byte, w.size)}
+}
+
+func (cl *client) start() {
+	cl.send()
+	cl.checkTimeout()
+}
+
+func (cl *client) send() {
+	_, _ = cl.random.Read(cl.message) // Read never fails.
+	cl.sentAt = time.Now()
+	if err := cl.conn.Send(cl.message); err != nil {
+		cl.conn.Abort(err)
 	}
 }
 
-func (cl *client) receive(c *qpactor.Conn, m qpactor.Message) {
+func (cl *client) onMessage(c *qpactor.Conn, m qpactor.Message) {
 	now := time.Now()
-	if cl.sent.IsZero() || !bytes.Equal(m.Data, cl.message) {
+	if cl.sentAt.IsZero() || !bytes.Equal(m.Data, cl.message) {
 		c.Abort(fmt.Errorf("echo %d is not what was sent", len(cl.times)+1))
 		return
 	}
-	cl.times, cl.sent = append(cl.times, now.Sub(cl.sent)), time.Time{}
+	cl.times = append(cl.times, now.Sub(cl.sentAt))
+	cl.sentAt = time.Time{}
 	if len(cl.times) < cl.count {
-		cl.send(c)
+		cl.send()
 		return
 	}
-	cl.finished = now
-	_ = c.Close() // OnClose tells how it went.
+	cl.finishedAt = now
+	_ = c.Close() // OnClose reports any failure.
 }
 
-// watch ends the connection once an echo is overdue. It spares each message a timer of its own.
-func (cl *client) watch(c *qpactor.Conn) {
-	if cl.sent.IsZero() {
+// checkTimeout aborts the connection if an echo is overdue. Otherwise it runs again when the echo
+// would be overdue, which costs less than a timer for each message.
+func (cl *client) checkTimeout() {
+	if cl.sentAt.IsZero() {
 		return
 	}
-	if left := cl.timeout - time.Since(cl.sent); left > 0 {
-		c.AfterFunc(left, func() { cl.watch(c) })
-	} else {
-		c.Abort(fmt.Errorf("echo %d did not come within %v", len(cl.times)+1, cl.timeout))
+	left := cl.timeout - time.Since(cl.sentAt)
+	if left <= 0 {
+		cl.conn.Abort(fmt.Errorf("echo %d did not come within %v", len(cl.times)+1, cl.timeout))
+		return
 	}
+	cl.conn.AfterFunc(left, cl.checkTimeout)
 }
 
-func (cl *client) result(err error) error {
+func (cl *client) onClose(_ *qpactor.Conn, err error) {
 	if err == nil && len(cl.times) < cl.count {
-		return fmt.Errorf("the server closed the connection after %d of %d echoes", len(cl.times), cl.count)
+		err = fmt.Errorf("the server closed the connection after %d of %d echoes", len(cl.times), cl.count)
 	}
-	return err
+	cl.results <- err
 }

@@ -1,23 +1,21 @@
-// Echo is an RDMA echo server, and a client that checks and times it.
+// Echo is an RDMA echo server, and a client that checks and times it. The server is in server.go.
 //
 //	echo                                  # both sides in one process
 //	echo -listen :7471                    # serve until interrupted
 //	echo -dial HOST:7471 -conns 64 -count 10000 -size 64
 //
-// With -raw it adds nothing to the wire, and so talks to any verbs program.
-// With -inline callbacks run on the reactor instead of on workers.
-// The exit status is 0 only if every byte of every echo was right.
+// With -raw it adds nothing to the wire, so it can talk to any verbs program. With -inline its
+// callbacks run on the reactor instead of on workers. The exit status is 0 only if every byte of
+// every echo was right.
 package main
 
 import (
-	"context"
 	"errors"
 	"flag"
 	"fmt"
 	"net/netip"
 	"os"
-	"os/signal"
-	"syscall"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -26,19 +24,16 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// echo is the whole server.
-var echo = qpactor.Handler{
-	OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-		if err := c.Send(m.Data); err != nil {
-			c.Abort(err)
-		}
-	},
-}
+const (
+	maxSize = 64 << 20
+	// maxEchoes limits the client's memory, since it keeps the time of every echo.
+	maxEchoes = 100_000_000
+)
 
 type options struct {
 	listen, dial string
 	raw, inline  bool
-	load
+	workload
 }
 
 func main() {
@@ -50,10 +45,10 @@ func main() {
 	flag.IntVar(&o.conns, "conns", 4, "connections to dial")
 	flag.IntVar(&o.count, "count", 1000, "messages on each connection, one at a time")
 	flag.IntVar(&o.size, "size", 1024, "`bytes` in a message, and the most that a raw server takes")
-	flag.DurationVar(&o.timeout, "timeout", defaultTimeout, "give up on an echo after this long")
+	flag.DurationVar(&o.timeout, "timeout", 10*time.Second, "give up on an echo after this long")
 	flag.Parse()
 
-	if err := o.check(); err != nil {
+	if err := o.validate(); err != nil {
 		fmt.Fprintln(os.Stderr, "echo:", err)
 		os.Exit(2)
 	}
@@ -63,25 +58,32 @@ func main() {
 	}
 }
 
-func (o options) check() error {
+func (o options) validate() error {
 	switch {
 	case flag.NArg() > 0:
 		return fmt.Errorf("unexpected argument %q; see -h", flag.Arg(0))
 	case o.listen != "" && o.dial != "":
 		return errors.New("give -listen or -dial, or neither to run both sides")
+	case o.conns < 1 || o.count < 1 || o.count > maxEchoes/o.conns:
+		return fmt.Errorf("-conns and -count must be at least 1, and their product at most %d", maxEchoes)
+	case o.size < 0 || o.size > maxSize:
+		return fmt.Errorf("-size must be from 0 to %d", maxSize)
+	case o.timeout <= 0:
+		return errors.New("-timeout must be more than 0")
 	default:
-		return o.load.check()
+		return nil
 	}
 }
 
-func run(o options) (err error) {
+func run(o options) error {
 	loopConfig := loop.Config{Inline: o.inline}
 	if o.listen != "" {
-		// Only the log tells a server's operator why a connection failed.
-		loopConfig.Logger, err = zap.NewDevelopment(zap.IncreaseLevel(zap.WarnLevel), zap.AddStacktrace(zap.PanicLevel))
+		// The server has no OnClose, so only the log tells its operator why a connection failed.
+		logger, err := zap.NewDevelopment(zap.IncreaseLevel(zap.WarnLevel), zap.AddStacktrace(zap.PanicLevel))
 		if err != nil {
 			return err
 		}
+		loopConfig.Logger = logger
 	}
 	l, err := loop.New(loopConfig)
 	if err != nil {
@@ -92,14 +94,21 @@ func run(o options) (err error) {
 
 	config := qpactor.Config{Raw: o.raw}
 	if o.raw {
+		// A raw message must fit in one receive buffer.
 		config.RecvSize = o.size
 	}
 	switch {
 	case o.listen != "":
 		return serve(l, o.listen, config)
 	case o.dial != "":
-		return o.measure(l, o.dial, config)
+		return measure(l, o.dial, config, o.workload)
+	default:
+		return runBothSides(l, config, o.workload)
 	}
+}
+
+// runBothSides starts a server on a free port of this host, and measures it.
+func runBothSides(l *loop.Loop, config qpactor.Config, w workload) error {
 	host, err := localAddr(l.Provider())
 	if err != nil {
 		return err
@@ -108,26 +117,11 @@ func run(o options) (err error) {
 	if err != nil {
 		return err
 	}
-	return o.measure(l, listener.Addr().String(), config)
+	return measure(l, listener.Addr().String(), config, w)
 }
 
-func serve(l *loop.Loop, address string, config qpactor.Config) error {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	listener, err := qpactor.Listen(l, address, config, echo)
-	if err != nil {
-		return err
-	}
-	fmt.Println("listening", listener.Addr())
-	select {
-	case <-ctx.Done():
-		return nil
-	case <-listener.Done():
-		return listener.Err()
-	}
-}
-
-// localAddr finds an address at which this host reaches itself. RDMA devices do not serve 127.0.0.1.
+// localAddr finds an address at which this host can reach itself. The embedded provider serves
+// 127.0.0.1, but an RDMA device serves only the addresses of its own ports.
 func localAddr(provider *verbs.Provider) (netip.Addr, error) {
 	devices, err := provider.Devices()
 	if err != nil {
@@ -138,7 +132,7 @@ func localAddr(provider *verbs.Provider) (netip.Addr, error) {
 			return netip.MustParseAddr("127.0.0.1"), nil
 		}
 		for i := range device.Info().Ports {
-			port, err := device.Port(uint8(i + 1))
+			port, err := device.Port(uint8(i + 1)) // Ports are numbered from 1.
 			if err != nil {
 				return netip.Addr{}, err
 			}
@@ -147,5 +141,6 @@ func localAddr(provider *verbs.Provider) (netip.Addr, error) {
 			}
 		}
 	}
-	return netip.Addr{}, errors.New("no RDMA port is up and has an IP address; see `rdma link`, or set RDMALOOP_PROVIDER=soft")
+	return netip.Addr{}, errors.New("no RDMA port is up and has an IP address; " +
+		"see `rdma link`, or set RDMALOOP_PROVIDER=soft")
 }

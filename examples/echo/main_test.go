@@ -52,7 +52,8 @@ func TestClientCatchesABadServer(t *testing.T) {
 		listener, err := qpactor.Listen(l, testenv.ListenAddr(), qpactor.Config{}, qpactor.Handler{
 			OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 				seen := qpactor.State[int](c)
-				if *seen++; *seen < 3 {
+				*seen++
+				if *seen < 3 {
 					echo.OnMessage(c, m)
 				} else {
 					reply(c, bytes.Clone(m.Data))

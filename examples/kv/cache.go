@@ -7,67 +7,83 @@ import (
 
 const (
 	cacheCapacity = 16 << 20
-	// maxSilence is how long the cache is trusted without a notice.
-	maxSilence = 4 * heartbeat
+	// maxSilence is how long after the last notice the cache is still trusted.
+	maxSilence = 4 * heartbeatInterval
 )
 
-// cache holds values until a notice says that they changed. Datagrams can be
-// lost, so notices are numbered and repeated, and a gap empties the cache.
-// Until the first notice comes it holds nothing, so the zero value is no cache.
+// cache holds a client's values until a notice says that they have changed. Datagrams can be lost,
+// so the server numbers its notices and repeats the last one, and a gap in the numbers empties the
+// cache. The cache keeps nothing until its first notice, so it stays empty without multicast.
 type cache struct {
 	mu     sync.Mutex
 	values map[string][]byte
-	used   int
-	change uint64
-	heard  time.Time
+	used   int64
+	// lastChange is the highest change number in any notice so far.
+	lastChange   uint64
+	lastNoticeAt time.Time
 }
 
-func (c *cache) hear(n notice) {
+// onNotice drops whatever the notice shows may be stale.
+func (c *cache) onNotice(n notice) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case n.change < c.change: // Overtaken, and dealt with as a gap.
+	case n.change < c.lastChange:
+		// A later notice overtook this one, and the gap has already emptied the cache.
 		return
-	case n.change == c.change+1:
-		c.remove(n.key)
-	case n.change > c.change:
-		c.values, c.used = nil, 0
+	case n.change == c.lastChange:
+		// The server has repeated its last notice, which shows that nothing was missed.
+	case n.change == c.lastChange+1:
+		c.removeLocked(n.key)
+	default:
+		// A notice is missing, and it could have been about any key.
+		c.clearLocked()
 	}
-	c.change, c.heard = n.change, time.Now()
+	c.lastChange = n.change
+	c.lastNoticeAt = time.Now()
 }
 
 func (c *cache) get(key string) ([]byte, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if time.Since(c.lastNoticeAt) >= maxSilence {
+		return nil, false
+	}
 	data, ok := c.values[key]
-	return data, ok && time.Since(c.heard) < maxSilence
+	return data, ok
 }
 
-// put keeps what key held after that change, unless a later notice, which may have been about it, has already passed.
+// put keeps data, which is the value that key had after the given change. It keeps nothing if the
+// notice of a later change has already come, because that change may have been to the same key.
 func (c *cache) put(key string, data []byte, change uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.remove(key)
-	if c.heard.IsZero() || change < c.change {
+	c.removeLocked(key)
+	if c.lastNoticeAt.IsZero() || change < c.lastChange {
 		return
 	}
-	cost := entryCost + len(key) + len(data)
+	cost := entryCost(key, data)
 	if c.values == nil || c.used+cost > cacheCapacity {
-		c.values, c.used = map[string][]byte{}, 0
+		c.clearLocked()
 	}
 	c.values[key] = data
 	c.used += cost
 }
 
-func (c *cache) forget(key string) {
+func (c *cache) remove(key string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.remove(key)
+	c.removeLocked(key)
 }
 
-func (c *cache) remove(key string) {
+func (c *cache) removeLocked(key string) {
 	if data, ok := c.values[key]; ok {
-		c.used -= entryCost + len(key) + len(data)
+		c.used -= entryCost(key, data)
 		delete(c.values, key)
 	}
+}
+
+func (c *cache) clearLocked() {
+	c.values = map[string][]byte{}
+	c.used = 0
 }

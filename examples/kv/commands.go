@@ -10,72 +10,93 @@ import (
 	"time"
 )
 
-// arguments is how many each command takes.
-var arguments = map[string]int{"set": 2, "load": 2, "get": 1, "delete": 1, "watch": 1, "stats": 0}
+const watchInterval = 100 * time.Millisecond
 
-// splitCommands checks the whole command line before any of it runs.
-func splitCommands(words []string) (commands [][]string, err error) {
+// command is one of the client's commands, as it stands on the command line.
+type command struct {
+	name string
+	args []string
+}
+
+// argumentCounts says how many arguments each command takes.
+var argumentCounts = map[string]int{"set": 2, "load": 2, "get": 1, "delete": 1, "watch": 1, "stats": 0}
+
+// parseCommands splits words into commands, so that a mistake is found before any command runs.
+func parseCommands(words []string) ([]command, error) {
+	var commands []command
 	for len(words) > 0 {
-		n, ok := arguments[words[0]]
-		if !ok || len(words) <= n {
-			return nil, fmt.Errorf("%q is not a command, or lacks an argument", words[0])
+		name, rest := words[0], words[1:]
+		count, known := argumentCounts[name]
+		if !known || len(rest) < count {
+			return nil, fmt.Errorf("%q is not a command, or lacks an argument", name)
 		}
-		commands, words = append(commands, words[:n+1]), words[n+1:]
+		commands = append(commands, command{name: name, args: rest[:count]})
+		words = rest[count:]
 	}
 	return commands, nil
 }
 
-func runCommand(ctx context.Context, c *client, name string, args []string) (err error) {
-	switch name {
+func (cmd command) run(ctx context.Context, c *client) error {
+	switch cmd.name {
 	case "set":
-		_, err = c.call(ctx, request{opSet, args[0], []byte(args[1])})
+		return c.set(ctx, cmd.args[0], []byte(cmd.args[1]))
 	case "load":
-		var data []byte
-		if data, err = readValue(args[1]); err == nil {
-			_, err = c.call(ctx, request{opSet, args[0], data})
-		}
+		return load(ctx, c, cmd.args[0], cmd.args[1])
 	case "delete":
-		_, err = c.call(ctx, request{op: opDelete, key: args[0]})
+		return c.delete(ctx, cmd.args[0])
 	case "get":
-		var line string
-		if line, err = describe(ctx, c, args[0]); err == nil {
-			fmt.Println(line)
-		}
+		return printValue(ctx, c, cmd.args[0])
 	case "watch":
-		err = watch(ctx, c, args[0])
-	case "stats":
-		var r reply
-		if r, err = c.call(ctx, request{op: opStats}); err == nil {
-			fmt.Printf("%q\n", r.body)
-		}
+		return watch(ctx, c, cmd.args[0])
+	default:
+		return printStats(ctx, c)
 	}
-	return err
 }
 
-func readValue(path string) ([]byte, error) {
+// load stores the bytes of a file.
+func load(ctx context.Context, c *client, key, path string) error {
 	file, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxValue+1))
-	if len(data) > maxValue {
-		return nil, fmt.Errorf("%s has more than a value's %d bytes", path, maxValue)
+	data, err := io.ReadAll(io.LimitReader(file, maxValueSize+1))
+	if err != nil {
+		return err
 	}
-	return data, err
+	if len(data) > maxValueSize {
+		return fmt.Errorf("%s has more than a value's %d bytes", path, maxValueSize)
+	}
+	return c.set(ctx, key, data)
 }
 
+func printValue(ctx context.Context, c *client, key string) error {
+	line, err := describe(ctx, c, key)
+	if err != nil {
+		return err
+	}
+	fmt.Println(line)
+	return nil
+}
+
+// describe gets a key, and returns a line with its value, or a large value's hash, and how it came.
 func describe(ctx context.Context, c *client, key string) (string, error) {
 	data, from, err := c.get(ctx, key)
-	if len(data) > maxSmall {
-		return fmt.Sprintf("%d bytes with SHA-256 %x (%s)", len(data), sha256.Sum256(data), from), err
+	if err != nil {
+		return "", err
 	}
-	return fmt.Sprintf("%q (%s)", data, from), err
+	if len(data) > maxSmallValueSize {
+		return fmt.Sprintf("%d bytes with SHA-256 %x (%s)", len(data), sha256.Sum256(data), from), nil
+	}
+	return fmt.Sprintf("%q (%s)", data, from), nil
 }
 
-// watch gets key ten times a second, and prints each result that differs from the last.
+// watch gets a key at intervals until ctx ends, and prints each result that differs from the last.
 func watch(ctx context.Context, c *client, key string) error {
-	for last, tick := "", time.Tick(100*time.Millisecond); ; <-tick {
+	ticker := time.NewTicker(watchInterval)
+	defer ticker.Stop()
+	last := ""
+	for {
 		line, err := describe(ctx, c, key)
 		switch {
 		case ctx.Err() != nil:
@@ -89,5 +110,15 @@ func watch(ctx context.Context, c *client, key string) error {
 			fmt.Println(line)
 			last = line
 		}
+		<-ticker.C
 	}
+}
+
+func printStats(ctx context.Context, c *client) error {
+	r, err := c.call(ctx, request{opcode: opStats})
+	if err != nil {
+		return err
+	}
+	fmt.Printf("%q\n", r.body)
+	return nil
 }

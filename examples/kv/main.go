@@ -13,22 +13,23 @@
 //	watch KEY       get it ten times a second, and print what changes
 //	stats           print the server's figures
 //
-// Requests, and values of up to 4 KiB, travel by SEND. A larger value lies in a
-// region of its own, which the client READs under a lease. The lease ends with
-// the client's next message or its connection, and a value that was overwritten
-// or deleted is freed when its last lease ends.
+// Requests travel by SEND, and so do replies with values of up to 4 KiB. A larger value lies in a
+// region of its own, which the client READs under a lease. The lease ends with the client's next
+// message, or with its connection. A value that was overwritten or deleted is freed when its last
+// lease ends.
 //
-// The server multicasts each change, and clients drop that key from their
-// caches. So a cached value can be stale for as long as a datagram takes, or for
-// about a second if datagrams are lost. On a device without multicast, such as
-// kernel iWARP, both sides say so and clients do not cache.
+// The server multicasts a notice of each change, and clients drop that key from their caches.
+// A cached value can therefore be stale for as long as a datagram takes, or for about a second if
+// datagrams are lost. On a device without multicast, such as kernel iWARP, both sides say so and
+// clients do not cache.
 //
-// A key has at most 250 bytes, a value 1 MiB, and a server 256 clients. SIGINT
-// or SIGTERM shuts either side down gracefully. Nobody is authenticated.
+// A key has at most 250 bytes, a value has at most 1 MiB, and a server takes 256 clients. SIGINT or
+// SIGTERM shuts either side down gracefully. Nobody is authenticated.
+//
+// Start reading at wire.go, which has the messages, and go on to server.go and client.go.
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -42,51 +43,77 @@ import (
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
+type options struct {
+	listen, dial string
+	capacity     int64
+	group        netip.Addr
+	commands     []command
+}
+
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("kv: ")
+	var o options
 	flags := flag.NewFlagSet("kv", flag.ExitOnError)
-	listen := flags.String("listen", "", "serve at this `host:port`")
-	server := flags.String("dial", "", "run commands on the server at this `host:port`:\n"+
+	flags.StringVar(&o.listen, "listen", "", "serve at this `host:port`")
+	flags.StringVar(&o.dial, "dial", "", "run commands on the server at this `host:port`:\n"+
 		"set KEY VALUE, load KEY FILE, get KEY, delete KEY, watch KEY, stats")
-	capacity := flags.Int64("capacity", 64<<20, "the most `bytes` that the server stores")
-	var group netip.Addr
-	flags.TextVar(&group, "group", netip.MustParseAddr("239.74.71.1"), "the multicast `address` at which the server announces changes")
-	_ = flags.Parse(os.Args[1:]) // It exits on an error.
-	commands, err := splitCommands(flags.Args())
-	if err == nil && ((*listen == "") == (*server == "") || (*server == "") != (len(commands) == 0)) {
-		err = errors.New("give either -listen, or -dial and commands")
-	}
-	if err != nil {
+	flags.Int64Var(&o.capacity, "capacity", 64<<20, "the most `bytes` that the server stores")
+	flags.TextVar(&o.group, "group", netip.MustParseAddr("239.74.71.1"),
+		"the multicast `address` at which the server announces changes")
+	_ = flags.Parse(os.Args[1:]) // Parse exits on an error.
+	if err := o.setCommands(flags.Args()); err != nil {
 		log.Print(err)
 		flags.Usage()
 		os.Exit(2)
 	}
-
-	l, err := loop.New(loop.Config{})
-	if err != nil {
-		log.Fatal(err)
-	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	if *listen != "" {
-		err = serve(ctx, l, *listen, group, *capacity)
-	} else {
-		err = runClient(ctx, l, *server, commands)
-	}
-	stop()
-	if err := cmp.Or(err, l.Close()); err != nil {
+	if err := run(o); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func runClient(ctx context.Context, l *loop.Loop, address string, commands [][]string) error {
+// setCommands parses the words that follow the flags, and checks that they go with the flags.
+func (o *options) setCommands(words []string) error {
+	commands, err := parseCommands(words)
+	if err != nil {
+		return err
+	}
+	isServer := o.listen != "" && o.dial == "" && len(commands) == 0
+	isClient := o.listen == "" && o.dial != "" && len(commands) > 0
+	if !isServer && !isClient {
+		return errors.New("give either -listen, or -dial and commands")
+	}
+	o.commands = commands
+	return nil
+}
+
+func run(o options) error {
+	l, err := loop.New(loop.Config{})
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	if o.listen != "" {
+		err = serve(ctx, l, o.listen, o.group, o.capacity)
+	} else {
+		err = runClient(ctx, l, o.dial, o.commands)
+	}
+	stop()
+	closeErr := l.Close()
+	if err != nil {
+		return err
+	}
+	return closeErr
+}
+
+func runClient(ctx context.Context, l *loop.Loop, address string, commands []command) error {
 	c, err := dial(ctx, l, address)
 	if err != nil {
 		return err
 	}
-	for _, words := range commands {
-		if err := runCommand(ctx, c, words[0], words[1:]); err != nil {
-			return fmt.Errorf("%s: %w", words[0], err)
+	for _, cmd := range commands {
+		if err := cmd.run(ctx, c); err != nil {
+			return fmt.Errorf("%s: %w", cmd.name, err)
 		}
 	}
 	return nil

@@ -36,7 +36,7 @@ func holdLease() {
 	if err != nil {
 		panic(err)
 	}
-	r, err := c.call(context.Background(), request{op: opGet, key: "big"})
+	r, err := c.call(context.Background(), request{opcode: opGet, key: "big"})
 	fmt.Println("leased", r.status == statusLeased, err)
 	<-l.Done()
 }
@@ -69,7 +69,7 @@ func call(t *testing.T, c *client, r request) reply {
 
 func awaitRegions(t *testing.T, c *client, want int) {
 	require.EventuallyWithT(t, func(collect *assert.CollectT) {
-		r, err := c.call(t.Context(), request{op: opStats})
+		r, err := c.call(t.Context(), request{opcode: opStats})
 		require.NoError(collect, err)
 		assert.Contains(collect, string(r.body), fmt.Sprintf(" regions=%d ", want))
 	}, testenv.Timeout(), 10*time.Millisecond)
@@ -77,7 +77,7 @@ func awaitRegions(t *testing.T, c *client, want int) {
 
 func TestCommands(t *testing.T) {
 	server, address := startServer(t)
-	big, file := bytes.Repeat([]byte("0123456789abcdef"), maxValue/16), filepath.Join(t.TempDir(), "big")
+	big, file := bytes.Repeat([]byte("0123456789abcdef"), maxValueSize/16), filepath.Join(t.TempDir(), "big")
 	require.NoError(t, os.WriteFile(file, big, 0o600))
 	client := testenv.Start(t, "kv", "-dial", address,
 		"set", "colour", "red\n", "get", "colour", "load", "big", file, "get", "big", "delete", "colour", "stats", "get", "colour")
@@ -105,7 +105,7 @@ func TestWatchersFollowChangesUntilTerminated(t *testing.T) {
 		first.WaitFor(fmt.Sprintf("%q (%s)", colour, from))
 		second.WaitFor(fmt.Sprintf("%q (%s)", colour, from))
 	}
-	call(t, writer, request{op: opDelete, key: "colour"})
+	call(t, writer, request{opcode: opDelete, key: "colour"})
 	first.WaitFor("no such key")
 
 	require.NoError(t, first.Process.Signal(syscall.SIGTERM))
@@ -118,13 +118,13 @@ func TestWatchersFollowChangesUntilTerminated(t *testing.T) {
 func TestLeasesOutliveChangesButNotClients(t *testing.T) {
 	server, address := startServer(t)
 	writer, reader := connect(t, address), connect(t, address)
-	old, next := bytes.Repeat([]byte("o"), 3*maxSmall), bytes.Repeat([]byte("n"), 3*maxSmall)
-	for regions, change := range []request{{op: opDelete, key: "big"}, {opSet, "big", next}} {
+	old, next := bytes.Repeat([]byte("o"), 3*maxSmallValueSize), bytes.Repeat([]byte("n"), 3*maxSmallValueSize)
+	for regions, change := range []request{{opcode: opDelete, key: "big"}, {opSet, "big", next}} {
 		call(t, writer, request{opSet, "big", old})
-		lease := call(t, reader, request{op: opGet, key: "big"})
+		lease := call(t, reader, request{opcode: opGet, key: "big"})
 		call(t, writer, change)
 		awaitRegions(t, writer, regions+1)
-		data, err := reader.read(testenv.Context(t), lease.body)
+		data, err := reader.readLeased(testenv.Context(t), lease.body)
 		require.NoError(t, err)
 		assert.Equal(t, old, data)
 		awaitRegions(t, writer, regions)
@@ -137,7 +137,7 @@ func TestLeasesOutliveChangesButNotClients(t *testing.T) {
 	require.NoError(t, holder.Process.Kill())
 	awaitRegions(t, writer, 1)
 
-	call(t, reader, request{op: opGet, key: "big"}) // A shutdown ends leases too.
+	call(t, reader, request{opcode: opGet, key: "big"}) // A shutdown ends leases too.
 	terminate(t, server)
 }
 
@@ -146,8 +146,8 @@ func TestServerRefusesBadRequests(t *testing.T) {
 	c, ctx := connect(t, address), testenv.Context(t)
 	for want, r := range map[string]request{
 		"no room for":   {opSet, "k", make([]byte, 1000)},
-		"not 251 and 0": {op: opGet, key: strings.Repeat("k", maxKey+1)},
-		"unknown op 99": {op: 99},
+		"not 251 and 0": {opcode: opGet, key: strings.Repeat("k", maxKeySize+1)},
+		"unknown op 99": {opcode: 99},
 	} {
 		_, err := c.call(ctx, r)
 		assert.ErrorContains(t, err, want)
@@ -169,19 +169,19 @@ func TestCacheSurvivesLostAndLateNotices(t *testing.T) {
 	c.put("a", nil, 0)
 	assert.False(t, has("a"), "no notice has come yet")
 
-	c.hear(notice{change: 1})
+	c.onNotice(notice{change: 1})
 	c.put("a", nil, 1)
 	c.put("b", nil, 1)
-	c.hear(notice{change: 2, key: "a"})
+	c.onNotice(notice{change: 2, key: "a"})
 	assert.False(t, has("a"))
 	assert.True(t, has("b"))
 	c.put("a", nil, 1)
 	assert.False(t, has("a"), "the reply was overtaken by its notice")
 
-	c.heard = c.heard.Add(-maxSilence)
+	c.lastNoticeAt = c.lastNoticeAt.Add(-maxSilence)
 	assert.False(t, has("b"), "the server is silent")
-	c.hear(notice{change: 2, key: "a"})
+	c.onNotice(notice{change: 2, key: "a"})
 	assert.True(t, has("b"), "nothing was missed")
-	c.hear(notice{change: 4, key: "a"})
+	c.onNotice(notice{change: 4, key: "a"})
 	assert.False(t, has("b"), "a notice was lost")
 }

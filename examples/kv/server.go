@@ -18,68 +18,57 @@ import (
 
 const (
 	maxClients = 256
-	heartbeat  = 250 * time.Millisecond
+	// heartbeatInterval is how often the server repeats its last notice.
+	heartbeatInterval = 250 * time.Millisecond
 )
 
 type server struct {
-	store   store
+	store   *store
 	welcome welcome
 }
 
-// session is one connection's state. Its lease is the value that the client may be reading.
-type session struct{ lease *value }
+// session is the server's state for one connection.
+type session struct {
+	// lease is the value that the client may be reading, or nil.
+	lease *value
+}
 
-// serve runs until ctx ends, and then shuts l down.
+// serve runs a server until ctx ends, and then shuts the loop down.
 func serve(ctx context.Context, l *loop.Loop, address string, group netip.Addr, capacity int64) error {
 	addr, err := cmevents.Resolve(ctx, address)
 	if err != nil {
 		return err
 	}
-	// A region belongs to one device, and so must every connection that is to read it.
+	// A region can be read only through its own device, so all connections must use one device.
 	if addr.Addr().IsUnspecified() {
 		return errors.New("-listen needs the address of one device; rdmaloop doctor lists them")
 	}
 	id := rand.Uint64()
-	s := &server{
-		store:   store{capacity: capacity, values: map[string]*value{}, last: notice{server: id}, publish: func(notice) {}},
-		welcome: welcome{server: id},
-	}
-	if err := s.publishTo(ctx, l, addr.Addr(), group); errors.Is(err, errors.ErrUnsupported) {
+	s := &server{store: newStore(id, capacity), welcome: welcome{serverID: id}}
+	err = s.publishTo(ctx, l, addr.Addr(), group)
+	if errors.Is(err, errors.ErrUnsupported) {
 		log.Printf("clients will not cache: %v", err)
 	} else if err != nil {
 		return err
 	}
-	listener, err := qpactor.Listen(l, addr.String(), qpactor.Config{MaxMessageSize: maxRequest, MaxConns: maxClients}, qpactor.Handler{
-		OnRequest: s.onRequest,
-		OnMessage: s.onMessage,
-		// OnClose comes however the client went, and only once it can read no more.
-		OnClose: func(c *qpactor.Conn, err error) {
-			s.endLease(c)
-			if err != nil {
-				log.Print(err)
-			}
-		},
-	})
+	config := qpactor.Config{MaxMessageSize: maxRequestSize, MaxConns: maxClients}
+	handler := qpactor.Handler{OnRequest: s.onRequest, OnMessage: s.onMessage, OnClose: s.onClose}
+	listener, err := qpactor.Listen(l, addr.String(), config, handler)
 	if err != nil {
 		return err
 	}
 	fmt.Println("listening", listener.Addr())
 
-	for beat := time.Tick(heartbeat); ctx.Err() == nil && err == nil; {
-		select {
-		case <-beat:
-			s.store.repeat()
-		case <-listener.Done():
-			err = listener.Err()
-		case <-ctx.Done():
-		}
-	}
-	err = errors.Join(err, l.Close())
+	listenErr := s.sendHeartbeats(ctx, listener)
+	// Closing the loop ends every connection and so every lease. The store can then free all
+	// values.
+	closeErr := l.Close()
 	s.store.close()
-	fmt.Println("stopped", &s.store)
-	return err
+	fmt.Println("stopped", s.store)
+	return errors.Join(listenErr, closeErr)
 }
 
+// publishTo joins the group from the local address, and has the store publish its changes there.
 func (s *server) publishTo(ctx context.Context, l *loop.Loop, local, group netip.Addr) error {
 	e, err := mcast.Open(l, mcast.Config{LocalAddr: local}, mcast.Handler{})
 	if err != nil {
@@ -90,9 +79,27 @@ func (s *server) publishTo(ctx context.Context, l *loop.Loop, local, group netip
 		return errors.Join(err, e.Close())
 	}
 	s.welcome.group = group
-	// A notice that is refused here is like one that the network lost: clients see the gap.
-	s.store.publish = func(n notice) { _ = g.Publish(n.encode()) }
+	s.store.publish = func(n notice) {
+		// A notice that cannot be sent is like one that the network lost: clients see the gap.
+		_ = g.Publish(n.encode())
+	}
 	return nil
+}
+
+// sendHeartbeats repeats the last notice at intervals, until ctx ends or the listener fails.
+func (s *server) sendHeartbeats(ctx context.Context, listener *qpactor.Listener) error {
+	ticker := time.NewTicker(heartbeatInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			s.store.repeatNotice()
+		case <-listener.Done():
+			return listener.Err()
+		case <-ctx.Done():
+			return nil
+		}
+	}
 }
 
 func (s *server) onRequest(r *qpactor.Request) {
@@ -108,18 +115,33 @@ func (s *server) onRequest(r *qpactor.Request) {
 }
 
 func (s *server) onMessage(c *qpactor.Conn, m qpactor.Message) {
-	s.endLease(c) // Any request ends it, so a client can pin only one value.
+	// Any request ends the client's lease, so a client can keep at most one old value in memory.
+	s.endLease(c)
 	r, err := parseRequest(m.Data)
-	if err == nil && r.op != opRelease {
-		err = c.Send(s.answer(c, r).encode())
-	}
 	if err != nil {
+		c.Abort(err)
+		return
+	}
+	if r.opcode == opRelease {
+		return
+	}
+	answer := s.execute(c, r)
+	if err := c.Send(answer.encode()); err != nil {
 		c.Abort(err)
 	}
 }
 
-func (s *server) answer(c *qpactor.Conn, r request) reply {
-	switch r.op {
+// onClose runs however the connection ended, and only once the client can no longer READ through
+// it. That makes it a safe place to end the lease of a client that has crashed.
+func (s *server) onClose(c *qpactor.Conn, err error) {
+	s.endLease(c)
+	if err != nil {
+		log.Print(err)
+	}
+}
+
+func (s *server) execute(c *qpactor.Conn, r request) reply {
+	switch r.opcode {
 	case opGet:
 		return s.get(c, r.key)
 	case opSet:
@@ -128,18 +150,21 @@ func (s *server) answer(c *qpactor.Conn, r request) reply {
 		}
 		return reply{status: statusOK}
 	case opDelete:
-		if !s.store.replace(r.key, nil) {
+		existed := s.store.replace(r.key, nil)
+		if !existed {
 			return reply{status: statusMissing}
 		}
 		return reply{status: statusOK}
 	case opStats:
 		stats := c.Loop().Stats()
-		return reply{status: statusOK, body: fmt.Appendf(nil, "%v clients=%d registered=%d", &s.store, stats.Conns, stats.RegisteredBytes)}
+		body := fmt.Appendf(nil, "%v clients=%d registered=%d", s.store, stats.Conns, stats.RegisteredBytes)
+		return reply{status: statusOK, body: body}
 	default:
-		return reply{status: statusFailed, body: fmt.Appendf(nil, "unknown op %d", r.op)}
+		return reply{status: statusFailed, body: fmt.Appendf(nil, "unknown op %d", r.opcode)}
 	}
 }
 
+// get replies with a small value itself, and with a lease on a large one.
 func (s *server) get(c *qpactor.Conn, key string) reply {
 	v, change := s.store.get(key)
 	if v == nil {
@@ -147,15 +172,15 @@ func (s *server) get(c *qpactor.Conn, key string) reply {
 	}
 	if v.region == nil {
 		defer s.store.release(v)
-		return reply{statusOK, change, v.small}
+		return reply{status: statusOK, change: change, body: v.small}
 	}
 	qpactor.State[session](c).lease = v
-	descriptor, _ := v.region.Remote().MarshalBinary() // It never fails.
-	return reply{statusLeased, change, descriptor}
+	descriptor, _ := v.region.Remote().MarshalBinary() // MarshalBinary never fails.
+	return reply{status: statusLeased, change: change, body: descriptor}
 }
 
 func (s *server) endLease(c *qpactor.Conn) {
-	state := qpactor.State[session](c)
-	s.store.release(state.lease)
-	state.lease = nil
+	sess := qpactor.State[session](c)
+	s.store.release(sess.lease)
+	sess.lease = nil
 }

@@ -10,48 +10,69 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// entryCost is charged beside an entry's bytes, so that empty ones are bounded too.
-const entryCost = 128
+// entryCost returns how much of a capacity an entry uses. The fixed overhead keeps even the number
+// of empty entries within bounds.
+func entryCost(key string, data []byte) int64 {
+	const overhead = 128
+	return int64(overhead + len(key) + len(data))
+}
 
-// value never changes, so a READ cannot see half of an update. The store holds
-// one reference and each reader another, and the last to let go frees it.
+// value holds the bytes of one key. They never change, so a READ cannot see half of an update.
 type value struct {
+	// A small value is kept in small, and a large one in a region that clients can READ.
 	small  []byte
 	region *qpactor.Region
 	cost   int64
-	refs   atomic.Int32
+	// refs counts the store's reference and those of readers. The last release frees the value.
+	refs atomic.Int32
 }
 
-// store is shared by all connections, whose callbacks run at once.
+// store holds the server's values. The callbacks of many connections use it at the same time.
 type store struct {
-	capacity      int64
-	used, regions atomic.Int64 // These include old values that are still being read.
+	capacity int64
+	// These two counts include old values that clients are still reading.
+	used    atomic.Int64
+	regions atomic.Int64
 
-	mu      sync.Mutex
-	values  map[string]*value
-	last    notice
-	publish func(notice) // Called under mu, so that notices leave in order.
+	mu         sync.Mutex
+	values     map[string]*value
+	lastNotice notice
+	// publish is called with mu held, so that notices leave in the order of their numbers.
+	publish func(notice)
 }
 
-// get returns a value to release, or nil, and the number of the last change.
-func (s *store) get(key string) (*value, uint64) {
+// newStore returns an empty store that publishes no notices.
+func newStore(serverID uint64, capacity int64) *store {
+	return &store{
+		capacity:   capacity,
+		values:     map[string]*value{},
+		lastNotice: notice{serverID: serverID},
+		publish:    func(notice) {},
+	}
+}
+
+// get returns the key's value, or nil, and the number of the store's last change. The caller must
+// release the value.
+func (s *store) get(key string) (v *value, change uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	v := s.values[key]
+	v = s.values[key]
 	if v != nil {
 		v.refs.Add(1)
 	}
-	return v, s.last.change
+	return v, s.lastNotice.change
 }
 
+// set stores a copy of data. It takes the region for a large value from memory.
 func (s *store) set(memory qpactor.Memory, key string, data []byte) error {
-	v := &value{cost: int64(entryCost + len(key) + len(data))}
+	v := &value{cost: entryCost(key, data)}
 	v.refs.Store(1)
-	if s.used.Add(v.cost) > s.capacity {
+	used := s.used.Add(v.cost)
+	if used > s.capacity {
 		s.release(v)
 		return fmt.Errorf("no room for %d more bytes; delete keys, or raise -capacity from %d", v.cost, s.capacity)
 	}
-	if len(data) <= maxSmall {
+	if len(data) <= maxSmallValueSize {
 		v.small = bytes.Clone(data)
 	} else {
 		region, err := memory.Expose(len(data), qpactor.AllowRead)
@@ -67,8 +88,8 @@ func (s *store) set(memory qpactor.Memory, key string, data []byte) error {
 	return nil
 }
 
-// replace gives key a new value, or none, and reports whether it had one.
-func (s *store) replace(key string, v *value) bool {
+// replace gives key the value v, or deletes the key if v is nil, and publishes the change.
+func (s *store) replace(key string, v *value) (existed bool) {
 	s.mu.Lock()
 	old := s.values[key]
 	if v == nil {
@@ -76,16 +97,22 @@ func (s *store) replace(key string, v *value) bool {
 	} else {
 		s.values[key] = v
 	}
-	s.last.change++
-	s.last.key = key
-	s.publish(s.last)
+	s.lastNotice.change++
+	s.lastNotice.key = key
+	s.publish(s.lastNotice)
 	s.mu.Unlock()
+
 	s.release(old)
 	return old != nil
 }
 
+// release drops one reference to v, which may be nil, and frees v if that was the last.
 func (s *store) release(v *value) {
-	if v == nil || v.refs.Add(-1) > 0 {
+	if v == nil {
+		return
+	}
+	left := v.refs.Add(-1)
+	if left > 0 {
 		return
 	}
 	if v.region != nil {
@@ -98,11 +125,11 @@ func (s *store) release(v *value) {
 	s.used.Add(-v.cost)
 }
 
-// repeat publishes the last notice again, so that a client which missed it finds out.
-func (s *store) repeat() {
+// repeatNotice publishes the last notice again, so that a client that missed it finds out.
+func (s *store) repeatNotice() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.publish(s.last)
+	s.publish(s.lastNotice)
 }
 
 func (s *store) close() {
@@ -117,5 +144,6 @@ func (s *store) close() {
 func (s *store) String() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return fmt.Sprintf("keys=%d bytes=%d regions=%d changes=%d", len(s.values), s.used.Load(), s.regions.Load(), s.last.change)
+	return fmt.Sprintf("keys=%d bytes=%d regions=%d changes=%d",
+		len(s.values), s.used.Load(), s.regions.Load(), s.lastNotice.change)
 }

@@ -7,116 +7,163 @@ import (
 	"net/netip"
 )
 
-// Integers are big-endian. A dial's private data is the version, which then holds for the connection.
+// This file has the format of each message. All integers are big-endian.
+
+// version is the protocol's version. A client sends this one byte as the private data of its dial,
+// so the messages on a connection need not repeat it.
 const version = 1
 
 const (
-	maxKey     = 250
-	maxValue   = 1 << 20
-	maxSmall   = 4 << 10 // Larger values are fetched with READ.
-	maxRequest = 2 + maxKey + maxValue
+	maxKeySize   = 250
+	maxValueSize = 1 << 20
+	// maxSmallValueSize is the size of the largest value that a reply carries. A client fetches a
+	// larger one with a READ.
+	maxSmallValueSize = 4 << 10
+	maxRequestSize    = requestHeaderSize + maxKeySize + maxValueSize
 )
 
 var errMalformed = errors.New("malformed message")
 
-// welcome is the acceptance's private data: the version (1), the server's id (8), and the group (0, 4 or 16).
+// welcome is the private data with which the server accepts a client. It has the version (1 byte),
+// the server's id (8), and the address of the multicast group (0, 4 or 16).
 type welcome struct {
-	server uint64     // Tells this server's notices from those of others in the group.
-	group  netip.Addr // Zero if the server publishes none.
+	// serverID tells this server's notices from those of other servers that use the same group.
+	serverID uint64
+	// group is the zero address if the server publishes no notices.
+	group netip.Addr
 }
 
+const welcomeHeaderSize = 1 + 8
+
 func (w welcome) encode() []byte {
-	return append(binary.BigEndian.AppendUint64([]byte{version}, w.server), w.group.AsSlice()...)
+	b := []byte{version}
+	b = binary.BigEndian.AppendUint64(b, w.serverID)
+	return append(b, w.group.AsSlice()...)
 }
 
 func parseWelcome(b []byte) (welcome, error) {
-	if len(b) < 9 || b[0] != version {
+	if len(b) < welcomeHeaderSize || b[0] != version {
 		return welcome{}, fmt.Errorf("the peer is not a kv server of version %d", version)
 	}
-	group, _ := netip.AddrFromSlice(b[9:])
-	return welcome{binary.BigEndian.Uint64(b[1:]), group}, nil
+	group, _ := netip.AddrFromSlice(b[welcomeHeaderSize:]) // No bytes give the zero address.
+	return welcome{serverID: binary.BigEndian.Uint64(b[1:]), group: group}, nil
 }
 
-type op byte
+type opcode byte
 
 const (
-	opGet op = iota + 1
+	opGet opcode = iota + 1
 	opSet
 	opDelete
 	opStats
-	opRelease // Ends a lease, and has no reply.
+	// opRelease ends a lease. It is the only request that has no reply.
+	opRelease
 )
 
-// request is the op (1), the key's length (1), the key and the value.
+// request is a message from a client. It has the opcode (1 byte), the key's length (1), the key and
+// the value.
 type request struct {
-	op    op
-	key   string
-	value []byte
+	opcode opcode
+	key    string
+	value  []byte
 }
 
-func (r request) check() error {
-	if len(r.key) > maxKey || len(r.value) > maxValue {
-		return fmt.Errorf("a key has at most %d bytes and a value %d, not %d and %d", maxKey, maxValue, len(r.key), len(r.value))
+const requestHeaderSize = 1 + 1
+
+func (r request) validate() error {
+	if len(r.key) > maxKeySize || len(r.value) > maxValueSize {
+		return fmt.Errorf("a key has at most %d bytes and a value %d, not %d and %d",
+			maxKeySize, maxValueSize, len(r.key), len(r.value))
 	}
 	return nil
 }
 
 func (r request) encode() []byte {
-	return append(append([]byte{byte(r.op), byte(len(r.key))}, r.key...), r.value...)
+	b := []byte{byte(r.opcode), byte(len(r.key))}
+	b = append(b, r.key...)
+	return append(b, r.value...)
 }
 
-// parseRequest leaves the value in b.
+// parseRequest does not copy the value, which remains a part of b.
 func parseRequest(b []byte) (request, error) {
-	if len(b) < 2 || len(b) < 2+int(b[1]) {
+	if len(b) < requestHeaderSize {
 		return request{}, errMalformed
 	}
-	end := 2 + int(b[1])
-	r := request{op(b[0]), string(b[2:end]), b[end:]}
-	return r, r.check()
+	keySize := int(b[1])
+	rest := b[requestHeaderSize:]
+	if len(rest) < keySize {
+		return request{}, errMalformed
+	}
+	r := request{opcode: opcode(b[0]), key: string(rest[:keySize]), value: rest[keySize:]}
+	return r, r.validate()
 }
 
 type status byte
 
 const (
-	statusOK     status = iota + 1 // The body is the value, if there is one.
-	statusLeased                   // The body is a qpactor.Remote, good until the next request.
+	// statusOK means success. The body is the value, if the request has one to return.
+	statusOK status = iota + 1
+	// statusLeased means that the body is a qpactor.Remote for the value. The client may READ from
+	// it until its next request.
+	statusLeased
+	// statusMissing means that the store has no such key.
 	statusMissing
-	statusFailed // The body says why.
+	// statusFailed means that the body is the text of an error.
+	statusFailed
 )
 
-// reply is the status (1), the number of the last change that a get saw (8), and the body.
+// reply is a message from the server. It has the status (1 byte), a change number (8) and the body.
 type reply struct {
 	status status
+	// change is the number of the store's last change at the time of a get.
 	change uint64
 	body   []byte
 }
 
+const replyHeaderSize = 1 + 8
+
 func (r reply) encode() []byte {
-	return append(binary.BigEndian.AppendUint64([]byte{byte(r.status)}, r.change), r.body...)
+	b := []byte{byte(r.status)}
+	b = binary.BigEndian.AppendUint64(b, r.change)
+	return append(b, r.body...)
 }
 
-// parseReply leaves the body in b.
+// parseReply does not copy the body, which remains a part of b.
 func parseReply(b []byte) (reply, error) {
-	if len(b) < 9 || status(b[0]) < statusOK || status(b[0]) > statusFailed {
+	if len(b) < replyHeaderSize {
 		return reply{}, errMalformed
 	}
-	return reply{status(b[0]), binary.BigEndian.Uint64(b[1:]), b[9:]}, nil
+	r := reply{status: status(b[0]), change: binary.BigEndian.Uint64(b[1:]), body: b[replyHeaderSize:]}
+	if r.status < statusOK || r.status > statusFailed {
+		return reply{}, errMalformed
+	}
+	return r, nil
 }
 
-// notice is a datagram: the version (1), the server's id (8), the number of its last change (8), and that change's key.
+// notice is the datagram with which the server announces its last change. It has the version
+// (1 byte), the server's id (8), the change's number (8), and the key that changed.
 type notice struct {
-	server, change uint64
-	key            string
+	serverID uint64
+	change   uint64
+	key      string
 }
+
+const noticeHeaderSize = 1 + 8 + 8
 
 func (n notice) encode() []byte {
-	b := binary.BigEndian.AppendUint64([]byte{version}, n.server)
-	return append(binary.BigEndian.AppendUint64(b, n.change), n.key...)
+	b := []byte{version}
+	b = binary.BigEndian.AppendUint64(b, n.serverID)
+	b = binary.BigEndian.AppendUint64(b, n.change)
+	return append(b, n.key...)
 }
 
-func parseNotice(b []byte) (n notice, ok bool) {
-	if len(b) < 17 || b[0] != version {
+func parseNotice(b []byte) (_ notice, ok bool) {
+	if len(b) < noticeHeaderSize || b[0] != version {
 		return notice{}, false
 	}
-	return notice{binary.BigEndian.Uint64(b[1:]), binary.BigEndian.Uint64(b[9:]), string(b[17:])}, true
+	return notice{
+		serverID: binary.BigEndian.Uint64(b[1:]),
+		change:   binary.BigEndian.Uint64(b[9:]),
+		key:      string(b[noticeHeaderSize:]),
+	}, true
 }

@@ -12,69 +12,74 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// client only names its memory. The server moves the bytes.
+// client only tells the server where its memory is. The server moves all the bytes.
 type client struct {
 	options
+	// The server READs each ping from source, and WRITEs it back to sink.
 	source, sink *qpactor.Region
 	round        int
-	// sinkOffered tells which of a round's two go-aheads is due.
+	// sinkOffered is false until a round's first go-ahead, and true until its second.
 	sinkOffered bool
-	closed      chan error
+	done        chan error
 }
 
-func ping(l *loop.Loop, address string, config qpactor.Config, o options) (err error) {
+func runClient(l *loop.Loop, o options) error {
+	config := o.config()
 	if o.from != "" {
-		if config.LocalAddr, err = netip.ParseAddr(o.from); err != nil {
+		from, err := netip.ParseAddr(o.from)
+		if err != nil {
 			return fmt.Errorf("-I: %w", err)
 		}
+		config.LocalAddr = from
 	}
-	cl := &client{options: o, closed: make(chan error, 1)}
-	_, err = qpactor.Dial(context.Background(), l, address, config,
-		qpactor.Handler{OnOpen: cl.onOpen, OnMessage: cl.onGoAhead, OnClose: cl.onClose})
-	if err != nil {
+	cl := &client{options: o, done: make(chan error, 1)}
+	handler := qpactor.Handler{OnOpen: cl.onOpen, OnMessage: cl.onMessage, OnClose: cl.onClose}
+	if _, err := qpactor.Dial(context.Background(), l, o.address(), config, handler); err != nil {
 		return err
 	}
-	return <-cl.closed
+	return <-cl.done
 }
 
 func (cl *client) onOpen(c *qpactor.Conn) {
-	var err error
-	if cl.source, err = c.Memory().Expose(cl.size, qpactor.AllowRead); err == nil {
-		cl.sink, err = c.Memory().Expose(cl.size, qpactor.AllowWrite)
-	}
-	if err == nil {
-		err = cl.beginRound(c)
-	}
-	if err != nil {
+	if err := cl.start(c); err != nil {
 		c.Abort(err)
 	}
+}
+
+func (cl *client) start(c *qpactor.Conn) (err error) {
+	cl.source, err = c.Memory().Expose(cl.size, qpactor.AllowRead)
+	if err != nil {
+		return err
+	}
+	cl.sink, err = c.Memory().Expose(cl.size, qpactor.AllowWrite)
+	if err != nil {
+		return err
+	}
+	return cl.beginRound(c)
 }
 
 func (cl *client) beginRound(c *qpactor.Conn) error {
-	const first, letters = 'A', 'z' - 'A' + 1
-	ping := cl.source.Bytes()
-	n := copy(ping, fmt.Sprintf("rdma-ping-%d: ", cl.round))
-	for i := range ping[n:] {
-		ping[n+i] = byte(first + (cl.round+i)%letters)
-	}
-	ping[len(ping)-1] = 0
+	fillPing(cl.source.Bytes(), cl.round)
 	cl.sinkOffered = false
-	return c.Send(encode(cl.source.Remote()))
+	return c.Send(encodeRemote(cl.source.Remote()))
 }
 
-func (cl *client) onGoAhead(c *qpactor.Conn, m qpactor.Message) {
-	err := checkLength(m.Data)
-	switch {
-	case err != nil:
-	case cl.sinkOffered:
-		err = cl.endRound(c)
-	default:
-		cl.sinkOffered = true
-		err = c.Send(encode(cl.sink.Remote()))
-	}
-	if err != nil {
+func (cl *client) onMessage(c *qpactor.Conn, m qpactor.Message) {
+	if err := cl.takeGoAhead(c, m.Data); err != nil {
 		c.Abort(err)
 	}
+}
+
+// takeGoAhead answers the server's word that it has finished a round's READ, or its WRITE.
+func (cl *client) takeGoAhead(c *qpactor.Conn, message []byte) error {
+	if err := checkLength(message); err != nil {
+		return err
+	}
+	if cl.sinkOffered {
+		return cl.endRound(c)
+	}
+	cl.sinkOffered = true
+	return c.Send(encodeRemote(cl.sink.Remote()))
 }
 
 func (cl *client) endRound(c *qpactor.Conn) error {
@@ -82,17 +87,21 @@ func (cl *client) endRound(c *qpactor.Conn) error {
 		return fmt.Errorf("data mismatch in ping %d", cl.round)
 	}
 	if cl.verbose {
-		fmt.Println("ping data:", text(cl.sink.Bytes()))
+		fmt.Println("ping data:", printable(cl.sink.Bytes()))
 	}
-	if cl.round++; cl.round == cl.count {
+	cl.round++
+	if cl.finished() {
 		return c.Close()
 	}
 	return cl.beginRound(c)
 }
 
+// finished reports whether all the rounds are done. With a count of 0 they never are.
+func (cl *client) finished() bool { return cl.count > 0 && cl.round >= cl.count }
+
 func (cl *client) onClose(_ *qpactor.Conn, err error) {
 	fmt.Fprintln(os.Stderr, "client DISCONNECT EVENT...")
-	if err == nil && (cl.count == 0 || cl.round < cl.count) {
+	if err == nil && !cl.finished() {
 		err = fmt.Errorf("the server disconnected after %d pings", cl.round)
 	}
 	for _, region := range []*qpactor.Region{cl.source, cl.sink} {
@@ -100,5 +109,5 @@ func (cl *client) onClose(_ *qpactor.Conn, err error) {
 			err = errors.Join(err, region.Close())
 		}
 	}
-	cl.closed <- err
+	cl.done <- err
 }

@@ -3,13 +3,11 @@
 //	rping -s -v                      # the server
 //	rping -c -a HOST -C 10 -vV       # the client
 //
-// In each round the client names a region of its memory, which the server
-// READs, and then a second one, into which the server WRITEs the text back.
+// In each round the client describes a region of its memory, and the server READs the text in it.
+// The client then describes a second region, and the server WRITEs the text back there.
 package main
 
 import (
-	"bytes"
-	"encoding/binary"
 	"fmt"
 	"math"
 	"net"
@@ -24,10 +22,10 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
+// The exit statuses.
 const (
-	minSize, maxSize = 23, math.MaxUint16
-	// Every SEND is a region's address (8 bytes), key (4) and length (4), big-endian, or as many bytes that only mean "go ahead".
-	messageSize = 16
+	exitUsage  = int(syscall.EINVAL)
+	exitFailed = 255
 )
 
 type options struct {
@@ -45,21 +43,22 @@ func main() {
 	set.Text(&o.host, "a", "address", "the server's address")
 	set.Text(&o.from, "I", "address", "the address that the client connects from")
 	set.Int(&o.port, "p", "port", 0, math.MaxUint16, "the server's port (default 7174); with 0 it picks one")
-	set.Int(&o.size, "S", "size", minSize, maxSize, "bytes in a ping (default 64)")
+	set.Int(&o.size, "S", "size", minPingSize, maxPingSize, "bytes in a ping (default 64)")
 	set.Int(&o.count, "C", "count", 0, math.MaxInt32, "how many pings (default 0, which is no end)")
 	set.Bool(&o.verbose, "v", "print each ping")
 	set.Bool(&o.validate, "V", "check each ping that comes back")
 	set.Bool(&o.persistent, "P", "serve any number of clients, until interrupted")
-	set.Duration(&o.timeout, "timeout", "time", "give up on a peer that is silent for this long; 0 is never (default 10s)")
-	ctool.Parse("rping", &set, int(syscall.EINVAL))
-	if o.server == o.client || o.client && o.host == "" {
+	set.Duration(&o.timeout, "timeout", "time",
+		"give up on a peer that is silent for this long; 0 is never (default 10s)")
+	ctool.Parse("rping", &set, exitUsage)
+	if o.server == o.client || (o.client && o.host == "") {
 		fmt.Fprintln(os.Stderr, "rping: give -s, or -c and -a")
 		fmt.Print(set.Usage("rping"))
-		os.Exit(int(syscall.EINVAL))
+		os.Exit(exitUsage)
 	}
 	if err := run(o); err != nil {
 		fmt.Fprintln(os.Stderr, "rping:", err)
-		os.Exit(255)
+		os.Exit(exitFailed)
 	}
 }
 
@@ -69,49 +68,26 @@ func run(o options) error {
 		return err
 	}
 	defer l.Close()
-	address := net.JoinHostPort(o.host, strconv.Itoa(o.port))
-	config := qpactor.Config{Raw: true, RecvSize: messageSize, ReadDepth: 1, HandshakeTimeout: o.timeout, IdleTimeout: o.timeout}
+	if o.server {
+		return runServer(l, o)
+	}
+	return runClient(l, o)
+}
+
+func (o options) address() string { return net.JoinHostPort(o.host, strconv.Itoa(o.port)) }
+
+// config returns the settings that the server and the client share.
+func (o options) config() qpactor.Config {
+	config := qpactor.Config{
+		Raw:              true,
+		RecvSize:         messageSize,
+		ReadDepth:        1,
+		HandshakeTimeout: o.timeout,
+		IdleTimeout:      o.timeout,
+	}
 	if o.timeout == 0 {
+		// Zero would mean the library's default here. A negative value means no limit.
 		config.HandshakeTimeout = -1
 	}
-	if o.server {
-		return serve(l, address, config, o)
-	}
-	return ping(l, address, config, o)
-}
-
-func encode(r qpactor.Remote) []byte {
-	b := binary.BigEndian.AppendUint64(make([]byte, 0, messageSize), r.Addr)
-	b = binary.BigEndian.AppendUint32(b, r.Key)
-	return binary.BigEndian.AppendUint32(b, uint32(r.Length))
-}
-
-func checkLength(message []byte) error {
-	if len(message) != messageSize {
-		return fmt.Errorf("a message of %d bytes came, and rping's have %d", len(message), messageSize)
-	}
-	return nil
-}
-
-func decode(b []byte, rights qpactor.Rights) (qpactor.Remote, error) {
-	if err := checkLength(b); err != nil {
-		return qpactor.Remote{}, err
-	}
-	r := qpactor.Remote{
-		Addr: binary.BigEndian.Uint64(b), Key: binary.BigEndian.Uint32(b[8:]),
-		Length: uint64(binary.BigEndian.Uint32(b[12:])), Rights: rights,
-	}
-	if r.Length == 0 || r.Length > maxSize {
-		return r, fmt.Errorf("the client offers %d bytes, and a ping has from 1 to %d", r.Length, maxSize)
-	}
-	return r, nil
-}
-
-// text returns a ping up to its NUL. It is quoted if it has bytes that a terminal would act on.
-func text(ping []byte) string {
-	ping, _, _ = bytes.Cut(ping, []byte{0})
-	if bytes.ContainsFunc(ping, func(r rune) bool { return r < ' ' || r > '~' }) {
-		return strconv.QuoteToASCII(string(ping))
-	}
-	return string(ping)
+	return config
 }

@@ -40,7 +40,7 @@ func TestPersistentServerOutlivesBadClients(t *testing.T) {
 	server, address := startServer(t, "-P")
 	for want, message := range map[string][]byte{
 		"a message of 3 bytes came":          {1, 2, 3},
-		"the client offers 4294967295 bytes": encode(qpactor.Remote{Length: 1<<32 - 1}),
+		"the client offers 4294967295 bytes": encodeRemote(qpactor.Remote{Length: 1<<32 - 1}),
 	} {
 		c, err := qpactor.Dial(testenv.Context(t), l, address.String(), qpactor.Config{Raw: true}, qpactor.Handler{})
 		require.NoError(t, err)
@@ -69,6 +69,6 @@ func TestBadUsageExitsWith22(t *testing.T) {
 }
 
 func TestAPeersControlBytesAreQuoted(t *testing.T) {
-	assert.Equal(t, `a\b`, text([]byte("a\\b\x00rest")))
-	assert.Equal(t, `"\x1b[2J"`, text([]byte("\x1b[2J")))
+	assert.Equal(t, `a\b`, printable([]byte("a\\b\x00rest")))
+	assert.Equal(t, `"\x1b[2J"`, printable([]byte("\x1b[2J")))
 }

@@ -10,47 +10,36 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
+// phase is how far the server is in a round with one client.
+type phase int
+
+const (
+	awaitingSource phase = iota
+	reading
+	awaitingSink
+	writing
+)
+
 // session is the server's state for one client.
 type session struct {
-	// ping is held from a round's READ until its WRITE has completed.
+	phase phase
+	// ping holds the text from the start of a round's READ until its WRITE has completed.
 	ping qpactor.Buffer
-	// busy is set while either is under way, and read between them.
-	busy, read bool
 }
 
-func serve(l *loop.Loop, address string, config qpactor.Config, o options) error {
+type server struct {
+	options
+	// done is told how the first client's connection ended, unless the server is persistent.
+	done chan error
+}
+
+func runServer(l *loop.Loop, o options) error {
+	s := &server{options: o, done: make(chan error, 1)}
+	config := o.config()
 	if !o.persistent {
 		config.MaxConns = 1
 	}
-	closed := make(chan error, 1)
-	listener, err := qpactor.Listen(l, address, config, qpactor.Handler{
-		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-			var err error
-			switch s := qpactor.State[session](c); {
-			case s.busy:
-				err = errors.New("the client did not wait for the go-ahead")
-			case s.read:
-				err = s.writeBack(c, m.Data)
-			default:
-				err = s.fetch(c, m.Data, o.verbose)
-			}
-			if err != nil {
-				c.Abort(err)
-			}
-		},
-		OnClose: func(c *qpactor.Conn, err error) {
-			qpactor.State[session](c).ping.Release() // Between rounds there is none, which does no harm.
-			fmt.Fprintln(os.Stderr, "server DISCONNECT EVENT...")
-			if !o.persistent {
-				select {
-				case closed <- err:
-				default: // Only the first client counts.
-				}
-			} else if err != nil {
-				fmt.Fprintln(os.Stderr, "rping:", err)
-			}
-		},
-	})
+	listener, err := qpactor.Listen(l, o.address(), config, qpactor.Handler{OnMessage: s.onMessage, OnClose: s.onClose})
 	if err != nil {
 		return err
 	}
@@ -58,52 +47,93 @@ func serve(l *loop.Loop, address string, config qpactor.Config, o options) error
 		fmt.Fprintln(os.Stderr, "rping: listening on", listener.Addr())
 	}
 	select {
-	case err := <-closed:
+	case err := <-s.done:
 		return err
 	case <-listener.Done():
 		return listener.Err()
 	}
 }
 
-func (s *session) fetch(c *qpactor.Conn, message []byte, verbose bool) error {
-	source, err := decode(message, qpactor.AllowRead)
+func (s *server) onMessage(c *qpactor.Conn, m qpactor.Message) {
+	sess := qpactor.State[session](c)
+	var err error
+	switch sess.phase {
+	case awaitingSource:
+		err = sess.readPing(c, m.Data, s.verbose)
+	case awaitingSink:
+		err = sess.writePing(c, m.Data)
+	default:
+		err = errors.New("the client did not wait for the go-ahead")
+	}
+	if err != nil {
+		c.Abort(err)
+	}
+}
+
+func (s *server) onClose(c *qpactor.Conn, err error) {
+	// Between rounds the session holds no buffer, and Release then does nothing.
+	qpactor.State[session](c).ping.Release()
+	fmt.Fprintln(os.Stderr, "server DISCONNECT EVENT...")
+	if s.persistent {
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "rping:", err)
+		}
+		return
+	}
+	select {
+	case s.done <- err:
+	default: // Only the first client counts.
+	}
+}
+
+// readPing starts a READ of the region that the client's message describes.
+func (s *session) readPing(c *qpactor.Conn, message []byte, verbose bool) error {
+	source, err := decodeRemote(message, qpactor.AllowRead)
 	if err != nil {
 		return err
 	}
-	if s.ping, err = c.Memory().NewReadBuffer(int(source.Length)); err != nil {
+	s.ping, err = c.Memory().NewReadBuffer(int(source.Length))
+	if err != nil {
 		return err
 	}
-	s.busy = true
+	s.phase = reading
 	return c.ReadFunc(s.ping, source, 0, func(err error) {
-		if err == nil && verbose {
-			fmt.Println("server ping data:", text(s.ping.Bytes()))
+		if err != nil {
+			c.Abort(err)
+			return
 		}
-		s.goAhead(c, err)
+		if verbose {
+			fmt.Println("server ping data:", printable(s.ping.Bytes()))
+		}
+		s.phase = awaitingSink
+		sendGoAhead(c)
 	})
 }
 
-func (s *session) writeBack(c *qpactor.Conn, message []byte) error {
-	sink, err := decode(message, qpactor.AllowWrite)
+// writePing starts a WRITE of the text, up to and including its NUL, to the region that the
+// client's message describes.
+func (s *session) writePing(c *qpactor.Conn, message []byte) error {
+	sink, err := decodeRemote(message, qpactor.AllowWrite)
 	if err != nil {
 		return err
 	}
 	if end := bytes.IndexByte(s.ping.Bytes(), 0); end >= 0 {
 		s.ping = s.ping.Slice(0, end+1)
 	}
-	s.busy = true
+	s.phase = writing
 	return c.WriteFunc(sink, 0, s.ping, func(err error) {
 		s.ping.Release()
-		s.goAhead(c, err)
+		if err != nil {
+			c.Abort(err)
+			return
+		}
+		s.phase = awaitingSource
+		sendGoAhead(c)
 	})
 }
 
-// goAhead ends the READ or WRITE whose result is err.
-func (s *session) goAhead(c *qpactor.Conn, err error) {
-	s.busy, s.read = false, !s.read
-	if err == nil {
-		err = c.Send(make([]byte, messageSize))
-	}
-	if err != nil {
+func sendGoAhead(c *qpactor.Conn) {
+	if err := c.Send(make([]byte, messageSize)); err != nil {
 		c.Abort(err)
 	}
 }

@@ -63,7 +63,8 @@ func TestTimeoutSaysHowManyArrived(t *testing.T) {
 	replies := 0
 	listener := listen(t, qpactor.EndpointHandler{OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) {
 		assert.Equal(t, d.From.QPNumber, d.Immediate)
-		if replies++; replies <= 7 {
+		replies++
+		if replies <= 7 {
 			assert.NoError(t, e.Send(d.From, d.Data))
 		}
 	}})
