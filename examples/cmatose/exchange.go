@@ -7,32 +7,29 @@ import (
 	"net"
 	"os"
 	"sync"
-	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/examples/internal/ctool"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// exchange is one run. Callbacks do the work and count it; runServer or runClient begins each step when the last is done.
+// exchange is one run of the program. The callbacks, in callbacks.go, move the messages and count
+// them. The main goroutine waits for the counts, and begins each step when the last one is done.
 type exchange struct {
 	options
 	loop    *loop.Loop
 	message []byte
 
-	// mu guards conns until all have opened.
+	// mu guards conns until all the connections have opened. After that conns does not change.
 	mu    sync.Mutex
 	conns []*qpactor.Conn
 
-	// ctx ends with the first failure.
+	// fail ends ctx with the run's first failure, which ends any wait.
 	ctx  context.Context
 	fail context.CancelCauseFunc
 
-	requested, opened, sent, received, closed *ctool.Counter
+	requested, opened, flushed, received, closed *ctool.Counter
 }
-
-// tally is each connection's own state.
-type tally struct{ sent, received int }
 
 func run(o options) error {
 	l, err := loop.New(loop.Config{})
@@ -41,14 +38,18 @@ func run(o options) error {
 	}
 	defer l.Close()
 	x := &exchange{
-		options: o, loop: l, message: make([]byte, o.Size),
-		requested: ctool.NewCounter("requests came"), opened: ctool.NewCounter("connections opened"),
-		sent: ctool.NewCounter("connections finished sending"), received: ctool.NewCounter("messages arrived"),
-		closed: ctool.NewCounter("connections closed"),
+		options:   o,
+		loop:      l,
+		message:   make([]byte, o.Size),
+		requested: ctool.NewCounter("requests came"),
+		opened:    ctool.NewCounter("connections opened"),
+		flushed:   ctool.NewCounter("connections finished sending"),
+		received:  ctool.NewCounter("messages arrived"),
+		closed:    ctool.NewCounter("connections closed"),
 	}
 	x.ctx, x.fail = context.WithCancelCause(context.Background())
 	defer x.fail(nil)
-	if o.Server == "" {
+	if o.IsServer() {
 		return x.runServer()
 	}
 	return x.runClient()
@@ -67,8 +68,11 @@ func (x *exchange) runServer() error {
 	if x.port == "0" {
 		fmt.Fprintln(os.Stderr, "cmatose: listening on", listener.Addr())
 	}
-	go func() { <-listener.Done(); x.fail(listener.Err()) }()
-	if err := x.opened.Wait(x.ctx, x.Connections, 0); err != nil {
+	go func() {
+		<-listener.Done()
+		x.fail(listener.Err())
+	}()
+	if err := x.opened.Wait(x.ctx, x.Connections, ctool.NoTimeout); err != nil {
 		return err
 	}
 
@@ -76,7 +80,7 @@ func (x *exchange) runServer() error {
 		fmt.Println("initiating data transfers")
 		x.startSending()
 		fmt.Println("completing sends")
-		if err := x.sent.Wait(x.ctx, x.Connections, x.Timeout); err != nil {
+		if err := x.flushed.Wait(x.ctx, x.Connections, x.Timeout); err != nil {
 			return err
 		}
 		if err := x.awaitMessages(); err != nil {
@@ -90,7 +94,7 @@ func (x *exchange) runServer() error {
 
 	fmt.Println("cmatose: disconnecting")
 	for _, c := range x.conns {
-		_ = c.Close() // OnClose tells how it went.
+		_ = c.Close() // OnClose reports any failure.
 	}
 	if err := x.closed.Wait(x.ctx, x.Connections, x.Timeout); err != nil {
 		return err
@@ -131,74 +135,15 @@ func (x *exchange) runClient() error {
 	if err := x.migrateIDs(); err != nil {
 		return err
 	}
-	// The server disconnects once it has every reply. A send that failed shows in OnClose.
+	// The server disconnects once it has every reply. OnClose reports any send that failed.
 	return x.closed.Wait(x.ctx, x.Connections, x.Timeout)
-}
-
-func (x *exchange) handler() qpactor.Handler {
-	return qpactor.Handler{OnRequest: x.onRequest, OnOpen: x.onOpen, OnMessage: x.onMessage, OnWritable: x.send, OnClose: x.onClose}
-}
-
-// onRequest rejects a request by leaving it unanswered.
-func (x *exchange) onRequest(r *qpactor.Request) {
-	if x.requested.Add() <= x.Connections {
-		if _, err := r.Accept(nil); err != nil {
-			x.fail(err)
-		}
-	} else if x.opened.Count() < x.Connections {
-		fmt.Println("cmatose: failing connection request")
-		x.fail(ctool.Exit{Status: -int(syscall.ENOMEM), Err: fmt.Errorf("more than %d connections were asked for; use the same -c on both sides", x.Connections)})
-	}
-}
-
-func (x *exchange) onOpen(c *qpactor.Conn) {
-	x.mu.Lock()
-	x.conns = append(x.conns, c)
-	x.mu.Unlock()
-	x.opened.Add()
-}
-
-func (x *exchange) onMessage(c *qpactor.Conn, _ qpactor.Message) {
-	t := qpactor.State[tally](c)
-	if t.received++; t.received > x.Messages() {
-		c.Abort(fmt.Errorf("more than %d messages came; use the same -C on both sides", x.Messages()))
-		return
-	}
-	x.received.Add()
-}
-
-func (x *exchange) onClose(c *qpactor.Conn, err error) {
-	if t := qpactor.State[tally](c); err == nil && min(t.sent, t.received) < x.Messages() {
-		err = fmt.Errorf("%v disconnected early: of %d messages each way, %d were sent and %d received", c.RemoteAddr(), x.Messages(), t.sent, t.received)
-	}
-	if err != nil {
-		x.fail(err)
-	}
-	x.closed.Add()
 }
 
 func (x *exchange) startSending() {
 	for _, c := range x.conns {
-		_ = c.Do(func() { x.send(c) }) // It fails only on a connection that has ended, whose OnClose says why.
+		// Do fails only if the connection has ended, and then OnClose reports why.
+		_ = c.Do(func() { x.send(c) })
 	}
-}
-
-// send queues as many messages as fit. It is also OnWritable, and so carries on when there is room.
-func (x *exchange) send(c *qpactor.Conn) {
-	for t := qpactor.State[tally](c); t.sent < x.Messages(); t.sent++ {
-		if err := c.Send(x.message); errors.Is(err, qpactor.ErrWouldBlock) {
-			return
-		} else if err != nil {
-			c.Abort(err)
-			return
-		}
-	}
-	// If the connection fails first, OnClose has the cause.
-	_ = c.FlushFunc(func(err error) {
-		if err == nil {
-			x.sent.Add()
-		}
-	})
 }
 
 func (x *exchange) awaitMessages() error {
@@ -206,6 +151,7 @@ func (x *exchange) awaitMessages() error {
 	return x.received.Wait(x.ctx, x.Connections*x.Messages(), x.Timeout)
 }
 
+// migrateIDs moves each connection's id to a new event channel, if -m asks for that.
 func (x *exchange) migrateIDs() error {
 	if !x.migrate {
 		return nil
@@ -216,8 +162,9 @@ func (x *exchange) migrateIDs() error {
 		return err
 	}
 	for _, c := range x.conns {
+		err := c.ID().Migrate(channel)
 		// A quick server may already have ended some of a client's connections.
-		if err := c.ID().Migrate(channel); err != nil && !errors.Is(err, net.ErrClosed) {
+		if err != nil && !errors.Is(err, net.ErrClosed) {
 			return err
 		}
 	}

@@ -3,25 +3,21 @@
 //	mckey -m 239.1.2.3       # any number of receivers
 //	mckey -m 239.1.2.3 -s    # then the sender
 //
-// Each side joins the group with -c QPs. After --delay the sender publishes -C
-// datagrams of -S bytes from each, and a receiver waits for -C on each. Unlike
-// the C tool the sender waits until they have left, and with --timeout a
-// receiver reports how many arrived instead of waiting for ever.
+// Each side joins the group with -c QPs. After --delay the sender publishes -C datagrams of -S
+// bytes from each QP, and a receiver waits for -C datagrams on each QP. Unlike the C tool, the
+// sender waits until its datagrams have left. With --timeout, a receiver reports how many arrived
+// instead of waiting for ever.
 package main
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"math"
-	"net/netip"
 	"os"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/examples/internal/ctool"
 	"github.com/rdmaloop/rdmaloop/examples/internal/getopt"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 type options struct {
@@ -39,10 +35,11 @@ func main() {
 	set.Text(&o.unmapped, "M", "unmapped_multicast_address", "the group as a GID; needs -b")
 	set.Bool(&o.sender, "s", "be the sender")
 	set.Text(&o.bind, "b", "bind_address", "the local address; by default that of the route to the group")
-	set.Code(&o.space, "p", "port_space", 0, math.MaxUint16, "0x111 for UDP (the default), or 0x2 for IPoIB")
+	set.IntAnyBase(&o.space, "p", "port_space", 0, math.MaxUint16, "0x111 for UDP (the default), or 0x2 for IPoIB")
 	set.Bool(&o.sendOnly, "o", "join only to send")
 	set.Bool(&o.ignoreOwn, "l", "do not hear a QP's own datagrams")
-	set.Duration(&o.delay, "delay", "time", "how long the sender gives receivers and switches after joining (default 3s)")
+	set.Duration(&o.delay, "delay", "time",
+		"how long the sender gives receivers and switches after joining (default 3s)")
 	o.AddOptions(&set)
 	ctool.Parse("mckey", &set, 1)
 	switch {
@@ -56,29 +53,6 @@ func main() {
 		fmt.Print(set.Usage("mckey"))
 		os.Exit(1)
 	}
-	os.Exit(ctool.Tool{Name: "mckey"}.Finish(run(o)))
-}
-
-func lookUp(ctx context.Context, host string) (netip.Addr, error) {
-	addr, err := cmevents.Resolve(ctx, "["+host+"]:0")
-	return addr.Addr(), err
-}
-
-// sourceFor asks the connection manager which local address leads to group.
-func sourceFor(ctx context.Context, p *verbs.Provider, group netip.Addr) (_ netip.Addr, err error) {
-	channel, err := cmevents.NewChannel(p)
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	defer channel.Close()
-	id, err := channel.NewID(cmevents.SpaceUDP)
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	defer id.Close()
-	if err := id.ResolveAddr(netip.AddrPort{}, netip.AddrPortFrom(group, 0), 0); err != nil {
-		return netip.Addr{}, err
-	}
-	event, err := channel.Wait(ctx)
-	return id.LocalAddr().Addr(), errors.Join(err, event.Err)
+	err := run(o)
+	os.Exit(ctool.Finish("mckey", err))
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -15,13 +14,16 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// exchange is one run. Callbacks move the datagrams and count; the main goroutine prints each step.
+// exchange is one run of the program. The callbacks, in callbacks.go, move the datagrams and count
+// them. The main goroutine waits for the counts, and begins each step when the last one is done.
 type exchange struct {
 	options
 	loop    *loop.Loop
-	ctx     context.Context
-	fail    context.CancelCauseFunc
 	payload []byte
+
+	// fail ends ctx with the run's first failure, which ends any wait.
+	ctx  context.Context
+	fail context.CancelCauseFunc
 
 	opened, received, flushed *ctool.Counter
 
@@ -30,16 +32,10 @@ type exchange struct {
 	endpoints []*qpactor.Endpoint
 }
 
-// node is one endpoint's part, which only its callbacks touch.
-type node struct {
-	peer           qpactor.Peer
-	sent, received int
-}
-
 func run(o options) error {
-	role := "server"
-	if o.Server != "" {
-		role = "client"
+	role := "client"
+	if o.IsServer() {
+		role = "server"
 	}
 	fmt.Println("udaddy: starting", role)
 	l, err := loop.New(loop.Config{})
@@ -48,7 +44,9 @@ func run(o options) error {
 	}
 	defer l.Close()
 	x := &exchange{
-		options: o, loop: l, payload: make([]byte, o.Size),
+		options:  o,
+		loop:     l,
+		payload:  make([]byte, o.Size),
 		opened:   ctool.NewCounter("QPs were set up"),
 		received: ctool.NewCounter("datagrams arrived"),
 		flushed:  ctool.NewCounter("QPs sent all their datagrams"),
@@ -61,24 +59,24 @@ func run(o options) error {
 		return err
 	}
 	config := qpactor.EndpointConfig{
-		LocalAddr: from, Space: cmevents.PortSpace(o.space), TOS: uint8(o.TOS), PerRequest: true, MaxEndpoints: -1,
-		// The peer sends all its datagrams at once.
-		RecvDepth: min(max(o.Messages(), 16), 8192), MailboxSize: max(o.Messages(), 1),
+		LocalAddr: from,
+		Space:     cmevents.PortSpace(o.space),
+		TOS:       uint8(o.TOS),
+		// The server gives each request a QP of its own, and onRequest limits their number.
+		PerRequest:   true,
+		MaxEndpoints: -1,
 	}
-	handler := qpactor.EndpointHandler{
-		OnRequest: x.onRequest, OnOpen: x.onOpen, OnDatagram: x.onDatagram, OnWritable: x.send,
-		OnClose: func(_ *qpactor.Endpoint, err error) { x.fail(err) },
+	config.RecvDepth, config.MailboxSize = o.DatagramQueues()
+	if o.IsServer() {
+		return x.runServer(address, config)
 	}
-	if o.Server != "" {
-		return x.client(address, config, handler)
-	}
-	return x.server(address, config, handler)
+	return x.runClient(address, config)
 }
 
-func (x *exchange) client(address string, config qpactor.EndpointConfig, handler qpactor.EndpointHandler) error {
+func (x *exchange) runClient(address string, config qpactor.EndpointConfig) error {
 	fmt.Println("udaddy: connecting")
 	for range x.Connections {
-		e, err := qpactor.DialEndpoint(x.ctx, x.loop, address, config, handler)
+		e, err := qpactor.DialEndpoint(x.ctx, x.loop, address, config, x.handler())
 		if err != nil {
 			return err
 		}
@@ -86,9 +84,13 @@ func (x *exchange) client(address string, config qpactor.EndpointConfig, handler
 			return err
 		}
 	}
-	if err := x.opened.Wait(x.ctx, x.Connections, 0); err != nil || x.Messages() == 0 {
+	if err := x.opened.Wait(x.ctx, x.Connections, ctool.NoTimeout); err != nil {
 		return err
 	}
+	if x.Messages() == 0 {
+		return nil
+	}
+
 	fmt.Println("initiating data transfers")
 	if err := x.sendAll(); err != nil {
 		return err
@@ -100,21 +102,25 @@ func (x *exchange) client(address string, config qpactor.EndpointConfig, handler
 	return nil
 }
 
-func (x *exchange) server(address string, config qpactor.EndpointConfig, handler qpactor.EndpointHandler) error {
-	listener, err := qpactor.ListenEndpoints(x.loop, address, config, handler)
+func (x *exchange) runServer(address string, config qpactor.EndpointConfig) error {
+	listener, err := qpactor.ListenEndpoints(x.loop, address, config, x.handler())
 	if err != nil {
 		return err
 	}
 	if strings.HasSuffix(address, ":0") {
 		fmt.Fprintln(os.Stderr, "udaddy: listening on", listener.Addr())
 	}
-	// The first client may take any time to come.
-	if err := x.opened.Wait(x.ctx, 1, 0); err != nil {
+	// The first request may take any time to come, but the others should follow it promptly.
+	if err := x.opened.Wait(x.ctx, 1, ctool.NoTimeout); err != nil {
 		return err
 	}
-	if err := x.opened.Wait(x.ctx, x.Connections, x.Timeout); err != nil || x.Messages() == 0 {
+	if err := x.opened.Wait(x.ctx, x.Connections, x.Timeout); err != nil {
 		return err
 	}
+	if x.Messages() == 0 {
+		return nil
+	}
+
 	if err := x.receiveAll(); err != nil {
 		return err
 	}
@@ -131,7 +137,8 @@ func (x *exchange) checkMTU(mtu int) error {
 		return nil
 	}
 	fmt.Printf("udaddy: message_size %d is larger than active mtu %d\n", x.Size, mtu)
-	return ctool.Exit{Status: -int(syscall.EINVAL), Err: fmt.Errorf("a datagram must fit the MTU; use -S %d or less", mtu)}
+	err := fmt.Errorf("a datagram must fit the MTU; use -S %d or less", mtu)
+	return ctool.ExitError{Status: -int(syscall.EINVAL), Err: err}
 }
 
 func (x *exchange) receiveAll() error {
@@ -139,6 +146,7 @@ func (x *exchange) receiveAll() error {
 	return x.received.Wait(x.ctx, x.Connections*x.Messages(), x.Timeout)
 }
 
+// sendAll starts every endpoint sending, and waits until all their datagrams have left.
 func (x *exchange) sendAll() error {
 	x.mu.Lock()
 	endpoints := x.endpoints
@@ -148,66 +156,5 @@ func (x *exchange) sendAll() error {
 			return err
 		}
 	}
-	return x.flushed.Wait(x.ctx, x.Connections, 0)
-}
-
-// onRequest rejects by not accepting.
-func (x *exchange) onRequest(r *qpactor.EndpointRequest) {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	if x.accepted == x.Connections {
-		return
-	}
-	err := x.checkMTU(r.MTU())
-	if err == nil {
-		_, err = r.Accept(nil)
-	}
-	if err != nil {
-		fmt.Println("udaddy: failing connection request")
-		x.fail(err)
-		return
-	}
-	x.accepted++
-}
-
-func (x *exchange) onOpen(e *qpactor.Endpoint) {
-	qpactor.EndpointState[node](e).peer = e.Peer()
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	x.endpoints = append(x.endpoints, e)
-	x.opened.Add()
-}
-
-func (x *exchange) onDatagram(e *qpactor.Endpoint, d qpactor.Datagram) {
-	n := qpactor.EndpointState[node](e)
-	if x.Server == "" && n.received == 0 {
-		// The C tool is answered at the QP that its immediate data names.
-		if n.peer = d.From; d.HasImmediate {
-			n.peer.QPNumber = d.Immediate
-		}
-	}
-	if n.received++; n.received <= x.Messages() {
-		x.received.Add()
-	}
-}
-
-// send goes on until the queue is full, and OnWritable then calls it again.
-func (x *exchange) send(e *qpactor.Endpoint) {
-	n, number := qpactor.EndpointState[node](e), e.QPNumber()
-	for ; n.sent < x.Messages(); n.sent++ {
-		if err := e.SendImmediate(n.peer, x.payload, number); err != nil {
-			x.failUnlessBlocked(err)
-			return
-		}
-	}
-	x.failUnlessBlocked(e.FlushFunc(func(err error) {
-		x.failUnlessBlocked(err)
-		x.flushed.Add()
-	}))
-}
-
-func (x *exchange) failUnlessBlocked(err error) {
-	if err != nil && !errors.Is(err, qpactor.ErrWouldBlock) {
-		x.fail(err)
-	}
+	return x.flushed.Wait(x.ctx, x.Connections, ctool.NoTimeout)
 }

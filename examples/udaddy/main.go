@@ -3,10 +3,9 @@
 //	udaddy -c 20             # the server
 //	udaddy -c 20 -s HOST     # the client
 //
-// The client finds -c of the server's UD QPs and sends -C datagrams of -S bytes
-// to each, and the server sends as many back. Both sides need the same -c and
-// -C. Where the C tool would wait for ever for a lost datagram, this one
-// reports after --timeout how many arrived.
+// The client finds -c of the server's UD QPs and sends -C datagrams of -S bytes to each, and the
+// server sends as many back. Both sides need the same -c and -C. The C tool waits for ever for a
+// lost datagram, but this program gives up after --timeout and reports how many arrived.
 package main
 
 import (
@@ -33,16 +32,18 @@ func main() {
 	o.Timeout = 10 * time.Second
 	var set getopt.Set
 	o.Addressing.AddOptions(&set)
-	set.Code(&o.space, "p", "port_space", 0, math.MaxUint16, "0x111 for UDP (the default), or 0x2 for IPoIB")
+	set.IntAnyBase(&o.space, "p", "port_space", 0, math.MaxUint16, "0x111 for UDP (the default), or 0x2 for IPoIB")
 	set.Func("P", "port_space", "udp or ipoib", o.setSpace)
 	set.Text(&o.port, "port", "port", "the C tool's is always 7174, the default; with 0 the server picks one")
 	o.Load.AddOptions(&set)
 	ctool.Parse("udaddy", &set, 1)
-	os.Exit(ctool.Tool{Name: "udaddy"}.Finish(run(o)))
+	err := run(o)
+	os.Exit(ctool.Finish("udaddy", err))
 }
 
 func (o *options) setSpace(name string) error {
-	switch name = strings.ToLower(name); {
+	name = strings.ToLower(name)
+	switch {
 	case strings.HasPrefix(name, "ipoib"):
 		o.space = int(cmevents.SpaceIPoIB)
 	case strings.HasPrefix(name, "udp"):

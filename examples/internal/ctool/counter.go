@@ -8,14 +8,18 @@ import (
 	"time"
 )
 
-// Counter lets callbacks count what one other goroutine waits for.
+// NoTimeout makes [Counter.Wait] wait for ever.
+const NoTimeout time.Duration = 0
+
+// Counter is a count that any callback may add to, and that one goroutine may wait for.
 type Counter struct {
 	what    string
 	count   atomic.Int64
 	changed chan struct{}
 }
 
-// NewCounter counts what, such as "messages arrived", which completes "3 of 10 ..." in errors.
+// NewCounter returns a counter at zero. A timeout's error uses what to say what was counted, as in
+// "3 of 10 messages arrived".
 func NewCounter(what string) *Counter {
 	return &Counter{what: what, changed: make(chan struct{}, 1)}
 }
@@ -33,19 +37,20 @@ func (c *Counter) Add() int {
 // Count returns the total.
 func (c *Counter) Count() int { return int(c.count.Load()) }
 
-// Wait returns nil once the total has reached want. It fails with ctx's cause,
-// or when the total has not moved for patience, unless that is zero.
-func (c *Counter) Wait(ctx context.Context, want int, patience time.Duration) error {
+// Wait waits until the total has reached want. It fails if the total stands still for as long as
+// timeout. If ctx has ended, it returns the cause of that, even if the total was reached.
+func (c *Counter) Wait(ctx context.Context, want int, timeout time.Duration) error {
 	for ctx.Err() == nil && c.Count() < want {
-		var silence <-chan time.Time
-		if patience > 0 {
-			silence = time.After(patience)
+		var stalled <-chan time.Time
+		if timeout != NoTimeout {
+			stalled = time.After(timeout)
 		}
 		select {
 		case <-c.changed:
 		case <-ctx.Done():
-		case <-silence:
-			return fmt.Errorf("%d of %d %s, then nothing for %v: %w", c.Count(), want, c.what, patience, os.ErrDeadlineExceeded)
+		case <-stalled:
+			return fmt.Errorf("%d of %d %s, then nothing for %v: %w",
+				c.Count(), want, c.what, timeout, os.ErrDeadlineExceeded)
 		}
 	}
 	return context.Cause(ctx)

@@ -28,7 +28,7 @@ func TestResult(t *testing.T) {
 		{&cmevents.Error{Event: cmevents.EventConnectError}, "CONNECT_ERROR", -1},
 		{&cmevents.Error{Err: syscall.EADDRINUSE}, "", -1},
 		{&net.DNSError{}, "", -2},
-		{Exit{Status: -22, Err: syscall.ENOMEM}, "", -22},
+		{ExitError{Status: -22, Err: syscall.ENOMEM}, "", -22},
 		{os.ErrDeadlineExceeded, "", -110},
 	} {
 		event, status := result(c.err)

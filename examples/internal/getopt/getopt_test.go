@@ -23,7 +23,7 @@ func (v *values) options() *getopt.Set {
 	set.Bool(&v.check, "check", "compare")
 	set.Text(&v.server, "s", "address", "the server")
 	set.Int(&v.count, "c", "count", 1, 100, "how many")
-	set.Code(&v.tos, "t", "tos", 0, 255, "type of service")
+	set.IntAnyBase(&v.tos, "t", "tos", 0, 255, "type of service")
 	set.Duration(&v.timeout, "timeout", "time", "give up")
 	return &set
 }
