@@ -1,29 +1,14 @@
 package main
 
-import (
-	"time"
+import "time"
 
-	"github.com/rdmaloop/rdmaloop/qpactor"
-)
-
+// maxHeldEvents is the most requests for asynchronous events that a host may have waiting.
 const maxHeldEvents = 4
 
-// What Identify can be asked for.
-const (
-	identifyNamespace     = 0
-	identifyController    = 1
-	identifyNamespaceList = 2
-	identifyNamespaceIDs  = 3
-	identifyCommandSet    = 6
-)
+// discoveryTimeout ends a discovery controller whose host has asked for no keep-alive.
+const discoveryTimeout = 2 * time.Minute
 
-const (
-	logErrors    = 0x01
-	logHealth    = 0x02
-	logFirmware  = 0x03
-	logDiscovery = 0x70
-)
-
+// The features that a host can get, and for all but the first also set.
 const (
 	featureWriteCache  = 0x06
 	featureQueues      = 0x07
@@ -32,7 +17,8 @@ const (
 )
 
 func (q *queue) executeAdmin(cmd command) {
-	if config, _ := q.controller.properties(); !isRunning(config) && cmd.opcode() != opKeepAlive {
+	config, _ := q.controller.properties()
+	if !isRunning(config) && cmd.opcode() != opKeepAlive {
 		q.complete(cmd.id(), statusOutOfSequence)
 		return
 	}
@@ -58,7 +44,17 @@ func (q *queue) executeAdmin(cmd command) {
 	}
 }
 
-// holdEvent leaves the request unanswered, since nothing ever changes here.
+// renewKeepAlive restarts the time within which the host must send its next Keep Alive.
+func (q *queue) renewKeepAlive() {
+	timeout := q.controller.keepAlive
+	if timeout == noDeadline && q.controller.discovery {
+		timeout = discoveryTimeout
+	}
+	q.setDeadline(timeout)
+}
+
+// holdEvent leaves a request for an asynchronous event unanswered. This target has no events to
+// report, so the request waits until a reset or the controller's end.
 func (q *queue) holdEvent(id commandID) {
 	if q.heldEvents == maxHeldEvents {
 		q.complete(id, statusTooManyEvents)
@@ -67,87 +63,17 @@ func (q *queue) holdEvent(id commandID) {
 	q.heldEvents++
 }
 
-func (q *queue) identify(cmd command) {
-	page, s := make(record, identifySize), statusSuccess
-	switch what, nsid := cmd.record[40], cmd.namespaceID(); {
-	case what == identifyController:
-		q.target.describeController(page, q.controller)
-	case q.controller.discovery:
-		s = statusInvalidField
-	case what == identifyCommandSet:
-		// Zeros say that the command set adds no limits.
-	case what == identifyNamespaceList:
-		if nsid < theNamespace {
-			page.put32(0, theNamespace)
-		}
-	case what != identifyNamespace && what != identifyNamespaceIDs:
-		s = statusInvalidField
-	case nsid != theNamespace:
-		s = statusInvalidNamespace
-	case what == identifyNamespace:
-		q.target.namespace.describe(page)
-	default:
-		q.target.namespace.describeIDs(page)
-	}
-	if s != statusSuccess {
-		q.complete(cmd.id(), s)
-		return
-	}
-	q.deliver(cmd, qpactor.Bytes(page))
-}
-
-// zeros is what a host reads past the end of a log.
-var zeros [maxTransfer]byte
-
-func (q *queue) getLogPage(cmd command) {
-	id, page := cmd.id(), q.logPage(cmd.record[40])
-	size, offset := 4*(uint64(cmd.get32(42))+1), cmd.get64(48) // NUMD, LPO
-	host, s := cmd.hostMemory(int(size))
-	switch {
-	case page == nil:
-		q.complete(id, statusInvalidLogPage)
-	case size > maxTransfer || offset > uint64(len(page)) || offset%4 != 0:
-		q.complete(id, statusInvalidField)
-	case s != statusSuccess:
-		q.complete(id, s)
-	default:
-		part := page[offset:min(offset+size, uint64(len(page)))]
-		q.check(q.conn.WriteBatchFunc([]qpactor.Segment{
-			{Local: qpactor.Bytes(part), Remote: host},
-			{Local: qpactor.Bytes(zeros[:int(size)-len(part)]), Remote: host, Offset: uint64(len(part))},
-		}, onSuccess(func() { q.complete(id, statusSuccess) })))
-	}
-}
-
-// logPage returns nil for a log that the queue's controller does not keep.
-func (q *queue) logPage(which uint8) record {
-	if q.controller.discovery != (which == logDiscovery) {
-		return nil
-	}
-	switch which {
-	case logDiscovery:
-		return q.target.discoveryLog(q.conn.LocalAddr())
-	case logErrors:
-		return make(record, 64)
-	case logHealth:
-		return q.target.namespace.healthLog()
-	case logFirmware:
-		return firmwareLog()
-	}
-	return nil
-}
-
 func (q *queue) getFeature(cmd command) {
 	var value uint64
-	switch c := q.controller; cmd.record[40] {
+	switch cmd.selector() {
 	case featureWriteCache:
 		value = uint64(q.target.namespace.writeCache())
 	case featureQueues:
 		value = q.target.queueCounts()
 	case featureEventConfig:
-		value = uint64(c.eventConfig)
+		value = uint64(q.controller.eventConfig)
 	case featureKeepAlive:
-		value = uint64(c.keepAlive.Milliseconds())
+		value = uint64(q.controller.keepAlive.Milliseconds())
 	default:
 		q.complete(cmd.id(), statusInvalidField)
 		return
@@ -156,15 +82,16 @@ func (q *queue) getFeature(cmd command) {
 }
 
 func (q *queue) setFeature(cmd command) {
-	switch c, value := q.controller, cmd.dword(11); cmd.record[40] {
+	value := cmd.dword(11)
+	switch cmd.selector() {
 	case featureQueues:
-		// The host takes the lower of what it asked for and what it gets.
+		// The target always offers its maximum. The host uses no more queues than it asked for.
 		q.completeWith(cmd.id(), statusSuccess, q.target.queueCounts())
 	case featureEventConfig:
-		c.eventConfig = value
+		q.controller.eventConfig = value
 		q.complete(cmd.id(), statusSuccess)
 	case featureKeepAlive:
-		c.keepAlive = time.Duration(value) * time.Millisecond
+		q.controller.keepAlive = time.Duration(value) * time.Millisecond
 		q.renewKeepAlive()
 		q.complete(cmd.id(), statusSuccess)
 	default:
@@ -172,8 +99,9 @@ func (q *queue) setFeature(cmd command) {
 	}
 }
 
-// queueCounts returns the numbers of submission and of completion queues, each less one.
+// queueCounts returns the value of featureQueues. It has the numbers of submission queues and of
+// completion queues, in 16 bits each. Both count from 0.
 func (t *target) queueCounts() uint64 {
-	last := uint64(t.ioQueues - 1)
-	return last<<16 | last
+	count := uint64(t.maxIOQueues - 1)
+	return count<<16 | count
 }

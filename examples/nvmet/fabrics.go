@@ -1,12 +1,5 @@
 package main
 
-import (
-	"log"
-	"time"
-
-	"github.com/rdmaloop/rdmaloop/qpactor"
-)
-
 // The types of fabrics command.
 const (
 	fabricsSetProperty = 0
@@ -14,43 +7,33 @@ const (
 	fabricsGetProperty = 4
 )
 
+// The offsets of a controller's properties.
 const (
-	propertyCapabilities = 0x00
-	propertyVersion      = 0x08
-	propertyConfig       = 0x14
-	propertyState        = 0x1c
-
-	// The queues' depth, 7.5 s to become ready, and the NVM command set.
-	capabilities = ioDepth - 1 | 15<<24 | 1<<37
-	version      = 1<<16 | 4<<8
+	propertyCapabilities = 0x00 // CAP
+	propertyVersion      = 0x08 // VS
+	propertyConfig       = 0x14 // CC
+	propertyState        = 0x1c // CSTS
 )
 
-// The fields of a Connect command, and then those of its data.
+// The fields of the property CAP, and its whole value.
 const (
-	connectFormat    = 40
-	connectQueueID   = 42
-	connectQueueSize = 44
-	connectKeepAlive = 48
+	capMaxDepth      = ioDepth - 1 // MQES, which counts from 0
+	capReadyTimeout  = 15 << 24    // TO, in units of 500 ms
+	capNVMCommandSet = 1 << 37     // CSS
 
-	connectHostID       = 0
-	connectControllerID = 16
-	connectSubsystem    = 256
-	connectHost         = 512
-	connectDataSize     = 1024
-
-	// inConnectData marks the offset of a bad field as one in the data.
-	inConnectData = 1 << 16
-	anyController = 0xffff
+	capabilities = capMaxDepth | capReadyTimeout | capNVMCommandSet
 )
 
-// discoveryTimeout ends a discovery controller whose host asked for no keep-alive.
-const discoveryTimeout = 2 * time.Minute
+// version says that the target speaks NVMe 1.4.
+const version = 1<<16 | 4<<8
 
 func (q *queue) executeFabrics(cmd command) {
-	switch kind := cmd.record[4]; {
+	kind := cmd.record[4] // FCTYPE
+	isProperty := kind == fabricsGetProperty || kind == fabricsSetProperty
+	switch {
 	case kind == fabricsConnect:
 		q.connect(cmd)
-	case !q.isAdmin() || kind != fabricsGetProperty && kind != fabricsSetProperty:
+	case !isProperty || !q.isAdmin():
 		q.complete(cmd.id(), statusInvalidOpcode)
 	case q.controller == nil:
 		q.complete(cmd.id(), statusOutOfSequence)
@@ -61,136 +44,65 @@ func (q *queue) executeFabrics(cmd command) {
 	}
 }
 
-// connect ties the queue to a controller. When it refuses, its result is the offset of the field at fault.
-func (q *queue) connect(cmd command) {
-	id, size := cmd.id(), int(cmd.get16(connectQueueSize))+1
-	switch {
-	case cmd.get16(connectFormat) != 0:
-		q.complete(id, statusIncompatible)
-	case cmd.get16(connectQueueID) != q.id:
-		q.completeWith(id, statusInvalidConnection, connectQueueID)
-	case size < 2 || size > q.depth:
-		q.completeWith(id, statusInvalidConnection, connectQueueSize)
-	default:
-		request := &connectRequest{
-			id: id, size: size, data: make(record, connectDataSize),
-			keepAlive: time.Duration(cmd.get32(connectKeepAlive)) * time.Millisecond,
-		}
-		q.fetch(cmd, qpactor.Bytes(request.data), func() { q.finishConnect(request) })
+// property returns the offset that a Property Get or Property Set names. It also reports whether
+// the command gives the right size for that property. CAP has 8 bytes, and the others have 4.
+func (c command) property() (offset uint32, sizeOK bool) {
+	const fourBytes, eightBytes = 0, 1
+	size := c.record[40] // ATTRIB
+	offset = c.dword(11) // OFST
+	if offset == propertyCapabilities {
+		return offset, size == eightBytes
 	}
-}
-
-// connectRequest is a Connect command that has yet to be answered.
-type connectRequest struct {
-	id        commandID
-	size      int
-	keepAlive time.Duration
-	data      record
-	// waited is how long an older queue has kept it from its id.
-	waited time.Duration
-}
-
-// finishConnect answers the request. A host may reuse a queue's id before the old queue's end has reached the
-// target, as SPDK's does, so a request for an id that is in use is refused only after a wait.
-func (q *queue) finishConnect(request *connectRequest) {
-	const retryAfter, longestWait = 5 * time.Millisecond, time.Second
-	s, result := q.associate(request.data, request.keepAlive)
-	if s == statusInvalidQueueID && request.waited < longestWait {
-		request.waited += retryAfter
-		q.conn.AfterFunc(retryAfter, func() { q.finishConnect(request) })
-		return
-	}
-	if s == statusSuccess {
-		q.depth, q.head = request.size, q.head%request.size
-	}
-	q.completeWith(request.id, s, result)
-}
-
-func (q *queue) associate(data record, keepAlive time.Duration) (s status, result uint64) {
-	from := host{nqn: data.getName(connectHost), id: [16]byte(data[connectHostID:])}
-	subsystem, controllerID := data.getName(connectSubsystem), data.get16(connectControllerID)
-	discovery := q.isAdmin() && subsystem == discoveryNQN
-	switch {
-	case q.controller != nil:
-		return statusOutOfSequence, 0
-	case subsystem != q.target.nqn && !discovery:
-		log.Printf("%v asked for the unknown subsystem %q", q.conn.RemoteAddr(), subsystem)
-		return statusInvalidConnection, inConnectData | connectSubsystem
-	case from.nqn == "":
-		return statusInvalidConnection, inConnectData | connectHost
-	case !q.isAdmin():
-		return q.joinController(controllerID, from)
-	case controllerID != anyController:
-		return statusInvalidConnection, inConnectData | connectControllerID
-	}
-	q.controller = &controller{host: from, discovery: discovery, keepAlive: keepAlive, ioQueues: map[uint16]*qpactor.Conn{}}
-	q.target.add(q.controller)
-	q.renewKeepAlive()
-	log.Printf("controller %d of %s serves %q at %v", q.controller.id, subsystem, from.nqn, q.conn.RemoteAddr())
-	return statusSuccess, uint64(q.controller.id)
-}
-
-func (q *queue) joinController(id uint16, from host) (s status, result uint64) {
-	c := q.target.find(id)
-	if c == nil || c.discovery || c.host != from {
-		return statusInvalidConnection, inConnectData | connectControllerID
-	}
-	if s := c.attach(q.id, q.conn); s != statusSuccess {
-		return s, 0
-	}
-	q.controller = c
-	q.expectWithin(0)
-	return statusSuccess, uint64(id)
-}
-
-func (q *queue) renewKeepAlive() {
-	if c := q.controller; c.discovery && c.keepAlive == 0 {
-		q.expectWithin(discoveryTimeout)
-	} else {
-		q.expectWithin(c.keepAlive)
-	}
-}
-
-// property returns the offset that a Property command names, and false if the command has its size wrong.
-func (c command) property() (offset uint32, ok bool) {
-	offset, eightBytes := c.dword(11), c.record[40] == 1
-	return offset, c.record[40] <= 1 && eightBytes == (offset == propertyCapabilities)
+	return offset, size == fourBytes
 }
 
 func (q *queue) getProperty(cmd command) {
-	config, state := q.controller.properties()
-	offset, ok := cmd.property()
-	value, known := map[uint32]uint64{
-		propertyCapabilities: capabilities,
-		propertyVersion:      version,
-		propertyConfig:       uint64(config),
-		propertyState:        uint64(state),
-	}[offset]
-	if !ok || !known {
-		q.complete(cmd.id(), statusInvalidField)
-		return
-	}
-	q.completeWith(cmd.id(), statusSuccess, value)
-}
-
-func (q *queue) setProperty(cmd command) {
-	c, id, config := q.controller, cmd.id(), cmd.dword(12)
-	if offset, ok := cmd.property(); !ok || offset != propertyConfig {
+	id := cmd.id()
+	offset, sizeOK := cmd.property()
+	if !sizeOK {
 		q.complete(id, statusInvalidField)
 		return
 	}
-	c.configure(config)
-	if config&configEnable == 0 {
-		// A reset drops commands without an answer.
-		q.unanswered, q.heldEvents = q.unanswered-q.heldEvents, 0
+	config, state := q.controller.properties()
+	switch offset {
+	case propertyCapabilities:
+		q.completeWith(id, statusSuccess, capabilities)
+	case propertyVersion:
+		q.completeWith(id, statusSuccess, version)
+	case propertyConfig:
+		q.completeWith(id, statusSuccess, uint64(config))
+	case propertyState:
+		q.completeWith(id, statusSuccess, uint64(state))
+	default:
+		q.complete(id, statusInvalidField)
 	}
-	if config&configShutdown == 0 || c.discovery {
-		c.finishShutdown(statusSuccess)
-		q.complete(id, statusSuccess)
+}
+
+// setProperty sets CC, which is the only property that a host may set. That is how the host enables
+// the controller, resets it, or shuts it down.
+func (q *queue) setProperty(cmd command) {
+	id := cmd.id()
+	offset, sizeOK := cmd.property()
+	if !sizeOK || offset != propertyConfig {
+		q.complete(id, statusInvalidField)
 		return
 	}
-	q.afterSync(func(s status) {
+	c := q.controller
+	config := cmd.dword(12)
+	c.configure(config)
+	if config&configEnable == 0 {
+		// A reset drops the requests for asynchronous events, without completing them.
+		q.unanswered -= q.heldEvents
+		q.heldEvents = 0
+	}
+	finish := func(s status) {
 		c.finishShutdown(s)
 		q.complete(id, s)
-	})
+	}
+	// A shutdown makes the host's writes durable. A discovery controller has none.
+	if config&configShutdown != 0 && !c.discovery {
+		q.afterSync(finish)
+	} else {
+		finish(statusSuccess)
+	}
 }

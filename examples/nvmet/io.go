@@ -1,45 +1,79 @@
 package main
 
+// The namespace ids that an I/O command may name.
 const (
-	theNamespace  = 1
+	onlyNamespace = 1
 	allNamespaces = 0xffffffff
-
-	forceUnitAccess = 1 << 30
 )
 
+// forceUnitAccess is the bit FUA in CDW12. It asks that a write be durable before it completes.
+const forceUnitAccess = 1 << 30
+
 func (q *queue) executeIO(cmd command) {
-	switch op, nsid := cmd.opcode(), cmd.namespaceID(); {
-	case op != opFlush && op != opWrite && op != opRead:
-		q.complete(cmd.id(), statusInvalidOpcode)
-	case op == opFlush && (nsid == theNamespace || nsid == allNamespaces):
-		q.flush(cmd.id())
-	case nsid != theNamespace:
-		q.complete(cmd.id(), statusInvalidNamespace)
+	switch cmd.opcode() {
+	case opRead, opWrite:
+		q.readOrWrite(cmd)
+	case opFlush:
+		q.flush(cmd)
 	default:
-		q.transfer(cmd)
+		q.complete(cmd.id(), statusInvalidOpcode)
 	}
 }
 
-func (q *queue) flush(id commandID) {
+func (q *queue) readOrWrite(cmd command) {
+	ns := q.target.namespace
+	// The closures below keep the id, because the command is valid only until OnMessage returns.
+	id := cmd.id()
+	offset, size, s := byteRange(cmd, ns)
+	switch {
+	case s != statusSuccess:
+		q.complete(id, s)
+	case cmd.opcode() == opRead:
+		q.completeWithData(cmd, ns.source(offset, size))
+	case cmd.dword(12)&forceUnitAccess != 0:
+		q.receiveData(cmd, ns.destination(offset, size), func() { q.completeAfterSync(id) })
+	default:
+		q.receiveData(cmd, ns.destination(offset, size), func() { q.complete(id, statusSuccess) })
+	}
+}
+
+// byteRange checks the blocks that a read or a write names, and returns their place in ns.
+func byteRange(cmd command, ns *namespace) (offset, size int, s status) {
+	first := cmd.get64(40)             // SLBA
+	count := uint64(cmd.get16(48)) + 1 // NLB, which counts from 0
+	switch {
+	case cmd.namespaceID() != onlyNamespace:
+		return 0, 0, statusInvalidNamespace
+	case count*blockSize > maxTransfer:
+		return 0, 0, statusInvalidField
+	case first > ns.blocks() || count > ns.blocks()-first:
+		return 0, 0, statusOutOfRange
+	default:
+		return int(first * blockSize), int(count * blockSize), statusSuccess
+	}
+}
+
+func (q *queue) flush(cmd command) {
+	namespaceID := cmd.namespaceID()
+	if namespaceID != onlyNamespace && namespaceID != allNamespaces {
+		q.complete(cmd.id(), statusInvalidNamespace)
+		return
+	}
+	q.completeAfterSync(cmd.id())
+}
+
+func (q *queue) completeAfterSync(id commandID) {
 	q.afterSync(func(s status) { q.complete(id, s) })
 }
 
-// transfer executes a read or a write.
-func (q *queue) transfer(cmd command) {
-	ns, id := q.target.namespace, cmd.id()
-	first, count := cmd.get64(40), uint64(cmd.get16(48))+1 // SLBA, NLB
-	// These two mean something only once the first two cases have passed.
-	offset, size := int(first*blockSize), int(count*blockSize)
-	switch {
-	case size > maxTransfer:
-		q.complete(id, statusInvalidField)
-	case first > ns.blocks() || count > ns.blocks()-first:
-		q.complete(id, statusOutOfRange)
-	case cmd.opcode() == opRead:
-		q.deliver(cmd, ns.source(offset, size))
-	case cmd.dword(12)&forceUnitAccess != 0:
-		q.fetch(cmd, ns.destination(offset, size), func() { q.flush(id) })
-	default:
-		q.fetch(cmd, ns.destination(offset, size), func() { q.complete(id, statusSuccess) })
-	}
+// afterSync makes all that has been written so far durable. It then calls next with the outcome, as
+// one of the queue's callbacks.
+func (q *queue) afterSync(next func(status)) {
+	q.target.namespace.syncer.request(func(err error) {
+		s := statusSuccess
+		if err != nil {
+			s = statusWriteFault
+		}
+		q.abortOn(q.conn.Do(func() { next(s) }))
+	})
 }

@@ -6,48 +6,57 @@ import (
 	"sync/atomic"
 )
 
-// syncer makes a namespace's writes durable, away from the loops. Requests that come during one sync share the next.
+// syncer makes a namespace's writes durable. A sync blocks, so it runs on a goroutine of its own
+// and not on a loop. All the requests that come during one sync share the next.
 type syncer struct {
-	// sync is nil for memory.
+	// sync is nil for a namespace in memory, which has nothing to sync.
 	sync func() error
 
-	running   sync.WaitGroup
+	running sync.WaitGroup
+	// requested counts the requests, and so gives each of them a number.
 	requested atomic.Uint64
-	failed    atomic.Bool
+	// failed says whether failure is set. A callback can read it without waiting for mu.
+	failed atomic.Bool
 
-	// mu is held across a sync.
+	// mu is held for the whole of a sync.
 	mu sync.Mutex
-	// covered is how many requests had been made when the latest sync began.
+	// covered is the number of the last request that was made before the latest sync began.
 	covered uint64
-	// failure is for good: Linux reports lost writes once, and the next sync would succeed without them.
+	// failure is never cleared. Linux reports lost writes only once, so the next sync would succeed
+	// although those writes are not on the disk.
 	failure error
 }
 
-// request calls done, on any goroutine, once a sync that began after this call is over.
+// request calls done once a sync that began after this call is over. It may call done on any
+// goroutine, including the caller's.
 func (s *syncer) request(done func(error)) {
 	if s.sync == nil {
 		done(nil)
 		return
 	}
 	number := s.requested.Add(1)
-	s.running.Go(func() { done(s.cover(number)) })
+	s.running.Go(func() { done(s.syncUpTo(number)) })
 }
 
-func (s *syncer) cover(request uint64) error {
+// syncUpTo syncs, unless a sync has already begun since the request with that number was made.
+func (s *syncer) syncUpTo(number uint64) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.failure == nil && s.covered < request {
-		s.covered = s.requested.Load()
-		if s.failure = s.sync(); s.failure != nil {
-			s.failed.Store(true)
-			log.Printf("writes may have been lost, and every flush fails from now on: %v", s.failure)
-		}
+	if s.failure != nil || s.covered >= number {
+		return s.failure
+	}
+	s.covered = s.requested.Load()
+	s.failure = s.sync()
+	if s.failure != nil {
+		s.failed.Store(true)
+		log.Printf("writes may have been lost, and every flush fails from now on: %v", s.failure)
 	}
 	return s.failure
 }
 
-// close syncs once more, and waits for all requests.
-func (s *syncer) close() (err error) {
+// close syncs once more, and waits until all the requests have been answered.
+func (s *syncer) close() error {
+	var err error
 	s.request(func(result error) { err = result })
 	s.running.Wait()
 	return err

@@ -1,99 +1,67 @@
 package main
 
-import (
-	"log"
-	"sync"
-
-	"github.com/rdmaloop/rdmaloop/loop"
-	"github.com/rdmaloop/rdmaloop/qpactor"
-)
+import "sync"
 
 const (
 	discoveryNQN = "nqn.2014-08.org.nvmexpress.discovery"
 
+	// A queue holds from minDepth commands up to adminDepth or ioDepth, as its host chooses.
+	minDepth   = 2
 	adminDepth = 32
 	ioDepth    = 128
-	// A write of up to this size comes with its command, which saves a round trip.
-	maxCapsuleData = 4 << 10
-	maxTransfer    = 1 << 20
 
-	// Each controller has a connection, so this also leaves a controller id for each.
+	// maxCapsuleData is the size of the largest write whose data may come with its command, which
+	// saves a round trip.
+	maxCapsuleData = 4 << 10
+	// maxTransfer is the most data that one command may move.
+	maxTransfer = 1 << 20
+
+	// Each controller has a connection, so maxConnections also ensures that a controller id is
+	// always free.
 	maxConnections  = 1024
 	maxControllerID = 0xffef
 )
 
-// target is one NVMe subsystem with one namespace, and the discovery service that names it.
+// target is one NVMe subsystem with one namespace, and the discovery service that names it. The
+// queues of all hosts share it.
 type target struct {
 	nqn       string
 	namespace *namespace
-	// ioQueues is the most that one controller gets.
-	ioQueues uint16
+	// maxIOQueues is the most I/O queues that one controller gets.
+	maxIOQueues uint16
 
 	mu          sync.Mutex
 	controllers map[uint16]*controller
 	lastID      uint16
 }
 
-func newTarget(nqn string, ns *namespace, ioQueues uint16) *target {
-	return &target{nqn: nqn, namespace: ns, ioQueues: ioQueues, controllers: map[uint16]*controller{}}
+func newTarget(nqn string, ns *namespace, maxIOQueues uint16) *target {
+	return &target{nqn: nqn, namespace: ns, maxIOQueues: maxIOQueues, controllers: map[uint16]*controller{}}
 }
 
-// listen serves hosts until the loops shut down.
-func (t *target) listen(loops *loop.Group, address string) (*qpactor.Listener, error) {
-	config := qpactor.Config{Raw: true, MaxConns: maxConnections, RefusalData: refusedNoResources.privateData()}
-	return qpactor.ListenGroup(loops, address, config, qpactor.Handler{OnRequest: t.admit})
-}
-
-// admit answers the request for a connection, which is to carry one queue.
-func (t *target) admit(r *qpactor.Request) {
-	q, why := t.newQueue(r.PrivateData())
-	if q != nil {
-		_, err := r.AcceptWith(qpactor.AcceptOptions{PrivateData: acceptance(q.depth), Config: q.config(), Handler: q.handler()})
-		if err == nil {
-			return
-		}
-		log.Print(err)
-		why = refusedNoResources
-	}
-	_ = r.Reject(why.privateData()) // It fails only if the host has gone.
-}
-
-func (t *target) newQueue(request record) (*queue, refusal) {
-	if len(request) < privateDataSize {
-		return nil, refusedLength
-	}
-	q := &queue{target: t, id: request.get16(2), depth: int(request.get16(6)) + 1}
-	switch {
-	case request.get16(0) != 0:
-		return nil, refusedFormat
-	case q.id > t.ioQueues:
-		return nil, refusedQueueID
-	case request.get16(4) == 0:
-		return nil, refusedReceiveSize
-	case q.depth < 2 || q.depth > ioDepth || q.isAdmin() && q.depth > adminDepth:
-		return nil, refusedSendSize
-	}
-	return q, 0
-}
-
-// add gives the controller an id. Ids go round, so that a late queue of a controller that has ended joins no other.
-func (t *target) add(c *controller) {
+// addController gives c the next free id. An id is reused only after the ids have wrapped around,
+// so a late I/O queue of a controller that has ended does not join another controller.
+func (t *target) addController(c *controller) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for c.id == 0 || t.controllers[c.id] != nil {
+	for {
 		t.lastID = t.lastID%maxControllerID + 1
-		c.id = t.lastID
+		if t.controllers[t.lastID] == nil {
+			break
+		}
 	}
+	c.id = t.lastID
 	t.controllers[c.id] = c
 }
 
-func (t *target) find(id uint16) *controller {
+// findController returns nil if no controller has that id.
+func (t *target) findController(id uint16) *controller {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.controllers[id]
 }
 
-func (t *target) remove(c *controller) {
+func (t *target) removeController(c *controller) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.controllers, c.id)

@@ -8,21 +8,25 @@ import (
 	"strings"
 )
 
-// uuid is what a host knows a namespace by. It takes two that have the same for one disk.
+// uuid identifies a namespace. A host takes two namespaces with the same UUID to be the same disk.
 type uuid [16]byte
 
-// uuidFrom makes a UUID of version 8, whose other bits are ours to choose.
+// uuidFrom derives a UUID from seed. It has version 8, which leaves all the bits other than the
+// version and the variant to the application.
 func uuidFrom(seed []byte) uuid {
 	sum := sha256.Sum256(seed)
-	sum[6], sum[8] = sum[6]&0x0f|0x80, sum[8]&0x3f|0x80
+	sum[6] = sum[6]&0x0f | 0x80 // The top four bits are the version.
+	sum[8] = sum[8]&0x3f | 0x80 // The top two bits are the variant.
 	return uuid(sum[:])
 }
+
+func (u *uuid) isZero() bool { return *u == uuid{} }
 
 func (u *uuid) String() string {
 	return fmt.Sprintf("%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
 }
 
-// Set reads the value of a flag.
+// Set parses the value of the flag -uuid.
 func (u *uuid) Set(text string) error {
 	digits, err := hex.DecodeString(strings.ReplaceAll(text, "-", ""))
 	if err != nil || len(digits) != len(u) || uuid(digits) == (uuid{}) {
