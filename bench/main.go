@@ -1,4 +1,7 @@
-// Command bench compares rdmaloop with C, a thin cgo binding, UCX and TCP frameworks. README.md gives the method.
+// Command bench compares rdmaloop with C, a thin cgo binding, UCX and TCP frameworks. README.md
+// gives the method and the figures.
+//
+// Start at parts.go, which lists the tables. Each takes its rows from a package under internal.
 package main
 
 import (
@@ -10,14 +13,9 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"regexp"
-	"strings"
 	"syscall"
-	"time"
 
-	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
-	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/bench/internal/nulldev"
 	"github.com/rdmaloop/rdmaloop/bench/internal/pair"
 	"github.com/rdmaloop/rdmaloop/bench/internal/scale"
@@ -38,68 +36,8 @@ func main() {
 func playRole() {
 	nulldev.Role.PlayIfAsked()
 	kernel.Role.PlayIfAsked()
-	pair.Server.PlayIfAsked()
-	pair.Client.PlayIfAsked()
-	scale.Server.PlayIfAsked()
-	scale.Client.PlayIfAsked()
-}
-
-type settings struct {
-	measure.Plan
-	parts      []string
-	rows       *regexp.Regexp
-	list, json bool
-	many       int
-	polling    echo.Polling
-	// host and remote are RDMA addresses of this host and of an agent's. With neither, guest is booted.
-	host, remote, guest string
-	agent               bool
-	cEcho               string
-	// args is the command line, to pass on to a guest.
-	args []string
-	// dir holds what the run compiles.
-	dir string
-}
-
-func parse(args []string, stderr io.Writer) (*settings, error) {
-	s := &settings{args: args}
-	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
-	flags.SetOutput(stderr)
-	parts := flags.String("parts", "a,b,c,d", "what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), "+
-		"d (against UCX on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
-	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
-	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")
-	flags.BoolVar(&s.json, "json", false, "print one JSON object a line, with each row's name and ratio, instead of tables")
-	flags.IntVar(&s.Turns, "turns", 5, "turns that each side takes")
-	flags.DurationVar(&s.Length, "time", time.Second, "measured length of a turn")
-	flags.StringVar(&s.ProfileDir, "cpuprofile", "", "write a CPU profile of each Go side's last turn to this `directory`")
-	quiet := flags.Bool("quiet", false, "do not report each turn on standard error")
-	flags.IntVar(&s.many, "many", 10000, "connections in the largest runs; b accepts a tenth as many")
-	flags.Var(&s.polling, "polling", "polling `mode` of rows that name none: default, events, adaptive or busy")
-	flags.StringVar(&s.guest, "guest", "../scripts/rdma-guest", "the `script` that boots a Soft-RoCE guest for the parts on the kernel's stack, if no address is given")
-	flags.StringVar(&s.host, "host", "", "run both ends of those parts here, on the RDMA device with this `address`")
-	flags.BoolVar(&s.agent, "agent", false, "only start the servers of b on -host, for another host; it obeys whoever reaches TCP port "+agentPort)
-	flags.StringVar(&s.remote, "server", "", "run the clients of b here, against the agent at this RDMA `address`")
-	flags.StringVar(&s.cEcho, "cecho", "", "use this `program` as the C echo server and client, instead of compiling it")
-	err := flags.Parse(args)
-	switch {
-	case err != nil:
-		return nil, err
-	case flags.NArg() > 0:
-		return nil, fmt.Errorf("unexpected argument %q; -h lists the flags", flags.Arg(0))
-	case s.Turns < 1 || s.Length <= 0 || s.many < 10:
-		return nil, errors.New("-turns and -time must be positive, and -many at least 10")
-	case s.agent && s.host == "", s.host != "" && s.remote != "":
-		return nil, errors.New("use -host alone on one host; on two, -agent -host on the server and -server on the client")
-	}
-	s.parts, s.Progress = strings.Split(strings.ToLower(*parts), ","), stderr
-	if *quiet {
-		s.Progress = io.Discard
-	}
-	if s.rows, err = regexp.Compile("^(?:" + *rows + ")$"); err != nil {
-		return nil, fmt.Errorf("-rows: %w", err)
-	}
-	return s, nil
+	pair.Roles.PlayIfAsked()
+	scale.Roles.PlayIfAsked()
 }
 
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
@@ -107,15 +45,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if s.ProfileDir != "" {
-		if s.ProfileDir, err = filepath.Abs(s.ProfileDir); err != nil {
-			return err
-		}
-		if err := os.MkdirAll(s.ProfileDir, 0o755); err != nil {
-			return err
-		}
-	}
-	if s.dir, err = os.MkdirTemp("", "rdmaloop-bench"); err != nil {
+	if err := s.makeFolders(); err != nil {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(s.dir) }()
@@ -138,4 +68,19 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		}
 	}
 	return failures
+}
+
+// makeFolders makes the folder for profiles, if one is wanted, and a temporary one for the run.
+func (s *settings) makeFolders() (err error) {
+	if s.ProfileDir != "" {
+		s.ProfileDir, err = filepath.Abs(s.ProfileDir)
+		if err != nil {
+			return err
+		}
+		if err := os.MkdirAll(s.ProfileDir, 0o755); err != nil {
+			return err
+		}
+	}
+	s.dir, err = os.MkdirTemp("", "rdmaloop-bench")
+	return err
 }

@@ -3,13 +3,11 @@
 package nics
 
 import (
-	"cmp"
-	"embed"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"sync"
@@ -19,9 +17,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/cbuild"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/imitation"
 )
 
-// nic is a personality of the fixture, and what sysfs and the library say of it.
+// nic is a personality of the imitation, and what sysfs and the library say of it.
 type nic struct {
 	name, nodeType, busDriver, driver string
 	// variant is empty, or names a change to the personality.
@@ -60,9 +60,6 @@ echo "$NODE_TYPE" >/sys/class/infiniband/nic0/node_type
 ln -s "../../bus/pci/drivers/$BUS_DRIVER" /sys/class/infiniband/nic0/device/driver
 exec prlimit --memlock=8388608 setpriv --bounding-set=-ipc_lock --inh-caps=-ipc_lock "$@"`
 
-//go:embed fixture
-var sources embed.FS
-
 // built is the folder of the library, and of whatever else the tests build.
 var built = os.Getenv("IMITATION_FOLDER")
 
@@ -83,25 +80,14 @@ func run(name string, args ...string) error {
 	return nil
 }
 
-var cc = cmp.Or(os.Getenv("CC"), "cc")
-
 var lacking = sync.OnceValue(func() error {
 	return errors.Join(
-		run(cc, "-E", "-include", "rdma/rdma_cma.h", "-x", "c", "-o", os.DevNull, os.DevNull),
+		run(cbuild.Compiler(), "-E", "-include", "rdma/rdma_cma.h", "-x", "c", "-o", os.DevNull, os.DevNull),
 		run("unshare", "--net", "--mount", "sh", "-ec", machine, "sh", "true"),
 	)
 })
 
-var buildFixture = sync.OnceValue(func() error {
-	if err := os.CopyFS(built, sources); err != nil {
-		return err
-	}
-	files, _ := filepath.Glob(built + "/fixture/*.c")
-	return errors.Join(
-		run(cc, append(files, "-shared", "-fPIC", "-pthread", "-Wall", "-o", built+"/libibverbs.so.1")...),
-		os.Symlink("libibverbs.so.1", built+"/librdmacm.so.1"),
-	)
-})
+var buildImitation = sync.OnceValue(func() error { return imitation.NIC.Build(context.Background(), built) })
 
 // runChild runs the calling test again, on the NIC.
 func runChild(t *testing.T, n nic) (output string, err error) {
@@ -110,7 +96,7 @@ func runChild(t *testing.T, n nic) (output string, err error) {
 		require.NotEqual(t, "1", os.Getenv("RDMALOOP_REQUIRE_HEADERS"), "%v", err)
 		t.Skipf("needs root, iproute2, a C compiler, libibverbs-dev and librdmacm-dev: %v", err)
 	}
-	require.NoError(t, buildFixture())
+	require.NoError(t, buildImitation())
 	only := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	child := exec.CommandContext(t.Context(), "unshare", "--net", "--mount", "sh", "-ec", machine, "sh",
 		must(os.Executable()), "-test.v", "-test.timeout=2m", "-test.run="+only)
@@ -136,7 +122,8 @@ func on(t *testing.T, test func(*testing.T, nic), nics ...nic) {
 	}
 }
 
-// symptomWait bounds a wait that, without the quirk, would never end. It is short in the run that is meant to fail.
+// symptomWait bounds a wait that, without the quirk, would never end. It is short in the run that
+// is meant to fail.
 var symptomWait = 30 * time.Second
 
 // without returns a NIC that has the same habits, but that the quirk does not help. As a rule it

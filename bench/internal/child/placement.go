@@ -9,14 +9,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Placement says where the server and the client of a turn run. The zero value leaves that to the kernel.
+// Placement says where the server and the client of a turn run. The zero value leaves that to the
+// kernel.
 type Placement struct {
 	// OneCPU puts both on the same CPU.
 	OneCPU bool
 	// Pinned gives each a CPU in the guest, and puts Soft-RoCE's work queue on the server's.
 	// Otherwise a round trip there doubles with the CPU that the work queue happens to get.
 	Pinned bool
-	// Spins puts both in the guest's idle class, so that their polling leaves the emulated device its CPU.
+	// Spins puts both in the guest's idle scheduling class, so that their polling does not starve
+	// the emulated device.
 	Spins bool
 }
 
@@ -29,13 +31,16 @@ func (p Placement) Server() []string { return p.command(0) }
 // Client returns the command under which the client is to run.
 func (p Placement) Client() []string { return p.command(1) }
 
+func onCPU(cpu int) []string {
+	return []string{"env", "GOMAXPROCS=2", "taskset", "-c", strconv.Itoa(cpu)}
+}
+
 func (p Placement) command(guestCPU int) (words []string) {
-	on := func(cpu int) []string { return []string{"env", "GOMAXPROCS=2", "taskset", "-c", strconv.Itoa(cpu)} }
 	switch {
 	case p.OneCPU:
-		words = on(firstCPU())
+		words = onCPU(firstCPU())
 	case p.Pinned && InGuest():
-		words = on(guestCPU)
+		words = onCPU(guestCPU)
 	}
 	if p.Spins && InGuest() {
 		words = append(words, "chrt", "-i", "0")
@@ -48,14 +53,15 @@ func (p Placement) PlaceDevice() error {
 	if !InGuest() {
 		return nil
 	}
-	cpus := 1<<runtime.NumCPU() - 1
+	mask := 1<<runtime.NumCPU() - 1
 	if p.Pinned {
-		cpus = 1
+		mask = 1
 	}
-	return os.WriteFile("/sys/devices/virtual/workqueue/cpumask", fmt.Appendf(nil, "%x", cpus), 0)
+	return os.WriteFile("/sys/devices/virtual/workqueue/cpumask", fmt.Appendf(nil, "%x", mask), 0)
 }
 
-// firstCPU returns the first CPU that this process may use. If that is unknown, taskset reports a wrong guess.
+// firstCPU returns the first CPU that this process may use. If that is unknown it guesses 0, and
+// taskset fails if the guess is wrong.
 func firstCPU() int {
 	var allowed unix.CPUSet
 	if unix.SchedGetaffinity(0, &allowed) != nil {

@@ -1,4 +1,4 @@
-// Package echo is the rdmaloop server that every part measures.
+// Package echo has the rdmaloop server that every part measures, and the messages that it echoes.
 package echo
 
 import (
@@ -17,9 +17,10 @@ var pollingNames = []string{
 	loop.PollDefault: "default", loop.PollEvents: "events", loop.PollAdaptive: "adaptive", loop.PollBusy: "busy",
 }
 
+// String returns the name of the mode.
 func (p Polling) String() string { return pollingNames[p] }
 
-// Set parses a flag.
+// Set takes the mode of that name, for package flag.
 func (p *Polling) Set(name string) error {
 	index := slices.Index(pollingNames, name)
 	if index < 0 {
@@ -29,7 +30,7 @@ func (p *Polling) Set(name string) error {
 	return nil
 }
 
-// Mode is how a loop dispatches and polls. All else in its Config is the default.
+// Mode is how a loop dispatches and polls. The rest of its Config keeps the defaults.
 type Mode struct {
 	Inline  bool
 	Polling Polling
@@ -40,12 +41,12 @@ func (m Mode) Config(provider verbs.ProviderName) loop.Config {
 	return loop.Config{Provider: provider, Inline: m.Inline, Polling: loop.Polling(m.Polling)}
 }
 
-// NewLoop starts such a loop.
+// NewLoop starts a loop in this mode.
 func (m Mode) NewLoop(provider verbs.ProviderName) (*loop.Loop, error) {
 	return loop.New(m.Config(provider))
 }
 
-// Handler sends every message back.
+// Handler returns a handler that sends every message back.
 func Handler() qpactor.Handler {
 	return qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 		if err := c.Send(m.Data); err != nil {

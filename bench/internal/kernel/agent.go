@@ -14,7 +14,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 )
 
-// A session is a startRequest, any number of readCPU, and stopServer. Each gets a reply.
+// In a session the client sends a startRequest, any number of readCPU, and then stopServer. The
+// agent answers each with a reply.
 const (
 	protocolVersion = 2
 	readCPU         = "cpu"
@@ -23,7 +24,8 @@ const (
 	maxRequestBytes = 64 << 10
 	maxSession      = time.Hour
 	// Each server gets a port of its own, so that none waits for the last one's connections to go.
-	firstPort, ports = 7471, 1000
+	firstPort = 7471
+	ports     = 1000
 )
 
 type startRequest struct {
@@ -64,14 +66,16 @@ func (a Agent) answer(ctx context.Context, conn net.Conn, port int) {
 	ctx, cancel := context.WithTimeout(ctx, maxSession)
 	defer cancel()
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
+	requests := json.NewDecoder(io.LimitReader(conn, maxRequestBytes))
 	replies := json.NewEncoder(conn)
 	var last reply
-	if err := a.converse(ctx, json.NewDecoder(io.LimitReader(conn, maxRequestBytes)), replies, port); err != nil {
+	if err := a.converse(ctx, requests, replies, port); err != nil {
 		last.Err = err.Error()
 	}
-	_ = replies.Encode(last) // the client may have gone
+	_ = replies.Encode(last) // The client may have gone.
 }
 
+// converse runs one server for as long as its client wants. The caller sends the last reply.
 func (a Agent) converse(ctx context.Context, requests *json.Decoder, replies *json.Encoder, port int) (err error) {
 	var start startRequest
 	if err := requests.Decode(&start); err != nil {
@@ -93,12 +97,20 @@ func (a Agent) converse(ctx context.Context, requests *json.Decoder, replies *js
 	}
 	defer func() { err = errors.Join(err, server.stop()) }()
 
-	for answer := (reply{Port: port}); ; {
-		var request string
-		if err := errors.Join(replies.Encode(answer), requests.Decode(&request)); err != nil || request != readCPU {
+	answer := reply{Port: port}
+	for {
+		if err := replies.Encode(answer); err != nil {
 			return err
 		}
-		if answer.CPU, err = measure.CPUTimeOf(server.pid); err != nil {
+		var request string
+		if err := requests.Decode(&request); err != nil {
+			return err
+		}
+		if request != readCPU {
+			return nil
+		}
+		answer.CPU, err = measure.CPUTimeOf(server.pid)
+		if err != nil {
 			return err
 		}
 	}

@@ -11,8 +11,7 @@ import (
 	"net"
 	"os/exec"
 	"regexp"
-	"slices"
-	"strconv"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
@@ -26,8 +25,11 @@ type session struct {
 }
 
 func (s *session) ask(request any) (answer reply, err error) {
-	if err := errors.Join(json.NewEncoder(s.conn).Encode(request), s.replies.Decode(&answer)); err != nil {
-		return answer, fmt.Errorf("talk to the agent: %w", err)
+	if err := json.NewEncoder(s.conn).Encode(request); err != nil {
+		return answer, fmt.Errorf("write to the agent: %w", err)
+	}
+	if err := s.replies.Decode(&answer); err != nil {
+		return answer, fmt.Errorf("read from the agent: %w", err)
 	}
 	if answer.Err != "" {
 		return answer, fmt.Errorf("the agent reports %q", answer.Err)
@@ -37,10 +39,11 @@ func (s *session) ask(request any) (answer reply, err error) {
 
 var labels = map[program]string{cEcho: "C", cDatagrams: "C", cmtime: "its own server"}
 
+// client puts a load on the session's server, and measures it.
 type client func(context.Context, *session, measure.Window) (measure.Sample, error)
 
 func (o *Options) side(name string, srv server, drive client) *measure.Side {
-	return &measure.Side{Name: name, Label: labels[srv.Program], Turn: func(ctx context.Context, w measure.Window) (measure.Sample, error) {
+	turn := func(ctx context.Context, w measure.Window) (measure.Sample, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", o.Agent)
 		if err != nil {
 			return nil, fmt.Errorf("reach the agent; is bench -agent running on the server? %w", err)
@@ -48,7 +51,7 @@ func (o *Options) side(name string, srv server, drive client) *measure.Side {
 		defer conn.Close()
 		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 		s := &session{conn: conn, replies: json.NewDecoder(conn)}
-		started, err := s.ask(startRequest{protocolVersion, name, srv})
+		started, err := s.ask(startRequest{Version: protocolVersion, Name: name, Server: srv})
 		if err != nil {
 			return nil, err
 		}
@@ -56,7 +59,8 @@ func (o *Options) side(name string, srv server, drive client) *measure.Side {
 		sample, err := drive(ctx, s, w)
 		_, stopErr := s.ask(stopServer)
 		return sample, errors.Join(err, stopErr)
-	}}
+	}
+	return &measure.Side{Name: name, Label: labels[srv.Program], Turn: turn}
 }
 
 // load is what the C client does.
@@ -65,15 +69,20 @@ type load struct {
 	child.Placement
 }
 
+// echoing returns a side on which the C client drives the server.
 func (o *Options) echoing(name string, srv server, l load) *measure.Side {
-	srv.Size, srv.Placement = l.size, l.Placement
+	srv.Size = l.size
+	srv.Placement = l.Placement
 	return o.side(name, srv, func(ctx context.Context, s *session, w measure.Window) (measure.Sample, error) {
-		cmd := command(ctx, l.Client(), o.Echo, "client", srv.transport(), o.Host, s.port,
+		cmd := child.Command(ctx, l.Client(), o.Echo, "client", srv.transport(), o.Host, s.port,
 			l.size, l.conns, l.inFlight, w.WarmUp().Seconds(), w.Length.Seconds())
 		var complaint bytes.Buffer
 		cmd.Stderr = &complaint
 		stdout, err := cmd.StdoutPipe()
-		if err := errors.Join(err, cmd.Start()); err != nil {
+		if err != nil {
+			return nil, err
+		}
+		if err := cmd.Start(); err != nil {
 			return nil, err
 		}
 		sample, err := l.follow(bufio.NewReader(stdout), s)
@@ -84,6 +93,8 @@ func (o *Options) echoing(name string, srv server, l load) *measure.Side {
 	})
 }
 
+// follow reads the C client's output, which csrc/client.c describes. It asks for the server's CPU
+// time as the client's window opens and closes.
 func (l load) follow(client io.Reader, s *session) (measure.Sample, error) {
 	if _, err := fmt.Fscanf(client, "ready\n"); err != nil {
 		return nil, err
@@ -92,7 +103,7 @@ func (l load) follow(client io.Reader, s *session) (measure.Sample, error) {
 	if err != nil {
 		return nil, err
 	}
-	var echoes, seconds, clientCPU, median, tail float64
+	var echoes, seconds, clientCPU float64
 	if _, err := fmt.Fscan(client, &echoes, &seconds, &clientCPU); err != nil {
 		return nil, err
 	}
@@ -100,16 +111,22 @@ func (l load) follow(client io.Reader, s *session) (measure.Sample, error) {
 	if err != nil {
 		return nil, err
 	}
-	rate, served := echoes/seconds, (after.CPU - before.CPU).Seconds()
+	served := (after.CPU - before.CPU).Seconds()
 	sample := measure.Sample{
-		measure.Rate: rate, measure.Bandwidth: rate * float64(l.size) / 1e6,
-		serverCPU: 1e6 * served / echoes, measure.CPU: 1e6 * (served + clientCPU) / echoes,
+		serverCPU:   measure.Micros(served) / echoes,
+		measure.CPU: measure.Micros(served+clientCPU) / echoes,
 	}
-	if l.conns*l.inFlight == 1 {
-		_, err = fmt.Fscan(client, &median, &tail)
-		sample[measure.Median], sample[measure.Tail] = 1e6*median, 1e6*tail
+	sample.SetRate(echoes/seconds, l.size)
+	if l.conns*l.inFlight > 1 {
+		return sample, nil
 	}
-	return sample, err
+	var median, tail float64
+	if _, err := fmt.Fscan(client, &median, &tail); err != nil {
+		return nil, err
+	}
+	sample[measure.Median] = measure.Micros(median)
+	sample[measure.Tail] = measure.Micros(tail)
+	return sample, nil
 }
 
 var (
@@ -117,36 +134,33 @@ var (
 	cmtimeFailure = regexp.MustCompile(`(?i)error|fail|rejected|unreachable`)
 )
 
+// accepting returns a side on which cmtime's client connects to the server.
 func (o *Options) accepting(name string, srv server) *measure.Side {
 	srv.Size = small
 	return o.side(name, srv, func(ctx context.Context, s *session, _ measure.Window) (measure.Sample, error) {
-		cmd := command(ctx, nil, cmtime, "-s", o.Host, "-p", s.port, "-c", o.Accepts)
-		// cmtime times connections that failed too, and exits with 0.
-		milliseconds, output, err := figureFrom(cmd, cmtimeConnect)
-		if err == nil && cmtimeFailure.Match(output) {
-			err = fmt.Errorf("cmtime lost connections: %.500q", output)
+		took, err := timeConnects(child.Command(ctx, nil, cmtime, "-s", o.Host, "-p", s.port, "-c", o.Accepts))
+		if err != nil {
+			return nil, err
 		}
-		return measure.Sample{measure.Rate: float64(o.Accepts) / milliseconds * 1e3}, err
+		return measure.Sample{measure.Rate: float64(o.Accepts) / took.Seconds()}, nil
 	})
 }
 
-// figureFrom runs a tool and returns the positive number that pattern captures in its output.
-func figureFrom(cmd *exec.Cmd, pattern *regexp.Regexp) (figure float64, output []byte, err error) {
-	output, err = cmd.CombinedOutput()
-	if match := pattern.FindSubmatch(output); err == nil && match != nil {
-		figure, err = strconv.ParseFloat(string(match[1]), 64)
+// timeConnects runs cmtime's client, and returns how long its connect step took.
+func timeConnects(cmd *exec.Cmd) (time.Duration, error) {
+	const quoted = 500
+	output, err := cmd.CombinedOutput()
+	var took time.Duration
+	if match := cmtimeConnect.FindSubmatch(output); match != nil && err == nil {
+		took, err = time.ParseDuration(string(match[1]) + "ms")
 	}
-	if err != nil || figure <= 0 {
-		return 0, nil, errors.Join(fmt.Errorf("%s gave no figure: %q", cmd, output[max(0, len(output)-500):]), err)
+	if err != nil || took <= 0 {
+		lastWords := output[max(0, len(output)-quoted):]
+		return 0, errors.Join(fmt.Errorf("%s gave no figure: %q", cmd, lastWords), err)
 	}
-	return figure, output, nil
-}
-
-// command runs args under another command, which may be empty.
-func command(ctx context.Context, under []string, args ...any) *exec.Cmd {
-	words := slices.Clone(under)
-	for _, arg := range args {
-		words = append(words, fmt.Sprint(arg))
+	// cmtime also times the connections that failed, and still exits with 0.
+	if cmtimeFailure.Match(output) {
+		return 0, fmt.Errorf("cmtime lost connections: %.*q", quoted, output)
 	}
-	return exec.CommandContext(ctx, words[0], words[1:]...)
+	return took, nil
 }

@@ -9,12 +9,15 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 )
 
 func TestEchoBuildsAndChecksItsArguments(t *testing.T) {
 	program, err := Build(t.Context(), t.TempDir())
 	require.NoError(t, err)
-	output, err := command(t.Context(), nil, program, "client", "rc", "127.0.0.1", firstPort, small, 1, 17, 0, 1).CombinedOutput()
+	client := child.Command(t.Context(), nil, program, "client", "rc", "127.0.0.1", firstPort, small, 1, 17, 0, 1)
+	output, err := client.CombinedOutput()
 	require.ErrorAs(t, err, new(*exec.ExitError))
 	assert.Contains(t, string(output), "1 to 16 messages in flight")
 }

@@ -1,5 +1,7 @@
 // Package kernel compares rdmaloop with C servers on the kernel's RDMA stack.
-// An agent on the server's host starts each server; the clients run here.
+//
+// An [Agent] on the server's host starts each server (servers.go), and the clients run in this
+// process or under it (clients.go). This file lists the comparisons. csrc has the C programs.
 package kernel
 
 import (
@@ -9,10 +11,10 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/rdmaloop/rdmaloop/bench/internal/cbuild"
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/cbuild"
 )
 
 //go:embed csrc
@@ -22,7 +24,9 @@ const (
 	// serverCPU is the server's part of measure.CPU.
 	serverCPU measure.Metric = "µs server CPU"
 
-	small, large = 64, 64 << 10
+	// These are the sizes of messages.
+	small = 64
+	large = 64 << 10
 )
 
 // Build compiles the C echo server and client into dir, and returns the program's path.
@@ -42,7 +46,8 @@ type Options struct {
 	Polling echo.Polling
 }
 
-// Rows lists the comparisons. The turns read o, so it may be completed afterwards.
+// Rows lists the comparisons. Agent and Echo are read only when a turn runs, so they may be set
+// later.
 func (o *Options) Rows() []measure.Row {
 	var (
 		c      = server{Program: cEcho}
@@ -53,24 +58,28 @@ func (o *Options) Rows() []measure.Row {
 		busy = load{size: small, conns: 64, inFlight: 8}
 		bulk = load{size: large, conns: 1, inFlight: 8}
 
-		cLone, cBusy = o.echoing("c-rtt", c, lone), o.echoing("c-rate", c, busy)
+		cLone = o.echoing("c-rtt", c, lone)
 	)
 	rows := []measure.Row{
-		measure.LatencyRow("A raw server under a C client: a round trip, pinned", o.echoing("rtt-pool", pool, lone), cLone),
-		measure.LatencyRow("The same, `Inline`", o.echoing("rtt-inline", inline, lone), cLone),
-		measure.RateRow("A raw server: echoes on 64 connections with 8 in flight on each", o.echoing("rate-pool", pool, busy), cBusy),
-		measure.BandwidthRow("A raw server: echoes of 64 KiB, 8 in flight", o.echoing("bulk-pool", pool, bulk), o.echoing("c-bulk", c, bulk)),
+		measure.LatencyRow("A raw server: a round trip, pinned", o.echoing("rtt-pool", pool, lone), cLone),
+		measure.LatencyRow("A raw server: a round trip, `Inline`, pinned",
+			o.echoing("rtt-inline", inline, lone), cLone),
+		measure.RateRow("A raw server: echoes, 64 × 8",
+			o.echoing("rate-pool", pool, busy), o.echoing("c-rate", c, busy)),
+		measure.BandwidthRow("A raw server: echoes of 64 KiB, 1 × 8",
+			o.echoing("bulk-pool", pool, bulk), o.echoing("c-bulk", c, bulk)),
 		measure.RateRow(fmt.Sprintf("Accepting %d connections from `cmtime`", o.Accepts),
 			o.accepting("accept", pool), o.accepting("cmtime", server{Program: cmtime})),
 	}
-	// The client is the same on both sides, so only the server's CPU time tells.
+	// The client is the same on both sides, so only the server's CPU time is shown.
 	for _, row := range rows {
 		row.Beside[slices.Index(row.Beside, measure.CPU)] = serverCPU
 	}
 	return rows
 }
 
-// Datagrams is a pinned round trip between two C programs that poll their UD QPs without pause.
+// Datagrams returns a side that is a pinned round trip between two C programs that poll their UD
+// QPs without pause.
 func (o *Options) Datagrams() *measure.Side {
 	lone := load{size: small, conns: 1, inFlight: 1, Placement: child.Placement{Pinned: true, Spins: true}}
 	return o.echoing("c-ud", server{Program: cDatagrams}, lone)

@@ -27,41 +27,48 @@ const (
 	cDatagrams program = "c-ud"
 )
 
+// server describes the server that a client asks the agent to start.
 type server struct {
 	Program program
-	Size    int
+	// Size is that of the largest message.
+	Size int
 	child.Placement
-	// Mode is for rdmaloop.
+	// Mode applies only to rdmaloop.
 	echo.Mode
 }
 
+// running is a server that has been started.
 type running struct {
 	pid  int
 	stop func() error
 }
 
-// start returns once the server listens.
+// start starts a server, and returns once it listens.
 func (a Agent) start(ctx context.Context, s server, port int, w measure.Window) (running, error) {
 	if err := s.PlaceDevice(); err != nil {
 		return running{}, err
 	}
 	switch s.Program {
 	case rdmaloop:
-		p, err := Role.Under(s.Server()).Start(ctx, job{w, s, net.JoinHostPort(a.Host, strconv.Itoa(port))})
-		if err != nil {
-			return running{}, err
-		}
-		return running{p.PID(), p.Close}, p.Read(new(bool))
+		address := net.JoinHostPort(a.Host, strconv.Itoa(port))
+		return startRdmaloop(ctx, job{Window: w, Server: s, Address: address})
 	case cEcho, cDatagrams:
-		return startTool(ctx, command(ctx, s.Server(), a.Echo, "server", s.transport(), a.Host, port, max(s.Size, defaultRecvSize)), port)
+		cmd := child.Command(ctx, s.Server(), a.Echo, "server", s.transport(), a.Host, port, s.recvSize())
+		return startTool(ctx, cmd, port)
 	case cmtime:
-		return startTool(ctx, command(ctx, s.Server(), cmtime, "-b", a.Host, "-p", port), port)
+		return startTool(ctx, child.Command(ctx, s.Server(), cmtime, "-b", a.Host, "-p", port), port)
 	default:
 		return running{}, fmt.Errorf("there is no server %q", s.Program)
 	}
 }
 
-// transport is the C program's word for the kind of QP.
+// recvSize returns the size of the server's receives, which is at least a raw connection's default.
+func (s server) recvSize() int {
+	const defaultRecvSize = 4 << 10
+	return max(s.Size, defaultRecvSize)
+}
+
+// transport returns the C program's word for the kind of QP.
 func (s server) transport() string {
 	if s.Program == cDatagrams {
 		return "ud"
@@ -69,15 +76,29 @@ func (s server) transport() string {
 	return "rc"
 }
 
+func startRdmaloop(ctx context.Context, j job) (running, error) {
+	p, err := Role.Under(j.Server.Server()).Start(ctx, j)
+	if err != nil {
+		return running{}, err
+	}
+	var listening bool
+	if err := p.Read(&listening); err != nil {
+		return running{}, err
+	}
+	return running{pid: p.PID(), stop: p.Close}, nil
+}
+
+// startTool starts a server that is another program, and returns once it listens on the port.
 func startTool(ctx context.Context, cmd *exec.Cmd, port int) (running, error) {
 	var output bytes.Buffer
-	cmd.Stdout, cmd.Stderr = &output, &output
+	cmd.Stdout = &output
+	cmd.Stderr = &output
 	if err := cmd.Start(); err != nil {
 		return running{}, fmt.Errorf("%w (apt install rdmacm-utils)", err)
 	}
 	ended := make(chan struct{})
 	go func() {
-		_ = cmd.Wait() // stop reads the status
+		_ = cmd.Wait() // stop reads the exit status.
 		close(ended)
 	}()
 	stop := func() error {
@@ -103,7 +124,7 @@ func awaitListener(ctx context.Context, port int, ended <-chan struct{}) error {
 			return errors.New("the server ended before it listened")
 		case <-time.After(50 * time.Millisecond):
 		}
-		ids, err := command(ctx, nil, "rdma", "resource", "show", "cm_id").Output()
+		ids, err := child.Command(ctx, nil, "rdma", "resource", "show", "cm_id").Output()
 		if err != nil {
 			return fmt.Errorf("list the listeners with iproute2's rdma: %w", err)
 		}
@@ -112,9 +133,6 @@ func awaitListener(ctx context.Context, port int, ended <-chan struct{}) error {
 		}
 	}
 }
-
-// defaultRecvSize is that of a raw connection.
-const defaultRecvSize = 4 << 10
 
 type job struct {
 	measure.Window
@@ -127,7 +145,8 @@ var Role = child.Role[job]{Name: "rdmaloop server", Play: serve}
 
 func serve(j job, parent child.Pipe) error {
 	l := child.Must(j.Server.NewLoop(verbs.RDMACore))
-	child.Must(qpactor.Listen(l, j.Address, qpactor.Config{Raw: true, RecvSize: max(j.Server.Size, defaultRecvSize)}, echo.Handler()))
+	config := qpactor.Config{Raw: true, RecvSize: j.Server.recvSize()}
+	child.Must(qpactor.Listen(l, j.Address, config, echo.Handler()))
 	stopProfile := child.Must(j.StartProfile(""))
 	child.Check(parent.Write(true))
 	parent.AwaitEnd()

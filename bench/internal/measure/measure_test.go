@@ -45,7 +45,8 @@ func TestRatioIsTheMedianOfTheRoundsRatios(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "ours theirs theirs ours ours theirs", strings.Join(order, " "))
 	assert.Contains(t, table, "| `time` | An echo | 40 ns | theirs: 20 ns | **3.00** (0.50 to 4.00) |")
-	assert.JSONEq(t, `{"name": "time", "part": "a", "ratio": 3, "least": 0.5, "greatest": 4,
+	assert.JSONEq(t, `{"name": "time", "part": "a", "case": "An echo", "label": "theirs",
+		"ratio": 3, "least": 0.5, "greatest": 4,
 		"metric": "ns", "ours": {"ns": 40}, "baseline": {"ns": 20}}`, lines)
 }
 

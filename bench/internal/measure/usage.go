@@ -25,31 +25,44 @@ func Used() Usage {
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
 	var usage syscall.Rusage
-	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for bad arguments
-	return Usage{time.Since(started), time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), usage.Nvcsw, memory.Mallocs}
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // It fails only for bad arguments.
+	return Usage{
+		Elapsed:     time.Since(started),
+		CPU:         time.Duration(usage.Utime.Nano() + usage.Stime.Nano()),
+		Sleeps:      usage.Nvcsw,
+		Allocations: memory.Mallocs,
+	}
 }
 
 // Since returns what was used after before.
 func (u Usage) Since(before Usage) Usage {
-	return Usage{u.Elapsed - before.Elapsed, u.CPU - before.CPU, u.Sleeps - before.Sleeps, u.Allocations - before.Allocations}
+	return Usage{
+		Elapsed:     u.Elapsed - before.Elapsed,
+		CPU:         u.CPU - before.CPU,
+		Sleeps:      u.Sleeps - before.Sleeps,
+		Allocations: u.Allocations - before.Allocations,
+	}
 }
 
-// CPUTimeOf reads the clock that clock_getcpuclockid(3) names. /proc counts only in hundredths of a second.
+// CPUTimeOf returns the CPU time that another process has used. It reads the clock that
+// clock_getcpuclockid(3) names, because /proc counts only in hundredths of a second.
 func CPUTimeOf(pid int) (time.Duration, error) {
 	const schedulerClock = 2
+	clock := ^int32(pid)<<3 | schedulerClock
 	var t unix.Timespec
-	err := unix.ClockGettime(^int32(pid)<<3|schedulerClock, &t)
+	err := unix.ClockGettime(clock, &t)
 	return time.Duration(t.Nano()), err
 }
 
 // Machine is the time of all CPUs so far, in ticks, and the part that a hypervisor gave to others.
 type Machine struct{ total, stolen int64 }
 
-// ReadMachine reads /proc/stat. Without that it returns zero.
+// ReadMachine reads /proc/stat. If that cannot be read, it returns zero.
 func ReadMachine() (m Machine) {
 	stat, _ := os.ReadFile("/proc/stat")
 	var user, nice, system, idle, io, irq, softIRQ int64
-	_, _ = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &io, &irq, &softIRQ, &m.stolen)
+	_, _ = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d %d",
+		&user, &nice, &system, &idle, &io, &irq, &softIRQ, &m.stolen)
 	m.total = user + nice + system + idle + io + irq + softIRQ + m.stolen
 	return m
 }

@@ -3,31 +3,29 @@
 package nulldev
 
 import (
-	"errors"
 	"net/netip"
 	"sync/atomic"
 
+	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// These only label the null device's traffic.
-const (
-	deviceAddr = "192.0.2.1"
-	listenAddr = deviceAddr + ":7471"
-)
+// listenAddr is where the null device's peers dial. It is only a label, since nothing is ever sent.
+var listenAddr = netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), port)
 
 // startServer returns when the server is ready for traffic.
 func (j job) startServer() error {
 	switch j.Server {
 	case cLoop, binding:
 		run, err := openBaseline(j.Server, j.Conns)
-		if err == nil {
-			go func() { die(run()) }()
+		if err != nil {
+			return err
 		}
-		return err
+		go func() { die(run()) }()
+		return nil
 	case bareVerbs:
 		s := acceptOnVerbs(j.Conns)
 		go func() { die(s.run()) }()
@@ -39,7 +37,7 @@ func (j job) startServer() error {
 	}
 }
 
-func ended[Actor any](_ Actor, err error) { die(errors.Join(errors.New("an actor ended"), err)) }
+func ended[Actor any](_ Actor, err error) { die(child.Ended("an actor", err)) }
 
 func (j job) echoMessages() error {
 	loops := 1
@@ -52,12 +50,15 @@ func (j job) echoMessages() error {
 	}
 	var open atomic.Int64
 	handler := echo.Handler()
-	handler.OnOpen, handler.OnClose = func(*qpactor.Conn) { open.Add(1) }, ended
-	if _, err := qpactor.ListenGroup(group, listenAddr, qpactor.Config{Raw: j.Server == raw}, handler); err != nil {
+	handler.OnOpen = func(*qpactor.Conn) { open.Add(1) }
+	handler.OnClose = ended
+	config := qpactor.Config{Raw: j.Server == raw}
+	if _, err := qpactor.ListenGroup(group, listenAddr.String(), config, handler); err != nil {
 		return err
 	}
 	dial(j.Conns, j.Server)
-	return await("the connections", func(counters) bool { return open.Load() == int64(j.Conns) })
+	_, err = await("the connections", func(counters) bool { return open.Load() == int64(j.Conns) })
+	return err
 }
 
 func (j job) echoDatagrams() error {
@@ -65,7 +66,7 @@ func (j job) echoDatagrams() error {
 	if err != nil {
 		return err
 	}
-	_, err = qpactor.OpenEndpoint(l, qpactor.EndpointConfig{LocalAddr: netip.MustParseAddr(deviceAddr)}, qpactor.EndpointHandler{
+	_, err = qpactor.OpenEndpoint(l, qpactor.EndpointConfig{LocalAddr: listenAddr.Addr()}, qpactor.EndpointHandler{
 		OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) {
 			if err := e.Send(d.From, d.Data); err != nil {
 				e.Abort(err)

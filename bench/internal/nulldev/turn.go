@@ -12,81 +12,93 @@ import (
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 )
 
-const patience = 30 * time.Second
-
-// play takes one turn. The server ends with the process, since the fixture has no teardown.
+// play takes one turn. The server ends with the process, since the device takes the end of any
+// connection for a fault.
 func play(j job, parent child.Pipe) error {
-	if err := loadFixture(); err != nil {
+	if err := loadDevice(); err != nil {
 		return err
 	}
-	err := j.takeTurn(parent)
+	sample, err := j.takeTurn()
 	if _, fault := readCounters(); fault != nil {
-		time.Sleep(time.Second) // for an OnClose, whose cause says more
+		// Leave time for an OnClose to end the process, since its cause says more.
+		time.Sleep(time.Second)
 	}
-	return err
-}
-
-func (j job) takeTurn(parent child.Pipe) error {
-	if err := j.startServer(); err != nil {
-		return err
-	}
-	runtime.GC()
-	startTraffic(j.InFlight)
-	// Every connection grows its queues before the window opens, however slow the machine.
-	warm := uint64(4 * j.Conns * j.InFlight)
-	if err := await("the first echoes", func(c counters) bool { return c.echoed >= warm }); err != nil {
-		return err
-	}
-	time.Sleep(j.WarmUp())
-	sample, err := j.observe()
 	if err != nil {
 		return err
 	}
-	stopTraffic()
-	if err := await("the last echoes", func(c counters) bool { return c.echoed == c.offered }); err != nil {
-		return err
-	}
-	last, err := readCounters()
-	if err != nil {
-		return err
-	}
-	sample[echoesInAll] = float64(last.echoed)
 	return parent.Write(sample)
 }
 
-// die ends the turn, with the fixture's account of the cause if it has one.
-func die(err error) {
-	_, fault := readCounters()
-	child.Exit(errors.Join(fault, err))
-}
-
-func await(what string, done func(counters) bool) error {
-	for deadline := time.Now().Add(patience); ; time.Sleep(time.Millisecond) {
-		c, err := readCounters()
-		if err != nil || done(c) {
-			return err
-		}
-		if time.Now().After(deadline) {
-			return fmt.Errorf("%s did not come within %v: %+v", what, patience, c)
-		}
+func (j job) takeTurn() (measure.Sample, error) {
+	if err := j.startServer(); err != nil {
+		return nil, err
 	}
+	runtime.GC()
+	startTraffic(j.InFlight)
+	// Every connection must have grown its queues before the window opens, however slow the
+	// machine.
+	warm := uint64(4 * j.Conns * j.InFlight)
+	if _, err := await("the first echoes", func(c counters) bool { return c.echoed >= warm }); err != nil {
+		return nil, err
+	}
+	time.Sleep(j.WarmUp())
+	sample, err := j.measureWindow()
+	if err != nil {
+		return nil, err
+	}
+	stopTraffic()
+	last, err := await("the last echoes", func(c counters) bool { return c.echoed == c.offered })
+	if err != nil {
+		return nil, err
+	}
+	sample[echoesInAll] = float64(last.echoed)
+	return sample, nil
 }
 
-func (j job) observe() (measure.Sample, error) {
+func (j job) measureWindow() (sample measure.Sample, err error) {
 	stopProfile, err := j.StartProfile("")
 	if err != nil {
 		return nil, err
 	}
+	defer func() { err = errors.Join(err, stopProfile()) }()
+
 	before := measure.Used()
-	first, firstErr := readCounters()
+	first, err := readCounters()
+	if err != nil {
+		return nil, err
+	}
 	time.Sleep(j.Length)
-	progressErr := await("an echo", func(c counters) bool { return c.echoed > first.echoed })
+	if _, err := await("an echo", func(c counters) bool { return c.echoed > first.echoed }); err != nil {
+		return nil, err
+	}
 	used := measure.Used().Since(before)
-	last, lastErr := readCounters()
+	last, err := readCounters()
+	if err != nil {
+		return nil, err
+	}
 	messages := float64(last.echoed - first.echoed)
 	return measure.Sample{
 		timePerMessage:      float64(used.Elapsed) / messages,
 		cpuPerMessage:       float64(used.CPU) / messages,
 		measure.Allocations: float64(used.Allocations) / messages,
-	}, errors.Join(firstErr, progressErr, lastErr, stopProfile())
+	}, nil
+}
+
+// await returns the device's counters once they satisfy done. It fails at once if the server breaks
+// a rule.
+func await(what string, done func(counters) bool) (latest counters, fault error) {
+	err := child.Await(what, func() bool {
+		latest, fault = readCounters()
+		return fault != nil || done(latest)
+	})
+	if err != nil {
+		return latest, fmt.Errorf("%w: %+v", err, latest)
+	}
+	return latest, fault
+}
+
+// die ends the turn, with the device's account of the cause if it has one.
+func die(err error) {
+	_, fault := readCounters()
+	child.Exit(errors.Join(fault, err))
 }

@@ -4,33 +4,36 @@ package nulldev
 
 import (
 	"context"
-	"net/netip"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// verbsServer is the C loop's algorithm, queues and buffers on packages verbs and cmevents, with no loop or actor.
+// verbsServer has the C loop's algorithm, queues and buffers. It uses packages verbs and cmevents
+// directly, with no loop or actor.
 type verbsServer struct {
 	cq      *verbs.CQ
 	qps     []*verbs.QP
 	buffers *verbs.MR
-	// piece is that of every receive, so that posting one allocates nothing.
-	piece [1]verbs.SGE
+	// sges is reused for every receive, so that posting one allocates nothing.
+	sges [1]verbs.SGE
 }
 
 func acceptOnVerbs(conns int) *verbsServer {
 	channel := child.Must(cmevents.NewChannel(child.Must(verbs.Open(verbs.RDMACore))))
 	listener := child.Must(channel.NewID(cmevents.SpaceTCP))
-	child.Check(listener.Bind(netip.MustParseAddrPort(listenAddr)))
+	child.Check(listener.Bind(listenAddr))
 	child.Check(listener.Listen(conns))
 	pd := child.Must(listener.Device().NewPD())
 	s := &verbsServer{
 		cq:      child.Must(listener.Device().NewCQ(conns*(baselineSends+baselineRecvs), nil)),
 		buffers: child.Must(pd.NewMR(conns*baselineRecvs*baselineStride, verbs.AccessLocalWrite)),
 	}
-	config := verbs.QPConfig{SendCQ: s.cq, Limits: verbs.QPLimits{SendDepth: baselineSends, RecvDepth: baselineRecvs, Inline: messageSize}}
+	config := verbs.QPConfig{
+		SendCQ: s.cq,
+		Limits: verbs.QPLimits{SendDepth: baselineSends, RecvDepth: baselineRecvs, Inline: messageSize},
+	}
 	dial(conns, bareVerbs)
 	for len(s.qps) < conns {
 		event := child.Must(channel.Wait(context.Background()))
@@ -48,14 +51,16 @@ func acceptOnVerbs(conns int) *verbsServer {
 }
 
 func (s *verbsServer) postReceive(id int) error {
-	s.piece[0] = s.buffers.SGE(id*baselineStride, baselineBuffer)
-	_, err := s.qps[id/baselineRecvs].PostRecv(verbs.RecvWR{ID: uint64(id), SGEs: s.piece[:]})
+	s.sges[0] = s.buffers.SGE(id*baselineStride, baselineBuffer)
+	_, err := s.qps[id/baselineRecvs].PostRecv(verbs.RecvWR{ID: uint64(id), SGEs: s.sges[:]})
 	return err
 }
 
-// run ends only by failing.
+// run echoes messages, and ends only by failing.
 func (s *verbsServer) run() error {
-	completions, sends, buffers := make([]verbs.Completion, baselinePoll), make([]uint8, len(s.qps)), s.buffers.Bytes()
+	completions := make([]verbs.Completion, baselinePoll)
+	sends := make([]uint8, len(s.qps))
+	buffers := s.buffers.Bytes()
 	reply := []verbs.SendWR{{Opcode: verbs.OpSend}}
 	for {
 		n, err := s.cq.Poll(completions)
@@ -72,7 +77,8 @@ func (s *verbsServer) run() error {
 			}
 			id := int(done.ID)
 			conn := id / baselineRecvs
-			reply[0].Inline, reply[0].Flags = buffers[id*baselineStride:][:done.Length], 0
+			reply[0].Inline = buffers[id*baselineStride:][:done.Length]
+			reply[0].Flags = 0
 			sends[conn]++
 			if sends[conn]%baselineSignalEvery == 0 {
 				reply[0].Flags = verbs.SendSignaled

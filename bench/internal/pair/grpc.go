@@ -11,7 +11,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 )
 
-// grpcStack is unary calls. The callers share a connection.
+// grpcStack makes unary gRPC calls. The callers share a connection.
 type grpcStack struct{ transport netStack }
 
 // bytesCodec spares gRPC the cost of protobuf, since rpc has no codec either.
@@ -34,7 +34,8 @@ func (s grpcStack) listen(on string) string {
 		MethodName: "Echo",
 		Handler: func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
 			body := new([]byte)
-			return body, decode(body)
+			err := decode(body)
+			return body, err
 		},
 	}}}, nil)
 	listener := child.Must(s.transport.Listen("tcp", on))
@@ -43,9 +44,12 @@ func (s grpcStack) listen(on string) string {
 }
 
 func (s grpcStack) dial(address string, callers []*caller) {
+	dial := func(context.Context, string) (net.Conn, error) { return s.transport.Dial("tcp", address) }
 	conn := child.Must(grpc.NewClient("passthrough:///"+address,
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.ForceCodecV2(bytesCodec{})),
-		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return s.transport.Dial("tcp", address) })))
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(bytesCodec{})),
+		grpc.WithContextDialer(dial),
+	))
 	for _, c := range callers {
 		go c.keepCalling(func(body []byte) (reply []byte) {
 			child.Check(conn.Invoke(context.Background(), "/Bench/Echo", &body, &reply))

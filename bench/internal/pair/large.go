@@ -26,7 +26,8 @@ func newBlock(size int, number uint32) block {
 	return b
 }
 
-// stamp and check mark a transfer at both ends. Comparing every byte would cost as much as a copy.
+// stamp writes the number at both ends of the block. check looks only there, because comparing
+// every byte would cost as much as a copy.
 func (b block) stamp(number uint32) {
 	binary.BigEndian.PutUint32(b, number)
 	binary.BigEndian.PutUint32(b[len(b)-4:], number)
@@ -38,7 +39,8 @@ func (b block) check(size int, number uint32) {
 	}
 }
 
-// keepSending sends blocks from a goroutine. It returns the func to call for each that the server has acknowledged.
+// keepSending sends blocks from a goroutine. Call the func that it returns for each block that the
+// server has acknowledged.
 func (c *caller) keepSending(size int, send func([]byte) error) (acknowledged func()) {
 	unacknowledged := make(chan struct{}, c.inFlight)
 	go func() {
@@ -55,7 +57,7 @@ func (c *caller) keepSending(size int, send func([]byte) error) (acknowledged fu
 	}
 }
 
-// largeWrites is a net.Conn, on which the server answers each block with a byte.
+// largeWrites writes blocks to a net.Conn. The server answers each block with a byte.
 type largeWrites struct {
 	job
 	transport netStack
@@ -64,7 +66,8 @@ type largeWrites struct {
 func (w largeWrites) listen(on string) string {
 	listener := child.Must(w.transport.Listen("tcp", on))
 	go func() {
-		conn, data := child.Must(listener.Accept()), make(block, w.Size)
+		conn := child.Must(listener.Accept())
+		data := make(block, w.Size)
 		for number := uint32(1); ; number++ {
 			if _, err := io.ReadFull(conn, data); err != nil {
 				return // The client reports failures.
@@ -91,7 +94,7 @@ func (w largeWrites) dial(address string, callers []*caller) {
 	}()
 }
 
-// largeMessages is Send, which the server answers with a byte.
+// largeMessages sends each block as a message. The server answers each with a byte.
 type largeMessages struct{ job }
 
 func (l largeMessages) listen(on string) string {
@@ -107,24 +110,28 @@ func (l largeMessages) dial(address string, callers []*caller) {
 	var acknowledged func()
 	dialWith(l.newLoop(), address, qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) {
-			acknowledged = callers[0].keepSending(l.Size, func(data []byte) error { return c.SendContext(context.Background(), data) })
+			send := func(data []byte) error { return c.SendContext(context.Background(), data) }
+			acknowledged = callers[0].keepSending(l.Size, send)
 		},
 		OnMessage: func(*qpactor.Conn, qpactor.Message) { acknowledged() },
 	})
 }
 
-// oneSided is READs or WRITEs between slices that both ends have registered. The callers share a connection.
+// oneSided does READs or WRITEs between slices that both ends have registered. The callers share a
+// connection.
 type oneSided struct{ job }
 
 func (o oneSided) listen(on string) string {
 	return o.listenWith(on, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
-		region := child.Must(r.Memory().Register(newBlock(o.Size, serversStamp), qpactor.AllowRead|qpactor.AllowWrite))
+		data := newBlock(o.Size, serversStamp)
+		region := child.Must(r.Memory().Register(data, qpactor.AllowRead|qpactor.AllowWrite))
 		child.Must(r.Accept(child.Must(region.Remote().MarshalBinary())))
 	}})
 }
 
 func (o oneSided) dial(address string, callers []*caller) {
-	ctx, c := context.Background(), dialWith(o.newLoop(), address, qpactor.Handler{})
+	ctx := context.Background()
+	c := dialWith(o.newLoop(), address, qpactor.Handler{})
 	var remote qpactor.Remote
 	child.Check(remote.UnmarshalBinary(c.PrivateData()))
 	for _, caller := range callers {

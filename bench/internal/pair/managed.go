@@ -20,7 +20,7 @@ func (j job) listenWith(on string, handler qpactor.Handler) (address string) {
 }
 
 func dialWith(l *loop.Loop, address string, handler qpactor.Handler) *qpactor.Conn {
-	handler.OnClose = func(_ *qpactor.Conn, err error) { child.Exit(errors.Join(errors.New("a connection ended"), err)) }
+	handler.OnClose = func(_ *qpactor.Conn, err error) { child.Exit(child.Ended("a connection", err)) }
 	return child.Must(qpactor.Dial(context.Background(), l, address, qpactor.Config{}, handler))
 }
 
@@ -72,19 +72,22 @@ func sendFromGoroutine(l *loop.Loop, address string, caller *caller, poll bool) 
 	})
 }
 
-// withNeighbour is a round trip between callbacks, beside a connection that makes a request after each pause.
+// withNeighbour makes round trips between callbacks. A second connection, the neighbour, makes a
+// request after each pause.
 type withNeighbour struct{ job }
 
 const (
 	neighbourPause = time.Millisecond
 	// A blocking neighbour's handler sleeps this long for one request in blocksEvery.
-	blocksFor, blocksEvery = 5 * time.Millisecond, 10
+	blocksFor   = 5 * time.Millisecond
+	blocksEvery = 10
 )
 
 func (n withNeighbour) listen(on string) string {
 	var neighboursRequests int
 	reply := echo.Handler().OnMessage
 	return n.listenWith(on, qpactor.Handler{OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
+		// The neighbour's requests are told apart by their size.
 		if len(m.Data) != echo.MessageSize {
 			neighboursRequests++
 			if n.Stack == blockingNeighbour && neighboursRequests%blocksEvery == 0 {
@@ -105,9 +108,11 @@ func (n withNeighbour) dial(address string, callers []*caller) {
 	sendFromCallbacks(l, address, callers[0])
 }
 
-// oneWay is a goroutine that sends as fast as it may, to a server that checks and counts the messages.
+// oneWay is a goroutine that sends as fast as it may, to a server that checks and counts the
+// messages.
 type oneWay struct {
 	job
+	// expected makes the messages. The client sends them, and the server compares with them.
 	expected echo.Stream
 }
 
@@ -126,7 +131,7 @@ func (o *oneWay) dial(address string, callers []*caller) {
 	go callers[0].keepDoing(func() { child.Check(c.SendContext(context.Background(), o.expected.Next())) })
 }
 
-// endpoints is a round trip between the callbacks of two UD endpoints.
+// endpoints makes round trips between the callbacks of two UD endpoints.
 type endpoints struct{ job }
 
 func (u endpoints) listen(on string) string {
@@ -136,12 +141,13 @@ func (u endpoints) listen(on string) string {
 }
 
 func (u endpoints) dial(address string, callers []*caller) {
-	child.Must(qpactor.DialEndpoint(context.Background(), u.newLoop(), address, qpactor.EndpointConfig{}, qpactor.EndpointHandler{
+	handler := qpactor.EndpointHandler{
 		OnOpen: func(e *qpactor.Endpoint) { child.Check(e.Send(e.Peer(), callers[0].Next())) },
 		OnDatagram: func(e *qpactor.Endpoint, d qpactor.Datagram) {
 			if next := callers[0].answer(d.Data); next != nil {
 				child.Check(e.Send(d.From, next))
 			}
 		},
-	}))
+	}
+	child.Must(qpactor.DialEndpoint(context.Background(), u.newLoop(), address, qpactor.EndpointConfig{}, handler))
 }

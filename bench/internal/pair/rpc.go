@@ -10,19 +10,21 @@ import (
 
 const method rpc.Method = 1
 
-// rpcCalls is package rpc. The callers share a client.
+// rpcCalls makes calls with package rpc. The callers share a client.
 type rpcCalls struct{ job }
 
 func (r rpcCalls) listen(on string) string {
-	l, server := r.newLoop(), child.Must(rpc.NewServer(rpc.ServerConfig{}))
-	// A failed answer means that the client has ended its turn. Otherwise the client reports it.
+	l := r.newLoop()
+	server := child.Must(rpc.NewServer(rpc.ServerConfig{}))
+	// An answer may fail because the client has ended its turn. The client reports any other
+	// failure.
 	answer := func(_ context.Context, call *rpc.Call) { _ = call.Reply(call.Body) }
 	switch r.Stack {
 	case calls:
 		server.Handle(method, answer)
 	case inlineCalls:
 		server.HandleInline(method, answer)
-	default:
+	case fetches:
 		source := child.Must(qpactor.Register(newBlock(r.Size, serversStamp), qpactor.AllowRead, l)).Buffer(0, r.Size)
 		server.Handle(method, func(ctx context.Context, call *rpc.Call) {
 			if err := call.WriteOffer(0, source); err != nil {
@@ -36,7 +38,8 @@ func (r rpcCalls) listen(on string) string {
 }
 
 func (r rpcCalls) dial(address string, callers []*caller) {
-	ctx, l := context.Background(), r.newLoop()
+	ctx := context.Background()
+	l := r.newLoop()
 	client := child.Must(rpc.NewClient(l, rpc.ClientConfig{}, address))
 	for _, c := range callers {
 		if r.Stack != fetches {

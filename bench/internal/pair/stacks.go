@@ -10,10 +10,13 @@ const (
 	requests  stack = "requests"
 	polled    stack = "polled"
 
+	// These are callbacks too, beside a second connection whose handler is quick or sometimes
+	// blocks.
 	quickNeighbour    stack = "quick neighbour"
 	blockingNeighbour stack = "blocking neighbour"
-	stream            stack = "stream"
-	datagrams         stack = "datagrams"
+
+	stream    stack = "stream"
+	datagrams stack = "datagrams"
 
 	overTCP         stack = "net"
 	overRdmanet     stack = "rdmanet"
@@ -21,24 +24,50 @@ const (
 	grpcOverTCP     stack = "grpc"
 	grpcOverRdmanet stack = "grpc over rdmanet"
 
+	// These move large blocks.
 	blocksOverTCP     stack = "blocks over net"
 	blocksOverRdmanet stack = "blocks over rdmanet"
 	sends             stack = "sends"
 	reads             stack = "reads"
 	writes            stack = "writes"
 
+	// These use package rpc.
 	calls       stack = "calls"
 	inlineCalls stack = "inline calls"
 	fetches     stack = "fetches"
 )
 
 func (j job) contender() contender {
-	return map[stack]contender{
-		callbacks: managed{j}, requests: managed{j}, polled: managed{j},
-		quickNeighbour: withNeighbour{j}, blockingNeighbour: withNeighbour{j}, stream: &oneWay{job: j}, datagrams: endpoints{j},
-		overTCP: tcp, overRdmanet: rdma, gnetOverTCP: gnetStack{}, grpcOverTCP: grpcStack{tcp}, grpcOverRdmanet: grpcStack{rdma},
-		blocksOverTCP: largeWrites{j, tcp}, blocksOverRdmanet: largeWrites{j, rdma},
-		sends: largeMessages{j}, reads: oneSided{j}, writes: oneSided{j},
-		calls: rpcCalls{j}, inlineCalls: rpcCalls{j}, fetches: rpcCalls{j},
-	}[j.Stack]
+	switch j.Stack {
+	case callbacks, requests, polled:
+		return managed{job: j}
+	case quickNeighbour, blockingNeighbour:
+		return withNeighbour{job: j}
+	case stream:
+		return &oneWay{job: j}
+	case datagrams:
+		return endpoints{job: j}
+	case overTCP:
+		return tcpStack
+	case overRdmanet:
+		return rdmanetStack
+	case gnetOverTCP:
+		return gnetStack{}
+	case grpcOverTCP:
+		return grpcStack{transport: tcpStack}
+	case grpcOverRdmanet:
+		return grpcStack{transport: rdmanetStack}
+	case blocksOverTCP:
+		return largeWrites{job: j, transport: tcpStack}
+	case blocksOverRdmanet:
+		return largeWrites{job: j, transport: rdmanetStack}
+	case sends:
+		return largeMessages{job: j}
+	case reads, writes:
+		return oneSided{job: j}
+	case calls, inlineCalls, fetches:
+		return rpcCalls{job: j}
+	default:
+		panic("there is no stack " + j.Stack)
+	}
 }

@@ -2,13 +2,8 @@ package pair
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net"
-	"os"
-
-	"github.com/panjf2000/gnet/v2"
-	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
@@ -19,12 +14,13 @@ const (
 	readBuffer = 16 << 10
 )
 
-// framer is one end of a TCP connection. It answers all the messages of one read
-// with one write, and allocates nothing.
+// framer is one end of a TCP connection, on which each message follows its length. It answers all
+// the messages of one read with one write, and allocates nothing.
 type framer struct {
 	// answer returns the reply to a message, or nil.
 	answer func([]byte) []byte
-	out    []byte
+	// out holds the bytes to write next.
+	out []byte
 }
 
 func newServerFramer() *framer {
@@ -41,10 +37,12 @@ func newClientFramer(c *caller) *framer {
 }
 
 func (f *framer) add(message []byte) {
-	f.out = append(binary.BigEndian.AppendUint32(f.out, uint32(len(message))), message...)
+	f.out = binary.BigEndian.AppendUint32(f.out, uint32(len(message)))
+	f.out = append(f.out, message...)
 }
 
-// feed sets out to the replies to in's whole messages, and returns how many bytes those took.
+// feed answers the whole messages at the start of in, and returns how many bytes they took. It
+// replaces f.out with the replies.
 func (f *framer) feed(in []byte) (used int) {
 	f.out = f.out[:0]
 	for len(in)-used >= prefixSize {
@@ -60,20 +58,23 @@ func (f *framer) feed(in []byte) (used int) {
 	return used
 }
 
-// netStack is net.Conn, with a goroutine for each connection.
+// netStack is a contender that uses net.Conn, with a goroutine for each connection.
 type netStack struct {
 	Listen func(network, address string) (net.Listener, error)
 	Dial   func(network, address string) (net.Conn, error)
 }
 
-var tcp, rdma = netStack{net.Listen, net.Dial}, netStack{rdmanet.Listen, rdmanet.Dial}
+var (
+	tcpStack     = netStack{Listen: net.Listen, Dial: net.Dial}
+	rdmanetStack = netStack{Listen: rdmanet.Listen, Dial: rdmanet.Dial}
+)
 
 func (s netStack) listen(on string) string {
 	listener := child.Must(s.Listen("tcp", on))
 	go func() {
 		for {
 			conn := child.Must(listener.Accept())
-			go func() { _ = converse(conn, newServerFramer()) }() // the client reports failures
+			go func() { _ = converse(conn, newServerFramer()) }() // The client reports failures.
 		}
 	}()
 	return listener.Addr().String()
@@ -88,7 +89,8 @@ func (s netStack) dial(address string, callers []*caller) {
 
 func converse(conn net.Conn, f *framer) error {
 	defer conn.Close()
-	in, filled := make([]byte, readBuffer), 0
+	in := make([]byte, readBuffer)
+	filled := 0
 	for filled < len(in) {
 		if len(f.out) > 0 {
 			if _, err := conn.Write(f.out); err != nil {
@@ -100,73 +102,8 @@ func converse(conn net.Conn, f *framer) error {
 			return err
 		}
 		filled += n
-		filled = copy(in, in[f.feed(in[:filled]):filled])
+		used := f.feed(in[:filled])
+		filled = copy(in, in[used:filled])
 	}
 	return fmt.Errorf("a message is larger than %d bytes", readBuffer)
-}
-
-// gnetStack is gnet with one event loop at each end.
-type gnetStack struct{}
-
-func gnetOptions() []gnet.Option {
-	return []gnet.Option{gnet.WithTCPNoDelay(gnet.TCPNoDelay), gnet.WithLogger(zap.NewNop().Sugar())}
-}
-
-func (gnetStack) listen(on string) string {
-	events := &gnetEvents{booted: make(chan gnet.Engine, 1)}
-	go func() { child.Check(gnet.Run(events, "tcp://"+on, gnetOptions()...)) }()
-	// gnet does not tell which port it was given, but its socket does.
-	file := os.NewFile(uintptr(child.Must((<-events.booted).Dup())), "listener")
-	defer file.Close()
-	listener := child.Must(net.FileListener(file))
-	defer listener.Close()
-	return listener.Addr().String()
-}
-
-func (gnetStack) dial(address string, callers []*caller) {
-	client := child.Must(gnet.NewClient(&gnetEvents{}, gnetOptions()...))
-	child.Check(client.Start())
-	for _, c := range callers {
-		child.Must(client.DialContext("tcp", address, newClientFramer(c)))
-	}
-}
-
-type gnetEvents struct {
-	gnet.BuiltinEventEngine
-	// booted is nil in a client.
-	booted chan gnet.Engine
-}
-
-func (e *gnetEvents) OnBoot(engine gnet.Engine) gnet.Action {
-	if e.booted != nil {
-		e.booted <- engine
-	}
-	return gnet.None
-}
-
-func (e *gnetEvents) OnOpen(c gnet.Conn) ([]byte, gnet.Action) {
-	if c.Context() == nil {
-		c.SetContext(newServerFramer())
-	}
-	return c.Context().(*framer).out, gnet.None
-}
-
-func (e *gnetEvents) OnTraffic(c gnet.Conn) gnet.Action {
-	f := c.Context().(*framer)
-	if used := f.feed(child.Must(c.Peek(-1))); used > 0 {
-		child.Must(c.Discard(used))
-	}
-	if len(f.out) > 0 {
-		if _, err := c.Write(f.out); err != nil {
-			return gnet.Close
-		}
-	}
-	return gnet.None
-}
-
-func (e *gnetEvents) OnClose(_ gnet.Conn, err error) gnet.Action {
-	if e.booted == nil {
-		child.Exit(errors.Join(errors.New("a connection ended"), err))
-	}
-	return gnet.None
 }

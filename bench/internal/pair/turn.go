@@ -2,7 +2,6 @@ package pair
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
@@ -21,69 +20,90 @@ type job struct {
 	Host     string
 	// Each caller keeps InFlight messages of Size bytes in flight.
 	Callers, InFlight, Size int
-	// Address is the server's, for the client.
-	Address string
 }
 
-// The children in which a turn runs.
-var (
-	Server = child.Role[job]{Name: "server", Play: serve}
-	Client = child.Role[job]{Name: "client", Play: drive}
+// Roles are the children in which a turn runs.
+var Roles = child.Pair[job]{
+	Server: child.Role[job]{Name: "server", Play: serve},
+	Client: child.Role[job]{Name: "client", Play: drive},
+}
+
+// The parent takes the children through these steps. The load runs from before the window opens
+// until after it has closed.
+const (
+	openWindow  = "open"
+	closeWindow = "close"
+	stopLoad    = "stop"
 )
 
-// The parent takes both children through these steps. The window is measured while the load runs on at both its ends.
-const openWindow, closeWindow, stopLoad = "open", "close", "stop"
-
-// report is what one process saw in the window. A server counts messages only if it does not answer them.
+// report is what one process saw in the window.
 type report struct {
 	measure.Usage
+	// Messages is counted by a server only if it does not answer them.
 	Messages uint64
 }
 
-func (r report) perSecond(amount float64) float64 { return amount / r.Elapsed.Seconds() }
-
 func (j job) turn(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
 	j.Window = w
-	if err := j.PlaceDevice(); err != nil {
-		return nil, err
-	}
-	server, err := Server.Under(j.Server()).Start(ctx, j)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, server.Close()) }()
-	if err := server.Read(&j.Address); err != nil {
-		return nil, err
-	}
-	client, err := Client.Under(j.Client()).Start(ctx, j)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, client.Close()) }()
+	err = Roles.Run(ctx, j, j.Placement, func(server, client *child.Process) (err error) {
+		sample, err = j.measureWindow(server, client)
+		return err
+	})
+	return sample, err
+}
 
-	var warm bool
-	if err := client.Read(&warm); err != nil {
-		return nil, err
-	}
-	if err := errors.Join(server.Write(openWindow), client.Write(openWindow)); err != nil {
+func (j job) measureWindow(server, client *child.Process) (measure.Sample, error) {
+	if err := announce(openWindow, server, client); err != nil {
 		return nil, err
 	}
 	time.Sleep(j.Length)
+	if err := announce(closeWindow, server, client); err != nil {
+		return nil, err
+	}
 	var served, called report
-	if err := errors.Join(server.Write(closeWindow), client.Write(closeWindow), server.Read(&served), client.Read(&called)); err != nil {
+	if err := server.Read(&served); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(client.Write(stopLoad), client.Read(&sample)); err != nil {
+	if err := client.Read(&called); err != nil {
 		return nil, err
 	}
-
-	rate := called.perSecond(float64(called.Messages))
-	if served.Messages > 0 {
-		rate = served.perSecond(float64(served.Messages))
+	if err := announce(stopLoad, client); err != nil {
+		return nil, err
 	}
-	sample[measure.Rate], sample[measure.Bandwidth] = rate, rate*float64(j.Size)/1e6
-	sample[measure.CPU] = 1e6 * (served.perSecond(served.CPU.Seconds()) + called.perSecond(called.CPU.Seconds())) / rate
-	sample[measure.Allocations] = (served.perSecond(float64(served.Allocations)) + called.perSecond(float64(called.Allocations))) / rate
-	sample[callerSleeps], sample[serverSleeps] = called.perSecond(float64(called.Sleeps))/rate, served.perSecond(float64(served.Sleeps))/rate
+	// The client's sample has the round trips, if it timed any.
+	var sample measure.Sample
+	if err := client.Read(&sample); err != nil {
+		return nil, err
+	}
+	j.addCosts(sample, served, called)
 	return sample, nil
+}
+
+func announce(step string, to ...*child.Process) error {
+	for _, process := range to {
+		if err := process.Write(step); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// addCosts adds the rate to the sample, and what each message cost. The windows of the two
+// processes differ a little in length, so each one's counts are first taken per second.
+func (j job) addCosts(sample measure.Sample, served, called report) {
+	counter := called
+	if served.Messages > 0 {
+		counter = served
+	}
+	rate := float64(counter.Messages) / counter.Elapsed.Seconds()
+	sample.SetRate(rate, j.Size)
+
+	add := func(r report, sleeps measure.Metric) {
+		messages := rate * r.Elapsed.Seconds()
+		sample[measure.CPU] += measure.Micros(r.CPU.Seconds()) / messages
+		sample[measure.Allocations] += float64(r.Allocations) / messages
+		sample[sleeps] = float64(r.Sleeps) / messages
+	}
+	add(served, serverSleeps)
+	add(called, callerSleeps)
 }

@@ -3,7 +3,6 @@ package scale
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -31,64 +30,59 @@ const (
 
 type job struct {
 	Provider verbs.ProviderName
-	Address  string
+	Host     string
 	Conns    int
-	Idle     time.Duration
+	// Idle is how long the server's CPU time is measured.
+	Idle time.Duration
 }
 
-// The children in which a turn runs.
-var (
-	Server = child.Role[job]{Name: "scale server", Play: serve}
-	Client = child.Role[job]{Name: "scale client", Play: drive}
-)
+// Roles are the children in which a turn runs.
+var Roles = child.Pair[job]{
+	Server: child.Role[job]{Name: "scale server", Play: serve},
+	Client: child.Role[job]{Name: "scale client", Play: drive},
+}
 
 // Rows compares conns connections with a tenth as many.
 func Rows(provider verbs.ProviderName, host string, conns int) []measure.Row {
 	side := func(conns int) *measure.Side {
-		j := job{Provider: provider, Address: net.JoinHostPort(host, "0"), Conns: conns}
+		j := job{Provider: provider, Host: host, Conns: conns}
 		return &measure.Side{Name: fmt.Sprint("scale-", conns), Label: fmt.Sprint(conns, " connections"), Turn: j.turn}
 	}
 	return []measure.Row{{
-		Name: "scale", Case: fmt.Sprintf("Go heap for each of %d idle managed connections, and what their loop holds", conns),
-		Metric: heap, Beside: []measure.Metric{descriptors, goroutines, registered, idleCPU}, Ours: side(conns), Baseline: side(conns / 10),
+		Name:     "scale",
+		Case:     fmt.Sprintf("Go heap for each of %d idle managed connections, and what their loop holds", conns),
+		Metric:   heap,
+		Beside:   []measure.Metric{descriptors, goroutines, registered, idleCPU},
+		Ours:     side(conns),
+		Baseline: side(conns / 10),
 	}}
 }
 
 func (j job) turn(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
 	j.Idle = 5 * w.Length
-	server, err := Server.Start(ctx, j)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, server.Close()) }()
-	if err := server.Read(&j.Address); err != nil {
-		return nil, err
-	}
-	client, err := Client.Start(ctx, j)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, client.Close()) }()
-	var connected bool
-	if err := client.Read(&connected); err != nil {
-		return nil, err
-	}
-	err = errors.Join(server.Write(connected), server.Read(&sample))
+	err = Roles.Run(ctx, j, child.Placement{}, func(server, _ *child.Process) error {
+		if err := server.Write(true); err != nil {
+			return err
+		}
+		return server.Read(&sample)
+	})
 	return sample, err
 }
 
 func serve(j job, parent child.Pipe) error {
 	l := child.Must(loop.New(loop.Config{Provider: j.Provider}))
-	listener := child.Must(qpactor.Listen(l, j.Address, qpactor.Config{}, echo.Handler()))
+	listener := child.Must(qpactor.Listen(l, net.JoinHostPort(j.Host, "0"), qpactor.Config{}, echo.Handler()))
 	empty := liveHeap()
 	child.Check(parent.Write(listener.Addr().String()))
-	if parent.Read(new(bool)) != nil {
+	var connected bool
+	if parent.Read(&connected) != nil {
 		return nil // The client has failed, and says why.
 	}
-	time.Sleep(j.Idle / 2) // The last accepts are not idling.
+	time.Sleep(j.Idle / 2) // Let the work of the last accepts end.
 	before := measure.Used()
 	time.Sleep(j.Idle)
-	used, stats := measure.Used().Since(before), l.Stats()
+	used := measure.Used().Since(before)
+	stats := l.Stats()
 	if stats.Conns != j.Conns {
 		return fmt.Errorf("the server holds %d of %d connections", stats.Conns, j.Conns)
 	}
@@ -105,19 +99,21 @@ func serve(j job, parent child.Pipe) error {
 
 func liveHeap() float64 {
 	runtime.GC()
-	runtime.GC() // A sync.Pool lets go in two steps.
+	runtime.GC() // It takes two collections to empty a sync.Pool.
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
 	return float64(memory.HeapAlloc)
 }
 
 func drive(j job, parent child.Pipe) error {
+	var address string
+	child.Check(parent.Read(&address))
 	l := child.Must(loop.New(loop.Config{Provider: j.Provider}))
 	var dialers sync.WaitGroup
 	for first := range concurrentDials {
 		dialers.Go(func() {
 			for id := first; id < j.Conns; id += concurrentDials {
-				echoOnce(l, j.Address, id)
+				echoOnce(l, address, id)
 			}
 		})
 	}
@@ -129,11 +125,12 @@ func drive(j job, parent child.Pipe) error {
 
 // echoOnce dials a connection, checks an echo on it and leaves it open.
 func echoOnce(l *loop.Loop, address string, id int) {
-	messages, echoed := &echo.Stream{ID: uint32(id)}, make(chan error, 1)
+	messages := &echo.Stream{ID: uint32(id)}
+	echoed := make(chan error, 1)
 	child.Must(qpactor.Dial(context.Background(), l, address, qpactor.Config{}, qpactor.Handler{
 		OnOpen:    func(c *qpactor.Conn) { child.Check(c.Send(messages.Next())) },
 		OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { echoed <- messages.Check(m.Data) },
-		OnClose:   func(_ *qpactor.Conn, err error) { child.Exit(errors.Join(fmt.Errorf("connection %d ended", id), err)) },
+		OnClose:   func(_ *qpactor.Conn, err error) { child.Exit(child.Ended(fmt.Sprint("connection ", id), err)) },
 	}))
 	child.Check(<-echoed)
 }

@@ -11,27 +11,35 @@
 
 enum {
 	RECV_DEPTH = 16,
-	// Room for unsignalled sends whose acknowledgements lag behind the peer's replies.
+	// This leaves room for unsignalled sends whose acknowledgements lag behind the peer's replies.
 	SEND_DEPTH = 128,
 	SIGNAL_EVERY = 8,
 	INLINE_SIZE = 64,
 	POLL_BATCH = 32,
 	ACK_EVERY = 128,
 	CQ_ENTRIES = 16383,
+	// As an RNR retry count, this means to retry without end.
+	MOST_RETRIES = 7,
 };
 
 #define die(...) (fprintf(stderr, __VA_ARGS__), fputc('\n', stderr), exit(1))
+// These end the process if a call has failed. must returns the call's pointer, and require_no_errno
+// is for a call that returns an errno.
 #define require(succeeded) ((succeeded) ? (void)0 : die("%s: %s", #succeeded, strerror(errno)))
+#define require_no_errno(call) require(!(errno = call))
+#define must(call) ({ __auto_type made = call; if (!made) die("%s: %s", #call, strerror(errno)); made; })
 
-// With datagrams both ends poll without pause. header is the bytes before a received message.
+// With datagrams both ends poll without pause.
 extern bool datagrams;
-extern uint32_t header;
+// header_size is the bytes that come before a received message.
+extern uint32_t header_size;
 
 // queues is what all connections share.
 struct queues {
 	struct ibv_pd *pd;
 	struct ibv_comp_channel *channel;
 	struct ibv_cq *cq;
+	// unacked counts the events of the channel that have not been acknowledged.
 	unsigned unacked;
 };
 
@@ -57,11 +65,12 @@ void open_queues(struct queues *queues, struct ibv_context *device);
 // new_conn makes a QP and its slots, and posts the first RECV_DEPTH of them as receives.
 struct conn *new_conn(struct queues *queues, struct rdma_cm_id *id, uint32_t size, int slots);
 void post_receive(struct slot *slot);
-// post_send signals every few sends, or this one if asked.
+// post_send asks for a completion every few sends. With signal it asks for one that names the slot.
 void post_send(struct slot *slot, uint32_t length, bool signal);
 void empty_cq(struct ibv_cq *cq, void (*handle)(const struct ibv_wc *));
 // take_completions answers an event on the channel: it rearms the CQ and empties it.
 void take_completions(struct queues *queues, void (*handle)(const struct ibv_wc *));
 
+// These take the arguments that follow rc or ud.
 int run_server(char **args);
 int run_client(char **args);

@@ -4,13 +4,15 @@
 
 #include "echo.h"
 
+enum { BACKLOG = 1024 };
+
 // A UD QP has one client, whose first datagram says where it is.
 static void learn_path(struct slot *slot, const struct ibv_wc *wc)
 {
 	struct conn *conn = slot->conn;
-	struct ibv_grh *route = (struct ibv_grh *)(slot->bytes - header);
+	struct ibv_grh *route = (struct ibv_grh *)(slot->bytes - header_size);
 
-	require(conn->path = ibv_create_ah_from_wc(conn->id->qp->pd, (struct ibv_wc *)wc, route, conn->id->port_num));
+	conn->path = must(ibv_create_ah_from_wc(conn->id->qp->pd, (struct ibv_wc *)wc, route, conn->id->port_num));
 	conn->remote_qp = wc->src_qp;
 }
 
@@ -21,9 +23,9 @@ static void echo(const struct ibv_wc *wc)
 	struct slot *slot = (struct slot *)wc->wr_id;
 
 	if (wc->status != IBV_WC_SUCCESS)
-		return; // the client has left, or will report its missing echo
+		return; // The client has left, or will report its missing echo.
 	if (wc->opcode == IBV_WC_RECV) {
-		uint32_t length = wc->byte_len - header;
+		uint32_t length = wc->byte_len - header_size;
 		bool lends_buffer = length > INLINE_SIZE;
 
 		if (datagrams && !slot->conn->path)
@@ -43,7 +45,7 @@ static void take_cm_event(struct rdma_event_channel *cm, struct queues *queues, 
 	require(!rdma_get_cm_event(cm, &event));
 	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) {
 		new_conn(queues, event->id, size, RECV_DEPTH);
-		require(!rdma_accept(event->id, &(struct rdma_conn_param){.rnr_retry_count = 7}));
+		require(!rdma_accept(event->id, &(struct rdma_conn_param){.rnr_retry_count = MOST_RETRIES}));
 	} else if (event->event == RDMA_CM_EVENT_DISCONNECTED) {
 		rdma_disconnect(event->id);
 	}
@@ -52,30 +54,29 @@ static void take_cm_event(struct rdma_event_channel *cm, struct queues *queues, 
 
 static void watch(int epoll, int fd)
 {
-	require(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
+	require(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN, .data.fd = fd}));
 }
 
 int run_server(char **args)
 {
 	uint32_t size = atoi(args[2]);
-	struct rdma_event_channel *cm;
+	struct rdma_event_channel *cm = must(rdma_create_event_channel());
 	struct rdma_cm_id *listener;
 	struct queues queues = {};
-	int epoll;
 
-	require(cm = rdma_create_event_channel());
 	require(!rdma_create_id(cm, &listener, NULL, datagrams ? RDMA_PS_UDP : RDMA_PS_TCP));
 	require(!rdma_bind_addr(listener, parse_address(args[0], args[1])));
 	if (!listener->verbs)
 		die("%s is not the address of an RDMA device", args[0]);
 	open_queues(&queues, listener->verbs);
-	require(!rdma_listen(listener, 1024));
+	require(!rdma_listen(listener, BACKLOG));
 	if (datagrams) {
 		take_cm_event(cm, &queues, size);
 		for (;;)
 			empty_cq(queues.cq, echo);
 	}
-	require((epoll = epoll_create1(0)) >= 0);
+	int epoll = epoll_create1(0);
+	require(epoll >= 0);
 	watch(epoll, cm->fd);
 	watch(epoll, queues.channel->fd);
 

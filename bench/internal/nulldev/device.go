@@ -6,13 +6,14 @@ package nulldev
 #cgo LDFLAGS: -ldl
 #include <dlfcn.h>
 #include <stdlib.h>
-#include "fixture/control.h"
+#include "../../../internal/testenv/imitation/csrc/null/control.h"
 
 static const struct null_control *control;
 
 static int load(void) {
 	void *library = dlopen("libibverbs.so.1", RTLD_NOW);
-	return library && (control = dlsym(library, "null_control"));
+	control = library ? dlsym(library, "null_control") : NULL;
+	return control != NULL;
 }
 static void dial(int conns, enum peer_kind kind) { control->dial(conns, kind); }
 static void start(int window) { control->start(window); }
@@ -23,8 +24,14 @@ static int run_c_loop(struct baseline *b) { return control->run_c_loop(b); }
 
 // A binding passes handles as integers, which spares each call cgo's check of its pointers.
 static int poll_cq(uintptr_t cq, int most, uintptr_t into) { return ibv_poll_cq((void *)cq, most, (void *)into); }
-static int post_send(uintptr_t qp, uintptr_t wr) { struct ibv_send_wr *bad; return ibv_post_send((void *)qp, (void *)wr, &bad); }
-static int post_recv(uintptr_t qp, uintptr_t wr) { struct ibv_recv_wr *bad; return ibv_post_recv((void *)qp, (void *)wr, &bad); }
+static int post_send(uintptr_t qp, uintptr_t wr) {
+	struct ibv_send_wr *bad;
+	return ibv_post_send((void *)qp, (void *)wr, &bad);
+}
+static int post_recv(uintptr_t qp, uintptr_t wr) {
+	struct ibv_recv_wr *bad;
+	return ibv_post_recv((void *)qp, (void *)wr, &bad);
+}
 */
 import "C"
 
@@ -36,6 +43,7 @@ import (
 )
 
 const (
+	port                = C.NULL_PORT
 	messageSize         = C.NULL_MESSAGE
 	baselineRecvs       = C.BASELINE_RECVS
 	baselineSends       = C.BASELINE_SENDS
@@ -45,16 +53,17 @@ const (
 	baselineSignalEvery = C.BASELINE_SIGNAL_EVERY
 )
 
+// counters is what the device has counted. The header above describes the fields.
 type counters struct{ established, offered, echoed uint64 }
 
-func loadFixture() error {
+func loadDevice() error {
 	if C.load() == 0 {
 		return errors.New("the libibverbs.so.1 that the loader finds is not the null device")
 	}
 	return nil
 }
 
-// dial connects the kind of peers that s serves.
+// dial has peers begin to connect, of the kind that the server expects.
 func dial(conns int, s server) {
 	kind := C.enum_peer_kind(C.RAW_PEER)
 	switch s {
@@ -76,7 +85,7 @@ func readCounters() (counters, error) {
 	if c.fault[0] != 0 {
 		return counters{}, errors.New(C.GoString(&c.fault[0]))
 	}
-	return counters{uint64(c.established), uint64(c.offered), uint64(c.echoed)}, nil
+	return counters{established: uint64(c.established), offered: uint64(c.offered), echoed: uint64(c.echoed)}, nil
 }
 
 // inC allocates outside Go's heap, for the life of the process.
@@ -102,12 +111,15 @@ func addressOf[T any](inC *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Po
 // callPerVerb is the C loop's algorithm on a thin binding, with a cgo call for each verb.
 // It allocates nothing, takes no lock and never sleeps.
 func callPerVerb(b *C.struct_baseline) error {
-	qps, sends := unsafe.Slice(b.qps, b.conns), make([]uint8, b.conns)
-	completions, piece := inC[[C.BASELINE_POLL]C.struct_ibv_wc](), inC[C.struct_ibv_sge]()
-	reply, receive := inC[C.struct_ibv_send_wr](), inC[C.struct_ibv_recv_wr]()
-	piece.lkey = b.lkey
-	reply.sg_list, reply.num_sge, reply.opcode = piece, 1, C.IBV_WR_SEND
-	receive.sg_list, receive.num_sge = piece, 1
+	qps := unsafe.Slice(b.qps, b.conns)
+	sends := make([]uint8, b.conns)
+	completions := inC[[C.BASELINE_POLL]C.struct_ibv_wc]()
+	sge := inC[C.struct_ibv_sge]()
+	sge.lkey = b.lkey
+	reply := inC[C.struct_ibv_send_wr]()
+	*reply = C.struct_ibv_send_wr{sg_list: sge, num_sge: 1, opcode: C.IBV_WR_SEND}
+	receive := inC[C.struct_ibv_recv_wr]()
+	*receive = C.struct_ibv_recv_wr{sg_list: sge, num_sge: 1}
 	for {
 		for i := range C.poll_cq(addressOf(b.cq), C.BASELINE_POLL, addressOf(completions)) {
 			done := &completions[i]
@@ -119,8 +131,9 @@ func callPerVerb(b *C.struct_baseline) error {
 			}
 			conn := done.wr_id / C.BASELINE_RECVS
 			qp := addressOf(qps[conn])
-			piece.addr = addressOf(b.buffers) + done.wr_id*C.BASELINE_STRIDE
-			piece.length, reply.send_flags = done.byte_len, C.IBV_SEND_INLINE
+			sge.addr = addressOf(b.buffers) + done.wr_id*C.BASELINE_STRIDE
+			sge.length = done.byte_len
+			reply.send_flags = C.IBV_SEND_INLINE
 			sends[conn]++
 			if sends[conn]%C.BASELINE_SIGNAL_EVERY == 0 {
 				reply.send_flags |= C.IBV_SEND_SIGNALED
@@ -128,7 +141,8 @@ func callPerVerb(b *C.struct_baseline) error {
 			if errno := C.post_send(qp, addressOf(reply)); errno != 0 {
 				return syscall.Errno(errno)
 			}
-			piece.length, receive.wr_id = C.BASELINE_BUFFER, done.wr_id
+			sge.length = C.BASELINE_BUFFER
+			receive.wr_id = done.wr_id
 			if errno := C.post_recv(qp, addressOf(receive)); errno != 0 {
 				return syscall.Errno(errno)
 			}

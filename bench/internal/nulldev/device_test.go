@@ -9,13 +9,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaloop/rdmaloop/bench/internal/cbuild"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/cbuild"
+	"github.com/rdmaloop/rdmaloop/internal/testenv/imitation"
 )
 
-func TestFixtureCatchesAServersMistakes(t *testing.T) {
+func TestTheDeviceCatchesAServersMistakes(t *testing.T) {
 	dir := t.TempDir()
-	require.NoError(t, Build(t.Context(), dir))
-	require.NoError(t, cbuild.Compile(t.Context(), os.DirFS("testdata"), dir, "-o", "misuse", "misuse.c", "-L.", "-lnulldev", "-Wl,-rpath,"+dir))
+	require.NoError(t, imitation.Null.Build(t.Context(), dir))
+	require.NoError(t, cbuild.Compile(t.Context(), os.DirFS("testdata"), dir,
+		"-o", "misuse", "misuse.c", "-L.", "-limitation", "-Wl,-rpath,"+dir))
 	for mistake, verdict := range map[string]string{
 		"none":         "^100 echoed; $",
 		"empty-write":  "^100 echoed; $",
