@@ -62,7 +62,8 @@ func halfSendersOverTCP(t *testing.T, address string, n int) (stop func()) {
 				chunk := make([]byte, 512)
 				for left := arrives; left > 0; {
 					got, err := near.Read(chunk)
-					if _, _ = far.Write(chunk[:got]); err != nil {
+					_, _ = far.Write(chunk[:got])
+					if err != nil {
 						return
 					}
 					if cutting.Load() {

@@ -10,33 +10,18 @@ import (
 	"go.uber.org/zap/zapcore"
 )
 
-// Slog returns a logger for [Config] that writes to l, at l's level.
-func Slog(l *slog.Logger) *zap.Logger { return zap.New(slogCore{l.Handler()}) }
+// Slog returns a logger for [Config] that writes to logger, and keeps to that logger's level.
+func Slog(logger *slog.Logger) *zap.Logger { return zap.New(slogCore{handler: logger.Handler()}) }
 
+// slogCore is a zapcore.Core that hands each entry to a slog.Handler.
 type slogCore struct{ handler slog.Handler }
-
-func slogLevel(level zapcore.Level) slog.Level {
-	const step = slog.LevelWarn - slog.LevelInfo
-	return min(slog.Level(level)*step, slog.LevelError)
-}
-
-func slogAttrs(fields []zapcore.Field) (attrs []slog.Attr) {
-	for _, field := range fields {
-		encoded := zapcore.NewMapObjectEncoder()
-		field.AddTo(encoded)
-		for _, key := range slices.Sorted(maps.Keys(encoded.Fields)) {
-			attrs = append(attrs, slog.Any(key, encoded.Fields[key]))
-		}
-	}
-	return attrs
-}
 
 func (c slogCore) Enabled(level zapcore.Level) bool {
 	return c.handler.Enabled(context.Background(), slogLevel(level))
 }
 
 func (c slogCore) With(fields []zapcore.Field) zapcore.Core {
-	return slogCore{c.handler.WithAttrs(slogAttrs(fields))}
+	return slogCore{handler: c.handler.WithAttrs(slogAttrs(fields))}
 }
 
 func (c slogCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
@@ -53,3 +38,23 @@ func (c slogCore) Write(entry zapcore.Entry, fields []zapcore.Field) error {
 }
 
 func (slogCore) Sync() error { return nil }
+
+// slogLevel converts a level. Both packages have Info at 0, but slog's levels are further apart,
+// and it has none above Error.
+func slogLevel(level zapcore.Level) slog.Level {
+	const spacing = slog.LevelWarn - slog.LevelInfo
+	return min(slog.Level(level)*spacing, slog.LevelError)
+}
+
+// slogAttrs converts fields. One field can encode as several keys, which are sorted to give them a
+// fixed order.
+func slogAttrs(fields []zapcore.Field) (attrs []slog.Attr) {
+	for _, field := range fields {
+		encoded := zapcore.NewMapObjectEncoder()
+		field.AddTo(encoded)
+		for _, key := range slices.Sorted(maps.Keys(encoded.Fields)) {
+			attrs = append(attrs, slog.Any(key, encoded.Fields[key]))
+		}
+	}
+	return attrs
+}

@@ -11,80 +11,91 @@ import (
 // ErrWouldBlock means that a bounded queue is full, and that nothing was added to it.
 var ErrWouldBlock = errors.New("the queue is full; try again when it has drained")
 
-// Do runs f as a callback of the loop. Such funcs, and the loop's timers, run
-// one at a time and in order. A panic in one is counted and logged, or with no
-// logger written to standard error. Do fails with
-// [ErrWouldBlock] while 4,096 are waiting, and with [ErrClosed] once a shutdown has begun.
+// Do has f run as a callback of the loop. The funcs given to Do and to [Loop.AfterFunc] run one at
+// a time, and in order. A panic in one is counted and logged or, if the loop has no logger, written
+// to standard error.
+//
+// Do fails with [ErrWouldBlock] while 4,096 funcs are waiting, and with [ErrClosed] once a shutdown
+// has begun.
 func (l *Loop) Do(f func()) error {
-	t := l.tasks
-	t.box.Lock()
-	defer t.box.Unlock()
-	if t.box.Tasks() >= actor.MaxTasks {
+	tasks := &l.tasks.actor
+	tasks.Lock()
+	defer tasks.Unlock()
+	if tasks.Tasks() >= actor.MaxTasks {
 		return ErrWouldBlock
 	}
-	if !t.box.Post(f) {
+	if !tasks.Post(f) {
 		return ErrClosed
 	}
 	return nil
 }
 
-// AfterFunc runs f after d, in line with the funcs given to [Loop.Do]. A shutdown stops it.
+// AfterFunc has f run after d, in line with the funcs given to [Loop.Do]. A shutdown stops the
+// timer.
 func (l *Loop) AfterFunc(d time.Duration, f func()) *Timer {
-	t := &Timer{l.tasks.timers.New(&l.tasks.box, l.tasks.box.Post, f)}
-	t.Reset(d)
-	return t
+	tasks := &l.tasks.actor
+	timer := l.tasks.timers.New(tasks, tasks.Post, f)
+	timer.Reset(d)
+	return &Timer{timer: timer}
 }
 
-// Timer is a pending call of [Loop.AfterFunc].
+// Timer is a pending call of [Loop.AfterFunc]. Any goroutine may call its methods.
 type Timer struct{ timer *actor.Timer }
 
-// Stop reports whether it kept the func from running.
+// Stop cancels the timer, and reports whether that kept the func from running.
 func (t *Timer) Stop() bool { return t.timer.Stop() }
 
-// Reset runs the func after d, and reports whether that replaced a pending run.
+// Reset has the func run after d, and reports whether that replaced a pending run.
 func (t *Timer) Reset(d time.Duration) bool { return t.timer.Reset(d) }
 
-// tasks is an actor that has nothing but tasks, and ends with its loop.
-type tasks struct {
-	box    actor.Actor
-	timers actor.Timers
-	r      *reactor.Reactor
-	// sealed runs, locked, when the actor stops taking tasks.
-	sealed func()
+// taskActor is an actor that has nothing but tasks. It is a member of its loop, so a shutdown waits
+// for the tasks that it has accepted. The actor's lock guards timers and onSeal.
+type taskActor struct {
+	actor   actor.Actor
+	timers  actor.Timers
+	reactor *reactor.Reactor
+	// onSeal, if it is set, is called with the actor locked when that stops taking tasks.
+	onSeal func()
 }
 
-func newTasks(r *reactor.Reactor) *tasks {
-	t := &tasks{r: r}
-	t.box.Init(r.Scheduler, t, false)
-	if r.Join(t) != nil {
-		t.box.Seal()
+// newTaskActor returns an actor, which is already sealed if the loop's shutdown has begun.
+func newTaskActor(r *reactor.Reactor) *taskActor {
+	t := &taskActor{reactor: r}
+	t.actor.Init(r.Scheduler, t, false)
+	if err := r.Join(t); err != nil {
+		t.actor.Seal()
 	}
 	return t
 }
 
-func (t *tasks) Deliver() bool {
-	if t.box.Sealed() && t.box.Tasks() == 0 {
-		t.r.Leave(t)
+// Shutdown stops the timers and refuses later tasks. It implements reactor.Member.
+func (t *taskActor) Shutdown() {
+	t.actor.Lock()
+	defer t.actor.Unlock()
+	if t.actor.Sealed() {
+		return
+	}
+	t.actor.Seal()
+	t.timers.StopAll()
+	if t.onSeal != nil {
+		t.onSeal()
+	}
+	t.actor.Wake()
+}
+
+// Abort does no more than Shutdown, because a task that has been accepted always runs.
+func (t *taskActor) Abort(error) { t.Shutdown() }
+
+// Deliver leaves the loop once a sealed actor has run its last task. It implements actor.Behaviour.
+func (t *taskActor) Deliver() (more bool) {
+	if t.actor.Sealed() && t.actor.Tasks() == 0 {
+		t.reactor.Leave(t)
 	}
 	return false
 }
 
-func (t *tasks) Crashed(value any, stack []byte) { t.r.ReportPanic(t, value, stack, false) }
+// Crashed reports a task's panic. The other tasks still run.
+func (t *taskActor) Crashed(value any, stack []byte) { t.reactor.ReportPanic(t, value, stack, false) }
 
-func (t *tasks) String() string { return "a func given to the loop's Do, AfterFunc or Watch" }
-
-func (t *tasks) Shutdown() {
-	t.box.Lock()
-	defer t.box.Unlock()
-	if t.box.Sealed() {
-		return
-	}
-	t.box.Seal()
-	t.timers.StopAll()
-	if t.sealed != nil {
-		t.sealed()
-	}
-	t.box.Wake()
-}
-
-func (t *tasks) Abort(error) { t.Shutdown() }
+// String names the actor in logs.
+func (t *taskActor) String() string { return "a func given to the loop's Do, AfterFunc or Watch" }

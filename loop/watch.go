@@ -23,22 +23,30 @@ const (
 
 // Watcher is a descriptor of yours in a loop's epoll set.
 type Watcher struct {
-	tasks  *tasks
+	// Each watcher has an actor of its own, so that its calls wait for no other callback.
+	tasks  *taskActor
 	source queues.Source
-	want   sys.Readiness
-	ready  func(Readiness)
+	// want includes OneShot, so the descriptor is silent from each event until its call has
+	// returned.
+	want  sys.Readiness
+	ready func(Readiness)
 }
 
-// Watch calls ready, as a callback of the loop, whenever fd is in one of the
-// wanted conditions. Calls never overlap, and go on while the condition lasts. A
-// panic in one is reported as for [Loop.Do] and ends the watch, as does a shutdown.
+// Watch calls ready, as a callback of the loop, whenever fd is in one of the wanted conditions. The
+// calls never overlap, and go on for as long as the condition lasts. A shutdown ends the watch. So
+// does a panic in ready, which is counted and logged like a panic under [Loop.Do].
 //
-// The descriptor stays yours: close the Watcher before you close it.
+// The descriptor stays yours. Close the Watcher before you close the descriptor.
 func (l *Loop) Watch(fd int, want Readiness, ready func(Readiness)) (*Watcher, error) {
-	if want&(Readable|Writable) == 0 || ready == nil {
+	want &= Readable | Writable
+	if want == 0 || ready == nil {
 		return nil, fmt.Errorf("watch descriptor %d: give Readable or Writable, and a func to call", fd)
 	}
-	w := &Watcher{tasks: newTasks(l.r), want: sys.Readiness(want&(Readable|Writable)) | sys.OneShot, ready: ready}
+	w := &Watcher{
+		tasks: newTaskActor(l.reactor),
+		want:  sys.Readiness(want) | sys.OneShot,
+		ready: ready,
+	}
 	if err := w.start(fd); err != nil {
 		w.tasks.Shutdown()
 		return nil, fmt.Errorf("watch descriptor %d: %w", fd, err)
@@ -46,28 +54,35 @@ func (l *Loop) Watch(fd int, want Readiness, ready func(Readiness)) (*Watcher, e
 	return w, nil
 }
 
-func (w *Watcher) start(fd int) (err error) {
-	box := &w.tasks.box
-	box.Lock()
-	defer box.Unlock()
-	if box.Sealed() {
+// start adds fd to the epoll set. It holds the actor's lock, so that neither an event nor a
+// shutdown can come before source is set.
+func (w *Watcher) start(fd int) error {
+	w.tasks.actor.Lock()
+	defer w.tasks.actor.Unlock()
+	if w.tasks.actor.Sealed() {
 		return ErrClosed
 	}
-	w.source, err = w.tasks.r.Watch(fd, w.want, func(events sys.Readiness) {
-		box.Lock()
-		defer box.Unlock()
-		box.Post(func() { w.call(Readiness(events)) })
-	})
-	if err == nil {
-		w.tasks.sealed = w.source.Remove
+	source, err := w.tasks.reactor.Watch(fd, w.want, w.queueCall)
+	if err != nil {
+		return err
 	}
-	return err
+	w.source = source
+	w.tasks.onSeal = source.Remove
+	return nil
 }
 
+// queueCall turns an event into a task. It runs on the reactor.
+func (w *Watcher) queueCall(events sys.Readiness) {
+	w.tasks.actor.Lock()
+	defer w.tasks.actor.Unlock()
+	w.tasks.actor.Post(func() { w.call(Readiness(events)) })
+}
+
+// call runs the user's func, and asks for the next event. If either goes wrong, the watch ends.
 func (w *Watcher) call(events Readiness) {
-	w.tasks.box.Lock()
-	closed := w.tasks.box.Sealed()
-	w.tasks.box.Unlock()
+	w.tasks.actor.Lock()
+	closed := w.tasks.actor.Sealed()
+	w.tasks.actor.Unlock()
 	if closed {
 		return
 	}
@@ -78,10 +93,12 @@ func (w *Watcher) call(events Readiness) {
 		}
 	}()
 	w.ready(events)
-	rearmed = w.source.Want(w.want) == nil
+	err := w.source.Want(w.want)
+	rearmed = err == nil
 }
 
-// Close ends the watch. It does not wait for a call that has begun, and may be called from one.
+// Close ends the watch. It does not wait for a call that has begun, so it may be called from one.
+// It always returns nil.
 func (w *Watcher) Close() error {
 	w.tasks.Shutdown()
 	return nil

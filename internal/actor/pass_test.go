@@ -135,7 +135,7 @@ func TestTimeSpentPostingIsNotHeldAgainstACallback(t *testing.T) {
 		for range 10 {
 			s.TimeNext()
 			onLoop := arrive(s, a, 64, func() {
-				assert.True(t, s.Borrow(func() { time.Sleep(10 * time.Millisecond) }))
+				assert.True(t, s.WithTurn(func() { time.Sleep(10 * time.Millisecond) }))
 			})
 			require.True(t, onLoop)
 		}
@@ -151,7 +151,7 @@ func TestTheLoopGoesOnWithinFiveMillisecondsOfABlock(t *testing.T) {
 		arrive(s, trusted(t, s), 1, func() {
 			time.Sleep(5*time.Millisecond + time.Microsecond)
 			assert.EqualValues(t, 1, loop.replaced.Load())
-			assert.False(t, s.Borrow(quick), "the turn is no longer this callback's")
+			assert.False(t, s.WithTurn(quick), "the turn is no longer this callback's")
 		})
 		_, workers := s.Load()
 		assert.Zero(t, workers)

@@ -13,57 +13,76 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 )
 
-// Loop is the reactor, as its scheduler needs it. Any goroutine may call these.
+const (
+	// unlimitedPool is the size of an ants pool that never refuses a task.
+	unlimitedPool = -1
+	// closePollEvery is how often Close looks whether the pool's goroutines have ended.
+	closePollEvery = 50 * time.Microsecond
+)
+
+// Loop is what a scheduler needs of its reactor. Any goroutine may call these methods.
 type Loop interface {
 	// Wake makes sure that the reactor makes another pass.
 	Wake()
 	// Push has the work that a run has queued posted. The caller holds no actor's lock.
 	Push()
-	// GoOnWithout passes on the turn, which has just been taken from that goroutine.
+	// GoOnWithout passes on the turn, which has just been taken from the given goroutine.
 	GoOnWithout(goroutine.ID)
 }
 
-// Scheduler decides where a loop's callbacks run: on the goroutine that holds the loop's turn (pass.go), or else on a worker.
+// Scheduler decides where a loop's callbacks run: on the reactor, or else on a worker.
+//
+// The fields of pass belong to the reactor. New sets those from loop to maxWorkers, which any
+// goroutine may then read. The two queues are guarded by mu, and any goroutine may use the atomics.
 type Scheduler struct {
 	pass
-	loop     Loop
-	born     time.Time
+
+	loop Loop
+	// epoch is the zero of the clock by which runs are timed.
+	epoch    time.Time
 	watchdog watchdog
+	// pool is nil if the loop has no workers, so that all callbacks run on the reactor.
+	pool *ants.Pool
+	// workerFunc is the method value of work. It is kept so that starting a worker allocates
+	// nothing.
+	workerFunc func()
+	maxWorkers int32
 
-	// pool is nil if all callbacks run on the loop.
-	pool  *ants.Pool
-	work  func()
-	limit int32
-
-	// Workers hammer what follows; keep it off the reactor's cache line.
+	// Workers write the rest all the time, so the padding keeps it off the reactor's cache line.
 	_  [64]byte
 	mu sync.Mutex
-	// queue is the actors that wait for a worker, and forLoop those that wait for the reactor.
-	queue, forLoop fifo.Queue[*Actor]
-	// workers counts the goroutines that may be in a callback, the reactor among them.
+	// forWorkers holds the actors that wait for a worker.
+	forWorkers fifo.Queue[*Actor]
+	// forReactor holds the inline actors that goroutines other than the reactor have woken.
+	forReactor fifo.Queue[*Actor]
+	// workers counts the goroutines that may be in a callback, including the reactor.
 	workers atomic.Int32
-	// starting is set while a worker has been asked for and has not yet looked
-	// at the queue. It will ask for the next, so one at a time is enough to
-	// keep an actor from waiting behind a blocked one.
+	// starting is set while a worker has been started and has not yet looked at the queue. That
+	// worker starts the next before it runs an actor, so one at a time is enough to keep an actor
+	// from waiting behind a blocked one.
 	starting atomic.Bool
-	// waiting tells the reactor, without the lock, that forLoop has something.
-	waiting atomic.Bool
-	// excused is the time that callbacks have spent in posting for the loop, which is not held against them.
-	excused atomic.Int64
-	// strays counts the pool's goroutines that a Spawner's jobs have taken from the loop.
-	strays atomic.Int32
-	// spawned is set when a job gets a goroutine of its own.
+	// hasForReactor tells the reactor, without the lock, that forReactor is not empty.
+	hasForReactor atomic.Bool
+	// untimedNanos is the total time spent in Untimed, which the clock of runs leaves out.
+	untimedNanos atomic.Int64
+	// detachedJobs counts the Spawner jobs that have lost the turn and are still running. Each may
+	// hold one of the pool's goroutines, for which Close does not wait.
+	detachedJobs atomic.Int32
+	// spawned is set when a Spawner gives a job a goroutine, and cleared by HasSpawned.
 	spawned atomic.Bool
 }
 
-// New makes a scheduler that runs up to workers callbacks at once. With none, all run on the loop, and those that block are logged.
+// New makes a scheduler that runs up to workers callbacks at once. If workers is 0, all callbacks
+// run on the reactor, and those that block it are logged.
 func New(loop Loop, workers int, log *zap.Logger) (*Scheduler, error) {
-	s := &Scheduler{loop: loop, born: time.Now(), limit: int32(workers)}
-	s.work = s.drain
+	s := &Scheduler{loop: loop, epoch: time.Now(), maxWorkers: int32(workers)}
+	s.workerFunc = s.work
 	if workers > 0 {
-		// The limit is kept here. In ants it would refuse a Submit while a worker that has finished is still
-		// on its way back. A callback's panic never reaches ants, so one that does is a fault of the library.
-		pool, err := ants.NewPool(-1, ants.WithPanicHandler(func(value any) { panic(value) }))
+		// A callback's panic never reaches ants, so a panic that does is a fault of the library.
+		repanic := ants.WithPanicHandler(func(value any) { panic(value) })
+		// The scheduler keeps the limit itself. A limited pool would refuse a Submit while a worker
+		// that has finished is still on its way back.
+		pool, err := ants.NewPool(unlimitedPool, repanic)
 		if err != nil {
 			return nil, fmt.Errorf("start worker pool: %w", err)
 		}
@@ -73,144 +92,28 @@ func New(loop Loop, workers int, log *zap.Logger) (*Scheduler, error) {
 	return s, nil
 }
 
-// now is the clock by which runs are timed. It is never 0.
-func (s *Scheduler) now() time.Duration {
-	return max(time.Since(s.born)-time.Duration(s.excused.Load()), 1)
-}
-
-// Excuse calls post, which does the loop's work on a goroutine that may be in a callback.
-// A doorbell or a thread's wake-up can take far longer than the callback itself.
-func (s *Scheduler) Excuse(post func()) {
-	if s.pool == nil {
-		post()
-		return
-	}
-	began := time.Since(s.born)
-	post()
-	s.excused.Add(int64(time.Since(s.born) - began))
-}
-
-// judge ends the timing of a's run.
-func (s *Scheduler) judge(a *Actor) {
-	took := max(s.now()-a.began, 0)
-	a.began = 0
-	a.record.timed(took, a.debtThen-a.record.debt)
-	if a.hasTurn {
-		s.timed(took, a.record.fits(timeEvery))
-	}
-}
-
-func (s *Scheduler) enqueue(a *Actor) {
-	s.mu.Lock()
-	if !a.inline {
-		s.queue.Push(a)
-		s.unlockAndHire()
-		return
-	}
-	s.forLoop.Push(a)
-	s.waiting.Store(true)
-	s.mu.Unlock()
-	s.loop.Wake()
-}
-
-// putBack follows a run that has left work over, or whose goroutine has lost the turn.
-func (s *Scheduler) putBack(a *Actor, hasTurn bool) {
-	switch {
-	case !a.active:
-	case hasTurn:
-		s.woken.Push(a)
-	case a.inline || a.hasPlace:
-		s.enqueue(a)
-	default:
-		// The calling worker is about to look at the queue, so no other need be hired.
-		s.mu.Lock()
-		s.queue.Push(a)
-		s.mu.Unlock()
-	}
-	if a.hasPlace {
-		a.hasPlace = false
-		s.leavePlace()
-	}
-}
-
-// takePlace counts the caller as a worker, unless that would pass the limit.
-func (s *Scheduler) takePlace() bool {
-	for {
-		busy := s.workers.Load()
-		if busy >= s.limit {
-			return false
-		}
-		if s.workers.CompareAndSwap(busy, busy+1) {
-			return true
-		}
-	}
-}
-
-// leavePlace undoes takePlace, and hires a worker for the actors that the limit has held back.
-func (s *Scheduler) leavePlace() {
-	if s.workers.Add(-1) == s.limit-1 {
-		s.mu.Lock()
-		s.unlockAndHire()
-	}
-}
-
-func (s *Scheduler) unlockAndHire() {
-	hire := !s.starting.Load() && s.queue.Len() > 0 && s.takePlace()
-	if hire {
-		s.starting.Store(true)
-	}
-	s.mu.Unlock()
-	if hire {
-		s.Go(s.work)
-	}
-}
-
-// Go runs f on a worker, without counting it against the limit, or with no pool on a new goroutine.
-func (s *Scheduler) Go(f func()) {
-	// Submit fails only after Close, for an actor that outlived its loop.
-	if s.pool == nil || s.pool.Submit(f) != nil {
-		go f()
-	}
-}
-
-// drain is a worker's life. It ends when the queue is empty, or when a callback calls runtime.Goexit.
-func (s *Scheduler) drain() {
-	defer func() {
-		s.mu.Lock()
-		s.workers.Add(-1)
-		s.unlockAndHire()
-	}()
-	s.mu.Lock()
-	s.starting.Store(false)
-	for s.queue.Len() > 0 {
-		a := s.queue.Pop()
-		s.unlockAndHire()
-		a.runOnWorker()
-		s.mu.Lock()
-	}
-	s.mu.Unlock()
-}
-
-// Starting reports whether a worker has been readied and has yet to run.
-func (s *Scheduler) Starting() bool { return s.starting.Load() }
-
-// Load returns how many actors wait to run, and how many workers are busy.
+// Load returns how many actors wait to run, and how many workers are busy. Any goroutine may call
+// it.
 func (s *Scheduler) Load() (backlog, workers int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.queue.Len() + s.forLoop.Len(), int(s.workers.Load())
+	return s.forWorkers.Len() + s.forReactor.Len(), int(s.workers.Load())
 }
 
-// Close ends the workers, which must have nothing left to run but a Spawner's jobs. It must not be called from one. Reactor only.
+// Close ends the workers and waits for them, so it must not be called from one. Nothing may be left
+// to run except a Spawner's jobs. Reactor only.
 func (s *Scheduler) Close() {
 	s.watchdog.stop()
-	s.scatterLeftovers()
+	s.spawnLeftoverJobs()
 	if s.pool == nil {
 		return
 	}
-	// The pool's own ways to wait for its goroutines spin.
+	// The pool's own ways of waiting for its goroutines spin, so this sleeps instead.
 	s.pool.Release()
-	for running := true; running; running = s.pool.Running() > int(s.strays.Load()) {
-		time.Sleep(50 * time.Microsecond)
+	for {
+		time.Sleep(closePollEvery)
+		if s.pool.Running() <= int(s.detachedJobs.Load()) {
+			return
+		}
 	}
 }

@@ -76,7 +76,8 @@ func TestAnActorThatNeverPausesSharesTheOnlyWorker(t *testing.T) {
 		busy, other, runs, servedAfter := newTasker(s), newTasker(s), 0, 0
 		var again func()
 		again = func() {
-			if runs++; runs == 1 {
+			runs++
+			if runs == 1 {
 				other.do(func() { servedAfter = runs })
 			}
 			if runs < 1000 {

@@ -6,121 +6,142 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 )
 
-// Job is what a Spawner starts.
+// Job is work that a Spawner starts.
 type Job interface{ Run() }
 
-// Spawner starts jobs that may block, and must not wait for one another. While their record is quick, the reactor runs
-// them as one actor's callbacks. As soon as that is in doubt, each gets a goroutine of its own.
+// Spawner starts jobs that may block, and that must not wait for one another. While the jobs have
+// been quick, the reactor runs them as the callbacks of one actor. As soon as that is in doubt,
+// each job gets a goroutine of its own.
+//
+// The actor's lock guards jobs and detached.
 type Spawner struct {
-	box Actor
-	// The lock guards these. stray is set from when a job has cost its goroutine the turn until that job has ended.
-	jobs  fifo.Queue[Job]
-	stray bool
+	actor Actor
+	// jobs holds the jobs that wait for the reactor.
+	jobs fifo.Queue[Job]
+	// detached is set from when a job has cost its goroutine the turn until that job has ended.
+	detached bool
 }
 
-// NewSpawner returns a spawner that has no record yet. It needs no closing.
-func NewSpawner(s *Scheduler) *Spawner {
-	p := new(Spawner)
-	p.box.Init(s, p, true)
-	return p
+// NewSpawner returns a spawner that has no history yet. It needs no closing.
+func NewSpawner(scheduler *Scheduler) *Spawner {
+	spawner := new(Spawner)
+	spawner.actor.Init(scheduler, spawner, true)
+	return spawner
 }
 
-// Go starts job. The caller must hold no actor's lock.
-func (p *Spawner) Go(job Job) {
-	s, queued := p.box.scheduler, false
-	// With no workers, nothing would take the turn from a job that blocked.
+// Go starts job. Any goroutine may call it, but must hold no actor's lock.
+func (sp *Spawner) Go(job Job) {
+	s := sp.actor.scheduler
+	queued := false
+	// On a loop with no workers, nothing would take the turn from a job that blocked.
 	if s.pool != nil {
-		s.Borrow(func() { queued = p.queue(job) })
+		s.WithTurn(func() { queued = sp.tryQueue(job) })
 	}
 	if !queued {
-		p.goAside(job)
+		sp.spawn(job)
 	}
 }
 
-// queue reports whether the reactor will run job. Reactor only.
-func (p *Spawner) queue(job Job) bool {
-	a, s := &p.box, p.box.scheduler
+// tryQueue queues job for the end of the pass, and reports false if the reactor cannot afford to
+// run it. Reactor only.
+func (sp *Spawner) tryQueue(job Job) bool {
+	a := &sp.actor
+	s := a.scheduler
 	a.Lock()
 	defer a.Unlock()
-	if a.inCallback || s.isWary() || !a.record.fits(max(s.completions, p.jobs.Len()+1)) {
+	if a.inCallback {
+		// Another job is running, for which this one must not wait.
 		return false
 	}
-	p.jobs.Push(job)
+	if !s.payLoopDebt() {
+		return false
+	}
+	if !a.history.fits(max(s.completions, sp.jobs.Len()+1)) {
+		return false
+	}
+	sp.jobs.Push(job)
 	a.WakeInPass()
 	return true
 }
 
-// goAside gives job a goroutine, to which the reactor yields as it does to a worker.
-func (p *Spawner) goAside(job Job) {
-	p.box.scheduler.spawned.Store(true)
-	go p.runAside(job)
+// Deliver runs the queued jobs for as long as the caller holds the turn, and gives goroutines to
+// any that are left. It implements Behaviour.
+func (sp *Spawner) Deliver() (more bool) {
+	a := &sp.actor
+	for a.hasTurn && sp.jobs.Len() > 0 {
+		job := sp.jobs.Pop()
+		a.BeginCallback()
+		job.Run()
+		a.EndCallback()
+	}
+	sp.spawnQueuedLocked()
+	if sp.detached {
+		sp.detached = false
+		a.scheduler.detachedJobs.Add(-1)
+	}
+	return false
 }
 
-// HasSpawned reports whether a job has been given a goroutine since the last call. Reactor only.
+// lostTurnLocked is called when the turn is taken from a job. It keeps that job from holding up the
+// jobs behind it, or the end of the loop.
+func (sp *Spawner) lostTurnLocked() {
+	sp.spawnQueuedLocked()
+	if !sp.detached {
+		sp.detached = true
+		sp.actor.scheduler.detachedJobs.Add(1)
+	}
+}
+
+// spawnLeftoverJobs starts the jobs that the loop's last pass has not reached. Reactor only.
+func (s *Scheduler) spawnLeftoverJobs() {
+	s.takeWokenByOthers()
+	for s.woken.Len() > 0 {
+		a := s.woken.Pop()
+		if spawner, ok := a.behaviour.(*Spawner); ok {
+			a.Lock()
+			spawner.spawnQueuedLocked()
+			a.Unlock()
+		}
+	}
+}
+
+func (sp *Spawner) spawnQueuedLocked() {
+	for sp.jobs.Len() > 0 {
+		sp.spawn(sp.jobs.Pop())
+	}
+}
+
+// spawn gives job a goroutine of its own.
+func (sp *Spawner) spawn(job Job) {
+	sp.actor.scheduler.spawned.Store(true)
+	go sp.runSpawned(job)
+}
+
+// HasSpawned reports whether a job has been given a goroutine since the last call. The reactor then
+// yields to that goroutine, as it does to a new worker. Reactor only.
 func (s *Scheduler) HasSpawned() bool { return s.spawned.Load() && s.spawned.Swap(false) }
 
-// runAside runs job on its own goroutine, and adds to the record.
-func (p *Spawner) runAside(job Job) {
-	a, s := &p.box, p.box.scheduler
+// runSpawned runs job on its own goroutine. It adds the job to the history, so that quick jobs come
+// back to the reactor.
+func (sp *Spawner) runSpawned(job Job) {
+	a := &sp.actor
+	s := a.scheduler
 	began := s.now()
 	job.Run()
 	took := max(s.now()-began, 0)
 	a.Lock()
 	defer a.Unlock()
-	a.record.debt--
-	a.record.timed(took, 1)
+	a.history.debt--
+	a.history.noteRun(took, 1)
 }
 
-// Deliver runs the jobs for as long as the caller holds the turn.
-func (p *Spawner) Deliver() (more bool) {
-	a := &p.box
-	for a.hasTurn && p.jobs.Len() > 0 {
-		job := p.jobs.Pop()
-		a.BeginCallback()
-		job.Run()
-		a.EndCallback()
-	}
-	p.scatterLocked()
-	if p.stray {
-		p.stray = false
-		a.scheduler.strays.Add(-1)
-	}
-	return false
-}
-
-// scatterLocked gives each job that waits a goroutine.
-func (p *Spawner) scatterLocked() {
-	for p.jobs.Len() > 0 {
-		p.goAside(p.jobs.Pop())
-	}
-}
-
-// lostTurnLocked keeps a job that has blocked from holding up those behind it, or the loop's end.
-func (p *Spawner) lostTurnLocked() {
-	p.scatterLocked()
-	if !p.stray {
-		p.stray = true
-		p.box.scheduler.strays.Add(1)
-	}
-}
-
-// scatterLeftovers starts the jobs that the loop's last pass has not reached.
-func (s *Scheduler) scatterLeftovers() {
-	s.takeWaiting()
-	for s.woken.Len() > 0 {
-		if p, ok := s.woken.Pop().behaviour.(*Spawner); ok {
-			p.box.Lock()
-			p.scatterLocked()
-			p.box.Unlock()
-		}
-	}
-}
-
-// Crashed ends the program after a panic, as the job's own goroutine would have.
-func (p *Spawner) Crashed(value any, stack []byte) {
+// Crashed ends the program after a job's panic, as a goroutine of the job's own would have. It
+// implements Behaviour.
+func (sp *Spawner) Crashed(value any, stack []byte) {
 	if value != nil {
 		panic(fmt.Sprintf("%v\n\n%s", value, stack))
 	}
 }
 
-func (p *Spawner) String() string { return "a job given to a Spawner" }
+// String names the spawner's jobs in logs.
+func (sp *Spawner) String() string { return "a job given to a Spawner" }

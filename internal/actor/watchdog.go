@@ -8,40 +8,63 @@ import (
 )
 
 const (
-	// watchEvery and blockedAfter together bound how long a callback that blocks holds up a loop that has workers.
+	// watchEvery is how often the watchdog looks at a loop that has workers.
 	watchEvery = 4 * time.Millisecond
-	// reportAfter is how long one may hold up an inline loop before the log names it.
+	// blockedAfter is how long a run may go on, once it is being timed, before it counts as
+	// blocked.
+	blockedAfter = time.Millisecond
+	// longestBlock is therefore how long a callback that blocks can hold up such a loop. These are
+	// the 5 ms that loop.Config.Workers promises.
+	longestBlock = watchEvery + blockedAfter
+
+	// reportAfter is how long a callback may hold up a loop that has no workers before the log
+	// names its actor, as loop.Config.Inline promises.
 	reportAfter = 100 * time.Millisecond
 )
 
-// watchdog looks for a callback that blocks the reactor. If the loop has workers it takes the turn away, and otherwise it logs the
-// actor. Its timer runs until a whole period has passed without a callback, so an idle loop has none.
+// watchdog looks for a callback that blocks the reactor. If the loop has workers, it takes the turn
+// from that callback, and otherwise it logs the actor. Its timer stops once a whole period has
+// passed without a callback, so it costs an idle loop nothing.
+//
+// The reactor and the timer's goroutine share the atomic fields. The others never change after
+// init.
 type watchdog struct {
 	scheduler *Scheduler
 	log       *zap.Logger
-	// timer is nil for an inline loop whose log would not show the report.
-	timer         *time.Timer
+	// timer is nil if the loop has no workers and its log would not show the report.
+	timer *time.Timer
+	// period is the time between two checks, and limit is how long a timed run may take.
 	period, limit time.Duration
 	state         atomic.Int32
-	// reported is the beginning of the run that was last logged.
-	reported atomic.Int64
-	// actors counts those that were ever made. The watchdog finds an actor by peek, so only this orders its making before its locking.
-	actors atomic.Uint64
+	// lastReported is the timedFrom of the run that was last logged, so that none is logged twice.
+	lastReported atomic.Int64
+	// actorsMade serves only as a memory barrier. The watchdog finds an actor by peek, which does
+	// not synchronize, so nothing else would order the making of an actor before the watchdog locks
+	// it.
+	actorsMade atomic.Uint64
 }
 
+// The values of watchdog.state.
 const (
+	// watchOff means that the timer is stopped.
 	watchOff int32 = iota
+	// watchIdle means that the timer runs, and that no run has been admitted since the last check.
 	watchIdle
+	// watchNeeded means that a run has been admitted since the last check.
 	watchNeeded
 )
 
 func (w *watchdog) init(s *Scheduler, log *zap.Logger) {
-	w.scheduler, w.log = s, log
-	w.period, w.limit = watchEvery, blockedAfter
+	w.scheduler = s
+	w.log = log
+	w.period = watchEvery
+	w.limit = blockedAfter
 	if s.pool == nil {
-		w.period, w.limit = reportAfter, reportAfter
+		w.period = reportAfter
+		w.limit = reportAfter
 	}
 	if s.pool == nil && !log.Core().Enabled(zap.WarnLevel) {
+		// With no timer to change it, this state makes watch do nothing for good.
 		w.state.Store(watchNeeded)
 		return
 	}
@@ -49,54 +72,75 @@ func (w *watchdog) init(s *Scheduler, log *zap.Logger) {
 	w.timer.Stop()
 }
 
-// watch comes before the reactor runs the first actor of a pass, and may come before others.
+// watch makes sure that the timer runs. The reactor calls it at least before the first run of each
+// pass.
 func (w *watchdog) watch() {
 	if w.state.Load() != watchNeeded {
 		w.start()
 	}
 }
 
+// start is the slow path of watch.
 func (w *watchdog) start() {
-	if w.state.Swap(watchNeeded) == watchOff {
+	previous := w.state.Swap(watchNeeded)
+	if previous == watchOff {
 		w.timer.Reset(w.period)
 	}
 }
 
+// check is the timer's func. It inspects the present run, if there is one, and sets the timer again
+// unless the loop has been idle for a whole period.
 func (w *watchdog) check() {
 	wasNeeded := w.state.CompareAndSwap(watchNeeded, watchIdle)
 	a, _ := w.scheduler.peek()
-	switch {
-	case a != nil && w.inspect(a):
+	if a != nil && w.inspect(a) {
 		w.timer.Reset(w.limit)
-	case a != nil || wasNeeded || !w.state.CompareAndSwap(watchIdle, watchOff):
-		w.timer.Reset(w.period)
+		return
 	}
+	wasIdle := a == nil && !wasNeeded
+	// The swap fails if the reactor has admitted a run in the meantime.
+	if wasIdle && w.state.CompareAndSwap(watchIdle, watchOff) {
+		return
+	}
+	w.timer.Reset(w.period)
 }
 
-// inspect deals with a run that has blocked, and reports whether there is one that yet may. It times each run that it
-// meets, so an actor is sampled in proportion to the time for which it holds the loop.
+// inspect deals with the actor's run if that has blocked the reactor. It reports whether the
+// reactor is in a callback that has not yet reached the limit.
+//
+// It starts timing each run that it meets, so an actor is sampled in proportion to the time for
+// which it holds the reactor.
 func (w *watchdog) inspect(a *Actor) (lookAgain bool) {
 	s := w.scheduler
-	_ = w.actors.Load()
+	_ = w.actorsMade.Load()
 	a.Lock()
 	if !a.hasTurn || !a.inCallback {
 		a.Unlock()
 		return false
 	}
 	a.startTiming()
-	began := a.began
-	blocked := s.now()-began >= w.limit
+	timedFrom := a.timedFrom
+	blocked := s.now()-timedFrom >= w.limit
 	if blocked && s.pool != nil {
-		s.blocks += callbacksPerBlock
-		a.record.blocked()
+		s.loopDebt += loopDebtPerBlock
+		a.history.noteBlocked()
 		s.takeTurnFrom(a)
 	}
 	a.Unlock()
-	if blocked && s.pool == nil && w.reported.Swap(int64(began)) != int64(began) {
-		w.log.Warn("an inline callback is blocking the reactor; hand slow work to a goroutine, or use pool dispatch",
-			zap.Stringer("actor", a.behaviour), zap.Duration("for", reportAfter))
+	if blocked && s.pool == nil {
+		w.reportOnce(a, timedFrom)
 	}
 	return !blocked
+}
+
+// reportOnce logs the run that has been timed from timedFrom, unless it has been logged already.
+func (w *watchdog) reportOnce(a *Actor, timedFrom time.Duration) {
+	previous := w.lastReported.Swap(int64(timedFrom))
+	if previous == int64(timedFrom) {
+		return
+	}
+	w.log.Warn("an inline callback is blocking the reactor; hand slow work to a goroutine, or use pool dispatch",
+		zap.Stringer("actor", a.behaviour), zap.Duration("for", reportAfter))
 }
 
 func (w *watchdog) stop() {

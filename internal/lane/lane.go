@@ -1,5 +1,5 @@
-// Package lane runs slow calls in order of arrival on a bounded number of
-// goroutines, and on none while it is idle.
+// Package lane keeps slow calls off the reactor. A Lane runs them in order of arrival on a bounded
+// number of goroutines, and has no goroutine while it is idle. Each loop has a Set of lanes.
 package lane
 
 import (
@@ -8,55 +8,62 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 )
 
-// Lane is a queue of slow calls. Each job stands for an object that its owner
-// already counts, so the queue needs no cap of its own.
+// Job is a slow call, together with the handing back of its result.
+type Job interface {
+	// Run makes the call, and may block.
+	Run()
+	// Finish hands the result back, and must not block. A job that is added to the lane meanwhile
+	// waits for this same goroutine, which spares it the wake-up of a thread.
+	Finish()
+}
+
+// Lane is a queue of slow calls. Each job stands for an object that its owner already counts, so
+// the queue needs no cap of its own.
+//
+// Any goroutine may call any method. The width never changes, and mu guards the other fields.
 type Lane struct {
-	mu            sync.Mutex
-	idle          sync.Cond
-	jobs, sequels fifo.Queue[Job]
-	// running counts the goroutines, and finishing those of them that are in a Finish.
+	mu sync.Mutex
+	// goroutineEnded is signalled whenever running falls.
+	goroutineEnded sync.Cond
+	// jobs holds what came from Start. continued holds what came from Continue, and goes first.
+	jobs, continued fifo.Queue[Job]
+	// running counts the lane's goroutines, and finishing counts those of them that are in a
+	// Finish.
 	running, finishing int
-	width              int
-	delayed            uint64
+	// width is the most goroutines that the lane may have.
+	width int
+	// delayed counts the jobs that have ever found the lane full.
+	delayed uint64
 }
 
 // New makes a lane that runs up to width jobs at once.
 func New(width int) *Lane {
 	l := &Lane{width: width}
-	l.idle.L = &l.mu
+	l.goroutineEnded.L = &l.mu
 	return l
 }
 
-// Job is a slow call and its sequel.
-type Job interface {
-	// Run may block.
-	Run()
-	// Finish must not. A job that is started meanwhile waits for this goroutine, which spares it a thread's wake-up.
-	Finish()
-}
+// Go queues a call that has no result to hand back. It never blocks.
+func (l *Lane) Go(call func()) { l.Start(funcJob(call)) }
 
-type plainJob func()
+type funcJob func()
 
-func (j plainJob) Run()  { j() }
-func (plainJob) Finish() {}
-
-// Go is Start for a call that has no sequel.
-func (l *Lane) Go(call func()) { l.Start(plainJob(call)) }
+func (f funcJob) Run()  { f() }
+func (funcJob) Finish() {}
 
 // Start queues job. It never blocks.
 func (l *Lane) Start(job Job) { l.add(&l.jobs, job) }
 
-// Continue is Start for a job that carries on from an earlier one. It goes ahead of new work,
-// so that in a burst the first to come are done with before the last are begun.
-func (l *Lane) Continue(job Job) { l.add(&l.sequels, job) }
-
-func (l *Lane) queued() int { return l.jobs.Len() + l.sequels.Len() }
+// Continue queues a job that carries on from an earlier one. The job goes ahead of new work, so
+// that in a burst the first to come are done with before the last are begun. It never blocks.
+func (l *Lane) Continue(job Job) { l.add(&l.continued, job) }
 
 func (l *Lane) add(queue *fifo.Queue[Job], job Job) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch {
-	case l.queued() < l.finishing:
+	case l.queuedLocked() < l.finishing:
+		// A goroutine that is in a Finish is about to take the job.
 		queue.Push(job)
 	case l.running < l.width:
 		l.running++
@@ -67,45 +74,9 @@ func (l *Lane) add(queue *fifo.Queue[Job], job Job) {
 	}
 }
 
-// Load is a lane's present state.
-type Load struct {
-	Running, Queued int
-	// Delayed counts the jobs that have ever found the lane full.
-	Delayed uint64
-}
+func (l *Lane) queuedLocked() int { return l.jobs.Len() + l.continued.Len() }
 
-// Load returns the lane's present state.
-func (l *Lane) Load() Load {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return Load{l.running, max(l.queued()-l.finishing, 0), l.delayed}
-}
-
-// Wait returns once no job is queued or running.
-func (l *Lane) Wait() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for l.running > 0 {
-		l.idle.Wait()
-	}
-}
-
-// growStack gives a new goroutine at once the stack that a slow call needs. The runtime would otherwise double it
-// several times from deep inside the call, and to move all those frames would take a third of a handshake's instructions.
-//
-//go:noinline
-func growStack(touch bool) byte {
-	if !touch {
-		return 0
-	}
-	// The frame is reserved on entry, though this is never reached.
-	var room [8 << 10]byte
-	return last(room[:])
-}
-
-//go:noinline
-func last(b []byte) byte { return b[len(b)-1] }
-
+// work is the body of one of the lane's goroutines.
 func (l *Lane) work(job Job) {
 	growStack(false)
 	for job != nil {
@@ -118,20 +89,49 @@ func (l *Lane) work(job Job) {
 	}
 }
 
-// next follows a job's Finish. It returns nil once the calling goroutine is to end.
+// next returns the job for a goroutine that has just left a Finish, or nil if that goroutine is to
+// end.
 func (l *Lane) next() Job {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.finishing--
-	if l.sequels.Len() > 0 {
-		return l.sequels.Pop()
+	if l.continued.Len() > 0 {
+		return l.continued.Pop()
 	}
 	if l.jobs.Len() > 0 {
 		return l.jobs.Pop()
 	}
 	l.jobs.Trim()
-	l.sequels.Trim()
+	l.continued.Trim()
 	l.running--
-	l.idle.Broadcast()
+	l.goroutineEnded.Broadcast()
 	return nil
+}
+
+// Load is a snapshot of how busy a lane is.
+type Load struct {
+	// Running counts the lane's goroutines, and Queued counts the jobs that wait for one.
+	Running, Queued int
+	// Delayed counts the jobs that have ever found the lane full.
+	Delayed uint64
+}
+
+// Load returns how busy the lane is.
+func (l *Lane) Load() Load {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return Load{
+		Running: l.running,
+		Queued:  max(l.queuedLocked()-l.finishing, 0),
+		Delayed: l.delayed,
+	}
+}
+
+// Wait returns once no job is queued or running.
+func (l *Lane) Wait() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for l.running > 0 {
+		l.goroutineEnded.Wait()
+	}
 }

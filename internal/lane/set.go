@@ -2,31 +2,44 @@ package lane
 
 import "slices"
 
-// MaxBlocking is the width of the Blocking lane. Each call in it may hold a thread.
-const MaxBlocking = 1024
+// These are the widths of a loop's lanes. Set-up, teardown and registration wait for no peer, so a
+// few goroutines serve them.
+const (
+	setupWidth    = 8
+	teardownWidth = 4
+	memoryWidth   = 1
 
-// Set is a loop's lanes. They keep slow calls off the reactor, and each kind from
-// queueing behind another. Only a job in Blocking may wait for a peer.
+	// MaxBlocking is the width of the Blocking lane. It is wide so that calls which are stuck on
+	// their peers delay no others, and bounded because each of them may hold a thread.
+	MaxBlocking = 1024
+)
+
+// Set is a loop's lanes. There is one for each kind of slow call, so that no kind queues behind
+// another. Only a job on Blocking may wait for a peer. Any goroutine may use a Set.
 type Set struct {
-	// Setup makes ids and QPs, and accepts.
+	// Setup makes ids and QPs, and accepts connections.
 	Setup *Lane
 	// Teardown rejects, disconnects and destroys QPs, where that does not wait for the peer.
 	Teardown *Lane
 	// Memory registers and deregisters slabs.
 	Memory *Lane
 	// Blocking gives a goroutine of its own to each call that can wait in the kernel for a peer:
-	// destroying an id, making an address handle, and kernel iWARP's connect, disconnect and destroy.
+	// destroying an id, making an address handle, and kernel iWARP's connect, disconnect and
+	// destroy.
 	Blocking *Lane
 }
 
-// NewSet makes idle lanes.
+// NewSet makes a set of idle lanes.
 func NewSet() Set {
-	return Set{Setup: New(8), Teardown: New(4), Memory: New(1), Blocking: New(MaxBlocking)}
+	return Set{
+		Setup:    New(setupWidth),
+		Teardown: New(teardownWidth),
+		Memory:   New(memoryWidth),
+		Blocking: New(MaxBlocking),
+	}
 }
 
-func (s Set) all() []*Lane { return []*Lane{s.Setup, s.Teardown, s.Blocking, s.Memory} }
-
-// Backlog returns how many jobs wait for their turn.
+// Backlog returns how many jobs wait for a goroutine, on all the lanes together.
 func (s Set) Backlog() (queued int) {
 	for _, l := range s.all() {
 		queued += l.Load().Queued
@@ -34,12 +47,18 @@ func (s Set) Backlog() (queued int) {
 	return queued
 }
 
-// Wait returns once every lane is idle, though jobs may hand work from one to another.
+// Wait returns once every lane is idle. A job may start another on a lane that has already been
+// waited for, so Wait goes round until it finds none running.
 func (s Set) Wait() {
-	for busy := true; busy; {
+	isBusy := func(l *Lane) bool { return l.Load().Running > 0 }
+	for {
 		for _, l := range s.all() {
 			l.Wait()
 		}
-		busy = slices.ContainsFunc(s.all(), func(l *Lane) bool { return l.Load().Running > 0 })
+		if !slices.ContainsFunc(s.all(), isBusy) {
+			return
+		}
 	}
 }
+
+func (s Set) all() []*Lane { return []*Lane{s.Setup, s.Teardown, s.Blocking, s.Memory} }

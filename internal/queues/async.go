@@ -12,7 +12,10 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// asyncBudget is how many of a device's asynchronous events one turn takes.
+// This file serves a device's asynchronous events. All of it runs on the reactor.
+
+// asyncBudget is the most events that are fetched at a time, so that a flood of them does not
+// starve the reactor's other sources.
 const asyncBudget = 64
 
 func (d *Device) readAsync(sys.Readiness) {
@@ -28,39 +31,47 @@ func (d *Device) readAsync(sys.Readiness) {
 	}
 }
 
-func (d *Device) routeAsync(e verbs.AsyncEvent) {
-	switch kind := provider.AsyncType(e.Type); {
+// routeAsync gives an event to the device, CQ, SRQ or links that it concerns.
+func (d *Device) routeAsync(event verbs.AsyncEvent) {
+	kind := provider.AsyncType(event.Type)
+	switch {
 	case kind == provider.AsyncDeviceFatal:
 		d.Removed()
 	case kind == provider.AsyncCQError:
-		for _, cq := range d.polled {
-			if cq.verbs == e.CQ {
+		for _, cq := range d.attachedCQs {
+			if cq.verbs == event.CQ {
 				cq.fail(errors.New("the device reported it as overrun or corrupt"))
 			}
 		}
 	case kind == provider.AsyncSRQError:
-		for _, q := range d.sharedQueues {
-			if q.verbs == e.SRQ {
-				q.fail(errors.New("the device reported an error on it"))
+		for _, srq := range d.attachedSRQs {
+			if srq.verbs == event.SRQ {
+				srq.fail(errors.New("the device reported an error on it"))
 			}
 		}
 	case kind == provider.AsyncSRQLimitReached:
-		for _, q := range d.sharedQueues {
-			if q.verbs == e.SRQ {
-				q.ranLow()
+		for _, srq := range d.attachedSRQs {
+			if srq.verbs == event.SRQ {
+				srq.limitReached()
 			}
 		}
-	case e.QP != nil:
-		if k := d.numbers.find(e.QP.Number()); k != nil && k.QP == e.QP {
-			k.asyncEvent(e)
+	case event.QP != nil:
+		link := d.numbers.find(event.QP.Number())
+		if link != nil && link.QP == event.QP {
+			link.asyncEvent(event)
 		}
-	case e.Port != 0:
-		d.set.log.Info("port event", zap.String("device", d.Info.Name), zap.Stringer("event", e.Type))
-		// An RC QP's path is the CM's business, but the owner of a UD QP keeps addresses and groups itself.
-		for _, k := range d.numbers.all() {
-			if k.QP.Type() == verbs.UD {
-				k.owner.Async(e)
-			}
+	case event.Port != 0:
+		d.routePortEvent(event)
+	}
+}
+
+// routePortEvent tells the owners of UD links, which keep their addresses and groups themselves.
+// The path of an RC QP is the CM's business.
+func (d *Device) routePortEvent(event verbs.AsyncEvent) {
+	d.set.log.Info("port event", zap.String("device", d.Info.Name), zap.Stringer("event", event.Type))
+	for _, link := range d.numbers.all() {
+		if link.QP.Type() == verbs.UD {
+			link.owner.Async(event)
 		}
 	}
 }

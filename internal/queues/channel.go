@@ -2,17 +2,55 @@ package queues
 
 import (
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// All of this file runs on the reactor. It serves a device's completion channel.
+// This file moves CQs between being polled and being armed, and serves the completion channel on
+// which an armed CQ announces its next completion. All of it runs on the reactor.
 
+// Arm arms the active CQs, so that the reactor may sleep, and routes the completions that came
+// before the arming. It gives up once it has routed more than limit, so Armed tells whether it
+// succeeded.
+//
+// The caller must not be in a pass. Outside one no callback runs, so Arm cannot lose the turn.
+// Reactor only.
+func (s *Set) Arm(limit int) {
+	// Route whatever a holder that lost the turn has left behind.
+	s.fetched.emptied = false
+	s.fullPolls = 0
+	s.Route()
+
+	routed := 0
+	for len(s.active) > 0 && routed <= limit {
+		last := len(s.active) - 1
+		cq := s.active[last]
+		if !cq.armed && cq.failure == nil {
+			if err := cq.verbs.Arm(); err != nil {
+				cq.fail(err)
+			}
+			cq.armed = true
+		}
+		cq.active = false
+		s.active = s.active[:last]
+		// An armed CQ raises no event for the entries that it already had.
+		cq.poll()
+		routed += int(s.fetched.count)
+		s.Route()
+		if routed > limit {
+			cq.activate()
+		}
+	}
+}
+
+// Armed reports whether a descriptor will announce the next completion of every CQ. Reactor only.
+func (s *Set) Armed() bool { return len(s.active) == 0 }
+
+// readChannel fetches the channel's events, and has the CQs that raised them polled.
 func (d *Device) readChannel(sys.Readiness) {
 	// Each CQ has at most one event outstanding.
-	for range max(len(d.polled), 1) {
+	for range max(len(d.attachedCQs), 1) {
 		fired, ok, err := d.channel.Next()
 		if err != nil {
 			d.Fail(fmt.Errorf("device %s: %w", d.Info.Name, err))
@@ -20,72 +58,100 @@ func (d *Device) readChannel(sys.Readiness) {
 		if !ok {
 			return
 		}
-		for _, cq := range d.polled {
+		for _, cq := range d.attachedCQs {
 			if cq.verbs == fired {
 				cq.armed = false
-				cq.heat()
+				cq.activate()
 			}
 		}
 	}
 }
 
-// Mute stops watching the channels whose CQs are all being polled anyway. One that stays
-// readable under load would wake a thread in Go's poller again and again.
-func (s *Set) Mute() {
+// ActivateAll has every CQ polled, whether it is armed or not. Reactor only.
+func (s *Set) ActivateAll() {
 	for _, d := range s.attached {
-		if d.muted || d.channelSource == nil || slices.ContainsFunc(d.polled, func(cq *completionQueue) bool { return !cq.hot }) {
-			continue
-		}
-		d.muted = d.channelSource.Want(d.mutedWant()) == nil
-		if d.muted && d.holder != nil {
-			d.holder.HoldEvents()
+		for _, cq := range d.attachedCQs {
+			cq.activate()
 		}
 	}
 }
 
-// mutedWant is what a muted channel is watched for. The kernel's does not say why it wakes its watchers, so it stirs an epoll
-// set that it is in at all. One that holds events is itself a set of sockets, all of which Linux would walk to add it again.
-func (d *Device) mutedWant() sys.Readiness {
-	if d.holder != nil {
+// UnwatchChannels stops watching each completion channel whose CQs are all being polled anyway. A
+// channel that stayed readable under load would wake a thread in Go's poller again and again.
+// WatchChannels must come before the reactor relies on the channels again. Reactor only.
+func (s *Set) UnwatchChannels() {
+	for _, d := range s.attached {
+		if d.channelUnwatched || d.channelSource == nil || !d.allCQsAreActive() {
+			continue
+		}
+		if err := d.channelSource.Want(d.unwatchedReadiness()); err != nil {
+			continue
+		}
+		d.channelUnwatched = true
+		if d.eventHolder != nil {
+			d.eventHolder.HoldEvents()
+		}
+	}
+}
+
+func (d *Device) allCQsAreActive() bool {
+	for _, cq := range d.attachedCQs {
+		if !cq.active {
+			return false
+		}
+	}
+	return true
+}
+
+// unwatchedReadiness returns what to ask of epoll for a channel that is not to be watched.
+func (d *Device) unwatchedReadiness() sys.Readiness {
+	if d.eventHolder != nil {
+		// This channel stays in the epoll set, and asks for no condition. It is itself a set of
+		// sockets, all of which Linux would walk to add it again.
 		return sys.OneShot
 	}
+	// The kernel's channel must leave the set. It does not say why it wakes its watchers, so each
+	// of its events disturbs any epoll set that it is in.
 	return 0
 }
 
-// AwaitMuted blocks until a muted channel has an event, which it fetches, or one of with is readable, or limit has passed.
-func (s *Set) AwaitMuted(with *sys.Readers, limit time.Duration) {
+// BlockOnUnwatched blocks until an unwatched channel has an event, or one of readers is readable,
+// or limit has passed. It appends the channels to readers, and fetches their events. Reactor only.
+func (s *Set) BlockOnUnwatched(readers *sys.Readers, limit time.Duration) {
 	for _, d := range s.attached {
-		if !d.muted {
+		if !d.channelUnwatched {
 			continue
 		}
-		with.Add(d.channel.FD())
-		if d.holder != nil && d.holder.ReleaseEvents() {
+		readers.Add(d.channel.FD())
+		if d.eventHolder != nil && d.eventHolder.ReleaseEvents() {
+			// An event is already waiting.
 			limit = 0
 		}
 	}
-	with.Block(limit)
+	readers.Block(limit)
 	for _, d := range s.attached {
-		if !d.muted {
+		if !d.channelUnwatched {
 			continue
 		}
-		if d.holder != nil {
-			d.holder.HoldEvents()
+		if d.eventHolder != nil {
+			d.eventHolder.HoldEvents()
 		}
 		d.readChannel(sys.Readable)
 	}
 }
 
-// Unmute undoes Mute. It fetches the events that came meanwhile, which would end a sleep at once.
-func (s *Set) Unmute() {
+// WatchChannels undoes UnwatchChannels. It first fetches the events that came meanwhile, which
+// would otherwise end the next sleep at once. Reactor only.
+func (s *Set) WatchChannels() {
 	for _, d := range s.attached {
-		if !d.muted {
+		if !d.channelUnwatched {
 			continue
 		}
-		d.muted = false
-		if d.holder == nil || d.holder.ReleaseEvents() {
+		d.channelUnwatched = false
+		if d.eventHolder == nil || d.eventHolder.ReleaseEvents() {
 			d.readChannel(sys.Readable)
 		}
-		// The reading may have found that the device has gone.
+		// readChannel may have found that the device has failed.
 		if d.channelSource == nil {
 			continue
 		}

@@ -8,109 +8,125 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// drainLimit bounds the wait for flush completions, which some devices never give.
+// This file ends a link. The steps are Stop, Drain, destroy and Reclaim.
+
+// drainLimit bounds the wait for flushed completions, which some devices never give.
 const drainLimit = 250 * time.Millisecond
 
-// Stop posts no more receives. The owner must post no more sends.
-func (k *Link) Stop() { k.stopped = true }
+// Stop makes the link post no more receives. The owner must add no more sends.
+func (link *Link) Stop() { link.stopped = true }
 
-// Drain waits for what is outstanding on a QP that is in the error state, and destroys it.
-// It then calls also, unless that is nil, on the Blocking lane, and last done, which must call Reclaim.
-func (k *Link) Drain(also, done func()) {
-	k.stopped = true
-	k.endSuspension()
-	k.cq.attach()
-	k.SignalLast()
-	if k.quietTail() > 0 && !k.unaccounted {
-		// Its flush comes behind those of any quiet sends that did not get through.
-		k.PostEmptyWrite()
+// Drain waits for the outstanding requests of a QP that is in the error state, and destroys the QP.
+// It then calls afterDestroy on the Blocking lane, unless that is nil. Last it calls done on the
+// reactor, which must call Reclaim. Drain itself returns at once.
+func (link *Link) Drain(afterDestroy, done func()) {
+	link.stopped = true
+	link.endSuspension()
+	link.cq.attach()
+	link.SignalLast()
+	if link.quietTail() > 0 && !link.lostRequests {
+		// Quiet sends give completions only if they fail. This request's flush comes behind any
+		// such, and so shows that there are no more to come.
+		link.PostEmptyWrite()
 	}
-	limit := k.Device.set.host.After(drainLimit, func() {
-		k.unaccounted = true
-		k.checkDrained()
+	timeout := link.Device.set.host.After(drainLimit, func() {
+		link.lostRequests = true
+		link.checkDrained()
 	})
-	k.drained = func() {
-		limit.Stop()
-		k.cq.afterPolling(func() { k.destroy(also, done) })
+	link.onDrained = func() {
+		timeout.Stop()
+		link.cq.afterPolling(func() { link.destroy(afterDestroy, done) })
 	}
-	k.checkDrained()
+	link.checkDrained()
 }
 
-func (k *Link) destroy(also, done func()) {
-	s := k.Device.set
-	// A chain that is still in the batch needs the link and its queues.
-	k.Device.submit()
-	k.unroute()
-	k.giveBackQueues()
-	// The QP's share of the CQ is free only once its last flushes have been polled.
-	finish := func() { k.cq.afterPolling(done) }
-	destroyOn := s.lanes.Teardown
-	if k.Device.Has(provider.QuirkCMCallsWaitForPeer) {
-		destroyOn = s.lanes.Blocking
+// checkDrained moves a drain on, if one is under way and has no more completions to wait for.
+func (link *Link) checkDrained() {
+	if link.onDrained == nil {
+		return
 	}
-	destroyOn.Go(func() {
-		if err := k.QP.Close(); err != nil {
-			s.log.Warn("could not destroy a QP", zap.Uint32("qp", k.number), zap.Error(err))
+	receivesAreOver := link.recv.posted == 0
+	if link.shared != nil {
+		receivesAreOver = link.sawLastWQE || !link.Device.Can(provider.CapLastWQEEvent)
+	}
+	allCompleted := receivesAreOver && link.allAnswered()
+	if allCompleted || !link.started || link.lostRequests {
+		onDrained := link.onDrained
+		link.onDrained = nil
+		onDrained()
+	}
+}
+
+// destroy takes a drained link off the reactor, and has its QP destroyed on a lane.
+func (link *Link) destroy(afterDestroy, done func()) {
+	s := link.Device.set
+	// A chain that is still in the batch needs the link and its queues, so it is posted first.
+	link.Device.submit()
+	link.unroute()
+	link.giveBackQueues()
+
+	// The QP's reservation in the CQ is free only once its last flushes have been polled.
+	finish := func() { link.cq.afterPolling(done) }
+	destroyLane := s.lanes.Teardown
+	if link.Device.Has(provider.QuirkCMCallsWaitForPeer) {
+		destroyLane = s.lanes.Blocking
+	}
+	destroyLane.Go(func() {
+		if err := link.QP.Close(); err != nil {
+			s.log.Warn("could not destroy a QP", zap.Uint32("qp", link.number), zap.Error(err))
 		}
-		k.closeSink()
-		if also == nil {
+		link.closeSink()
+		if afterDestroy == nil {
 			finish()
 			return
 		}
 		s.lanes.Blocking.Go(func() {
-			also()
+			afterDestroy()
 			finish()
 		})
 	})
 }
 
-func (k *Link) checkDrained() {
-	if k.drained == nil {
+// unroute makes the link's later completions and events lead nowhere.
+func (link *Link) unroute() {
+	if !link.started {
 		return
 	}
-	receivesOver := k.recv.posted == 0
-	if k.shared != nil {
-		receivesOver = k.lastWQE || !k.Device.Can(provider.CapLastWQEEvent)
-	}
-	if !k.started || k.unaccounted || receivesOver && k.allAnswered() {
-		drained := k.drained
-		k.drained = nil
-		drained()
+	link.Device.set.links.Remove(link.key)
+	link.Device.numbers.remove(link)
+	if link.shared != nil {
+		link.shared.links--
 	}
 }
 
-func (k *Link) unroute() {
-	if k.started {
-		k.Device.set.links.Remove(k.key)
-		k.Device.numbers.remove(k)
-		if k.shared != nil {
-			k.shared.links--
-		}
-	}
+func (link *Link) giveBackQueues() {
+	link.Device.giveBack(link.sendQueue, provider.List{QP: link.raw})
+	link.Device.giveBack(link.recv.queue, provider.List{QP: link.raw, Recv: true})
 }
 
-// Reclaim frees what a destroyed QP held, and fails its unfinished work with
-// cause. Unless the peer is known to have finished sending, pass midMessage.
-func (k *Link) Reclaim(cause error, midMessage bool) {
-	k.reclaimed = true
-	for k.tracked.Len() > 0 {
-		k.finishOldest(cause)
+// Reclaim frees what a destroyed QP held, and fails its unfinished work with cause. Set midMessage
+// unless the peer is known to have finished sending.
+func (link *Link) Reclaim(cause error, midMessage bool) {
+	link.reclaimed = true
+	for link.tracked.Len() > 0 {
+		link.finishOldest(cause)
 	}
-	k.tracked.Trim()
-	if midMessage && k.shared != nil && k.Device.Has(provider.QuirkLosesPartialReceive) {
-		k.shared.addSpare()
+	link.tracked.Trim()
+	if midMessage && link.shared != nil && link.Device.Has(provider.QuirkLosesPartialReceive) {
+		link.shared.addStandIn()
 	}
-	k.release()
+	link.release()
 }
 
-func (k *Link) release() {
-	k.recv.release()
-	k.Device.Budgets.Refund(k.ringBytes)
-	if k.reserved > 0 {
-		k.cq.unreserve(k.reserved)
+// release gives back all that NewLink took, or as much as a failed NewLink had taken.
+func (link *Link) release() {
+	link.recv.release()
+	link.Device.Budgets.Refund(link.ringBytes)
+	if link.cqEntries > 0 {
+		link.cq.unreserve(link.cqEntries)
 	}
-	if k.shared != nil {
-		k.shared.leave()
+	if link.shared != nil {
+		link.shared.removeUser()
 	}
-	k.Device.Release()
+	link.Device.Release()
 }

@@ -1,54 +1,61 @@
 package queues
 
 import (
+	"go.uber.org/zap"
+
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// NewLink gives id its QP. It is slow. The link must be given to Drain in the end, started or not.
-func (d *Device) NewLink(id *cmevents.ID, spec LinkSpec, owner LinkOwner) (_ *Link, err error) {
+// NewLink gives id a QP, and returns its link. The link must be given to Drain in the end, whether
+// or not it has been started. NewLink is slow.
+func (d *Device) NewLink(id *cmevents.ID, spec LinkSpec, owner LinkOwner) (*Link, error) {
 	if err := d.Acquire(); err != nil {
 		return nil, err
 	}
-	k := &Link{owner: owner, Device: d}
-	defer func() {
-		if err != nil {
-			k.release()
-		}
-	}()
-	entries, kept := d.sendSlots(spec)
-	k.depth = uint32(entries - kept)
-	if spec.Shared {
-		if k.shared, err = d.useShared(sharedSpec{spec.RecvDepth, spec.RecvLead, spec.RecvSize}); err != nil {
-			return nil, err
-		}
-	} else {
-		k.recv = newReceives(spec.RecvLead, spec.RecvSize)
-		if k.recv.slots, err = d.receiveBuffers(spec.RecvDepth, spec.RecvSize); err != nil {
-			return nil, err
-		}
-		if !d.Can(provider.CapWaitsForReceive) {
-			k.overrun = new(overrunSigns)
-		}
-		entries += spec.RecvDepth
-	}
-	if k.cq, err = d.reserve(entries, k.shared); err != nil {
+	link := &Link{owner: owner, Device: d}
+	if err := link.build(id, spec); err != nil {
+		link.release()
 		return nil, err
 	}
-	k.reserved = entries
-	shape := k.shapeFor(spec)
-	if k.QP, err = shape.qpFor(id); err != nil {
-		return nil, err
-	}
-	k.ringBytes = shape.ringBytes()
-	k.raw = handle.Get[provider.QP](k.QP)
-	k.number, k.inline = k.raw.Number(), int32(min(spec.Inline, k.raw.Limits().Inline))
-	return k, nil
+	return link, nil
 }
 
-// sendSlots returns the depth of a link's send queue, and how much of that is kept for EndReads.
+// build gets the link its receives, its room in a CQ, and its QP. It is slow.
+func (link *Link) build(id *cmevents.ID, spec LinkSpec) (err error) {
+	d := link.Device
+	sendSlots, keptSlots := d.sendSlots(spec)
+	link.depth = uint32(sendSlots - keptSlots)
+	if err := link.getReceives(spec); err != nil {
+		return err
+	}
+
+	cqEntries := sendSlots
+	if !spec.Shared {
+		cqEntries += spec.RecvDepth
+	}
+	link.cq, err = d.reserveCQ(cqEntries, link.shared)
+	if err != nil {
+		return err
+	}
+	link.cqEntries = cqEntries
+
+	shape := link.shapeFor(spec)
+	link.QP, err = shape.qpFor(id)
+	if err != nil {
+		return err
+	}
+	link.ringBytes = shape.ringBytes()
+	link.raw = handle.Get[provider.QP](link.QP)
+	link.number = link.raw.Number()
+	link.maxInline = int32(min(spec.Inline, link.raw.Limits().Inline))
+	return nil
+}
+
+// sendSlots returns the depth of a link's send queue, and how many of those slots are kept for
+// EndReads.
 func (d *Device) sendSlots(spec LinkSpec) (all, kept int) {
 	if spec.Type == verbs.RC && d.Has(provider.QuirkReadCompletesEarly) {
 		return min(spec.SendDepth+1, d.Info.MaxQueueDepth), 1
@@ -56,54 +63,87 @@ func (d *Device) sendSlots(spec LinkSpec) (all, kept int) {
 	return spec.SendDepth, 0
 }
 
-// qpShape is all that a QP is made from. Links of one shape could take each other's QPs.
+// getReceives gives the link an SRQ, or buffers for a receive queue of its own. It is slow.
+func (link *Link) getReceives(spec LinkSpec) (err error) {
+	d := link.Device
+	if spec.Shared {
+		link.shared, err = d.useShared(sharedSpec{depth: spec.RecvDepth, lead: spec.RecvLead, size: spec.RecvSize})
+		return err
+	}
+	link.recv = newReceives(spec.RecvLead, spec.RecvSize)
+	link.recv.slots, err = d.getReceiveBuffers(spec.RecvDepth, spec.RecvSize)
+	if err != nil {
+		return err
+	}
+	if !d.Can(provider.CapWaitsForReceive) {
+		link.overrun = new(overrunDetector)
+	}
+	return nil
+}
+
+// qpShape is all that a QP is made from. Two links of equal shape could take each other's QPs.
 type qpShape struct {
 	device *Device
 	config verbs.QPConfig
 }
 
-// shapeFor needs the link's CQ, and its SRQ if it has one.
-func (k *Link) shapeFor(spec LinkSpec) qpShape {
-	config := verbs.QPConfig{Type: spec.Type, SendCQ: k.cq.verbs, RecvCQ: k.cq.verbs, Limits: verbs.QPLimits{SendSGE: spec.SendSGE, Inline: spec.Inline}}
-	config.Limits.SendDepth, _ = k.Device.sendSlots(spec)
-	if k.shared != nil {
-		config.SRQ = k.shared.verbs
+// shapeFor returns the shape of the link's QP. The link must already have its CQ, and its SRQ if it
+// uses one.
+func (link *Link) shapeFor(spec LinkSpec) qpShape {
+	config := verbs.QPConfig{
+		Type:   spec.Type,
+		SendCQ: link.cq.verbs,
+		RecvCQ: link.cq.verbs,
+		Limits: verbs.QPLimits{SendSGE: spec.SendSGE, Inline: spec.Inline},
+	}
+	config.Limits.SendDepth, _ = link.Device.sendSlots(spec)
+	if link.shared != nil {
+		config.SRQ = link.shared.verbs
 	} else {
 		config.Limits.RecvDepth = spec.RecvDepth
 	}
-	return qpShape{k.Device, config}
+	return qpShape{device: link.Device, config: config}
 }
 
-func (s qpShape) ringBytes() int {
-	return s.device.Info.QPRingBytes(provider.QPLimits(s.config.Limits))
-}
-
-// qpFor gives id a spare QP or a new one, with its rings charged to the budgets. It is slow.
-func (s qpShape) qpFor(id *cmevents.ID) (*verbs.QP, error) {
-	if qp := takeSpare(s); qp != nil {
+// qpFor gives id a spare QP or else a new one, whose rings are charged to the budgets. It is slow.
+func (shape qpShape) qpFor(id *cmevents.ID) (*verbs.QP, error) {
+	if qp := takeSpare(shape); qp != nil {
 		if err := handle.Get[qpAdopter](id).AdoptQP(qp); err != nil {
-			s.destroy(qp)
+			shape.destroyUnused(qp)
 			return nil, err
 		}
 		return qp, nil
 	}
 	droppedBefore := spares.dropped.Load()
-	qp, err := s.newQPFor(id)
+	qp, err := shape.newQPFor(id)
 	if err == nil {
 		return qp, nil
 	}
-	// Spares may have taken the device's last QPs, and drivers do not agree on the error for that.
+	// Spares may have taken the device's last QPs. Drivers do not agree on the error for that, so
+	// any error is worth a second try if there were spares to drop.
 	dropAllSpares()
 	if spares.dropped.Load() == droppedBefore {
 		return nil, err
 	}
-	return s.newQPFor(id)
+	return shape.newQPFor(id)
 }
 
-func (s qpShape) newQPFor(id *cmevents.ID) (qp *verbs.QP, err error) {
-	err = s.device.withRing(s.ringBytes(), func() (err error) {
-		qp, err = id.NewQP(s.device.PD, s.config)
+func (shape qpShape) newQPFor(id *cmevents.ID) (qp *verbs.QP, err error) {
+	err = shape.device.chargeAndCreate(shape.ringBytes(), func() (err error) {
+		qp, err = id.NewQP(shape.device.PD, shape.config)
 		return err
 	})
 	return qp, err
+}
+
+func (shape qpShape) ringBytes() int {
+	return shape.device.Info.QPRingBytes(provider.QPLimits(shape.config.Limits))
+}
+
+// destroyUnused destroys a QP that never was a link's, and refunds its rings. It is slow.
+func (shape qpShape) destroyUnused(qp *verbs.QP) {
+	if err := qp.Close(); err != nil {
+		shape.device.set.log.Warn("could not destroy a QP", zap.Uint32("qp", qp.Number()), zap.Error(err))
+	}
+	shape.device.Budgets.Refund(shape.ringBytes())
 }

@@ -7,111 +7,112 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Spent is a receive buffer that is ready to be reposted.
+// Spent is a receive buffer whose message has been consumed, with the slot for which it was lent.
 type Spent struct {
 	Buf  *bufpool.Buffer
 	Slot uint32
 }
 
-// Repost hands back the buffer lent for slot, or another of its size.
-func (k *Link) Repost(slot uint32, buf *bufpool.Buffer) {
+// Repost takes back the buffer that was lent for slot, or another of the same size, and has it
+// posted with the device's next batch. The link owns the buffer from then on.
+func (link *Link) Repost(slot uint32, buf *bufpool.Buffer) {
 	bufpool.Poison(buf.Mem)
-	if k.shared != nil && !k.shared.gone {
-		k.shared.refilled(slot, buf)
+	if link.shared != nil && !link.shared.detached {
+		link.shared.repost(slot, buf)
 		return
 	}
-	d, b := k.Device, &k.Device.batch
-	index := len(b.Recvs)
-	if k.stopped || k.shared != nil || index >= cap(b.Recvs) {
-		k.repostSlowly(slot, buf)
+	d := link.Device
+	batch := &d.batch
+	index := len(batch.Recvs)
+	if link.stopped || link.shared != nil || index >= cap(batch.Recvs) {
+		link.repostSlowly(slot, buf)
 		return
 	}
-	b.Recvs = b.Recvs[:index+1]
-	wr := &b.Recvs[index]
-	k.recv.describe(wr, slot, buf)
-	if k.recvs.batch == d.batchNumber {
-		b.Recvs[k.recvs.last].Next = uint32(index) - k.recvs.last
+	batch.Recvs = batch.Recvs[:index+1]
+	wr := &batch.Recvs[index]
+	link.recv.fillRequest(wr, slot, buf)
+	if link.recvChain.batch == d.batchNumber {
+		batch.Recvs[link.recvChain.last].Next = uint32(index) - link.recvChain.last
 	} else {
-		k.recvs.batch, wr.Queue = d.batchNumber, k.recv.queue
+		link.recvChain.batch = d.batchNumber
+		wr.Queue = link.recv.queue
 	}
-	k.recvs.last = uint32(index)
-	k.recv.slots[slot] = buf
-	if k.overrun != nil {
-		k.noteStagedRecv()
+	link.recvChain.last = uint32(index)
+	link.recv.slots[slot] = buf
+	if link.overrun != nil {
+		link.noteStagedRecv()
 	}
 }
 
-// repostSlowly is Repost for a link that posts no more receives, or a batch that must grow.
-func (k *Link) repostSlowly(slot uint32, buf *bufpool.Buffer) {
-	switch b := &k.Device.batch; {
-	case k.suspended:
-		k.unposted = append(k.unposted, Spent{buf, slot})
-	case k.stopped || k.shared != nil:
+// repostSlowly has the rare cases of Repost: the link posts no more receives, its SRQ has gone, or
+// the batch must grow.
+func (link *Link) repostSlowly(slot uint32, buf *bufpool.Buffer) {
+	switch {
+	case link.suspended:
+		link.heldBack = append(link.heldBack, Spent{Buf: buf, Slot: slot})
+	case link.stopped || link.shared != nil:
 		buf.Put()
 	default:
-		b.Recvs = slices.Grow(b.Recvs, 1)
-		k.Repost(slot, buf)
+		batch := &link.Device.batch
+		batch.Recvs = slices.Grow(batch.Recvs, 1)
+		link.Repost(slot, buf)
 	}
 }
 
-func (k *Link) noteStagedRecv() {
-	if k.stagedRecvs == 0 {
-		k.Device.afterPost = append(k.Device.afterPost, k)
-	}
-	k.stagedRecvs++
+// isUnusualRecv reports whether a completion of the link's own receive queue needs more than a call
+// of Received. It does if it has failed, if the link watches for an overrun, or if the link is
+// draining.
+func (link *Link) isUnusualRecv(wc *verbs.Completion) bool {
+	return wc.Status != verbs.StatusSuccess || link.overrun != nil || link.onDrained != nil
 }
 
-// notePosting is for a link in afterPost, just before the post.
-func (k *Link) notePosting() {
-	if k.stagedRecvs > 0 {
-		k.overrun.posted(k.cq.emptied, int(k.stagedRecvs))
-		k.stagedRecvs = 0
-	}
-}
-
-// ReceivesAreLow reports whether mailboxes hold most of the SRQ's buffers.
-func (k *Link) ReceivesAreLow() bool { return k.shared != nil && k.shared.short() }
-
-// NoteShortage says that a message had to be copied because ReceivesAreLow.
-func (k *Link) NoteShortage() {
-	k.Device.set.Shortages.Receives.Add(1)
-	k.shared.grow()
-}
-
-// RanDry reports whether the SRQ has been empty since the owner's last sweep,
-// so that the peer may have gone unheard. Call it from Sweep.
-func (k *Link) RanDry() bool {
-	q := k.shared
-	return q != nil && (q.surelyPosted() <= 0 || q.frozen || q.dryUntil.After(k.Device.set.sweptSince))
-}
-
-// needsCare reports whether a receive has failed, or its link watches for an overrun or is draining.
-func (k *Link) needsCare(c *verbs.Completion) bool {
-	return c.Status != verbs.StatusSuccess || k.overrun != nil || k.drained != nil
-}
-
-// recvCompletedWithCare takes a receive that needsCare.
-func (k *Link) recvCompletedWithCare(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
-	if c.Status != verbs.StatusSuccess {
-		k.recvFailed(c, buf, slot)
+// unusualRecvCompleted routes such a completion, and reports whether the caller still holds the
+// turn.
+func (link *Link) unusualRecvCompleted(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
+	if wc.Status != verbs.StatusSuccess {
+		link.recvFailed(wc, buf, slot)
 	} else {
-		if k.overrun != nil {
-			k.overrun.received(k)
+		if link.overrun != nil {
+			link.overrun.noteReceived(link)
 		}
-		if !k.owner.Received(c, buf, slot) {
+		if !link.owner.Received(wc, buf, slot) {
 			return false
 		}
 	}
-	k.checkDrained()
+	link.checkDrained()
 	return true
 }
 
-func (k *Link) recvFailed(c *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
-	if k.overrun != nil {
-		k.overrun.sawFlush()
+// recvFailed tells the owner of a failed receive, and takes its buffer back.
+func (link *Link) recvFailed(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) {
+	if link.overrun != nil {
+		link.overrun.noteFlush()
 	}
-	k.owner.Failed(c, true)
-	// An RC QP has failed for good, and a NIC would flush the receive again at once.
-	k.stopped = k.stopped || k.QP.Type() == verbs.RC
-	k.Repost(slot, buf)
+	link.owner.Failed(wc, true)
+	if !link.stopped && link.QP.Type() == verbs.RC {
+		// An RC QP has failed for good, and a NIC would flush the receive again at once.
+		link.stopped = true
+	}
+	link.Repost(slot, buf)
+}
+
+// ReceivesAreLow reports whether inboxes hold most of the buffers of the link's SRQ. The owner must
+// then copy a message that has to wait, and repost its buffer at once.
+func (link *Link) ReceivesAreLow() bool { return link.shared != nil && link.shared.isMostlyLent() }
+
+// NoteShortage counts a message that had to be copied because ReceivesAreLow, and has the SRQ grow.
+func (link *Link) NoteShortage() {
+	link.Device.set.Shortages.Receives.Add(1)
+	link.shared.grow()
+}
+
+// RanDry reports whether the link's SRQ has been empty at any time since the owner's last sweep. If
+// so, the peer may have sent without being heard. Call it only from the owner's Sweep.
+func (link *Link) RanDry() bool {
+	srq := link.shared
+	if srq == nil {
+		return false
+	}
+	isDry := srq.surelyPosted() <= 0 || srq.frozen
+	return isDry || srq.dryUntil.After(link.Device.set.sweptSince)
 }

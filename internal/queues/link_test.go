@@ -39,54 +39,55 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 		b := newBench()
 		defer b.d.Receives.Close()
 		depth := rapid.IntRange(1, 16).Draw(t, "depth")
-		k := b.newLink(t, uint32(depth), nil).link
-		k.SendQuietly()
-		defer k.recv.release()
+		link := b.newLink(t, uint32(depth), nil).link
+		link.SendQuietly()
+		defer link.recv.release()
 		start := rapid.SampledFrom([]uint32{0, 1 << indexBits, 1 << 31}).Draw(t, "wrap") - rapid.Uint32Range(0, 20).Draw(t, "before")
-		k.sent, k.freed, k.confirmed, k.answered = start, start, start, start
+		link.sent, link.freed, link.confirmed, link.answered = start, start, start, start
 		// Each result is due once the device has finished so many requests.
 		due, finished, reported := map[*result]uint32{}, start, start
 		await := func() *result {
 			r := &result{}
-			due[r] = k.sent
+			due[r] = link.sent
 			return r
 		}
 		finish := func(t *rapid.T) {
 			if len(b.sends) == 0 {
 				t.Skip()
 			}
-			if finished++; b.sends[0].Flags&provider.SendSignaled != 0 {
+			finished++
+			if b.sends[0].Flags&provider.SendSignaled != 0 {
 				reported = finished
 			}
 			b.finishSend(verbs.StatusSuccess)
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"send": func(t *rapid.T) {
-				for n := rapid.IntRange(1, 4).Draw(t, "run"); n > 0 && k.Room(); n-- {
+				for n := rapid.IntRange(1, 4).Draw(t, "run"); n > 0 && link.Room(); n-- {
 					if op := rapid.SampledFrom([]provider.Opcode{provider.OpSend, provider.OpSend, provider.OpWrite, provider.OpRead}).Draw(t, "op"); op == provider.OpSend {
-						addSmall(k)
+						addSmall(link)
 					} else {
-						k.Track(k.AddSend(op), Resources{Work: await()})
+						link.Track(link.AddSend(op), Resources{Work: await()})
 					}
 				}
 				if rapid.Bool().Draw(t, "signal") {
-					k.SignalLast()
+					link.SignalLast()
 				}
 				b.d.submit()
 			},
 			"flush": func(t *rapid.T) {
-				if k.Idle() {
+				if link.Idle() {
 					t.Skip()
 				}
-				k.AfterSends(Resources{Work: await()})
+				link.AfterSends(Resources{Work: await()})
 				b.d.submit()
 			},
 			"finish": finish,
 			"": func(t *rapid.T) {
-				require.LessOrEqual(t, int(k.sent-reported), depth, "only a completion frees the device's slots")
-				require.Equal(t, depth-int(k.sent-reported), k.Slots())
-				require.True(t, k.Confirmed(reported))
-				require.False(t, reported != k.sent && k.Confirmed(reported+1))
+				require.LessOrEqual(t, int(link.sent-reported), depth, "only a completion frees the device's slots")
+				require.Equal(t, depth-int(link.sent-reported), link.Slots())
+				require.True(t, link.Confirmed(reported))
+				require.False(t, reported != link.sent && link.Confirmed(reported+1))
 				for r, after := range due {
 					require.False(t, r.times > 0 && int32(finished-after) < 0, "a result came early")
 				}
@@ -95,8 +96,8 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 		for len(b.sends) > 0 {
 			finish(t)
 		}
-		require.True(t, k.Room() && k.allAnswered())
-		require.Zero(t, k.InFlight())
+		require.True(t, link.Room() && link.allAnswered())
+		require.Zero(t, link.InFlight())
 		for r := range due {
 			require.Equal(t, result{times: 1}, *r)
 		}
@@ -105,18 +106,18 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 
 func TestALaterCompletionDoesNotFinishARead(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k, read := b.newLink(t, 8, nil).link, &result{}
-		k.Track(k.AddSend(provider.OpRead), Resources{Work: read})
-		addSmall(k)
-		k.SignalLast()
+		link, read := b.newLink(t, 8, nil).link, &result{}
+		link.Track(link.AddSend(provider.OpRead), Resources{Work: read})
+		addSmall(link)
+		link.SignalLast()
 		b.d.submit()
 		b.sends[0], b.sends[1] = b.sends[1], b.sends[0]
 		b.finishSend(verbs.StatusSuccess)
 		require.Zero(t, read.times)
-		assert.Equal(t, 6, k.Slots())
+		assert.Equal(t, 6, link.Slots())
 		b.finishSend(verbs.StatusSuccess)
 		assert.Equal(t, result{times: 1}, *read)
-		assert.True(t, k.Idle())
+		assert.True(t, link.Idle())
 	})
 }
 
@@ -128,19 +129,19 @@ func (f workFunc) Finish(error) { f() }
 func TestWhoeverHearsOfAResultNoLongerSeesItInFlight(t *testing.T) {
 	for name, finish := range map[string]func(*bench, *Link){
 		"completed": func(b *bench, _ *Link) { b.finishSend(verbs.StatusSuccess) },
-		"reclaimed": func(_ *bench, k *Link) { k.Reclaim(errors.New("ended"), false) },
+		"reclaimed": func(_ *bench, link *Link) { link.Reclaim(errors.New("ended"), false) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, b *bench) {
-				k := b.newLink(t, 8, nil).link
+				link := b.newLink(t, 8, nil).link
 				var seen []int
-				look := Resources{Work: workFunc(func() { seen = append(seen, k.InFlight()) })}
-				k.Track(k.AddSend(provider.OpRead), look)
-				k.AfterSends(look)
-				k.SignalLast()
+				look := Resources{Work: workFunc(func() { seen = append(seen, link.InFlight()) })}
+				link.Track(link.AddSend(provider.OpRead), look)
+				link.AfterSends(look)
+				link.SignalLast()
 				b.d.submit()
-				require.Equal(t, 1, k.InFlight())
-				finish(b, k)
+				require.Equal(t, 1, link.InFlight())
+				finish(b, link)
 				assert.Equal(t, []int{0, 0}, seen)
 			})
 		})
@@ -172,12 +173,12 @@ func TestFailedWorkGetsItsOwnCauseAndFlushedWorkTheLinks(t *testing.T) {
 
 func TestAQuietSendAsksForNoCompletionUntilOneIsAwaited(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k := b.newLink(t, 32, nil).link
-		k.SendQuietly()
-		addSmall(k)
+		link := b.newLink(t, 32, nil).link
+		link.SendQuietly()
+		addSmall(link)
 		b.d.submit()
 		assert.Zero(t, b.sends[0].Flags&provider.SendSignaled)
-		k.AfterSends(Resources{Work: &result{}})
+		link.AfterSends(Resources{Work: &result{}})
 		b.d.submit()
 		assert.Equal(t, provider.SendWR{ID: b.sends[1].ID, Opcode: provider.OpWrite, Flags: provider.SendSignaled, RemoteKey: 1}, b.sends[1])
 	})
@@ -197,26 +198,26 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, b *bench) {
 				o := b.newLink(t, 8, nil)
-				k := o.link
-				k.overrun = new(overrunSigns)
+				link := o.link
+				link.overrun = new(overrunDetector)
 				b.take(o)()
-				k.cq.emptied++
+				link.cq.timesEmptied++
 				o.repost()
 				if c.polledBetween {
-					k.cq.emptied++
+					link.cq.timesEmptied++
 				}
 				for range 3 {
 					b.take(o)()
 				}
 				if c.answered {
-					addSmall(k)
-					k.SignalLast()
+					addSmall(link)
+					link.SignalLast()
 					b.d.submit()
 					b.finishSend(verbs.StatusSuccess)
 				}
 				time.Sleep(c.lived)
-				k.overrun.sawFlush()
-				assert.Equal(t, c.want, k.NoReceiveWasLeft())
+				link.overrun.noteFlush()
+				assert.Equal(t, c.want, link.NoReceiveWasLeft())
 			})
 		})
 	}
@@ -225,11 +226,11 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 func TestAnOverrunIsSeenInTheMiddleOfARepost(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		o := b.newLink(t, 8, nil)
-		o.link.overrun = new(overrunSigns)
+		o.link.overrun = new(overrunDetector)
 		for range 2 {
 			b.take(o)()
 		}
-		o.link.cq.emptied++
+		o.link.cq.timesEmptied++
 		o.repost()
 		// The two older receives are taken, and the first of the two new ones.
 		for range 3 {
@@ -242,19 +243,19 @@ func TestAnOverrunIsSeenInTheMiddleOfARepost(t *testing.T) {
 func TestADrainShowsWhetherQuietSendsGotThrough(t *testing.T) {
 	for _, second := range []verbs.Status{verbs.StatusSuccess, verbs.StatusFlushed} {
 		inBubble(t, func(t *testing.T, b *bench) {
-			k := b.newLink(t, 32, nil).link
-			k.SendQuietly()
-			addSmall(k)
-			addSmall(k)
+			link := b.newLink(t, 32, nil).link
+			link.SendQuietly()
+			addSmall(link)
+			addSmall(link)
 			b.d.submit()
-			k.Drain(nil, nil)
+			link.Drain(nil, nil)
 			b.d.submit()
 			for _, status := range []verbs.Status{verbs.StatusSuccess, second, verbs.StatusFlushed} {
-				require.False(t, k.allAnswered())
+				require.False(t, link.allAnswered())
 				b.finishSend(status)
 			}
-			assert.True(t, k.Succeeded(1))
-			assert.Equal(t, second == verbs.StatusSuccess, k.Succeeded(2))
+			assert.True(t, link.Succeeded(1))
+			assert.Equal(t, second == verbs.StatusSuccess, link.Succeeded(2))
 		})
 	}
 }

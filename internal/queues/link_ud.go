@@ -7,82 +7,114 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// RoomForAddress reports whether the batch can take another Address. If not, it can after the next post.
-func (k *Link) RoomForAddress() bool { return len(k.Device.batch.AHs) <= math.MaxUint16 }
+// This file has what only a UD link needs: address handles, and the repair of a QP after a failed
+// send.
 
-// SendsAfter returns how many sends were added after the one that c completes.
-func (k *Link) SendsAfter(c *verbs.Completion) int {
-	return int((k.sent - 1 - uint32(c.ID)) & indexMask)
+// RoomForAddress reports whether the batch can take another call of Address. If not, it can after
+// the next post.
+func (link *Link) RoomForAddress() bool { return len(link.Device.batch.AHs) <= math.MaxUint16 }
+
+// Address has wr, the latest request, sent through ah. The caller must have checked RoomForAddress,
+// and must keep the address handle open while the request needs it.
+func (link *Link) Address(wr *provider.SendWR, ah provider.AH) {
+	batch := &link.Device.batch
+	count := len(batch.AHs)
+	if count == 0 || batch.AHs[count-1] != ah {
+		batch.AHs = append(batch.AHs, ah)
+	}
+	wr.AH = uint16(len(batch.AHs) - 1)
 }
 
-// KeepDatagrams has datagrams wait for their receives, on a device that has a buffer for that. lost is
-// as in provider.DatagramKeeper. Any goroutine may call it.
-func (k *Link) KeepDatagrams(lost func(count uint64)) {
-	if keeper, ok := k.raw.(provider.DatagramKeeper); ok {
+// KeepDatagrams has datagrams wait for their receives, on a device that has a buffer for that. lost
+// is told how many did not fit in the buffer. It runs on any goroutine, and must not call the
+// provider. Any goroutine may call KeepDatagrams.
+func (link *Link) KeepDatagrams(lost func(count uint64)) {
+	if keeper, ok := link.raw.(provider.DatagramKeeper); ok {
 		keeper.KeepDatagrams(lost)
 	}
 }
 
-// CarryOn frees the slots up to a send that has just failed without stopping the QP.
-func (k *Link) CarryOn() {
-	k.confirmed, k.sendsFailed = k.answered, false
-	k.freeConfirmed()
+// SendsAfter returns how many sends were added after the one that wc completes.
+func (link *Link) SendsAfter(wc *verbs.Completion) int {
+	return int((link.sent - 1 - uint32(wc.ID)) & indexMask)
 }
 
-// Suspend is Stop for a UD QP that will be revived. The link keeps the receives that it cannot post for Resume.
-func (k *Link) Suspend() { k.stopped, k.suspended = true, true }
+// CarryOn forgets the failure of a send that did not stop the QP, and frees the slots up to that
+// send.
+func (link *Link) CarryOn() {
+	link.confirmed = link.answered
+	link.sendsFailed = false
+	link.freeConfirmed()
+}
 
-// Revive brings a UD QP back to RTS after a failed send, which leaves a NIC's
-// in SQE and Soft-RoCE's in ERROR. From ERROR, or unless every send has been
-// answered, the way leads through RESET, which empties both queues but keeps
-// the QP's number and groups. The link must be suspended. It is slow.
-func (k *Link) Revive(port uint8, qkey uint32, answered bool) (wasReset bool, err error) {
-	now, err := k.QP.Query()
+// Suspend stops a link whose QP is going to be revived. The link keeps the receives that are handed
+// back meanwhile, and Resume posts them.
+func (link *Link) Suspend() {
+	link.stopped = true
+	link.suspended = true
+}
+
+// Revive brings the QP of a suspended link back to RTS after a failed send. Such a send leaves a
+// NIC's QP in SQE, and Soft-RoCE's in ERROR. allAnswered says whether every send has had its
+// completion.
+//
+// From ERROR, or with sends unanswered, the way leads through RESET. That empties both queues, but
+// keeps the QP's number and its groups. Revive reports whether it went that way. It is slow.
+func (link *Link) Revive(port uint8, qkey uint32, allAnswered bool) (wasReset bool, err error) {
+	current, err := link.QP.Query()
 	switch {
 	case err != nil:
 		return false, err
-	case answered && now.State == verbs.StateRTS:
+	case allAnswered && current.State == verbs.StateRTS:
 		return false, nil
-	case answered && now.State == verbs.StateSQE:
-		return false, k.QP.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState)
+	case allAnswered && current.State == verbs.StateSQE:
+		return false, link.QP.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState)
 	}
-	for _, step := range []struct {
+	transitions := []struct {
 		state verbs.QPState
 		mask  verbs.QPAttrMask
 	}{
-		{verbs.StateReset, 0},
-		{verbs.StateInit, verbs.AttrPKeyIndex | verbs.AttrPort | verbs.AttrQKey},
-		{verbs.StateRTR, 0},
-		{verbs.StateRTS, verbs.AttrSendPSN},
-	} {
-		attr := verbs.QPAttr{State: step.state, PKeyIndex: now.PKeyIndex, Port: port, QKey: qkey}
-		if err := k.QP.Modify(attr, verbs.AttrState|step.mask); err != nil {
+		{state: verbs.StateReset},
+		{state: verbs.StateInit, mask: verbs.AttrPKeyIndex | verbs.AttrPort | verbs.AttrQKey},
+		{state: verbs.StateRTR},
+		{state: verbs.StateRTS, mask: verbs.AttrSendPSN},
+	}
+	for _, to := range transitions {
+		attr := verbs.QPAttr{State: to.state, PKeyIndex: current.PKeyIndex, Port: port, QKey: qkey}
+		if err := link.QP.Modify(attr, verbs.AttrState|to.mask); err != nil {
 			return true, err
 		}
 	}
 	return true, nil
 }
 
-// Resume undoes Suspend after Revive and AfterPolling. The link must have tracked nothing.
-func (k *Link) Resume(wasReset bool) {
-	k.freed, k.confirmed, k.answered = k.sent, k.sent, k.sent
-	k.stopped, k.suspended, k.sendsFailed = false, false, false
+// Resume undoes Suspend. Call it after Revive, with that call's wasReset, and from AfterPolling.
+// The link must have no tracked requests.
+func (link *Link) Resume(wasReset bool) {
+	link.freed = link.sent
+	link.confirmed = link.sent
+	link.answered = link.sent
+	link.sendsFailed = false
+	link.stopped = false
+	link.suspended = false
 	if wasReset {
-		k.recv.posted = 0
-		for slot, buf := range k.recv.slots {
+		// The reset has dropped the receives that were posted, without completing them.
+		link.recv.posted = 0
+		for slot, buf := range link.recv.slots {
 			if buf != nil {
-				k.Repost(uint32(slot), buf)
+				link.Repost(uint32(slot), buf)
 			}
 		}
 	}
-	k.endSuspension()
+	link.endSuspension()
 }
 
-// endSuspension posts the receives that were kept back or, if the link is stopped, frees them.
-func (k *Link) endSuspension() {
-	unposted := k.unposted
-	k.suspended, k.unposted = false, nil
-	for _, s := range unposted {
-		k.Repost(s.Slot, s.Buf)
+// endSuspension posts the receives that were held back or, if the link is stopped, frees them.
+func (link *Link) endSuspension() {
+	heldBack := link.heldBack
+	link.heldBack = nil
+	link.suspended = false
+	for _, spent := range heldBack {
+		link.Repost(spent.Slot, spent.Buf)
 	}
 }

@@ -9,21 +9,27 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// All of this file runs on the reactor.
+// This file fetches completions and routes them to their owners. All of it runs on the reactor.
 
 const (
+	// pollBatch is the most completions that one poll fetches, and so the most that one pass
+	// routes.
 	pollBatch = 128
-	// While a CQ fills each poll, so many follow one another with no post between them, so that more messages share a doorbell or a frame.
+	// pollsPerPost is how many polls may follow one another with no post between them, while each
+	// comes back full. More messages then share a doorbell, or a frame.
 	pollsPerPost = 5
-	// More completions than this in one poll are a load, whatever they are.
-	fewCompletions = 32
+	// maxCountedCompletions is the largest poll that Messages looks through. A larger one shows
+	// that the loop is under load, whatever it holds.
+	maxCountedCompletions = 32
 )
 
-// fetched is the result of the latest poll. It belongs to the turn and not to a goroutine's stack,
-// because a callback can cost the goroutine its turn, and the next holder then routes the rest.
+// fetched is the result of the latest poll. It is kept in the Set and not on a goroutine's stack,
+// because a callback can cost that goroutine the turn, and the next holder must then route the
+// rest.
 type fetched struct {
-	// from is nil once all are routed.
-	from        *completionQueue
+	// from is the CQ that was polled. It is nil once all its completions have been routed.
+	from *completionQueue
+	// The completions from next up to count have yet to be routed.
 	next, count uint
 	// emptied is set if the CQ is known to hold nothing that came before the present pass.
 	emptied     bool
@@ -31,109 +37,158 @@ type fetched struct {
 	completions [pollBatch]verbs.Completion
 }
 
-// raw is the completions as a provider fills them in. The two types have one layout, which a test of package verbs holds.
+// raw returns the array of completions as the type that a provider fills in. A test in package
+// verbs makes sure that the two types have the same layout.
 func (f *fetched) raw() []provider.Completion {
 	return (*[pollBatch]provider.Completion)(unsafe.Pointer(&f.completions))[:]
 }
 
-// HeatAll has every CQ polled, armed or not.
-func (s *Set) HeatAll() {
-	for _, d := range s.attached {
-		for _, cq := range d.polled {
-			cq.heat()
-		}
-	}
-}
-
-// Poll posts what has been gathered, and polls the hot CQs in turn until one has completions. It returns how many. Route must follow.
+// Poll posts what has been gathered, and polls the active CQs in rotation until one has
+// completions. It returns how many that one had. Route must follow. Reactor only.
 func (s *Set) Poll() int {
 	f := &s.fetched
 	if f.from != nil {
+		// The last holder lost the turn while it was routing. This pass finishes its poll.
 		f.emptied = false
 		s.Submit()
 		return max(int(f.count-f.next), 1)
 	}
-	if s.streak > 0 && s.latest < len(s.hot) {
-		s.hot[s.latest].poll()
+	if s.fullPolls > 0 && s.lastPolled < len(s.active) {
+		// The last poll came back full, so the same CQ is polled again before the next post.
+		s.active[s.lastPolled].poll()
 		if f.count > 0 {
-			return s.countStreak()
+			return s.countFullPolls()
 		}
-		// The peers may only be waiting for what has yet to be posted, so this is no sign of idleness.
-		s.streak = 0
+		// The peers may only be waiting for what has yet to be posted, so the loop is not idle.
+		s.fullPolls = 0
 		s.endRouting()
 	}
-	if len(s.hot) == 0 {
+	if len(s.active) == 0 {
 		s.Submit()
 	}
-	// A device that fails meanwhile can take its CQs away.
-	for left := len(s.hot); left > 0 && len(s.hot) > 0; left-- {
-		s.latest++
-		if s.latest >= len(s.hot) {
-			s.latest = 0
+	// A post can find that its device has failed, which takes that device's CQs out of the list.
+	for left := len(s.active); left > 0 && len(s.active) > 0; left-- {
+		s.lastPolled++
+		if s.lastPolled >= len(s.active) {
+			s.lastPolled = 0
 		}
-		s.hot[s.latest].postAndPoll()
+		s.active[s.lastPolled].postAndPoll()
 		if f.count > 0 {
-			return s.countStreak()
+			return s.countFullPolls()
 		}
 		s.endRouting()
 	}
 	return 0
 }
 
-// countStreak decides whether the next poll goes on with the same CQ, and returns the size of this one.
-func (s *Set) countStreak() int {
+// postAndPoll posts the batches of all devices, and then polls this CQ. Where this CQ's device
+// allows it, one call does both for that device.
+func (cq *completionQueue) postAndPoll() {
+	d := cq.device
+	for _, other := range d.set.attached {
+		if other != d {
+			other.submit()
+		}
+	}
+	if cq.failure == nil && d.completeBatch() {
+		d.post(cq)
+		return
+	}
+	d.submit()
+	cq.poll()
+}
+
+// poll fetches the CQ's next completions, without posting.
+func (cq *completionQueue) poll() {
+	if cq.failure != nil {
+		cq.notePoll(0, nil)
+		return
+	}
+	count, err := cq.raw.Poll(cq.device.set.fetched.raw())
+	cq.notePoll(count, err)
+}
+
+// notePoll records the result of a poll of this CQ, for Route.
+func (cq *completionQueue) notePoll(count int, err error) {
+	f := &cq.device.set.fetched
+	f.from = cq
+	f.next = 0
+	f.count = uint(count)
+	f.emptied = count < pollBatch
+	f.err = err
+	cq.polled += uint64(count)
+	if cq.device.exceedsCache() {
+		cq.device.prefetchReceivers(f.completions[:count])
+	}
+}
+
+// countFullPolls decides whether the next Poll stays with the same CQ and puts off the post. It
+// returns the number of completions in the present poll.
+func (s *Set) countFullPolls() int {
 	f := &s.fetched
-	s.streak++
-	// On a crowded device, each connection must still be in the cache when its requests are posted.
-	if f.count < pollBatch || s.streak == pollsPerPost || f.from.device.crowded() {
-		s.streak = 0
+	s.fullPolls++
+	// With many links, the post must come while the connections of this poll are still in the
+	// cache.
+	if f.count < pollBatch || s.fullPolls == pollsPerPost || f.from.device.exceedsCache() {
+		s.fullPolls = 0
 	}
 	return int(f.count)
 }
 
-// Messages counts the messages among the completions that wait for Route, and stops at two. A receive
-// of no more than a managed frame's header is taken for a control frame, which has no callback. A large poll counts as two.
+// Messages tells whether the completions that wait for Route hold no message, one, or several, by
+// returning 0, 1 or 2. A receive that is no longer than a managed frame's header is taken for a
+// control frame, which has no callback and so does not count. Reactor only.
 func (s *Set) Messages() (count int) {
+	const several = 2
 	f := &s.fetched
-	if f.count-f.next > fewCompletions {
-		return 2
+	if f.count-f.next > maxCountedCompletions {
+		return several
 	}
-	for i := f.next; i < f.count && count < 2; i++ {
-		if c := &f.completions[i%pollBatch]; c.ID&queueMask != fromSendQueue && c.Length > wire.HeaderSize {
+	for i := f.next; i < f.count && count < several; i++ {
+		wc := &f.completions[i%pollBatch]
+		if wc.ID&queueMask != fromSendQueue && wc.Length > wire.HeaderSize {
 			count++
 		}
 	}
 	return count
 }
 
-// Route gives the completions of the latest poll to their owners. It reports false, and stops, if a callback has cost the caller the turn.
+// Route gives the completions of the latest poll to their owners, which may run callbacks. If one
+// of those costs the caller the turn, Route stops at once and reports false. Reactor only.
 func (s *Set) Route() (hasTurn bool) {
 	f := &s.fetched
 	for f.next < f.count {
-		c := &f.completions[f.next%pollBatch]
+		// The remainder changes nothing, and spares the bounds check.
+		wc := &f.completions[f.next%pollBatch]
 		f.next++
-		key, index := slots.Key(c.ID>>keyShift), uint32(c.ID&indexMask)
-		if c.ID&queueMask == fromSharedQueue {
-			if q, ok := s.shared.Get(key); ok && !q.completed(c, index) {
+		key := slots.Key(wc.ID >> keyShift)
+		index := uint32(wc.ID & indexMask)
+
+		if wc.ID&queueMask == fromSharedQueue {
+			srq, ok := s.shared.Get(key)
+			if ok && !srq.recvCompleted(wc, index) {
 				return false
 			}
 			continue
 		}
-		k, ok := s.links.Get(key)
+		link, ok := s.links.Get(key)
 		if !ok {
+			// The link has been destroyed.
 			continue
 		}
-		if c.ID&queueMask == fromSendQueue {
-			k.sendCompleted(c, index)
+		if wc.ID&queueMask == fromSendQueue {
+			link.sendCompleted(wc, index)
 			continue
 		}
-		hasTurn = true
-		switch buf := k.recv.take(index); {
-		case buf == nil:
-		case k.needsCare(c):
-			hasTurn = k.recvCompletedWithCare(c, buf, index)
-		default:
-			hasTurn = k.owner.Received(c, buf, index)
+
+		buf := link.recv.take(index)
+		if buf == nil {
+			continue
+		}
+		if link.isUnusualRecv(wc) {
+			hasTurn = link.unusualRecvCompleted(wc, buf, index)
+		} else {
+			hasTurn = link.owner.Received(wc, buf, index)
 		}
 		if !hasTurn {
 			return false
@@ -145,7 +200,7 @@ func (s *Set) Route() (hasTurn bool) {
 	return true
 }
 
-// endRouting does what waits for a poll's last completion to be routed.
+// endRouting does the work that has to wait until a poll's last completion has been routed.
 func (s *Set) endRouting() {
 	f := &s.fetched
 	cq := f.from
@@ -153,76 +208,14 @@ func (s *Set) endRouting() {
 	if f.err != nil {
 		cq.fail(f.err)
 	}
-	if f.count > 0 && len(cq.device.starving.waiters) > 0 {
-		cq.device.starving.feed()
+	// Completions may have freed buffers.
+	if f.count > 0 && len(cq.device.bufferWait.links) > 0 {
+		cq.device.bufferWait.wakeAll()
 	}
 	if f.emptied {
-		cq.emptied++
+		cq.timesEmptied++
 	}
 	if cq.barriers.Len() > 0 {
 		cq.passBarriers(f.emptied)
-	}
-}
-
-// Arm arms the hot CQs and routes what came before that. It gives up once it has routed more than most completions.
-// It runs no callback, so the caller must not be in a pass.
-func (s *Set) Arm(most int) {
-	s.fetched.emptied, s.streak = false, 0
-	s.Route()
-	for polled := 0; len(s.hot) > 0 && polled <= most; {
-		last := len(s.hot) - 1
-		cq := s.hot[last]
-		if !cq.armed && cq.failure == nil {
-			if err := cq.verbs.Arm(); err != nil {
-				cq.fail(err)
-			}
-			cq.armed = true
-		}
-		// Arming says nothing of entries that came before it.
-		cq.hot, s.hot = false, s.hot[:last]
-		cq.poll()
-		polled += int(s.fetched.count)
-		s.Route()
-		if polled > most {
-			cq.heat()
-		}
-	}
-}
-
-// Armed reports whether a descriptor will announce the next completion of every CQ.
-func (s *Set) Armed() bool { return len(s.hot) == 0 }
-
-// poll fetches the CQ's next completions.
-func (cq *completionQueue) poll() {
-	if cq.failure != nil {
-		cq.note(0, nil)
-		return
-	}
-	cq.note(cq.raw.Poll(cq.device.set.fetched.raw()))
-}
-
-// postAndPoll is Submit and then poll, with one call for this CQ's device where that allows it.
-func (cq *completionQueue) postAndPoll() {
-	d := cq.device
-	for _, other := range d.set.attached {
-		if other != d {
-			other.submit()
-		}
-	}
-	if cq.failure == nil && d.gather() {
-		d.post(cq)
-		return
-	}
-	d.submit()
-	cq.poll()
-}
-
-// note takes the result of a poll.
-func (cq *completionQueue) note(count int, err error) {
-	f := &cq.device.set.fetched
-	f.from, f.next, f.count, f.emptied, f.err = cq, 0, uint(count), count < pollBatch, err
-	cq.polled += uint64(count)
-	if cq.device.crowded() {
-		cq.device.warm(f.completions[:count])
 	}
 }

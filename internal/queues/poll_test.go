@@ -29,11 +29,11 @@ func (q echoingCQ) Poll(into []provider.Completion) (int, error) {
 
 func TestAPollFindsNothingOnlyAfterEverythingHasBeenPosted(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k, s := b.newLink(t, 32, nil).link, b.d.set
-		k.cq.raw = echoingCQ{bench: b}
-		k.cq.heat()
+		link, s := b.newLink(t, 32, nil).link, b.d.set
+		link.cq.raw = echoingCQ{bench: b}
+		link.cq.activate()
 		for range 2 * pollsPerPost {
-			addSmall(k)
+			addSmall(link)
 			require.Equal(t, pollBatch, s.Poll())
 			s.Route()
 		}

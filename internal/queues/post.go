@@ -1,124 +1,120 @@
 package queues
 
 import (
+	"errors"
+	"fmt"
 	"slices"
+	"syscall"
 
+	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/slots"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// This file gives a device its batch. But for giveBack, it runs on the reactor.
+// This file posts a device's batch. Except for giveBack and borrow, it runs on the reactor.
 
-// gather completes the batch, and reports whether there is anything in it.
-func (d *Device) gather() bool {
-	for _, q := range d.sharedQueues {
-		if len(q.refill) > 0 {
-			q.gather()
-		}
+// Submit posts all that has been gathered, with one call for each device. Reactor only.
+func (s *Set) Submit() {
+	for _, d := range s.attached {
+		d.submit()
 	}
-	return len(d.batch.Sends)|len(d.batch.Recvs) != 0
 }
 
-// submit posts the batch, in one call.
+// submit posts the device's batch, if there is anything in it.
 func (d *Device) submit() {
-	if d.gather() {
+	if d.completeBatch() {
 		d.post(nil)
 	}
 }
 
-// post posts the batch and then, unless it is nil, polls cq. It tells those whose requests were refused.
+// completeBatch adds the receives that the SRQs have got back, and reports whether the batch then
+// holds anything.
+func (d *Device) completeBatch() bool {
+	for _, srq := range d.attachedSRQs {
+		if len(srq.toPost) > 0 {
+			srq.addToBatch()
+		}
+	}
+	// One test covers both lengths.
+	return len(d.batch.Sends)|len(d.batch.Recvs) != 0
+}
+
+// post posts the batch and begins a new one. It tells the owners of any requests that were refused.
+// If cq is not nil, it also polls that CQ.
 func (d *Device) post(cq *completionQueue) {
-	for _, k := range d.afterPost {
-		k.notePosting()
+	for _, link := range d.toldOfPost {
+		link.notePosting()
 	}
 	var refusals []func()
-	if d.poster != nil {
+	if d.chainPoster != nil {
 		refusals = d.postChains(cq)
 	} else {
 		refusals = d.postLists()
 	}
 	d.batch.Reset()
 	d.batchNumber++
-	if len(d.afterPost) > 0 {
+	if len(d.toldOfPost) > 0 {
 		d.watchTails()
 	}
-	if d.ownEvents {
-		d.ownEvents = false
+	if d.postRaisedEvents {
+		d.postRaisedEvents = false
 		d.readChannel(sys.Readable)
 	}
-	// Owners may add more when they hear, which needs the batch.
-	for _, tell := range refusals {
-		tell()
+	// Owners may add requests when they hear of a refusal, so they are told once the batch is free.
+	for _, tellOwners := range refusals {
+		tellOwners()
 	}
-	if cq != nil && d.poster == nil {
+	if cq != nil && d.chainPoster == nil {
 		cq.poll()
 	}
 }
 
+// postChains posts the batch as it stands and, if cq is not nil, polls that CQ in the same call. It
+// returns a func for each refusal, which tells the owners.
 func (d *Device) postChains(cq *completionQueue) (refusals []func()) {
 	var refused bool
 	if cq == nil {
-		refused, _, _ = d.poster.PostChains(&d.batch, nil, nil)
+		refused, _, _ = d.chainPoster.PostChains(&d.batch, nil, nil)
 	} else {
 		var polled int
 		var err error
-		refused, polled, err = d.poster.PostChains(&d.batch, cq.raw, d.set.fetched.raw())
-		cq.note(polled, err)
+		refused, polled, err = d.chainPoster.PostChains(&d.batch, cq.raw, d.set.fetched.raw())
+		cq.notePoll(polled, err)
 	}
 	if !refused {
 		return nil
 	}
-	b := &d.batch
-	for i := range b.Recvs {
-		if wr := &b.Recvs[i]; wr.Errno != 0 {
-			refusals = append(refusals, d.refuse(wr.ID, uint32(i), d.poster.Refusal(b, i, d.queueOf(wr.ID))))
-		}
-	}
-	for i := range b.Sends {
-		if wr := &b.Sends[i]; wr.Errno != 0 {
-			refusals = append(refusals, d.refuse(wr.ID, uint32(i), d.poster.Refusal(b, i, d.queueOf(wr.ID))))
-		}
-	}
-	return refusals
+	return d.findRefusedChains()
 }
 
-// postLists posts the batch to a device that takes only lists. A CQ in which that itself completes something is hot afterwards.
+// postLists posts the batch to a device that takes only lists of requests, one list for each chain.
+// It returns a func for each refusal, which tells the owners.
 func (d *Device) postLists() (refusals []func()) {
-	b, lists := &d.batch, &d.lists
-	d.eachChain(func(id uint64, first uint32) { lists.AddChain(b, first, d.queueOf(id)) })
-	lists.SGEs, lists.Inline, lists.AHs = b.SGEs, b.Inline, b.AHs
-	if d.holder != nil {
-		d.holder.HoldEvents()
+	batch := &d.batch
+	lists := &d.lists
+	d.eachChain(func(id uint64, first uint32) { lists.AddChain(batch, first, d.queueOf(id)) })
+	// The lists share the batch's payloads. As one statement, this pays for one write barrier.
+	lists.SGEs, lists.Inline, lists.AHs = batch.SGEs, batch.Inline, batch.AHs
+
+	// The post may itself complete requests. Their events are held back from the descriptor, and
+	// post fetches them directly.
+	if d.eventHolder != nil {
+		d.eventHolder.HoldEvents()
 	}
 	d.raw.Post(lists)
-	d.ownEvents = d.holder != nil && d.holder.ReleaseEvents()
+	if d.eventHolder != nil {
+		d.postRaisedEvents = d.eventHolder.ReleaseEvents()
+	}
+
 	if slices.ContainsFunc(lists.Lists, func(list provider.List) bool { return list.Err != nil }) {
-		refusals = d.refuseLists()
+		refusals = d.findRefusedLists()
 	}
 	lists.Reset()
 	return refusals
 }
 
-func (d *Device) refuseLists() (refusals []func()) {
-	next := 0
-	d.eachChain(func(id uint64, first uint32) {
-		list := &d.lists.Lists[next]
-		next++
-		if list.Err == nil {
-			return
-		}
-		// Only an SRQ asks where the post stopped, and its chain has no gaps.
-		at := first + uint32(min(list.Posted, list.Count-1))
-		if list.SRQ != nil {
-			d.batch.Recvs[at].Taken = list.Posted == list.Count
-		}
-		refusals = append(refusals, d.refuse(id, at, list.Err))
-	})
-	return refusals
-}
-
-// eachChain visits the first request of each chain, in the order of their posting.
+// eachChain visits the first request of each chain, in the order in which the chains are posted.
 func (d *Device) eachChain(visit func(id uint64, first uint32)) {
 	for i := range d.batch.Recvs {
 		if wr := &d.batch.Recvs[i]; wr.Queue != 0 {
@@ -132,39 +128,94 @@ func (d *Device) eachChain(visit func(id uint64, first uint32)) {
 	}
 }
 
-// queueOf returns a list that names the queue of the request with that id.
+// queueOf returns an empty list that names the queue of the request with that id.
 func (d *Device) queueOf(id uint64) provider.List {
 	key := slots.Key(id >> keyShift)
 	if id&queueMask == fromSharedQueue {
-		q, _ := d.set.shared.Get(key)
-		return provider.List{SRQ: q.raw, Recv: true}
+		srq, _ := d.set.shared.Get(key)
+		return provider.List{SRQ: srq.raw, Recv: true}
 	}
-	k, _ := d.set.links.Get(key)
-	return provider.List{QP: k.raw, Recv: id&queueMask == fromRecvQueue}
+	link, _ := d.set.links.Get(key)
+	return provider.List{QP: link.raw, Recv: id&queueMask == fromRecvQueue}
 }
 
-// refuse notes that a post stopped at the request with that id and index, and returns a func that tells the owners of its links.
-func (d *Device) refuse(id uint64, index uint32, err error) (tell func()) {
+// findRefusedChains notes each request at which postChains stopped.
+func (d *Device) findRefusedChains() (refusals []func()) {
+	batch := &d.batch
+	note := func(id uint64, index int) {
+		err := d.chainPoster.Refusal(batch, index, d.queueOf(id))
+		refusals = append(refusals, d.noteRefusal(id, uint32(index), err))
+	}
+	for i := range batch.Recvs {
+		if wr := &batch.Recvs[i]; wr.Errno != 0 {
+			note(wr.ID, i)
+		}
+	}
+	for i := range batch.Sends {
+		if wr := &batch.Sends[i]; wr.Errno != 0 {
+			note(wr.ID, i)
+		}
+	}
+	return refusals
+}
+
+// findRefusedLists notes each request at which postLists stopped.
+func (d *Device) findRefusedLists() (refusals []func()) {
+	next := 0
+	d.eachChain(func(id uint64, first uint32) {
+		list := &d.lists.Lists[next]
+		next++
+		if list.Err == nil {
+			return
+		}
+		// This index is right only for a chain with no gaps. An SRQ's has none, and only an SRQ
+		// uses it.
+		stoppedAt := first + uint32(min(list.Posted, list.Count-1))
+		if list.SRQ != nil {
+			d.batch.Recvs[stoppedAt].Taken = list.Posted == list.Count
+		}
+		refusals = append(refusals, d.noteRefusal(id, stoppedAt, list.Err))
+	})
+	return refusals
+}
+
+// noteRefusal records that a post stopped at the request with that id, and that index in the batch.
+// It returns a func that tells the owners of the links concerned.
+func (d *Device) noteRefusal(id uint64, index uint32, err error) (tellOwners func()) {
 	key := slots.Key(id >> keyShift)
 	if id&queueMask == fromSharedQueue {
-		q, _ := d.set.shared.Get(key)
-		return q.refused(index, err)
+		srq, _ := d.set.shared.Get(key)
+		return srq.noteRefusal(index, err)
 	}
-	k, _ := d.set.links.Get(key)
-	return k.refused(err)
+	link, _ := d.set.links.Get(key)
+	return link.noteRefusal(err)
 }
 
-// borrow returns the name under which chains go to a queue. On a device that takes only lists, all have one name.
+// explainPostError takes EIO for the removal of the device. A doorbell can fail in that way before
+// the removal has been reported.
+func explainPostError(err error) error {
+	if errors.Is(err, syscall.EIO) {
+		return fmt.Errorf("%w: %w", cmevents.ErrDeviceRemoved, err)
+	}
+	return err
+}
+
+// anyQueue is the name of every queue on a device that takes only lists. There the name serves only
+// to mark the first request of a chain.
+const anyQueue provider.Queue = 1
+
+// borrow returns the name by which a chain addresses the queue. The queue cannot be destroyed until
+// giveBack.
 func (d *Device) borrow(queue provider.List) (provider.Queue, error) {
-	if d.poster == nil {
-		return 1, nil
+	if d.chainPoster == nil {
+		return anyQueue, nil
 	}
-	return d.poster.Borrow(queue)
+	return d.chainPoster.Borrow(queue)
 }
 
-// giveBack undoes borrow, so that the queue can be destroyed.
+// giveBack undoes borrow. A name of 0 stands for a queue that was never borrowed.
 func (d *Device) giveBack(name provider.Queue, queue provider.List) {
-	if name != 0 && d.poster != nil {
-		d.poster.GiveBack(queue)
+	if name != 0 && d.chainPoster != nil {
+		d.chainPoster.GiveBack(queue)
 	}
 }

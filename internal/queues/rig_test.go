@@ -107,13 +107,13 @@ func (o *owner) repost() {
 func (b *bench) newLink(t require.TestingT, depth uint32, q *sharedQueue) *owner {
 	o := &owner{}
 	o.link = &Link{
-		owner: o, Device: b.d, depth: depth, inline: 64, shared: q, raw: idleQP{attr: provider.QPAttr{ACKTimeout: b.ackTimeout}},
+		owner: o, Device: b.d, depth: depth, maxInline: 64, shared: q, raw: idleQP{attr: provider.QPAttr{ACKTimeout: b.ackTimeout}},
 		number: uint32(len(b.d.numbers.links)), cq: &completionQueue{device: b.d, attached: true},
 	}
 	if q == nil {
 		var err error
 		o.link.recv = newReceives(0, 64)
-		o.link.recv.slots, err = b.d.receiveBuffers(4, 64)
+		o.link.recv.slots, err = b.d.getReceiveBuffers(4, 64)
 		require.NoError(t, err)
 	}
 	require.NoError(t, o.link.Start())
@@ -135,7 +135,7 @@ func inBubble(t *testing.T, test func(t *testing.T, b *bench)) {
 	})
 }
 
-func addSmall(k *Link) { k.AddInline(provider.OpSend, 1, nil) }
+func addSmall(link *Link) { link.AddInline(provider.OpSend, 1, nil) }
 
 // complete routes one completion, as if it had been polled.
 func (s *Set) complete(c *verbs.Completion) {

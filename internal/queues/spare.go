@@ -6,37 +6,40 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// To create its QP is the slowest part of an accept. So while requests keep coming, each accept is followed
-// by the making of a spare QP like its own, and the next link of that shape takes it.
+// Creating the QP is the slowest part of an accept. So while requests keep coming, each accept is
+// followed by the making of a spare QP like its own, which the next link of that shape takes.
 //
-// A spare holds a QP and its rings, and nothing else: no buffers, no room in a CQ and no claim on its SRQ or
-// device. Whoever destroys those, or runs short of anything, drops the spares first.
+// A spare holds a QP and its rings, and nothing else: no buffers, no room in a CQ, and no claim on
+// its SRQ or its device. Whoever destroys one of those, or runs short of anything, must drop the
+// spares first.
 
 const (
-	// spareLasts is how long a spare waits to be taken. Requests that are further apart get none.
-	spareLasts = time.Second
-	// mostSpares is for one loop and device.
-	mostSpares = 8
+	// spareLifetime is how long a spare waits to be taken. Requests that are further apart get no
+	// spares, and none are made for this long after a shortage.
+	spareLifetime = time.Second
+	// maxSpares bounds the spares of one loop on one device.
+	maxSpares = 8
 )
 
-// Demand is the requests that one listener gets. Any goroutine may use it, and the zero value is ready.
+// Demand tracks the requests that one listener gets, to tell whether spares are worth making. Any
+// goroutine may use it, and the zero value is ready. The lock spares.mu guards its fields.
 type Demand struct {
-	// The lock of spares guards these.
-	latest time.Time
-	ended  bool
+	lastAccept time.Time
+	ended      bool
 }
 
-// qpAdopter is what a CM id's handle holds. It is nil where QPs are so cheap that spares would gain nothing.
+// qpAdopter is what the handle of a CM id holds. It is nil where QPs are so cheap that spares would
+// gain nothing.
 type qpAdopter = interface{ AdoptQP(*verbs.QP) error }
 
+// spare is a QP that was made ahead of its request. The lock spares.mu guards qp and expiry, which
+// are nil while the QP is being made.
 type spare struct {
 	qpShape
 	qp     *verbs.QP
@@ -44,50 +47,62 @@ type spare struct {
 	expiry *time.Timer
 }
 
-// spares is for the whole process, since the loops share the limits on locked memory and on a device's QPs.
+// spares holds the spares of the whole process, because all loops share the limits on locked memory
+// and on a device's QPs.
 var spares struct {
-	// making is held shared while a spare is made, and whole while some are dropped. So a drop misses none.
+	// making is held for reading while a spare is made, and for writing while spares are dropped.
+	// So a drop misses none.
 	making sync.RWMutex
-	// dropped counts those that were destroyed unused.
+	// dropped counts the spares that were destroyed unused.
 	dropped atomic.Uint64
 
-	mu sync.Mutex
-	// all includes those being made, which have no qp yet.
+	// mu guards the rest. The list includes the spares that are being made.
+	mu           sync.Mutex
 	all          []*spare
 	lastShortage time.Time
 }
 
-// Accepted follows the acceptance of one of d's requests, whose link was made for id from spec.
-// It has a spare made if more requests are likely, and never waits.
-func (d *Demand) Accepted(id *cmevents.ID, spec LinkSpec, k *Link) {
+// Accepted notes that one of the listener's requests has been accepted, with a link that was made
+// for id from spec. If more requests are likely, it has a spare made. It never waits.
+func (demand *Demand) Accepted(id *cmevents.ID, spec LinkSpec, link *Link) {
 	if handle.Get[qpAdopter](id) == nil {
 		return
 	}
 	now := time.Now()
 	spares.mu.Lock()
-	keepsComing := now.Sub(d.latest) < spareLasts
-	d.latest = now
+	keepsComing := now.Sub(demand.lastAccept) < spareLifetime
+	demand.lastAccept = now
 	spares.mu.Unlock()
-	// A lane that is full has better work, and would gain nothing by doing that of later requests first.
-	if setup := k.Device.set.lanes.Setup; keepsComing && setup.Load().Queued == 0 {
-		s, shared := &spare{qpShape: k.shapeFor(spec), demand: d}, k.shared
-		setup.Go(func() { s.make(shared) })
+	if !keepsComing {
+		return
 	}
+	// A lane with a backlog would gain nothing by doing the work of later requests first.
+	setup := link.Device.set.lanes.Setup
+	if setup.Load().Queued > 0 {
+		return
+	}
+	s := &spare{qpShape: link.shapeFor(spec), demand: demand}
+	srq := link.shared
+	setup.Go(func() { s.create(srq) })
 }
 
-// End destroys the spares that were made for d, and prevents more. It is slow.
-func (d *Demand) End() {
+// End destroys the spares that were made for the listener, and prevents more. It is slow.
+func (demand *Demand) End() {
 	spares.mu.Lock()
-	d.ended = true
+	demand.ended = true
 	spares.mu.Unlock()
-	dropSpares(func(s *spare) bool { return s.demand == d })
+	dropSpares(func(s *spare) bool { return s.demand == demand })
 }
 
-// make gives up at the first obstacle, and without a word: the link that would have taken the QP then makes its own. It is slow.
-func (s *spare) make(shared *sharedQueue) {
+// create makes the spare's QP, on srq if that is not nil. It gives up silently at the first
+// obstacle, because the link that would have taken the QP then simply makes its own. It is slow.
+func (s *spare) create(srq *sharedQueue) {
 	spares.making.RLock()
 	defer spares.making.RUnlock()
-	if !s.device.offers(shared) || !s.enrol() {
+	if !s.device.takesNewLinks(srq) {
+		return
+	}
+	if !s.enrol() {
 		return
 	}
 	qp := s.createQP()
@@ -98,40 +113,42 @@ func (s *spare) make(shared *sharedQueue) {
 		return
 	}
 	s.qp = qp
-	s.expiry = time.AfterFunc(spareLasts, func() {
+	s.expiry = time.AfterFunc(spareLifetime, func() {
 		dropSpares(func(other *spare) bool { return other == s })
 	})
 }
 
-// offers reports whether new links can still be made on the device and on shared, which may be nil.
-func (d *Device) offers(shared *sharedQueue) bool {
+// takesNewLinks reports whether links can still be made on the device and on srq, which may be nil.
+func (d *Device) takesNewLinks(srq *sharedQueue) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.failure == nil && (shared == nil || d.shared[shared.spec] == shared)
+	return d.failure == nil && (srq == nil || d.shared[srq.spec] == srq)
 }
 
-// enrol reports whether the spare is within the bounds.
+// enrol adds the spare to the list, and reports false if the bounds on spares do not allow that.
 func (s *spare) enrol() bool {
 	spares.mu.Lock()
 	defer spares.mu.Unlock()
-	others := 0
+	onDevice := 0
 	for _, other := range spares.all {
 		if other.device == s.device {
-			others++
+			onDevice++
 		}
 	}
-	if s.demand.ended || others >= mostSpares || time.Since(spares.lastShortage) < spareLasts {
+	recentShortage := time.Since(spares.lastShortage) < spareLifetime
+	if s.demand.ended || onDevice >= maxSpares || recentShortage {
 		return false
 	}
 	spares.all = append(spares.all, s)
 	return true
 }
 
-// createQP returns nil if it cannot. Unlike withRing it frees no memory to make room, which would wait for this very call.
+// createQP charges the budgets and makes the QP, or returns nil. It must not free memory to make
+// room, as chargeAndCreate does: that would drop the spares, and so wait for this very call.
 func (s *spare) createQP() *verbs.QP {
 	budgets := s.device.Budgets
 	budgets.ShedFirst(dropAllSpares)
-	if budgets.Charge(s.ringBytes(), bufpool.Optional) != nil {
+	if err := budgets.Charge(s.ringBytes(), bufpool.Optional); err != nil {
 		return nil
 	}
 	qp, err := s.device.PD.NewQP(s.config)
@@ -141,7 +158,8 @@ func (s *spare) createQP() *verbs.QP {
 	return qp
 }
 
-// takeSpare returns a QP in RESET whose rings are charged to the budgets, or nil.
+// takeSpare returns a spare QP of that shape, or nil. The QP is in RESET, and its rings are charged
+// to the budgets.
 func takeSpare(shape qpShape) *verbs.QP {
 	spares.mu.Lock()
 	defer spares.mu.Unlock()
@@ -154,10 +172,17 @@ func takeSpare(shape qpShape) *verbs.QP {
 	return s.qp
 }
 
-func removeSpareLocked(i int) *spare {
-	s := spares.all[i]
-	spares.all = slices.Delete(spares.all, i, i+1)
-	return s
+// dropSpares destroys the device's spares. It must come before the destruction of the device's PD,
+// or of any of its CQs and SRQs. It is slow.
+func (d *Device) dropSpares() { dropSpares(func(s *spare) bool { return s.device == d }) }
+
+// dropAllSpares destroys every spare because something has run short. None are made for a while, so
+// that the caller can have what they held. It is slow.
+func dropAllSpares() {
+	spares.mu.Lock()
+	spares.lastShortage = time.Now()
+	spares.mu.Unlock()
+	dropSpares(func(*spare) bool { return true })
 }
 
 // dropSpares destroys the spares that match. It is slow.
@@ -174,26 +199,13 @@ func dropSpares(match func(*spare) bool) {
 	spares.mu.Unlock()
 	for _, s := range unused {
 		s.expiry.Stop()
-		s.destroy(s.qp)
+		s.destroyUnused(s.qp)
 		spares.dropped.Add(1)
 	}
 }
 
-// dropAllSpares is for when something has run short. None are made for a while, so that the caller gets what they held. It is slow.
-func dropAllSpares() {
-	spares.mu.Lock()
-	spares.lastShortage = time.Now()
-	spares.mu.Unlock()
-	dropSpares(func(*spare) bool { return true })
-}
-
-// dropSpares comes before the destruction of anything that they stand on. It is slow.
-func (d *Device) dropSpares() { dropSpares(func(s *spare) bool { return s.device == d }) }
-
-// destroy is for a QP that never was a link's. It is slow.
-func (s qpShape) destroy(qp *verbs.QP) {
-	if err := qp.Close(); err != nil {
-		s.device.set.log.Warn("could not destroy a QP", zap.Uint32("qp", qp.Number()), zap.Error(err))
-	}
-	s.device.Budgets.Refund(s.ringBytes())
+func removeSpareLocked(i int) *spare {
+	s := spares.all[i]
+	spares.all = slices.Delete(spares.all, i, i+1)
+	return s
 }

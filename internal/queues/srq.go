@@ -2,278 +2,161 @@ package queues
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"syscall"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/slots"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
+// This file has an SRQ's part in the path of a message. srq_life.go makes and ends an SRQ,
+// srq_growth.go adds buffers to it, and srq_watch.go frees it from half-arrived messages.
+
+// sharedSpec is the shape of an SRQ. A device has one SRQ for each shape in use. The fields are
+// those of RecvDepth, RecvLead and RecvSize in a LinkSpec.
 type sharedSpec struct{ depth, lead, size int }
 
 // sharedQueue is an SRQ that starts with few buffers, and gains more with its links and its load.
+// Each group of its fields says who may touch it.
 type sharedQueue struct {
 	// These belong to the reactor.
 	receives
-	// buffers counts those in circulation, and lent those that wait in mailboxes.
+	// buffers counts all the queue's buffers, and lent counts those of them that owners hold.
 	buffers, lent int
-	// spares counts those that may only stand in for receives that were lost.
-	spares int
-	// refill is the slots to post next, and vacant those that have no buffer.
-	refill, vacant []uint32
-	completions    uint64
-	links          int
-	growing        bool
-	// watching is set while a limit event is being followed up, lowAgain if another
-	// has come meanwhile, and frozen while the links are being challenged.
-	watching, lowAgain, frozen bool
+	// standIns counts the buffers that were added for receives which may have been lost. The queue
+	// cannot tell whether they were, so it does not rely on these.
+	standIns int
+	// toPost holds the slots whose buffers go into the next batch, and vacant those that have no
+	// buffer.
+	toPost, vacant []uint32
+	// completions counts the receives that have completed.
+	completions uint64
+	// links counts the started links that use the queue.
+	links int
+	// growing is set while more buffers are being fetched, and for a while after that has failed.
+	growing bool
+	// watching is set while a limit event is being followed up, and lowAgain if another came
+	// meanwhile.
+	watching, lowAgain bool
+	// frozen is set while the links are being probed, because nothing completes.
+	frozen bool
 	// dryUntil is when the queue last ceased to be empty.
-	dryUntil       time.Time
-	attached, gone bool
-	key            slots.Key
-	failure        error
+	dryUntil time.Time
+	// attached is set once the reactor has begun to serve the queue, and detached once it has
+	// stopped.
+	attached, detached bool
+	// key finds the queue in the set's table.
+	key     slots.Key
+	failure error
 
+	// These never change.
 	device *Device
 	spec   sharedSpec
 	verbs  *verbs.SRQ
 	raw    provider.SRQ
 
-	// The device's lock guards these.
-	users        int
+	// The device's lock guards these. users counts the links that hold the queue, started or not.
+	users int
+	// idle is set if the queue has had no user since the last trim, and broken is set once it has
+	// failed.
 	idle, broken bool
 }
 
-// mostCompletions allows for a full ring and as many again waiting to be polled.
-func (q *sharedQueue) mostCompletions() int {
-	if q == nil {
-		return 0
-	}
-	return 2 * q.raw.Depth()
-}
-
-// useShared returns the device's SRQ of that shape, which the caller must leave. It is slow.
-func (d *Device) useShared(spec sharedSpec) (*sharedQueue, error) {
-	d.making.Lock()
-	defer d.making.Unlock()
-	d.mu.Lock()
-	q := d.shared[spec]
-	if q != nil {
-		q.users++
-		q.idle = false
-	}
-	d.mu.Unlock()
-	if q != nil {
-		return q, nil
-	}
-
-	buffers, err := d.receiveBuffers(spec.firstBuffers(), spec.size)
-	if len(buffers) < min(spec.depth, 2) {
-		putAll(buffers)
-		return nil, err
-	}
-	var srq *verbs.SRQ
-	if err := d.withRing(d.Info.SRQRingBytes(spec.depth, 1), func() (err error) {
-		srq, err = d.PD.NewSRQ(verbs.SRQConfig{Depth: spec.depth, SGE: 1})
-		return err
-	}); err != nil {
-		putAll(buffers)
-		return nil, err
-	}
-	q = &sharedQueue{receives: newReceives(spec.lead, spec.size), device: d, spec: spec,
-		verbs: srq, raw: handle.Get[provider.SRQ](srq), users: 1}
-	// Nobody else has the SRQ yet, so it is open.
-	q.queue, _ = d.borrow(provider.List{SRQ: q.raw, Recv: true})
-	if stack, ok := q.raw.(provider.ReceiveStack); ok {
-		stack.FillNewestFirst()
-	}
-	d.mu.Lock()
-	d.shared[spec] = q
-	d.mu.Unlock()
-	q.adopt(buffers)
-	d.set.host.Post(q.attach)
-	return q, nil
-}
-
-func (q *sharedQueue) leave() {
-	d := q.device
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if q.users--; q.users == 0 && q.broken {
-		d.set.host.Post(q.drop)
-	}
-}
-
-func (q *sharedQueue) attach() {
-	// The table holds millions; an SRQ is made per shape and device.
-	q.key, _ = q.device.set.shared.Add(q)
-	q.id, q.attached = uint64(q.key)<<keyShift|fromSharedQueue, true
-	q.device.sharedQueues = append(q.device.sharedQueues, q)
-	// A device may raise the limit event at once for an empty queue, so the receives go first.
-	q.device.submit()
-	q.device.set.lanes.Setup.Go(q.armLimit)
-}
-
-func (q *sharedQueue) adopt(buffers []*bufpool.Buffer) {
-	for _, buf := range buffers {
-		slot := uint32(len(q.slots))
-		if n := len(q.vacant); n > 0 {
-			slot, q.vacant = q.vacant[n-1], q.vacant[:n-1]
-		} else {
-			q.slots = append(q.slots, nil)
-		}
-		q.buffers++
-		q.lent++
-		q.refilled(slot, buf)
-	}
-}
-
-func (q *sharedQueue) refilled(slot uint32, buf *bufpool.Buffer) {
-	q.lent--
-	q.slots[slot] = buf
-	q.refill = append(q.refill, slot)
-}
-
-func (q *sharedQueue) gather() {
-	if q.surelyPosted() <= 0 {
-		q.dryUntil = time.Now()
-	}
-	batch := &q.device.batch
-	first := len(batch.Recvs)
-	batch.Recvs = slices.Grow(batch.Recvs, len(q.refill))[:first+len(q.refill)]
-	added := batch.Recvs[first:][:len(q.refill)]
-	for i, slot := range q.refill {
-		q.describe(&added[i], slot, q.slots[slot])
-		added[i].Next = 1
-	}
-	added[0].Queue, added[len(added)-1].Next = q.queue, 0
-	q.refill = q.refill[:0]
-}
-
-func (q *sharedQueue) refused(at uint32, err error) (tell func()) {
-	// The chain has no gaps, and its requests from at on were not taken.
-	for more := true; more; at++ {
-		wr := &q.device.batch.Recvs[at]
-		more = wr.Next != 0
-		if wr.Taken {
-			continue
-		}
-		slot := uint32(wr.ID & indexMask)
-		q.take(slot).Put()
-		q.vacant = append(q.vacant, slot)
-		q.buffers, q.spares = q.buffers-1, max(q.spares-1, 0)
-	}
-	return func() {
-		// A full ring only means that a spare was not needed.
-		if !errors.Is(err, syscall.ENOMEM) || q.posted == 0 {
-			q.fail(postError(err))
-		}
-	}
-}
-
-func (q *sharedQueue) completed(c *verbs.Completion, slot uint32) (hasTurn bool) {
-	buf := q.take(slot)
+// recvCompleted routes a completion to the link whose QP took the receive. It reports whether the
+// caller still holds the turn.
+func (srq *sharedQueue) recvCompleted(wc *verbs.Completion, slot uint32) (hasTurn bool) {
+	buf := srq.take(slot)
 	if buf == nil {
 		return true
 	}
-	q.lent++
-	q.completions++
-	if 4*q.surelyPosted() <= q.buffers-q.spares {
-		q.grow()
+	srq.lent++
+	srq.completions++
+	// The queue grows when no more than a quarter of its buffers are left with the device.
+	if 4*srq.surelyPosted() <= srq.sureBuffers() {
+		srq.grow()
 	}
-	k := q.device.numbers.find(c.QPNumber)
+	link := srq.device.numbers.find(wc.QPNumber)
 	switch {
-	// A flush says nothing new, and may be left over from an earlier QP of that number.
-	case k == nil || k.shared != q || c.Status == verbs.StatusFlushed:
-		q.refilled(slot, buf)
-	case c.Status == verbs.StatusSuccess:
-		k.heard = true
-		return k.owner.Received(c, buf, slot)
+	case link == nil || link.shared != srq || wc.Status == verbs.StatusFlushed:
+		// A flush tells the owner nothing new, and may be left over from an earlier QP of that
+		// number.
+		srq.repost(slot, buf)
+	case wc.Status == verbs.StatusSuccess:
+		link.hasReceived = true
+		return link.owner.Received(wc, buf, slot)
 	default:
-		k.recvFailed(c, buf, slot)
+		link.recvFailed(wc, buf, slot)
 	}
 	return true
 }
 
-// short reports whether mailboxes hold so many buffers that the next message must be copied.
-func (q *sharedQueue) short() bool { return 4*q.lent > 3*min(q.buffers-q.spares, q.spec.depth) }
+// surelyPosted returns how many receives are posted, if every one that may have been lost was.
+func (srq *sharedQueue) surelyPosted() int { return int(srq.posted) - srq.standIns }
 
-func (q *sharedQueue) surelyPosted() int { return int(q.posted) - q.spares }
+// sureBuffers returns how many buffers are in circulation, on the same assumption.
+func (srq *sharedQueue) sureBuffers() int { return srq.buffers - srq.standIns }
 
-func (q *sharedQueue) fail(cause error) {
-	d := q.device
-	d.mu.Lock()
-	first := !q.broken && d.shared[q.spec] == q && d.failure == nil
-	if first {
-		q.broken = true
-		delete(d.shared, q.spec)
-		if q.users == 0 {
-			d.set.host.Post(q.drop)
-		}
+// isMostlyLent reports whether owners hold more than three quarters of the buffers.
+func (srq *sharedQueue) isMostlyLent() bool {
+	return 4*srq.lent > 3*min(srq.sureBuffers(), srq.spec.depth)
+}
+
+// repost takes back a buffer that was lent, for the next batch.
+func (srq *sharedQueue) repost(slot uint32, buf *bufpool.Buffer) {
+	srq.lent--
+	srq.slots[slot] = buf
+	srq.toPost = append(srq.toPost, slot)
+}
+
+// addToBatch adds the receives of toPost, which must not be empty, to the batch as one chain with
+// no gaps.
+func (srq *sharedQueue) addToBatch() {
+	if srq.surelyPosted() <= 0 {
+		srq.dryUntil = time.Now()
 	}
-	d.mu.Unlock()
-	q.failure = fmt.Errorf("the shared receive queue on %s failed: %w", d.Info.Name, cause)
-	for _, k := range d.numbers.all() {
-		if k.shared == q {
-			k.abandon(q.failure)
+	batch := &srq.device.batch
+	first := len(batch.Recvs)
+	batch.Recvs = slices.Grow(batch.Recvs, len(srq.toPost))[:first+len(srq.toPost)]
+	added := batch.Recvs[first:][:len(srq.toPost)]
+	for i, slot := range srq.toPost {
+		srq.fillRequest(&added[i], slot, srq.slots[slot])
+		added[i].Next = 1
+	}
+	added[0].Queue = srq.queue
+	added[len(added)-1].Next = 0
+	srq.toPost = srq.toPost[:0]
+}
+
+// noteRefusal frees the buffers of the receives that the device has refused, which are those of the
+// queue's chain from that index of the batch on. It returns a func that tells the owners, if need
+// be.
+func (srq *sharedQueue) noteRefusal(index uint32, err error) (tellOwners func()) {
+	for {
+		wr := &srq.device.batch.Recvs[index]
+		if !wr.Taken {
+			srq.vacate(uint32(wr.ID & indexMask))
+		}
+		if wr.Next == 0 {
+			break
+		}
+		index++
+	}
+	return func() {
+		// A full ring means only that a stand-in was not needed.
+		ringIsFull := errors.Is(err, syscall.ENOMEM) && srq.posted != 0
+		if !ringIsFull {
+			srq.fail(explainPostError(err))
 		}
 	}
 }
 
-func (d *Device) dropIdleSharedQueues() {
-	for _, q := range slices.Clone(d.sharedQueues) {
-		d.mu.Lock()
-		drop := q.idle && !q.broken
-		if q.idle = q.users == 0; drop {
-			delete(d.shared, q.spec)
-		}
-		d.mu.Unlock()
-		if drop {
-			q.drop()
-		}
-	}
-}
-
-// drop destroys an SRQ that has no users and is no longer on offer.
-func (q *sharedQueue) drop() {
-	d := q.device
-	q.detach()
-	d.mu.Lock()
-	for _, cq := range d.cqs {
-		if cq.charged[q] {
-			delete(cq.charged, q)
-			cq.room += q.mostCompletions()
-		}
-	}
-	d.users++
-	d.mu.Unlock()
-	d.set.lanes.Teardown.Go(func() {
-		defer d.Release()
-		if err := q.destroy(); err != nil {
-			d.set.log.Warn("could not destroy a shared receive queue", zap.Error(err))
-		}
-	})
-}
-
-func (q *sharedQueue) detach() {
-	q.gone = true
-	if q.attached {
-		q.device.set.shared.Remove(q.key)
-		q.device.sharedQueues = slices.DeleteFunc(q.device.sharedQueues, func(other *sharedQueue) bool { return other == q })
-	}
-}
-
-func (q *sharedQueue) destroy() error {
-	q.device.dropSpares()
-	q.device.giveBack(q.queue, provider.List{SRQ: q.raw, Recv: true})
-	err := q.verbs.Close()
-	q.device.Budgets.Refund(q.device.Info.SRQRingBytes(q.spec.depth, 1))
-	q.release()
-	return err
+// vacate takes the buffer of a slot out of circulation. If there are stand-ins, it counts as one.
+func (srq *sharedQueue) vacate(slot uint32) {
+	srq.take(slot).Put()
+	srq.vacant = append(srq.vacant, slot)
+	srq.buffers--
+	srq.standIns = max(srq.standIns-1, 0)
 }

@@ -34,11 +34,11 @@ func (b *bench) newShared(t *testing.T, depth int) *sharedQueue {
 }
 
 func (b *bench) newSharedOn(t *testing.T, depth int, srq provider.SRQ) *sharedQueue {
-	q := &sharedQueue{receives: newReceives(0, 64), device: b.d, spec: sharedSpec{depth, 0, 64}, raw: srq}
+	q := &sharedQueue{receives: newReceives(0, 64), device: b.d, spec: sharedSpec{depth: depth, size: 64}, raw: srq}
 	q.queue = 1
-	buffers, err := b.d.receiveBuffers(q.spec.firstBuffers(), 64)
+	buffers, err := b.d.getReceiveBuffers(q.spec.firstBuffers(), 64)
 	require.NoError(t, err)
-	q.adopt(buffers)
+	q.addBuffers(buffers)
 	q.attach()
 	return q
 }
@@ -55,7 +55,7 @@ func TestASharedQueueGrowsWithItsLinksUpToItsDepth(t *testing.T) {
 	})
 }
 
-func TestASharedQueueGrowsUnderLoadAndSaysWhenMailboxesHoldMostOfIt(t *testing.T) {
+func TestASharedQueueGrowsUnderLoadAndSaysWhenInboxesHoldMostOfIt(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		o := b.newLink(t, 8, b.newShared(t, 200))
 		for taken := 1; taken <= 200; taken++ {
@@ -90,8 +90,8 @@ func TestAReceiveThatCompletesForNoLinkIsPostedAgainOnce(t *testing.T) {
 func TestTheLimitEventGrowsASharedQueueAndIsArmedAgain(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
 		q := b.newShared(t, 1000)
-		q.ranLow()
-		q.ranLow()
+		q.limitReached()
+		q.limitReached()
 		b.pass(frozenAfter / 2)
 		assert.Len(t, b.receives, 2*firstSharedBuffers)
 		b.pass(time.Minute)
@@ -112,7 +112,7 @@ func TestOnlyLinksThatShowNoLifeAreEndedWhenASharedQueueFreezes(t *testing.T) {
 				}
 				b.take(holders[0])
 				finish := b.take(holders[1])
-				q.ranLow()
+				q.limitReached()
 
 				b.pass(frozenAfter + time.Millisecond)
 				require.Len(t, b.sends, 3, "a probe for each link that is known to be connected")
@@ -121,7 +121,7 @@ func TestOnlyLinksThatShowNoLifeAreEndedWhenASharedQueueFreezes(t *testing.T) {
 				if thaws {
 					finish()
 				}
-				b.pass(answerWithin - 2*time.Millisecond)
+				b.pass(shortestAnswerWait - 2*time.Millisecond)
 				require.NoError(t, holders[0].broke)
 				b.pass(2 * time.Millisecond)
 
@@ -139,15 +139,15 @@ func TestOnlyLinksThatShowNoLifeAreEndedWhenASharedQueueFreezes(t *testing.T) {
 	}
 }
 
-// challenged returns links that share a queue of that depth, and have just been probed.
-func (b *bench) challenged(t *testing.T, depth, links int) []*owner {
+// probed returns links that share a queue of that depth, and have just been probed.
+func (b *bench) probed(t *testing.T, depth, links int) []*owner {
 	q, owners := b.newShared(t, depth), make([]*owner, links)
 	for i := range owners {
 		owners[i] = b.newLink(t, 8, q)
 		b.take(owners[i])()
 		owners[i].repost()
 	}
-	q.ranLow()
+	q.limitReached()
 	b.pass(frozenAfter + time.Millisecond)
 	require.Len(t, b.sends, links)
 	return owners
@@ -156,7 +156,7 @@ func (b *bench) challenged(t *testing.T, depth, links int) []*owner {
 // A burst raises the limit event too, and a device takes its time over thousands of probes.
 func TestNoLinkIsEndedWhileProbesAreStillBeingAnswered(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		owners := b.challenged(t, 4, 40)
+		owners := b.probed(t, 4, 40)
 		for _, o := range owners {
 			b.pass(frozenAfter / 2)
 			require.NoError(t, o.broke)
@@ -168,7 +168,7 @@ func TestNoLinkIsEndedWhileProbesAreStillBeingAnswered(t *testing.T) {
 func TestSilentLinksAreEndedOnlyIfTheyAreEnoughToHoldTheQueue(t *testing.T) {
 	for silent, ended := range map[int]bool{1: false, 6: false, 7: true} {
 		inBubble(t, func(t *testing.T, b *bench) {
-			owners := b.challenged(t, 8, 20)
+			owners := b.probed(t, 8, 20)
 			for _, o := range owners[silent:] {
 				b.d.set.complete(&verbs.Completion{ID: o.link.sendID})
 			}
@@ -181,10 +181,10 @@ func TestSilentLinksAreEndedOnlyIfTheyAreEnoughToHoldTheQueue(t *testing.T) {
 }
 
 func TestSilentLinksGetFourOfTheirACKTimeouts(t *testing.T) {
-	for exponent, limit := range map[uint8]time.Duration{0: answerWithin, 17: 4 * 537 * time.Millisecond, 31: longestAnswer} {
+	for exponent, limit := range map[uint8]time.Duration{0: shortestAnswerWait, 17: 4 * 537 * time.Millisecond, 31: longestAnswerWait} {
 		inBubble(t, func(t *testing.T, b *bench) {
 			b.ackTimeout = exponent
-			owners := b.challenged(t, 4, 4)
+			owners := b.probed(t, 4, 4)
 			b.pass(limit - 2*time.Millisecond)
 			require.NoError(t, owners[0].broke, "before %v", limit)
 			b.pass(frozenAfter)

@@ -10,178 +10,216 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
+// A half-arrived message holds one of an SRQ's receives, and gives no completion. If enough peers
+// stop in the middle of a message, the queue is frozen: it is empty, and every other peer is stuck
+// too.
+//
+// The only sign of this is the device's limit event. If nothing completes for a while after one,
+// the queue probes its links, and ends those that do not answer. Unless it is marked as slow, all
+// of this file runs on the reactor.
+
 const (
-	// An SRQ that has run low and then completes nothing for frozenAfter is taken to be
-	// held by half-arrived messages. Their peers then have at least answerWithin to show life.
-	frozenAfter  = 250 * time.Millisecond
-	answerWithin = 750 * time.Millisecond
-	// A live peer's answer can be lost and sent again, so they also have this many ACK timeouts.
-	// A dialler chooses that timeout, so longestAnswer bounds the wait.
+	// frozenAfter is how long an SRQ that has run low may complete nothing before it is taken to be
+	// frozen. It is also the interval at which the answers to probes are collected.
+	frozenAfter = 250 * time.Millisecond
+	// shortestAnswerWait is the least time that a peer has to answer a probe.
+	shortestAnswerWait = 750 * time.Millisecond
+	// answerRetries is how many of its ACK timeouts a peer has, if that is longer. A live peer's
+	// answer can be lost and sent again.
 	answerRetries = 4
-	longestAnswer = 10 * time.Second
+	// longestAnswerWait caps that time, because it is the dialler that chooses the ACK timeout.
+	longestAnswerWait = 10 * time.Second
+	// A QP's ACK timeout is ackTimeoutUnit times two to the power of its ACKTimeout attribute.
+	ackTimeoutUnit = 4096 * time.Nanosecond
 )
 
-// ErrSilentHolder is given to LinkOwner.Broke for a link that is ended to free the receive that it may hold.
+// ErrSilentHolder is given to LinkOwner.Broke for a link that is ended to free the shared receive
+// that it may be holding.
 var ErrSilentHolder = errors.New("the peer fell silent while half-arrived messages held every shared receive")
 
-// armLimit asks for the next limit event. It is slow. A device that has no such event leaves the job to fitLinks.
-func (q *sharedQueue) armLimit() { _ = q.raw.SetLimit(q.spec.lowMark()) }
+// lowMark returns the number of receives below which the device raises the limit event.
+func (spec sharedSpec) lowMark() int { return max(spec.firstBuffers()/4, 1) }
 
-// ranLow takes the limit event, the only sign of receives that were taken and have not completed.
-// The event is armed again first, so a receive is either taken before the watch begins or raises another.
-func (q *sharedQueue) ranLow() {
-	if q.watching {
-		q.lowAgain = true
+// armLimit asks for the next limit event. A device that has no such event refuses, and then only
+// growForLinks protects the queue. It is slow.
+func (srq *sharedQueue) armLimit() { _ = srq.raw.SetLimit(srq.spec.lowMark()) }
+
+// limitReached takes the limit event. It has the queue grow, and begins to watch it.
+func (srq *sharedQueue) limitReached() {
+	if srq.watching {
+		srq.lowAgain = true
 		return
 	}
-	s := q.device.set
+	s := srq.device.set
 	s.Shortages.SharedLow.Add(1)
-	q.watching, q.lowAgain = true, false
+	srq.watching = true
+	srq.lowAgain = false
 	s.lanes.Setup.Go(func() {
-		q.armLimit()
+		// The event is armed again first. So each receive is either taken before the watch begins,
+		// or raises another event.
+		srq.armLimit()
 		s.host.Post(func() {
-			q.grow()
-			q.ifStillFrozen(q.challengeLinks)
+			srq.grow()
+			srq.ifStillFrozen(srq.probeLinks)
 		})
 	})
 }
 
-// ifStillFrozen runs then after frozenAfter, if nothing has completed meanwhile and the
-// links are enough to hold all that is posted. Otherwise it ends the watch.
-func (q *sharedQueue) ifStillFrozen(then func()) {
-	before := q.completions
-	q.device.set.host.After(frozenAfter, func() {
-		if !q.gone && q.completions == before && q.couldBeHeldBy(q.links) {
+// ifStillFrozen waits for frozenAfter. It calls then if nothing has completed meanwhile, and the
+// queue has enough links to be held by them. Otherwise it ends the watch.
+func (srq *sharedQueue) ifStillFrozen(then func()) {
+	completionsBefore := srq.completions
+	srq.device.set.host.After(frozenAfter, func() {
+		if !srq.detached && srq.completions == completionsBefore && srq.couldBeHeldBy(srq.links) {
 			then()
 		} else {
-			q.endWatch()
+			srq.endWatch()
 		}
 	})
 }
 
-func (q *sharedQueue) couldBeHeldBy(links int) bool { return links > q.surelyPosted()-q.spec.lowMark() }
-
-func (q *sharedQueue) endWatch() {
-	if q.frozen {
-		q.dryUntil = time.Now()
-	}
-	q.watching, q.frozen = false, false
-	if q.lowAgain && !q.gone {
-		q.ranLow()
-	}
+// couldBeHeldBy reports whether that many links, with one receive each, could have brought the
+// queue below its low mark.
+func (srq *sharedQueue) couldBeHeldBy(links int) bool {
+	return links > srq.surelyPosted()-srq.spec.lowMark()
 }
 
-// challengeLinks ends the links that hold the queue's receives. Silence alone
-// would not tell them, since with no receive left a healthy peer is silent too.
-func (q *sharedQueue) challengeLinks() {
-	q.frozen = true
-	suspects := map[*Link]func() bool{}
-	for _, k := range q.device.numbers.all() {
-		if k.shared != q || k.stopped {
-			continue
-		}
-		if stillSilent := k.challenge(); stillSilent != nil {
-			suspects[k] = stillSilent
-		}
-	}
-	q.awaitAnswers(&challenge{suspects: suspects, unanswered: q.links})
-}
-
-// challenge is a search for the links that hold a frozen queue's receives.
-type challenge struct {
-	// suspects has, for each link that has shown no life, a func that reports whether that is still so.
+// probeRound is one search for the links that hold a frozen queue's receives. It belongs to the
+// reactor.
+type probeRound struct {
+	// suspects holds each link that has not answered, with a func that reports whether that is
+	// still so.
 	suspects map[*Link]func() bool
-	// unanswered also counts the links that could not be probed.
+	// unanswered counts the queue's links that have not answered, including those that were not
+	// probed.
 	unanswered int
-	waited     time.Duration
-	// limit is how long the suspects have in all. It is 0 until their ACK timeouts are known.
+	// waited is the time since the probes.
+	waited time.Duration
+	// limit is how long the suspects have in all. It is 0 until their ACK timeouts have been asked
+	// for.
 	limit time.Duration
 }
 
-// takeAnswers forgets the suspects that have answered or ended, and reports whether any has answered.
-func (c *challenge) takeAnswers() bool {
-	before := c.unanswered
-	for k, stillSilent := range c.suspects {
-		if k.stopped {
-			delete(c.suspects, k)
-		} else if !stillSilent() {
-			delete(c.suspects, k)
-			c.unanswered--
+// probeLinks begins the search. Silence alone would not single out the links that hold receives,
+// because with no receive left a healthy peer is silent too.
+func (srq *sharedQueue) probeLinks() {
+	srq.frozen = true
+	suspects := map[*Link]func() bool{}
+	for _, link := range srq.device.numbers.all() {
+		if link.shared != srq || link.stopped {
+			continue
+		}
+		if stillSilent := link.probe(); stillSilent != nil {
+			suspects[link] = stillSilent
 		}
 	}
-	return c.unanswered < before
+	srq.awaitAnswers(&probeRound{suspects: suspects, unanswered: srq.links})
 }
 
-// awaitAnswers waits on while answers still come, since a device may need seconds for thousands of
-// probes. It ends nobody once the links that have not answered are too few to hold the queue.
-func (q *sharedQueue) awaitAnswers(c *challenge) {
-	q.ifStillFrozen(func() {
-		c.waited += frozenAfter
-		answered := c.takeAnswers()
-		switch {
-		case !q.couldBeHeldBy(c.unanswered):
-			q.endWatch()
-		case c.limit == 0:
-			q.learnLimit(c)
-			q.awaitAnswers(c)
-		case answered || c.waited < c.limit:
-			q.awaitAnswers(c)
-		default:
-			q.endHolders(c)
-		}
-	})
-}
-
-// learnLimit asks the device, on a lane, for the ACK timeouts of the links that did not answer at once.
-func (q *sharedQueue) learnLimit(c *challenge) {
-	c.limit = longestAnswer
-	s, links := q.device.set, slices.Collect(maps.Keys(c.suspects))
-	s.lanes.Setup.Go(func() {
-		limit := answerWithin
-		for _, k := range links {
-			limit = max(limit, k.longestSilence())
-		}
-		s.host.Post(func() { c.limit = limit })
-	})
-}
-
-func (q *sharedQueue) endHolders(c *challenge) {
-	for k := range c.suspects {
-		q.device.set.Shortages.HoldersEnded.Add(1)
-		k.owner.Broke(fmt.Errorf("%w, for %v (all %d of Config.SharedRecvDepth, or all that memory allows)",
-			ErrSilentHolder, frozenAfter+c.waited, q.buffers-q.spares))
-	}
-	q.endWatch()
-}
-
-// longestSilence returns how long lost packets can keep back a live peer's answer. It is slow.
-func (k *Link) longestSilence() time.Duration {
-	if _, needsNoProbe := k.raw.(provider.ReceiveHolder); needsNoProbe {
-		return 0
-	}
-	attr, err := k.raw.Query()
-	if err != nil {
-		return 0 // The QP is gone.
-	}
-	return min(answerRetries*4096*time.Nanosecond<<attr.ACKTimeout, longestAnswer)
-}
-
-// challenge returns a func that reports whether the link has shown no life since, or nil if it is no suspect.
-func (k *Link) challenge() (stillSilent func() bool) {
-	if qp, ok := k.raw.(provider.ReceiveHolder); ok {
+// probe asks the link's peer for a sign of life that needs no receive. It returns a func that
+// reports whether none has come yet, or nil if the link is not a suspect.
+func (link *Link) probe() (stillSilent func() bool) {
+	if qp, ok := link.raw.(provider.ReceiveHolder); ok {
+		// This provider can simply say whether the QP holds a receive.
 		if !qp.HoldsReceive() {
 			return nil
 		}
 		return qp.HoldsReceive
 	}
-	if k.sent == 0 && !k.heard {
-		// The QP may not be connected yet, and its handshake has a limit of its own.
+	if link.sent == 0 && !link.hasReceived {
+		// The QP may not be connected yet, and its handshake has a time limit of its own.
 		return nil
 	}
-	// A NIC stops in mid-message only if its link is lost, and otherwise acknowledges a request that needs no receive.
-	if k.allAnswered() && k.Room() {
-		k.PostEmptyWrite()
+	// A NIC stops in the middle of a message only if its connection is lost. Otherwise it
+	// acknowledges any request that needs no receive.
+	if link.allAnswered() && link.Room() {
+		link.PostEmptyWrite()
 	}
-	before := k.answered
-	return func() bool { return k.answered == before }
+	answeredBefore := link.answered
+	return func() bool { return link.answered == answeredBefore }
+}
+
+// awaitAnswers collects the answers, and ends the suspects when their time is up. It waits beyond
+// the limit while answers still come, because a device may need seconds for thousands of probes. It
+// ends nobody once the links that have not answered are too few to hold the queue.
+func (srq *sharedQueue) awaitAnswers(round *probeRound) {
+	srq.ifStillFrozen(func() {
+		round.waited += frozenAfter
+		someAnswered := round.collectAnswers()
+		switch {
+		case !srq.couldBeHeldBy(round.unanswered):
+			srq.endWatch()
+		case round.limit == 0:
+			srq.queryLimit(round)
+			srq.awaitAnswers(round)
+		case someAnswered || round.waited < round.limit:
+			srq.awaitAnswers(round)
+		default:
+			srq.endSuspects(round)
+		}
+	})
+}
+
+// collectAnswers forgets the suspects that have answered or ended, and reports whether any has
+// answered.
+func (round *probeRound) collectAnswers() bool {
+	before := round.unanswered
+	for link, stillSilent := range round.suspects {
+		if link.stopped {
+			delete(round.suspects, link)
+		} else if !stillSilent() {
+			delete(round.suspects, link)
+			round.unanswered--
+		}
+	}
+	return round.unanswered < before
+}
+
+// queryLimit sets the round's limit from the ACK timeouts of the suspects that did not answer at
+// once. It asks the device on a lane, and the longest limit applies until the result is back.
+func (srq *sharedQueue) queryLimit(round *probeRound) {
+	round.limit = longestAnswerWait
+	s := srq.device.set
+	suspects := slices.Collect(maps.Keys(round.suspects))
+	s.lanes.Setup.Go(func() {
+		limit := shortestAnswerWait
+		for _, link := range suspects {
+			limit = max(limit, link.longestSilence())
+		}
+		s.host.Post(func() { round.limit = limit })
+	})
+}
+
+// longestSilence returns how long lost packets can keep back the answer of a live peer. It is slow.
+func (link *Link) longestSilence() time.Duration {
+	if _, needsNoProbe := link.raw.(provider.ReceiveHolder); needsNoProbe {
+		return 0
+	}
+	attr, err := link.raw.Query()
+	if err != nil {
+		return 0 // The QP is gone.
+	}
+	ackTimeout := ackTimeoutUnit << attr.ACKTimeout
+	return min(answerRetries*ackTimeout, longestAnswerWait)
+}
+
+func (srq *sharedQueue) endSuspects(round *probeRound) {
+	for link := range round.suspects {
+		srq.device.set.Shortages.SilentPeersEnded.Add(1)
+		link.owner.Broke(fmt.Errorf("%w, for %v (all %d of Config.SharedRecvDepth, or all that memory allows)",
+			ErrSilentHolder, frozenAfter+round.waited, srq.sureBuffers()))
+	}
+	srq.endWatch()
+}
+
+// endWatch ends the watch, and begins another if a limit event came during it.
+func (srq *sharedQueue) endWatch() {
+	if srq.frozen {
+		srq.dryUntil = time.Now()
+	}
+	srq.watching = false
+	srq.frozen = false
+	if srq.lowAgain && !srq.detached {
+		srq.limitReached()
+	}
 }

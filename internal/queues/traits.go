@@ -11,17 +11,21 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Traits is what decides the shape of a loop's queues on a device.
+// Traits is what decides the shape of a loop's queues on a device. It never changes, and any
+// goroutine may use it.
 type Traits struct {
-	Info    provider.DeviceInfo
+	Info provider.DeviceInfo
+	// Budgets holds the limits that memory on the device counts against: the loop's and, if the
+	// device pins memory, the process's.
 	Budgets bufpool.Budgets
 	quirks  provider.Quirks
 }
 
-// Traits returns those of dev, without opening it. Do not change them.
+// Traits returns the traits of dev, without opening it. The caller must not change them. Any
+// goroutine may call it.
 func (s *Set) Traits(dev *verbs.Device) *Traits {
 	s.mu.Lock()
-	d := s.open[dev]
+	d := s.devices[dev]
 	s.mu.Unlock()
 	if d != nil {
 		return &d.Traits
@@ -38,28 +42,29 @@ func (s *Set) newTraits(dev *verbs.Device) *Traits {
 	return t
 }
 
-// Can reports whether the device has the capabilities.
+// Can reports whether the device has all the wanted capabilities.
 func (t *Traits) Can(want provider.Capabilities) bool { return t.Info.Capabilities.Has(want) }
 
 // Has reports whether the device has the quirk.
 func (t *Traits) Has(quirk provider.Quirks) bool { return t.quirks.Has(quirk) }
 
-// withRing charges the budgets for the ring that a NIC pins for a queue, and then has create
-// make the queue. The charge stands only if that succeeds. It is slow.
-func (t *Traits) withRing(bytes int, create func() error) error {
-	if bytes > 0 {
-		if err := t.Budgets.Charge(bytes, bufpool.Newcomer); err != nil {
+// chargeAndCreate charges the budgets for the ring that a NIC pins for a queue, and then calls
+// create to make that queue. The charge is refunded if create fails. It is slow.
+func (t *Traits) chargeAndCreate(ringBytes int, create func() error) error {
+	if ringBytes > 0 {
+		if err := t.Budgets.Charge(ringBytes, bufpool.Newcomer); err != nil {
 			return fmt.Errorf("make a queue on %s, which pins its rings: %w", t.Info.Name, err)
 		}
 	}
 	err := create()
 	if errors.Is(err, syscall.ENOMEM) {
-		// The charge is an estimate, and the kernel's limit also counts our idle slabs.
+		// The charge is only an estimate, so the kernel can run out first. Its limit also counts
+		// the pools' idle slabs, which can be freed.
 		t.Budgets.Shed()
 		err = create()
 	}
 	if err != nil {
-		t.Budgets.Refund(bytes)
+		t.Budgets.Refund(ringBytes)
 	}
 	return err
 }

@@ -14,15 +14,23 @@ import (
 )
 
 const (
-	// The budget is a time, because librdmacm moves a dialler's QP to RTS inside the fetch.
+	// cmBudget bounds how long the reactor reads one CM channel before it turns to other work. It
+	// is a time and not a count, because some events are slow: librdmacm moves a dialler's QP to
+	// RTS inside the fetch.
 	cmBudget = 500 * time.Microsecond
-	// cmBackOff keeps a channel that only fails from spinning the reactor.
+	// cmBackOff is how long a channel is left alone after a failed fetch, so that one which always
+	// fails does not make the reactor spin.
 	cmBackOff = 100 * time.Millisecond
 )
 
-// CMHandler takes an id's events, on the reactor.
-type CMHandler interface{ CMEvent(e cmevents.Event) }
+// CMHandler receives the events of a CM id.
+type CMHandler interface {
+	// CMEvent runs on the reactor, and must not block.
+	CMEvent(event cmevents.Event)
+}
 
+// connectionManager holds the loop's CM channels, and the handler of each id. The field first never
+// changes after openCM. Any goroutine may use the others under mu.
 type connectionManager struct {
 	first *cmevents.Channel
 
@@ -38,28 +46,18 @@ func (r *Reactor) openCM() (err error) {
 	return err
 }
 
-// Channel returns the channel on which the loop makes its ids.
-func (r *Reactor) Channel() *cmevents.Channel { return r.cm.first }
-
-// NewID makes an id on the loop's channel.
-func (r *Reactor) NewID(space cmevents.PortSpace) (*cmevents.ID, error) {
-	if r.Closing() {
-		return nil, ErrClosed
-	}
-	return r.cm.first.NewID(space)
-}
-
-// NewChannel adds a CM channel, which the reactor reads and in the end closes.
+// NewChannel adds a CM channel, which the reactor reads and in the end closes. Any goroutine may
+// call it.
 func (r *Reactor) NewChannel() (*cmevents.Channel, error) {
 	channel, err := cmevents.NewChannel(r.Provider)
 	if err != nil {
 		return nil, err
 	}
-	channel.OnAcceptFailure(r.acceptFailed)
+	channel.OnAcceptFailure(r.reportAcceptFailure)
 	r.cm.mu.Lock()
 	defer r.cm.mu.Unlock()
-	reader := &channelReader{r: r, channel: channel}
-	reader.source = &source{r: r, fd: channel.FD(), ready: reader.read}
+	reader := &channelReader{reactor: r, channel: channel}
+	reader.source = &source{reactor: r, fd: channel.FD(), ready: reader.read}
 	if err := reader.source.add(sys.Readable); err != nil {
 		return nil, errors.Join(fmt.Errorf("watch CM channel: %w", err), channel.Close())
 	}
@@ -67,28 +65,46 @@ func (r *Reactor) NewChannel() (*cmevents.Channel, error) {
 	return channel, nil
 }
 
-func (r *Reactor) acceptFailed(f cmevents.AcceptFailure) {
-	r.Counters.DroppedHandshakes.Add(uint64(f.Dropped))
-	r.Counters.AcceptFailures.Add(uint64(f.Failed))
-	r.Log.Warn("clients could not reach a listener", zap.Stringer("address", f.Listener.LocalAddr()),
-		zap.Int("dropped", f.Dropped), zap.Int("failed", f.Failed), zap.Error(f.Err))
+func (r *Reactor) reportAcceptFailure(failure cmevents.AcceptFailure) {
+	r.Counters.DroppedHandshakes.Add(uint64(failure.Dropped))
+	r.Counters.AcceptFailures.Add(uint64(failure.Failed))
+	r.Log.Warn("clients could not reach a listener",
+		zap.Stringer("address", failure.Listener.LocalAddr()),
+		zap.Int("dropped", failure.Dropped),
+		zap.Int("failed", failure.Failed),
+		zap.Error(failure.Err))
 }
 
-// Route sends id's events to h. Call it before anything that can raise one.
-func (r *Reactor) Route(id *cmevents.ID, h CMHandler) {
+// Channel returns the channel on which the loop makes its ids. Any goroutine may call it.
+func (r *Reactor) Channel() *cmevents.Channel { return r.cm.first }
+
+// NewID makes an id on the loop's channel, which the caller must give to CloseID in the end. It
+// fails once a shutdown has begun. Any goroutine may call it.
+func (r *Reactor) NewID(space cmevents.PortSpace) (*cmevents.ID, error) {
+	if r.Closing() {
+		return nil, ErrClosed
+	}
+	return r.cm.first.NewID(space)
+}
+
+// Route sends the id's events to handler. Call it before anything that can raise an event. Any
+// goroutine may call it.
+func (r *Reactor) Route(id *cmevents.ID, handler CMHandler) {
 	r.cm.mu.Lock()
 	defer r.cm.mu.Unlock()
-	r.cm.routes[id] = h
+	r.cm.routes[id] = handler
 }
 
-// Unroute drops id's later events, and refuses its later connect requests.
+// Unroute has the id's later events dropped, and its later connect requests refused. Any goroutine
+// may call it.
 func (r *Reactor) Unroute(id *cmevents.ID) {
 	r.cm.mu.Lock()
 	defer r.cm.mu.Unlock()
 	delete(r.cm.routes, id)
 }
 
-// CloseID stops routing id's events and destroys it. That can wait for the peer, so call it on the Blocking lane.
+// CloseID stops routing the id's events, and destroys the id. That can wait for the peer, so call
+// it on the Blocking lane.
 func (r *Reactor) CloseID(id *cmevents.ID) {
 	r.Unroute(id)
 	if err := id.Close(); err != nil {
@@ -96,63 +112,71 @@ func (r *Reactor) CloseID(id *cmevents.ID) {
 	}
 }
 
-// Refuse rejects a connect request and destroys its id, off the reactor.
+// Refuse has a connect request rejected and its id destroyed, on a lane that keeps privateData
+// until then. Any goroutine may call it.
 func (r *Reactor) Refuse(id *cmevents.ID, privateData []byte) {
 	r.Lanes.Blocking.Go(func() {
-		// The peer may have left already; destroying the id refuses it in any case.
+		// The peer may have left already. Destroying the id refuses it in any case.
 		_ = id.Reject(privateData)
 		r.CloseID(id)
 	})
 }
 
+// channelReader serves one CM channel, on the reactor.
 type channelReader struct {
-	r       *Reactor
+	reactor *Reactor
 	channel *cmevents.Channel
 	source  *source
 }
 
-func (cr *channelReader) read(sys.Readiness) {
-	for start := time.Now(); ; {
-		event, ok, err := cr.channel.Next()
+// read fetches and routes events until the channel is empty or cmBudget is spent.
+func (reader *channelReader) read(sys.Readiness) {
+	began := time.Now()
+	for {
+		event, ok, err := reader.channel.Next()
 		if err != nil {
-			cr.failed(err)
+			reader.fetchFailed(err)
 		}
 		if !ok {
 			return
 		}
-		cr.r.route(event)
-		if time.Since(start) >= cmBudget {
+		reader.reactor.routeCMEvent(event)
+		if time.Since(began) >= cmBudget {
 			return
 		}
 	}
 }
 
-func (cr *channelReader) failed(err error) {
-	source := cr.source
+// routeCMEvent gives an event to the handler of its id. A connect request brings a new id, so it
+// goes to the handler of its listener.
+func (r *Reactor) routeCMEvent(event cmevents.Event) {
+	r.periodic.midExchange = true
+	r.Counters.CMEvents.Add(1)
+	isRequest := event.Type == cmevents.EventConnectRequest
+	id := event.ID
+	if isRequest {
+		id = event.Listener
+	}
+	r.cm.mu.Lock()
+	handler := r.cm.routes[id]
+	r.cm.mu.Unlock()
+	if handler != nil {
+		handler.CMEvent(event)
+	} else if isRequest {
+		r.Refuse(event.ID, nil)
+	}
+}
+
+func (reader *channelReader) fetchFailed(err error) {
+	source := reader.source
 	if errors.Is(err, net.ErrClosed) {
 		source.forget()
 		return
 	}
-	cr.r.Log.Warn("could not fetch a CM event; trying again shortly", zap.Error(err))
+	reader.reactor.Log.Warn("could not fetch a CM event; trying again shortly", zap.Error(err))
+	// OneShot alone asks for no condition, so the channel stays in the set and falls silent.
 	_ = source.Want(sys.OneShot)
-	cr.r.After(cmBackOff, func() { _ = source.Want(sys.Readable) })
-}
-
-func (r *Reactor) route(e cmevents.Event) {
-	r.rounds.midExchange = true
-	r.Counters.CMEvents.Add(1)
-	isRequest, id := e.Type == cmevents.EventConnectRequest, e.ID
-	if isRequest {
-		id = e.Listener
-	}
-	r.cm.mu.Lock()
-	h := r.cm.routes[id]
-	r.cm.mu.Unlock()
-	if h != nil {
-		h.CMEvent(e)
-	} else if isRequest {
-		r.Refuse(e.ID, nil)
-	}
+	reader.reactor.After(cmBackOff, func() { _ = source.Want(sys.Readable) })
 }
 
 func (r *Reactor) closeCM() (err error) {

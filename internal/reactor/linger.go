@@ -9,48 +9,57 @@ import (
 // DisconnectWait is how long the peer's CM is given to answer a disconnect.
 const DisconnectWait = time.Second
 
-// lingerer is an id whose connection has ended before the peer's CM has answered.
-type lingerer struct {
-	r     *Reactor
-	id    *cmevents.ID
-	timer *time.Timer
-}
-
-// Linger takes over id and destroys it at its next final event, or after limit.
-// An InfiniBand or RoCE id that is destroyed no longer repeats a disconnect
-// request that was lost, and its peer would never hear of the end.
+// Linger takes over the id of a connection that has ended before the peer's CM has answered. It
+// destroys the id at its next final event, or after limit. An InfiniBand or RoCE id that was
+// destroyed at once would not repeat a lost disconnect request, and its peer would never hear of
+// the end.
 //
-// Reactor only, and only from a member that has not left.
+// Reactor only. The caller must be a member that has not left, so that the loop is still running.
 func (r *Reactor) Linger(id *cmevents.ID, limit time.Duration) {
-	l := &lingerer{r: r, id: id}
+	lingering := &lingeringID{reactor: r, id: id}
+	// Join would refuse a new member during a shutdown.
 	r.members.mu.Lock()
-	r.members.all[l] = struct{}{}
+	r.members.all[lingering] = struct{}{}
 	r.members.mu.Unlock()
-	l.timer = r.After(limit, l.end)
-	r.Route(id, l)
+	lingering.timer = r.After(limit, lingering.end)
+	r.Route(id, lingering)
 }
 
-func (l *lingerer) CMEvent(e cmevents.Event) {
-	if e.Type != cmevents.EventEstablished {
+// lingeringID is the CMHandler and the Member that stands for such an id. Only the reactor touches
+// its timer, which is nil once the id is being destroyed.
+type lingeringID struct {
+	reactor *Reactor
+	id      *cmevents.ID
+	timer   *time.Timer
+}
+
+// CMEvent ends the wait, unless the event says that the connection has only now been established.
+// In that case it disconnects, and waits for the answer to that.
+func (l *lingeringID) CMEvent(event cmevents.Event) {
+	if event.Type != cmevents.EventEstablished {
 		l.end()
-	} else if l.timer != nil {
+		return
+	}
+	if l.timer != nil {
 		l.timer.Reset(DisconnectWait)
-		l.r.Lanes.Teardown.Go(func() { _ = l.id.BeginDisconnect() })
+		l.reactor.Lanes.Teardown.Go(func() { _ = l.id.BeginDisconnect() })
 	}
 }
 
-func (l *lingerer) end() {
+func (l *lingeringID) end() {
 	if l.timer == nil {
 		return
 	}
 	l.timer.Stop()
 	l.timer = nil
-	l.r.Lanes.Blocking.Go(func() {
-		l.r.CloseID(l.id)
-		l.r.Leave(l)
+	l.reactor.Lanes.Blocking.Go(func() {
+		l.reactor.CloseID(l.id)
+		l.reactor.Leave(l)
 	})
 }
 
-// It ends by itself soon enough, and an abort would not be faster.
-func (*lingerer) Shutdown()   {}
-func (*lingerer) Abort(error) {}
+// Shutdown does nothing, because the id ends by itself soon enough.
+func (*lingeringID) Shutdown() {}
+
+// Abort does nothing, because destroying the id early would be no faster.
+func (*lingeringID) Abort(error) {}

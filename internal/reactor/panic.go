@@ -7,9 +7,11 @@ import (
 	"go.uber.org/zap"
 )
 
-// ReportPanic counts and logs a callback of who that panicked or, with a nil value, called
-// runtime.Goexit. If neither a log nor an OnClose will show it, it goes to standard error.
-// Any goroutine may call it, holding no lock that who.String takes.
+// ReportPanic counts and logs a callback of who that has panicked with value. A nil value means
+// that the callback called runtime.Goexit. If neither the log nor an OnClose will show the panic,
+// it is written to standard error.
+//
+// Any goroutine may call it, but must hold no lock that who.String takes.
 func (r *Reactor) ReportPanic(who fmt.Stringer, value any, stack []byte, takenByOnClose bool) {
 	r.Counters.Panics.Add(1)
 	if value == nil {

@@ -80,7 +80,7 @@ func TestWhoeverFindsTheReactorAsleepFlushesByItselfUnlessItStreams(t *testing.T
 	turns(t, r)
 	testenv.Eventually(t, r.turn.isFree)
 	var bySelf []bool
-	for range senderPosts + 1 {
+	for range maxSenderPosts + 1 {
 		r.MarkForPush(dirty)
 		r.Push()
 		bySelf = append(bySelf, testenv.Receive(t, flushedOn) == goroutine.Current())
@@ -218,4 +218,23 @@ func TestAPostAfterTheEndIsRefused(t *testing.T) {
 	testenv.Receive(t, r.Done())
 	assert.False(t, r.Post(func() {}))
 	assert.ErrorIs(t, r.Join(nil), ErrClosed)
+}
+
+// stubborn is a Member that ends only when it is aborted.
+type stubborn struct{ reactor *Reactor }
+
+func (*stubborn) Shutdown()     {}
+func (m *stubborn) Abort(error) { m.reactor.Leave(m) }
+
+func TestCancellingTheContextOfAnyBeginShutdownAbortsWhatIsLeft(t *testing.T) {
+	r, err := New(Options{Provider: testenv.Provider(t), Log: zap.NewNop(), Workers: 1, MemoryLimit: 1})
+	require.NoError(t, err)
+	require.NoError(t, r.Join(&stubborn{reactor: r}))
+	r.BeginShutdown(context.Background())
+	ctx, cancel := context.WithCancel(t.Context())
+	r.BeginShutdown(ctx)
+	turns(t, r)
+	cancel()
+	testenv.Receive(t, r.Done())
+	assert.ErrorIs(t, r.Err(), context.Canceled)
 }

@@ -12,74 +12,68 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 )
 
-// ErrClosed is the error of a loop that is shutting down, or has.
+// A shutdown goes through these steps, which stand in this order below. BeginShutdown asks the
+// members to end. When the last has left, stopAfterLanes waits for the lanes, and tells the worker
+// to leave its loop. Then stop releases everything, and closes Done.
+//
+// Any goroutine may call the exported methods of this file.
+
+// stuckAfter is how long Wait goes on after its context has ended, while no member leaves.
+const stuckAfter = 3 * time.Second
+
+// ErrClosed is the error of a loop whose shutdown has begun.
 var ErrClosed = queues.ErrClosed
 
-// Member is something that must end before its loop does. Its methods may be
-// called from any goroutine, more than once, and must not block.
+// Member is something that must end before its loop does. Its methods may be called from any
+// goroutine and more than once, and must not block.
 type Member interface {
 	// Shutdown begins a graceful end.
 	Shutdown()
-	// Abort begins an immediate one.
+	// Abort begins an immediate end.
 	Abort(cause error)
 }
 
+// members is the loop's members, and the state of its shutdown. The two channels never change, and
+// mu guards the other fields. Once done is closed, err may be read without the lock.
 type members struct {
 	mu      sync.Mutex
 	all     map[Member]struct{}
 	closing bool
-	// aborted is the cause with which a deadline cut members short.
-	aborted error
+	// abortErr says how many members were aborted when a shutdown's context ended, if any were.
+	abortErr error
 
-	// begun is closed when closing is set, and done when everything is released.
+	// begun is closed when closing is set, and done is closed when everything has been released.
 	begun, done chan struct{}
-	err         error
+	// err is the result of the shutdown.
+	err error
 }
 
 func (m *members) init() {
-	m.all, m.begun, m.done = map[Member]struct{}{}, make(chan struct{}), make(chan struct{})
+	m.all = map[Member]struct{}{}
+	m.begun = make(chan struct{})
+	m.done = make(chan struct{})
 }
 
-// Join keeps the reactor running until m leaves. It fails once a shutdown has begun.
-func (r *Reactor) Join(m Member) error {
+func (m *members) count() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return len(m.all)
+}
+
+// Join keeps the reactor running until member leaves. It fails once a shutdown has begun.
+func (r *Reactor) Join(member Member) error {
 	r.members.mu.Lock()
 	defer r.members.mu.Unlock()
 	if r.members.closing {
 		return ErrClosed
 	}
-	r.members.all[m] = struct{}{}
+	r.members.all[member] = struct{}{}
 	return nil
 }
 
-// Leave says that m holds nothing more, and has run its last callback.
-func (r *Reactor) Leave(m Member) {
-	r.members.mu.Lock()
-	defer r.members.mu.Unlock()
-	before := len(r.members.all)
-	delete(r.members.all, m)
-	if r.members.closing && before > 0 && len(r.members.all) == 0 {
-		r.Post(r.windDown)
-	}
-}
-
-// Closing reports whether a shutdown has begun.
-func (r *Reactor) Closing() bool {
-	r.members.mu.Lock()
-	defer r.members.mu.Unlock()
-	return r.members.closing
-}
-
-// ShutdownBegun is closed when a shutdown begins, before any member is told.
-func (r *Reactor) ShutdownBegun() <-chan struct{} { return r.members.begun }
-
-// Members returns how many members are left.
-func (r *Reactor) Members() int {
-	r.members.mu.Lock()
-	defer r.members.mu.Unlock()
-	return len(r.members.all)
-}
-
-// BeginShutdown asks every member to end, and aborts those left when ctx does.
+// BeginShutdown asks every member to end, and returns at once. The members that are left when ctx
+// ends are aborted. It may be called more than once, and the end of any of the contexts then
+// aborts.
 func (r *Reactor) BeginShutdown(ctx context.Context) {
 	r.members.mu.Lock()
 	first := !r.members.closing
@@ -90,53 +84,71 @@ func (r *Reactor) BeginShutdown(ctx context.Context) {
 	all := slices.Collect(maps.Keys(r.members.all))
 	r.members.mu.Unlock()
 	if first {
-		for _, m := range all {
-			m.Shutdown()
+		for _, member := range all {
+			member.Shutdown()
 		}
 		if len(all) == 0 {
-			r.Post(r.windDown)
+			r.Post(r.stopAfterLanes)
 		}
 	}
 	if ctx.Done() != nil {
-		go func() {
-			select {
-			case <-ctx.Done():
-				r.abortAll(context.Cause(ctx))
-			case <-r.members.done:
-			}
-		}()
+		go r.abortWhenDone(ctx)
 	}
 }
 
-func (r *Reactor) abortAll(why error) {
+// Closing reports whether a shutdown has begun.
+func (r *Reactor) Closing() bool {
+	r.members.mu.Lock()
+	defer r.members.mu.Unlock()
+	return r.members.closing
+}
+
+// ShutdownBegun returns a channel that is closed when a shutdown begins, before any member is told.
+func (r *Reactor) ShutdownBegun() <-chan struct{} { return r.members.begun }
+
+// abortWhenDone aborts every member that is left when ctx ends, unless the loop has ended first.
+func (r *Reactor) abortWhenDone(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+	case <-r.members.done:
+		return
+	}
+	why := context.Cause(ctx)
 	cause := fmt.Errorf("%w, and its time to drain ran out: %w", ErrClosed, why)
 	r.members.mu.Lock()
 	all := slices.Collect(maps.Keys(r.members.all))
-	if len(all) > 0 && r.members.aborted == nil {
-		r.members.aborted = fmt.Errorf("shut down loop: aborted %d that had not ended in time: %w", len(all), why)
+	if len(all) > 0 && r.members.abortErr == nil {
+		r.members.abortErr = fmt.Errorf("shut down loop: aborted %d that had not ended in time: %w", len(all), why)
 	}
 	r.members.mu.Unlock()
-	for _, m := range all {
-		m.Abort(cause)
+	for _, member := range all {
+		member.Abort(cause)
 	}
 }
 
-// Done is closed when the reactor has released everything.
-func (r *Reactor) Done() <-chan struct{} { return r.members.done }
+// Leave says that member holds nothing more, and has run its last callback. It may be called again
+// for the same member.
+func (r *Reactor) Leave(member Member) {
+	r.members.mu.Lock()
+	defer r.members.mu.Unlock()
+	before := len(r.members.all)
+	delete(r.members.all, member)
+	wasLast := before > 0 && len(r.members.all) == 0
+	if r.members.closing && wasLast {
+		r.Post(r.stopAfterLanes)
+	}
+}
 
-// Err says how the shutdown went. Call it after Done.
-func (r *Reactor) Err() error { return r.members.err }
-
-// windDown runs when the last member has left. The reactor goes on turning
-// until the lanes, which post their results to it, are empty.
-func (r *Reactor) windDown() {
+// stopAfterLanes tells the worker to stop once the lanes are idle. Until then it must go on making
+// passes, because the lanes post their results to it.
+func (r *Reactor) stopAfterLanes() {
 	go func() {
 		r.Lanes.Wait()
 		r.Post(func() { r.stopping = true })
 	}()
 }
 
-// stop is the last thing that the reactor does.
+// stop releases everything. It inherits the turn from the worker, and never frees it.
 func (r *Reactor) stop() {
 	r.sweep.stop()
 	r.Queues.Seal()
@@ -148,39 +160,48 @@ func (r *Reactor) stop() {
 		r.flushDirty()
 	}
 	r.publishTraffic()
+
 	r.Queues.Close()
 	r.Lanes.Wait()
-	err := errors.Join(r.Queues.Err(), r.closeEpoll(), r.closeCM())
+	queuesErr := r.Queues.Err()
+	epollErr := r.closeEpoll()
+	cmErr := r.closeCM()
 	r.Scheduler.Close()
 
 	r.members.mu.Lock()
-	r.members.err = errors.Join(r.members.aborted, err)
+	r.members.err = errors.Join(r.members.abortErr, queuesErr, epollErr, cmErr)
 	r.members.mu.Unlock()
 	close(r.members.done)
 }
 
-// patience is how long a wait goes on after its deadline while no member ends.
-const patience = 3 * time.Second
+// Done returns a channel that is closed when the reactor has released everything.
+func (r *Reactor) Done() <-chan struct{} { return r.members.done }
 
-// Wait waits for a shutdown that was begun with ctx.
+// Err returns the result of the shutdown. Call it only after Done has been closed.
+func (r *Reactor) Err() error { return r.members.err }
+
+// Wait waits for a shutdown that was begun with ctx, and returns its result. After ctx has ended,
+// it gives up once no member has left for stuckAfter.
 func (r *Reactor) Wait(ctx context.Context) error {
 	select {
 	case <-r.Done():
 		return r.Err()
 	case <-ctx.Done():
 	}
-	ticker := time.NewTicker(patience)
+	ticker := time.NewTicker(stuckAfter)
 	defer ticker.Stop()
-	for before := r.Members(); ; {
+	before := r.members.count()
+	for {
 		select {
 		case <-r.Done():
 			return r.Err()
 		case <-ticker.C:
 		}
-		left := r.Members()
+		left := r.members.count()
 		if left == before && left > 0 {
-			return fmt.Errorf("shut down loop: %d are stuck in a callback or in the kernel, and the loop will end when they do "+
-				"(from a handler, use BeginShutdown): %w", left, context.Cause(ctx))
+			return fmt.Errorf("shut down loop: %d are stuck in a callback or in the kernel, "+
+				"and the loop will end when they do (from a handler, use BeginShutdown): %w",
+				left, context.Cause(ctx))
 		}
 		before = left
 	}

@@ -11,206 +11,240 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// A goroutine that yields, or that Go's poller wakes, goes to the back of the run queue. Behind goroutines that compute it waits
-// there for a time slice of each, and a large transfer would do so for each window. But one that a timer or a channel wakes runs next.
-// So while the process is starved of CPU, its loops' workers neither yield nor sleep in the poller. They stand by on channels, and
-// are woken by a timer after each time slice, or sooner by one another.
+// Standby is how workers sleep while the process is starved of CPU.
+//
+// A goroutine that yields, or that Go's poller wakes, goes to the back of the run queue. There it
+// waits a time slice for each goroutine that is computing, and a large transfer would pay that wait
+// for every window. But a goroutine that a timer or a channel wakes runs next.
+//
+// So in a starved process the workers neither yield nor sleep in Go's poller. Each stands by on a
+// channel, and is woken by a timer after each time slice, or sooner by another loop's worker. The
+// same timer detects the starvation, by firing late.
 
 const (
-	// timeSlice is the least that the runtime lets a goroutine compute before it preempts it.
+	// timeSlice is the least time for which the runtime lets a goroutine compute before preempting
+	// it.
 	timeSlice = 10 * time.Millisecond
-	// The timer is due within any time slice, and also by the next yield of a worker that is merely busy.
+	// tickEvery is the period of the timer. It is short enough to fall due within any time slice,
+	// and also before the next yield of a worker that is merely busy, which must not look like
+	// starvation.
 	tickEvery = longestRun - time.Millisecond
-	// After each time slice of others, workers may wait this long in all for a peer's answer before they give up the P.
-	longestHold = 3 * time.Millisecond
-	// Loops stand by for no longer than this after the last heavy pass or CM event.
+	// standbyWaitBudget is how long the workers may wait in all for their peers' answers, after
+	// each time slice of other goroutines, before they give up the P.
+	standbyWaitBudget = 3 * time.Millisecond
+	// longestStandby is how long a standby may go on after the last heavy pass or CM event.
 	longestStandby = time.Second
+	// quickYieldsToEnd is how many yields in a row must come back within a time slice to end a
+	// standby. One proves nothing, because now and then the runtime takes a goroutine out of order.
+	quickYieldsToEnd = 2
 )
 
-// starved reports whether goroutines that compute keep the process's loops waiting for a P.
-func starved() bool { return standby.on.Load() }
+// standby is shared by all the loops of the process. With a timer for each, several would fall due
+// together, and only one of their goroutines would run next.
+var standby standbyState
 
-// watchForStarvation comes before the worker gives up its P. Light traffic is not worth a timer: it waits no more often than over TCP.
-func (r *Reactor) watchForStarvation() {
-	if r.rounds.midExchange {
-		r.rounds.midExchange = false
-		standby.noteTraffic()
-	}
-}
-
-// standBy is the worker's sleep in a starved process.
-func (r *Reactor) standBy() []sys.Ready {
-	if standby.passOn(r) {
-		<-r.sleeper.call
-	}
-	return r.sleeper.set.Poll()
-}
-
-// standby is shared by all loops, since of two timers that are due together only one's goroutine runs next.
-var standby standbyList
-
-type standbyList struct {
-	// on is set while the process is starved. It changes under mu.
-	on atomic.Bool
-	// traffic is set once a loop is in the middle of an exchange, and cleared by each tick.
-	traffic atomic.Bool
+// standbyState may be used by any goroutine. The atomic fields may be read without a lock, and mu
+// guards all the others.
+type standbyState struct {
+	// starved is set while the process is starved. It changes under mu.
+	starved atomic.Bool
+	// sawTraffic is set when a loop is in the middle of an exchange, and cleared by each tick.
+	sawTraffic atomic.Bool
 
 	mu    sync.Mutex
 	loops []*Reactor
 	timer *time.Timer
-	// setAt is when the timer was set, and zero while it is not.
-	setAt, lastTraffic time.Time
-	// hold is what is left of longestHold, and queued how many goroutines were runnable at the last tick.
-	hold   time.Duration
-	queued uint64
-	sample [1]metrics.Sample
-	// asleep and sets are the loops that are being looked at, and their descriptors.
-	asleep []*Reactor
-	sets   sys.Readers
+	// timerSetAt is when the timer was set. It is zero while the timer is not set.
+	timerSetAt time.Time
+	// lastTraffic is the time of the last tick that found sawTraffic set.
+	lastTraffic time.Time
+	// waitBudget is what is left of standbyWaitBudget.
+	waitBudget time.Duration
+	// runnableAtTick is how many goroutines were runnable at the last tick.
+	runnableAtTick uint64
+
+	// The rest is scratch space, which is kept so that a tick allocates nothing.
+	sample    [1]metrics.Sample
+	asleep    []*Reactor
+	epollSets sys.Readers
 }
 
-func (b *standbyList) add(r *Reactor) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.loops = append(b.loops, r)
+// starved reports whether goroutines that compute are keeping the process's loops waiting for a P.
+func starved() bool { return standby.starved.Load() }
+
+// watchForStarvation is called before the worker gives up its P, and starts the timer if the loop
+// is in the middle of an exchange. Light traffic is not worth a timer, because it waits for a P no
+// more often than it would over TCP.
+func (r *Reactor) watchForStarvation() {
+	if r.periodic.midExchange {
+		r.periodic.midExchange = false
+		standby.noteTraffic()
+	}
 }
 
-func (b *standbyList) remove(r *Reactor) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.loops = slices.DeleteFunc(b.loops, func(other *Reactor) bool { return other == r })
+// standBy is the worker's sleep in a starved process. It returns the descriptors that are ready.
+func (r *Reactor) standBy() []sys.Ready {
+	if standby.handOverTimeSlice(r) {
+		<-r.sleeper.standbyWake
+	}
+	return r.sleeper.set.Poll()
 }
 
-// noteTraffic sets the timer, whose lateness shows that the process is starved.
-func (b *standbyList) noteTraffic() {
-	if b.traffic.Load() {
+func (s *standbyState) add(r *Reactor) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.loops = append(s.loops, r)
+}
+
+func (s *standbyState) remove(r *Reactor) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.loops = slices.DeleteFunc(s.loops, func(other *Reactor) bool { return other == r })
+}
+
+// noteTraffic makes sure that the timer is set.
+func (s *standbyState) noteTraffic() {
+	if s.sawTraffic.Load() {
 		return
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.traffic.Store(true)
-	if b.setAt.IsZero() {
-		b.setTimerLocked(time.Now())
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sawTraffic.Store(true)
+	if s.timerSetAt.IsZero() {
+		s.setTimerLocked(time.Now())
 	}
 }
 
-func (b *standbyList) setTimerLocked(now time.Time) {
-	b.setAt = now
-	if b.timer == nil {
-		b.timer = time.AfterFunc(tickEvery, b.tick)
+func (s *standbyState) setTimerLocked(now time.Time) {
+	s.timerSetAt = now
+	if s.timer == nil {
+		s.timer = time.AfterFunc(tickEvery, s.tick)
 	} else {
-		b.timer.Reset(tickEvery)
+		s.timer.Reset(tickEvery)
 	}
 }
 
-func (b *standbyList) tick() {
-	if b.review() {
-		b.watch()
-	}
-}
-
-// review wakes the loops that have events, and reports whether the process has just been found starved.
-func (b *standbyList) review() (began bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	now := time.Now()
-	late := now.Sub(b.setAt) >= timeSlice
-	traffic := b.traffic.Swap(false)
-	if traffic {
-		b.lastTraffic = now
-	}
-	began = late && !b.on.Load()
+// tick is the timer's func. The goroutine of the tick that begins a standby stays to end it.
+func (s *standbyState) tick() {
+	began := s.checkAndWake()
 	if began {
-		b.on.Store(true)
+		s.yieldUntilQuick()
+		s.end()
 	}
-	b.setAt = time.Time{}
-	if traffic || b.on.Load() {
-		b.setTimerLocked(now)
+}
+
+// checkAndWake begins a standby if the timer was late, and reports whether it did. During a standby
+// it wakes the loops that have events.
+func (s *standbyState) checkAndWake() (began bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := time.Now()
+	late := now.Sub(s.timerSetAt) >= timeSlice
+	sawTraffic := s.sawTraffic.Swap(false)
+	if sawTraffic {
+		s.lastTraffic = now
 	}
-	if !b.on.Load() {
+	began = late && !s.starved.Load()
+	if began {
+		s.starved.Store(true)
+	}
+	s.timerSetAt = time.Time{}
+	if sawTraffic || s.starved.Load() {
+		s.setTimerLocked(now)
+	}
+	if !s.starved.Load() {
 		return false
 	}
-	b.queued = b.runnableLocked()
+	s.runnableAtTick = s.countRunnableLocked()
 	if late {
-		b.hold = longestHold
+		s.waitBudget = standbyWaitBudget
 	}
 	if began {
-		b.wakeAllLocked()
+		s.wakeAllLocked()
 	} else {
-		b.wakeReadyLocked(0)
+		s.wakeReadyLocked(0)
 	}
 	return began
 }
 
-// watch goes through the run queue again and again, and ends the standby as soon as that is quick.
-func (b *standbyList) watch() {
-	// Now and then the runtime takes a goroutine out of turn, so one quick round proves nothing.
-	for quick := 0; quick < 2 && b.hasTraffic(); {
+// yieldUntilQuick goes through the run queue again and again, until that is quick or the traffic
+// has stopped.
+func (s *standbyState) yieldUntilQuick() {
+	quickYields := 0
+	for quickYields < quickYieldsToEnd && s.hasRecentTraffic() {
 		began := time.Now()
 		runtime.Gosched()
-		quick++
-		if time.Since(began) >= timeSlice {
-			quick = 0
+		if time.Since(began) < timeSlice {
+			quickYields++
+		} else {
+			quickYields = 0
 		}
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.on.Store(false)
-	b.wakeAllLocked()
 }
 
-func (b *standbyList) hasTraffic() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return len(b.loops) > 0 && time.Since(b.lastTraffic) < longestStandby
+func (s *standbyState) hasRecentTraffic() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.loops) > 0 && time.Since(s.lastTraffic) < longestStandby
 }
 
-// passOn is for a worker that is about to stand by. It gives the rest of its time slice to a loop that has events, which may be its own.
-// It reports false if the standby has ended.
-func (b *standbyList) passOn(from *Reactor) (standing bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if !b.on.Load() {
+func (s *standbyState) end() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.starved.Store(false)
+	s.wakeAllLocked()
+}
+
+// handOverTimeSlice is called by a worker that is about to stand by. It gives the rest of the time
+// slice to a loop that has events, which may be the caller's own. It reports false if the standby
+// has ended, so that the worker must not wait on its channel.
+func (s *standbyState) handOverTimeSlice(from *Reactor) (stillStarved bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.starved.Load() {
 		return false
 	}
-	// A goroutine that has been readied runs next, but only if no other is readied after it.
-	if !from.turn.isFree() || b.runnableLocked() > b.queued {
+	// A goroutine that has been readied runs next only if no other is readied after it. So nobody
+	// more is woken if this loop is in use again, or if some goroutine has been readied since the
+	// tick.
+	if !from.turn.isFree() || s.countRunnableLocked() > s.runnableAtTick {
 		return true
 	}
 	began := time.Now()
-	b.wakeReadyLocked(max(b.hold, 0))
-	b.hold -= time.Since(began)
+	s.wakeReadyLocked(max(s.waitBudget, 0))
+	s.waitBudget -= time.Since(began)
 	return true
 }
 
-func (b *standbyList) runnableLocked() uint64 {
-	b.sample[0].Name = "/sched/goroutines/runnable:goroutines"
-	metrics.Read(b.sample[:])
-	return b.sample[0].Value.Uint64()
+func (s *standbyState) countRunnableLocked() uint64 {
+	s.sample[0].Name = "/sched/goroutines/runnable:goroutines"
+	metrics.Read(s.sample[:])
+	return s.sample[0].Value.Uint64()
 }
 
-// wakeAllLocked has each worker choose its way of sleeping again. Wake would miss one whose turn a sender holds.
-func (b *standbyList) wakeAllLocked() {
-	for _, r := range b.loops {
-		r.sleeper.ring()
+// wakeAllLocked has each worker choose its way of sleeping again. It does not use Reactor.Wake,
+// which would leave a worker asleep while a sender holds its turn.
+func (s *standbyState) wakeAllLocked() {
+	for _, r := range s.loops {
+		r.sleeper.wake()
 	}
 }
 
-// wakeReadyLocked wakes the sleeping loops that have events, or get some within limit.
-func (b *standbyList) wakeReadyLocked(limit time.Duration) {
-	b.sets.Reset()
-	for _, r := range b.loops {
+// wakeReadyLocked waits up to limit for any sleeping loop to have events, and wakes those that do.
+func (s *standbyState) wakeReadyLocked(limit time.Duration) {
+	s.epollSets.Reset()
+	for _, r := range s.loops {
 		if r.turn.isFree() {
-			b.asleep = append(b.asleep, r)
-			b.sets.Add(r.sleeper.set.FD())
+			s.asleep = append(s.asleep, r)
+			s.epollSets.Add(r.sleeper.set.FD())
 		}
 	}
-	b.sets.Wait(limit)
-	for i, r := range b.asleep {
-		if b.sets.Ready(i) {
+	s.epollSets.Wait(limit)
+	for i, r := range s.asleep {
+		if s.epollSets.Ready(i) {
 			r.Wake()
 		}
 	}
-	clear(b.asleep)
-	b.asleep = b.asleep[:0]
+	clear(s.asleep)
+	s.asleep = s.asleep[:0]
 }

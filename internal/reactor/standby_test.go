@@ -30,7 +30,7 @@ func TestStandbyMissesNothingAndEndsWithTheLoad(t *testing.T) {
 			load := testenv.StartLoad()
 			defer load.Stop()
 			testenv.Eventually(t, func() bool {
-				r.Post(func() { r.rounds.midExchange = true })
+				r.Post(func() { r.periodic.midExchange = true })
 				return starved()
 			})
 			isServed()
@@ -41,7 +41,7 @@ func TestStandbyMissesNothingAndEndsWithTheLoad(t *testing.T) {
 			testenv.Eventually(t, func() bool {
 				standby.mu.Lock()
 				defer standby.mu.Unlock()
-				return !starved() && standby.setAt.IsZero()
+				return !starved() && standby.timerSetAt.IsZero()
 			}, "the standby and its timer end")
 			r.release()
 			isServed()

@@ -2,55 +2,133 @@ package reactor
 
 import "time"
 
+// The sweep keeps timeouts that are too coarse to be worth a timer each. It visits each actor at an
+// interval that suits the shortest limit which that actor keeps.
+
 const (
-	// The sweep has a tier for each of these intervals: a second, half that, and so on down to about 2 ms.
+	// slowestSweep is the interval of the first tier. Each further tier has half the interval of
+	// the one before, so the last of sweepTiers has about 2 ms.
 	slowestSweep = time.Second
 	sweepTiers   = 10
-	// sweepsPerLimit sets the precision with which a limit is kept.
+	// sweepsPerLimit is the least number of sweeps within a limit, as far as the tiers allow. It
+	// sets the precision with which the limit is kept.
 	sweepsPerLimit = 20
 )
 
-// Sweeper has timeouts too coarse to be worth a timer each.
+// Sweeper is an actor that has timeouts for the sweep to keep.
 type Sweeper interface {
-	// Sweep runs on the reactor, with the time since this sweeper was last swept or enrolled.
-	// It returns the shortest limit that it is still keeping, or 0 to leave the sweep.
+	// Sweep runs on the reactor, and is given the time since this sweeper was last swept or
+	// enrolled. It returns the shortest limit that it still keeps, or 0 to leave the sweep.
 	Sweep(elapsed time.Duration) time.Duration
 }
 
-// SweepEntry is a Sweeper's place in the sweep. It must not be copied once it has been used.
+// SweepEntry is a Sweeper's entry in the sweep. The owner sets Sweeper once, and the other fields
+// belong to the reactor. An entry must not be copied once it has been used.
 type SweepEntry struct {
 	Sweeper Sweeper
 
 	// tier is nil while the entry is not enrolled.
 	tier       *sweepTier
 	prev, next *SweepEntry
-	last       time.Time
+	lastSwept  time.Time
 }
 
-// sweepTier is the entries that are swept at one interval, so that a short limit costs only those who keep one.
+// sweep is the tiers, slowest first. It belongs to the reactor.
+type sweep [sweepTiers]sweepTier
+
+// sweepTier holds the entries that are swept at one interval. With tiers, a short limit costs only
+// the actors that keep one.
 type sweepTier struct {
 	interval time.Duration
-	// ring is the head of a circular list.
-	ring  SweepEntry
+	// head is the sentinel of a circular list.
+	head  SweepEntry
 	timer *time.Timer
+	// armed is set while the timer is running.
 	armed bool
 }
 
-type sweep [sweepTiers]sweepTier
-
 func (s *sweep) init() {
 	for i := range s {
-		t := &s[i]
-		t.interval, t.ring.prev, t.ring.next = slowestSweep>>i, &t.ring, &t.ring
+		tier := &s[i]
+		tier.interval = slowestSweep >> i
+		tier.head.prev = &tier.head
+		tier.head.next = &tier.head
 	}
 }
 
+// SweepWithin has entry swept often enough to keep limit. It enrols the entry, or makes its sweeps
+// more frequent. A limit of 0 does nothing. Reactor only, which includes a Sweep.
+func (r *Reactor) SweepWithin(entry *SweepEntry, limit time.Duration) {
+	if limit > 0 && entry.tier == nil {
+		entry.lastSwept = time.Now()
+	}
+	r.placeInTier(entry, limit)
+}
+
+// Reached reports whether waited is so close to limit that the next sweep could come too late. A
+// limit of 0 is never reached.
+func Reached(waited, limit time.Duration) bool {
+	return limit > 0 && waited >= limit-2*limit/sweepsPerLimit
+}
+
+// placeInTier puts entry in the tier for limit, unless it is already in one that is at least as
+// fast.
+func (r *Reactor) placeInTier(entry *SweepEntry, limit time.Duration) {
+	if limit <= 0 {
+		return
+	}
+	tier := r.sweep.tierFor(limit)
+	if entry.tier != nil {
+		if entry.tier.interval <= tier.interval {
+			return
+		}
+		entry.unlink()
+	}
+	entry.tier = tier
+	entry.linkBefore(&tier.head)
+	r.armTier(tier)
+}
+
+// tierFor returns the slowest tier that keeps limit precisely enough, or else the fastest of all.
 func (s *sweep) tierFor(limit time.Duration) *sweepTier {
 	i := 0
 	for i < sweepTiers-1 && s[i].interval > limit/sweepsPerLimit {
 		i++
 	}
 	return &s[i]
+}
+
+func (r *Reactor) armTier(tier *sweepTier) {
+	if tier.armed {
+		return
+	}
+	if tier.timer == nil {
+		tier.timer = r.After(tier.interval, func() { r.runSweep(tier) })
+	} else {
+		tier.timer.Reset(tier.interval)
+	}
+	tier.armed = true
+}
+
+// runSweep sweeps each entry of the tier once, and places it again by the limit that it returns.
+func (r *Reactor) runSweep(tier *sweepTier) {
+	now := time.Now()
+	tier.armed = false
+	// Entries that are placed in this tier again land behind the marker, and wait for the next
+	// round.
+	var marker SweepEntry
+	marker.linkBefore(&tier.head)
+	defer marker.unlink()
+	for tier.head.next != &marker {
+		entry := tier.head.next
+		entry.unlink()
+		// The cap keeps time in which this process did not run from being held against a peer.
+		elapsed := min(now.Sub(entry.lastSwept), 2*tier.interval)
+		r.Queues.SweepingSince(entry.lastSwept)
+		entry.lastSwept = now
+		limit := entry.Sweeper.Sweep(elapsed)
+		r.placeInTier(entry, limit)
+	}
 }
 
 func (s *sweep) stop() {
@@ -62,63 +140,16 @@ func (s *sweep) stop() {
 }
 
 func (e *SweepEntry) linkBefore(other *SweepEntry) {
-	e.prev, e.next = other.prev, other
-	e.prev.next, other.prev = e, e
+	e.prev = other.prev
+	e.next = other
+	e.prev.next = e
+	other.prev = e
 }
 
 func (e *SweepEntry) unlink() {
-	e.prev.next, e.next.prev = e.next, e.prev
-	e.tier, e.prev, e.next = nil, nil, nil
-}
-
-// SweepWithin has e swept often enough to keep limit: it enrols e, or makes its sweeps
-// more frequent. A limit of 0 does nothing. Reactor only, and also from a Sweep.
-func (r *Reactor) SweepWithin(e *SweepEntry, limit time.Duration) {
-	if limit > 0 && e.tier == nil {
-		e.last = time.Now()
-	}
-	r.file(e, limit)
-}
-
-func (r *Reactor) file(e *SweepEntry, limit time.Duration) {
-	t := r.sweep.tierFor(limit)
-	if limit <= 0 || e.tier != nil && e.tier.interval <= t.interval {
-		return
-	}
-	if e.tier != nil {
-		e.unlink()
-	}
-	e.tier = t
-	e.linkBefore(&t.ring)
-	switch {
-	case t.armed:
-	case t.timer == nil:
-		t.timer = r.After(t.interval, func() { r.runSweep(t) })
-	default:
-		t.timer.Reset(t.interval)
-	}
-	t.armed = true
-}
-
-func (r *Reactor) runSweep(t *sweepTier) {
-	now := time.Now()
-	t.armed = false
-	// Entries that are filed again land behind this mark, and wait for the next round.
-	var end SweepEntry
-	end.linkBefore(&t.ring)
-	defer end.unlink()
-	for t.ring.next != &end {
-		e := t.ring.next
-		e.unlink()
-		// Time in which this process did not run is not held against a peer.
-		elapsed := min(now.Sub(e.last), 2*t.interval)
-		r.Queues.SweepingSince(e.last)
-		e.last = now
-		r.file(e, e.Sweeper.Sweep(elapsed))
-	}
-}
-
-// Reached reports whether waited is close enough to limit that the next sweep could pass it.
-func Reached(waited, limit time.Duration) bool {
-	return limit > 0 && waited >= limit-2*limit/sweepsPerLimit
+	e.prev.next = e.next
+	e.next.prev = e.prev
+	e.tier = nil
+	e.prev = nil
+	e.next = nil
 }

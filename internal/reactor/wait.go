@@ -10,23 +10,52 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
+// A waiter is a goroutine of the user's that has sent something and waits for the answer. If the
+// turn is free, the waiter takes it and polls for that answer itself. It first spins, and then
+// blocks on the completion channels.
+
 const (
-	// longestAwait bounds the spin of a waiter, during which the descriptors are not served.
-	longestAwait = time.Millisecond
-	// longestNap bounds its whole stay, during which it does not see its context end.
-	longestNap = 2 * time.Millisecond
+	// longestWaiterSpin bounds a waiter's spin, because it serves no descriptors meanwhile.
+	longestWaiterSpin = time.Millisecond
+	// longestWaiterTurn bounds its spin and its blocking together, because it does not notice the
+	// end of its context meanwhile.
+	longestWaiterTurn = 2 * time.Millisecond
 )
 
-// workers maps the goroutine.ID of the worker of every loop in the process to its *Reactor.
-var workers sync.Map
+// reactorOfWorker maps the goroutine.ID of each loop's worker in the process to its *Reactor.
+var reactorOfWorker sync.Map
 
-var errInlineWait = errors.New("an inline callback cannot wait for its own loop or another; use the callback form, or pool dispatch")
+var errInlineWait = errors.New(
+	"an inline callback cannot wait for its own loop or another; use the callback form, or pool dispatch")
 
-// MayWait comes before a wait for the loop, with no actor's lock held. It fails in an inline callback of any loop: a
-// wait there for its own loop would never end, and two loops that waited for each other would deadlock.
+// waiters is the state that a loop's waiters share. It belongs to the reactor.
+type waiters struct {
+	// spin and block are the two ways of waiting. Each is used for as long as it brings answers.
+	spin, block boundedWait
+	// awaits counts the calls of Await that have taken the turn.
+	awaits uint64
+	// holder is kept for the next waiter, so that a wait allocates nothing. It is nil while it is
+	// in use, and after a waiter has lost the turn.
+	holder *actor.Holder
+	// readers is the list of descriptors on which a waiter blocks.
+	readers sys.Readers
+}
+
+func (w *waiters) init(spin time.Duration) {
+	w.spin.limit = min(spin, longestWaiterSpin)
+	if spin > 0 {
+		w.block.limit = longestWaiterTurn
+	}
+}
+
+// MayWait must be called before any wait for the loop, with no actor's lock held. If the caller is
+// in a callback that holds a loop's turn, its sends are posted and that loop goes on without it.
+//
+// MayWait fails in a callback of any inline loop. A wait there for its own loop would never end,
+// and two such loops that waited for each other would deadlock.
 func (r *Reactor) MayWait() error {
-	// A callback may hold its own loop's turn whichever loop it waits for, and this loop's if it runs in Await.
-	if entry, isWorker := workers.Load(goroutine.Current()); isWorker {
+	// A callback on a loop's worker holds that loop's turn, whichever loop it is about to wait for.
+	if entry, isWorker := reactorOfWorker.Load(goroutine.Current()); isWorker {
 		own := entry.(*Reactor)
 		own.SendNow()
 		if own.inline {
@@ -34,88 +63,146 @@ func (r *Reactor) MayWait() error {
 		}
 		own.Scheduler.GiveUpTurn()
 	}
+	// A callback that a waiter runs, inside Await, holds this loop's turn.
 	r.SendNow()
 	r.Scheduler.GiveUpTurn()
 	return nil
 }
 
-// waiters is the state of the goroutines that poll while they wait. It belongs to the reactor.
-type waiters struct {
-	// A waiter spins and then naps, each for as long as that has been bringing answers.
-	spin, nap spinner
-	calls     uint64
-	// guest is kept for the next waiter, so that a wait allocates nothing. It is nil once a waiter has lost the turn.
-	guest   *actor.Holder
-	readers sys.Readers
-}
-
-// Await is for a goroutine that has just sent, and is about to wait for the answer. If the turn is free, the caller takes it
-// and polls, which spares it and the worker a wake-up. It returns once answered reports true, or own, which may be nil,
-// has had its callbacks, or work has come for anybody else.
+// Await polls for a goroutine that has just sent, and is about to wait for the answer. That spares
+// both the caller and the worker a wake-up. It does nothing unless the turn is free.
+//
+// Await returns once answered reports true, or own has had its callbacks, or work has come for
+// anybody else, or its time is up. So the caller must still wait in its usual way afterwards. own
+// may be nil. The caller must hold no actor's lock.
 func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
-	if r.MayWait() != nil || r.inline || answered() || !r.turn.take() {
+	if err := r.MayWait(); err != nil {
 		return
 	}
-	r.waiters.calls++
-	if r.early.bySenders > 0 && r.beginWait() && !r.pollFor(own, answered) {
+	if r.inline || answered() {
 		return
+	}
+	if !r.turn.take() {
+		return
+	}
+	r.waiters.awaits++
+	hasSent := r.early.bySenders > 0
+	if hasSent && r.beginWait() {
+		hasTurn := r.pollAsWaiter(own, answered)
+		if !hasTurn {
+			return
+		}
 	}
 	r.release()
 }
 
-// beginWait reports whether a waiter is to spin or nap at all.
+// beginWait begins each way of waiting that has been paying, and reports whether there is any.
 func (r *Reactor) beginWait() bool {
-	w, now := &r.waiters, r.now()
-	for _, way := range [...]*spinner{&w.spin, &w.nap} {
-		if way.allows(w.calls) {
-			way.begin(now)
-		}
+	w := &r.waiters
+	now := r.now()
+	if w.spin.allows(w.awaits) {
+		w.spin.begin(now)
 	}
-	return w.spin.active || w.nap.active
+	if w.block.allows(w.awaits) {
+		w.block.begin(now)
+	}
+	return w.spin.active || w.block.active
 }
 
-// pollFor polls for Await, and reports whether the caller still holds the turn.
-func (r *Reactor) pollFor(own *actor.Actor, answered func() bool) (hasTurn bool) {
-	guest := r.waiters.guest
-	r.waiters.guest = nil
-	if guest == nil {
-		guest = &actor.Holder{IsGuest: true}
+// pollAsWaiter makes the caller a Holder for the length of makeWaiterPasses. It reports whether the
+// caller still holds the turn afterwards.
+func (r *Reactor) pollAsWaiter(own *actor.Actor, answered func() bool) (hasTurn bool) {
+	holder := r.waiters.holder
+	r.waiters.holder = nil
+	if holder == nil {
+		holder = &actor.Holder{IsWaiter: true}
 	}
-	guest.Own, guest.Served = own, false
-	guest.MakePasses(func() { hasTurn = r.pollAs(guest, answered) })
+	holder.Own = own
+	holder.OwnHadWork = false
+	holder.MakePasses(func() { hasTurn = r.makeWaiterPasses(holder, answered) })
 	if hasTurn {
-		guest.Own, r.waiters.guest = nil, guest
+		holder.Own = nil
+		r.waiters.holder = holder
 	}
 	return hasTurn
 }
 
-func (r *Reactor) pollAs(guest *actor.Holder, answered func() bool) (hasTurn bool) {
+// makeWaiterPasses is the waiter's main loop, which goes on until both ways of waiting have ended.
+func (r *Reactor) makeWaiterPasses(holder *actor.Holder, answered func() bool) (hasTurn bool) {
 	w := &r.waiters
 	r.early.bySenders = 0
-	r.Queues.HeatAll()
-	r.Queues.Mute()
-	for heard := r.Traffic.MessagesIn; w.spin.active || w.nap.active; {
-		_, hasTurn = r.pass(guest)
+	// The sleeping worker must not be woken by the completions that the waiter is polling for.
+	r.Queues.ActivateAll()
+	r.Queues.UnwatchChannels()
+	receivedBefore := r.Traffic.MessagesIn
+	for w.spin.active || w.block.active {
+		_, hasTurn = r.pass(holder)
 		if !hasTurn {
 			return false
 		}
-		othersWait := r.Traffic.MessagesIn != heard || r.Scheduler.Pending() || r.hasPosted.Load()
+		othersHaveWork := r.Traffic.MessagesIn != receivedBefore || r.Scheduler.Pending() || r.hasPosted.Load()
 		switch {
-		case guest.Served || answered():
+		case holder.OwnHadWork || answered():
 			w.spin.succeed()
-			w.nap.succeed()
-		case othersWait:
-			// The worker would have served that better.
+			w.block.succeed()
+		case othersHaveWork:
+			// The worker would have served that work better, so this wait counts as a failure.
 			w.spin.giveUp()
-			w.nap.giveUp()
+			w.block.giveUp()
 		case w.spin.active:
 			r.flush()
 			sys.YieldCPU()
-			w.spin.goOnUntil(r.now())
+			w.spin.failIfExpired(r.now())
 		default:
-			r.nap()
+			r.blockAsWaiter()
 		}
 	}
-	r.pace.awaited(&r.Traffic)
+	r.idle.noteWaiterPasses(&r.Traffic)
 	return true
+}
+
+// blockAsWaiter puts the waiter's own thread to sleep until the next completion. That costs one
+// sleep, where leaving the answer to the worker, which must then wake the waiter, costs two or
+// three. The sleep ends as soon as there is anything for the worker to do.
+func (r *Reactor) blockAsWaiter() {
+	w := &r.waiters
+	r.flush()
+	if !r.Queues.Armed() {
+		// Arming may itself find the answer, so another pass must come before the sleep.
+		r.Queues.Arm(lightPass)
+		w.block.failIfExpired(r.now())
+		return
+	}
+	if starved() || !admitBlocker() {
+		w.block.giveUp()
+		return
+	}
+	defer blockers.Add(-1)
+	r.yieldIfDue(r.now())
+
+	const wakeFDIndex = 0
+	w.readers.Reset()
+	w.readers.Add(int(r.sleeper.wakeFD))
+	// The flag is set before the look for work. So work that is queued later raises wakeFD.
+	r.waiterBlocked.Store(true)
+	othersHaveWork := r.pending() || r.turn.isWanted()
+	if !othersHaveWork && r.Queues.Armed() {
+		timeLeft := max(w.block.began+w.block.limit-r.now(), 0)
+		r.Queues.BlockOnUnwatched(&w.readers, timeLeft)
+	}
+	r.waiterBlocked.Store(false)
+
+	if othersHaveWork || w.readers.Ready(wakeFDIndex) {
+		w.block.giveUp()
+	} else {
+		w.block.failIfExpired(r.now())
+	}
+}
+
+// wakeWaiter wakes the waiter that is blocked with the turn, if there is one. It is called when
+// work has just been queued, or when the worker wants the turn. Any goroutine may call it.
+func (r *Reactor) wakeWaiter() {
+	if r.waiterBlocked.Load() && r.waiterBlocked.Swap(false) {
+		r.sleeper.raiseWakeFD()
+	}
 }

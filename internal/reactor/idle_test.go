@@ -9,13 +9,13 @@ import (
 )
 
 func TestAReactorKeepsItsThreadOnlyWhileItsMessagesAreAnswered(t *testing.T) {
-	var p pace
+	var p idlePolicy
 	var traffic Traffic
 	turns := func(n int, answers uint64) {
 		for range n {
 			traffic.MessagesIn++
 			traffic.MessagesOut += answers
-			require.False(t, p.judge(&traffic, false))
+			require.False(t, p.notePass(&traffic, false))
 		}
 	}
 	turns(steadyPasses-1, 1)
@@ -28,23 +28,23 @@ func TestAReactorKeepsItsThreadOnlyWhileItsMessagesAreAnswered(t *testing.T) {
 	assert.False(t, p.blocks)
 
 	turns(steadyPasses, 1)
-	p.slept(2 * longSleep)
+	p.noteSleep(2 * longSleep)
 	assert.False(t, p.blocks)
 }
 
 func TestGoingBackToParkingTakesAtMostAHundredthOfTheTime(t *testing.T) {
 	for _, cost := range []time.Duration{4 * time.Microsecond, 1300 * time.Microsecond} {
-		var p pace
+		var p idlePolicy
 		var now, spent time.Duration
 		var blockedBursts int
 		const bursts = 10_000
 		for range bursts {
-			p.add(steadyPasses)
+			p.addScore(steadyPasses)
 			blocking := p.wantsToBlock(now)
 			now += 2 * longSleep
-			p.slept(2 * longSleep)
+			p.noteSleep(2 * longSleep)
 			if blocking {
-				p.wentBackToParking(now, now+cost)
+				p.noteReturnToParking(now, now+cost)
 				now += cost
 				spent += cost
 				blockedBursts++
@@ -56,26 +56,26 @@ func TestGoingBackToParkingTakesAtMostAHundredthOfTheTime(t *testing.T) {
 }
 
 func TestAReactorGivesWayToAGoroutineThatAwaitsAnAnswer(t *testing.T) {
-	var p pace
+	var p idlePolicy
 	var traffic Traffic
 	for range 2 * steadyPasses {
 		traffic.MessagesOut++
-		p.sentByOthers(&traffic)
-		require.True(t, p.givesWay(p.judge(&traffic, false)), "before the answer")
+		p.noteSenderPost(&traffic)
+		require.True(t, p.othersNeedThread(p.notePass(&traffic, false)), "before the answer")
 		traffic.MessagesIn++
-		require.True(t, p.givesWay(p.judge(&traffic, false)), "after it")
+		require.True(t, p.othersNeedThread(p.notePass(&traffic, false)), "after it")
 	}
 	traffic.MessagesIn++
-	assert.False(t, p.givesWay(p.judge(&traffic, false)), "a subscriber that never sends may spin")
+	assert.False(t, p.othersNeedThread(p.notePass(&traffic, false)), "a subscriber that never sends may spin")
 }
 
 // spins counts how many of n messages are spun for, if a spin that begins ends after took.
-func spins(s *spinner, n int, took time.Duration) (count int) {
+func spins(s *boundedWait, n int, took time.Duration) (count int) {
 	for range n {
 		if s.allows(s.messages + 1) {
 			count++
 			s.begin(0)
-			s.goOnUntil(took)
+			s.failIfExpired(took)
 			s.succeed()
 		}
 	}
@@ -83,10 +83,10 @@ func spins(s *spinner, n int, took time.Duration) (count int) {
 }
 
 func TestSpinningBacksOffWhileItFailsAndComesBack(t *testing.T) {
-	s := &spinner{limit: 100 * time.Microsecond}
+	s := &boundedWait{limit: 100 * time.Microsecond}
 	assert.Equal(t, 1000, spins(s, 1000, s.limit/2))
 	assert.Less(t, spins(s, 10_000, s.limit), 50)
 	assert.Less(t, spins(s, 10_000, time.Second), 5, "a spin that lost the CPU counts for more")
-	spins(s, mostPenalty*mostOverrun, s.limit/2)
+	spins(s, maxPenalty*maxWasted, s.limit/2)
 	assert.Equal(t, 1000, spins(s, 1000, s.limit/2))
 }

@@ -12,15 +12,15 @@ import (
 )
 
 func (b *bench) newWatchedLink(t *testing.T) *Link {
-	k := b.newLink(t, 1<<10, nil).link
-	t.Cleanup(k.recv.release)
-	k.WatchTail()
-	return k
+	link := b.newLink(t, 1<<10, nil).link
+	t.Cleanup(link.recv.release)
+	link.WatchTail()
+	return link
 }
 
-func (b *bench) sendQuietly(k *Link) {
-	k.SendQuietly()
-	addSmall(k)
+func (b *bench) sendQuietly(link *Link) {
+	link.SendQuietly()
+	addSmall(link)
 	b.d.submit()
 }
 
@@ -36,9 +36,9 @@ func (b *bench) probes() (count int) {
 
 func TestALinkThatFallsQuietProbesTwiceAtMost(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k := b.newWatchedLink(t)
+		link := b.newWatchedLink(t)
 		for round := range 2 {
-			b.sendQuietly(k)
+			b.sendQuietly(link)
 			b.pass(2*shortestTailPeriod + time.Millisecond)
 			require.Equal(t, 2*round+1, b.probes())
 			b.pass(time.Minute)
@@ -50,8 +50,8 @@ func TestALinkThatFallsQuietProbesTwiceAtMost(t *testing.T) {
 
 func TestAnAnsweredProbeIsTheLast(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k := b.newWatchedLink(t)
-		b.sendQuietly(k)
+		link := b.newWatchedLink(t)
+		b.sendQuietly(link)
 		b.pass(2*shortestTailPeriod + time.Millisecond)
 		b.finishSend(verbs.StatusSuccess)
 		b.finishSend(verbs.StatusSuccess)
@@ -62,12 +62,12 @@ func TestAnAnsweredProbeIsTheLast(t *testing.T) {
 
 func TestALinkThatKeepsSendingOrHasStoppedDoesNotProbe(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k := b.newWatchedLink(t)
+		link := b.newWatchedLink(t)
 		for range 100 {
-			b.sendQuietly(k)
+			b.sendQuietly(link)
 			b.pass(shortestTailPeriod - time.Millisecond)
 		}
-		k.Stop()
+		link.Stop()
 		b.pass(time.Minute)
 		assert.Zero(t, b.probes())
 	})
@@ -84,31 +84,31 @@ func TestProbesAreBoundedHoweverManyLinksFallQuiet(t *testing.T) {
 		b.pass(links * tailPeriodPerLink)
 		require.Positive(t, b.probes())
 		b.pass(time.Minute)
-		assert.Equal(t, mostTailProbes*probesPerPeriod, b.probes())
+		assert.Equal(t, maxTailProbes*probesPerPeriod, b.probes())
 	})
 }
 
 func TestNoProbeFollowsAReadUntilThatIsAnswered(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k := b.newWatchedLink(t)
-		k.Track(k.AddSend(provider.OpRead), Resources{})
-		b.sendQuietly(k)
+		link := b.newWatchedLink(t)
+		link.Track(link.AddSend(provider.OpRead), Resources{})
+		b.sendQuietly(link)
 		b.pass(time.Second)
 		require.Zero(t, b.probes())
 		b.finishSend(verbs.StatusSuccess)
 		b.pass(time.Minute)
-		assert.Equal(t, mostTailProbes, b.probes())
+		assert.Equal(t, maxTailProbes, b.probes())
 	})
 }
 
 func TestLoneSendsAskForCompletionsInsteadOfProbes(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k := b.newWatchedLink(t)
-		k.SendQuietly()
+		link := b.newWatchedLink(t)
+		link.SendQuietly()
 		signals := func() bool { return b.sends[len(b.sends)-1].Flags&provider.SendSignaled != 0 }
 		for range 3 {
 			for range signalledAfterRest {
-				b.sendQuietly(k)
+				b.sendQuietly(link)
 				require.True(t, signals())
 				b.finishSend(verbs.StatusSuccess)
 			}
@@ -116,7 +116,7 @@ func TestLoneSendsAskForCompletionsInsteadOfProbes(t *testing.T) {
 			require.Zero(t, b.probes())
 		}
 		for range signalledAfterRest + 1 {
-			b.sendQuietly(k)
+			b.sendQuietly(link)
 		}
 		assert.False(t, signals(), "steady traffic needs no completions")
 	})
@@ -124,17 +124,17 @@ func TestLoneSendsAskForCompletionsInsteadOfProbes(t *testing.T) {
 
 func TestNoEmptyWriteFollowsAnUnansweredReadForAFlush(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
-		k := b.newLink(t, 32, nil).link
-		defer k.recv.release()
-		k.SendQuietly()
-		k.Track(k.AddSend(provider.OpRead), Resources{})
+		link := b.newLink(t, 32, nil).link
+		defer link.recv.release()
+		link.SendQuietly()
+		link.Track(link.AddSend(provider.OpRead), Resources{})
 		b.d.submit()
 		for range 2 {
-			addSmall(k)
+			addSmall(link)
 			b.d.submit()
 		}
 		flushed := &result{}
-		k.AfterSends(Resources{Work: flushed})
+		link.AfterSends(Resources{Work: flushed})
 		b.d.submit()
 		require.Zero(t, b.probes())
 		for range 3 {
@@ -142,7 +142,7 @@ func TestNoEmptyWriteFollowsAnUnansweredReadForAFlush(t *testing.T) {
 		}
 		require.Equal(t, result{times: 1}, *flushed)
 
-		addSmall(k)
+		addSmall(link)
 		b.d.submit()
 		assert.Zero(t, b.sends[len(b.sends)-1].Flags&provider.SendSignaled, "sends are quiet again")
 	})

@@ -12,7 +12,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-func TestADeviceMayFailWhileItsChannelIsMuted(t *testing.T) {
+func TestADeviceMayFailWhileItsChannelIsUnwatched(t *testing.T) {
 	stack := faulty.Wrap(testenv.Provider(t), faulty.Config{})
 	name, unregister := stack.Register()
 	t.Cleanup(unregister)
@@ -26,9 +26,9 @@ func TestADeviceMayFailWhileItsChannelIsMuted(t *testing.T) {
 	defer d.Release()
 
 	r.Post(func() {
-		r.Queues.Mute()
+		r.Queues.UnwatchChannels()
 		stack.FailNth(faulty.NextCQEvent, 1, syscall.EIO)
-		r.Queues.Unmute()
+		r.Queues.WatchChannels()
 	})
 	turns(t, r)
 	assert.ErrorIs(t, d.Err(), syscall.EIO)

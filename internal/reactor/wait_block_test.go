@@ -11,10 +11,10 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 )
 
-// nappingWaiter returns once a waiter naps on r, with time to spare. Its channel is closed when that waiter has left.
-func nappingWaiter(t *testing.T, r *Reactor) <-chan struct{} {
+// blockedWaiter returns once a waiter blocks on r, with time to spare. Its channel is closed when that waiter has left.
+func blockedWaiter(t *testing.T, r *Reactor) <-chan struct{} {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
-	r.Post(func() { r.waiters.spin.limit, r.waiters.nap.limit = 0, time.Hour })
+	r.Post(func() { r.waiters.spin.limit, r.waiters.block.limit = 0, time.Hour })
 	turns(t, r)
 	left, seen := make(chan struct{}), make(chan struct{})
 	go func() {
@@ -32,12 +32,12 @@ func nappingWaiter(t *testing.T, r *Reactor) <-chan struct{} {
 			r.Await(nil, func() bool { return false })
 		}
 	}()
-	testenv.Eventually(t, r.napping.Load)
+	testenv.Eventually(t, r.waiterBlocked.Load)
 	close(seen)
 	return left
 }
 
-func TestAnyOtherWorkEndsAWaitersNap(t *testing.T) {
+func TestAnyOtherWorkWakesABlockedWaiter(t *testing.T) {
 	for name, give := range map[string]func(t *testing.T, r *Reactor, done func()){
 		"a post": func(_ *testing.T, r *Reactor, done func()) { r.Post(done) },
 		"a send": func(_ *testing.T, r *Reactor, done func()) {
@@ -58,7 +58,7 @@ func TestAnyOtherWorkEndsAWaitersNap(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, done := newReactor(t, 1), make(chan struct{})
-			left := nappingWaiter(t, r)
+			left := blockedWaiter(t, r)
 			give(t, r, func() { close(done) })
 			testenv.Receive(t, done)
 			testenv.Receive(t, left)
