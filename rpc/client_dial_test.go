@@ -243,3 +243,17 @@ func TestAConfigThatOnlyTheFallbackCannotMeetDoesNotEndTheClient(t *testing.T) {
 	serveAt(t, l, rpc.ServerConfig{}, gone.address)
 	requireEcho(t, client, 1)
 }
+
+func TestAFallbackLoopOnTheKernelsStackIsRefused(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
+	if l.Provider().Name() != verbs.RDMACore {
+		t.Skip("it needs a loop on the kernel's stack")
+	}
+	forgotSoft := rig.NewLoop(t, loop.Config{})
+	_, err := rpc.NewServer(rpc.ServerConfig{Fallback: forgotSoft})
+	assert.ErrorContains(t, err, "verbs.Soft")
+	client, err := rpc.NewClient(l, rpc.ClientConfig{Fallback: forgotSoft}, serve(t, l, rpc.ServerConfig{}).address)
+	if !assert.ErrorContains(t, err, "verbs.Soft") {
+		assert.NoError(t, client.Close())
+	}
+}

@@ -221,3 +221,26 @@ func benchmarkOffer(b *testing.B, s shape, share bool) {
 		must(client.Do(context.Background(), request))
 	}
 }
+
+func TestEveryKindOfBufferCanBeOfferedAndStaysTheCallers(t *testing.T) {
+	client, server, l := pair(t, rpc.ServerConfig{})
+	// On a device that pins memory, the smaller is copied and the larger gets a key.
+	for _, size := range []int{4 << 10, 64 << 10} {
+		pooled := must(rig.MemoryOn(t, l).NewBuffer(size))
+		_, region := ownMemory(t, size, 0, l)
+		for kind, buffer := range map[string]qpactor.Buffer{
+			"pooled": pooled, "region": region.Buffer(0, size), "bytes": qpactor.Bytes(make([]byte, size)),
+		} {
+			copy(buffer.Bytes(), testenv.Pattern(1, size))
+			call, result := hold(testenv.Context(t), t, client, server, rpc.Request{Offer: []qpactor.Buffer{buffer}})
+			read := make([]byte, size)
+			require.NoError(t, call.ReadOffer(0, qpactor.Bytes(read)), kind)
+			require.NoError(t, call.WriteOffer(0, qpactor.Bytes(testenv.Pattern(2, size))), kind)
+			require.NoError(t, call.Reply(nil), kind)
+			require.NoError(t, testenv.Receive(t, result).err, kind)
+			assert.True(t, bytes.Equal(testenv.Pattern(1, size), read), kind)
+			assert.True(t, bytes.Equal(testenv.Pattern(2, size), buffer.Bytes()), kind)
+		}
+		pooled.Release()
+	}
+}

@@ -23,9 +23,10 @@ type ServerConfig struct {
 	// error, as is a MaxMessageSize under 32. Inline is always on, so that the connections need
 	// none of the loop's workers. That does not affect handlers, which may still block.
 	Conn qpactor.Config
-	// Fallback is a second loop, on the embedded provider (verbs.Soft). With it the server also
-	// listens there, on the same port, for clients on hosts that have no device. It is unused if
-	// the main loop is on the embedded provider too. It stays yours to shut down.
+	// Fallback is a second loop, on the embedded provider (verbs.Soft). One on verbs.RDMACore is an
+	// error. With the second loop the server also listens there, on the same port, for clients on
+	// hosts that have no device. It is unused if the main loop is on the embedded provider too. It
+	// stays yours to shut down.
 	//
 	// This is still rpc's own protocol over iWARP, unlike the plain TCP of rdmanet.Fallback.
 	Fallback *loop.Loop
@@ -59,10 +60,11 @@ type ClientConfig struct {
 	// HandshakeTimeout is 5 s by default, and bounds both the wait for a look-up and the dial of
 	// each IP address.
 	Conn qpactor.Config
-	// Fallback is a second loop, on the embedded provider (verbs.Soft). With it the client also
-	// dials from there, once RDMA has failed or FallbackDelay has passed. The client keeps trying
-	// RDMA meanwhile, and moves new calls to it when it opens. The loop is unused if the main loop
-	// is on the embedded provider too. It stays yours to shut down.
+	// Fallback is a second loop, on the embedded provider (verbs.Soft). One on verbs.RDMACore is an
+	// error. With the second loop the client also dials from there, once RDMA has failed or
+	// FallbackDelay has passed. The client keeps trying RDMA meanwhile, and moves new calls to it
+	// when it opens. The loop is unused if the main loop is on the embedded provider too. It stays
+	// yours to shut down.
 	Fallback *loop.Loop
 	// FallbackDelay is how long RDMA is dialled alone: 200 ms by default.
 	FallbackDelay time.Duration
@@ -107,6 +109,7 @@ func (c *ServerConfig) normalize() error {
 	c.MaxBytes = cmp.Or(c.MaxBytes, defaultMaxBytes)
 	return errors.Join(
 		checkConn(c.Conn),
+		checkFallback("ServerConfig.Fallback", c.Fallback),
 		checkRange("ServerConfig.MaxClientCalls", c.MaxClientCalls, 1, largestMaxClientCalls),
 		checkRange("ServerConfig.MaxClientBytes", c.MaxClientBytes, 1, math.MaxInt32),
 		checkRange("ServerConfig.MaxCalls", c.MaxCalls, 1, math.MaxInt),
@@ -123,6 +126,7 @@ func (c *ClientConfig) normalize() error {
 	c.MaxAsync = cmp.Or(c.MaxAsync, defaultMaxAsync)
 	return errors.Join(
 		checkConn(c.Conn),
+		checkFallback("ClientConfig.Fallback", c.Fallback),
 		checkRange("ClientConfig.FallbackDelay", c.FallbackDelay, 1, longestDelay),
 		checkRange("ClientConfig.MaxBackoff", c.MaxBackoff, 1, longestDelay),
 		checkRange("ClientConfig.MaxAsync", c.MaxAsync, 1, math.MaxInt),
@@ -138,6 +142,16 @@ func checkConn(config qpactor.Config) error {
 		return nil
 	}
 	return checkRange("Conn.MaxMessageSize", config.MaxMessageSize, minMessageLimit, math.MaxInt)
+}
+
+// checkFallback refuses a fallback loop on the kernel's stack, which is what a loop with no
+// Provider gets on a host with a device. Such a loop could reach no peer that lacks a device.
+func checkFallback(field string, fallback *loop.Loop) error {
+	if fallback == nil || fallback.Provider().Name() != verbs.RDMACore {
+		return nil
+	}
+	return fmt.Errorf("%s is a loop on the kernel's RDMA stack; make it with loop.Config{Provider: verbs.Soft}: %w",
+		field, errors.ErrUnsupported)
 }
 
 // checkRange returns a *verbs.LimitError unless value lies from least to most.

@@ -59,3 +59,12 @@ func TestACallbackOnAWorkerMayCall(t *testing.T) {
 	}))
 	assert.NoError(t, inCallback(t, l, client.Close))
 }
+
+func TestAShutdownThatCannotWaitWarnsOfItsContext(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{Inline: true})
+	server := serve(t, l, rpc.ServerConfig{})
+	requireEcho(t, connect(t, l, rpc.ClientConfig{}, server.address), 1)
+	err := inCallback(t, l, func() error { return server.Shutdown(t.Context()) })
+	assert.ErrorContains(t, err, "cancelling its context aborts")
+	assert.ErrorContains(t, err, "goroutine of its own")
+}

@@ -57,7 +57,8 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	}
 	if cannotWait != nil {
 		go func() { _ = s.awaitSessions(ctx) }() // The caller has its error already.
-		return fmt.Errorf("shut rpc server down: begun, but %w", cannotWait)
+		return fmt.Errorf("shut rpc server down: begun, but %w (cancelling its context aborts the requests "+
+			"that are left; to wait for them, call Shutdown on a goroutine of its own)", cannotWait)
 	}
 	return s.awaitSessions(ctx)
 }
