@@ -65,12 +65,6 @@ func (r *Reactor) SweepWithin(entry *SweepEntry, limit time.Duration) {
 	r.placeInTier(entry, limit)
 }
 
-// Reached reports whether waited is so close to limit that the next sweep could come too late. A
-// limit of 0 is never reached.
-func Reached(waited, limit time.Duration) bool {
-	return limit > 0 && waited >= limit-2*limit/sweepsPerLimit
-}
-
 // placeInTier puts entry in the tier for limit, unless it is already in one that is at least as
 // fast.
 func (r *Reactor) placeInTier(entry *SweepEntry, limit time.Duration) {
