@@ -12,21 +12,22 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// Source is an event source of a provider.
+// Source is a provider's source of events, whose descriptor is readable while it has one to fetch.
 type Source interface {
 	FD() int
 	Close() error
 }
 
-// Waiter tracks the goroutines that wait on one source. They take turns at one
-// epoll set, because Linux lets only some hundreds of nested sets watch a descriptor.
-// The zero value is ready, and holds no descriptor until somebody has to block.
+// Waiter lets any number of goroutines wait on one source. They share one epoll set and use it one
+// at a time, because Linux lets only some hundreds of nested sets watch a descriptor.
+//
+// The zero value is ready, and opens no descriptor until somebody has to block.
 type Waiter struct {
 	mu     sync.Mutex
 	closed bool
 	set    *sys.Epoll
-	// turn holds a token while a goroutine is parked on the set.
-	turn chan struct{}
+	// inUse is a semaphore. It holds a token while a goroutine is parked on the set.
+	inUse chan struct{}
 }
 
 // FD returns the source's descriptor, or -1 once it is closed.
@@ -47,14 +48,16 @@ func (w *Waiter) Close(source Source) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	set := w.set
-	w.closed, w.set = true, nil
+	w.set = nil
+	w.closed = true
 	if set == nil {
 		return nil
 	}
 	return set.Close()
 }
 
-// Next calls next until it yields an item or fails, and parks in between.
+// Next calls next until it returns an item or fails, or until ctx ends. Between calls it parks
+// until the source is readable. next must not block, and reports false if it has no item.
 func Next[T any](ctx context.Context, w *Waiter, source Source, next func() (T, bool, error)) (T, error) {
 	for {
 		item, ok, err := next()
@@ -65,7 +68,7 @@ func Next[T any](ctx context.Context, w *Waiter, source Source, next func() (T, 
 			return item, err
 		}
 		if err := w.park(ctx, source); err != nil {
-			// A source that closed meanwhile explains the failure best.
+			// The source may have been closed meanwhile, and then its own error says more.
 			if item, ok, nextErr := next(); ok || nextErr != nil {
 				return item, nextErr
 			}
@@ -74,18 +77,21 @@ func Next[T any](ctx context.Context, w *Waiter, source Source, next func() (T, 
 	}
 }
 
+// park blocks until the source is readable, the waiter is closed, or ctx ends.
 func (w *Waiter) park(ctx context.Context, source Source) error {
-	set, turn, err := w.open(source)
+	set, inUse, err := w.open(source)
 	if err != nil {
 		return err
 	}
 	select {
-	case turn <- struct{}{}:
-		defer func() { <-turn }()
+	case inUse <- struct{}{}:
+		defer func() { <-inUse }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// Setting a deadline fails only once the set is closed, which ends the wait too.
+
+	// The end of ctx interrupts the wait with a deadline in the past. Setting a deadline fails only
+	// once the set is closed, and closing ends the wait too.
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		_ = set.SetDeadline(time.Unix(1, 0))
@@ -95,11 +101,13 @@ func (w *Waiter) park(ctx context.Context, source Source) error {
 	if stop() {
 		return err
 	}
+	// Clear the deadline for the next goroutine, once it is certain to have been set.
 	<-interrupted
 	_ = set.SetDeadline(time.Time{})
 	return ctx.Err()
 }
 
+// open returns the epoll set and its semaphore, and makes them on the first call.
 func (w *Waiter) open(source Source) (*sys.Epoll, chan struct{}, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -114,7 +122,8 @@ func (w *Waiter) open(source Source) (*sys.Epoll, chan struct{}, error) {
 		if err := set.Add(source.FD(), sys.Readable, 0); err != nil {
 			return nil, nil, errors.Join(err, set.Close())
 		}
-		w.set, w.turn = set, make(chan struct{}, 1)
+		w.set = set
+		w.inUse = make(chan struct{}, 1)
 	}
-	return w.set, w.turn, nil
+	return w.set, w.inUse, nil
 }

@@ -3,17 +3,21 @@ package fifo
 
 // Queue is a first-in, first-out queue. The zero value is empty and holds no memory.
 type Queue[T any] struct {
-	ring       []T
+	// The length of ring is 0 or a power of two, so a mask turns a position into an index.
+	ring []T
+	// head is the position of the front item, and tail is one past the newest. Both wrap around.
 	head, tail uint32
 }
 
-// Over returns an empty queue that starts in ring, whose length is a power of two.
+// Over returns an empty queue that keeps its items in ring until it outgrows it. The length of ring
+// must be a power of two.
 func Over[T any](ring []T) Queue[T] { return Queue[T]{ring: ring} }
 
 // Len returns the number of queued items.
 func (q *Queue[T]) Len() int { return int(q.tail - q.head) }
 
-// Add appends a zero item, and returns it to be filled in before the next Add.
+// Add appends a zero item, and returns it for the caller to fill in. The pointer is valid only
+// until another item is added.
 func (q *Queue[T]) Add() *T {
 	if q.Len() == len(q.ring) {
 		q.grow()
@@ -24,6 +28,15 @@ func (q *Queue[T]) Add() *T {
 
 // Push appends item.
 func (q *Queue[T]) Push(item T) { *q.Add() = item }
+
+// PushFront adds item before all others.
+func (q *Queue[T]) PushFront(item T) {
+	if q.Len() == len(q.ring) {
+		q.grow()
+	}
+	q.head--
+	*q.At(0) = item
+}
 
 // At returns the item i places from the front, which must exist.
 func (q *Queue[T]) At(i int) *T { return &q.ring[(q.head+uint32(i))&uint32(len(q.ring)-1)] }
@@ -60,13 +73,15 @@ func (q *Queue[T]) DeleteFunc(del func(*T) bool) {
 	}
 }
 
-// Trim lets go of an empty queue's memory.
+// Trim releases the queue's memory if the queue is empty.
 func (q *Queue[T]) Trim() {
 	if q.Len() == 0 {
 		*q = Queue[T]{}
 	}
 }
 
+// grow doubles the ring. It is kept out of line so that its callers stay small.
+//
 //go:noinline
 func (q *Queue[T]) grow() {
 	ring := make([]T, max(2, 2*len(q.ring)))
@@ -74,15 +89,9 @@ func (q *Queue[T]) grow() {
 	for i := range n {
 		ring[i] = *q.At(i)
 	}
-	clear(q.ring) // one given to Over lives on
-	q.ring, q.head, q.tail = ring, 0, uint32(n)
-}
-
-// PushFront adds item before all others.
-func (q *Queue[T]) PushFront(item T) {
-	if q.Len() == len(q.ring) {
-		q.grow()
-	}
-	q.head--
-	*q.At(0) = item
+	// A ring that was given to Over outlives its use here, and must not keep the items alive.
+	clear(q.ring)
+	q.ring = ring
+	q.head = 0
+	q.tail = uint32(n)
 }

@@ -2,5 +2,6 @@
 
 package goroutine
 
-// Current returns the caller's ID: the address of the runtime's record of it, which is never followed.
+// Current returns the calling goroutine's ID. Here that is the address of the runtime's g
+// structure, which is only compared and never dereferenced.
 func Current() ID

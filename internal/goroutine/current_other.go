@@ -4,10 +4,12 @@ package goroutine
 
 import "runtime"
 
-// Current returns the caller's ID: the number that heads its stack trace.
+// Current returns the calling goroutine's ID. Here that is the number in the first line of its
+// stack trace, as in "goroutine 17 [running]:".
 func Current() (id ID) {
 	var trace [32]byte
-	for _, digit := range trace[len("goroutine "):runtime.Stack(trace[:], false)] {
+	length := runtime.Stack(trace[:], false)
+	for _, digit := range trace[len("goroutine "):length] {
 		if digit < '0' || digit > '9' {
 			break
 		}

@@ -1,6 +1,6 @@
-// Package goroutine tells the calling goroutine from others. It is how a send
-// is known to be a handler's own reply, and a wait to be on the reactor itself.
+// Package goroutine identifies the calling goroutine. That is how a send is recognised as a
+// handler's own reply, and how a wait is found to be running on the reactor itself.
 package goroutine
 
-// ID is never zero. It may be reused once its goroutine has ended.
+// ID identifies a goroutine. It is never zero, and may be reused once its goroutine has ended.
 type ID uint64

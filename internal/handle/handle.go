@@ -10,8 +10,8 @@ package handle
 // Of holds the internal object of the public type that embeds it.
 type Of[T any] struct{ inner T }
 
-// To wraps inner.
-func To[T any](inner T) Of[T] { return Of[T]{inner} }
+// To returns a handle on inner, for a public type to embed.
+func To[T any](inner T) Of[T] { return Of[T]{inner: inner} }
 
 func (h *Of[T]) get() T { return h.inner }
 

@@ -1,24 +1,28 @@
-// Package prefetch asks the CPU for memory ahead of its use. A lock waits for
-// every load and store before it, so without this an actor's cache misses come one after another.
+// Package prefetch asks the CPU to load memory into its cache ahead of use.
+//
+// Taking a lock waits for every earlier load and store. Without prefetching, the cache misses of
+// the actors in a pass would therefore come one after another instead of overlapping.
 package prefetch
 
 import "unsafe"
 
-const lineSize = 64
+const cacheLineSize = 64
 
-// Span is some memory that is worth fetching together. The zero value is none.
+// Span is a run of cache lines that are fetched together. The zero value is empty.
 type Span struct {
 	start unsafe.Pointer
 	lines uintptr
 }
 
-// Of returns the first size bytes of *p. It does not read them.
+// Of returns the span that covers the first size bytes of *p. It does not read them.
 func Of[T any](p *T, size uintptr) Span {
 	start := unsafe.Pointer(p)
-	return Span{start, (uintptr(start)%lineSize + size + lineSize - 1) / lineSize}
+	offsetInLine := uintptr(start) % cacheLineSize
+	return Span{start: start, lines: (offsetInLine + size + cacheLineSize - 1) / cacheLineSize}
 }
 
-// Fetch starts loading the span. It never faults, and is no access as far as other goroutines go.
+// Fetch starts loading the span. It never faults, and it cannot race with other goroutines' use of
+// the memory. It does nothing on CPUs other than amd64.
 func (s Span) Fetch() {
 	if s.start != nil {
 		fetch(s.start, s.lines)

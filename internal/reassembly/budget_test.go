@@ -65,7 +65,7 @@ func TestWhoGetsATurnAtOnce(t *testing.T) {
 		turns []bool
 	}{
 		"what fits":                   {[]int{40, 40, 40}, []bool{true, true, false}},
-		"nobody passes in a lane":     {[]int{60, 60, 20}, []bool{true, false, false}},
+		"nobody passes in a line":     {[]int{60, 60, 20}, []bool{true, false, false}},
 		"another size passes":         {[]int{60, 60, 4}, []bool{true, false, true}},
 		"one of each size, when full": {[]int{50, 50, 4, 4, 1}, []bool{true, true, true, false, true}},
 		"one larger than the limit":   {[]int{1024, 1024, 4}, []bool{true, false, true}},
@@ -196,7 +196,7 @@ func TestVerdicts(t *testing.T) {
 		"silent":                         {sender: prompt, others: nobody, within: SlowAfter, want: Park},
 		"silent for a moment":            {sender: prompt, others: newcomer, within: SlowAfter - 1, want: Keep},
 		"prompt":                         {sender: prompt, others: newcomer, brings: size / 3, within: SlowAfter, want: Keep},
-		"slow, with a slow lane free":    {sender: prompt, others: newcomer, brings: size / 5, within: SlowAfter, want: Keep},
+		"slow, with a slow line free":    {sender: prompt, others: newcomer, brings: size / 5, within: SlowAfter, want: Keep},
 		"slow, with none":                {sender: prompt, others: func(b *Budget) { slowTurn(b) }, brings: size / 5, within: SlowAfter, want: Park},
 		"slow in a slow turn":            {sender: slowTurn, others: anotherSlow, brings: 100 * kib, within: StuckAfter, want: Keep},
 		"trickling in a slow turn":       {sender: slowTurn, others: anotherSlow, brings: 100, within: StuckAfter, want: Park},
@@ -256,14 +256,14 @@ type crowd struct {
 }
 
 func (c *crowd) ask(s *sender) {
-	if s.size > 0 && !s.turn && !s.Waiting() {
+	if s.size > 0 && !s.hasTurn && !s.Waiting() {
 		c.Ask(&s.Account, s)
 		c.order = append(c.order, s)
 	}
 }
 
 func (c *crowd) bring(s *sender, bytes int) {
-	if s.turn {
+	if s.hasTurn {
 		c.arrive(&s.Account, min(bytes, s.Allowance(), int(s.size-s.arrived)))
 		if s.arrived == s.size {
 			c.finish(&s.Account, true)
@@ -282,20 +282,20 @@ func (c *crowd) check(t *rapid.T, sizes []int) {
 		}
 	}
 	require.Equal(t, used, c.used)
-	// Each size has three lanes, which may pass the limit while up to half of it is parked.
-	// All of those turns may then be parked too, and the slow lane starts one more.
+	// Each size has three lines, which may pass the limit while up to half of it is parked.
+	// All of those turns may then be parked too, and the slow line starts one more.
 	var oneOfEach int64
 	for _, size := range sizes {
 		oneOfEach += int64(size)
 	}
 	require.LessOrEqual(t, unfinished, c.Limit*3/2+4*oneOfEach+int64(len(c.senders))*start)
 
-	passed := map[*lane]bool{}
+	passed := map[*line]bool{}
 	c.order = slices.DeleteFunc(c.order, func(s *sender) bool {
 		if s.Waiting() {
 			passed[&s.waitsIn.bySize[sizeClass(s.size)]] = true
-		} else if s.turn {
-			require.False(t, passed[s.lastLane], "a message passed another in its lane")
+		} else if s.hasTurn {
+			require.False(t, passed[s.lastLine], "a message passed another in its line")
 		}
 		return !s.Waiting()
 	})
@@ -310,7 +310,8 @@ func TestWhateverSendersDoTheBudgetHoldsAndEveryMessageCanFinish(t *testing.T) {
 		sizes := rapid.SliceOfN(rapid.IntRange(smallMessage+1, 16*mib), 1, 3).Draw(t, "sizes")
 		for range 300 {
 			s := c.senders[rapid.Uint64().Draw(t, "sender")*0x9e3779b97f4a7c15>>32%uint64(len(c.senders))]
-			switch step := rapid.IntRange(0, 22).Draw(t, "step"); {
+			step := rapid.IntRange(0, 22).Draw(t, "step")
+			switch {
 			case !s.Busy():
 				c.open(&s.Account, sizes[step%len(sizes)], 0)
 				c.arrive(&s.Account, start)

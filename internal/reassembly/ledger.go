@@ -1,5 +1,3 @@
-// Package reassembly puts messages together from their frames, under a budget for
-// a whole loop. Only the reactor uses it, but for Used, Waits and the buffers that it gives out.
 package reassembly
 
 import (
@@ -9,41 +7,53 @@ import (
 )
 
 const (
-	// Up to this size memory comes from Go's heap, and a message gets all of its memory at once.
+	// smallMessage is the most memory that comes from Go's heap rather than from a mapping. A
+	// message of up to this size gets all of its memory at once.
 	smallMessage = 64 << 10
-	// A message of which more has arrived is not copied to give it another size.
+	// longestCopy is the most bytes that are copied to resize a message's memory. If more has
+	// arrived, the kernel resizes the mapping instead.
 	longestCopy = 4 << 20
 )
 
-// Ledger gives messages the memory that its budget has set aside for them.
+// Ledger assembles messages in the memory that its [Budget] sets aside for them.
+//
+// A message's life is Begin, an Add for each frame, and End. After any change to an account the
+// caller must call Settle, since the change may have made room for a message that waits.
 type Ledger struct {
 	Budget
 
-	spares     spares
-	notifying  bool
-	shownUsed  atomic.Int64
-	shownWaits atomic.Uint64
+	spares spares
+	// notifyDue means that Settle has asked for a call of Notify, which has yet to come.
+	notifyDue bool
+	// Settle copies the budget's counters here, where other goroutines can read them.
+	publishedUsed  atomic.Int64
+	publishedWaits atomic.Uint64
 }
 
-// Used returns the bytes that were set aside at the last Settle.
-func (l *Ledger) Used() int64 { return l.shownUsed.Load() }
+// Used returns how many bytes were set aside at the last Settle. Any goroutine may call it.
+func (l *Ledger) Used() int64 { return l.publishedUsed.Load() }
 
-// Waits counts the times that a message had to wait for its turn, up to the last Settle.
-func (l *Ledger) Waits() uint64 { return l.shownWaits.Load() }
+// Waits returns how often a message had to wait for its turn, up to the last Settle. Any goroutine
+// may call it.
+func (l *Ledger) Waits() uint64 { return l.publishedWaits.Load() }
 
-// Message is one connection's account, and the bytes of its unfinished message. The zero value has none.
+// Message is one connection's account, with the memory of its unfinished message. The zero value is
+// ready for Begin, and so is one whose message has ended.
 type Message struct {
 	Account
 	// bytes is what has arrived. It lies in buf, unless the message was moved.
-	bytes   []byte
-	buf     *bufpool.Buffer
+	bytes []byte
+	buf   *bufpool.Buffer
+	// mapping is the memory behind buf, or nil if that is on Go's heap.
 	mapping *mapping
 }
 
-// Moved reports whether the message is being assembled in its receiver's memory, and so needs no turn.
+// Moved reports whether the message is being assembled in memory that was given to [Ledger.Move].
+// Such a message needs no turn.
 func (m *Message) Moved() bool { return m.buf == nil && m.bytes != nil }
 
-// Begin starts a message of total bytes. The claim alone costs little.
+// Begin starts a message of total bytes. A large one gets no memory yet, so a peer cannot use
+// memory up just by announcing messages.
 func (l *Ledger) Begin(m *Message, total int) {
 	if total <= smallMessage {
 		l.open(&m.Account, total, total)
@@ -52,7 +62,8 @@ func (l *Ledger) Begin(m *Message, total int) {
 	}
 }
 
-// Add copies in data, which must not exceed what is missing.
+// Add copies data to the end of the message. The data must not be longer than what is missing. Add
+// fails only if the kernel refuses to map memory.
 func (l *Ledger) Add(m *Message, data []byte) error {
 	if !m.Moved() {
 		l.arrive(&m.Account, len(data))
@@ -66,13 +77,15 @@ func (l *Ledger) Add(m *Message, data []byte) error {
 	return nil
 }
 
-// resize gives m as much memory as the budget has set aside for it.
+// resize gives m as much memory as the budget has set aside for it, and keeps what has arrived.
 func (l *Ledger) resize(m *Message) error {
 	old := *m
-	size, arrived := int(m.held), len(m.bytes)
+	size := int(m.held)
+	arrived := len(m.bytes)
 	switch {
 	case size <= smallMessage:
-		m.buf, m.mapping = bufpool.Plain(size), nil
+		m.buf = bufpool.Plain(size)
+		m.mapping = nil
 	case arrived > longestCopy:
 		if err := m.mapping.resize(size); err != nil {
 			return err
@@ -84,7 +97,8 @@ func (l *Ledger) resize(m *Message) error {
 		if err != nil {
 			return err
 		}
-		m.buf, m.mapping = mapping.buf, mapping
+		m.buf = mapping.buf
+		m.mapping = mapping
 	}
 	m.bytes = m.buf.Payload(size)[:arrived]
 	copy(m.bytes, old.bytes)
@@ -92,16 +106,18 @@ func (l *Ledger) resize(m *Message) error {
 	return nil
 }
 
-// Park takes m's turn away, and all of its memory but for what has arrived and what may still be on its way.
-func (l *Ledger) Park(m *Message, onTheirWay int) error {
-	l.park(&m.Account, onTheirWay)
+// Park takes the message's turn away. It frees all of the message's memory, except for what has
+// arrived and for inFlight more bytes, which the sender may have sent already.
+func (l *Ledger) Park(m *Message, inFlight int) error {
+	l.park(&m.Account, inFlight)
 	if int(m.held) >= cap(m.bytes) {
 		return nil
 	}
 	return l.resize(m)
 }
 
-// Move has the rest of m assembled in the caller's memory, and copies there what has arrived.
+// Move copies what has arrived to into, and assembles the rest of the message there. That memory
+// stays the caller's, must have room for the whole message, and does not count against the limit.
 func (l *Ledger) Move(m *Message, into []byte) {
 	into = append(into[:0], m.bytes...)
 	l.finish(&m.Account, false)
@@ -109,14 +125,16 @@ func (l *Ledger) Move(m *Message, into []byte) {
 	m.bytes = into
 }
 
-// End returns the finished message. The buffer is the caller's, and nil if the message was moved.
+// End returns the finished message and its length. The caller owns the buffer, and any goroutine
+// may put it back. The buffer is nil if the message was moved.
 func (l *Ledger) End(m *Message) (buf *bufpool.Buffer, size int) {
 	l.finish(&m.Account, true)
 	size = len(m.bytes)
 	return m.takeBuffer(), size
 }
 
-// Discard closes m's account, with all that it holds. Notify must follow.
+// Discard gives up all that a connection holds, when the connection ends. The caller must then call
+// Notify.
 func (l *Ledger) Discard(m *Message) {
 	l.finish(&m.Account, false)
 	l.Handled(&m.Account, 0)
@@ -124,12 +142,15 @@ func (l *Ledger) Discard(m *Message) {
 	m.free()
 }
 
+// takeBuffer returns the message's buffer, if it has one, and leaves the message without memory.
 func (m *Message) takeBuffer() *bufpool.Buffer {
 	buf := m.buf
 	if m.mapping != nil {
 		m.mapping.cutTo(len(m.bytes))
 	}
-	m.bytes, m.buf, m.mapping = nil, nil, nil
+	m.bytes = nil
+	m.buf = nil
+	m.mapping = nil
 	return buf
 }
 
@@ -139,20 +160,22 @@ func (m *Message) free() {
 	}
 }
 
-// Settle follows any change. It reports whether somebody's turn has come, and then Notify must follow.
+// Settle publishes the counters for Used and Waits. It reports true if some message's wait is over,
+// and the caller must then arrange for a call of Notify. It reports false until that call has come.
 func (l *Ledger) Settle() (notify bool) {
-	l.shownUsed.Store(l.used)
-	l.shownWaits.Store(l.waits)
-	if l.notifying {
+	l.publishedUsed.Store(l.used)
+	l.publishedWaits.Store(l.waits)
+	if l.notifyDue {
 		return false
 	}
-	_, l.notifying = l.next()
-	return l.notifying
+	_, l.notifyDue = l.nextDue()
+	return l.notifyDue
 }
 
-// Notify starts the turns that have come, and tells their waiters. No connection may be locked.
+// Notify starts every turn for which there is room, and tells the waiters. The caller must not hold
+// any connection's lock, because a waiter takes its own.
 func (l *Ledger) Notify() {
-	l.notifying = false
+	l.notifyDue = false
 	l.serve()
 	l.Settle()
 }

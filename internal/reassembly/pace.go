@@ -3,90 +3,110 @@ package reassembly
 import "time"
 
 const (
-	// SlowAfter is the time in which a sender must bring each quarter of its message, not to count as slow.
+	// SlowAfter is the time in which a sender must send each quarter of its message. One that takes
+	// longer while memory is scarce counts as slow.
 	SlowAfter = 500 * time.Millisecond
-	// StuckAfter is the longest that a sender or a handler that does nothing can be in the way of others.
+	// StuckAfter is the longest that a sender or a handler that does nothing can hold up others. It
+	// is also the period over which a slow sender is judged.
 	StuckAfter = 2 * time.Second
-	// A sender that begins no message for this long loses its advance.
+	// advanceLife is how long a sender keeps its advance without beginning a message.
 	advanceLife = 10 * time.Second
 )
 
-// progress is when a sender last kept its pace, and what it and all slow senders had brought by then.
-type progress struct {
-	ago                time.Duration
+// These divisors say what counts as next to nothing, or as much, in one period of StuckAfter.
+const (
+	// A sender wastes its turn if it sends no more than this fraction of its whole message. At that
+	// pace the turn would last for over half an hour.
+	wastedTurnDivisor = 1024
+	// A sender is hoarding memory if it adds no more than this fraction to what has arrived.
+	hoardingDivisor = 64
+	// The network counts as busy if all slow senders together send this fraction of what is parked.
+	busyNetworkDivisor = 16
+)
+
+// checkpoint is the moment from which a sender's pace is measured.
+type checkpoint struct {
+	age time.Duration
+	// arrived and slowBytes are the values that the account and the budget had at that moment.
 	arrived, slowBytes int64
 }
 
-// Verdict is what must become of a sender.
+// Verdict is what the caller of [Budget.Tick] must do about a sender.
 type Verdict uint8
 
 const (
-	// Keep leaves it alone.
+	// Keep leaves the sender alone.
 	Keep Verdict = iota
-	// Park takes its turn away.
+	// Park asks the caller to end the message's turn with [Ledger.Park].
 	Park
-	// Evict ends its connection, since nothing else frees the memory that it holds and that others need.
+	// Evict asks the caller to end the connection. The message holds memory that others need, and
+	// nothing else would free it.
 	Evict
 )
 
-// Tick lets time pass for an account, and judges its sender. expected says whether the next move is the sender's.
-func (b *Budget) Tick(a *Account, elapsed time.Duration, expected bool) Verdict {
+// Tick lets time pass for an account, and judges the pace of its sender. waitsForSender says that
+// the sender is free to send, so that any lack of progress is its own fault.
+func (b *Budget) Tick(a *Account, elapsed time.Duration, waitsForSender bool) Verdict {
 	b.change(a, func() {
 		if a.finished > 0 {
-			a.unhandled += elapsed
+			a.unhandledFor += elapsed
 		}
-		a.unused += elapsed
-		if a.unused >= advanceLife {
-			a.advance, a.sharing = 0, false
+		a.idleFor += elapsed
+		if a.idleFor >= advanceLife {
+			a.advance = 0
+			a.sharing = false
 		}
 	})
-	a.progress.ago += elapsed
+	a.checkpoint.age += elapsed
 	switch {
-	case a.slow && (a.turn || expected):
-		return b.judgeSlow(a, expected)
-	case a.turn:
+	case a.slow && (a.hasTurn || waitsForSender):
+		return b.judgeSlow(a, waitsForSender)
+	case a.hasTurn:
 		return b.judgePrompt(a)
 	}
-	// It has no turn to lose, and is not to blame for this time.
-	b.notePace(a)
+	// The message has no turn to lose, and this time does not count against its sender.
+	b.setCheckpoint(a)
 	return Keep
 }
 
-func (b *Budget) notePace(a *Account) {
-	a.progress = progress{arrived: a.arrived, slowBytes: b.slowBytes}
+func (b *Budget) setCheckpoint(a *Account) {
+	a.checkpoint = checkpoint{arrived: a.arrived, slowBytes: b.slowBytes}
 }
 
 // judgePrompt judges a sender that has a turn, and has not been slow so far.
 func (b *Budget) judgePrompt(a *Account) Verdict {
-	if a.arrived-a.progress.arrived > a.size/4 {
-		b.notePace(a)
+	if a.arrived-a.checkpoint.arrived > a.size/4 {
+		b.setCheckpoint(a)
 	}
-	// Slow senders are found before anybody waits for them, since by then they might have filled the budget.
-	roomIsScarce := b.prompt.waiting > 0 || b.heldBack.waiting > 0 || b.used > b.Limit/2
-	if a.progress.ago < SlowAfter || !roomIsScarce {
+	// Memory counts as scarce even before anybody waits. Otherwise slow senders could fill the
+	// whole budget before the first of them was found.
+	memoryIsScarce := b.prompt.waiting > 0 || b.heldBack.waiting > 0 || b.used > b.Limit/2
+	if a.checkpoint.age < SlowAfter || !memoryIsScarce {
 		return Keep
 	}
-	b.change(a, func() { a.turn, a.slow = false, true })
-	broughtSome := a.arrived > a.turnFrom
-	if broughtSome && b.mayStartAtOnce(a) {
-		// It goes on in a slow lane, and so keeps its memory.
+
+	b.change(a, func() {
+		a.hasTurn = false
+		a.slow = true
+	})
+	if a.arrivedInTurn() > 0 && b.mayStartAtOnce(a) {
+		// The message goes on with a turn from a slow line, and so keeps its memory.
 		b.startTurn(a)
 		return Keep
 	}
 	return Park
 }
 
-// judgeSlow judges a slow sender by what it has brought in the last StuckAfter.
-func (b *Budget) judgeSlow(a *Account, expected bool) Verdict {
-	if a.progress.ago < StuckAfter {
+// judgeSlow judges a slow sender by what it has sent in the last period of StuckAfter.
+func (b *Budget) judgeSlow(a *Account, waitsForSender bool) Verdict {
+	if a.checkpoint.age < StuckAfter {
 		return Keep
 	}
-	brought := a.arrived - a.progress.arrived
-	allSlowBrought := b.slowBytes - a.progress.slowBytes
-	b.notePace(a)
+	sent := a.arrived - a.checkpoint.arrived
+	sentByAllSlow := b.slowBytes - a.checkpoint.slowBytes
+	b.setCheckpoint(a)
 
-	// At this pace its turn would last for over half an hour, while other slow senders wait.
-	wastesItsTurn := a.turn && b.slow.waiting > 0 && brought <= a.size/1024
+	wastesItsTurn := a.hasTurn && b.slow.waiting > 0 && sent <= a.size/wastedTurnDivisor
 	if !b.tooMuchIsParked() {
 		if wastesItsTurn {
 			return Park
@@ -94,22 +114,26 @@ func (b *Budget) judgeSlow(a *Account, expected bool) Verdict {
 		return Keep
 	}
 
-	// Parking one more would only add to the bytes that are in the way, so it stays or it ends.
-	shutsOthersOut := b.newcomersAreShutOut() && brought <= a.arrived/64
-	// A link that is busy with slow messages starves some through no fault of theirs, and frees memory anyway.
-	linkIsBusy := allSlowBrought >= b.parked/16
-	toBlame := expected && !linkIsBusy
+	// Too much is parked already, and parking this message would add to it. So the sender is
+	// either left alone or evicted.
+	shutsOthersOut := b.newcomersAreShutOut() && sent <= a.arrived/hoardingDivisor
+	// A network that is busy with slow messages starves some senders through no fault of theirs.
+	// The others will finish and free memory anyway.
+	networkIsBusy := sentByAllSlow >= b.parked/busyNetworkDivisor
+	toBlame := waitsForSender && !networkIsBusy
 	if toBlame && (wastesItsTurn || shutsOthersOut) {
 		return Evict
 	}
 	return Keep
 }
 
-// newcomersAreShutOut reports whether a lane has a line and nobody under way, which only parked bytes can cause.
+// newcomersAreShutOut reports whether a message waits in a prompt or held-back line that is idle.
+// An idle line would start it at once, unless too much is parked.
 func (b *Budget) newcomersAreShutOut() bool {
-	for _, lanes := range [...]*lanes{&b.prompt, &b.heldBack} {
-		for i := range lanes.bySize {
-			if lane := &lanes.bySize[i]; lane.line.Len() > 0 && lane.underWay == 0 {
+	for _, group := range [...]*lineGroup{&b.prompt, &b.heldBack} {
+		for class := range group.bySize {
+			line := &group.bySize[class]
+			if line.tickets.Len() > 0 && line.underWay == 0 {
 				return true
 			}
 		}

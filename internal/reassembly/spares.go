@@ -12,60 +12,76 @@ import (
 )
 
 const (
-	// A spare that has lain unused for one to two times this long is unmapped.
+	// trimEvery is the period of trim. An unused spare is unmapped after one to two such periods.
 	trimEvery = 10 * time.Second
-	// mostSpares keeps the search for one short.
+	// mostSpares limits the number of spares, so that the search for one stays short.
 	mostSpares = 256
 )
 
-// mapping is address space for one large message at a time. Its payload starts at its second page.
+// mapping is address space for one large message at a time. The payload starts at the second page,
+// and the buffer's headroom is the end of the first.
 type mapping struct {
 	mem []byte
 	buf *bufpool.Buffer
-	// stale marks a spare that the next trim takes.
+	// stale means that the mapping has been a spare since the last trim, so the next one unmaps it.
 	stale bool
 }
 
-// mappedSize rounds a payload up by less than a quarter, so that messages of similar sizes can share spares.
+// mappedSize returns the size of a mapping for payload bytes. It rounds the payload up by less than
+// a quarter, so that messages of similar sizes can use each other's spares.
 func mappedSize(payload int) int {
-	step := 1 << (bits.Len(uint(payload-1)) - 3)
-	return os.Getpagesize() + (payload+step-1)&-step
+	// Keeping three significant bits leaves four sizes between one power of two and the next.
+	const significantBits = 3
+	step := 1 << (bits.Len(uint(payload-1)) - significantBits)
+	rounded := (payload + step - 1) &^ (step - 1)
+	return os.Getpagesize() + rounded
 }
 
-func (m *mapping) use(mem []byte) { m.mem, m.buf.Mem = mem, mem[os.Getpagesize()-bufpool.Headroom:] }
+// use makes mem the mapping's memory, and gives the buffer all of it.
+func (m *mapping) use(mem []byte) {
+	m.mem = mem
+	m.buf.Mem = mem[os.Getpagesize()-bufpool.Headroom:]
+}
 
 func (m *mapping) resize(payload int) error {
 	mem, err := sys.Remap(m.mem, mappedSize(payload))
-	if err == nil {
-		m.use(mem)
+	if err != nil {
+		return err
 	}
-	return err
+	m.use(mem)
+	return nil
 }
 
-// cutTo leaves the buffer only the bytes in use, so that nothing touches the rest.
+// cutTo shortens the buffer to a payload of size bytes, so that nothing touches the pages beyond.
 func (m *mapping) cutTo(size int) { m.buf.Mem = m.buf.Mem[:bufpool.Headroom+size] }
 
-// unmap can fail only for memory that is not mapped.
-func (m *mapping) unmap() { _ = sys.Unmap(m.mem) }
+func (m *mapping) unmap() {
+	_ = sys.Unmap(m.mem) // This can fail only for memory that is not mapped.
+}
 
-// spares keeps used mappings, whose pages need not be faulted in again. Any goroutine may give one back.
+// spares keeps used mappings for later messages, whose pages then need not be faulted in again. It
+// has a lock because any goroutine may put a message's buffer back.
 type spares struct {
 	mu sync.Mutex
-	// free has the oldest first.
-	free    []*mapping
-	bytes   int64
+	// free holds the spares, the oldest first, and bytes is the sum of their sizes.
+	free  []*mapping
+	bytes int64
+	// trimmer is the timer for the next trim, or nil if there is to be none.
 	trimmer *time.Timer
 }
 
-// get returns a mapping for payload bytes. Spares stay below half of limit. Before
-// it maps anything new they shrink to what is unused of the limit, or to an eighth of it.
+// get returns a mapping for payload bytes, which becomes a spare when its buffer is put back. limit
+// is the budget's limit, and unused is the part of it that is not set aside.
+//
+// Spares never hold more than half of the limit. Before get maps new memory, it shrinks them to
+// unused or to an eighth of the limit, whichever is more.
 func (s *spares) get(payload int, limit, unused int64) (*mapping, error) {
 	size := mappedSize(payload)
 	if m := s.take(size); m != nil {
 		m.use(m.mem)
 		return m, nil
 	}
-	s.drop(func(*mapping) bool { return s.bytes > max(unused, limit/8) })
+	s.dropWhile(func(*mapping) bool { return s.bytes > max(unused, limit/8) })
 	mem, err := sys.Reserve(size)
 	if err != nil {
 		return nil, err
@@ -76,6 +92,7 @@ func (s *spares) get(payload int, limit, unused int64) (*mapping, error) {
 	return m, nil
 }
 
+// take removes and returns the newest spare of exactly that size, or nil if there is none.
 func (s *spares) take(size int) *mapping {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -89,24 +106,28 @@ func (s *spares) take(size int) *mapping {
 	return nil
 }
 
-func (s *spares) put(m *mapping, most int64) {
+// put adds a spare, and then drops the oldest ones while there are too many or they are too large.
+func (s *spares) put(m *mapping, mostBytes int64) {
 	s.mu.Lock()
-	m.stale, s.free = false, append(s.free, m)
+	m.stale = false
+	s.free = append(s.free, m)
 	s.bytes += int64(len(m.mem))
 	if s.trimmer == nil {
 		s.trimmer = time.AfterFunc(trimEvery, s.trim)
 	}
 	excess := len(s.free) - mostSpares
 	s.mu.Unlock()
-	s.drop(func(*mapping) bool {
+	s.dropWhile(func(*mapping) bool {
+		tooMany := excess > 0
 		excess--
-		return excess >= 0 || s.bytes > most
+		return tooMany || s.bytes > mostBytes
 	})
 }
 
-// trim also serves a loop that has ended: its timer runs until no spare is left.
+// trim unmaps the spares that have gone unused since its last call. Its timer runs until no spare
+// is left, so it also cleans up after a loop that has ended.
 func (s *spares) trim() {
-	s.drop(func(m *mapping) bool { return m.stale })
+	s.dropWhile(func(m *mapping) bool { return m.stale })
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, m := range s.free {
@@ -119,8 +140,9 @@ func (s *spares) trim() {
 	}
 }
 
-// drop unmaps the oldest spare for as long as unwanted, which runs under the lock, says so.
-func (s *spares) drop(unwanted func(oldest *mapping) bool) {
+// dropWhile unmaps the oldest spare for as long as unwanted says so. It calls unwanted with the
+// lock held.
+func (s *spares) dropWhile(unwanted func(oldest *mapping) bool) {
 	var dropped []*mapping
 	s.mu.Lock()
 	for len(s.free) > 0 && unwanted(s.free[0]) {

@@ -4,7 +4,8 @@ package slots
 
 import "github.com/rdmaloop/rdmaloop/internal/fifo"
 
-// Key is a slot index with a generation, in KeyBits bits.
+// Key names an entry. Its low bits are the index of a slot. The bits above them are a generation,
+// which rises each time that the slot is reused.
 type Key uint64
 
 const (
@@ -15,12 +16,17 @@ const (
 	KeyBits = indexBits + generationBits
 	// Capacity is the most entries that a Table holds.
 	Capacity = 1 << indexBits
+
+	keyMask = 1<<KeyBits - 1
+	// oneGeneration, added to a key, gives the next key for the same slot.
+	oneGeneration = 1 << indexBits
 )
 
-// Table is not safe for concurrent use. The zero value is empty.
+// Table maps keys to values. It is not safe for concurrent use. The zero value is empty.
 type Table[T any] struct {
 	entries []entry[T]
-	// Freed slots are reused oldest first, so that generations wrap slowly.
+	// free holds the last key of each vacant slot. The oldest is reused first, so that generations
+	// wrap around as slowly as possible.
 	free fifo.Queue[Key]
 }
 
@@ -29,26 +35,29 @@ type entry[T any] struct {
 	value T
 }
 
+// vacant is the key of an empty slot. It is wider than KeyBits, so no real key equals it.
 const vacant = ^Key(0)
 
-// Add stores value, and reports false if the table is full.
+// Add stores value and returns its key. It reports false if the table is full.
 func (t *Table[T]) Add(value T) (Key, bool) {
 	if t.free.Len() > 0 {
-		key := (t.free.Pop() + Capacity) & (1<<KeyBits - 1)
-		t.entries[key%Capacity] = entry[T]{key, value}
+		key := (t.free.Pop() + oneGeneration) & keyMask
+		t.entries[key%Capacity] = entry[T]{key: key, value: value}
 		return key, true
 	}
 	if len(t.entries) == Capacity {
 		return 0, false
 	}
 	key := Key(len(t.entries))
-	t.entries = append(t.entries, entry[T]{key, value})
+	t.entries = append(t.entries, entry[T]{key: key, value: value})
 	return key, true
 }
 
-// Get finds a live entry.
+// Get returns the value that key names. It reports false if the key is stale or was never given.
 func (t *Table[T]) Get(key Key) (value T, ok bool) {
-	if i, entries := uint(key%Capacity), t.entries; i < uint(len(entries)) && entries[i].key == key {
+	i := uint(key % Capacity)
+	entries := t.entries
+	if i < uint(len(entries)) && entries[i].key == key {
 		return entries[i].value, true
 	}
 	return value, false

@@ -19,14 +19,15 @@ type Kind uint8
 const (
 	// Begin starts a message, whose whole length is the header's Value.
 	Begin Kind = iota + 1
-	// More continues one, at the offset in Value.
+	// More continues a message, at the offset in Value.
 	More
-	// Control has no payload, and Signals in Value.
+	// Control has no payload. Its Value holds Signals.
 	Control
-	// WritePrefix has no payload, and says that the next WRITE with
-	// immediate data is the last slice of one whose earlier slices had Value bytes.
+	// WritePrefix has no payload. It says that the next WRITE with immediate data is the last slice
+	// of a longer WRITE, whose earlier slices had Value bytes.
 	WritePrefix
-	// Pack carries several whole messages. Value has their number in its upper half, and the first one's length in its lower.
+	// Pack carries several whole messages. The upper half of Value is their number, and the lower
+	// half is the length of the first.
 	Pack
 )
 
@@ -39,30 +40,34 @@ const (
 	Ping Signals = 1 << iota
 	// End says that no data follows.
 	End
-	// Leave comes with or after End, and asks the peer to end too.
+	// Leave comes with or after End, and asks the peer to end its own data too.
 	Leave
 	// EndSeen confirms that everything up to End has arrived.
 	EndSeen
-	// Moving answers a ping with the news that the sender's READs or WRITEs are making progress, or its handler is within a pack.
+	// Moving answers a ping. It says that the sender's READs or WRITEs are making progress, or that
+	// its handler is working through a pack.
 	Moving
 
-	// KnownSignals is all of them.
+	// KnownSignals is the set of all signals that this code understands.
 	KnownSignals = Ping | End | Leave | EndSeen | Moving
 )
 
-// Header starts a frame.
+// Header is the start of every managed frame.
 type Header struct {
 	Kind Kind
-	// ControlCredits and Credits return receives for control and for data frames.
+	// ControlCredits and Credits give the peer permission to send that many more control frames
+	// and data frames.
 	ControlCredits uint8
 	Credits        uint16
-	Value          uint32
+	// Value has a meaning that depends on Kind.
+	Value uint32
 }
 
-// Put writes the header to the start of b.
+// Put writes the header to the first HeaderSize bytes of b.
 func (h Header) Put(b []byte) {
 	word := uint64(h.Kind)<<56 | uint64(h.ControlCredits)<<48 | uint64(h.Credits)<<32 | uint64(h.Value)
-	// For a constant kind, the compiler would split a big-endian store in four.
+	// This is a big-endian store. If it were written as one, the compiler would split it into four
+	// stores wherever Kind is a constant.
 	binary.LittleEndian.PutUint64(b, bits.ReverseBytes64(word))
 }
 
@@ -72,5 +77,10 @@ func ParseHeader(frame []byte) (Header, bool) {
 		return Header{}, false
 	}
 	word := binary.BigEndian.Uint64(frame)
-	return Header{Kind(word >> 56), uint8(word >> 48), uint16(word >> 32), uint32(word)}, true
+	return Header{
+		Kind:           Kind(word >> 56),
+		ControlCredits: uint8(word >> 48),
+		Credits:        uint16(word >> 32),
+		Value:          uint32(word),
+	}, true
 }

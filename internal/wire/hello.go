@@ -1,5 +1,3 @@
-// Package wire encodes the managed protocol and region descriptors.
-// docs/wire-formats.md describes them. Integers are big-endian.
 package wire
 
 import (
@@ -13,7 +11,7 @@ import (
 const (
 	// Version is the newest version of the managed protocol.
 	Version = 1
-	// OldestVersion is the oldest that is still spoken.
+	// OldestVersion is the oldest version that this code still speaks.
 	OldestVersion = 1
 	// MaxUserData is how much of the CM's private data is left to the user.
 	MaxUserData = 32
@@ -21,49 +19,58 @@ const (
 	MinFrameSize = 64
 	// MaxWindow is the most credits that a peer may announce.
 	MaxWindow = 1<<16 - 1
-
-	helloMagic = "RDLH"
-	helloSize  = 20
-	// sizedHelloSize is that of a hello with a packet size.
-	sizedHelloSize = 22
-	refusalMagic   = "RDLR"
-	refusalSize    = 7
-	// maxRefusalData fits InfiniBand's 148 bytes of private data in a reject.
-	maxRefusalData = 148 - refusalSize
 )
+
+const (
+	helloMagic = "RDLH"
+	// helloSize is the length of the fields that every hello has. PacketSize may follow them.
+	helloSize               = 20
+	helloSizeWithPacketSize = 22
+	// userDataOffsetAt is the index of the byte that says where the user data starts. Later
+	// versions can therefore add fields in front of the user data.
+	userDataOffsetAt = 6
+)
+
+// validPacketSizes is the MTUs of InfiniBand, and 0 for no limit.
+var validPacketSizes = []uint16{0, 256, 512, 1024, 2048, 4096}
 
 // ErrNoHello means that private data does not start with a hello.
 var ErrNoHello = errors.New("no hello")
 
-// Features is a set of additions to the protocol. One is used only if both ends have it.
+// Features is a set of additions to the protocol. Each is used only if both ends have it.
 type Features uint16
 
 const (
 	// LongTransfers adds the frame WritePrefix and the signal Moving. Every peer must have it.
 	LongTransfers Features = 1 << iota
-	// PacketSizes lets an acceptance name the largest packet that its port takes. Both ends then keep to it.
+	// PacketSizes lets the accepting side name the largest packet that its port takes. Both ends
+	// then keep to that size.
 	PacketSizes
-	// Turns makes a large message wait, after its start, until the receiver has room for it. A control frame's upper 24 bits say how far the sender may go.
+	// Turns makes the sender of a large message wait, after the start of it, until the receiver has
+	// room for the rest. The upper 24 bits of a control frame's Value say how far it may go.
 	Turns
 	// Packing adds the frame Pack.
 	Packing
 
-	// KnownFeatures is all that this code has.
+	// KnownFeatures is the set of all features that this code implements.
 	KnownFeatures = LongTransfers | PacketSizes | Turns | Packing
 )
 
-// Hello opens a managed connection, in each direction. In a reply the range is
-// the one version chosen, and the features are those that both ends have.
+// Hello is the private data with which each side opens a managed connection.
 type Hello struct {
+	// Oldest and Newest are the range of versions that the hello's sender speaks. In a reply both
+	// are the version that was chosen.
 	Oldest, Newest uint8
-	Features       Features
-	// Window is how many data frames the sender of the hello will take at first.
+	// Features is what the sender has. In a reply it is what both ends have.
+	Features Features
+	// Window is how many data frames the sender will take at first.
 	Window uint16
-	// FrameSize and MaxMessage are the largest frame payload and message that it takes.
+	// FrameSize and MaxMessage are the largest frame payload and message that the sender takes.
 	FrameSize, MaxMessage uint32
 	// PacketSize is an MTU of InfiniBand, or 0 for no limit. It needs the feature PacketSizes.
 	PacketSize uint16
-	UserData   []byte
+	// UserData is the application's own, and has at most MaxUserData bytes.
+	UserData []byte
 }
 
 // Encode returns the hello's bytes.
@@ -75,12 +82,13 @@ func (h Hello) Encode() []byte {
 	b = binary.BigEndian.AppendUint32(b, h.MaxMessage)
 	if h.PacketSize != 0 {
 		b = binary.BigEndian.AppendUint16(b, h.PacketSize)
-		b[6] = sizedHelloSize
+		b[userDataOffsetAt] = helloSizeWithPacketSize
 	}
 	return append(b, h.UserData...)
 }
 
-// ParseHello reads a hello, ignoring padding and the fields of later versions.
+// ParseHello decodes a hello, and ignores padding and the fields of later versions. The result's
+// UserData points into b.
 func ParseHello(b []byte) (Hello, error) {
 	if !bytes.HasPrefix(b, []byte(helloMagic)) {
 		return Hello{}, ErrNoHello
@@ -88,26 +96,30 @@ func ParseHello(b []byte) (Hello, error) {
 	if len(b) < helloSize {
 		return Hello{}, fmt.Errorf("hello of %d bytes, below the %d it needs", len(b), helloSize)
 	}
-	start, length := int(b[6]), int(b[7])
-	if start < helloSize || length > MaxUserData || start+length > len(b) {
-		return Hello{}, fmt.Errorf("hello of %d bytes claims %d bytes of user data at offset %d", len(b), length, start)
+	dataStart := int(b[userDataOffsetAt])
+	dataLength := int(b[userDataOffsetAt+1])
+	dataEnd := dataStart + dataLength
+	if dataStart < helloSize || dataLength > MaxUserData || dataEnd > len(b) {
+		return Hello{}, fmt.Errorf("hello of %d bytes claims %d bytes of user data at offset %d",
+			len(b), dataLength, dataStart)
 	}
 	h := Hello{
-		Oldest: b[4], Newest: b[5],
+		Oldest:     b[4],
+		Newest:     b[5],
 		Features:   Features(binary.BigEndian.Uint16(b[8:])),
 		Window:     binary.BigEndian.Uint16(b[10:]),
 		FrameSize:  binary.BigEndian.Uint32(b[12:]),
 		MaxMessage: binary.BigEndian.Uint32(b[16:]),
-		UserData:   b[start : start+length : start+length],
+		UserData:   b[dataStart:dataEnd:dataEnd],
 	}
 	if h.Oldest > h.Newest || h.Window == 0 || h.FrameSize < MinFrameSize {
 		return Hello{}, fmt.Errorf("hello with versions %d to %d, a window of %d and frames of %d bytes",
 			h.Oldest, h.Newest, h.Window, h.FrameSize)
 	}
-	if h.Features&PacketSizes != 0 && start >= sizedHelloSize {
+	if h.Features&PacketSizes != 0 && dataStart >= helloSizeWithPacketSize {
 		h.PacketSize = binary.BigEndian.Uint16(b[helloSize:])
 	}
-	if !slices.Contains([]uint16{0, 256, 512, 1024, 2048, 4096}, h.PacketSize) {
+	if !slices.Contains(validPacketSizes, h.PacketSize) {
 		return Hello{}, fmt.Errorf("hello with packets of %d bytes", h.PacketSize)
 	}
 	return h, nil
@@ -117,41 +129,9 @@ func ParseHello(b []byte) (Hello, error) {
 func (h Hello) Agree() (uint8, error) {
 	version := min(h.Newest, Version)
 	if version < max(h.Oldest, OldestVersion) {
-		return 0, fmt.Errorf("versions %d to %d of the managed protocol were offered to one that speaks %d to %d; upgrade the older side",
+		return 0, fmt.Errorf("versions %d to %d of the managed protocol were offered to one that speaks "+
+			"%d to %d; upgrade the older side",
 			h.Oldest, h.Newest, OldestVersion, Version)
 	}
 	return version, nil
-}
-
-// Reason is why a managed listener refused a request.
-type Reason uint8
-
-// The reasons.
-const (
-	ByApplication Reason = iota + 1
-	NotManaged
-	BadHello
-	Overloaded
-	ShuttingDown
-)
-
-// Refusal is the private data of a managed listener's reject. Data is the
-// application's, or for any other reason an explanation in English.
-type Refusal struct {
-	Reason Reason
-	Data   []byte
-}
-
-// Encode returns the refusal's bytes, with Data cut to what fits.
-func (r Refusal) Encode() []byte {
-	data := r.Data[:min(len(r.Data), maxRefusalData)]
-	return append(append([]byte(refusalMagic), 1, uint8(r.Reason), uint8(len(data))), data...)
-}
-
-// ParseRefusal reads a refusal, and reports false for anything else.
-func ParseRefusal(b []byte) (Refusal, bool) {
-	if len(b) < refusalSize || !bytes.HasPrefix(b, []byte(refusalMagic)) || refusalSize+int(b[6]) > len(b) {
-		return Refusal{}, false
-	}
-	return Refusal{Reason(b[5]), b[refusalSize:][:b[6]:b[6]]}, true
 }
