@@ -19,12 +19,15 @@ const mapsFile = "/proc/self/maps"
 type Mapping struct {
 	Start, End                 uintptr
 	Readable, Writable, Shared bool
-	// File is also set for shared memory, which the kernel keeps in a file with no name.
+	// File means that a file backs the pages. That includes anonymous shared memory, which the
+	// kernel keeps in a file with no name.
 	File bool
 }
 
-// Overlapping returns the mappings that hold any of mem, in order. From Linux 6.11
-// on its cost depends only on their number. Before that it reads past all that lie below them.
+// Overlapping returns the mappings that hold any part of mem, in the order of their addresses.
+//
+// From Linux 6.11 on it asks the kernel for just those mappings. On an older kernel it must also
+// read past every mapping at a lower address, which is slow if there are many.
 func Overlapping(mem []byte) ([]Mapping, error) {
 	start := uintptr(unsafe.Pointer(unsafe.SliceData(mem)))
 	end := start + uintptr(len(mem))
@@ -48,7 +51,7 @@ type procmapQuery struct {
 	_, _, inode                 uint64
 }
 
-// These are PROCMAP_QUERY and its flags.
+// These are the ioctl PROCMAP_QUERY and its flags.
 const (
 	queryRequest        = 0xc0686611
 	queryReadable       = 0x01
@@ -57,26 +60,35 @@ const (
 	queryCoveringOrNext = 0x10
 )
 
+// query finds the mappings from start to end with PROCMAP_QUERY. It fails on a kernel without it.
 func query(fd int, start, end uintptr) (found []Mapping, err error) {
 	for start < end {
 		q := procmapQuery{queryFlags: queryCoveringOrNext, queryAddr: uint64(start)}
 		q.size = uint64(unsafe.Sizeof(q))
 		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), queryRequest, uintptr(unsafe.Pointer(&q)))
-		if errno != 0 && errno != unix.ENOENT {
+		if errno == unix.ENOENT {
+			break // Nothing is mapped at start or above it.
+		}
+		if errno != 0 {
 			return nil, errno
 		}
-		if errno == unix.ENOENT || uintptr(q.start) >= end {
+		if uintptr(q.start) >= end {
 			break
 		}
 		found = append(found, Mapping{
-			Start: uintptr(q.start), End: uintptr(q.end), File: q.inode != 0,
-			Readable: q.flags&queryReadable != 0, Writable: q.flags&queryWritable != 0, Shared: q.flags&queryShared != 0,
+			Start:    uintptr(q.start),
+			End:      uintptr(q.end),
+			Readable: q.flags&queryReadable != 0,
+			Writable: q.flags&queryWritable != 0,
+			Shared:   q.flags&queryShared != 0,
+			File:     q.inode != 0,
 		})
 		start = uintptr(q.end)
 	}
 	return found, nil
 }
 
+// scan finds the mappings from start to end in the text of the maps file.
 func scan(text io.Reader, start, end uintptr) (found []Mapping, err error) {
 	lines := bufio.NewScanner(text)
 	for start < end && lines.Scan() {
@@ -88,12 +100,14 @@ func scan(text io.Reader, start, end uintptr) (found []Mapping, err error) {
 			break
 		}
 		if m.End > start {
-			found, start = append(found, m), m.End
+			found = append(found, m)
+			start = m.End
 		}
 	}
 	return found, lines.Err()
 }
 
+// parse decodes a line of the maps file, such as "7f00-7f80 rw-s 00000000 00:01 42 /some/file".
 func parse(line string) (Mapping, error) {
 	span, rest, _ := strings.Cut(line, " ")
 	from, to, _ := strings.Cut(span, "-")
@@ -103,13 +117,17 @@ func parse(line string) (Mapping, error) {
 		return Mapping{}, fmt.Errorf("%q describes no mapping", line)
 	}
 	return Mapping{
-		Start: uintptr(start), End: uintptr(end), File: strings.Contains(rest, "/"),
-		Readable: rest[0] == 'r', Writable: rest[1] == 'w', Shared: rest[3] == 's',
+		Start:    uintptr(start),
+		End:      uintptr(end),
+		Readable: rest[0] == 'r',
+		Writable: rest[1] == 'w',
+		Shared:   rest[3] == 's',
+		File:     strings.Contains(rest, "/"),
 	}, nil
 }
 
-// WritesBack reports whether the kernel copies changes to the mapping to a file's storage.
-// It is false for a file that has been deleted, or that this process cannot find.
+// WritesBack reports whether the kernel writes changes in the mapping back to a file on storage. It
+// reports false for a file that has been deleted, or that this process cannot find.
 func (m Mapping) WritesBack() bool {
 	if !m.File || !m.Shared || !m.Writable {
 		return false
@@ -120,5 +138,6 @@ func (m Mapping) WritesBack() bool {
 		return false
 	}
 	kind := uint32(fs.Type)
-	return kind != unix.TMPFS_MAGIC && kind != unix.HUGETLBFS_MAGIC && kind != unix.RAMFS_MAGIC
+	livesInMemory := kind == unix.TMPFS_MAGIC || kind == unix.HUGETLBFS_MAGIC || kind == unix.RAMFS_MAGIC
+	return !livesInMemory
 }

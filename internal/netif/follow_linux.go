@@ -16,37 +16,45 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/netns"
 )
 
-// lookAgain is the pause after the interfaces could not be listed, as for want of a descriptor.
-const lookAgain = time.Second
+// retryDelay is the pause after the interfaces could not be listed, which happens when the process
+// has no descriptor to spare.
+const retryDelay = time.Second
 
-// watcher hears of the changes in one network namespace. It has a socket and a goroutine while it has followers.
+// watcher listens for changes to the interfaces of one network namespace. It exists, with a socket
+// and a goroutine, only while it has followers.
 type watcher struct {
 	namespace *netns.Namespace
-	news      *os.File
+	// socket is a netlink socket, on which the kernel announces each change.
+	socket    *os.File
 	followers map[*follower]struct{}
 }
 
+// follower is one call of Follow.
 type follower struct {
-	addr    netip.Addr
-	place   place
-	changed func(Change)
+	addr     netip.Addr
+	location location
+	changed  func(Change)
 }
 
 var (
-	// listing is held from a look at the interfaces until it has been acted on, so that an older one never follows a newer.
+	// listing is held from taking a snapshot until the followers have been updated from it, so that
+	// an older snapshot never overwrites a newer one. It is taken before mu.
 	listing sync.Mutex
-	// mu guards watchers and all that they hold. Nothing waits under it.
+	// mu guards watchers and their sets of followers. Nothing blocks while holding it.
 	mu       sync.Mutex
 	watchers = map[*netns.Namespace]*watcher{}
 )
 
-// Follow calls changed whenever addr comes or goes, or its interface changes in state or MTU, until stop. Changes in quick succession may come as
-// one. changed runs on a goroutine of this package, and must neither wait nor call stop. Follow is slow, and stop is not.
+// Follow calls changed whenever addr is added or removed, or its interface changes in state or MTU,
+// until stop is called. Changes in quick succession may be reported as one.
+//
+// changed runs on a goroutine of this package, and must neither block nor call stop. Follow lists
+// the interfaces, and so is a slow call. stop is quick.
 func Follow(namespace *netns.Namespace, addr netip.Addr, changed func(Change)) (stop func(), err error) {
 	listing.Lock()
 	defer listing.Unlock()
 	f := &follower{addr: addr, changed: changed}
-	w, err := enrol(namespace, f)
+	w, err := addFollower(namespace, f)
 	if err != nil {
 		return nil, fmt.Errorf("watch the network interfaces: %w", err)
 	}
@@ -55,11 +63,12 @@ func Follow(namespace *netns.Namespace, addr netip.Addr, changed func(Change)) (
 		w.remove(f)
 		return nil, fmt.Errorf("list the network interfaces: %w", err)
 	}
-	f.place = now.locate(addr, 0)
+	f.location = now.locate(addr, 0)
 	return func() { w.remove(f) }, nil
 }
 
-func enrol(namespace *netns.Namespace, f *follower) (*watcher, error) {
+// addFollower adds f to the namespace's watcher, which it starts if there is none.
+func addFollower(namespace *netns.Namespace, f *follower) (*watcher, error) {
 	mu.Lock()
 	defer mu.Unlock()
 	w := watchers[namespace]
@@ -75,6 +84,7 @@ func enrol(namespace *netns.Namespace, f *follower) (*watcher, error) {
 	return w, nil
 }
 
+// subscribe opens the watcher's socket. It must run inside the watcher's namespace.
 func (w *watcher) subscribe() error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
@@ -84,7 +94,7 @@ func (w *watcher) subscribe() error {
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
 		return errors.Join(err, unix.Close(fd))
 	}
-	w.news = os.NewFile(uintptr(fd), "netlink")
+	w.socket = os.NewFile(uintptr(fd), "netlink")
 	return nil
 }
 
@@ -94,23 +104,31 @@ func (w *watcher) remove(f *follower) {
 	delete(w.followers, f)
 	if len(w.followers) == 0 && watchers[w.namespace] == w {
 		delete(watchers, w.namespace)
-		_ = w.news.SetReadDeadline(time.Unix(1, 0)) // That ends run, which closes the socket.
+		// A deadline in the past ends run, which closes the socket.
+		_ = w.socket.SetReadDeadline(time.Unix(1, 0))
 	}
 }
 
+// run updates the followers after each announcement, until the last of them has been removed.
 func (w *watcher) run() {
-	defer w.news.Close()
-	raw, err := w.news.SyscallConn()
-	for err == nil {
-		if err = raw.Read(drain); err == nil {
-			for !w.review() {
-				time.Sleep(lookAgain)
-			}
+	defer w.socket.Close()
+	raw, err := w.socket.SyscallConn()
+	if err != nil {
+		return
+	}
+	for {
+		if err := raw.Read(drain); err != nil {
+			return
+		}
+		for !w.updateFollowers() {
+			time.Sleep(retryDelay)
 		}
 	}
 }
 
-// drain reports whether there was news. Its content does not matter, nor that some was lost, since a fresh look follows.
+// drain discards the announcements in the socket, and reports whether there were any. A fresh
+// snapshot follows, so their content does not matter, nor does ENOBUFS, which says that some were
+// lost.
 func drain(fd uintptr) (found bool) {
 	var first [1]byte
 	for {
@@ -121,8 +139,9 @@ func drain(fd uintptr) (found bool) {
 	}
 }
 
-// review tells the followers what has changed for them, and reports false if it must be tried again.
-func (w *watcher) review() (done bool) {
+// updateFollowers takes a snapshot, and tells each follower what has changed for its address. It
+// reports false if it must be tried again.
+func (w *watcher) updateFollowers() (done bool) {
 	listing.Lock()
 	defer listing.Unlock()
 	now, err := w.list()
@@ -132,32 +151,34 @@ func (w *watcher) review() (done bool) {
 		return len(w.followers) == 0
 	}
 	for f := range w.followers {
-		before := f.place
-		f.place = now.locate(f.addr, before.index)
-		if f.place != before {
-			f.changed(f.place.since(before))
+		before := f.location
+		f.location = now.locate(f.addr, before.index)
+		if f.location != before {
+			f.changed(f.location.since(before))
 		}
 	}
 	return true
 }
 
-func (w *watcher) list() (host, error) {
-	now := host{}
+// list takes a snapshot of the interfaces in the watcher's namespace.
+func (w *watcher) list() (snapshot, error) {
+	now := snapshot{}
 	err := w.namespace.Do(func() error {
 		interfaces, err := net.Interfaces()
 		if err != nil {
 			return err
 		}
 		for _, ifc := range interfaces {
-			now[ifc.Index] = &link{name: ifc.Name, mtu: ifc.MTU, up: ifc.Flags&net.FlagUp != 0}
+			now[ifc.Index] = &iface{name: ifc.Name, mtu: ifc.MTU, up: ifc.Flags&net.FlagUp != 0}
 		}
 		return now.addAddresses()
 	})
 	return now, err
 }
 
-// addAddresses asks the kernel once, where package net would ask for all addresses again for each interface.
-func (h host) addAddresses() error {
+// addAddresses fills in the addresses of all interfaces with one request to the kernel. Package net
+// would fetch the whole table again for each interface.
+func (s snapshot) addAddresses() error {
 	table, err := syscall.NetlinkRIB(unix.RTM_GETADDR, unix.AF_UNSPEC)
 	if err != nil {
 		return err
@@ -167,19 +188,21 @@ func (h host) addAddresses() error {
 		if m.Header.Type != unix.RTM_NEWADDR || len(m.Data) < unix.SizeofIfAddrmsg {
 			continue
 		}
-		const indexOffset = 4
-		if l := h[int(binary.NativeEndian.Uint32(m.Data[indexOffset:]))]; l != nil {
-			l.addrs = append(l.addrs, ownAddress(&m))
+		const indexOffset = 4 // of ifa_index in struct ifaddrmsg
+		index := int(binary.NativeEndian.Uint32(m.Data[indexOffset:]))
+		if owner := s[index]; owner != nil {
+			owner.addrs = append(owner.addrs, localAddress(&m))
 		}
 	}
 	return err
 }
 
-// ownAddress returns this host's end of an address, which on a point-to-point link also names the peer's.
-func ownAddress(m *syscall.NetlinkMessage) (addr netip.Addr) {
+// localAddress returns this host's address from an RTM_NEWADDR message. On a point-to-point link
+// IFA_ADDRESS is the peer's address, so IFA_LOCAL takes precedence over it.
+func localAddress(m *syscall.NetlinkMessage) (addr netip.Addr) {
 	attributes, _ := syscall.ParseNetlinkRouteAttr(m) // A malformed message has none.
 	for _, a := range attributes {
-		if a.Attr.Type == unix.IFA_LOCAL || a.Attr.Type == unix.IFA_ADDRESS && !addr.IsValid() {
+		if a.Attr.Type == unix.IFA_LOCAL || (a.Attr.Type == unix.IFA_ADDRESS && !addr.IsValid()) {
 			addr, _ = netip.AddrFromSlice(a.Value)
 		}
 	}

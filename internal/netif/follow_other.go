@@ -9,7 +9,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/netns"
 )
 
-// Follow needs Linux.
+// Follow fails, because it needs Linux.
 func Follow(*netns.Namespace, netip.Addr, func(Change)) (stop func(), err error) {
 	return nil, errors.ErrUnsupported
 }

@@ -114,7 +114,7 @@ func (b *Budget) SetHeldBack(a *Account, heldBack bool) {
 func (b *Budget) inWrongLine(a *Account) bool { return a.waitsIn != b.groupFor(a) }
 
 // nextDue returns a ticket at the front of a line whose wait is over, either because there is room
-// for it or because it is in the wrong line. Slow messages go first, since they hold memory already.
+// for it or because it is in the wrong line. Slow messages go first, as they hold memory already.
 func (b *Budget) nextDue() (ticket, bool) {
 	for _, group := range [...]*lineGroup{&b.slow, &b.prompt, &b.heldBack} {
 		if group.waiting == 0 {

@@ -1,6 +1,7 @@
-// Package sys wraps the Linux system calls that the portable packages need.
-// On other systems every constructor fails with [ErrNotLinux], so that
-// importers still compile there.
+// Package sys wraps the Linux system calls that the portable packages need: epoll, eventfd and
+// poll, memory mappings, and the limits of the process.
+//
+// On other systems the stubs in other.go take their place, so that importers still compile there.
 package sys
 
 import (
@@ -8,10 +9,10 @@ import (
 	"fmt"
 )
 
-// ErrNotLinux is what every entry point returns on another operating system.
+// ErrNotLinux is the error of every call that can fail, on another operating system.
 var ErrNotLinux = fmt.Errorf("rdmaloop runs only on Linux: %w", errors.ErrUnsupported)
 
-// HugePage is the size from which Map asks for huge pages.
+// HugePage is the size of a huge page. Map asks for such pages if it is to map at least this much.
 const HugePage = 2 << 20
 
 // Readiness is a set of epoll conditions.
@@ -29,6 +30,7 @@ const (
 
 // Ready is one descriptor that epoll reported.
 type Ready struct {
+	// Token is the value that was given for the descriptor in Add or Modify.
 	Token  uint64
 	Events Readiness
 }

@@ -11,7 +11,7 @@ import (
 // must keep those calls from racing with Close.
 type EventFD int
 
-// NewEventFD makes one that is not raised.
+// NewEventFD makes an EventFD that is not raised.
 func NewEventFD() (EventFD, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
@@ -26,10 +26,11 @@ func (e EventFD) Raise() { e.transfer(unix.SYS_WRITE) }
 // Clear makes the descriptor unreadable.
 func (e EventFD) Clear() { e.transfer(unix.SYS_READ) }
 
-// transfer can fail only with EAGAIN, when the wanted state already holds.
+// transfer reads or writes the eventfd's counter. It ignores the result, because the only possible
+// error is EAGAIN, which means that the descriptor is in the wanted state already.
 func (e EventFD) transfer(call uintptr) {
 	count := uint64(1)
-	_, _, _ = unix.RawSyscall(call, uintptr(e), uintptr(unsafe.Pointer(&count)), 8)
+	_, _, _ = unix.RawSyscall(call, uintptr(e), uintptr(unsafe.Pointer(&count)), unsafe.Sizeof(count))
 }
 
 // Close releases the descriptor.

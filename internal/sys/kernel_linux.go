@@ -6,13 +6,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// KernelAtLeast reports whether Linux says that it is that version, or a later one.
+// KernelAtLeast reports whether uname gives the kernel's version as major.minor or later.
 func KernelAtLeast(major, minor int) bool {
 	var name unix.Utsname
 	if unix.Uname(&name) != nil {
 		return false
 	}
-	var hasMajor, hasMinor int
-	_, err := fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &hasMajor, &hasMinor)
-	return err == nil && (hasMajor > major || hasMajor == major && hasMinor >= minor)
+	release := unix.ByteSliceToString(name.Release[:])
+	var runningMajor, runningMinor int
+	if _, err := fmt.Sscanf(release, "%d.%d", &runningMajor, &runningMinor); err != nil {
+		return false
+	}
+	if runningMajor != major {
+		return runningMajor > major
+	}
+	return runningMinor >= minor
 }

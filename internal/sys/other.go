@@ -2,7 +2,11 @@
 
 package sys
 
-import "time"
+import (
+	"math"
+	"net/netip"
+	"time"
+)
 
 // Set cannot be made on this system.
 type Set struct{}
@@ -61,17 +65,50 @@ func (EventFD) Clear() {}
 // Close fails.
 func (EventFD) Close() error { return ErrNotLinux }
 
+// Readers finds nothing on this system.
+type Readers struct{}
+
+// Reset does nothing.
+func (*Readers) Reset() {}
+
+// Add does nothing.
+func (*Readers) Add(int) {}
+
+// Wait returns at once.
+func (*Readers) Wait(time.Duration) {}
+
+// Block returns at once.
+func (*Readers) Block(time.Duration) {}
+
+// Ready reports false.
+func (*Readers) Ready(int) bool { return false }
+
 // Reserve fails.
 func Reserve(int) ([]byte, error) { return nil, ErrNotLinux }
 
 // Map fails.
 func Map(int) ([]byte, error) { return nil, ErrNotLinux }
 
+// Remap fails.
+func Remap([]byte, int) ([]byte, error) { return nil, ErrNotLinux }
+
 // Unmap fails.
 func Unmap([]byte) error { return ErrNotLinux }
 
 // LockedMemoryLimit reports no limit.
 func LockedMemoryLimit() (limit int64, limited bool) { return 0, false }
+
+// DescriptorLimit reports no limit.
+func DescriptorLimit() int { return math.MaxInt32 }
+
+// LowestFreeDescriptor reports that none is in use.
+func LowestFreeDescriptor(int) int { return 0 }
+
+// UsableMemory reports no limit.
+func UsableMemory() int64 { return math.MaxInt64 }
+
+// TCPPortIsFree reports false, since it cannot tell.
+func TCPPortIsFree(netip.AddrPort, string) bool { return false }
 
 // YieldCPU does nothing.
 func YieldCPU() {}

@@ -19,8 +19,8 @@ func DescriptorLimit() int {
 	return int(min(limit.Cur, math.MaxInt32))
 }
 
-// LowestFreeDescriptor returns the number that the next descriptor would get, or
-// the limit if there is none. It learns that by making a copy of open.
+// LowestFreeDescriptor returns the number that the next descriptor would get, or the limit if no
+// number is free. It finds out by duplicating open, which may be any open descriptor.
 func LowestFreeDescriptor(open int) int {
 	fd, err := unix.FcntlInt(uintptr(open), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
@@ -30,7 +30,8 @@ func LowestFreeDescriptor(open int) int {
 	return fd
 }
 
-// UsableMemory returns the machine's memory in bytes, or the limit of this process's control group if that is less. It is slow.
+// UsableMemory returns the machine's memory in bytes, or the limit of this process's control group
+// if that is less. It reads several files, and so is slow.
 func UsableMemory() int64 {
 	usable := int64(math.MaxInt64)
 	var machine unix.Sysinfo_t
@@ -41,24 +42,42 @@ func UsableMemory() int64 {
 	return min(usable, groupLimit("/sys/fs/cgroup", string(groups)))
 }
 
-// groupLimit returns the least memory limit of a process's control groups and their ancestors, in
-// either version of the hierarchy that is mounted at root. groups is the text of its cgroup file.
+// limitFiles maps a controller, as /proc/self/cgroup names it, to the file that holds a group's
+// memory limit. Version 2 of control groups leaves the name empty.
+var limitFiles = map[string]string{
+	"":       "memory.max",
+	"memory": "memory.limit_in_bytes",
+}
+
+// groupLimit returns the least memory limit of a process's control groups and their ancestors. root
+// is where the hierarchy is mounted, and groups is the text of the process's cgroup file, whose
+// lines have the form "number:controller:group".
 func groupLimit(root, groups string) int64 {
 	least := int64(math.MaxInt64)
 	for line := range strings.Lines(groups) {
 		_, rest, _ := strings.Cut(strings.TrimSpace(line), ":")
 		controller, group, _ := strings.Cut(rest, ":")
-		file, isMemory := map[string]string{"": "memory.max", "memory": "memory.limit_in_bytes"}[controller]
-		// In a container only the last of these may exist, and it is then the container's own.
-		for dir := path.Join("/", group); isMemory; dir = path.Dir(dir) {
-			text, _ := os.ReadFile(path.Join(root, controller, dir, file))
-			if limit, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64); err == nil {
-				least = min(least, limit)
-			}
+		file, isMemory := limitFiles[controller]
+		if !isMemory {
+			continue
+		}
+		// In a container only the top folder may exist. It then holds the container's own limit.
+		for dir := path.Join("/", group); ; dir = path.Dir(dir) {
+			least = min(least, readLimit(path.Join(root, controller, dir, file)))
 			if dir == "/" {
 				break
 			}
 		}
 	}
 	return least
+}
+
+// readLimit returns the number in a file. If the file is missing or says "max", there is no limit.
+func readLimit(file string) int64 {
+	text, _ := os.ReadFile(file)
+	limit, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	if err != nil {
+		return math.MaxInt64
+	}
+	return limit
 }

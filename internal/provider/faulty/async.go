@@ -2,10 +2,11 @@ package faulty
 
 import "github.com/rdmaloop/rdmaloop/internal/provider"
 
+// asyncQueue delivers a device's own asynchronous events together with injected ones.
 type asyncQueue struct {
 	object
 	inner  provider.AsyncQueue
-	events *mixer[provider.AsyncEvent]
+	events *mergedQueue[provider.AsyncEvent]
 }
 
 func (d *device) NewAsyncQueue() (provider.AsyncQueue, error) {
@@ -16,14 +17,15 @@ func (d *device) NewAsyncQueue() (provider.AsyncQueue, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := &asyncQueue{inner: inner}
-	if q.events, err = newMixer[provider.AsyncEvent](inner); err != nil {
+	events, err := newMergedQueue[provider.AsyncEvent](inner)
+	if err != nil {
 		return nil, err
 	}
-	q.init(d.p, d, "async queue")
-	remember(d.p, d.p.async, q, struct{}{})
+	q := &asyncQueue{inner: inner, events: events}
+	q.init(d.provider, d, "async queue")
+	store(d.provider, d.provider.async, q, struct{}{})
 	if d.gone() {
-		// The removal may have passed this subscriber by.
+		// The device was removed during this call, perhaps before the queue could be told.
 		q.events.Push(provider.AsyncEvent{Type: provider.AsyncDeviceFatal})
 	}
 	return q, nil
@@ -32,7 +34,7 @@ func (d *device) NewAsyncQueue() (provider.AsyncQueue, error) {
 func (q *asyncQueue) FD() int { return q.events.FD() }
 
 func (q *asyncQueue) Next() (provider.AsyncEvent, bool, error) {
-	if err := q.p.fault(NextAsyncEvent); err != nil {
+	if err := q.provider.fault(NextAsyncEvent); err != nil {
 		return provider.AsyncEvent{}, false, err
 	}
 	if e, ok, err := q.events.Next(); ok || err != nil {
@@ -49,26 +51,31 @@ func (q *asyncQueue) Next() (provider.AsyncEvent, bool, error) {
 	}
 }
 
-// translate makes e name a wrapper, and reports whether to pass it on.
+// translate replaces the inner object that e names by its wrapper. It reports whether the event
+// should be passed on.
 func (q *asyncQueue) translate(e *provider.AsyncEvent) bool {
-	p := q.p
+	p := q.provider
 	switch {
 	case q.device.gone():
 		return false
 	case e.QP != nil:
-		named := recall(p, p.qps, e.QP)
-		if e.QP = named; named == nil {
+		named := lookup(p, p.qps, e.QP)
+		if named == nil {
 			return false
 		}
-		// Such an event comes after the completions that led to it.
-		named.settle()
-		return e.Type != provider.AsyncLastWQEReached || !p.config.WithholdFlushes && q.device.require(provider.CapLastWQEEvent) == nil
+		e.QP = named
+		// The completions that led to this event must not come after it.
+		named.endDelay()
+		if e.Type == provider.AsyncLastWQEReached {
+			return !p.config.WithholdFlushes && q.device.require(provider.CapLastWQEEvent) == nil
+		}
+		return true
 	case e.CQ != nil:
-		named := recall(p, p.cqs, e.CQ)
+		named := lookup(p, p.cqs, e.CQ)
 		e.CQ = named
 		return named != nil
 	case e.SRQ != nil:
-		named := recall(p, p.srqs, e.SRQ)
+		named := lookup(p, p.srqs, e.SRQ)
 		e.SRQ = named
 		return named != nil
 	}
@@ -77,7 +84,7 @@ func (q *asyncQueue) translate(e *provider.AsyncEvent) bool {
 
 func (q *asyncQueue) Close() error {
 	return q.close(q.inner.Close, func() {
-		forget(q.p, q.p.async, q)
+		remove(q.provider, q.provider.async, q)
 		q.events.release()
 	})
 }

@@ -5,7 +5,8 @@ import "sync/atomic"
 // Call is a point at which a [Hook] can inject a failure.
 type Call string
 
-// The provider's methods that can fail. A failed one has done nothing, but for Leave and Close.
+// These are the provider's methods that can fail. A call that a hook fails has no effect, except
+// that Leave and Close do their work first.
 const (
 	ListDevices     Call = "list devices"
 	QueryPort       Call = "query port"
@@ -46,11 +47,12 @@ const (
 	Detach          Call = "detach"
 	PostSend        Call = "post send"
 	PostRecv        Call = "post receive"
-	// Close is that of any object.
+	// Close stands for the Close method of every kind of object.
 	Close Call = "close"
 )
 
-// The results of the CM's asynchronous calls. Failing one turns its event into the matching error event.
+// These are the results of the CM's asynchronous calls. Failing one turns its event into the
+// matching error event.
 const (
 	AddrResult  Call = "address result"
 	RouteResult Call = "route result"
@@ -64,8 +66,8 @@ type Hook func(Call) error
 // SetHook replaces the hook. Nil means none.
 func (p *Provider) SetHook(hook Hook) { p.hook.Store(&hook) }
 
-// FailNth sets a hook that fails the nth such call from now, counting from 1,
-// and no other. The func that it returns reports whether that has happened.
+// FailNth sets a hook that fails only the nth such call from now, counting from 1. The func that it
+// returns reports whether that call has come.
 func (p *Provider) FailNth(call Call, n int, err error) (failed func() bool) {
 	var seen atomic.Int64
 	p.SetHook(func(c Call) error {
@@ -77,6 +79,7 @@ func (p *Provider) FailNth(call Call, n int, err error) (failed func() bool) {
 	return func() bool { return seen.Load() >= int64(n) }
 }
 
+// fault returns the error that the hook has for call, or nil.
 func (p *Provider) fault(call Call) error {
 	if hook := p.hook.Load(); hook != nil && *hook != nil {
 		return (*hook)(call)

@@ -10,13 +10,16 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
+// eventHeldOneIn says how rarely a CM event is delayed, if Config.MaxDelay is set.
 const eventHeldOneIn = 3
 
+// channel wraps a CM channel. Each of the inner channel's events passes through its id, which may
+// delay it or replace it, and then waits in events to be fetched.
 type channel struct {
 	object
 	inner  provider.EventChannel
-	events *mixer[provider.Event]
-	// refusals destroys requests that nobody will see, which is too slow for Next.
+	events *mergedQueue[provider.Event]
+	// refusals closes the ids of requests that nobody will see. Closing is too slow to do in Next.
 	refusals *lane.Lane
 }
 
@@ -29,10 +32,11 @@ func (p *Provider) NewEventChannel() (provider.EventChannel, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &channel{inner: inner, refusals: lane.New(1)}
-	if c.events, err = newMixer[provider.Event](inner); err != nil {
+	events, err := newMergedQueue[provider.Event](inner)
+	if err != nil {
 		return nil, err
 	}
+	c := &channel{inner: inner, events: events, refusals: lane.New(1)}
 	c.init(p, nil, "CM channel")
 	return c, nil
 }
@@ -40,29 +44,29 @@ func (p *Provider) NewEventChannel() (provider.EventChannel, error) {
 func (c *channel) FD() int { return c.events.FD() }
 
 func (c *channel) NewID(space provider.PortSpace) (provider.ID, error) {
-	if err := c.p.fault(NewID); err != nil {
+	if err := c.provider.fault(NewID); err != nil {
 		return nil, err
 	}
 	inner, err := c.inner.NewID(space)
 	if err != nil {
 		return nil, err
 	}
-	return c.adopt(inner), nil
+	return c.wrapID(inner), nil
 }
 
-func (c *channel) adopt(inner provider.ID) *id {
+func (c *channel) wrapID(inner provider.ID) *id {
 	i := &id{inner: inner, channel: c}
-	i.init(c.p, nil, "id")
-	remember(c.p, c.p.ids, inner, i)
+	i.init(c.provider, nil, "id")
+	store(c.provider, c.provider.ids, inner, i)
 	return i
 }
 
 func (c *channel) Next() (provider.Event, bool, error) {
-	if err := c.p.fault(NextEvent); err != nil {
+	if err := c.provider.fault(NextEvent); err != nil {
 		return provider.Event{}, false, err
 	}
-	c.p.routing.Lock()
-	defer c.p.routing.Unlock()
+	c.provider.routing.Lock()
+	defer c.provider.routing.Unlock()
 	for {
 		if e, ok, err := c.events.Next(); ok || err != nil {
 			return e, ok, err
@@ -73,20 +77,24 @@ func (c *channel) Next() (provider.Event, bool, error) {
 		}
 		if e.Type == provider.EventConnectRequest {
 			c.takeRequest(e)
-		} else if i := recall(c.p, c.p.ids, e.ID); i != nil {
+		} else if i := lookup(c.provider, c.provider.ids, e.ID); i != nil {
 			i.take(e)
 		}
 	}
 }
 
+// takeRequest wraps the id of a connection request, and reports the request to its listener. The
+// routing lock must be held.
 func (c *channel) takeRequest(e provider.Event) {
-	listener, i := recall(c.p, c.p.ids, e.Listener), c.adopt(e.ID)
-	i.unaccepted.Store(true)
-	if listener == nil || listener.tie().gone() || i.tie().gone() {
-		c.refusals.Go(func() { _ = i.Close() })
+	listener := lookup(c.provider, c.provider.ids, e.Listener)
+	request := c.wrapID(e.ID)
+	request.unaccepted.Store(true)
+	if listener == nil || listener.boundDevice().gone() || request.boundDevice().gone() {
+		c.refusals.Go(func() { _ = request.Close() })
 		return
 	}
-	e.ID, e.Listener = i, listener
+	e.ID = request
+	e.Listener = listener
 	listener.report(e)
 }
 
@@ -95,35 +103,44 @@ func (c *channel) Close() error {
 	return c.close(c.inner.Close, c.events.release)
 }
 
+// results has an entry for each event that ends an asynchronous call. It gives the Call by which a
+// hook knows the event, and the event that reports a failure instead.
 var results = map[provider.EventType]struct {
 	call    Call
 	failure provider.EventType
 }{
-	provider.EventAddrResolved:  {AddrResult, provider.EventAddrError},
-	provider.EventRouteResolved: {RouteResult, provider.EventRouteError},
-	provider.EventMulticastJoin: {JoinResult, provider.EventMulticastError},
+	provider.EventAddrResolved:  {call: AddrResult, failure: provider.EventAddrError},
+	provider.EventRouteResolved: {call: RouteResult, failure: provider.EventRouteError},
+	provider.EventMulticastJoin: {call: JoinResult, failure: provider.EventMulticastError},
 }
 
-// take passes on one of the id's events, or the failure that stands in for it. The routing lock must be held.
+// take passes on one of the id's events, or an injected failure in its place. The routing lock must
+// be held.
 func (i *id) take(e provider.Event) {
 	e.ID = i
-	var err error
 	if result, ok := results[e.Type]; ok {
-		if err = i.check(result.call); err != nil {
-			errno, ok := errors.AsType[syscall.Errno](err)
-			if !ok {
-				errno = syscall.EIO
-			}
-			e = provider.Event{Type: result.failure, ID: i, Group: e.Group, Status: -int32(errno)}
+		if err := i.check(result.call); err != nil {
+			e = provider.Event{Type: result.failure, ID: i, Group: e.Group, Status: statusOf(err)}
 		}
 	}
-	// Nothing follows a removal, but an id that came to the device afterwards must hear that it is not there.
-	if !i.tie().gone() || e.Type == provider.EventAddrError {
+	// An id gets no events after the removal of its device. But one that resolves its address to a
+	// device that is gone already must still learn that it has failed.
+	if !i.boundDevice().gone() || e.Type == provider.EventAddrError {
 		i.report(e)
 	}
 }
 
-// report queues an event behind the id's earlier ones, now or after a delay. The routing lock must be held.
+// statusOf returns the status of an event that reports err, which is a negative errno.
+func statusOf(err error) int32 {
+	errno, ok := errors.AsType[syscall.Errno](err)
+	if !ok {
+		errno = syscall.EIO
+	}
+	return -int32(errno)
+}
+
+// report queues an event behind the id's earlier ones, now or after a delay. The routing lock must
+// be held.
 func (i *id) report(e provider.Event) {
 	if i.closed.Load() {
 		if e.Listener != nil {
@@ -131,13 +148,15 @@ func (i *id) report(e provider.Event) {
 		}
 		return
 	}
-	if i.held = append(i.held, e); len(i.held) > 1 {
+	i.held = append(i.held, e)
+	if len(i.held) > 1 {
+		// An earlier event is being delayed, and its timer will release this one too.
 		return
 	}
-	if delay := i.p.delay(eventHeldOneIn); delay > 0 {
+	if delay := i.provider.delay(eventHeldOneIn); delay > 0 {
 		time.AfterFunc(delay, func() {
-			i.p.routing.Lock()
-			defer i.p.routing.Unlock()
+			i.provider.routing.Lock()
+			defer i.provider.routing.Unlock()
 			i.release()
 		})
 		return
@@ -145,6 +164,7 @@ func (i *id) report(e provider.Event) {
 	i.release()
 }
 
+// release hands the id's held events to its channel. The routing lock must be held.
 func (i *id) release() {
 	for _, e := range i.held {
 		i.channel.events.Push(e)
@@ -152,21 +172,24 @@ func (i *id) release() {
 	i.held = nil
 }
 
-// unfetched takes back the events that are charged to the id. The routing lock must be held.
-func (i *id) unfetched() []provider.Event {
-	events := slices.Concat(i.channel.events.Extract(func(e provider.Event) bool {
+// takeUnfetched removes and returns, in order, the id's events that the user has yet to fetch. For
+// a listener these include its connection requests. The routing lock must be held.
+func (i *id) takeUnfetched() []provider.Event {
+	queued := i.channel.events.Extract(func(e provider.Event) bool {
 		return e.ID == provider.ID(i) || e.Listener == provider.ID(i)
-	}), i.held)
+	})
+	events := slices.Concat(queued, i.held)
 	i.held = nil
 	return events
 }
 
-// moveTo sends the id's events, fetched from the wrapped channel or not, to another. It returns the old one.
+// moveTo sends the id's unfetched and future events to another channel, and returns the old one.
 func (i *id) moveTo(to *channel) (from *channel) {
-	i.p.routing.Lock()
-	defer i.p.routing.Unlock()
+	i.provider.routing.Lock()
+	defer i.provider.routing.Unlock()
 	from = i.channel
-	i.held, i.channel = i.unfetched(), to
+	i.held = i.takeUnfetched()
+	i.channel = to
 	i.release()
 	return from
 }

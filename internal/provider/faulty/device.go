@@ -10,35 +10,43 @@ import (
 )
 
 type device struct {
-	p       *Provider
-	inner   provider.Device
+	provider *Provider
+	inner    provider.Device
+	// info is the inner device's description, less what the Config takes away.
 	info    provider.DeviceInfo
 	removed atomic.Bool
-	qps     atomic.Int64
+	// openQPs is counted here so that a lowered MaxQP can be enforced.
+	openQPs atomic.Int64
 }
 
+// deviceFor returns the wrapper of inner, which it makes on first use.
 func (p *Provider) deviceFor(inner provider.Device) *device {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	d := p.devices[inner]
 	if d == nil {
-		d = &device{p: p, inner: inner, info: p.config.restrict(inner.Info())}
+		d = &device{provider: p, inner: inner, info: p.config.restrict(inner.Info())}
 		d.removed.Store(p.removed)
 		p.devices[inner] = d
 	}
 	return d
 }
 
+// restrict returns info without the capabilities, and within the limits, that c sets.
 func (c *Config) restrict(info provider.DeviceInfo) provider.DeviceInfo {
 	info.Capabilities &^= c.Without
 	if c.Without.Has(provider.CapSRQ) {
-		info.MaxSRQ, info.MaxSRQDepth, info.MaxSRQSGE = 0, 0, 0
+		info.MaxSRQ = 0
+		info.MaxSRQDepth = 0
+		info.MaxSRQSGE = 0
 	}
 	if c.NoInline {
 		info.MaxInline = 0
 	}
-	if n := c.MaxSGE; n > 0 {
-		info.MaxSGE, info.MaxReadSGE, info.MaxSRQSGE = min(info.MaxSGE, n), min(info.MaxReadSGE, n), min(info.MaxSRQSGE, n)
+	if c.MaxSGE > 0 {
+		info.MaxSGE = min(info.MaxSGE, c.MaxSGE)
+		info.MaxReadSGE = min(info.MaxReadSGE, c.MaxSGE)
+		info.MaxSRQSGE = min(info.MaxSRQSGE, c.MaxSGE)
 	}
 	if c.MaxQP > 0 {
 		info.MaxQP = min(info.MaxQP, c.MaxQP)
@@ -46,18 +54,20 @@ func (c *Config) restrict(info provider.DeviceInfo) provider.DeviceInfo {
 	return info
 }
 
-// gone may be called on nil.
+// gone reports whether the device has been removed. It reports false for a nil device.
 func (d *device) gone() bool { return d != nil && d.removed.Load() }
 
+// check returns the error with which a call on the device must fail, or nil.
 func (d *device) check(call Call) error {
 	if d.gone() {
 		return syscall.EIO
 	}
-	return d.p.fault(call)
+	return d.provider.fault(call)
 }
 
+// require fails if the Config has taken away any of the wanted capabilities.
 func (d *device) require(want provider.Capabilities) error {
-	if d.p.config.Without&want != 0 {
+	if d.provider.config.Without&want != 0 {
 		return fmt.Errorf("%w: %w", errors.ErrUnsupported, syscall.EOPNOTSUPP)
 	}
 	return nil
@@ -93,7 +103,7 @@ func (d *device) NewPD() (provider.PD, error) {
 		return nil, err
 	}
 	made := &pd{inner: inner}
-	made.init(d.p, d, "PD")
+	made.init(d.provider, d, "PD")
 	return made, nil
 }
 
@@ -113,7 +123,7 @@ func (o *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 		return nil, err
 	}
 	made := &mr{MR: inner}
-	made.init(o.p, o.device, "MR")
+	made.init(o.provider, o.device, "MR")
 	return made, nil
 }
 
@@ -133,7 +143,7 @@ func (o *pd) NewAH(attr provider.AHAttr) (provider.AH, error) {
 		return nil, err
 	}
 	made := &ah{inner: inner}
-	made.init(o.p, o.device, "AH")
+	made.init(o.provider, o.device, "AH")
 	return made, nil
 }
 
@@ -156,8 +166,8 @@ func (o *pd) NewSRQ(depth, maxSGE int) (provider.SRQ, error) {
 		return nil, err
 	}
 	made := &srq{inner: inner}
-	made.init(o.p, o.device, "SRQ")
-	remember(o.p, o.p.srqs, inner, made)
+	made.init(o.provider, o.device, "SRQ")
+	store(o.provider, o.provider.srqs, inner, made)
 	return made, nil
 }
 
@@ -171,5 +181,5 @@ func (s *srq) SetLimit(receives int) error {
 }
 
 func (s *srq) Close() error {
-	return s.close(s.inner.Close, func() { forget(s.p, s.p.srqs, s.inner) })
+	return s.close(s.inner.Close, func() { remove(s.provider, s.provider.srqs, s.inner) })
 }

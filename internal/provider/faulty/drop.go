@@ -6,11 +6,12 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// DropDatagrams has drop decide, as each datagram is posted, whether it is lost. Nil means that none is.
+// DropDatagrams sets a func that is called as each datagram is posted. If it returns true, the
+// datagram is lost. With nil, none is lost.
 func (p *Provider) DropDatagrams(drop func() bool) { p.drop.Store(&drop) }
 
-// withLosses returns the batch's sends, in which those to lose have a wrong qkey.
-// So they complete as usual and no receiver takes them, as on a lossy network.
+// withLosses returns the batch's sends, with a wrong qkey in those that are to be lost. Such a send
+// completes as usual but no receiver takes it, just as on a lossy network.
 func (p *Provider) withLosses(b *provider.Batch) []provider.SendWR {
 	drop := p.drop.Load()
 	if drop == nil || *drop == nil {
@@ -18,13 +19,16 @@ func (p *Provider) withLosses(b *provider.Batch) []provider.SendWR {
 	}
 	sends := slices.Clone(b.Sends)
 	for _, list := range b.Lists {
-		if q, ok := list.QP.(*qp); !ok || list.Recv || !q.datagrams {
+		q, ok := list.QP.(*qp)
+		if !ok || list.Recv || !q.datagrams {
 			continue
 		}
-		for i := int(list.First); i < min(int(list.First+list.Count), len(sends)); i++ {
+		end := min(int(list.First+list.Count), len(sends))
+		for i := int(list.First); i < end; i++ {
 			if (*drop)() {
-				// With the top bit set, a device would use the QP's own qkey.
-				sends[i].RemoteKey = ^sends[i].RemoteKey &^ (1 << 31)
+				// A qkey with this bit set tells the device to use the QP's own qkey instead.
+				const useOwnQKey = 1 << 31
+				sends[i].RemoteKey = ^sends[i].RemoteKey &^ useOwnQKey
 			}
 		}
 	}

@@ -1,6 +1,12 @@
-// Package faulty wraps a provider, to make it behave as badly as a real RDMA
-// stack may, and to fail it on demand. A seed fixes its choices, though not how
+// Package faulty wraps a provider, to make it behave as badly as a real RDMA stack may, and to fail
+// it on demand.
+//
+// There are three ways to cause trouble. [Config] sets lasting traits, such as delayed events and
+// missing capabilities. A [Hook] fails chosen calls (calls.go). The methods in inject.go cause
+// single events, such as the removal of a device. A seed fixes the random choices, though not how
 // goroutines interleave.
+//
+// Each of the provider's objects has a wrapper here, whose field inner is the object that it wraps.
 package faulty
 
 import (
@@ -18,18 +24,21 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Config is how the wrapper differs from what it wraps. With the zero value it does not.
+// Config says how the wrapper differs from the provider that it wraps. The zero value changes
+// nothing.
 type Config struct {
+	// Seed fixes the random choices.
 	Seed uint64
 	// MaxDelay turns reordering on. Now and then an id's events, or a CQ's send
 	// or receive completions, are held for up to this long while others pass.
 	MaxDelay time.Duration
 	// WithholdFlushes drops flush completions and AsyncLastWQEReached.
 	WithholdFlushes bool
-	// Garbage fills the fields of a completion that are not valid.
+	// Garbage puts misleading values into those fields of a completion that verbs leaves undefined.
 	Garbage bool
 
-	// Without takes capabilities away. Lacking CapWaitsForReceive, a connection gets no RNR retries.
+	// Without takes capabilities away. If it takes CapWaitsForReceive, connections get no RNR
+	// retries.
 	Without provider.Capabilities
 	// NoInline takes inline data away.
 	NoInline bool
@@ -43,34 +52,41 @@ type Provider struct {
 	config Config
 	hook   atomic.Pointer[Hook]
 	drop   atomic.Pointer[func() bool]
-	// kept is the kind of object that cannot be closed.
+	// kept is the string that KeepOpen was last given.
 	kept atomic.Value
 
-	// routing spans an event's fetch and its queueing, which keeps each id's
+	// routing is held from the fetch of a CM event until the event is queued, which keeps each id's
 	// events in order. It is taken before mu.
 	routing sync.Mutex
 
 	mu      sync.Mutex
-	dice    *rand.Rand
+	rng     *rand.Rand
 	devices map[provider.Device]*device
+	// removed is set from RemoveDevices until RestoreDevices.
 	removed bool
 	open    map[*object]struct{}
-	// These find the wrapper of an object that an event names.
-	ids   map[provider.ID]*id
-	qps   map[provider.QP]*qp
-	cqs   map[provider.CQ]*cq
-	srqs  map[provider.SRQ]*srq
+	// These tables lead from an inner object, which is what an event names, to its wrapper.
+	ids  map[provider.ID]*id
+	qps  map[provider.QP]*qp
+	cqs  map[provider.CQ]*cq
+	srqs map[provider.SRQ]*srq
+	// async is the set of open subscriptions to asynchronous events.
 	async map[*asyncQueue]struct{}
 }
 
-// Wrap returns a provider with faults.
+// Wrap returns a provider that passes calls on to below, with the faults that config asks for.
 func Wrap(below *verbs.Provider, config Config) *Provider {
-	inner := handle.Get[provider.Provider](below)
 	return &Provider{
-		inner: inner, config: config, dice: rand.New(rand.NewPCG(config.Seed, 0)),
-		devices: map[provider.Device]*device{}, open: map[*object]struct{}{},
-		ids: map[provider.ID]*id{}, qps: map[provider.QP]*qp{}, cqs: map[provider.CQ]*cq{},
-		srqs: map[provider.SRQ]*srq{}, async: map[*asyncQueue]struct{}{},
+		inner:   handle.Get[provider.Provider](below),
+		config:  config,
+		rng:     rand.New(rand.NewPCG(config.Seed, 0)),
+		devices: map[provider.Device]*device{},
+		open:    map[*object]struct{}{},
+		ids:     map[provider.ID]*id{},
+		qps:     map[provider.QP]*qp{},
+		cqs:     map[provider.CQ]*cq{},
+		srqs:    map[provider.SRQ]*srq{},
+		async:   map[*asyncQueue]struct{}{},
 	}
 }
 
@@ -82,7 +98,7 @@ func (p *Provider) Register() (name verbs.ProviderName, unregister func()) {
 	return name, provider.Register(string(name), p)
 }
 
-// Devices lists the devices, which is none while they are removed.
+// Devices lists the devices. The list is empty from RemoveDevices until RestoreDevices.
 func (p *Provider) Devices() ([]provider.Device, error) {
 	if err := p.fault(ListDevices); err != nil {
 		return nil, err
@@ -108,29 +124,34 @@ func (p *Provider) Open() map[string]int {
 	return counts
 }
 
-// KeepOpen has the Close of one kind of object, as Open names it, fail with EIO and do nothing. An empty kind ends that.
+// KeepOpen makes Close fail with EIO, and do nothing, for objects of one kind. The kinds are the
+// keys in the result of Open. An empty kind lets all objects close again.
 func (p *Provider) KeepOpen(kind string) { p.kept.Store(kind) }
 
-// object is what all wrappers of something that must be closed share.
+// object is embedded in the wrapper of everything that must be closed.
 type object struct {
-	p *Provider
-	// device is nil for what belongs to none.
+	provider *Provider
+	// device is nil for CM channels and ids.
 	device *device
 	kind   string
 	closed atomic.Bool
 }
 
+// init counts the object as open.
 func (o *object) init(p *Provider, d *device, kind string) {
-	o.p, o.device, o.kind = p, d, kind
+	o.provider = p
+	o.device = d
+	o.kind = kind
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.open[o] = struct{}{}
 }
 
-// close closes what o wraps, and then calls forget once. An injected failure
-// comes after the fact, as after a device's removal, when the object is gone all the same.
-func (o *object) close(closeInner func() error, forget func()) error {
-	if o.p.kept.Load() == o.kind {
+// close closes the inner object. The first time that this succeeds it calls cleanUp, if that is not
+// nil. A hook can fail the call only after all that, because a real Close that fails after a
+// device's removal has destroyed its object all the same.
+func (o *object) close(closeInner func() error, cleanUp func()) error {
+	if o.provider.kept.Load() == o.kind {
 		return syscall.EIO
 	}
 	if err := closeInner(); err != nil {
@@ -139,34 +160,36 @@ func (o *object) close(closeInner func() error, forget func()) error {
 	if o.closed.Swap(true) {
 		return nil
 	}
-	if forget != nil {
-		forget()
+	if cleanUp != nil {
+		cleanUp()
 	}
-	o.p.mu.Lock()
-	delete(o.p.open, o)
-	o.p.mu.Unlock()
-	return o.p.fault(Close)
+	o.provider.mu.Lock()
+	delete(o.provider.open, o)
+	o.provider.mu.Unlock()
+	return o.provider.fault(Close)
 }
 
-func remember[K comparable, V any](p *Provider, table map[K]V, key K, value V) {
+// store, lookup, remove and values access one of p's tables under its lock.
+
+func store[K comparable, V any](p *Provider, table map[K]V, key K, value V) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	table[key] = value
 }
 
-func recall[K comparable, V any](p *Provider, table map[K]V, key K) V {
+func lookup[K comparable, V any](p *Provider, table map[K]V, key K) V {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return table[key]
 }
 
-func forget[K comparable, V any](p *Provider, table map[K]V, key K) {
+func remove[K comparable, V any](p *Provider, table map[K]V, key K) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(table, key)
 }
 
-func all[K comparable, V any](p *Provider, table map[K]V) []V {
+func values[K comparable, V any](p *Provider, table map[K]V) []V {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return slices.Collect(maps.Values(table))
@@ -175,10 +198,10 @@ func all[K comparable, V any](p *Provider, table map[K]V) []V {
 func (p *Provider) random() uint64 {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.dice.Uint64()
+	return p.rng.Uint64()
 }
 
-// delay returns how long to hold something that is held one time in so many, or 0.
+// delay returns a random time of up to MaxDelay in one of oneIn calls, on average, and otherwise 0.
 func (p *Provider) delay(oneIn uint64) time.Duration {
 	if p.config.MaxDelay <= 0 || p.random()%oneIn != 0 {
 		return 0

@@ -36,7 +36,8 @@ func converse(t *testing.T, config faulty.Config, trips int) (seen []verbs.Compl
 	})
 	require.NoError(t, err)
 	next := func(c *qpactor.Conn) {
-		if trips--; trips < 0 {
+		trips--
+		if trips < 0 {
 			assert.NoError(t, c.Close())
 		} else {
 			assert.NoError(t, c.Send([]byte("ping")))
@@ -67,7 +68,10 @@ func TestRepliesOvertakeSendsAndEachQueueKeepsItsOrder(t *testing.T) {
 	for _, wc := range slices.DeleteFunc(converse(t, faulty.Config{Seed: 1, MaxDelay: 2 * time.Millisecond}, trips), flushed) {
 		if wc.Opcode == verbs.CompletedSend {
 			sends = append(sends, wc.ID)
-		} else if replies++; replies > len(sends) {
+			continue
+		}
+		replies++
+		if replies > len(sends) {
 			overtaken++
 		}
 	}

@@ -10,39 +10,47 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
+// id wraps a CM id. The handling of its events is in channel.go.
 type id struct {
 	object
-	inner      provider.ID
-	tied       atomic.Pointer[device]
-	qp         atomic.Pointer[qp]
+	inner provider.ID
+	// bound caches the result of boundDevice.
+	bound      atomic.Pointer[device]
+	attachedQP atomic.Pointer[qp]
+	// unaccepted is set on the id of a connection request until Accept.
 	unaccepted atomic.Bool
 
-	// The routing lock guards these.
+	// The routing lock guards channel, and held, which is the events that are being delayed.
 	channel *channel
 	held    []provider.Event
 
+	// joining guards groups, and is held across each join and leave.
 	joining sync.Mutex
-	// groups is false for a membership that was lost and has yet to be left.
+	// groups has an entry for each group that the user has joined and not left. The entry is false
+	// if DropGroup has ended the membership, in which case the inner id has left already.
 	groups map[netip.Addr]bool
 }
 
-// tie returns the id's device, or nil. It stays that one when the device is added again.
-func (i *id) tie() *device {
-	if i.tied.Load() == nil {
+// boundDevice returns the id's device, or nil if it has none yet. An id whose device was removed
+// stays with that one, even after RestoreDevices.
+func (i *id) boundDevice() *device {
+	if i.bound.Load() == nil {
 		if inner := i.inner.Route().Device; inner != nil {
-			i.tied.CompareAndSwap(nil, i.p.deviceFor(inner))
+			i.bound.CompareAndSwap(nil, i.provider.deviceFor(inner))
 		}
 	}
-	return i.tied.Load()
+	return i.bound.Load()
 }
 
+// check returns the error with which a call on the id must fail, or nil.
 func (i *id) check(call Call) error {
-	if i.tie().gone() {
+	if i.boundDevice().gone() {
 		return syscall.ENODEV
 	}
-	return i.p.fault(call)
+	return i.provider.fault(call)
 }
 
+// do runs inner, unless the call must fail.
 func (i *id) do(call Call, inner func() error) error {
 	if err := i.check(call); err != nil {
 		return err
@@ -52,7 +60,7 @@ func (i *id) do(call Call, inner func() error) error {
 
 func (i *id) Bind(addr netip.AddrPort) error {
 	err := i.do(Bind, func() error { return i.inner.Bind(addr) })
-	if err == nil && i.tie().gone() {
+	if err == nil && i.boundDevice().gone() {
 		return syscall.ENODEV
 	}
 	return err
@@ -72,19 +80,22 @@ func (i *id) ResolveRoute(timeout time.Duration) error {
 
 func (i *id) NewQP(on provider.PD, config provider.QPConfig) (provider.QP, error) {
 	owner, ok := on.(*pd)
-	if d := i.tie(); !ok || d != nil && d != owner.device {
+	bound := i.boundDevice()
+	if !ok || (bound != nil && bound != owner.device) {
 		return nil, syscall.EINVAL
 	}
-	q, err := owner.newQP(config, func(config provider.QPConfig) (provider.QP, error) { return i.inner.NewQP(owner.inner, config) })
+	q, err := owner.newQP(config, func(config provider.QPConfig) (provider.QP, error) {
+		return i.inner.NewQP(owner.inner, config)
+	})
 	if err != nil {
 		return nil, err
 	}
-	i.qp.Store(q)
+	i.attachedQP.Store(q)
 	return q, nil
 }
 
 func (i *id) restrict(param provider.ConnParam) provider.ConnParam {
-	if i.p.config.Without.Has(provider.CapWaitsForReceive) {
+	if i.provider.config.Without.Has(provider.CapWaitsForReceive) {
 		param.RNRRetryCount = 0
 	}
 	return param
@@ -95,7 +106,8 @@ func (i *id) Connect(param provider.ConnParam) error {
 }
 
 func (i *id) Accept(param provider.ConnParam) error {
-	// In this order a removal either is reported or fails the call.
+	// The flag is cleared before the check. So a removal of the device at the same time is either
+	// reported to the id or fails this call, and cannot go unnoticed.
 	i.unaccepted.Store(false)
 	return i.do(Accept, func() error { return i.inner.Accept(i.restrict(param)) })
 }
@@ -116,8 +128,8 @@ func (i *id) Establish() error { return i.do(Establish, i.inner.Establish) }
 func (i *id) NotifyEstablished() error { return i.do(Notify, i.inner.NotifyEstablished) }
 
 func (i *id) Disconnect() error {
-	if q := i.qp.Load(); q != nil {
-		defer q.settle()
+	if q := i.attachedQP.Load(); q != nil {
+		defer q.endDelay()
 	}
 	return i.do(Disconnect, i.inner.Disconnect)
 }
@@ -126,7 +138,7 @@ func (i *id) AwaitDelivery() { i.inner.AwaitDelivery() }
 
 func (i *id) Migrate(to provider.EventChannel) error {
 	target, ok := to.(*channel)
-	if !ok || target.p != i.p {
+	if !ok || target.provider != i.provider {
 		return syscall.EINVAL
 	}
 	return i.do(Migrate, func() error {
@@ -161,18 +173,21 @@ func (i *id) Leave(group netip.Addr) error {
 		}
 	}
 	delete(i.groups, group)
-	i.p.routing.Lock()
-	defer i.p.routing.Unlock()
-	for _, e := range i.unfetched() {
+	i.provider.routing.Lock()
+	defer i.provider.routing.Unlock()
+	// Discard the events about this group that the user has yet to fetch.
+	for _, e := range i.takeUnfetched() {
 		if e.Group != group {
 			i.held = append(i.held, e)
 		}
 	}
 	i.release()
-	// librdmacm has detached the QP and forgotten the group by the time that the kernel can refuse.
+	// The failure comes last because it does so in librdmacm, which has detached the QP and
+	// forgotten the group by the time that the kernel can refuse.
 	return i.check(Leave)
 }
 
+// loseGroup ends a membership behind the user's back, and reports whether there was one.
 func (i *id) loseGroup(group netip.Addr) bool {
 	i.joining.Lock()
 	defer i.joining.Unlock()
@@ -202,18 +217,19 @@ func (i *id) SetIPv6Only(on bool) error {
 func (i *id) Route() provider.Route {
 	route := i.inner.Route()
 	if route.Device != nil {
-		i.tied.CompareAndSwap(nil, i.p.deviceFor(route.Device))
-		route.Device = i.tied.Load()
+		i.bound.CompareAndSwap(nil, i.provider.deviceFor(route.Device))
+		route.Device = i.bound.Load()
 	}
 	return route
 }
 
 func (i *id) Close() error {
 	return i.close(i.inner.Close, func() {
-		forget(i.p, i.p.ids, i.inner)
-		i.p.routing.Lock()
-		unfetched := i.unfetched()
-		i.p.routing.Unlock()
+		remove(i.provider, i.provider.ids, i.inner)
+		i.provider.routing.Lock()
+		unfetched := i.takeUnfetched()
+		i.provider.routing.Unlock()
+		// Nobody else will close the requests that a listener has not delivered.
 		for _, e := range unfetched {
 			if e.Listener == provider.ID(i) {
 				_ = e.ID.Close()

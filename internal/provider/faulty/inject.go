@@ -9,13 +9,14 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// RemoveDevices takes every device away. Its QPs fail and complete nothing
-// more, its ids and subscribers are told, and all calls on it but Close fail.
+// RemoveDevices takes every device away. A removed device's QPs fail and complete nothing more, and
+// its ids and async queues get an event. Calls that need the device fail, but Close still works.
 func (p *Provider) RemoveDevices() {
 	p.routing.Lock()
-	ids := all(p, p.ids)
+	ids := values(p, p.ids)
 	for _, i := range ids {
-		i.tie()
+		// This makes the id remember its device now, before RestoreDevices can replace it.
+		i.boundDevice()
 	}
 	p.mu.Lock()
 	p.removed = true
@@ -28,7 +29,7 @@ func (p *Provider) RemoveDevices() {
 	p.mu.Unlock()
 	for _, i := range ids {
 		// The kernel tells an id nothing until it has been accepted.
-		if slices.Contains(removed, i.tie()) && !i.unaccepted.Load() {
+		if slices.Contains(removed, i.boundDevice()) && !i.unaccepted.Load() {
 			i.report(provider.Event{Type: provider.EventDeviceRemoval, ID: i})
 		}
 	}
@@ -37,7 +38,7 @@ func (p *Provider) RemoveDevices() {
 	for _, d := range removed {
 		d.raise(provider.AsyncEvent{Type: provider.AsyncDeviceFatal})
 	}
-	for _, q := range all(p, p.qps) {
+	for _, q := range values(p, p.qps) {
 		if slices.Contains(removed, q.device) {
 			q.enterError()
 		}
@@ -54,7 +55,8 @@ func (p *Provider) RestoreDevices() {
 	}
 }
 
-// BreakQP fails a QP as its device would. It reports false if that is not one of a [Provider].
+// BreakQP fails a QP as its device would, with a fatal event and the error state. It reports false
+// if the QP does not belong to a [Provider].
 func BreakQP(of provider.QP) bool {
 	q, ok := of.(*qp)
 	if ok {
@@ -65,19 +67,26 @@ func BreakQP(of provider.QP) bool {
 
 // MigratePaths gives every QP an asynchronous event that asks for no action.
 func (p *Provider) MigratePaths() {
-	for _, q := range all(p, p.qps) {
+	for _, q := range values(p, p.qps) {
 		q.device.raise(provider.AsyncEvent{Type: provider.AsyncPathMigrated, QP: q})
+	}
+}
+
+// RaisePortEvent raises an event on the first port of every device. The ports do not change.
+func (p *Provider) RaisePortEvent(kind provider.AsyncType) {
+	for _, d := range values(p, p.devices) {
+		d.raise(provider.AsyncEvent{Type: kind, Port: 1})
 	}
 }
 
 // BreakCQs fails every CQ as an overrun would: it gives nothing more, and its QPs fail.
 func (p *Provider) BreakCQs() {
-	for _, c := range all(p, p.cqs) {
+	for _, c := range values(p, p.cqs) {
 		if !c.broken.Swap(true) {
 			c.device.raise(provider.AsyncEvent{Type: provider.AsyncCQError, CQ: c})
 		}
 	}
-	for _, q := range all(p, p.qps) {
+	for _, q := range values(p, p.qps) {
 		if q.sendCQ.broken.Load() || q.recvCQ.broken.Load() {
 			q.fail()
 		}
@@ -86,11 +95,11 @@ func (p *Provider) BreakCQs() {
 
 // BreakSRQs fails every SRQ, and with it its QPs.
 func (p *Provider) BreakSRQs() {
-	broken := all(p, p.srqs)
+	broken := values(p, p.srqs)
 	for _, s := range broken {
 		s.device.raise(provider.AsyncEvent{Type: provider.AsyncSRQError, SRQ: s})
 	}
-	for _, q := range all(p, p.qps) {
+	for _, q := range values(p, p.qps) {
 		if slices.Contains(broken, q.srq) {
 			q.fail()
 		}
@@ -99,22 +108,28 @@ func (p *Provider) BreakSRQs() {
 
 // DropGroup ends every membership of a group with a multicast error, and returns their number.
 func (p *Provider) DropGroup(group netip.Addr) (dropped int) {
-	for _, i := range all(p, p.ids) {
+	for _, i := range values(p, p.ids) {
 		if !i.loseGroup(group) {
 			continue
 		}
 		dropped++
 		p.routing.Lock()
-		i.report(provider.Event{Type: provider.EventMulticastError, ID: i, Group: group, Status: -int32(syscall.ENETRESET)})
+		i.report(provider.Event{
+			Type:   provider.EventMulticastError,
+			ID:     i,
+			Group:  group,
+			Status: statusOf(syscall.ENETRESET),
+		})
 		p.routing.Unlock()
 	}
 	return dropped
 }
 
+// raise gives e to each of the device's async queues.
 func (d *device) raise(e provider.AsyncEvent) {
-	d.p.mu.Lock()
-	queues := slices.Collect(maps.Keys(d.p.async))
-	d.p.mu.Unlock()
+	d.provider.mu.Lock()
+	queues := slices.Collect(maps.Keys(d.provider.async))
+	d.provider.mu.Unlock()
 	for _, q := range queues {
 		if q.device == d {
 			q.events.Push(e)
