@@ -15,15 +15,17 @@ import (
 
 const roleVariable = "RDMALOOP_TEST_ROLE"
 
-// Role is a part that the test binary can play in a child process. Give it to [Main].
+// Role is a program that the test binary can run as a child process, in place of its tests. Give it
+// to [Main], and start it with [Start].
 type Role struct {
 	Name string
-	// Main is like a program's main, which it can be: its arguments are in
+	// Main is the child's main function, and may be that of a real program. Its arguments are in
 	// os.Args, and the process exits with status 0 when it returns.
 	Main func()
 }
 
-func play(name string, roles []Role) (status int) {
+// runRole runs the named role, and returns the exit status for the process.
+func runRole(name string, roles []Role) (status int) {
 	for _, role := range roles {
 		if role.Name == name {
 			role.Main()
@@ -36,15 +38,16 @@ func play(name string, roles []Role) (status int) {
 
 // Child is a process that a test has started.
 type Child struct {
-	// Process takes signals.
+	// Process is there for sending signals to the child.
 	Process *os.Process
 
 	t      testing.TB
 	output transcript
-	// scanned is how much of the output WaitFor has passed.
+	// scanned is how much of the output WaitFor has read.
 	scanned int
-	exited  chan struct{}
-	status  int
+	// exited is closed once status has been set.
+	exited chan struct{}
+	status int
 }
 
 // transcript collects a child's output, and signals each addition.
@@ -70,7 +73,8 @@ func Start(t testing.TB, role string, args ...string) *Child {
 	return StartUnder(t, nil, role, args...)
 }
 
-// StartUnder is [Start] through a command, such as env or prlimit, that ends by executing its arguments.
+// StartUnder runs the test binary again, in a role, through a wrapper command such as env or
+// prlimit. The wrapper must end by executing its arguments. The child is killed when the test ends.
 func StartUnder(t testing.TB, wrapper []string, role string, args ...string) *Child {
 	t.Helper()
 	self, err := os.Executable()
@@ -84,7 +88,8 @@ func start(t testing.TB, role string, line []string) *Child {
 	cmd := exec.CommandContext(t.Context(), line[0], line[1:]...)
 	// The race detector would otherwise sleep for a second at exit.
 	cmd.Env = append(os.Environ(), roleVariable+"="+role, "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
-	cmd.Stdout, cmd.Stderr = &c.output, &c.output
+	cmd.Stdout = &c.output
+	cmd.Stderr = &c.output
 	require.NoError(t, cmd.Start())
 	c.Process = cmd.Process
 	go func() {
@@ -108,11 +113,13 @@ func (c *Child) Output() string {
 	return c.output.text.String()
 }
 
-// WaitFor waits for the next whole line that contains text, and returns what follows text on it, trimmed.
+// WaitFor waits for the next whole line of output that contains text, and returns the rest of that
+// line, trimmed. It fails the test if the child exits or [Timeout] passes first.
 func (c *Child) WaitFor(text string) string {
 	c.t.Helper()
 	timeout := time.After(Timeout())
-	for ended := false; ; {
+	ended := false
+	for {
 		for line := range strings.Lines(c.Output()[c.scanned:]) {
 			if !strings.HasSuffix(line, "\n") {
 				break

@@ -19,8 +19,10 @@ func Pattern(seed, size int) []byte {
 
 var groups atomic.Uint32
 
-// MulticastGroup returns the address of a group that no other process, and none of the last 255 callers, uses.
+// MulticastGroup returns the address of a group for a test's own use. The address contains the
+// process id and a counter, so it differs from those of other processes and of the last 255 calls.
 func MulticastGroup() string {
 	pid := os.Getpid()
-	return netip.AddrFrom4([4]byte{239, byte(pid>>8) & 127, byte(pid), byte(groups.Add(1))}).String()
+	serial := byte(groups.Add(1))
+	return netip.AddrFrom4([4]byte{239, byte(pid>>8) & 127, byte(pid), serial}).String()
 }

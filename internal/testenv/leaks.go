@@ -16,12 +16,12 @@ import (
 
 // Main is a package's TestMain. It points verbs.Auto at the provider under
 // test, runs the tests, and fails if goroutines or descriptors are left. In a
-// process started by [Start] it plays one of the roles instead.
+// process started by [Start] it runs one of the roles instead.
 func Main(m *testing.M, roles ...Role) {
 	if name := os.Getenv(roleVariable); name != "" {
-		os.Exit(play(name, roles))
+		os.Exit(runRole(name, roles))
 	}
-	// Children inherit it, unless their wrapper changes it.
+	// Child processes inherit this setting, unless their wrapper changes it.
 	if err := os.Setenv("RDMALOOP_PROVIDER", string(ProviderName())); err != nil {
 		panic(err)
 	}
@@ -44,17 +44,20 @@ func CheckLeaks(t testing.TB) {
 	t.Cleanup(func() { assert.NoError(t, leaks()) })
 }
 
-// leakPatience is how long things that are ending in the background get.
-func leakPatience() time.Duration { return time.Duration(Scale(5, 15)) * time.Second }
+// leakTimeout is how long goroutines and descriptors may take to go, once a test has ended.
+func leakTimeout() time.Duration { return time.Duration(Scale(5, 15)) * time.Second }
 
+// watchLeaks notes the present goroutines and descriptors. It returns a func that waits for all
+// later ones to go, and fails if they do not.
 func watchLeaks() (check func() error) {
 	// librdmacm opens some descriptors on first use, and keeps them for the life of the process.
 	if p, err := verbs.Open(ProviderName()); err == nil {
 		_, _ = p.Devices()
 	}
-	goroutines, before := goleak.IgnoreCurrent(), Descriptors()
+	goroutines := goleak.IgnoreCurrent()
+	before := Descriptors()
 	find := func() error {
-		// os/signal starts its goroutine once, for good.
+		// os/signal starts a goroutine on first use, and never ends it.
 		if err := goleak.Find(goroutines, goleak.IgnoreAnyFunction("os/signal.loop")); err != nil {
 			return err
 		}
@@ -64,7 +67,7 @@ func watchLeaks() (check func() error) {
 		return nil
 	}
 	return func() error {
-		deadline := time.Now().Add(leakPatience())
+		deadline := time.Now().Add(leakTimeout())
 		for {
 			if err := find(); err == nil || time.Now().After(deadline) {
 				return err
@@ -74,7 +77,8 @@ func watchLeaks() (check func() error) {
 	}
 }
 
-// added goes by targets alone, because a device that was deleted and added again has new numbers.
+// added returns the descriptors in after that are not in before. It compares their targets and not
+// their numbers, because a device that was deleted and added again is opened under new numbers.
 func added(before, after []string) []string {
 	target := func(fd string) string { return strings.TrimLeft(fd, "0123456789") }
 	known := map[string]int{}
@@ -89,7 +93,7 @@ func added(before, after []string) []string {
 
 // Descriptors lists the open descriptors, each as "number -> target".
 func Descriptors() (open []string) {
-	// Opening the folder also starts Go's poller, whose descriptors thus count from the start.
+	// Opening the folder also starts Go's poller, so its descriptors never look like a leak.
 	dir, err := os.Open("/proc/self/fd")
 	if err != nil {
 		return nil

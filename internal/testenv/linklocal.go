@@ -22,10 +22,16 @@ func LinkLocal(t testing.TB) netip.Addr {
 	links, err := net.Interfaces()
 	require.NoError(t, err)
 	for _, link := range links {
+		if link.Flags&net.FlagRunning == 0 {
+			continue
+		}
 		addrs, _ := link.Addrs()
 		for _, a := range addrs {
 			prefix, err := netip.ParsePrefix(a.String())
-			if addr := prefix.Addr(); err == nil && link.Flags&net.FlagRunning != 0 && addr.Is6() && addr.IsLinkLocalUnicast() {
+			if err != nil {
+				continue
+			}
+			if addr := prefix.Addr(); addr.Is6() && addr.IsLinkLocalUnicast() {
 				return addr.WithZone(link.Name)
 			}
 		}

@@ -11,7 +11,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// RequireGuest skips a test that changes the machine's mounts, links or devices, unless that is the guest.
+// RequireGuest skips the test unless it runs in the guest. A test must call it before it changes
+// the machine's mounts, links or devices.
 func RequireGuest(t testing.TB) {
 	t.Helper()
 	if !InGuest() {
@@ -19,9 +20,10 @@ func RequireGuest(t testing.TB) {
 	}
 }
 
-// After is a wrapper for [StartUnder]: the child has the default choice of
-// provider, and mounts of its own, which a shell script changes first. On siw, which
-// the default would pass over, it asks for the kernel's stack.
+// After returns a wrapper for [StartUnder] that gives the child a mount namespace of its own, and
+// runs a shell script there first. The child makes the default choice of provider, except on siw:
+// the default would pass siw over, so there the child still asks for the kernel's stack. After
+// skips the test outside the guest.
 func After(t testing.TB, script string) []string {
 	t.Helper()
 	RequireGuest(t)
@@ -31,11 +33,13 @@ func After(t testing.TB, script string) []string {
 	return []string{"unshare", "--mount", "sh", "-ec", script + `; exec "$@"`, "sh"}
 }
 
-// WithoutDevices is a wrapper for [StartUnder]: the child has the default choice of provider, and sees no RDMA device.
+// WithoutDevices returns a wrapper for [StartUnder] under which the child sees no RDMA device, and
+// makes the default choice of provider.
 func WithoutDevices(t testing.TB) []string {
 	t.Helper()
 	if InGuest() {
-		return After(t, "for d in /sys/class/infiniband* /dev/infiniband; do mount -t tmpfs none $d; done; unset RDMALOOP_PROVIDER")
+		const hideDevices = "for d in /sys/class/infiniband* /dev/infiniband; do mount -t tmpfs none $d; done"
+		return After(t, hideDevices+"; unset RDMALOOP_PROVIDER")
 	}
 	if present := verbs.Installed().KernelDevices; len(present) > 0 {
 		t.Skipf("this machine has %v", present)
@@ -43,13 +47,16 @@ func WithoutDevices(t testing.TB) []string {
 	return []string{"env", "-u", "RDMALOOP_PROVIDER"}
 }
 
-// AddDevice gives the guest a second device until the test ends, on a dummy link.
-// Use it only from children: a process keeps descriptors for each device that it has seen.
+// AddDevice gives the guest a second device, on a dummy link, until the test ends. Only child
+// processes should use the device, because a process keeps descriptors for each device that it has
+// seen, and those would count as leaked.
 func AddDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
 	t.Helper()
 	RequireGuest(t)
 	driver := strings.TrimSuffix(Device(t).String(), "0")
-	device, netdev, addr = driver+"9", "dummy9", netip.MustParseAddr("198.51.100.9")
+	device = driver + "9"
+	netdev = "dummy9"
+	addr = netip.MustParseAddr("198.51.100.9")
 	Configure(t, "ip link add "+netdev+" up type dummy")
 	t.Cleanup(func() { Configure(t, "ip link del "+netdev) })
 	Configure(t, "ip address add "+addr.String()+"/24 dev "+netdev)
@@ -58,7 +65,7 @@ func AddDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
 	return device, netdev, addr
 }
 
-// AddDownDevice is [AddDevice] with the link down.
+// AddDownDevice adds a device with [AddDevice], and then takes its link down.
 func AddDownDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
 	t.Helper()
 	device, netdev, addr = AddDevice(t)
@@ -66,7 +73,7 @@ func AddDownDevice(t testing.TB) (device, netdev string, addr netip.Addr) {
 	return device, netdev, addr
 }
 
-// Configure runs a command that changes the guest, given as words with spaces between them.
+// Configure runs a command that changes the guest. The line is split at spaces, with no quoting.
 func Configure(t testing.TB, line string) {
 	t.Helper()
 	RequireGuest(t)

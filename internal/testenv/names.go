@@ -16,23 +16,28 @@ import (
 // replaces the process's resolver by one that sends nothing, so do not call it in a parallel test.
 func Name(t testing.TB, addrs ...netip.Addr) string { return NewDNS(t, addrs...).Name }
 
-// DNS is the resolver behind [Name], for a test that changes its answers.
+// DNS is a stand-in for the name server, for a test that changes the answers as it goes.
 type DNS struct {
-	Name  string
+	// Name is the host name to look up.
+	Name string
+	// serve handles each connection from the resolver.
 	serve atomic.Pointer[func(net.Conn)]
 }
 
-// NewDNS is [Name] with the means to change the answers.
+// NewDNS replaces the process's resolver until the test ends, by one that sends nothing and at
+// first answers with these addresses. Do not call it in a parallel test.
 func NewDNS(t testing.TB, addrs ...netip.Addr) *DNS {
 	d := &DNS{Name: "server.test."}
 	d.Answer(addrs...)
 	usual := net.DefaultResolver
 	t.Cleanup(func() { net.DefaultResolver = usual })
-	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+	dial := func(context.Context, string, string) (net.Conn, error) {
 		client, server := net.Pipe()
-		go (*d.serve.Load())(server)
+		serve := *d.serve.Load()
+		go serve(server)
 		return client, nil
-	}}
+	}
+	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: dial}
 	return d
 }
 
@@ -52,7 +57,8 @@ func (d *DNS) FallSilent(t testing.TB) {
 	}))
 }
 
-// answerQuery speaks DNS as over TCP. If it fails, so does the lookup.
+// answerQuery answers one query, which is framed as DNS over TCP is. It reports no errors, because
+// the lookup fails if it does.
 func answerQuery(conn net.Conn, addrs []netip.Addr) {
 	defer conn.Close()
 	var size uint16
@@ -60,21 +66,35 @@ func answerQuery(conn net.Conn, addrs []netip.Addr) {
 		return
 	}
 	query := make([]byte, size)
-	var m dnsmessage.Message
-	if _, err := io.ReadFull(conn, query); err != nil || m.Unpack(query) != nil {
+	if _, err := io.ReadFull(conn, query); err != nil {
 		return
 	}
+	var m dnsmessage.Message
+	if m.Unpack(query) != nil {
+		return
+	}
+
+	m.Response = true
+	m.Authoritative = true
+	m.Additionals = nil
 	question := m.Questions[0]
-	m.Response, m.Authoritative, m.Additionals = true, true, nil
 	header := dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class}
 	for _, addr := range addrs {
-		if addr.Is4() && question.Type == dnsmessage.TypeA {
-			m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AResource{A: addr.As4()}})
-		} else if addr.Is6() && question.Type == dnsmessage.TypeAAAA {
-			m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AAAAResource{AAAA: addr.As16()}})
+		var body dnsmessage.ResourceBody
+		switch {
+		case addr.Is4() && question.Type == dnsmessage.TypeA:
+			body = &dnsmessage.AResource{A: addr.As4()}
+		case addr.Is6() && question.Type == dnsmessage.TypeAAAA:
+			body = &dnsmessage.AAAAResource{AAAA: addr.As16()}
+		default:
+			continue
 		}
+		m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: body})
 	}
-	if answer, err := m.Pack(); err == nil {
-		_, _ = conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(answer))), answer...))
+	answer, err := m.Pack()
+	if err != nil {
+		return
 	}
+	length := binary.BigEndian.AppendUint16(nil, uint16(len(answer)))
+	_, _ = conn.Write(append(length, answer...))
 }

@@ -8,9 +8,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// EnterNetworkNamespace locks the test's goroutine to its thread for good, and moves that into a new
-// network namespace that has only loopback. Other goroutines stay outside. It skips the test
-// without the right to do that, and in the guest, whose device has no interface there.
+// EnterNetworkNamespace locks the test's goroutine to its thread for good, and moves that thread
+// into a new network namespace that has only loopback. Other goroutines stay outside.
+//
+// It skips the test if the process may not make a namespace. It also skips in the guest, whose
+// device would have no interface in there.
 func EnterNetworkNamespace(t testing.TB) {
 	t.Helper()
 	if InGuest() {

@@ -14,8 +14,13 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// relayChunk is the most that a relay holds of one stream, in each direction and in its socket.
-const relayChunk = 64 << 10
+const (
+	// relayChunk is the most that a relay reads from a stream at a time.
+	relayChunk = 64 << 10
+	// mostCatchUp is how far a throttled stream may fall behind its rate and still make up for it.
+	// So a late wake-up costs no throughput, but a pause does not earn a burst.
+	mostCatchUp = 50 * time.Millisecond
+)
 
 // sharingDialer lets siw bind a port that one of its sockets has used. The kernel's connection
 // manager picks ports without regard to TCP's, and would fail on one that is in TIME_WAIT.
@@ -27,18 +32,24 @@ var sharingDialer = net.Dialer{Control: func(_, _ string, socket syscall.RawConn
 	return errors.Join(failed, err)
 }}
 
-// Relay stands for the link in front of a listener: it forwards TCP streams, slowly or not at all.
+// Relay imitates the network in front of a listener. It forwards TCP streams, and can slow them
+// down or silence them.
 type Relay struct {
 	// Addr is what to dial in place of the listener.
 	Addr string
 
 	listener net.Listener
 	running  sync.WaitGroup
-	// rate and quota are in bytes, and 0 while there is none.
-	rate, quota, silences atomic.Int64
+	// rate is the limit from Throttle, in bytes a second, or 0 for none.
+	rate atomic.Int64
+	// quota is how many more bytes SilenceAfter lets pass. It does not apply unless it is positive.
+	quota atomic.Int64
+	// silences counts the calls of Silence. A stream passes data only while this has the value that
+	// it had when the stream began.
+	silences atomic.Int64
 }
 
-// CanRelay reports whether the device's traffic is TCP, as that of the embedded provider and of siw is.
+// CanRelay reports whether the device's traffic is TCP, as it is for siw and the embedded provider.
 func CanRelay(t testing.TB) bool { return Device(t).Info().Transport == verbs.TransportIWARP }
 
 // NewRelay forwards to target until the test ends. It skips the test unless [CanRelay].
@@ -53,31 +64,38 @@ func NewRelay(t testing.TB, target string) *Relay {
 	return r
 }
 
-// StartRelay is [NewRelay] for a caller that closes the relay itself.
+// StartRelay forwards to target until the caller closes the relay.
 func StartRelay(target string) (*Relay, error) {
 	listener, err := net.Listen("tcp", ListenAddr())
 	if err != nil {
 		return nil, err
 	}
 	r := &Relay{Addr: listener.Addr().String(), listener: listener}
-	r.running.Go(func() {
-		var sockets []net.Conn
-		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
-			far, err := sharingDialer.Dial("tcp", target)
-			if err != nil {
-				_ = near.Close()
-				continue
-			}
-			sockets = append(sockets, near, far)
-			born := r.silences.Load()
-			r.running.Go(func() { r.forward(near, far, born) })
-			r.running.Go(func() { r.forward(far, near, born) })
-		}
-		for _, socket := range sockets {
-			_ = socket.Close()
-		}
-	})
+	r.running.Go(func() { r.accept(target) })
 	return r, nil
+}
+
+// accept connects each incoming stream to target. Once the listener is closed, it closes them all.
+func (r *Relay) accept(target string) {
+	var sockets []net.Conn
+	for {
+		near, err := r.listener.Accept()
+		if err != nil {
+			break
+		}
+		far, err := sharingDialer.Dial("tcp", target)
+		if err != nil {
+			_ = near.Close()
+			continue
+		}
+		sockets = append(sockets, near, far)
+		silencesAtStart := r.silences.Load()
+		r.running.Go(func() { r.forward(near, far, silencesAtStart) })
+		r.running.Go(func() { r.forward(far, near, silencesAtStart) })
+	}
+	for _, socket := range sockets {
+		_ = socket.Close()
+	}
 }
 
 // Close ends every stream, silent or not. A second call does nothing.
@@ -86,23 +104,25 @@ func (r *Relay) Close() {
 	r.running.Wait()
 }
 
-// SilenceAfter is [Relay.Silence] once so many more bytes have passed, over all streams and both directions.
+// SilenceAfter silences the streams once so many more bytes have passed, counted over all streams
+// and both directions.
 func (r *Relay) SilenceAfter(bytes int) { r.quota.Store(int64(bytes)) }
 
-// Silence makes the streams so far pass nothing more, not even their end. Later ones work.
+// Silence makes the present streams pass nothing more, not even their end. Later streams work.
 func (r *Relay) Silence() { r.silences.Add(1) }
 
 // Throttle limits each direction of each stream to so many bytes a second.
 func (r *Relay) Throttle(rate int) { r.rate.Store(int64(rate)) }
 
-func (r *Relay) forward(from, to net.Conn, born int64) {
+// forward copies one direction of a stream, until the stream ends or is silenced.
+func (r *Relay) forward(from, to net.Conn, silencesAtStart int64) {
 	// Left to itself the kernel would queue megabytes here, which no link does.
 	_ = from.(*net.TCPConn).SetReadBuffer(4 * relayChunk)
 	buffer := make([]byte, relayChunk)
 	var due time.Time
 	for {
 		n, err := from.Read(buffer)
-		if r.silences.Load() != born {
+		if r.silences.Load() != silencesAtStart {
 			return
 		}
 		if quota := r.quota.Load(); quota > 0 && r.quota.Add(-int64(n)) <= 0 {
@@ -118,8 +138,7 @@ func (r *Relay) forward(from, to net.Conn, born int64) {
 			return
 		}
 		if rate := r.rate.Load(); rate > 0 {
-			// A late wake-up is made good, but a pause earns no burst.
-			if earliest := time.Now().Add(-50 * time.Millisecond); due.Before(earliest) {
+			if earliest := time.Now().Add(-mostCatchUp); due.Before(earliest) {
 				due = earliest
 			}
 			due = due.Add(time.Duration(n) * time.Second / time.Duration(rate))

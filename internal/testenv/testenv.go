@@ -1,6 +1,13 @@
-// Package testenv lets one test suite run on every provider. Natively it gives
-// the soft provider on 127.0.0.1. Inside scripts/rdma-guest it gives the
-// kernel's stack on the guest's address, where a missing device is a failure.
+// Package testenv lets one test suite run on every provider.
+//
+// In a plain go test it chooses the embedded provider, on 127.0.0.1. In the guest, which is the
+// emulated machine of scripts/rdma-guest, it chooses the kernel's stack on the guest's address.
+// There a missing device fails the test rather than skipping it.
+//
+// A package's TestMain calls [Main], which also checks for leaks. This file has the provider, the
+// device and the addresses to use. The others have child processes ([Start]), a network that slows
+// down or falls silent ([Relay]), a name server ([DNS]) and a starved CPU ([Load]). Package rig
+// builds loops and connections on top of these.
 package testenv
 
 import (
@@ -25,7 +32,7 @@ const guestVariable = "RDMA_GUEST_ADDR"
 // InGuest reports whether the test runs on the kernel's stack, under emulation.
 func InGuest() bool { return os.Getenv(guestVariable) != "" }
 
-// Scale picks a count or a size: the guest is some twenty times slower.
+// Scale returns the count or size for where the test runs. The guest is some twenty times slower.
 func Scale(native, guest int) int {
 	if InGuest() {
 		return guest
@@ -33,8 +40,8 @@ func Scale(native, guest int) int {
 	return native
 }
 
-// Forms returns the forms in which to try something that does not depend on the device. The guest
-// has time only for the first, unless RDMALOOP_TEST_EVERY_FORM is set.
+// Forms returns the variants to try, for a test whose variants do not depend on the device. That is
+// all of them, but in the guest only the first, unless RDMALOOP_TEST_EVERY_FORM is set.
 func Forms[T any](all ...T) []T {
 	if InGuest() && os.Getenv("RDMALOOP_TEST_EVERY_FORM") == "" {
 		return all[:1]
@@ -45,7 +52,7 @@ func Forms[T any](all ...T) []T {
 // Timeout is longer than any one step of a working test takes, even on a loaded machine.
 func Timeout() time.Duration { return time.Duration(Scale(30, 60)) * time.Second }
 
-// Context ends after [Timeout], or with the test.
+// Context returns a context that ends after [Timeout], or with the test.
 func Context(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), Timeout())
 	t.Cleanup(cancel)
@@ -82,7 +89,8 @@ func Device(t testing.TB) *verbs.Device {
 	return nil
 }
 
-// described spares Require the search for the device, which takes the guest several milliseconds.
+// described caches the description of [Device], because finding the device takes several
+// milliseconds in the guest.
 var described atomic.Pointer[verbs.DeviceInfo]
 
 // Require skips the test unless [Device] has all the capabilities.
@@ -108,6 +116,7 @@ func Host() netip.Addr {
 // Host6 is the IPv6 address of the same device. See [RequireIPv6].
 func Host6() netip.Addr {
 	if InGuest() {
+		// The guest with the address 192.0.2.N also has fd00::N.
 		return netip.AddrFrom16([16]byte{0: 0xfd, 15: Host().As4()[3]})
 	}
 	return netip.IPv6Loopback()
@@ -133,6 +142,7 @@ func ListenAddr() string { return netip.AddrPortFrom(Host(), 0).String() }
 func SilentAddr(t testing.TB) netip.AddrPort {
 	t.Helper()
 	if InGuest() {
+		// This address is on the guest's own link, and no guest has it.
 		return netip.MustParseAddrPort("192.0.2.99:7471")
 	}
 	listener, err := net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(netip.AddrPortFrom(Host(), 0)))
@@ -140,7 +150,11 @@ func SilentAddr(t testing.TB) netip.AddrPort {
 	var accepting sync.WaitGroup
 	accepting.Go(func() {
 		var held []net.Conn
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				break
+			}
 			held = append(held, conn)
 		}
 		for _, conn := range held {

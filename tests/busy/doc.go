@@ -1,3 +1,4 @@
-// Package busy tries large messages in a process whose one P is taken by goroutines that compute. A goroutine
-// that parks or yields there waits for a whole round of their time slices, so the tests count such rounds.
+// Package busy tests large messages in a process whose one P is taken by goroutines that compute. A
+// goroutine that parks or yields there waits until each of them has had a time slice, so the tests
+// count such rounds rather than time.
 package busy

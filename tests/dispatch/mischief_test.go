@@ -113,7 +113,8 @@ func (e *end) onMessage(data []byte) {
 // misbehave follows a send on to. Most callbacks do nothing more, so that they keep running on the goroutine that polls.
 func (e *end) misbehave(to *end) {
 	mayBlock := !e.host.config.Inline
-	switch roll := e.dice.IntN(4000); {
+	roll := e.dice.IntN(4000)
+	switch {
 	case roll < 40:
 		e.host.SendNow()
 	case roll < 80:

@@ -28,7 +28,8 @@ func TestMain(m *testing.M) {
 // program echoes a message to itself at each of its arguments, and prints how each step went.
 func program() {
 	l, err := loop.New(loop.Config{Logger: zap.NewExample()})
-	if fmt.Println("loop.New:", outcome(err)); err != nil {
+	fmt.Println("loop.New:", outcome(err))
+	if err != nil {
 		return
 	}
 	defer l.Close()

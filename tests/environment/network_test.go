@@ -138,7 +138,8 @@ func roamer() {
 			OnClose: func(_ *qpactor.Endpoint, err error) { ended <- err },
 		})
 	}
-	if fmt.Println("open:", outcome(err)); err == nil {
+	fmt.Println("open:", outcome(err))
+	if err == nil {
 		fmt.Println("ended:", <-ended)
 	}
 }

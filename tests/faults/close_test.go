@@ -209,7 +209,10 @@ func newLateReader(t *testing.T, raw bool, delay time.Duration) *lateReader {
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			if !bytes.Equal(m.Data, message(r.count, farewellSize)) {
 				c.Abort(errors.New("a message is out of order or damaged"))
-			} else if r.count++; r.count == farewellCount {
+				return
+			}
+			r.count++
+			if r.count == farewellCount {
 				close(r.all)
 			}
 		},

@@ -37,7 +37,8 @@ func (e *end) send(o order, size int, parts ...origin) bool {
 		return false
 	}
 	e.awaitsWritable.CompareAndSwap(true, wasAwaiting && err != nil)
-	if e.excused(err, "a send"); err != nil {
+	e.excused(err, "a send")
+	if err != nil {
 		return false
 	}
 	e.sent.Add(1)
@@ -85,7 +86,8 @@ func (e *end) roundTrip(p promise) bool {
 func (e *end) expose() bool {
 	if c := e.opened(); e.region == nil && c != nil && e.opens.Load() > 0 {
 		region, err := c.Memory().Expose(regionSize, qpactor.AllowRead)
-		if e.excused(err, "exposing a region"); err != nil {
+		e.excused(err, "exposing a region")
+		if err != nil {
 			return false
 		}
 		copy(region.Bytes(), noise)
@@ -124,7 +126,8 @@ func (e *end) read(offset, size int) {
 		return
 	}
 	dst, err := c.Memory().NewReadBuffer(size)
-	if e.excused(err, "getting a buffer"); err != nil {
+	e.excused(err, "getting a buffer")
+	if err != nil {
 		return
 	}
 	if e.start("a READ", func(done func(error)) error {
@@ -195,7 +198,8 @@ func (e *end) migrate(index int) {
 	channels, l := e.host.channels, c.Loop()
 	for len(channels[l]) <= index {
 		channel, err := l.NewChannel()
-		if e.excused(err, "making a channel"); err != nil {
+		e.excused(err, "making a channel")
+		if err != nil {
 			return
 		}
 		channels[l] = append(channels[l], channel)
@@ -282,7 +286,8 @@ func (e *end) blockPeer(meanwhile func()) {
 // makePeerRead has the peer's handler wait for a READ.
 func (e *end) makePeerRead() {
 	// The READ queues behind the peer's messages, and those need this end's handler.
-	if e.pair.drain(); e.pair.healthy() && e.expose() && e.send(readBack, headerSize) {
+	e.pair.drain()
+	if e.pair.healthy() && e.expose() && e.send(readBack, headerSize) {
 		e.pair.drain()
 		e.w.await(live, func() bool { return e.peer.inside.Load() == 0 }, "%v: its handler never returned", e.peer)
 	}

@@ -139,7 +139,8 @@ func (m *member) join(index int) {
 		m.w.check(answered, j.results.Add(1) == 1, "a join has a second result")
 		m.outstanding.Add(-1)
 	})
-	if m.excused(err, "a join"); err == nil {
+	m.excused(err, "a join")
+	if err == nil {
 		m.outstanding.Add(1)
 		m.joins[index] = j
 	}
@@ -196,7 +197,8 @@ func (m *member) lose(index int) {
 		return
 	}
 	losses, rejoins := m.losses.Load(), m.rejoins.Load()
-	if dropped := m.host.DropGroup(groups[index]); m.healthy() {
+	dropped := m.host.DropGroup(groups[index])
+	if m.healthy() {
 		m.w.check(live, dropped > 0, "the endpoint was not in its group")
 		m.w.await(live, func() bool { return m.losses.Load() > losses && m.rejoins.Load() > rejoins }, "no OnError and OnRejoin followed a multicast error")
 	}

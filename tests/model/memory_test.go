@@ -59,7 +59,8 @@ func (e *end) lend(from origin, size int) (loan, bool) {
 		own = make([]byte, size+1)
 		region, err = memory.Register(own, map[origin]qpactor.Rights{registeredWritable: qpactor.AllowWrite}[from])
 	}
-	if e.excused(err, "getting memory"); err != nil {
+	e.excused(err, "getting memory")
+	if err != nil {
 		return loan{}, false
 	}
 	if region == nil {

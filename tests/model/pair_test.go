@@ -152,7 +152,8 @@ func (w *world) dialBy(config qpactor.Config, r route) *pair {
 	// Nothing holds a raw sender back where the device does not.
 	p.harmed.Store(w.troubled || config.Raw && !w.can(provider.CapWaitsForReceive))
 	w.pairs = append(w.pairs, p)
-	if p.err = p.connect(w.sabotage.alter(config)); p.err != nil {
+	p.err = p.connect(w.sabotage.alter(config))
+	if p.err != nil {
 		w.check(isolated, p.harmed.Load(), "a dial failed for no reason: %v", p.err)
 	}
 	return p
@@ -164,7 +165,8 @@ func (w *world) newEnd(p *pair, h *host, role string) *end {
 
 func (p *pair) connect(config qpactor.Config) error {
 	w, handler := p.w, p.server.handler()
-	if own := handler; p.route.handsOver {
+	own := handler
+	if p.route.handsOver {
 		handler = qpactor.Handler{OnRequest: func(r *qpactor.Request) {
 			defer p.server.enter()()
 			loops := p.server.loops
@@ -187,7 +189,8 @@ func (p *pair) connect(config qpactor.Config) error {
 	defer ln.Close()
 	address := ln.Addr().String()
 	if p.route.relayed {
-		if p.relay, err = testenv.StartRelay(address); err != nil {
+		p.relay, err = testenv.StartRelay(address)
+		if err != nil {
 			return err
 		}
 		address, w.relays = p.relay.Addr, append(w.relays, p.relay)
@@ -328,7 +331,8 @@ func (e *end) excused(err error, what string) {
 
 func (e *end) readAndWait(c *qpactor.Conn) {
 	dst, err := c.Memory().NewReadBuffer(regionSize)
-	if e.excused(err, "getting a buffer"); err != nil {
+	e.excused(err, "getting a buffer")
+	if err != nil {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), e.w.patience(live))

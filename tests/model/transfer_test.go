@@ -18,7 +18,8 @@ var longNoise = sync.OnceValue(func() []byte { return testenv.Pattern(1, scratch
 func (e *end) exposeScratch() bool {
 	if c := e.opened(); e.scratch == nil && c != nil && e.opens.Load() > 0 {
 		region, err := c.Memory().Expose(scratchSize(), qpactor.AllowRead|qpactor.AllowWrite)
-		if e.excused(err, "exposing a region"); err != nil {
+		e.excused(err, "exposing a region")
+		if err != nil {
 			return false
 		}
 		e.scratch = region

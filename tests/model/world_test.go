@@ -106,7 +106,8 @@ func (w *world) newHost(size int, config loop.Config, faults faulty.Config) *hos
 }
 
 func (h *host) start() (err error) {
-	if h.group, err = loop.NewGroup(h.size, h.config); err == nil {
+	h.group, err = loop.NewGroup(h.size, h.config)
+	if err == nil {
 		h.loop = h.group.Loops()[0]
 	}
 	return err

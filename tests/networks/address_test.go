@@ -98,7 +98,8 @@ func TestAListenerTakesTheFamiliesThatItsAddressMeans(t *testing.T) {
 			require.NoError(t, err)
 			for host, taken := range map[netip.Addr]bool{testenv.Host(): c.ipv4, testenv.Host6(): c.ipv6} {
 				seen, err := s.ask(t, l, at(host.String(), ln), cmevents.AnyFamily)
-				if assert.Equal(t, taken, err == nil, "%v from %s: %v", c, host, err); taken {
+				assert.Equal(t, taken, err == nil, "%v from %s: %v", c, host, err)
+				if taken {
 					assert.Equal(t, host, seen)
 				}
 			}

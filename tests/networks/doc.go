@@ -1,2 +1,3 @@
-// Package networks tests what lies between a program and its peers: addresses, names, and the embedded provider's sockets.
+// Package networks tests what lies between a program and its peers: addresses, names, and the
+// embedded provider's sockets.
 package networks

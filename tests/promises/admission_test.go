@@ -180,7 +180,8 @@ func TestAnEndpointHoldsItsPlaceUntilItsOnCloseHasRun(t *testing.T) {
 				stack, name := rig.Faulty(t, faulty.Config{})
 				server, g := rig.NewLoop(t, loop.Config{Provider: name}), newGate(t)
 				handler := qpactor.EndpointHandler{OnDatagram: func(e *qpactor.Endpoint, _ qpactor.Datagram) {
-					if e.Abort(nil); where == "OnDatagram" {
+					e.Abort(nil)
+					if where == "OnDatagram" {
 						g.wait()
 					}
 				}}

@@ -139,7 +139,8 @@ func TestACrashInAnyCallbackEndsOnlyItsConnection(t *testing.T) {
 			if err != nil {
 				return
 			}
-			switch _ = client.Send([]byte("hello")); c.where {
+			_ = client.Send([]byte("hello"))
+			switch c.where {
 			case "OnLargeMessage":
 				require.NoError(t, client.SendContext(testenv.Context(t), make([]byte, 100_000)))
 			case "OnEOF":
@@ -188,7 +189,8 @@ func TestACrashInAnyCallbackEndsOnlyItsMulticastEndpoint(t *testing.T) {
 				if len(d.Data) > 0 {
 					return
 				}
-				switch c.provokeTasks(e, d.Group.Publish); c.where {
+				c.provokeTasks(e, d.Group.Publish)
+				switch c.where {
 				case "OnUnicast":
 					assert.NoError(t, e.Send(d.From, nil))
 				case "OnSendError":
@@ -201,7 +203,8 @@ func TestACrashInAnyCallbackEndsOnlyItsMulticastEndpoint(t *testing.T) {
 		}
 		c.arm(&handler)
 		_ = rig.OpenMulticast(t, c.Loop, config, handler).JoinFunc(testenv.MulticastGroup(), mcast.JoinConfig{}, func(g *mcast.Group, err error) {
-			if c.at("the result of a join")(); err == nil {
+			c.at("the result of a join")()
+			if err == nil {
 				_ = g.Publish(nil)
 			}
 		})

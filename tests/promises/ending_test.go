@@ -40,7 +40,8 @@ func (w *work) run() bool {
 func (w *work) offer(submit func(callback func()) error, then func()) error {
 	w.owed.Add(1)
 	err := submit(func() {
-		if w.owed.Add(-1); w.run() {
+		w.owed.Add(-1)
+		if w.run() {
 			then()
 		}
 	})
@@ -145,7 +146,8 @@ func requireEndsUnder(t *testing.T, l *loop.Loop, k kind, how ending, start func
 	start(w)
 	testenv.Eventually(t, func() bool { return w.ran.Load() > 20 })
 	how.end(l, w.subject)
-	if err := testenv.Receive(t, closed, "OnClose"); !how.anyCause {
+	err := testenv.Receive(t, closed, "OnClose")
+	if !how.anyCause {
 		assert.ErrorIs(t, err, how.cause)
 	}
 	w.senders.Wait()

@@ -103,7 +103,8 @@ func panickerMain() {
 		l, err := loop.New(config)
 		must(err)
 		site.provoke(l, func() {
-			if close(crashed); slices.Contains(options, "Goexit") {
+			close(crashed)
+			if slices.Contains(options, "Goexit") {
 				runtime.Goexit()
 			}
 			panic("boom")

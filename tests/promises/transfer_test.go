@@ -216,7 +216,8 @@ func TestADeadPeerIsFoundInTimeDuringATransfer(t *testing.T) {
 			// The margin allows for a loaded machine, and is far below every default.
 			assert.Less(t, time.Since(since), limit()+5*time.Second)
 			// On kernel iWARP a WRITE has succeeded once it has left.
-			if err := testenv.Receive(t, results); name == "READ" {
+			err := testenv.Receive(t, results)
+			if name == "READ" {
 				assert.ErrorIs(t, err, qpactor.ErrPeerDead)
 			}
 		})

@@ -1,10 +1,10 @@
 // Command soak churns connections and checks every message, for a long time. It
-// fails if one is lost, repeated, reordered or changed, if a connection ends
-// badly that nothing had harmed, or if memory grows.
+// fails if a message is lost, repeated, reordered or changed, if a connection
+// fails that was not meant to, or if memory grows.
 //
-// With no arguments it runs both ends on the soft provider, with faults
-// injected. With -listen or -dial it is one end, on the machine's own provider
-// and with none; tests/soak/roce runs two such ends over a lossy link.
+// With no arguments it runs both ends on the embedded provider, and injects
+// faults. With -listen or -dial it is one end, on the machine's own provider,
+// and injects none. tests/soak/roce runs two such ends over a lossy link.
 package main
 
 import (
@@ -26,8 +26,14 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// patience is longer than any of the library's own timeouts.
-const patience = 2 * time.Minute
+const (
+	// hangTimeout is how long a lack of progress lasts before it counts as a hang. It is longer
+	// than any of the library's own timeouts.
+	hangTimeout = 2 * time.Minute
+	reportEvery = 30 * time.Second
+	// failOneIn says how rarely a call of a handshake gets an injected error.
+	failOneIn = 500
+)
 
 type options struct {
 	listen, dial      string
@@ -48,7 +54,8 @@ func main() {
 	flag.IntVar(&o.streams, "streams", 16, "connections that stay open throughout")
 	flag.Uint64Var(&o.seed, "seed", 1, "seed of the traffic and the faults")
 	flag.Parse()
-	if flag.NArg() > 0 || o.listen != "" && o.dial != "" || o.churners < 1 || o.streams < 0 {
+	bothRoles := o.listen != "" && o.dial != ""
+	if flag.NArg() > 0 || bothRoles || o.churners < 1 || o.streams < 0 {
 		flag.Usage()
 		os.Exit(2)
 	}
@@ -63,24 +70,27 @@ func main() {
 type soak struct {
 	options
 	out io.Writer
-	// began is when the traffic did.
-	born, began time.Time
+	// started is when the run began, and trafficStarted is when the clients did.
+	started, trafficStarted time.Time
 	// ctx ends with the first failure.
 	ctx  context.Context
 	fail context.CancelCauseFunc
 
 	loops []*loop.Loop
-	stack *faulty.Provider
-	// over is set when no more traffic should start.
-	over atomic.Bool
+	// faults is the provider that injects faults. It is nil if this process is only one end.
+	faults *faulty.Provider
+	// stopping is set when no more traffic should start.
+	stopping atomic.Bool
 
+	// These count the messages that were checked, those of them with several frames, and the bytes.
 	checked, multiFrame, bytes atomic.Uint64
-	ended                      [endings]atomic.Uint64
-	injected, failedDials      atomic.Uint64
+	// ended counts the connections by how they were planned to end.
+	ended                 [endings]atomic.Uint64
+	injected, failedDials atomic.Uint64
 }
 
 func run(o options, out io.Writer) error {
-	s := &soak{options: o, out: out, born: time.Now(), began: time.Now()}
+	s := &soak{options: o, out: out, started: time.Now(), trafficStarted: time.Now()}
 	s.ctx, s.fail = context.WithCancelCause(context.Background())
 	defer s.fail(nil)
 	var config loop.Config
@@ -89,16 +99,16 @@ func run(o options, out io.Writer) error {
 		if err != nil {
 			return err
 		}
-		s.stack = faulty.Wrap(soft, faulty.Config{Seed: o.seed, MaxDelay: 500 * time.Microsecond, Garbage: true})
-		s.stack.SetHook(s.failHandshakes())
+		s.faults = faulty.Wrap(soft, faulty.Config{Seed: o.seed, MaxDelay: 500 * time.Microsecond, Garbage: true})
+		s.faults.SetHook(s.failHandshakes())
 		var unregister func()
-		config.Provider, unregister = s.stack.Register()
+		config.Provider, unregister = s.faults.Register()
 		defer unregister()
 		s.listen = "127.0.0.1:0"
 	}
 
 	samples, err := s.runEnds(config)
-	// The first failure is the cause of the others.
+	// Only the first failure is kept, because it is the cause of any others.
 	s.failIf(err)
 	s.failIf(s.shutDown())
 	s.report()
@@ -111,16 +121,16 @@ func (s *soak) failIf(err error) {
 	}
 }
 
-// failHandshakes fails one in 500 of the calls that only a new connection makes.
+// failHandshakes returns a hook that fails some of the calls that only a new connection makes.
 func (s *soak) failHandshakes() faulty.Hook {
 	var mu sync.Mutex
-	dice := rand.New(rand.NewPCG(s.seed, 0))
+	rng := rand.New(rand.NewPCG(s.seed, 0))
 	return func(call faulty.Call) error {
 		switch call {
 		case faulty.AddrResult, faulty.RouteResult, faulty.NewQP, faulty.Connect, faulty.Accept:
 			mu.Lock()
 			defer mu.Unlock()
-			if dice.IntN(500) == 0 {
+			if rng.IntN(failOneIn) == 0 {
 				s.injected.Add(1)
 				return syscall.EIO
 			}
@@ -138,7 +148,8 @@ func (s *soak) newLoop(config loop.Config) (*loop.Loop, error) {
 	return l, err
 }
 
-// runEnds returns the samples of memory that were taken under load.
+// runEnds runs the server, the clients or both, until the run is over. It returns the samples of
+// memory that were taken under load.
 func (s *soak) runEnds(config loop.Config) ([]sample, error) {
 	if s.listen != "" {
 		l, err := s.newLoop(config)
@@ -150,7 +161,7 @@ func (s *soak) runEnds(config loop.Config) ([]sample, error) {
 			return nil, err
 		}
 		fmt.Fprintf(s.out, "listening at %s on %s\n", ln.Addr(), l.Provider().Name())
-		if s.stack == nil {
+		if s.faults == nil {
 			return s.watch(func() bool { return false }), nil
 		}
 		s.dial = ln.Addr().String()
@@ -163,13 +174,15 @@ func (s *soak) runEnds(config loop.Config) ([]sample, error) {
 	if err := s.awaitServer(l); err != nil {
 		return nil, err
 	}
-	s.began = time.Now()
+	s.trafficStarted = time.Now()
 	var clients sync.WaitGroup
 	for i := range s.churners + s.streams {
-		clients.Go(func() { s.runClient(l, rand.New(rand.NewPCG(s.seed, uint64(i+1))), i < s.streams) })
+		rng := rand.New(rand.NewPCG(s.seed, uint64(i+1)))
+		isStream := i < s.streams
+		clients.Go(func() { s.runClient(l, rng, isStream) })
 	}
 	samples := s.watch(s.reachedGoal)
-	s.over.Store(true)
+	s.stopping.Store(true)
 	clients.Wait()
 	return samples, s.converse(l, plan{ending: goodbye, count: 1})
 }
@@ -183,7 +196,7 @@ func (s *soak) lifeCycles() (n uint64) {
 
 func (s *soak) reachedGoal() bool {
 	if s.duration > 0 {
-		return time.Since(s.began) >= s.duration
+		return time.Since(s.trafficStarted) >= s.duration
 	}
 	return s.lifeCycles() >= s.cycles && s.checked.Load() >= s.messages
 }
@@ -191,46 +204,54 @@ func (s *soak) reachedGoal() bool {
 // watch samples memory and reports progress until the run is over.
 func (s *soak) watch(done func() bool) (samples []sample) {
 	var lastChecked uint64
-	lastProgress, lastReport := time.Now(), time.Now()
-	for !done() && !s.over.Load() {
+	lastProgress := time.Now()
+	lastReport := time.Now()
+	for !done() && !s.stopping.Load() {
+		// Samples are frequent at first, so that a short run gets enough of them.
+		interval := min(max(time.Since(s.trafficStarted)/50, 100*time.Millisecond), time.Second)
 		select {
 		case <-s.ctx.Done():
 			return samples
-		case <-time.After(min(max(time.Since(s.began)/50, 100*time.Millisecond), time.Second)):
+		case <-time.After(interval):
 		}
 		if checked := s.checked.Load(); checked != lastChecked {
-			lastChecked, lastProgress = checked, time.Now()
+			lastChecked = checked
+			lastProgress = time.Now()
 			samples = append(samples, s.sample())
-		} else if time.Since(lastProgress) > patience {
-			s.fail(fmt.Errorf("no message for %v", patience))
+		} else if time.Since(lastProgress) > hangTimeout {
+			s.fail(fmt.Errorf("no message for %v", hangTimeout))
 		}
-		if time.Since(lastReport) >= 30*time.Second && len(samples) > 0 {
+		if time.Since(lastReport) >= reportEvery && len(samples) > 0 {
 			lastReport = time.Now()
 			fmt.Fprintf(s.out, "%v: %d life cycles, %d messages; %v\n",
-				time.Since(s.began).Round(time.Second), s.lifeCycles(), lastChecked, samples[len(samples)-1])
+				s.elapsed(), s.lifeCycles(), lastChecked, samples[len(samples)-1])
 		}
 	}
 	return samples
 }
 
+func (s *soak) elapsed() time.Duration { return time.Since(s.trafficStarted).Round(time.Second) }
+
+// shutDown ends the loops, and fails if anything is left open.
 func (s *soak) shutDown() (err error) {
-	ctx, cancel := context.WithTimeout(s.ctx, patience)
+	ctx, cancel := context.WithTimeout(s.ctx, hangTimeout)
 	defer cancel()
 	for _, l := range s.loops {
 		err = errors.Join(err, l.Shutdown(ctx))
-		if left := l.Stats(); left.Conns != 0 || left.BuffersInUse != 0 || left.RegisteredBytes != 0 || left.ReassemblyBytes != 0 {
+		left := l.Stats()
+		if left.Conns != 0 || left.BuffersInUse != 0 || left.RegisteredBytes != 0 || left.ReassemblyBytes != 0 {
 			err = errors.Join(err, fmt.Errorf("a loop that has ended holds %+v", left))
 		}
 	}
-	if s.stack != nil && len(s.stack.Open()) > 0 {
-		err = errors.Join(err, fmt.Errorf("still open: %v", s.stack.Open()))
+	if s.faults != nil && len(s.faults.Open()) > 0 {
+		err = errors.Join(err, fmt.Errorf("still open: %v", s.faults.Open()))
 	}
 	return err
 }
 
 func (s *soak) report() {
 	fmt.Fprintf(s.out, "%v: %d life cycles; %d messages checked here, %d of several frames, %d MiB in all\n",
-		time.Since(s.began).Round(time.Second), s.lifeCycles(), s.checked.Load(), s.multiFrame.Load(), s.bytes.Load()>>20)
+		s.elapsed(), s.lifeCycles(), s.checked.Load(), s.multiFrame.Load(), s.bytes.Load()>>20)
 	for e, name := range endingNames {
 		fmt.Fprintf(s.out, "  %9d %s\n", s.ended[e].Load(), name)
 	}

@@ -10,19 +10,20 @@ import (
 	"strings"
 )
 
-// gauges are the things that must stay flat. One has grown if it gains a fifth, and its slack on top.
+// gauges are the measurements that must stay flat. One counts as having grown if it gains more than
+// a fifth of its value plus its slack.
 var gauges = [...]struct {
 	name, unit string
 	slack      int64
 }{
-	{"heap", " KiB", 1 << 10},
-	{"RSS", " KiB", 8 << 10},
-	{"registered", " KiB", 4 << 10},
-	{"descriptors", "", 32},
-	{"goroutines", "", 32},
+	{name: "heap", unit: " KiB", slack: 1 << 10},
+	{name: "RSS", unit: " KiB", slack: 8 << 10},
+	{name: "registered", unit: " KiB", slack: 4 << 10},
+	{name: "descriptors", slack: 32},
+	{name: "goroutines", slack: 32},
 }
 
-// sample has a value for each gauge.
+// sample has a value for each of the gauges, in their order.
 type sample [len(gauges)]int64
 
 func (m sample) String() string {
@@ -47,11 +48,17 @@ func (s *soak) sample() sample {
 	if err := errors.Join(readErr, scanErr, listErr); err != nil {
 		s.fail(fmt.Errorf("measure memory: %w", err))
 	}
-	return sample{int64(heap.HeapAlloc) >> 10, resident * int64(os.Getpagesize()) >> 10, registered >> 10,
-		int64(len(descriptors)), int64(runtime.NumGoroutine())}
+	const kib = 1 << 10
+	return sample{
+		int64(heap.HeapAlloc) / kib,
+		resident * int64(os.Getpagesize()) / kib,
+		registered / kib,
+		int64(len(descriptors)),
+		int64(runtime.NumGoroutine()),
+	}
 }
 
-// Fewer samples than this come from a run so short that its pools were still filling.
+// fewestSamples is how many it takes to judge. In a shorter run the pools are still filling.
 const fewestSamples = 150
 
 // checkFlat compares the median of the run's second quarter with that of its last.
@@ -61,7 +68,8 @@ func checkFlat(samples []sample, out io.Writer) (err error) {
 		fmt.Fprintln(out, "the run was too short to measure memory")
 		return nil
 	}
-	early, late := median(samples[quarter:2*quarter]), median(samples[len(samples)-quarter:])
+	early := median(samples[quarter : 2*quarter])
+	late := median(samples[len(samples)-quarter:])
 	fmt.Fprintf(out, "second quarter: %v\nlast quarter:   %v\n", early, late)
 	if len(samples) < fewestSamples {
 		fmt.Fprintln(out, "the run was too short to judge whether memory is flat")

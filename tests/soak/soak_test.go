@@ -37,12 +37,12 @@ func TestWrongMessagesAreCaught(t *testing.T) {
 
 func TestWrongEndingsAreCaught(t *testing.T) {
 	closes, aborts := plan{count: 90, ending: clientCloses}, plan{count: 90, ending: serverAborts}
-	assert.NoError(t, (&conversation{plan: closes, sent: 90, got: 90}).judge(nil))
-	assert.Error(t, (&conversation{plan: closes, sent: 90, got: 89}).judge(nil))
-	assert.Error(t, (&conversation{plan: closes, sent: 90, got: 90}).judge(qpactor.ErrReset))
-	assert.NoError(t, (&conversation{plan: aborts, got: 20}).judge(qpactor.ErrReset))
-	assert.Error(t, (&conversation{plan: aborts, got: 2}).judge(qpactor.ErrReset))
-	assert.Error(t, (&conversation{plan: aborts, got: 45}).judge(nil))
+	assert.NoError(t, (&conversation{plan: closes, sent: 90, received: 90}).judge(nil))
+	assert.Error(t, (&conversation{plan: closes, sent: 90, received: 89}).judge(nil))
+	assert.Error(t, (&conversation{plan: closes, sent: 90, received: 90}).judge(qpactor.ErrReset))
+	assert.NoError(t, (&conversation{plan: aborts, received: 20}).judge(qpactor.ErrReset))
+	assert.Error(t, (&conversation{plan: aborts, received: 2}).judge(qpactor.ErrReset))
+	assert.Error(t, (&conversation{plan: aborts, received: 45}).judge(nil))
 }
 
 func TestGrowthIsCaught(t *testing.T) {

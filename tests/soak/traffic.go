@@ -2,7 +2,6 @@ package main
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math"
@@ -18,96 +17,31 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-const (
-	// window messages of the largest size stay below the high-water mark.
-	window    = 32
-	largest   = 30 << 10
-	frameSize = 8 << 10
-	endless   = math.MaxUint32
-)
-
-// ending is how a connection is meant to end.
-type ending uint8
-
-const (
-	clientCloses ending = iota
-	clientClosesEarly
-	serverCloses
-	// goodbye tells the server that the run is over.
-	goodbye
-	clientAborts
-	serverAborts
-	clientBreaks
-	endings
-)
-
-var endingNames = [endings]string{
-	"closed by the client", "closed by the client with messages under way", "closed by the server", "to end the run",
-	"aborted by the client", "aborted by the server", "broken by a QP error",
-}
-
-func (e ending) graceful() bool { return e <= goodbye }
-
 var errPlanned = errors.New("a planned abort")
 
-// plan travels as private data, so that both ends know every byte that is to come.
-type plan struct {
-	seed   uint64
-	count  uint32
-	ending ending
-}
-
-const planSize = 13
-
-func (p plan) encode() []byte {
-	return append(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(nil, p.seed), p.count), byte(p.ending))
-}
-
-func decodePlan(b []byte) (plan, bool) {
-	if len(b) != planSize || ending(b[12]) >= endings {
-		return plan{}, false
-	}
-	return plan{binary.BigEndian.Uint64(b), binary.BigEndian.Uint32(b[8:]), ending(b[12])}, true
-}
-
-var noise = func() []byte {
-	b := make([]byte, 1<<16+largest)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
-	return b
-}()
-
-// message is the connection's nth: a stretch of noise whose place and length follow from the seed and n.
-func (p plan) message(n uint32) []byte {
-	var dice rand.PCG
-	dice.Seed(p.seed, uint64(n))
-	x := dice.Uint64()
-	size := 8 + x>>32%120
-	if x>>16%64 == 0 {
-		size = 8 + x>>32%(largest-8)
-	}
-	return noise[x%(1<<16):][:size]
-}
-
-// conversation is one end's account of a connection.
+// conversation is one end's record of a connection.
 type conversation struct {
 	plan
-	opened    bool
-	sent, got uint32
+	opened bool
+	// sent and received count messages.
+	sent, received uint32
 }
 
 // trail is what a connection's device and CM have reported, to explain a failure.
 type trail []string
 
-// withTrail makes a handler keep the trail.
+// withTrail adds callbacks to a handler that keep each connection's trail.
 func (s *soak) withTrail(h qpactor.Handler) qpactor.Handler {
 	note := func(c *qpactor.Conn, what fmt.Stringer) {
 		t := qpactor.State[trail](c)
-		if text := what.String(); len(*t) == 0 || !strings.HasSuffix((*t)[len(*t)-1], text) {
-			*t = append(*t, fmt.Sprintf("%.2fs %s", time.Since(s.born).Seconds(), text))
+		text := what.String()
+		repeatsLast := len(*t) > 0 && strings.HasSuffix((*t)[len(*t)-1], text)
+		if !repeatsLast {
+			*t = append(*t, fmt.Sprintf("%.2fs %s", time.Since(s.started).Seconds(), text))
 		}
 	}
-	// On soft, seeing every completion would cost more than the messages do.
-	if s.stack == nil {
+	// On the embedded provider, seeing every completion would cost more than the messages do.
+	if s.faults == nil {
 		h.OnCMEvent = func(c *qpactor.Conn, e cmevents.Event) { note(c, e.Type) }
 		h.OnAsyncEvent = func(c *qpactor.Conn, e verbs.AsyncEvent) { note(c, e.Type) }
 		h.OnCompletion = func(c *qpactor.Conn, wc verbs.Completion) {
@@ -119,6 +53,7 @@ func (s *soak) withTrail(h qpactor.Handler) qpactor.Handler {
 	return h
 }
 
+// explained adds the connection's trail to err, unless err is nil.
 func explained(c *qpactor.Conn, err error) error {
 	if t := *qpactor.State[trail](c); err != nil && len(t) > 0 {
 		return fmt.Errorf("%w (%s)", err, strings.Join(t, ", "))
@@ -126,12 +61,13 @@ func explained(c *qpactor.Conn, err error) error {
 	return err
 }
 
+// check fails the run unless data is the next message of the plan.
 func (s *soak) check(c *qpactor.Conn, v *conversation, data []byte) {
-	if want := v.message(v.got); !bytes.Equal(data, want) || v.got >= v.count {
+	if want := v.message(v.received); !bytes.Equal(data, want) || v.received >= v.count {
 		s.fail(fmt.Errorf("%v, %+v: the next message should have %d bytes that start %x, and has %d that start %x",
 			c, *v, len(want), want[:8], len(data), data[:min(len(data), 8)]))
 	}
-	v.got++
+	v.received++
 	s.checked.Add(1)
 	s.bytes.Add(uint64(len(data)))
 	if len(data) > frameSize {
@@ -147,28 +83,41 @@ func (s *soak) send(c *qpactor.Conn, v *conversation, data []byte) {
 	}
 }
 
-// judge checks how a connection ended. The client sends first, so at either end a graceful close leaves sent equal to got.
+// judge returns an error unless the connection ended as planned. err is what its OnClose got.
 func (v *conversation) judge(err error) error {
-	switch {
-	case !v.ending.graceful() && err == nil:
+	if v.ending.graceful() {
+		return v.judgeGraceful(err)
+	}
+	if err == nil {
 		return fmt.Errorf("%+v: it was cut short, and OnClose got no error", *v)
-	case !v.ending.graceful() && v.got < v.harmedAt()-min(v.harmedAt(), window):
+	}
+	// Up to a window of messages may have been in flight when the connection was cut off.
+	fewestExpected := v.cutOffAt() - min(v.cutOffAt(), window)
+	if v.received < fewestExpected {
 		return fmt.Errorf("%+v: it ended before anything had harmed it: %w", *v, err)
-	case v.ending.graceful() && err != nil:
+	}
+	return nil
+}
+
+func (v *conversation) judgeGraceful(err error) error {
+	if err != nil {
 		return fmt.Errorf("%+v: %w", *v, err)
-	case v.ending.graceful() && (v.got != v.sent || v.count != endless && v.got != v.count):
+	}
+	// The server echoes every message, so at either end as many were sent as received.
+	allEchoed := v.received == v.sent
+	allOfPlan := v.count == endless || v.received == v.count
+	if !allEchoed || !allOfPlan {
 		return fmt.Errorf("%+v: it closed cleanly, and messages are missing", *v)
 	}
 	return nil
 }
 
-func (p plan) harmedAt() uint32 { return (p.count + 1) / 2 }
-
 func (s *soak) serverHandler() qpactor.Handler {
 	return s.withTrail(qpactor.Handler{
 		OnOpen: func(c *qpactor.Conn) {
 			v := qpactor.State[conversation](c)
-			if v.plan, v.opened = decodePlan(c.PrivateData()); !v.opened {
+			v.plan, v.opened = decodePlan(c.PrivateData())
+			if !v.opened {
 				s.fail(fmt.Errorf("%v: %q is no plan", c, c.PrivateData()))
 			}
 		},
@@ -176,39 +125,53 @@ func (s *soak) serverHandler() qpactor.Handler {
 			v := qpactor.State[conversation](c)
 			s.check(c, v, m.Data)
 			s.send(c, v, m.Data)
-			if v.ending == serverAborts && v.got == v.harmedAt() {
+			if v.ending == serverAborts && v.received == v.cutOffAt() {
 				c.Abort(errPlanned)
-			} else if v.ending == serverCloses && v.got == v.count {
+			} else if v.ending == serverCloses && v.received == v.count {
 				_ = c.Close()
 			}
 		},
 		OnClose: func(c *qpactor.Conn, err error) {
-			// Whether a dial may fail is for its client to say.
 			v := qpactor.State[conversation](c)
 			if !v.opened {
+				// The dial has failed, and the client judges whether it was allowed to.
 				return
 			}
 			if err := v.judge(explained(c, err)); err != nil {
 				s.fail(fmt.Errorf("server: %w", err))
 			}
-			if s.stack == nil {
+			if s.faults == nil {
 				s.ended[v.ending].Add(1)
 			}
 			if v.ending == goodbye {
-				s.over.Store(true)
+				s.stopping.Store(true)
 			}
 		},
 	})
 }
 
+// clientShouldClose reports whether the plan has reached the point where the client closes.
+func (s *soak) clientShouldClose(v *conversation) bool {
+	switch v.ending {
+	case clientClosesEarly:
+		return v.sent == v.count || (v.count == endless && s.stopping.Load())
+	case clientCloses, goodbye:
+		return v.received == v.count
+	default:
+		return false
+	}
+}
+
+// clientHandler follows a plan, and sends its verdict on the connection to done.
 func (s *soak) clientHandler(p plan, done chan<- error) qpactor.Handler {
-	v, closed := &conversation{plan: p, opened: true}, false
+	v := &conversation{plan: p, opened: true}
+	closed := false
 	sendMore := func(c *qpactor.Conn) {
-		for n := window - (v.sent - v.got); n > 0 && v.sent < v.count && !closed; n-- {
+		inFlight := v.sent - v.received
+		for room := window - inFlight; room > 0 && v.sent < v.count && !closed; room-- {
 			s.send(c, v, v.message(v.sent))
 		}
-		if v.ending == clientClosesEarly && (v.sent == v.count || v.count == endless && s.over.Load()) ||
-			(v.ending == clientCloses || v.ending == goodbye) && v.got == v.count {
+		if s.clientShouldClose(v) {
 			closed = true
 			_ = c.Close()
 		}
@@ -218,9 +181,9 @@ func (s *soak) clientHandler(p plan, done chan<- error) qpactor.Handler {
 		OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 			s.check(c, v, m.Data)
 			sendMore(c)
-			if v.got == v.harmedAt() && v.ending == clientAborts {
+			if v.received == v.cutOffAt() && v.ending == clientAborts {
 				c.Abort(errPlanned)
-			} else if v.got == v.harmedAt() && v.ending == clientBreaks {
+			} else if v.received == v.cutOffAt() && v.ending == clientBreaks {
 				if err := rdmatest.Break(c); err != nil {
 					s.fail(err)
 				}
@@ -230,15 +193,22 @@ func (s *soak) clientHandler(p plan, done chan<- error) qpactor.Handler {
 	})
 }
 
-func (s *soak) runClient(l *loop.Loop, dice *rand.Rand, stream bool) {
+// runClient makes one connection after another until the run is over. A stream's connection stays
+// open until then, and the others follow short random plans.
+func (s *soak) runClient(l *loop.Loop, rng *rand.Rand, stream bool) {
 	choices := []ending{clientCloses, clientCloses, clientClosesEarly, serverCloses, clientAborts, serverAborts}
-	if s.stack != nil {
+	if s.faults != nil {
 		choices = append(choices, clientBreaks)
 	}
-	for !s.over.Load() && s.ctx.Err() == nil {
-		p := plan{dice.Uint64(), 1 + dice.Uint32N(3*window), choices[dice.IntN(len(choices))]}
+	for !s.stopping.Load() && s.ctx.Err() == nil {
+		p := plan{
+			seed:   rng.Uint64(),
+			count:  1 + rng.Uint32N(3*window),
+			ending: choices[rng.IntN(len(choices))],
+		}
 		if stream {
-			p.count, p.ending = endless, clientClosesEarly
+			p.count = endless
+			p.ending = clientClosesEarly
 		}
 		if err := s.converse(l, p); err != nil {
 			s.fail(fmt.Errorf("client: %w", err))
@@ -246,48 +216,64 @@ func (s *soak) runClient(l *loop.Loop, dice *rand.Rand, stream bool) {
 	}
 }
 
-// converse takes one connection through its plan. A dial that fails from an injected error is repeated.
-func (s *soak) converse(l *loop.Loop, p plan) error {
+// dialPlan opens a connection that follows p. It repeats a dial that fails from an injected error.
+func (s *soak) dialPlan(l *loop.Loop, p plan, done chan<- error) (*qpactor.Conn, error) {
 	config := qpactor.Config{PrivateData: p.encode(), RecvSize: frameSize}
 	if p.seed%4 == 0 {
+		// A quarter of the connections have a receive queue of their own.
 		config.SharedRecvDepth = -1
 	}
-	if s.stack != nil {
+	if s.faults != nil {
 		// A closed socket keeps its port for a minute, and one address has too few.
 		config.LocalAddr = netip.AddrFrom4([4]byte{127, 1, byte(p.seed >> 8), 1 + byte(p.seed>>16)%250})
 	}
-	done := make(chan error, 1)
-	c, err := qpactor.Dial(s.ctx, l, s.dial, config, s.clientHandler(p, done))
-	for err != nil && s.ctx.Err() == nil && s.stack != nil && s.failedDials.Add(1) <= s.injected.Load() {
-		c, err = qpactor.Dial(s.ctx, l, s.dial, config, s.clientHandler(p, done))
+	for {
+		c, err := qpactor.Dial(s.ctx, l, s.dial, config, s.clientHandler(p, done))
+		if err == nil || s.ctx.Err() != nil || s.faults == nil {
+			return c, err
+		}
+		// Each injected error excuses one failed dial.
+		if s.failedDials.Add(1) > s.injected.Load() {
+			return nil, err
+		}
 	}
+}
+
+// converse takes one connection through its plan, and fails if it ends otherwise or hangs.
+func (s *soak) converse(l *loop.Loop, p plan) error {
+	done := make(chan error, 1)
+	c, err := s.dialPlan(l, p, done)
 	if err != nil {
 		return err
 	}
 
-	for heard := uint64(math.MaxUint64); ; {
+	lastReceived := uint64(math.MaxUint64)
+	for {
 		select {
 		case err := <-done:
 			s.ended[p.ending].Add(1)
 			return err
 		case <-s.ctx.Done():
 			return nil
-		case <-time.After(patience):
+		case <-time.After(hangTimeout):
 		}
 		stats := c.Stats()
-		if stats.MessagesReceived == heard {
+		if stats.MessagesReceived == lastReceived {
 			return fmt.Errorf("%v, %+v: it hangs: %+v", c, p, stats)
 		}
-		heard = stats.MessagesReceived
+		lastReceived = stats.MessagesReceived
 	}
 }
 
 // awaitServer gives a server on another host time to start.
 func (s *soak) awaitServer(l *loop.Loop) error {
-	for deadline := time.Now().Add(patience); ; time.Sleep(200 * time.Millisecond) {
+	deadline := time.Now().Add(hangTimeout)
+	for {
 		err := s.converse(l, plan{seed: 1, count: 1, ending: clientCloses})
-		if !errors.Is(err, cmevents.ErrNoListener) && !errors.Is(err, cmevents.ErrUnreachable) || time.Now().After(deadline) {
+		notThereYet := errors.Is(err, cmevents.ErrNoListener) || errors.Is(err, cmevents.ErrUnreachable)
+		if !notThereYet || time.Now().After(deadline) {
 			return err
 		}
+		time.Sleep(200 * time.Millisecond)
 	}
 }

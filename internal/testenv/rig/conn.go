@@ -28,7 +28,9 @@ func Dial(t testing.TB, l *loop.Loop, address string, config qpactor.Config, han
 }
 
 // Connect returns both ends of an open connection. It replaces the server's OnOpen.
-func Connect(t testing.TB, l *loop.Loop, config qpactor.Config, client, server qpactor.Handler) (dialled, accepted *qpactor.Conn) {
+func Connect(
+	t testing.TB, l *loop.Loop, config qpactor.Config, client, server qpactor.Handler,
+) (dialled, accepted *qpactor.Conn) {
 	t.Helper()
 	opened := make(chan *qpactor.Conn, 1)
 	server.OnOpen = func(c *qpactor.Conn) { opened <- c }
@@ -43,14 +45,20 @@ func Echo(c *qpactor.Conn, m qpactor.Message) {
 	}
 }
 
-// Recorder keeps what the callbacks of any number of connections were given, up to 4,096 of each kind.
+// Recorder keeps what the callbacks of any number of connections were given. A callback blocks if
+// 4,096 entries of its kind are unread.
 type Recorder struct {
+	// Messages gets a copy of each message.
 	Messages chan []byte
-	Closed   chan error
+	// Closed gets the error of each OnClose.
+	Closed chan error
 }
 
 // NewRecorder returns an empty recorder.
-func NewRecorder() *Recorder { return &Recorder{make(chan []byte, 1<<12), make(chan error, 1<<12)} }
+func NewRecorder() *Recorder {
+	const capacity = 4096
+	return &Recorder{Messages: make(chan []byte, capacity), Closed: make(chan error, capacity)}
+}
 
 // Handler returns an OnMessage and an OnClose that record.
 func (r *Recorder) Handler() qpactor.Handler {
@@ -86,13 +94,14 @@ func ReadBuffer(t testing.TB, c *qpactor.Conn, size int) qpactor.Buffer {
 	return b
 }
 
-// EachProtocol runs test with the managed protocol, and raw.
+// EachProtocol runs test twice: with the managed protocol, and with raw connections.
 func EachProtocol(t *testing.T, test func(t *testing.T, config qpactor.Config)) {
 	t.Run("managed", func(t *testing.T) { test(t, qpactor.Config{}) })
 	t.Run("raw", func(t *testing.T) { test(t, qpactor.Config{Raw: true}) })
 }
 
-// EachMode runs test with both protocols and both dispatches, each on a loop of its own.
+// EachMode runs test in all four combinations of [EachProtocol] and [EachDispatch], each on a loop
+// of its own.
 func EachMode(t *testing.T, test func(t *testing.T, l *loop.Loop, config qpactor.Config)) {
 	EachProtocol(t, func(t *testing.T, config qpactor.Config) {
 		EachDispatch(t, func(t *testing.T, dispatch loop.Config) { test(t, NewLoop(t, dispatch), config) })

@@ -12,8 +12,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// OpenEndpoint opens an endpoint, by default on testenv.Host. It skips the test on a device without UD.
-func OpenEndpoint(t testing.TB, l *loop.Loop, config qpactor.EndpointConfig, handler qpactor.EndpointHandler) *qpactor.Endpoint {
+// OpenEndpoint opens an endpoint, by default on testenv.Host. It skips the test on a device without
+// UD.
+func OpenEndpoint(
+	t testing.TB, l *loop.Loop, config qpactor.EndpointConfig, handler qpactor.EndpointHandler,
+) *qpactor.Endpoint {
 	t.Helper()
 	testenv.Require(t, verbs.CapUD)
 	if !config.LocalAddr.IsValid() {
@@ -24,8 +27,11 @@ func OpenEndpoint(t testing.TB, l *loop.Loop, config qpactor.EndpointConfig, han
 	return e
 }
 
-// ListenEndpoints listens on a free port, and returns the address to dial. It skips the test on a device without UD.
-func ListenEndpoints(t testing.TB, l *loop.Loop, config qpactor.EndpointConfig, handler qpactor.EndpointHandler) string {
+// ListenEndpoints listens on a free port, and returns the address to dial. It skips the test on a
+// device without UD.
+func ListenEndpoints(
+	t testing.TB, l *loop.Loop, config qpactor.EndpointConfig, handler qpactor.EndpointHandler,
+) string {
 	t.Helper()
 	testenv.Require(t, verbs.CapUD)
 	ln, err := qpactor.ListenEndpoints(l, testenv.ListenAddr(), config, handler)
@@ -34,7 +40,9 @@ func ListenEndpoints(t testing.TB, l *loop.Loop, config qpactor.EndpointConfig, 
 }
 
 // DialEndpoint opens an endpoint whose peer is the listener's at address.
-func DialEndpoint(t testing.TB, l *loop.Loop, address string, config qpactor.EndpointConfig, handler qpactor.EndpointHandler) *qpactor.Endpoint {
+func DialEndpoint(
+	t testing.TB, l *loop.Loop, address string, config qpactor.EndpointConfig, handler qpactor.EndpointHandler,
+) *qpactor.Endpoint {
 	t.Helper()
 	e, err := qpactor.DialEndpoint(testenv.Context(t), l, address, config, handler)
 	require.NoError(t, err)

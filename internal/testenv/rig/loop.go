@@ -15,7 +15,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// NewLoop starts a loop that must have given everything back when the test ends.
+// NewLoop starts a loop, and closes it when the test ends. The test fails if the loop then still
+// holds a connection, an endpoint or memory.
 func NewLoop(t testing.TB, config loop.Config) *loop.Loop {
 	t.Helper()
 	l, err := loop.New(config)
@@ -27,7 +28,8 @@ func NewLoop(t testing.TB, config loop.Config) *loop.Loop {
 	return l
 }
 
-// NewGroup is [NewLoop] for a group of loops.
+// NewGroup starts a group of loops, and closes it when the test ends. The test fails if one of the
+// loops then still holds a connection, an endpoint or memory.
 func NewGroup(t testing.TB, size int, config loop.Config) *loop.Group {
 	t.Helper()
 	g, err := loop.NewGroup(size, config)
@@ -41,7 +43,8 @@ func NewGroup(t testing.TB, size int, config loop.Config) *loop.Group {
 	return g
 }
 
-// NewTidyLoop is [NewLoop] for a test that must leave nothing for the shutdown to abort.
+// NewTidyLoop starts a loop with [NewLoop], and also fails the test if closing the loop has to
+// abort anything.
 func NewTidyLoop(t testing.TB, config loop.Config) *loop.Loop {
 	t.Helper()
 	l := NewLoop(t, config)
