@@ -77,8 +77,8 @@ func newAcceptor(ln *Listener, l *loop.Loop, s *settings, request cmevents.Event
 // moveIDFrom moves the id from another loop's channel to that of the connection's loop. It then
 // calls arrived on the connection's reactor.
 func (c *Conn) moveIDFrom(from *reactor.Reactor, arrived func(error)) {
-	// A loop's shutdown waits for its lanes. Using the other loop's lane therefore keeps its channel
-	// open until the id has left it.
+	// A loop's shutdown waits for its lanes. Using the other loop's lane therefore keeps its
+	// channel open until the id has left it.
 	from.Lanes.Setup.Go(func() {
 		var err error
 		if from != c.reactor {

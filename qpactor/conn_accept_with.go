@@ -30,7 +30,8 @@ type AcceptOptions struct {
 
 // AcceptWith accepts the request as [Request.Accept] does, but gives the connection a loop, a
 // config or a handler of its own. It never waits. After an error the request can still be answered.
-// If the chosen loop later fails to open the device, the peer is refused and OnClose gets the cause.
+// If the chosen loop later fails to open the device, the peer is refused and OnClose gets the
+// cause.
 //
 // It is an error to choose another loop after calling [Request.Memory], since buffers and regions
 // from that Memory would not work there. Use [MemoryOn] or [Register] instead.

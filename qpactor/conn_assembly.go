@@ -172,7 +172,8 @@ func (c *Conn) inboxHasSpaceLocked() bool {
 // their handlers before taking the other's message, they would deadlock.
 func (c *Conn) repliesAreStuckLocked() bool { return c.heldBackLocked() && c.clocks.SendsAreStalled() }
 
-// isAssembling reports whether a long message of the peer's is unfinished, or has yet to be handled.
+// isAssembling reports whether a long message of the peer's is unfinished, or has yet to be
+// handled.
 func (c *Conn) isAssembling() bool {
 	return c.session.Missing() > 0 || c.session.Withholding() || c.partial.Busy()
 }
@@ -245,8 +246,9 @@ func (c *Conn) judgePaceLocked(elapsed time.Duration) error {
 			return cannotAssemble(err)
 		}
 	case reassembly.Evict:
-		return fmt.Errorf("%w: the peer left a message %d bytes short, and sent next to none of it for %v while others "+
-			"needed the memory (loop.Config.ReassemblyLimit)", ErrStalled, c.session.Missing(), reassembly.StuckAfter)
+		return fmt.Errorf("%w: the peer left a message %d bytes short, and sent next to none of it for %v "+
+			"while others needed the memory (loop.Config.ReassemblyLimit)",
+			ErrStalled, c.session.Missing(), reassembly.StuckAfter)
 	}
 	return nil
 }

@@ -74,8 +74,8 @@ func metStaleConnection(err error, try int) bool {
 }
 
 func (s *settings) dialOnce(ctx context.Context, d *dialer, remote netip.AddrPort) (c *Conn, err error) {
-	// This context outlasts ctx a little. If the probe used ctx itself, its error could get in ahead
-	// of the better one with which the dial reports that it has run out of time.
+	// This context outlasts ctx a little. If the probe used ctx itself, its error could get in
+	// ahead of the better one with which the dial reports that it has run out of time.
 	dialling, stop := context.WithCancel(context.Background())
 	defer stop()
 	err = d.attempt(ctx, func(ctx context.Context, a *attempt) error {
@@ -147,8 +147,8 @@ func (c *Conn) dialEstablished(event cmevents.Event) {
 	c.actor.Unlock()
 	c.announce()
 
-	// On most iWARP devices the CM sends a raw connection's first frame. Where it does not, that is the
-	// user's first message, which can stall as a managed connection's first frame can.
+	// On most iWARP devices the CM sends a raw connection's first frame. Where it does not, that is
+	// the user's first message, which can stall as a managed connection's first frame can.
 	mayFollowUp := c.managed || c.device.Has(provider.QuirkSendsNoRTR)
 	if mayFollowUp && c.life.IsOpen() && c.device.Has(provider.QuirkFirstFrameCanStall) {
 		c.handshake.alarm.set(c.reactor, firstFrameTimeout, c.followFirstFrame)

@@ -88,9 +88,11 @@ func (v *connEvents) Async(event verbs.AsyncEvent) {
 
 // invalidRequest returns the cause for an event that blames a request of the peer's.
 func (c *Conn) invalidRequest(event verbs.AsyncEvent) error {
-	invalid := protocolErrorf("the peer sent an invalid request, or used a key that is revoked or too narrow: %v", event)
+	invalid := protocolErrorf("the peer sent an invalid request, or used a key that is revoked or too narrow: %v",
+		event)
 	if event.Type == verbs.AsyncQPRequestError && c.device.Has(provider.QuirkResetIsRequestError) {
-		return fmt.Errorf("%w while it was reading, or else, since this device reports both alike, a %w", ErrReset, invalid)
+		return fmt.Errorf("%w while it was reading, or else, since this device reports both alike, a %w",
+			ErrReset, invalid)
 	}
 	return invalid
 }

@@ -2,132 +2,153 @@ package qpactor
 
 import "context"
 
-// Segment is one block of a batch: all of Local, and as many bytes of Remote from Offset on.
+// This file is the public face of READs, WRITEs, atomics and flushes. Each call makes an operation
+// (conn_operation.go), which the reactor posts in its turn (conn_operation_post.go).
+
+// Segment is one block of a batch. It pairs all of Local with as many bytes of Remote, from Offset.
 type Segment struct {
 	Local  Buffer
 	Remote Remote
 	Offset uint64
 }
 
-// Read copies from src, at offset, into all of dst, which stays the caller's. The bytes land there
-// directly if dst is registered with the connection's device. Otherwise, and always on an iWARP NIC,
-// they pass through pool buffers. On iWARP an empty READ fetches one byte of src, and discards it.
+// Read copies from the peer's region src, at offset, into all of dst, and waits for the result.
+// Bounds and rights are checked before anything is sent. A callback may call it, unless the loop is
+// inline.
 //
-// Operations and messages start in the order in which they were made. Each has
-// a form that waits, which a callback may use unless the loop is inline, and a
-// Func form. If ctx ends first, an operation that has not begun is dropped. One that has may still
-// happen, so release a pooled dst rather than reuse it, and reuse part of a region only after a Flush has succeeded, or OnClose.
-// Bounds and rights are checked before anything is sent.
+// dst stays the caller's. The bytes land in it directly if it is registered with the connection's
+// device. Otherwise, and always on an iWARP NIC, they pass through pool buffers. On iWARP an empty
+// READ fetches one byte of src, and discards it.
 //
-// A later message or WRITE can overtake a READ, so wait for its result before
-// you change the source or let the peer do so.
+// If ctx ends first, an operation that has not begun is dropped. One that has begun may still
+// write to dst. So release a pooled dst instead of reusing it, and reuse part of a region only
+// after a Flush has succeeded, or after OnClose.
+//
+// Operations and messages start in the order in which they were made, but a later message or WRITE
+// can overtake a READ. Wait for the READ's result before you change its source, or let the peer do
+// so.
 func (c *Conn) Read(ctx context.Context, dst Buffer, src Remote, offset uint64) error {
-	_, err := c.await(ctx, transfer(opRead, dst, src, offset))
+	_, err := c.await(ctx, newTransfer(opRead, dst, src, offset))
 	return err
 }
 
-// ReadFunc is [Conn.Read] that returns at once. If it returns nil, done runs
-// exactly once, in line with the connection's callbacks and before OnClose. It
-// gives [ErrWouldBlock] as Send does, and while 4,096 results are outstanding.
+// ReadFunc starts a READ as [Conn.Read] does, and returns at once. If it returns nil, done gets the
+// result exactly once, in line with the connection's callbacks and before OnClose. done must not be
+// nil.
+//
+// It gives [ErrWouldBlock] while the send queue is full, and while 4,096 results are outstanding.
+// The other methods whose names end in Func keep these same rules.
 func (c *Conn) ReadFunc(dst Buffer, src Remote, offset uint64, done func(error)) error {
-	return c.start(transfer(opRead, dst, src, offset), done)
+	return c.start(newTransfer(opRead, dst, src, offset), done)
 }
 
-// ReadBatch is [Conn.Read] of up to [MaxParts] blocks, with one result. If any is out of bounds, none is
-// read. After any other error some may have been. The slice is the caller's again when the call returns.
+// ReadBatch reads up to [MaxParts] blocks, each as [Conn.Read] would, and waits for one result. If
+// any block is out of bounds, none is read. After any other error, some may have been. The slice of
+// segments is the caller's again when the call returns.
 func (c *Conn) ReadBatch(ctx context.Context, segments []Segment) error {
 	_, err := c.await(ctx, newOperation(opRead, segments...))
 	return err
 }
 
-// ReadBatchFunc is [Conn.ReadBatch] in the manner of [Conn.ReadFunc].
+// ReadBatchFunc starts the READs of [Conn.ReadBatch], returns at once, and gives done the result.
 func (c *Conn) ReadBatchFunc(segments []Segment, done func(error)) error {
 	return c.start(newOperation(opRead, segments...), done)
 }
 
-// Write copies all of src, which stays the caller's, to dst at offset.
-// The peer is not told, but a message
-// sent afterwards arrives after the bytes. On iWARP, success means only that they have left.
-// It waits as [Conn.Read] does, so if ctx ends first, release src rather than change it.
+// Write copies all of src into the peer's region dst, at offset, and waits for the result. The peer
+// is not told, but a message that is sent afterwards arrives after the bytes. On iWARP, success
+// means only that the bytes have left. A callback may call it, unless the loop is inline.
+//
+// src stays the caller's. If ctx ends first, a WRITE that has begun may still read it, so release
+// src instead of changing it.
 func (c *Conn) Write(ctx context.Context, dst Remote, offset uint64, src Buffer) error {
-	_, err := c.await(ctx, transfer(opWrite, src, dst, offset))
+	_, err := c.await(ctx, newTransfer(opWrite, src, dst, offset))
 	return err
 }
 
-// WriteFunc is [Conn.Write] in the manner of [Conn.ReadFunc]. Leave src unchanged until done runs.
+// WriteFunc starts the WRITE of [Conn.Write], returns at once, and gives done the result. Leave src
+// unchanged until then.
 func (c *Conn) WriteFunc(dst Remote, offset uint64, src Buffer, done func(error)) error {
-	return c.start(transfer(opWrite, src, dst, offset), done)
+	return c.start(newTransfer(opWrite, src, dst, offset), done)
 }
 
-// WriteBatch is [Conn.Write] in the manner of [Conn.ReadBatch].
+// WriteBatch writes up to [MaxParts] blocks, each as [Conn.Write] would, and waits for one result.
+// If any block is out of bounds, none is written. After any other error, some may have been.
 func (c *Conn) WriteBatch(ctx context.Context, segments []Segment) error {
 	_, err := c.await(ctx, newOperation(opWrite, segments...))
 	return err
 }
 
-// WriteBatchFunc is [Conn.WriteBatch] in the manner of [Conn.ReadFunc].
+// WriteBatchFunc starts the WRITEs of [Conn.WriteBatch], returns at once, and gives done the
+// result.
 func (c *Conn) WriteBatchFunc(segments []Segment, done func(error)) error {
 	return c.start(newOperation(opWrite, segments...), done)
 }
 
-// WriteImmediate is [Conn.Write] that also runs the peer's OnWriteImmediate. Kernel iWARP gives [errors.ErrUnsupported].
+// WriteImmediate writes as [Conn.Write] does, and then has the peer's OnWriteImmediate run with 32
+// bits of immediate data. Kernel iWARP has no immediate data, and gives [errors.ErrUnsupported].
 func (c *Conn) WriteImmediate(ctx context.Context, dst Remote, offset uint64, src Buffer, immediate uint32) error {
-	_, err := c.await(ctx, writeImmediate(src, dst, offset, immediate))
+	_, err := c.await(ctx, newWriteImmediate(src, dst, offset, immediate))
 	return err
 }
 
-// WriteImmediateFunc is [Conn.WriteImmediate] in the manner of [Conn.ReadFunc].
+// WriteImmediateFunc starts the WRITE of [Conn.WriteImmediate], returns at once, and gives done the
+// result.
 func (c *Conn) WriteImmediateFunc(dst Remote, offset uint64, src Buffer, immediate uint32, done func(error)) error {
-	return c.start(writeImmediate(src, dst, offset, immediate), done)
+	return c.start(newWriteImmediate(src, dst, offset, immediate), done)
 }
 
-// FetchAdd atomically adds delta to the 8 aligned bytes at offset in dst, and
-// returns their old value. A device without atomics gives [errors.ErrUnsupported].
+// FetchAdd atomically adds delta to the 8 aligned bytes at offset in the peer's region dst. It
+// waits, and returns their old value. A device without atomics gives [errors.ErrUnsupported].
 func (c *Conn) FetchAdd(ctx context.Context, dst Remote, offset, delta uint64) (old uint64, err error) {
-	return c.await(ctx, atomicOp(opFetchAdd, dst, offset, delta, 0))
+	return c.await(ctx, newAtomic(opFetchAdd, dst, offset, delta, 0))
 }
 
-// FetchAddFunc is [Conn.FetchAdd] in the manner of [Conn.ReadFunc].
+// FetchAddFunc starts the addition of [Conn.FetchAdd], returns at once, and gives done the result.
 func (c *Conn) FetchAddFunc(dst Remote, offset, delta uint64, done func(old uint64, err error)) error {
-	return c.startWithValue(atomicOp(opFetchAdd, dst, offset, delta, 0), done)
+	return c.startWithValue(newAtomic(opFetchAdd, dst, offset, delta, 0), done)
 }
 
-// CompareSwap is like [Conn.FetchAdd], but stores swap if the old value equals compare.
+// CompareSwap atomically stores swap in the 8 aligned bytes at offset in the peer's region dst, if
+// they equal compare. It waits, and returns their old value. A device without atomics gives
+// [errors.ErrUnsupported].
 func (c *Conn) CompareSwap(ctx context.Context, dst Remote, offset, compare, swap uint64) (old uint64, err error) {
-	return c.await(ctx, atomicOp(opCompareSwap, dst, offset, compare, swap))
+	return c.await(ctx, newAtomic(opCompareSwap, dst, offset, compare, swap))
 }
 
-// CompareSwapFunc is [Conn.CompareSwap] in the manner of [Conn.ReadFunc].
+// CompareSwapFunc starts the swap of [Conn.CompareSwap], returns at once, and gives done the
+// result.
 func (c *Conn) CompareSwapFunc(dst Remote, offset, compare, swap uint64, done func(old uint64, err error)) error {
-	return c.startWithValue(atomicOp(opCompareSwap, dst, offset, compare, swap), done)
+	return c.startWithValue(newAtomic(opCompareSwap, dst, offset, compare, swap), done)
 }
 
-// Flush waits until every message and operation accepted so far has completed.
-// Sends need no Flush to go out. On InfiniBand and RoCE a completed message is
-// in the peer's memory; on iWARP it has only left. A callback may call it,
-// unless the loop is inline.
+// Flush waits until every message and operation that was accepted so far has completed. On
+// InfiniBand and RoCE a completed message is in the peer's memory. On iWARP it has only left. Sends
+// need no Flush to go out. A callback may call it, unless the loop is inline.
 func (c *Conn) Flush(ctx context.Context) error {
 	_, err := c.await(ctx, newOperation(opFlush))
 	return err
 }
 
-// FlushFunc is [Conn.Flush] in the manner of [Conn.ReadFunc].
+// FlushFunc returns at once, and gives done the result that [Conn.Flush] would have waited for.
+// done must not be nil.
 func (c *Conn) FlushFunc(done func(error)) error {
 	return c.start(newOperation(opFlush), done)
 }
 
-func transfer(kind opKind, local Buffer, remote Remote, offset uint64) *operation {
-	return newOperation(kind, Segment{local, remote, offset})
+func newTransfer(kind opKind, local Buffer, remote Remote, offset uint64) *operation {
+	return newOperation(kind, Segment{Local: local, Remote: remote, Offset: offset})
 }
 
-func writeImmediate(src Buffer, dst Remote, offset uint64, immediate uint32) *operation {
-	op := transfer(opWriteImmediate, src, dst, offset)
+func newWriteImmediate(src Buffer, dst Remote, offset uint64, immediate uint32) *operation {
+	op := newTransfer(opWriteImmediate, src, dst, offset)
 	op.immediate = immediate
 	return op
 }
 
-func atomicOp(kind opKind, dst Remote, offset, compareAdd, swap uint64) *operation {
-	op := transfer(kind, Bytes(nil), dst, offset)
-	op.compareAdd, op.swap = compareAdd, swap
+func newAtomic(kind opKind, dst Remote, offset, compareAdd, swap uint64) *operation {
+	op := newTransfer(kind, Bytes(nil), dst, offset)
+	op.compareAdd = compareAdd
+	op.swap = swap
 	return op
 }

@@ -9,10 +9,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 )
 
-// All of this file runs on the reactor.
+// This file turns operations into work requests, and takes their completions. All of it runs on the
+// reactor.
 
-// A long READ or WRITE goes in slices, with only so many bytes in flight. Its completions then
-// show this side that it moves, and pings and their answers pass it in both directions.
+// A long READ or WRITE is posted in slices, with a limit on the bytes in flight. The slices'
+// completions show this side that the transfer is moving, and pings can pass between them.
 const (
 	sliceSize     = 256 << 10
 	transferLimit = 2 << 20
@@ -26,172 +27,228 @@ type transfers struct {
 	bytes  int
 }
 
-func (t *transfers) readOperations() (n int) {
-	var last *operation
-	for i := range t.slices.Len() {
-		if op := t.slices.At(i).op; op != last && op.kind.opcode().AwaitsAnswer() {
-			last, n = op, n+1
-		}
-	}
-	return n
-}
-
-// slice is one request of an operation.
+// slice is one work request of an operation.
 type slice struct {
 	op   *operation
 	size int
-	// staging stands in for memory that the device cannot use. It takes an atomic's result, or a READ's bytes for into.
-	staging *bufpool.Buffer
-	into    []byte
+	// staging is a pool buffer that stands in for memory which the device cannot use. It receives
+	// an atomic's result, or a READ's bytes, which are then copied to destination.
+	staging     *bufpool.Buffer
+	destination []byte
 }
 
-// postOperationLocked posts the operation's next request.
-func (c *Conn) postOperationLocked(op *operation) progress {
-	out, k := &c.outbox, c.link
-	switch opcode := op.kind.opcode(); {
-	case !op.queued:
-		out.withdrawn--
-		return postedAll
-	case op.kind == opFlush && !k.Idle():
-		op.unfinished++
-		k.AfterSends(queues.Resources{Work: op})
-	case len(op.segments) == 0:
-	case opcode.AwaitsAnswer() && out.reads >= out.readDepth || out.transfers.bytes >= transferLimit:
-		return mustWait
-	case opcode.IsAtomic():
-		if !c.postAtomicLocked(op) {
-			return mustWait
+// readOperations counts the READs and atomics that have slices with the device.
+func (t *transfers) readOperations() (count int) {
+	var previous *operation
+	for i := range t.slices.Len() {
+		op := t.slices.At(i).op
+		if op != previous && op.kind.opcode().AwaitsAnswer() {
+			count++
+			previous = op
 		}
-	case !c.postSliceLocked(op):
-		return mustWait
-	case int(op.next.part) < len(op.segments):
-		return postedSome
+	}
+	return count
+}
+
+// postOperationLocked posts the next request of the operation at the front of the outbox.
+func (c *Conn) postOperationLocked(op *operation) progress {
+	if !op.queued {
+		// The operation was withdrawn, and only its entry is left.
+		c.outbox.withdrawn--
+		return postedAll
+	}
+	if op.kind == opFlush && !c.link.Idle() {
+		op.unfinished++
+		c.link.AfterSends(queues.Resources{Work: op})
+	}
+	if len(op.segments) > 0 {
+		if result := c.postSegmentsLocked(op); result != postedAll {
+			return result
+		}
 	}
 	op.leaveQueueLocked()
 	op.finishLocked(nil)
 	return postedAll
 }
 
-func (c *Conn) postAtomicLocked(op *operation) bool {
+func (c *Conn) postSegmentsLocked(op *operation) progress {
+	opcode := op.kind.opcode()
+	if opcode.AwaitsAnswer() && c.outbox.reads >= c.outbox.readDepth {
+		return mustWait
+	}
+	if c.outbox.transfers.bytes >= transferLimit {
+		return mustWait
+	}
+	if opcode.IsAtomic() {
+		return c.postAtomicLocked(op)
+	}
+	return c.postSliceLocked(op)
+}
+
+func (c *Conn) postAtomicLocked(op *operation) progress {
 	staging := c.link.Buffer(c.link.ReadPool(), atomicSize)
 	if staging == nil {
-		return false
+		return mustWait
 	}
 	wr := c.link.AddSend(op.kind.opcode())
-	wr.CompareAdd, wr.Swap = op.compareAdd, op.swap
+	wr.CompareAdd = op.compareAdd
+	wr.Swap = op.swap
 	c.link.Gather(wr, queues.SpanOf(staging, bufpool.Headroom, atomicSize))
-	c.trackLocked(wr, slice{op: op, size: atomicSize, staging: staging})
-	return true
+	c.trackSliceLocked(wr, slice{op: op, size: atomicSize, staging: staging})
+	return postedAll
 }
 
-// canSliceLocked is false for a notice to a raw peer, which takes its length from its one request.
-func (c *Conn) canSliceLocked(kind opKind) bool {
-	return kind != opWriteImmediate || c.managed
-}
+// canSlice is false for a WRITE with immediate data to a raw peer. Such a peer takes the length of
+// the WRITE from its one request.
+func (c *Conn) canSlice(kind opKind) bool { return kind != opWriteImmediate || c.managed }
 
-// postSliceLocked reports false if it must wait.
-func (c *Conn) postSliceLocked(op *operation) bool {
-	k, from := c.link, int(op.next.offset)
-	local, pool := &op.segments[op.next.part].Local, c.device.Sends
-	span, inPlace := local.asSource(c.device)
-	if op.kind == opRead {
-		span, inPlace = local.asDestination(c.device)
-		pool = k.ReadPool()
-	}
-	s := slice{op: op, size: local.Len() - from}
-	if c.canSliceLocked(op.kind) && inPlace {
-		s.size = min(s.size, sliceSize)
-	} else if c.canSliceLocked(op.kind) {
-		s.size = min(s.size, copiedSliceSize)
-	}
-	data, last, opcode := local.data[from:from+s.size], from+s.size == local.Len(), op.kind.opcode()
-	switch {
-	case op.kind != opWriteImmediate:
-	case !last:
-		opcode = provider.OpWrite
-	case c.managed && c.session.Credits() == 0:
-		return false
-	case from > 0 && !op.announced:
-		header := c.addEmptyFrame()
-		if op.announced = header != nil; op.announced {
-			c.session.StampWritePrefix(header, uint32(from))
+// postSliceLocked posts the next slice of a READ or a WRITE.
+func (c *Conn) postSliceLocked(op *operation) progress {
+	data, span, inPlace := c.nextSliceOf(op)
+	offset := int(op.next.offset)
+	endsSegment := offset+len(data) == op.segments[op.next.part].Local.Len()
+
+	opcode := op.kind.opcode()
+	if op.kind == opWriteImmediate {
+		switch {
+		case !endsSegment:
+			// Only the last slice carries the immediate data, and so tells the peer.
+			opcode = provider.OpWrite
+		case c.managed && c.session.Credits() == 0:
+			return mustWait
+		case offset > 0 && !op.sentPrefix:
+			return c.postWritePrefixLocked(op)
 		}
-		return op.announced
 	}
 
-	span.Addr, span.Length = span.Addr+uint64(from), uint32(s.size)
-	inline := op.kind != opRead && k.FitsInline(s.size) && !c.device.Has(provider.QuirkNoInlineWrite)
-	if !inline && !inPlace {
-		if s.staging = k.Buffer(pool, s.size); s.staging == nil {
-			return false
-		}
-		span = queues.SpanOf(s.staging, bufpool.Headroom, s.size)
-		if op.kind == opRead {
-			s.into = data
-		} else {
-			copy(s.staging.Payload(s.size), data)
-		}
+	s := slice{op: op, size: len(data)}
+	wr := c.addSlice(&s, opcode, data, span, inPlace)
+	if wr == nil {
+		return mustWait
 	}
-	wr := addRequest(k, opcode, inline, data, span)
 	wr.Immediate = op.immediate
 	if opcode.HasImmediate() && c.managed {
 		c.session.SpendOnWrite()
 	}
 	if s.size >= copiedSliceSize {
-		// Its completion shows progress, and lets the next slice in while the others are under way.
+		// Its completion shows progress, and lets the next slice in while others are under way.
 		wr.Flags |= provider.SendSignaled
 	}
-	c.trackLocked(wr, s)
+	c.trackSliceLocked(wr, s)
+
 	op.next.offset += uint32(s.size)
-	if last {
+	if endsSegment {
 		op.next = cursor{part: op.next.part + 1}
 	}
-	return true
+	if int(op.next.part) < len(op.segments) {
+		return postedSome
+	}
+	return postedAll
 }
 
-// addRequest adds a request whose payload is either a copy of data, inline, or else span.
-func addRequest(k *queues.Link, op provider.Opcode, inline bool, data []byte, span queues.Span) *provider.SendWR {
-	if inline {
-		return k.AddInline(op, 0, data)
+// nextSliceOf returns the local bytes of an operation's next slice. If the device can use them in
+// place, span is their SGE.
+func (c *Conn) nextSliceOf(op *operation) (data []byte, span queues.Span, inPlace bool) {
+	local := &op.segments[op.next.part].Local
+	if op.kind == opRead {
+		span, inPlace = local.asDestination(c.device)
+	} else {
+		span, inPlace = local.asSource(c.device)
 	}
-	wr := k.AddSend(op)
-	k.Gather(wr, span)
+	data = local.data[op.next.offset:]
+	switch {
+	case !c.canSlice(op.kind):
+	case inPlace:
+		data = data[:min(len(data), sliceSize)]
+	default:
+		data = data[:min(len(data), copiedSliceSize)]
+	}
+	span.Addr += uint64(op.next.offset)
+	span.Length = uint32(len(data))
+	return data, span, inPlace
+}
+
+// postWritePrefixLocked tells a managed peer how many bytes the earlier slices of a WRITE with
+// immediate data had, so that its OnWriteImmediate gets the length of the whole.
+func (c *Conn) postWritePrefixLocked(op *operation) progress {
+	header := c.addEmptyFrame()
+	if header == nil {
+		return mustWait
+	}
+	c.session.StampWritePrefix(header, op.next.offset)
+	op.sentPrefix = true
+	return postedSome
+}
+
+// addSlice adds the request for a slice: inline if it fits, in place if the device can use the
+// memory, and otherwise through a staging buffer. It returns nil if there is no such buffer now.
+func (c *Conn) addSlice(
+	s *slice, opcode provider.Opcode, data []byte, span queues.Span, inPlace bool,
+) *provider.SendWR {
+	isRead := s.op.kind == opRead
+	if !isRead && c.link.FitsInline(s.size) && !c.device.Has(provider.QuirkNoInlineWrite) {
+		return c.link.AddInline(opcode, 0, data)
+	}
+	if !inPlace {
+		pool := c.device.Sends
+		if isRead {
+			pool = c.link.ReadPool()
+		}
+		s.staging = c.link.Buffer(pool, s.size)
+		if s.staging == nil {
+			return nil
+		}
+		span = queues.SpanOf(s.staging, bufpool.Headroom, s.size)
+		if isRead {
+			s.destination = data
+		} else {
+			copy(s.staging.Payload(s.size), data)
+		}
+	}
+	wr := c.link.AddSend(opcode)
+	c.link.Gather(wr, span)
 	return wr
 }
 
-// trackLocked aims wr at the operation's next bytes, and counts it until it has finished.
-func (c *Conn) trackLocked(wr *provider.SendWR, s slice) {
-	out, op := &c.outbox, s.op
+// trackSliceLocked aims a request at the operation's next remote bytes, and counts it until it has
+// finished.
+func (c *Conn) trackSliceLocked(wr *provider.SendWR, s slice) {
+	op := s.op
 	segment := &op.segments[op.next.part]
-	wr.RemoteAddr, wr.RemoteKey = segment.Remote.Addr+segment.Offset+uint64(op.next.offset), segment.Remote.Key
+	wr.RemoteAddr = segment.Remote.Addr + segment.Offset + uint64(op.next.offset)
+	wr.RemoteKey = segment.Remote.Key
 	c.link.Track(wr, queues.Resources{Own: s.staging, Work: (*oldestSlice)(c)})
-	out.transfers.slices.Push(s)
-	out.transfers.bytes += s.size
+	c.outbox.transfers.slices.Push(s)
+	c.outbox.transfers.bytes += s.size
 	op.unfinished++
 	if wr.Opcode.AwaitsAnswer() {
-		out.reads++
+		c.outbox.reads++
 	}
 }
 
-// oldestSlice is a Conn as the link sees it when the oldest of its transfers has finished.
+// oldestSlice is a Conn as the link sees it when a slice finishes. Slices finish in order, so it is
+// always the oldest, and the link needs no pointer to each.
 type oldestSlice Conn
 
+// Finish takes the completion of the oldest slice.
 func (v *oldestSlice) Finish(err error) {
-	c, out := (*Conn)(v), &v.outbox
+	c := (*Conn)(v)
 	c.actor.Lock()
 	defer c.actor.Unlock()
-	s := out.transfers.slices.Pop()
-	out.transfers.bytes -= s.size
-	if s.op.kind.opcode().AwaitsAnswer() {
-		out.reads--
+	transfers := &c.outbox.transfers
+	s := transfers.slices.Pop()
+	transfers.bytes -= s.size
+	opcode := s.op.kind.opcode()
+	if opcode.AwaitsAnswer() {
+		c.outbox.reads--
 	}
-	switch {
-	case err != nil || s.staging == nil || s.op.abandoned:
-	case s.op.kind.opcode().IsAtomic():
-		s.op.value = binary.NativeEndian.Uint64(s.staging.Payload(atomicSize))
-	default:
-		copy(s.into, s.staging.Payload(s.size))
+	if err == nil && s.staging != nil && !s.op.abandoned {
+		if opcode.IsAtomic() {
+			s.op.value = binary.NativeEndian.Uint64(s.staging.Payload(atomicSize))
+		} else {
+			copy(s.destination, s.staging.Payload(s.size))
+		}
 	}
-	c.session.SetTransferring(out.transfers.slices.Len() > 0 || s.op.unfinished > 1)
+	c.session.SetTransferring(transfers.slices.Len() > 0 || s.op.unfinished > 1)
 	s.op.finishLocked(err)
 }

@@ -12,7 +12,8 @@ import (
 type outbox struct {
 	entries        fifo.Queue[outboxEntry]
 	largestMessage int
-	// posted is how many bytes of the first message the device already has. The rest begins at next.
+	// posted is how many bytes of the first message the device already has. The rest begins at
+	// next.
 	posted uint32
 	next   cursor
 	// lastData is the number of the link's latest request that was the user's, and not a ping or
@@ -26,7 +27,8 @@ type outbox struct {
 	// may let a flush get further. awaitsDialler holds back an acceptor that must not send first.
 	isWaiting     bool
 	awaitsDialler bool
-	// lastWasBatched is set if the latest message to leave the queue was posted together with others.
+	// lastWasBatched is set if the latest message to leave the queue was posted together with
+	// others.
 	lastWasBatched bool
 	// hasGrown is set while the queue has memory to give back once it falls idle.
 	hasGrown bool

@@ -9,10 +9,16 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
+// On RoCE, the CM takes a connection's packet size from the dialler's port alone. If the acceptor's
+// port or a switch takes less, small messages pass, and the first large one looks like the peer's
+// failure. Managed connections avoid the first case by agreeing on a size. For the others, this
+// file adds a hint to the error.
+
 // ethernetPacket is the largest RoCE packet that fits Ethernet's usual MTU of 1500.
 const ethernetPacket = 1024
 
-// findPacketSize learns what a managed acceptor tells the dialler of its port. It may block.
+// findPacketSize asks the port for the size that a managed acceptor tells the dialler. It may
+// block.
 func (c *Conn) findPacketSize() (err error) {
 	if c.managed && c.device.Info.Transport == provider.TransportIB {
 		c.handshake.packetSize, err = handle.Get[provider.Device](c.device.Verbs).ActiveMTU(c.id.Port())
@@ -20,11 +26,11 @@ func (c *Conn) findPacketSize() (err error) {
 	return err
 }
 
-// packetSizes is what a connection on RoCE sends, and what its own port takes. Unless both ends agree on it,
-// the dialler's port alone sets the first. Where it is too large, small messages pass and a large one looks like the peer's failure.
+// packetSizes is the size of a connection's packets, and the largest that its own port takes.
 type packetSizes struct{ path, port int }
 
-// queryPacketSizes gives zeros unless packets are larger than any Ethernet is sure to carry. It may block.
+// queryPacketSizes returns the zero value unless the connection is on RoCE, with packets that are
+// larger than every Ethernet carries. It may block.
 func (c *Conn) queryPacketSizes() packetSizes {
 	device := c.device.Verbs
 	if device.Info().Transport == verbs.TransportIWARP {
@@ -38,23 +44,28 @@ func (c *Conn) queryPacketSizes() packetSizes {
 	if err != nil || port.LinkLayer != verbs.LinkEthernet {
 		return packetSizes{}
 	}
-	return packetSizes{attr.PathMTU, port.ActiveMTU}
+	return packetSizes{path: attr.PathMTU, port: port.ActiveMTU}
 }
 
-// suspectMTULocked adds to a cause that blames the peer, where the path may be at fault.
+// suspectMTULocked adds a hint to a cause that blames the peer, if the MTU may be at fault instead.
 func (c *Conn) suspectMTULocked(cause error) error {
-	sizes, dead := c.teardown.packets, errors.Is(cause, ErrPeerDead)
-	if sizes.path == 0 || errors.Is(cause, ErrAborted) || !dead && !errors.Is(cause, ErrReset) {
+	sizes := c.teardown.packets
+	if sizes.path == 0 || errors.Is(cause, ErrAborted) {
 		return cause
 	}
-	sentLarge, gotLarge := c.outbox.bytes > ethernetPacket, c.inbox.bytes > c.inbox.messages*ethernetPacket
+	peerSeemsDead := errors.Is(cause, ErrPeerDead)
+	if !peerSeemsDead && !errors.Is(cause, ErrReset) {
+		return cause
+	}
+	mayHaveSentLarge := c.outbox.bytes > ethernetPacket
+	hasReceivedLarge := c.inbox.bytes > c.inbox.messages*ethernetPacket
 	switch {
 	case sizes.path > sizes.port:
-		return fmt.Errorf("%w (the likely cause is the MTU: the dialler chose packets of %d bytes, and this port takes %d, "+
-			"so give both interfaces one MTU)", cause, sizes.path, sizes.port)
-	case dead || sentLarge && !gotLarge:
-		return fmt.Errorf("%w (if only large messages fail, the cause is the MTU: this connection's packets have %d bytes, "+
-			"which the peer's interface and every switch must take)", cause, sizes.path)
+		return fmt.Errorf("%w (the likely cause is the MTU: the dialler chose packets of %d bytes, "+
+			"and this port takes %d, so give both interfaces one MTU)", cause, sizes.path, sizes.port)
+	case peerSeemsDead || (mayHaveSentLarge && !hasReceivedLarge):
+		return fmt.Errorf("%w (if only large messages fail, the cause is the MTU: this connection's packets "+
+			"have %d bytes, which the peer's interface and every switch must take)", cause, sizes.path)
 	}
 	return cause
 }

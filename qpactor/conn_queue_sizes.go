@@ -2,7 +2,6 @@ package qpactor
 
 import (
 	"cmp"
-	"errors"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
@@ -10,87 +9,104 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
+// This file turns a Config into the sizes of a connection's queues on one device.
+
+// The defaults for the fields of Config that have these names.
 const (
-	// Below this budget, managed connections with receive queues of their own take
-	// small ones, so that hundreds fit.
+	defaultInlineSize   = 80
+	defaultSendDepth    = 32
+	defaultReadDepth    = 16
+	defaultRawRecvDepth = 16
+	defaultRawRecvSize  = 4 << 10
+)
+
+// A managed connection's defaults depend on how much memory the process can register.
+const (
+	// Below tightBudget, connections with receive queues of their own take small ones, so that
+	// hundreds of them fit.
 	tightBudget = 64 << 20
-	// From this budget on, a shared queue reaches its full depth with larger receives too. They give
-	// a long message a wider window and fewer requests, and cost a connection no deeper rings.
+	// From ampleBudget on, a shared queue can reach its full depth even with large receives. Those
+	// give a long message a wider window and fewer requests, and need no deeper rings.
 	ampleBudget = 128 << 20
 )
 
-// mostSGEs is how many pieces one request gathers. More would enlarge a NIC's send ring.
+// mostSGEs is how many pieces one request may gather. More would enlarge a NIC's send ring.
 const mostSGEs = 4
 
 // depths is how much each side of a connection may have under way.
 type depths struct {
-	// window is how many messages or frames the peer may send ahead.
+	// window is how many messages or frames the peer may send ahead of the handler.
 	window int
-	// serves and issues count READs and atomics.
-	serves, issues int
+	// serves and issues are how many READs and atomics this side answers, and makes, at once.
+	serves int
+	issues int
 }
 
-// fitter picks sizes that a device allows, and gathers the errors of those that the user chose.
-type fitter struct {
-	device string
-	err    error
-}
+// fitTo sizes a connection's queues for a device. It fails if the user has chosen a size that the
+// device does not allow.
+func (s *settings) fitTo(device *queues.Traits) (queues.LinkSpec, depths, error) {
+	info := &device.Info
+	f := fitter{device: info.Name}
+	spec := queues.LinkSpec{Type: verbs.RC, SendSGE: min(mostSGEs, info.MaxSGE)}
+	spec.Inline = f.fit("Config.InlineSize", s.InlineSize, defaultInlineSize, info.MaxInline)
+	spec.SendDepth = f.fit("Config.SendDepth", s.SendDepth, defaultSendDepth, deepestSendQueue(info, spec))
 
-func (f *fitter) fit(field string, chosen, byDefault, limit int) int {
-	if chosen > limit {
-		f.err = errors.Join(f.err, &verbs.LimitError{Field: field, Value: int64(chosen), Limit: int64(limit), Of: f.device})
-	}
-	return min(orNone(chosen, byDefault), limit)
-}
-
-// deepestSendQueue returns the device's limit for requests of the size that spec has.
-func deepestSendQueue(info *provider.DeviceInfo, spec queues.LinkSpec) int {
-	limits := provider.QPLimits{SendSGE: spec.SendSGE, Inline: spec.Inline}
-	return min(info.MaxSendDepth(provider.QPType(spec.Type), limits), info.MaxCQEntries/2)
-}
-
-// fitTo sizes a connection's queues for a device.
-func (s *settings) fitTo(d *queues.Traits) (queues.LinkSpec, depths, error) {
-	info, f := &d.Info, fitter{device: d.Info.Name}
-	spec := queues.LinkSpec{
-		Type:    verbs.RC,
-		SendSGE: min(mostSGEs, info.MaxSGE),
-		Inline:  f.fit("Config.InlineSize", s.InlineSize, 80, info.MaxInline),
-	}
-	spec.SendDepth = f.fit("Config.SendDepth", s.SendDepth, 32, deepestSendQueue(info, spec))
-	deep := depths{serves: f.fit("Config.ReadDepth", s.ReadDepth, 16, info.MaxResponderResources)}
-	deep.issues = min(deep.serves, info.MaxInitiatorDepth)
-	waits := d.Can(provider.CapWaitsForReceive)
-
+	var d depths
+	d.serves = f.fit("Config.ReadDepth", s.ReadDepth, defaultReadDepth, info.MaxResponderResources)
+	d.issues = min(d.serves, info.MaxInitiatorDepth)
 	if s.Raw {
-		// Where an overrun ends the connection without a word, a spare receive that has been used is the sign.
-		spare := 1
-		if waits {
-			spare = 0
-		}
-		deep.window = f.fit("Config.RecvDepth", s.RecvDepth, 16, info.MaxQueueDepth-spare)
-		spec.RecvDepth, spec.RecvSize = deep.window+spare, cmp.Or(s.RecvSize, 4<<10)
-		return spec, deep, f.err
+		d.window = s.fitRawReceives(&f, device, &spec)
+	} else {
+		d.window = s.fitManagedReceives(&f, device, &spec)
 	}
+	return spec, d, f.err
+}
 
+// fitRawReceives fills in the receive side of spec, and returns the window.
+func (s *settings) fitRawReceives(f *fitter, device *queues.Traits, spec *queues.LinkSpec) (window int) {
+	// A device that does not wait for a receive ends an overrun connection without saying why. One
+	// extra receive is posted there, so that finding it used shows the reason.
+	extra := 0
+	if !device.Can(provider.CapWaitsForReceive) {
+		extra = 1
+	}
+	window = f.fit("Config.RecvDepth", s.RecvDepth, defaultRawRecvDepth, device.Info.MaxQueueDepth-extra)
+	spec.RecvDepth = window + extra
+	spec.RecvSize = cmp.Or(s.RecvSize, defaultRawRecvSize)
+	return window
+}
+
+// fitManagedReceives fills in the receive side of spec, and returns the window.
+func (s *settings) fitManagedReceives(f *fitter, device *queues.Traits, spec *queues.LinkSpec) (window int) {
+	info := &device.Info
 	spec.RecvLead = wire.HeaderSize
-	spec.Shared = waits && d.Can(provider.CapSRQ) && s.SharedRecvDepth >= 0
-	size, window := 8<<10, 32
-	switch budget := d.Budgets.Limit(); {
-	case spec.Shared && budget >= ampleBudget:
-		// Where messages can fill a window, the next one goes on while the last one's credits come back.
-		if size = 32 << 10; s.MaxMessageSize >= window*size {
-			window *= 2
-		}
-	case !spec.Shared && budget < tightBudget:
-		size, window = 1<<10, 8
-	}
+	spec.Shared = device.Can(provider.CapWaitsForReceive) && device.Can(provider.CapSRQ) && s.SharedRecvDepth >= 0
+	size, window := s.managedDefaults(spec.Shared, device.Budgets.Limit())
 	spec.RecvSize = cmp.Or(s.RecvSize, size)
-	deep.window = f.fit("Config.RecvDepth", s.RecvDepth, window, info.MaxQueueDepth-wire.ControlWindow)
-	spec.RecvDepth = deep.window + wire.ControlWindow
-	if spec.Shared {
-		// A ring may be rounded up to twice its depth, and its CQ needs room for it twice over.
-		spec.RecvDepth = f.fit("Config.SharedRecvDepth", s.SharedRecvDepth, d.SharedDepth(spec.RecvSize), min(info.MaxSRQDepth, info.MaxCQEntries/5))
+	window = f.fit("Config.RecvDepth", s.RecvDepth, window, info.MaxQueueDepth-wire.ControlWindow)
+	if !spec.Shared {
+		spec.RecvDepth = window + wire.ControlWindow
+		return window
 	}
-	return spec, deep, f.err
+	// A driver may round the ring up to twice its depth, and the CQ needs room for that twice over.
+	// A fifth of the largest CQ leaves the rest for sends.
+	deepest := min(info.MaxSRQDepth, info.MaxCQEntries/5)
+	spec.RecvDepth = f.fit("Config.SharedRecvDepth", s.SharedRecvDepth, device.SharedDepth(spec.RecvSize), deepest)
+	return window
+}
+
+// managedDefaults returns the default RecvSize and RecvDepth. budget is how much can be registered.
+func (s *settings) managedDefaults(shared bool, budget int64) (size, window int) {
+	const largeFrame, usualWindow = 32 << 10, 32
+	switch {
+	case shared && budget >= ampleBudget && s.MaxMessageSize >= usualWindow*largeFrame:
+		// One message can fill the usual window. With two, the next message can go on while the
+		// credits of the last one come back.
+		return largeFrame, 2 * usualWindow
+	case shared && budget >= ampleBudget:
+		return largeFrame, usualWindow
+	case !shared && budget < tightBudget:
+		return 1 << 10, 8
+	}
+	return 8 << 10, usualWindow
 }

@@ -11,7 +11,8 @@ import (
 
 var (
 	errRejected = errors.New("rejected by OnRequest")
-	errDecided  = errors.New("the request has already been answered; call Accept or Reject once, before OnRequest returns")
+	errDecided  = errors.New("the request has already been answered; " +
+		"call Accept or Reject once, before OnRequest returns")
 )
 
 // Request is a peer's request to connect. It is valid until OnRequest returns.

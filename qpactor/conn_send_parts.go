@@ -2,7 +2,8 @@ package qpactor
 
 import "context"
 
-// SendBuffer sends b as one message. It takes b as [Conn.SendParts] takes its parts.
+// SendBuffer sends b as one message. It takes b as [Conn.SendParts] takes its parts. To wait for
+// room, use [Conn.SendPartsContext].
 func (c *Conn) SendBuffer(b Buffer) error { return c.sendParts(dontWait, []Buffer{b}) }
 
 // SendParts sends one message that is gathered from up to [MaxParts] parts. It never waits, and

@@ -14,10 +14,11 @@ const (
 	WaitNone Wait = iota
 	// WaitOpen means that the connection has not opened yet.
 	WaitOpen
-	// WaitCredits means that the peer's handler is slow, paused or held, or that a large message waits for its turn there.
+	// WaitCredits means that the peer's handler is slow, paused or held back, or that a large
+	// message is waiting for memory at the peer.
 	WaitCredits
-	// WaitDevice means that Config.SendDepth requests, or 2 MiB of READs and WRITEs,
-	// have not completed: the link is slow or down, or a raw peer has no receive posted.
+	// WaitDevice means that Config.SendDepth requests, or 2 MiB of READs and WRITEs, have not
+	// completed. The link is slow or down, or a raw peer has no receive posted.
 	WaitDevice
 	// WaitReadDepth means that Config.ReadDepth READs and atomics are under way.
 	WaitReadDepth
@@ -32,40 +33,55 @@ const (
 	WaitHandler
 )
 
+var waitNames = [...]string{
+	WaitNone:      "nothing",
+	WaitOpen:      "the connection to open",
+	WaitCredits:   "the peer's credits",
+	WaitDevice:    "the device",
+	WaitReadDepth: "earlier READs",
+	WaitMemory:    "memory",
+	WaitResume:    "Resume",
+	WaitReplies:   "the peer to take replies",
+	WaitHandler:   "the handler",
+}
+
 // String names what is waited for.
 func (w Wait) String() string {
-	names := [...]string{"nothing", "the connection to open", "the peer's credits", "the device", "earlier READs",
-		"memory", "Resume", "the peer to take replies", "the handler"}
-	if int(w) < len(names) {
-		return names[w]
+	if int(w) < len(waitNames) {
+		return waitNames[w]
 	}
 	return "Wait(" + strconv.Itoa(int(w)) + ")"
 }
 
 // ConnStats is a connection's counters and levels at one instant.
 type ConnStats struct {
-	// A message counts as sent when it goes to the device, and as received before OnMessage has it.
-	// The bytes of a long one count as sent frame by frame, so BytesSent shows whether a slow peer still takes any.
-	MessagesSent, BytesSent         uint64
+	// A message counts as sent when it goes to the device. The bytes of a long one count frame by
+	// frame, so BytesSent shows whether a slow peer still takes any.
+	MessagesSent, BytesSent uint64
+	// A message counts as received when it has arrived, which is before OnMessage has it.
 	MessagesReceived, BytesReceived uint64
 
 	// Stage says how far the connection has got, and so what its OnClose waits for.
 	Stage Stage
-	// Sending and Receiving say why the connection is stalled, if it is.
+	// Sending and Receiving say what each direction is waiting for, if anything.
 	Sending, Receiving Wait
 
-	// Queued is the messages and operations in the send queue, and QueuedBytes
-	// what they count against Config.HighWater: a message's bytes, and 64 for each entry.
+	// Queued counts the messages and operations in the send queue. QueuedBytes is what they count
+	// against Config.HighWater, which is each message's bytes and 64 more for each entry.
 	Queued, QueuedBytes int
-	// InFlight is the requests that the device has not completed, and Reads the READs and atomics that they belong to.
+	// InFlight counts the requests that the device has not completed. Reads counts the READs and
+	// atomics that those requests belong to.
 	InFlight, Reads int
-	// Undelivered is the messages that wait for OnMessage, and Callbacks the timers, funcs and results that wait.
+	// Undelivered counts the messages that wait for OnMessage. Callbacks counts the timers, funcs
+	// and results that wait to run.
 	Undelivered, Callbacks int
-	// SendCredits is the frames that a managed peer will take, and RecvCredits those that it may send.
+	// SendCredits is how many frames a managed peer will take, and RecvCredits how many it may
+	// send.
 	SendCredits, RecvCredits int
-	// After Close or CloseWrite on a managed connection, EndSent says that the device has completed
-	// everything up to the mark of this side's end, and EndConfirmed that the peer has all of that.
-	// Over the host's TCP, EndSent also waits for the answer to a ping that has much data behind it.
+	// EndSent and EndConfirmed follow a Close or CloseWrite on a managed connection. EndSent says
+	// that the device has completed everything up to this side's end. Over the host's TCP it also
+	// waits for the answer to any ping that has much data behind it. EndConfirmed says that the
+	// peer has all of that.
 	EndSent, EndConfirmed bool
 }
 
@@ -73,37 +89,49 @@ type ConnStats struct {
 func (c *Conn) Stats() ConnStats {
 	c.actor.Lock()
 	defer c.actor.Unlock()
-	s := ConnStats{
-		Stage:        Stage(c.life.Stage()),
-		MessagesSent: c.outbox.messages, BytesSent: c.outbox.bytes + uint64(c.outbox.posted),
-		MessagesReceived: c.inbox.messages, BytesReceived: c.inbox.bytes,
-		Queued: c.outbox.queued(), QueuedBytes: c.room.Queued(), Reads: c.outbox.transfers.readOperations(),
-		Undelivered: c.inbox.waiting(), Callbacks: c.actor.Tasks(),
-		SendCredits: c.session.Credits(), RecvCredits: c.session.Granted(),
-	}
+	inFlight := 0
 	if c.link != nil {
-		s.InFlight = c.link.InFlight()
+		inFlight = c.link.InFlight()
 	}
-	s.EndConfirmed = c.session.Delivered()
-	s.EndSent = s.EndConfirmed || c.session.EndStamped() && s.InFlight == 0 && c.life.IsOpen() && !c.answerCanCutOffLocked()
-	s.Sending, s.Receiving = c.sendWaitLocked(s.InFlight), c.receiveWaitLocked()
-	return s
+	return ConnStats{
+		MessagesSent:     c.outbox.messages,
+		BytesSent:        c.outbox.bytes + uint64(c.outbox.posted),
+		MessagesReceived: c.inbox.messages,
+		BytesReceived:    c.inbox.bytes,
+		Stage:            Stage(c.life.Stage()),
+		Sending:          c.sendWaitLocked(inFlight),
+		Receiving:        c.receiveWaitLocked(),
+		Queued:           c.outbox.queued(),
+		QueuedBytes:      c.room.Queued(),
+		InFlight:         inFlight,
+		Reads:            c.outbox.transfers.readOperations(),
+		Undelivered:      c.inbox.waiting(),
+		Callbacks:        c.actor.Tasks(),
+		SendCredits:      c.session.Credits(),
+		RecvCredits:      c.session.Granted(),
+		EndSent:          c.endIsSentLocked(inFlight),
+		EndConfirmed:     c.session.Delivered(),
+	}
 }
 
 func (c *Conn) sendWaitLocked(inFlight int) Wait {
 	if c.outbox.entries.Len() == 0 {
 		return WaitNone
 	}
-	switch op := c.outbox.entries.At(0).op; {
+	next := c.outbox.first()
+	switch {
 	case !c.life.HasOpened():
 		return WaitOpen
-	case op != nil && op.kind.opcode().AwaitsAnswer() && c.outbox.reads >= c.outbox.readDepth:
+	case next.op != nil && next.op.kind.opcode().AwaitsAnswer() && c.outbox.reads >= c.outbox.readDepth:
 		return WaitReadDepth
-	case c.managed && (c.session.Credits() == 0 || op == nil && !c.session.MaySend(c.outbox.entries.At(0).claim.Size, c.outbox.posted)):
+	case c.managed && c.session.Credits() == 0:
+		return WaitCredits
+	case c.managed && next.op == nil && !c.session.MaySend(next.claim.Size, c.outbox.posted):
 		return WaitCredits
 	case inFlight > 0:
 		return WaitDevice
 	case !c.flushDue && c.life.IsOpen():
+		// The last flush left the entry behind, and no other reason for that remains.
 		return WaitMemory
 	}
 	return WaitNone
@@ -126,8 +154,15 @@ func (c *Conn) receiveWaitLocked() Wait {
 // firstFlight is less than TCP sends at once on a new connection.
 const firstFlight = 8 << 10
 
-// answerCanCutOffLocked reports whether the peer's answer to a control frame could destroy later messages, if this process
-// exited now. They may still be in the host's TCP, which drops them when the peer speaks to a closed socket.
-func (c *Conn) answerCanCutOffLocked() bool {
-	return c.session.SentSinceAsking() > firstFlight && c.device.Has(provider.QuirkHostTCP)
+// endIsSentLocked reports whether the process could exit now without losing anything that it sent.
+func (c *Conn) endIsSentLocked(inFlight int) bool {
+	if c.session.Delivered() {
+		return true
+	}
+	if !c.session.EndStamped() || inFlight > 0 || !c.life.IsOpen() {
+		return false
+	}
+	// Completed messages may still be in the host's TCP. If the process exited, the peer's answer
+	// to an earlier control frame would reach a closed socket, and TCP would then drop them.
+	return c.session.SentSinceAsking() <= firstFlight || !c.device.Has(provider.QuirkHostTCP)
 }

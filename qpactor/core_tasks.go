@@ -20,7 +20,8 @@ type pendingTasks struct {
 	results int
 }
 
-// postLocked queues a task behind OnOpen. It reports false if it is too late, because OnClose is due.
+// postLocked queues a task behind OnOpen. It reports false if it is too late, because OnClose is
+// due.
 func (c *core) postLocked(task func()) bool {
 	if c.life.HasOpened() || c.life.IsTornDown() {
 		return c.actor.Post(task)

@@ -79,7 +79,8 @@ func tryInTurn(ctx context.Context, addrs []netip.AddrPort, try tryFunc) (netip.
 	return addrs[0], failures
 }
 
-// shareOf returns a context with an equal share of the time that ctx has left for so many addresses.
+// shareOf returns a context with an equal share of the time that ctx has left for so many
+// addresses.
 func shareOf(ctx context.Context, addresses int) (context.Context, context.CancelFunc) {
 	deadline, ok := ctx.Deadline()
 	if !ok || addresses == 1 {

@@ -1,19 +1,22 @@
-// Package qpactor gives each queue pair an actor: a reliable connection
-// ([Conn]) from [Listen] or [Dial], or a datagram endpoint. Your code is a set
-// of callbacks; receives are reposted, buffers pooled and events acknowledged for you.
+// Package qpactor gives each queue pair an actor, which runs your callbacks for it. It reposts
+// receives, pools buffers and acknowledges events for you.
+//
+// [Listen] and [Dial] make a reliable connection, a [Conn]. [OpenEndpoint], [DialEndpoint] and
+// [ListenEndpoints] make a datagram [Endpoint]. For requests and replies, package rpc is built on
+// this one, and is the easier start.
 //
 // Every actor keeps these promises:
 //
-//   - Serial. Its callbacks, its timers and the funcs given to its Do never
-//     overlap, so its state needs no lock.
-//   - Bracketed. OnOpen comes first, and OnClose last, once, with the first real cause.
-//   - Isolated. A panic ends only that actor. A slow handler or peer slows only
-//     its own, while a worker is free.
-//   - Bounded. Every queue has a cap, at which a sender gets [ErrWouldBlock] or waits under a context.
-//   - Answered. Every accepted operation gets exactly one result.
-//   - Live. Results, dials and keepalives need no worker, so a callback may wait
-//     for them, unless the loop is inline.
+//   - Its callbacks, its timers and the funcs given to its Do never overlap, so its state needs no
+//     lock.
+//   - OnOpen comes first. OnClose comes last, once, and with the first real cause.
+//   - A panic ends only that actor. A slow handler or peer slows only its own actor, as long as a
+//     worker is free.
+//   - Every queue has a cap. At the cap a sender gets [ErrWouldBlock], or waits under a context.
+//   - Every operation that is accepted gets exactly one result.
+//   - Results, dials and keepalives need no worker. So a callback may wait for them, unless the
+//     loop is inline.
 //
-// Unless its comment says otherwise, any goroutine may call any method at any
-// time, also after the actor has ended.
+// Unless its comment says otherwise, any goroutine may call any method at any time, even after the
+// actor has ended.
 package qpactor

@@ -20,12 +20,14 @@ import (
 // send, OnWritable tells when to try again. It is [loop.ErrWouldBlock].
 var ErrWouldBlock = loop.ErrWouldBlock
 
-// Why a connection ended or a dial failed. See also the errors of package
-// cmevents, which tell a closed port, a rejection, a silent address and a removed device apart.
+// These errors say why a connection ended or a dial failed. Those of package cmevents tell apart a
+// closed port, a rejection, a silent address and a removed device.
 var (
-	// ErrAborted means that Abort was called, or that a shutdown's deadline passed. The cause given is wrapped too.
+	// ErrAborted means that Abort was called, or that a shutdown's deadline passed. The error also
+	// matches the cause that was given.
 	ErrAborted = errors.New("aborted")
-	// ErrReset means that the peer went away without a graceful close, or before it had taken all that was sent.
+	// ErrReset means that the peer went away without a graceful close, or before it had taken all
+	// that was sent.
 	ErrReset = errs.Worded(syscall.ECONNRESET, "reset by the peer")
 	// ErrPeerDead means that the peer stopped answering.
 	ErrPeerDead = errs.Worded(os.ErrDeadlineExceeded, "peer dead")
@@ -36,12 +38,14 @@ var (
 	// ErrProtocol means that the peer broke the protocol's rules or this side's limits.
 	ErrProtocol = errors.New("protocol error")
 	// ErrNotManaged means that one end is managed and the other is not.
-	ErrNotManaged = errors.New("only one end speaks rdmaloop's managed protocol; set Config.Raw on both, or on neither")
-	// ErrOverloaded means that a managed listener was at a limit, out of memory or QPs, or shutting down.
+	ErrNotManaged = errors.New("only one end speaks rdmaloop's managed protocol; " +
+		"set Config.Raw on both, or on neither")
+	// ErrOverloaded means that a managed listener was at a limit, out of memory or QPs, or shutting
+	// down.
 	ErrOverloaded = errs.Worded(cmevents.ErrRejected, "the server cannot take another connection")
 )
 
-// Why an operation was refused. The connection is unharmed.
+// These errors say why a send or an operation was refused. The connection is unharmed.
 var (
 	// ErrTooLarge means that a message is larger than can be sent or received.
 	ErrTooLarge = errs.Worded(syscall.EMSGSIZE, "message too large")
@@ -49,7 +53,8 @@ var (
 	ErrOutOfBounds = errors.New("outside the remote region")
 	// ErrNoRight means that a [Remote] was not exposed for that operation.
 	ErrNoRight = errs.Worded(os.ErrPermission, "the remote region does not allow it")
-	// ErrReleased means that a [Buffer] has already been released or sent, or that its region is closed.
+	// ErrReleased means that a [Buffer] has already been released or sent, or that its region is
+	// closed.
 	ErrReleased = errors.New("the buffer has already been released or sent, or its region closed")
 	// ErrInUse means that a [Region] cannot be revoked while sends or operations use it.
 	ErrInUse = errs.Worded(syscall.EBUSY, "this side's sends or operations still use it; Flush first, or Close it")
@@ -57,9 +62,9 @@ var (
 
 // Error names the operation and the address that an error is about.
 type Error struct {
-	// Op is such as "dial", "listen", "send to" or "connection with".
+	// Op names the operation, such as "dial", "listen", "send to" or "connection with".
 	Op string
-	// Addr is the peer's, or a listener's own.
+	// Addr is the peer's address, or a listener's own.
 	Addr netip.AddrPort
 	// Err is the cause, with its remedy.
 	Err error
@@ -68,7 +73,9 @@ type Error struct {
 // Error joins the operation, the address and the cause.
 func (e *Error) Error() string {
 	cause := e.Err
-	if step, ok := cause.(*cmevents.Error); ok && step.Addr == e.Addr { //nolint:errorlint // Only a direct cause repeats the address.
+	// An error of the CM's names the address too, which would then be printed twice.
+	step, ok := cause.(*cmevents.Error) //nolint:errorlint // Only a direct cause can be reworded.
+	if ok && step.Addr == e.Addr {
 		cause = fmt.Errorf("%s: %w", strings.TrimSuffix(step.Op, " to"), step.Err)
 	}
 	if !e.Addr.IsValid() {
@@ -85,11 +92,12 @@ func (e *Error) Timeout() bool {
 	return errors.Is(e.Err, os.ErrDeadlineExceeded) || errors.Is(e.Err, context.DeadlineExceeded)
 }
 
-// PanicError is the cause with which a callback's panic, or its call of runtime.Goexit, ends its actor.
+// PanicError is the cause of an actor's end if one of its callbacks has panicked, or has called
+// runtime.Goexit.
 type PanicError struct {
 	// Value is what was passed to panic, and nil for runtime.Goexit.
 	Value any
-	// Stack is that of the callback.
+	// Stack is the callback's stack trace.
 	Stack []byte
 }
 
@@ -107,7 +115,8 @@ func (e *PanicError) Unwrap() error {
 	return err
 }
 
-// closedError refuses work on an actor that is ending. Each has its own, by which Abort knows it.
+// closedError is the error for work on an actor that is ending. Each actor makes its own, which is
+// how Abort recognises one of its own refusals.
 type closedError struct{ cause error }
 
 func (e *closedError) Error() string {
@@ -135,6 +144,21 @@ func protocolErrorf(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", ErrProtocol, fmt.Errorf(format, args...))
 }
 
+// endings sorts causes for the loop's counters. A cause can match several, and the first counts.
+var endings = []struct {
+	err    error
+	ending reactor.Ending
+}{
+	{ErrAborted, reactor.EndAborted},
+	{cmevents.ErrDeviceRemoved, reactor.EndDeviceRemoved},
+	{ErrProtocol, reactor.EndProtocol},
+	{ErrPeerDead, reactor.EndPeerDead},
+	{ErrStalled, reactor.EndStalled},
+	{ErrIdle, reactor.EndIdle},
+	{ErrReset, reactor.EndReset},
+}
+
+// endingOf returns the kind of end under which a cause is counted and logged.
 func endingOf(cause error) reactor.Ending {
 	if cause == nil {
 		return reactor.EndClean
@@ -142,14 +166,7 @@ func endingOf(cause error) reactor.Ending {
 	if _, ok := errors.AsType[*PanicError](cause); ok {
 		return reactor.EndPanic
 	}
-	for _, known := range []struct {
-		err    error
-		ending reactor.Ending
-	}{
-		{ErrAborted, reactor.EndAborted}, {cmevents.ErrDeviceRemoved, reactor.EndDeviceRemoved},
-		{ErrProtocol, reactor.EndProtocol}, {ErrPeerDead, reactor.EndPeerDead}, {ErrStalled, reactor.EndStalled},
-		{ErrIdle, reactor.EndIdle}, {ErrReset, reactor.EndReset},
-	} {
+	for _, known := range endings {
 		if errors.Is(cause, known.err) {
 			return known.ending
 		}

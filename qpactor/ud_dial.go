@@ -58,7 +58,9 @@ func (e *Endpoint) finishDial() { e.build() }
 // Resolve asks the listener at "host:port" for its QP, so that one endpoint can talk to many
 // servers. It sends privateData, of up to 180 bytes, and returns the private data of the
 // acceptance. It waits, tries a name's addresses, and fails in the same ways as [Dial].
-func (e *Endpoint) Resolve(ctx context.Context, address string, privateData []byte) (peer Peer, reply []byte, err error) {
+func (e *Endpoint) Resolve(
+	ctx context.Context, address string, privateData []byte,
+) (peer Peer, reply []byte, err error) {
 	if err := e.refusal(); err != nil {
 		return Peer{}, nil, err
 	}

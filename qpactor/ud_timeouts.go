@@ -29,8 +29,8 @@ func (v *endpointEvents) Sweep(elapsed time.Duration) (limit time.Duration) {
 		e.closeIdleLocked(limits.Idle)
 		return 0
 	case timeouts.CloseStalled:
-		stalled := fmt.Errorf("%w: the close made no progress for %v (Config.CloseTimeout), and %d datagrams have not left",
-			ErrStalled, limits.Close, e.outbox.outstanding())
+		stalled := fmt.Errorf("%w: the close made no progress for %v (Config.CloseTimeout), "+
+			"and %d datagrams have not left", ErrStalled, limits.Close, e.outbox.outstanding())
 		e.abortLocked(errors.Join(stalled, e.link.Shortage()))
 		return 0
 	default:

@@ -49,7 +49,8 @@ const (
 	// drops the messages instead.
 	Delivering
 
-	// Sealed takes no more tasks or timers. It waits, with no limit, for the remaining tasks to run.
+	// Sealed takes no more tasks or timers. It waits, with no limit, for the remaining tasks to
+	// run.
 	Sealed
 
 	// Closed begins with OnClose. When that returns, the actor stops counting against any limit.
