@@ -1,27 +1,27 @@
-// Package managed is the managed protocol as a state machine: negotiation,
-// credits, framing, keepalive and the close. It has no lock, link or clock.
-// Its user feeds it frames and elapsed time, and asks what to send.
-// docs/wire-formats.md describes the protocol.
 package managed
 
 import (
 	"errors"
+	"math"
 
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
-// Limits is what one side takes.
+// Limits is what one side of a connection can take.
 type Limits struct {
-	// Window is how many data frames the peer may send ahead, and FrameSize the largest payload of one.
-	Window, FrameSize int
-	MaxMessage        int
-	// A peer's FrameSize is followed up to LargestCopy, or up to this side's own, so that it cannot make us pin much.
+	// Window is how many data frames the other side may send ahead.
+	Window int
+	// FrameSize is the largest payload of one frame, and MaxMessage is the longest message.
+	FrameSize  int
+	MaxMessage int
+	// LargestCopy keeps a peer that asks for huge frames from making this side pin much memory.
+	// This side sends no frame above the larger of LargestCopy and its own FrameSize.
 	LargestCopy int
 	// PacketSize is the largest packet that an acceptor's port takes, or 0 if that does not matter.
 	PacketSize int
 }
 
-// Agreement is what a peer's hello settles.
+// Agreement is what a peer's hello, the private data of its handshake, has settled.
 type Agreement struct {
 	Version uint8
 	// Features are those that both ends have.
@@ -41,13 +41,17 @@ func Agree(privateData []byte) (Agreement, error) {
 		return Agreement{}, err
 	}
 	if hello.Features&wire.LongTransfers == 0 {
-		return Agreement{}, errors.New("one side's rdmaloop is too old: its managed protocol lacks long transfers; upgrade that side")
+		return Agreement{}, errors.New("one side's rdmaloop is too old: " +
+			"its managed protocol lacks long transfers; upgrade that side")
 	}
-	const largest = 1<<31 - 1
 	return Agreement{
-		Version: version, Features: hello.Features & wire.KnownFeatures, UserData: hello.UserData,
+		Version:  version,
+		Features: hello.Features & wire.KnownFeatures,
+		UserData: hello.UserData,
 		Peer: Limits{
-			Window: int(hello.Window), FrameSize: int(min(hello.FrameSize, largest)), MaxMessage: int(min(hello.MaxMessage, largest)),
+			Window:     int(hello.Window),
+			FrameSize:  int(min(hello.FrameSize, math.MaxInt32)),
+			MaxMessage: int(min(hello.MaxMessage, math.MaxInt32)),
 			PacketSize: int(hello.PacketSize),
 		},
 	}, nil
@@ -61,7 +65,7 @@ func (l Limits) Offer(userData []byte) []byte {
 // Accept returns an acceptor's private data.
 func (l Limits) Accept(a Agreement, userData []byte) []byte {
 	if a.Features&wire.PacketSizes == 0 {
-		// The dialler would keep its own size, and the two must have the same.
+		// Such a dialler keeps its own packet size, and both ends must use the same one.
 		l.PacketSize = 0
 	}
 	return l.hello(a.Version, a.Version, a.Features, userData)
@@ -69,7 +73,13 @@ func (l Limits) Accept(a Agreement, userData []byte) []byte {
 
 func (l Limits) hello(oldest, newest uint8, features wire.Features, userData []byte) []byte {
 	return wire.Hello{
-		Oldest: oldest, Newest: newest, Features: features, UserData: userData,
-		Window: uint16(l.Window), FrameSize: uint32(l.FrameSize), MaxMessage: uint32(l.MaxMessage), PacketSize: uint16(l.PacketSize),
+		Oldest:     oldest,
+		Newest:     newest,
+		Features:   features,
+		UserData:   userData,
+		Window:     uint16(l.Window),
+		FrameSize:  uint32(l.FrameSize),
+		MaxMessage: uint32(l.MaxMessage),
+		PacketSize: uint16(l.PacketSize),
 	}.Encode()
 }

@@ -43,7 +43,8 @@ func (e *end) send() bool {
 		e.End(true)
 	}
 	f := make([]byte, wire.HeaderSize)
-	switch count := e.packable(); {
+	count := e.packable()
+	switch {
 	case count > 1 && e.Credits() > 0 && !e.Signalling():
 		messages := packed(e.queued[:count]...)
 		e.StampPack(f, messages, count)
@@ -54,7 +55,8 @@ func (e *end) send() bool {
 		size := min(total-e.offset, e.FrameSize())
 		e.StampMessage(f, uint32(total), uint32(e.offset))
 		f = append(f, make([]byte, size)...)
-		if e.offset += size; e.offset == total {
+		e.offset += size
+		if e.offset == total {
 			e.queued, e.sent, e.offset = e.queued[1:], append(e.sent, total), 0
 		}
 	case e.ControlDue():
@@ -145,7 +147,8 @@ func TestTwoSessionsDeliverEverythingAndClose(t *testing.T) {
 		}
 		for range 300 {
 			e := ends[rapid.IntRange(0, 1).Draw(t, "end")]
-			switch step := rapid.IntRange(0, 99).Draw(t, "step"); {
+			step := rapid.IntRange(0, 99).Draw(t, "step")
+			switch {
 			case step < 30:
 				e.send()
 			case step < 60:

@@ -1,0 +1,107 @@
+package managed
+
+import "github.com/rdmaloop/rdmaloop/internal/wire"
+
+// A control frame has no payload. It carries signals and a mark, and returns credits when no data
+// frame is about to.
+
+// Returning control credits takes a control frame, and so a credit. They therefore go back two at a
+// time, or the two sides would answer each other for ever.
+const controlCreditsPerReturn = 2
+
+// ControlDue reports whether a control frame should be sent now.
+func (s *Session) ControlDue() bool {
+	isNeeded := s.Signalling() || s.owesAnswer || s.controlOwed >= controlCreditsPerReturn || s.creditsAreDue()
+	if !isNeeded {
+		return false
+	}
+	if !s.ShortOfControlCredits() {
+		return true
+	}
+	// The last control credit is spent only on a frame that returns one, so that the two sides
+	// cannot both run out.
+	return s.controlCredits == 1 && s.controlOwed > 0
+}
+
+// creditsAreDue reports whether the data credits that are owed are worth a frame of their own.
+func (s *Session) creditsAreDue() bool {
+	// An unfinished message holds memory that others may need, so it does not wait for half a
+	// window.
+	peerIsStuckInMessage := s.total != 0 && s.granted == 0 && s.owed > 0
+	return (s.OwesHalf() && !s.PeerEnded()) || peerIsStuckInMessage
+}
+
+// Signalling reports whether a signal or a mark is waiting for a control frame.
+func (s *Session) Signalling() bool { return s.pending != 0 || s.markIsDue() }
+
+// OwesHalf reports whether half a window of credits is waiting to be returned.
+func (s *Session) OwesHalf() bool { return 2*s.owed >= s.window }
+
+// ShortOfControlCredits reports whether a control frame may have to wait for the peer's next frame.
+func (s *Session) ShortOfControlCredits() bool { return s.controlCredits <= 1 }
+
+// StampControl stamps the control frame that is due.
+func (s *Session) StampControl(header []byte) {
+	s.controlCredits--
+	peerMustAnswer := s.pending&wire.Ping != 0 || wire.ControlWindow-s.controlCredits >= controlCreditsPerReturn
+	if peerMustAnswer && !s.awaitsAnswer {
+		s.awaitsAnswer = true
+		s.sinceAsking = 0
+	}
+	signals := s.reset.onWire(s.pending)
+	s.putHeader(header, wire.Control, s.marks.addTo(signals))
+	s.pending = 0
+}
+
+// Ping asks the peer for any frame.
+func (s *Session) Ping() { s.pending |= wire.Ping }
+
+// Heard reports whether any frame has arrived since the last call of TakeHeard.
+func (s *Session) Heard() bool { return s.heard }
+
+// TakeHeard returns what Heard does, and starts a new period.
+func (s *Session) TakeHeard() bool {
+	heard := s.heard
+	s.heard = false
+	return heard
+}
+
+// SentSinceAsking returns how many bytes of messages have followed a control frame that the peer
+// has yet to answer, such as a ping.
+func (s *Session) SentSinceAsking() uint32 {
+	if !s.awaitsAnswer {
+		return 0
+	}
+	return s.sinceAsking
+}
+
+// Some progress brings the other side no frame and no completion. That side learns of it by
+// pinging: the answer then has the signal Moving.
+
+// SetTransferring says whether this side has READs or WRITEs under way that have just made
+// progress.
+func (s *Session) SetTransferring(moving bool) { s.transferring = moving }
+
+// SetUnpacking says whether the message that the handler is being given has more behind it in its
+// pack. The peer gets no credit back until the last.
+func (s *Session) SetUnpacking(moving bool) { s.unpacking = moving }
+
+// MayHavePacksOut reports whether the peer's handler may be working through a pack of this side's.
+func (s *Session) MayHavePacksOut() bool { return s.sentPack && s.credits < s.peerWindow }
+
+// TakePeerTransferring reports whether the peer has signalled Moving since the last call.
+func (s *Session) TakePeerTransferring() bool {
+	moving := s.peerTransferring
+	s.peerTransferring = false
+	return moving
+}
+
+// answerPing notes that the peer is owed a frame, which tells of any progress since its last ping.
+func (s *Session) answerPing() {
+	s.owesAnswer = true
+	if s.transferring || s.unpacking || s.marks.peerIsWaiting {
+		s.pending |= wire.Moving
+	}
+	s.transferring = false
+	s.unpacking = false
+}
