@@ -84,7 +84,7 @@ func (c *Conn) describeQPLocked() lifecycle.QP {
 		Raw:                  !c.managed,
 		DisconnectsOutOfBand: c.device.Info.Transport == provider.TransportIB,
 		IsTheConnection:      c.device.Has(provider.QuirkConnectionIsQP),
-		BuffersInProcess:     c.device.Has(provider.QuirkConnectionIsQP) && !c.device.Has(provider.QuirkCMCallsWaitForPeer),
+		BuffersInProcess:     c.device.Has(provider.QuirkBuffersSends),
 		Unacknowledged:       c.outbox.entries.Len() == 0 && !c.link.Confirmed(c.outbox.lastData),
 	}
 }

@@ -194,6 +194,12 @@ var quirkRules = []QuirkRule{
 		Reason:  "a datagram waits in a socket for its receive, so a burst needs no deep receive queue",
 		applies: drivenBy(DriverSoft),
 	},
+	{
+		Quirk:   QuirkBuffersSends,
+		Name:    "buffers-sends",
+		Reason:  "a completed send's bytes may still be in this process, so a close waits until they have left",
+		applies: drivenBy(DriverSoft),
+	},
 }
 
 func iWARP(d *DeviceInfo) bool       { return d.Transport == TransportIWARP }

@@ -149,6 +149,11 @@ const (
 	// a receive is posted, where a NIC would drop it. So an endpoint gets a shallow receive queue,
 	// which is enough for a burst.
 	QuirkBuffersDatagrams
+
+	// QuirkBuffersSends means that on the embedded provider, bytes whose send has completed may
+	// still be inside this process. It reports DISCONNECTED only once they have left, so a graceful
+	// close waits longer for that event, and the program does not exit too early.
+	QuirkBuffersSends
 )
 
 // Has reports whether q includes all of want.
