@@ -85,7 +85,7 @@ func (id *ID) checkPrivateData(data []byte, limit int) error {
 	if len(data) <= limit {
 		return nil // This spares most calls the look-up of the device's name.
 	}
-	return errs.Within("the length of the private data", len(data), 0, limit, "this call"+id.onDevice())
+	return within("the length of the private data", len(data), 0, limit, "this call"+id.onDevice())
 }
 
 // connParam checks param, and returns it in the provider's form with the defaults filled in.
@@ -135,11 +135,11 @@ func (id *ID) fillRCParam(raw *provider.ConnParam, param *ConnParam, device *ver
 	maxResponder := min(info.MaxResponderResources, maxDepth)
 	maxInitiator := min(info.MaxInitiatorDepth, maxDepth)
 	if err := cmp.Or(
-		errs.Within("ConnParam.ResponderResources", param.ResponderResources, math.MinInt, maxResponder, info.Name),
-		errs.Within("ConnParam.InitiatorDepth", param.InitiatorDepth, math.MinInt, maxInitiator, info.Name),
-		errs.Within("ConnParam.RetryCount", param.RetryCount, math.MinInt, maxRetryCount, "a QP"),
-		errs.Within("ConnParam.RNRRetryCount", param.RNRRetryCount, math.MinInt, maxRetryCount, "a QP"),
-		errs.Within("ConnParam.MinRNRTimer", param.MinRNRTimer, math.MinInt, maxRNRTimer, "a QP"),
+		within("ConnParam.ResponderResources", param.ResponderResources, math.MinInt, maxResponder, info.Name),
+		within("ConnParam.InitiatorDepth", param.InitiatorDepth, math.MinInt, maxInitiator, info.Name),
+		within("ConnParam.RetryCount", param.RetryCount, math.MinInt, maxRetryCount, "a QP"),
+		within("ConnParam.RNRRetryCount", param.RNRRetryCount, math.MinInt, maxRetryCount, "a QP"),
+		within("ConnParam.MinRNRTimer", param.MinRNRTimer, math.MinInt, maxRNRTimer, "a QP"),
 	); err != nil {
 		return err
 	}
@@ -171,4 +171,9 @@ func orDefault(value int, byDefault uint8) uint8 {
 		return byDefault
 	}
 	return uint8(max(value, 0))
+}
+
+// within returns a *verbs.LimitError unless value lies from least to most.
+func within(field string, value, least, most int, of string) error {
+	return errs.WithinAs[verbs.LimitError](field, value, least, most, of)
 }

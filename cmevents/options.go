@@ -1,7 +1,6 @@
 package cmevents
 
 import (
-	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
@@ -23,7 +22,7 @@ func (id *ID) SetTOS(tos uint8) error {
 func (id *ID) SetACKTimeout(exponent uint8) error {
 	const op = "set ACK timeout"
 	const maxExponent = 31
-	if err := errs.Within("the exponent", int(exponent), 0, maxExponent, "a QP"); err != nil {
+	if err := within("the exponent", int(exponent), 0, maxExponent, "a QP"); err != nil {
 		return id.failed(op, err)
 	}
 	err := id.setOption(func(inner provider.ID) error { return inner.SetACKTimeout(exponent) })

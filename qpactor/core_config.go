@@ -12,6 +12,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // This file has the checks and conversions that Config and EndpointConfig share.
@@ -22,12 +23,12 @@ func orNone[T ~int | ~int64](value, byDefault T) T { return max(cmp.Or(value, by
 
 // within checks a field of a config against the library's own limits.
 func within(field string, value, least, most int) error {
-	return errs.Within("Config."+field, value, least, most, "rdmaloop")
+	return errs.WithinAs[verbs.LimitError]("Config."+field, value, least, most, "rdmaloop")
 }
 
 // checkDataLength checks the length of private data. carrier names what has that limit.
 func checkDataLength(field string, data []byte, limit int, carrier string) error {
-	return errs.Within("the length of "+field, len(data), 0, limit, carrier)
+	return errs.WithinAs[verbs.LimitError]("the length of "+field, len(data), 0, limit, carrier)
 }
 
 // fitter picks sizes that a device allows. It gathers an error for each size of the user's own
@@ -39,7 +40,7 @@ type fitter struct {
 
 // fit returns the chosen size or, if that is 0, the default cut down to the device's limit.
 func (f *fitter) fit(field string, chosen, byDefault, limit int) int {
-	f.err = errors.Join(f.err, errs.Within(field, chosen, math.MinInt, limit, f.device))
+	f.err = errors.Join(f.err, errs.WithinAs[verbs.LimitError](field, chosen, math.MinInt, limit, f.device))
 	return min(orNone(chosen, byDefault), limit)
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
@@ -72,7 +73,8 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 
 func (lc *ListenConfig) listenRDMA(s *settings, address string) (*listener, error) {
 	backlog := cmp.Or(lc.Backlog, defaultBacklog)
-	if err := errs.Within("ListenConfig.Backlog", backlog, 1, maxBacklog, "a listener"); err != nil {
+	err := errs.WithinAs[verbs.LimitError]("ListenConfig.Backlog", backlog, 1, maxBacklog, "a listener")
+	if err != nil {
 		return nil, err
 	}
 	if lc.Loop != nil && lc.Group != nil {

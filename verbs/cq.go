@@ -23,7 +23,7 @@ type CQ struct {
 // every send and receive slot of its QPs, because a CQ that overruns becomes unusable and raises
 // [AsyncCQError]. The channel may be nil if the CQ will only be polled.
 func (d *Device) NewCQ(entries int, channel *CompChannel) (*CQ, error) {
-	if err := errs.Within("the number of entries", entries, 1, d.info.MaxCQEntries, d.info.Name); err != nil {
+	if err := within("the number of entries", entries, 1, d.info.MaxCQEntries, d.info.Name); err != nil {
 		return nil, d.createFailed("CQ", err)
 	}
 	var rawChannel provider.CompChannel

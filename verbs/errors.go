@@ -12,14 +12,29 @@ import (
 var ErrQueueFull = errors.New("the queue is full; poll its completions and post again, or create it deeper " +
 	"(an unsignalled send keeps its slot until a later signalled one is polled)")
 
-// LimitError is a number that a device, a queue or the protocol does not allow.
-// A *LimitError is an error that matches [syscall.EINVAL]. Its fields are:
-//
-//	Field string // names the number, as in "QPConfig.SendDepth"
-//	Value int64  // the number that was given
-//	Limit int64  // the maximum, or the minimum if Value is below it
-//	Of    string // whose limit it is, as in "rxe0" or "this QP"
-type LimitError = errs.LimitError
+// LimitError is a number that a device, a queue or the protocol does not allow. It matches
+// [syscall.EINVAL].
+type LimitError struct {
+	// Field names the number, as in "QPConfig.SendDepth".
+	Field string
+	// Value is the number that was given.
+	Value int64
+	// Limit is the bound that Value passed: the maximum, or the minimum if Value is below it.
+	Limit int64
+	// Of says whose limit it is, as in "rxe0" or "this QP".
+	Of string
+}
+
+// Error names the field, its value and the limit.
+func (e *LimitError) Error() string { return (*errs.LimitError)(e).Error() }
+
+// Unwrap returns [syscall.EINVAL].
+func (e *LimitError) Unwrap() error { return syscall.EINVAL }
+
+// within returns a *LimitError unless value lies from least to most.
+func within(field string, value, least, most int, of string) error {
+	return errs.WithinAs[LimitError](field, value, least, most, of)
+}
 
 // failed puts the operation's name in front of err. It returns nil if err is nil.
 func failed(op string, err error) error {

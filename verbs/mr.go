@@ -116,7 +116,7 @@ func (pd *PD) checkMR(size int, access Access) error {
 		return errs.Invalid("access %s also needs AccessLocalWrite", access)
 	}
 	info := &pd.device.info
-	return errs.Within("the size", size, 1, int(min(info.MaxMRSize, math.MaxInt)), info.Name)
+	return within("the size", size, 1, int(min(info.MaxMRSize, math.MaxInt)), info.Name)
 }
 
 func (pd *PD) register(mem []byte, access Access) (*MR, error) {

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-
-	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
 // PortInfo is a port's state at the time of [Device.Port].
@@ -29,7 +27,7 @@ type PortInfo struct {
 // Port queries a port's present state. Port numbers start at 1. The query reads the whole GID
 // table, so keep the result until an [AsyncEvent] says that the port has changed.
 func (d *Device) Port(number uint8) (PortInfo, error) {
-	if err := errs.Within("the port number", int(number), 1, d.info.Ports, d.info.Name); err != nil {
+	if err := within("the port number", int(number), 1, d.info.Ports, d.info.Name); err != nil {
 		return PortInfo{}, failed("query port", err)
 	}
 	p, err := d.raw().Port(number)

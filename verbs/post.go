@@ -144,7 +144,7 @@ func (p *poster) postRecvs(requests []RecvWR, maxSGE int) (int, error) {
 // addSGEs checks a request's SGEs, appends them to the batch and returns their total length. It
 // leaves out empty elements, because some NICs read a length of 0 as 2 GiB.
 func (p *poster) addSGEs(field string, sges []SGE, limit int, targets *pollTargets) (total int, err error) {
-	if err := errs.Within(field, len(sges), 0, limit, "this queue"); err != nil {
+	if err := within(field, len(sges), 0, limit, "this queue"); err != nil {
 		return 0, err
 	}
 	for i, s := range sges {

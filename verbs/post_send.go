@@ -113,7 +113,7 @@ func (qp *QP) addPayload(wr *SendWR, raw *provider.SendWR) (length int, err erro
 	case raw.Opcode.AwaitsAnswer():
 		return 0, errs.Invalid("%s needs an SGE for its result, not Inline", wr.Opcode)
 	}
-	if err := errs.Within("len(SendWR.Inline)", len(wr.Inline), 0, qp.limits.Inline, "this QP"); err != nil {
+	if err := within("len(SendWR.Inline)", len(wr.Inline), 0, qp.limits.Inline, "this QP"); err != nil {
 		return 0, err
 	}
 	raw.Flags |= provider.SendInline
@@ -143,13 +143,13 @@ func (qp *QP) addDestination(to *Destination, length int, raw *provider.SendWR) 
 	case to.AH.pd != qp.pd:
 		return errs.Invalid("its AH belongs to another PD")
 	case to.QPNumber > MulticastQP:
-		return errs.Within("SendWR.To.QP", int(to.QPNumber), 0, int(MulticastQP), "a datagram")
+		return within("SendWR.To.QP", int(to.QPNumber), 0, int(MulticastQP), "a datagram")
 	case len(batch.AHs) > math.MaxUint16:
-		return errs.Within("the number of datagrams", len(batch.AHs)+1, 0, math.MaxUint16+1, "one post")
+		return within("the number of datagrams", len(batch.AHs)+1, 0, math.MaxUint16+1, "one post")
 	}
 	// Soft-RoCE would report success for a datagram above the MTU, and send nothing.
 	mtu := qp.pd.device.mtus.get(to.AH.attr.Port)
-	if err := errs.Within("the datagram's length", length, 0, mtu, "the port's MTU"); err != nil {
+	if err := within("the datagram's length", length, 0, mtu, "the port's MTU"); err != nil {
 		return err
 	}
 	raw.AH = uint16(len(batch.AHs))

@@ -130,11 +130,11 @@ func (c QPConfig) check(pd *PD) error {
 		return errs.Invalid("QPConfig.SRQ belongs to another PD")
 	}
 	return cmp.Or(
-		errs.Within("QPConfig.Limits.SendDepth", c.Limits.SendDepth, 0, d.info.MaxQueueDepth, d.info.Name),
-		errs.Within("QPConfig.Limits.RecvDepth", c.Limits.RecvDepth, 0, d.info.MaxQueueDepth, d.info.Name),
-		errs.Within("QPConfig.Limits.SendSGE", c.Limits.SendSGE, 0, d.info.MaxSGE, d.info.Name),
-		errs.Within("QPConfig.Limits.RecvSGE", c.Limits.RecvSGE, 0, d.info.MaxSGE, d.info.Name),
-		errs.Within("QPConfig.Limits.Inline", c.Limits.Inline, 0, d.info.MaxInline, d.info.Name),
+		within("QPConfig.Limits.SendDepth", c.Limits.SendDepth, 0, d.info.MaxQueueDepth, d.info.Name),
+		within("QPConfig.Limits.RecvDepth", c.Limits.RecvDepth, 0, d.info.MaxQueueDepth, d.info.Name),
+		within("QPConfig.Limits.SendSGE", c.Limits.SendSGE, 0, d.info.MaxSGE, d.info.Name),
+		within("QPConfig.Limits.RecvSGE", c.Limits.RecvSGE, 0, d.info.MaxSGE, d.info.Name),
+		within("QPConfig.Limits.Inline", c.Limits.Inline, 0, d.info.MaxInline, d.info.Name),
 	)
 }
 

@@ -144,7 +144,7 @@ func (a *QPAttr) check(mask QPAttrMask, info *DeviceInfo) error {
 		if mask&selector == 0 {
 			return nil
 		}
-		return errs.Within("QPAttr."+selector.String(), value, least, most, of)
+		return within("QPAttr."+selector.String(), value, least, most, of)
 	}
 	if mask&AttrPathMTU != 0 && !slices.Contains([]int{256, 512, 1024, 2048, 4096}, a.PathMTU) {
 		return errs.Invalid("QPAttr.PathMTU is %d; use 256, 512, 1024, 2048 or 4096", a.PathMTU)

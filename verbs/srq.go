@@ -3,7 +3,6 @@ package verbs
 import (
 	"cmp"
 
-	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
@@ -35,8 +34,8 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	maxSGE := cmp.Or(config.SGE, 1)
 	if err := cmp.Or(
 		d.need(CapSRQ, "shared receive queues"),
-		errs.Within("SRQConfig.Depth", depth, 0, d.info.MaxSRQDepth, d.info.Name),
-		errs.Within("SRQConfig.SGE", maxSGE, 0, d.info.MaxSRQSGE, d.info.Name),
+		within("SRQConfig.Depth", depth, 0, d.info.MaxSRQDepth, d.info.Name),
+		within("SRQConfig.SGE", maxSGE, 0, d.info.MaxSRQSGE, d.info.Name),
 	); err != nil {
 		return nil, d.createFailed("SRQ", err)
 	}
@@ -81,7 +80,7 @@ func (s *SRQ) PostRecv(requests ...RecvWR) (posted int, err error) {
 // SetLimit asks for one [AsyncSRQLimitReached] event when fewer than the given number of receives
 // are left. Call it again after each event.
 func (s *SRQ) SetLimit(receives int) error {
-	err := errs.Within("the limit", receives, 0, s.Depth(), "this SRQ")
+	err := within("the limit", receives, 0, s.Depth(), "this SRQ")
 	if err == nil {
 		err = s.raw().SetLimit(receives)
 	}

@@ -26,18 +26,17 @@ type wordedError struct {
 func (e *wordedError) Error() string { return e.text }
 func (e *wordedError) Unwrap() error { return e.kind }
 
-// LimitError is a number that a device, a queue or the protocol does not allow.
-// It matches [syscall.EINVAL]. Users know it as verbs.LimitError.
-type LimitError struct {
-	// Field names the number, as in "QPConfig.SendDepth".
+// limitFields is the fields that LimitError and the public verbs.LimitError both have.
+type limitFields = struct {
 	Field string
-	// Value is the number that was given.
 	Value int64
-	// Limit is the bound that Value passed: the maximum, or the minimum if Value is below it.
 	Limit int64
-	// Of says whose limit it is, as in "rxe0" or "this QP".
-	Of string
+	Of    string
 }
+
+// LimitError is a number that is out of range. It is verbs.LimitError for the packages below verbs,
+// and the fields are described there. It matches syscall.EINVAL.
+type LimitError limitFields
 
 // Error names the field, its value and the limit.
 func (e *LimitError) Error() string {
@@ -48,15 +47,24 @@ func (e *LimitError) Error() string {
 	return fmt.Sprintf("%s is %d, but %s takes %s %d", e.Field, e.Value, e.Of, bound, e.Limit)
 }
 
-// Unwrap returns [syscall.EINVAL].
+// Unwrap returns syscall.EINVAL.
 func (e *LimitError) Unwrap() error { return syscall.EINVAL }
 
-// Within returns a *LimitError unless value lies from least to most. The
-// arguments field and of are as in that type.
+// Within returns a *LimitError unless value lies from least to most. field names the number, and of
+// says whose limit it is.
 func Within(field string, value, least, most int, of string) error {
+	return WithinAs[LimitError](field, value, least, most, of)
+}
+
+// WithinAs does what Within does, and returns an *E. The public packages call it with
+// verbs.LimitError, which this package lies below and so cannot name.
+func WithinAs[E ~limitFields, P interface {
+	*E
+	error
+}](field string, value, least, most int, of string) error {
 	if value >= least && value <= most {
 		return nil
 	}
 	limit := min(max(value, least), most)
-	return &LimitError{Field: field, Value: int64(value), Limit: int64(limit), Of: of}
+	return P(&E{Field: field, Value: int64(value), Limit: int64(limit), Of: of})
 }
