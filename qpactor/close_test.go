@@ -29,7 +29,8 @@ func TestClosingFromEverywhereAtOnceGivesOneCleanClose(t *testing.T) {
 			handler := qpactor.Handler{
 				OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
 					assert.False(t, bool(*qpactor.State[isClosed](c)), "a message after OnClose")
-					if rig.Echo(c, m); c.Stats().MessagesReceived > 30 {
+					rig.Echo(c, m)
+					if c.Stats().MessagesReceived > 30 {
 						assert.NoError(t, c.Close())
 					}
 				},
@@ -174,7 +175,8 @@ func TestShutdownUnderTrafficEndsEverythingAndFreesThePort(t *testing.T) {
 		ln, err := qpactor.Listen(server, address, qpactor.Config{SharedRecvDepth: -(round % 2), RecvSize: 256}, qpactor.Handler{
 			OnClose: onClose,
 			OnMessage: func(c *qpactor.Conn, m qpactor.Message) {
-				if rig.Echo(c, m); fromHandler.CompareAndSwap(1, 2) {
+				rig.Echo(c, m)
+				if fromHandler.CompareAndSwap(1, 2) {
 					server.BeginShutdown(ctx)
 				}
 			},

@@ -28,7 +28,8 @@ func inOrder(t *testing.T, total int, complete chan<- *qpactor.Conn) func(*qpact
 			assert.Fail(t, "out of order", "got %d, want %d", got, *n)
 			c.Abort(nil)
 		}
-		if *n++; int(*n) == total {
+		*n++
+		if int(*n) == total {
 			complete <- c
 		}
 	}

@@ -14,21 +14,32 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// watchInterval is how often a listener looks for the sockets that its driver can lose.
-const watchInterval = 500 * time.Millisecond
+// The siw driver can close a listener's TCP socket without raising any event (see
+// provider.QuirkListenerCanDie). This file notices that, by checking whether the socket's port has
+// become free, and ends the listener with an error. All of it may block.
 
-var errDriverClosedListener = errors.New("the siw driver has closed its socket, as it does when a TCP client hangs up before " +
-	"it is accepted. The kernel may crash when this process exits, so reboot. To avoid this, keep TCP health checks off " +
-	"the port, or use the embedded provider, which speaks the same wire format")
+const (
+	socketCheckInterval = 500 * time.Millisecond
+	// A socket must be missing in this many checks in a row. A device that is being removed, or a
+	// fail-over, can look the same for a moment.
+	socketMissesNeeded = 2
+)
 
-// driverSocket is a TCP socket on which a driver listens for us.
+var errDriverClosedListener = errors.New("the siw driver has closed its socket, " +
+	"as it does when a TCP client hangs up before it is accepted. " +
+	"The kernel may crash when this process exits, so reboot. " +
+	"To avoid this, keep TCP health checks off the port, " +
+	"or use the embedded provider, which speaks the same wire format")
+
+// driverSocket is a TCP socket on which a driver listens on a listener's behalf.
 type driverSocket struct {
 	device        *verbs.Device
 	addr          netip.AddrPort
 	interfaceName string
 }
 
-// isLost leaves out a socket that has gone with its device, which is reported in its own way. It may block.
+// isLost reports whether the socket has gone while its device is still there. The removal of a
+// device has an event of its own.
 func (s driverSocket) isLost() bool {
 	if !sys.TCPPortIsFree(s.addr, s.interfaceName) {
 		return false
@@ -37,43 +48,48 @@ func (s driverSocket) isLost() bool {
 	return err == nil
 }
 
-// fragileSockets lists the listener's sockets that their driver can close without a word. It may block.
-func (ln *Listener) fragileSockets() []driverSocket {
+// socketsToWatch lists the listener's sockets on the devices that have the quirk.
+func (ln *Listener) socketsToWatch() []driverSocket {
 	addrs := []netip.AddrPort{ln.addr}
-	if ln.addr.Addr() == netip.IPv6Unspecified() && ln.family != cmevents.IPv6 {
+	takesBothFamilies := ln.addr.Addr() == netip.IPv6Unspecified() && ln.family != cmevents.IPv6
+	if takesBothFamilies {
 		addrs = append(addrs, netip.AddrPortFrom(netip.IPv4Unspecified(), ln.addr.Port()))
 	}
+
 	var sockets []driverSocket
-	bound := ln.ID().Device()
-	devices, _ := ln.reactor.Provider.Devices() // It has just listened, so it has devices.
+	id := ln.ID()
+	// The listener has just started, so the provider has devices.
+	devices, _ := ln.reactor.Provider.Devices()
 	for _, device := range devices {
-		if bound != nil && bound != device || !ln.reactor.Queues.Traits(device).Has(provider.QuirkListenerCanDie) {
+		if !listensOn(id, device) || !ln.reactor.Queues.Traits(device).Has(provider.QuirkListenerCanDie) {
 			continue
 		}
-		port, _ := device.Port(1) // Without an interface's name, any socket on the port counts.
+		// If this fails the interface's name is empty, and any socket on the TCP port then counts.
+		port, _ := device.Port(1)
 		for _, addr := range addrs {
-			sockets = append(sockets, driverSocket{device, addr, port.Interface})
+			sockets = append(sockets, driverSocket{device: device, addr: addr, interfaceName: port.Interface})
 		}
 	}
-	// One that cannot be seen even now cannot be watched.
+	// A socket that cannot be seen even now cannot be watched.
 	return slices.DeleteFunc(sockets, driverSocket.isLost)
 }
 
-// watchSockets ends the listener when it has lost one of its sockets. It returns when the listener has ended.
+// watchSockets ends the listener if it loses one of its sockets. It returns when the listener has
+// ended, for whatever cause.
 func (ln *Listener) watchSockets(sockets []driverSocket) {
-	ticker := time.NewTicker(watchInterval)
+	ticker := time.NewTicker(socketCheckInterval)
 	defer ticker.Stop()
-	// A device that is being removed, or a fail-over, can look the same for a moment.
-	const looksNeeded = 2
-	for looks := 0; looks < looksNeeded; {
+	misses := 0
+	for misses < socketMissesNeeded {
 		select {
 		case <-ln.done:
 			return
 		case <-ticker.C:
 		}
-		looks++
-		if !slices.ContainsFunc(sockets, driverSocket.isLost) {
-			looks = 0
+		if slices.ContainsFunc(sockets, driverSocket.isLost) {
+			misses++
+		} else {
+			misses = 0
 		}
 	}
 	ln.reactor.Log.Error("a listener has died", zap.Stringer("address", ln.addr), zap.Error(errDriverClosedListener))

@@ -204,7 +204,8 @@ func TestPackingKeepsTheOrderOfEverything(t *testing.T) {
 			sizes := []int{0, 1, 8, 64, 72, 73, 80, 81, random.IntN(100), random.IntN(1100), random.IntN(5000)}
 			data := testenv.Pattern(i, sizes[random.IntN(len(sizes))])
 			e := event{data: string(data)}
-			switch kind := random.IntN(40); {
+			kind := random.IntN(40)
+			switch {
 			case kind == 0 && capabilities.Has(verbs.CapSendImmediate):
 				e.immediate = uint32(i)
 				require.NoError(t, client.SendImmediateContext(ctx, data, e.immediate))

@@ -149,7 +149,8 @@ func TestCallbacksOfOneConnectionNeverOverlap(t *testing.T) {
 	visit := func() {
 		assert.EqualValues(t, 1, inside.Add(1))
 		runtime.Gosched()
-		if calls++; calls == 3*each {
+		calls++
+		if calls == 3*each {
 			close(done)
 		}
 		inside.Add(-1)

@@ -32,7 +32,8 @@ func dialBadPeers(t *testing.T, l *loop.Loop, count int, address string, config 
 	peers := make([]*qpactor.Conn, count)
 	inParallel(count, func(i int) {
 		var err error
-		if peers[i], err = qpactor.Dial(testenv.Context(t), l, address, config, qpactor.Handler{}); assert.NoError(t, err) {
+		peers[i], err = qpactor.Dial(testenv.Context(t), l, address, config, qpactor.Handler{})
+		if assert.NoError(t, err) {
 			t.Cleanup(func() { peers[i].Abort(nil) })
 		}
 	})

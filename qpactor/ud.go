@@ -12,65 +12,72 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/multicast"
 	"github.com/rdmaloop/rdmaloop/loop"
-	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/timeouts"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-type endpointHandle = handle.Of[multicast.Endpoint[Datagram]]
-
-// Endpoint is a UD QP and its actor. It exchanges datagrams of up to one MTU
-// with any number of peers. They may be lost or reordered, and are not repeated.
-// It comes from [OpenEndpoint], [DialEndpoint] or [ListenEndpoints].
+// Endpoint is a UD QP, together with the actor that runs its callbacks. It exchanges datagrams of
+// up to one MTU with any number of peers. Datagrams may be lost or reordered, and are not sent
+// again. An Endpoint comes from [OpenEndpoint], [DialEndpoint] or [ListenEndpoints]. Any goroutine
+// may call its methods.
 type Endpoint struct {
 	endpointHandle
 	core
 
-	// The lock guards these.
-	outbox datagramQueue
+	// The lock guards these fields.
+	outbox datagramOutbox
 	groups groups
-	// lent counts the receives that are not with the device, and mailboxBytes is the cost of the datagrams in the inbox.
-	lent, mailboxBytes int
-	// listeners are those from Endpoint.Listen.
+	// heldReceives counts the receives that have completed and have not been posted again.
+	heldReceives int
+	// inboxBytes is about how much memory the datagrams in the inbox take.
+	inboxBytes int
+	// listeners came from Endpoint.Listen, and stop when the endpoint does.
 	listeners []*Listener
 
-	// These belong to the reactor. unanswered is a PerRequest endpoint's request, until that has been accepted.
+	// These fields belong to the reactor. unanswered is the request for which a PerRequest endpoint
+	// was made, until the endpoint sends its acceptance.
 	repair     repair
 	clocks     timeouts.Endpoint
 	unanswered *EndpointRequest
 
-	// These are set before the user sees the endpoint. listener is nil unless one made it.
+	// These fields are set before the user sees the endpoint. listener is nil unless a listener
+	// made the endpoint.
 	settings   *endpointSettings
 	listener   *Listener
 	portNumber uint8
 	qkey       uint32
 	peer       Peer
 
-	port endpointPort
-	// dropped is atomic because the provider adds to it.
+	port         endpointPort
+	handleTimers handleTimers
+	// dropped is atomic because the provider adds to it, from any goroutine.
 	dropped atomic.Uint64
 }
 
-// endpointEvents is an Endpoint as the reactor sees it.
+// endpointHandle lets package mcast reach an Endpoint's groups, which are not in its public API.
+type endpointHandle = handle.Of[multicast.Endpoint[Datagram]]
+
+// endpointEvents is an Endpoint as the reactor sees it. It implements events.
 type endpointEvents Endpoint
 
-func newEndpoint(l *loop.Loop, set *endpointSettings, id *cmevents.ID, listener *Listener) *Endpoint {
-	e := &Endpoint{settings: set, listener: listener}
+func newEndpoint(l *loop.Loop, s *endpointSettings, id *cmevents.ID, listener *Listener) *Endpoint {
+	e := &Endpoint{settings: s, listener: listener}
 	e.init(l, id, e, (*endpointEvents)(e), false)
 	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
-	e.hasOnOpen = set.OnOpen != nil
-	e.hasOnClose = set.OnClose != nil
-	e.room = flow.NewRoom(flow.Config{HighWater: set.HighWater, HasOnWritable: set.OnWritable != nil})
-	e.outbox.handles = ahcache.New(set.MaxHandles)
-	e.outbox.parked, e.outbox.silentPaths = map[*ahcache.Entry]*parking{}, map[verbs.AHAttr]struct{}{}
-	e.namespace = set.namespace.Namespace
+	e.hasOnOpen = s.OnOpen != nil
+	e.hasOnClose = s.OnClose != nil
+	e.room = flow.NewRoom(flow.Config{HighWater: s.HighWater, HasOnWritable: s.OnWritable != nil})
+	e.outbox.init(s.MaxHandles)
+	e.handleTimers.lifetime = handleLifetime
+	e.namespace = s.namespace.Namespace
 	e.opening.expectWaiter()
 	return e
 }
 
-// join fails if the loop is shutting down. Otherwise the endpoint owns its id.
+// join makes the endpoint a member of its loop, and the owner of its id. It fails if the loop is
+// shutting down.
 func (e *Endpoint) join() error {
 	e.actor.Lock()
 	defer e.actor.Unlock()
@@ -97,7 +104,8 @@ func (e *Endpoint) onOpen()     { e.settings.OnOpen(e) }
 func (e *Endpoint) onWritable() { e.settings.OnWritable(e) }
 
 func (e *Endpoint) onClose(cause error) {
-	e.reactor.Log.Log(closeLevel(endingOf(cause)), "endpoint closed", zap.Stringer("actor", e), zap.Error(cause))
+	level := closeLevel(endingOf(cause))
+	e.reactor.Log.Log(level, "endpoint closed", zap.Stringer("actor", e), zap.Error(cause))
 	if cause != nil {
 		cause = e.errorOf("endpoint at", cause)
 	}
@@ -108,10 +116,15 @@ func (e *Endpoint) onClose(cause error) {
 
 func (e *Endpoint) refusalFor(closed *closedError) error { return e.errorOf("use endpoint at", closed) }
 
+func (e *Endpoint) errorOf(op string, cause error) error {
+	return &Error{Op: fmt.Sprintf("%s %s", op, e.local.Addr()), Err: cause}
+}
+
 // LocalAddr returns the endpoint's IP address.
 func (e *Endpoint) LocalAddr() netip.Addr { return e.local.Addr() }
 
-// QPNumber returns the number that peers send to. In a PerRequest endpoint's OnRequest it is still 0.
+// QPNumber returns the number that peers send to. During the OnRequest of a PerRequest endpoint it
+// returns 0, because the QP has not been made yet.
 func (e *Endpoint) QPNumber() uint32 {
 	if qp := e.QP(); qp != nil {
 		return qp.Number()
@@ -122,27 +135,29 @@ func (e *Endpoint) QPNumber() uint32 {
 // QKey returns the key that a datagram must carry to be received.
 func (e *Endpoint) QKey() uint32 { return e.qkey }
 
-// MTU returns the size of the largest datagram: the port's active MTU, or what that was when the endpoint opened if it has grown.
+// MTU returns the size of the largest datagram. It follows the port's active MTU, but never grows
+// beyond what that was when the endpoint opened.
 func (e *Endpoint) MTU() int { return int(e.port.mtu.Load()) }
 
-// Peer returns the QP that [DialEndpoint] found. On other endpoints it is the zero value.
+// Peer returns the QP that [DialEndpoint] found. On any other endpoint it returns the zero value.
 func (e *Endpoint) Peer() Peer { return e.peer }
 
-// PrivateData returns what came with the acceptance of a dial, or with the request
-// of a PerRequest endpoint. InfiniBand and RoCE pad it with zeros. Do not change it.
+// PrivateData returns what the peer sent with its acceptance of a dial, or with the request for
+// which a PerRequest endpoint was made. InfiniBand and RoCE pad these bytes with zeros. The caller
+// must not change them.
 func (e *Endpoint) PrivateData() []byte { return e.peerData }
 
 // Loop returns the loop that the endpoint runs on.
 func (e *Endpoint) Loop() *loop.Loop { return e.loop }
 
-// Memory returns where buffers for SendBuffer come from.
-func (e *Endpoint) Memory() Memory { return Memory{e.device, e.loop} }
+// Memory returns the source of buffers for [Endpoint.SendBuffer] and [Endpoint.SendParts].
+func (e *Endpoint) Memory() Memory { return Memory{device: e.device, loop: e.loop} }
 
-// ID returns the CM id below the endpoint, which the endpoint closes.
+// ID returns the endpoint's CM id. The endpoint closes it.
 func (e *Endpoint) ID() *cmevents.ID { return e.id }
 
-// QP returns the queue pair below the endpoint, or nil if there is none yet.
-// Query or modify it, but do not post to it. The endpoint closes it.
+// QP returns the endpoint's queue pair, or nil if there is none yet. You may query or modify it,
+// but must not post to it. The endpoint closes it.
 func (e *Endpoint) QP() *verbs.QP { return e.qp() }
 
 // String names the endpoint by its address and QP number.
@@ -150,67 +165,32 @@ func (e *Endpoint) String() string {
 	return fmt.Sprintf("endpoint at %s QP %d", e.id.LocalAddr().Addr(), e.QPNumber())
 }
 
-func (e *Endpoint) errorOf(op string, cause error) error {
-	return &Error{Op: fmt.Sprintf("%s %s", op, e.local.Addr()), Err: cause}
-}
-
-// Do runs f in line with the endpoint's callbacks. It fails as [Conn.Do] does.
+// Do runs f in line with the endpoint's callbacks, after OnOpen and before OnClose. It does not
+// wait for f. It fails with [ErrWouldBlock] while 4,096 such funcs and results are waiting, and
+// with [net.ErrClosed] once the endpoint has ended and its datagrams are delivered.
 func (e *Endpoint) Do(f func()) error { return e.do(f) }
 
-// AfterFunc runs f after d, in line with the endpoint's callbacks. The endpoint's end stops it.
+// AfterFunc runs f after d, in line with the endpoint's callbacks. The timer stops when the
+// endpoint ends.
 func (e *Endpoint) AfterFunc(d time.Duration, f func()) *Timer { return e.afterFunc(d, f) }
 
-// EndpointState is [State] for an endpoint.
+// EndpointState returns e's own value of type T, which starts as T's zero value. Each type has its
+// own value, so packages do not collide. EndpointState takes no lock, and a T that only e's
+// callbacks touch needs none.
 func EndpointState[T any](e *Endpoint) *T { return stateIn[T](&e.core) }
 
-// Close ends the endpoint gracefully, and returns at once; OnClose tells how it
-// went. New sends fail, accepted ones still leave, and datagrams that have
-// arrived are still delivered. Peers are not told.
+// Close ends the endpoint gracefully. It returns at once, and OnClose tells how the close went. New
+// sends fail, but those that were accepted still leave, and datagrams that have arrived are still
+// delivered. Peers are not told.
 func (e *Endpoint) Close() error {
 	e.ask(lifecycle.Close)
 	return nil
 }
 
-// Abort ends the endpoint now, as [Conn.Abort] does. Datagrams not yet sent or delivered are dropped and counted.
+// Abort ends the endpoint now. Datagrams that have not been sent or delivered are dropped and
+// counted. OnClose gets an error that matches both [ErrAborted] and cause, unless the endpoint had
+// already failed.
+//
+// Abort does nothing if cause is an error with which this endpoint refused a send because it was
+// ending. So aborting on any failed send never spoils a graceful close.
 func (e *Endpoint) Abort(cause error) { e.userAbort(cause) }
-
-// EndpointStats is an endpoint's counters and levels at one instant.
-type EndpointStats struct {
-	// A datagram counts as sent when the device is done with it, and as received when it enters the mailbox.
-	DatagramsSent, BytesSent         uint64
-	DatagramsReceived, BytesReceived uint64
-	// Dropped counts datagrams that arrived and were not delivered: the mailbox or the embedded provider's socket was full,
-	// the receive failed, or the endpoint was aborted. An RDMA device does not say what it drops for want of a receive.
-	Dropped uint64
-	// Unsent counts datagrams that were accepted and did not leave. The loop's Dropped includes both.
-	Unsent uint64
-	// Recoveries counts the times that the QP was brought back from an error state.
-	Recoveries uint64
-
-	// Stage is as in [ConnStats].
-	Stage Stage
-	// Queued is the datagrams that have no result yet, InFlight of them with the device,
-	// and QueuedBytes what they count against HighWater: their bytes, and 64 more for each.
-	// Those that wait for a silent host count for nothing.
-	Queued, InFlight, QueuedBytes int
-	// Undelivered is the datagrams that wait for OnDatagram, and Callbacks the timers, funcs and results that wait.
-	Undelivered, Callbacks int
-	// Handles is the address handles held or being made, and HandlesMade all that ever were.
-	Handles     int
-	HandlesMade uint64
-}
-
-// Stats returns the endpoint's figures.
-func (e *Endpoint) Stats() EndpointStats {
-	e.actor.Lock()
-	defer e.actor.Unlock()
-	return EndpointStats{
-		Stage:         Stage(e.life.Stage()),
-		DatagramsSent: e.outbox.sent, BytesSent: e.outbox.bytes,
-		DatagramsReceived: e.inbox.messages, BytesReceived: e.inbox.bytes,
-		Dropped: e.dropped.Load(), Unsent: e.outbox.unsent, Recoveries: e.repair.count,
-		Queued: e.outbox.outstanding(), InFlight: e.outbox.flying.Len(), QueuedBytes: e.room.Queued(),
-		Undelivered: e.inbox.arrivals.Len(), Callbacks: e.actor.Tasks(),
-		Handles: e.outbox.handles.Len(), HandlesMade: e.outbox.handlesMade,
-	}
-}

@@ -28,7 +28,8 @@ func TestEndpointCallbacksAreSerialAndBracketed(t *testing.T) {
 		type log struct{ calls []string }
 		note := func(e *qpactor.Endpoint, what string) {
 			state := qpactor.EndpointState[log](e)
-			if state.calls = append(state.calls, what); len(state.calls) == 1+3*each {
+			state.calls = append(state.calls, what)
+			if len(state.calls) == 1+3*each {
 				assert.NoError(t, e.Close())
 			}
 		}
@@ -284,7 +285,8 @@ func udPingPong(t testing.TB, l *loop.Loop, size int) func() {
 
 func TestEndpointAllocatesNothing(t *testing.T) {
 	probe := []byte{0}
-	if bufpool.Poison(probe); probe[0] != 0 {
+	bufpool.Poison(probe)
+	if probe[0] != 0 {
 		t.Skip("the race detector allocates")
 	}
 	eachUDDispatch(t, func(t *testing.T, l *loop.Loop) {

@@ -14,7 +14,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// defaultAddr picks the address of an endpoint that was given none. It is slow.
+// defaultAddr picks the local address of an endpoint whose config has none. It may block.
 func defaultAddr(p *verbs.Provider, family cmevents.Family) (netip.Addr, error) {
 	var addrs []netip.Addr
 	for device, port := range activePorts(p) {
@@ -29,7 +29,8 @@ func defaultAddr(p *verbs.Provider, family cmevents.Family) (netip.Addr, error) 
 	return slices.MinFunc(addrs, func(a, b netip.Addr) int { return addressRank(a) - addressRank(b) }), nil
 }
 
-// addressRank puts IPv4 first, and link-local addresses last: an interface has one of those even if nobody has set it up.
+// addressRank is lower for a better default address. IPv4 comes before IPv6. Link-local addresses
+// come last, because an interface has one even if nobody has configured it.
 func addressRank(addr netip.Addr) (rank int) {
 	if addr.IsLinkLocalUnicast() {
 		rank += 2
@@ -42,41 +43,47 @@ func addressRank(addr netip.Addr) (rank int) {
 
 func hasUD(device *verbs.Device) bool { return device.Info().Capabilities.Has(verbs.CapUD) }
 
+// whyNoDefaultAddr returns an error that tells the user what the host lacks, and how to mend that.
 func whyNoDefaultAddr(p *verbs.Provider, family cmevents.Family) error {
 	devices, err := p.Devices()
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case !slices.ContainsFunc(devices, hasUD):
-		return errs.Worded(errors.ErrUnsupported, "no RDMA device here supports datagrams (UD) or multicast; iWARP has neither")
+	}
+	if !slices.ContainsFunc(devices, hasUD) {
+		return errs.Worded(errors.ErrUnsupported,
+			"no RDMA device here supports datagrams (UD) or multicast; iWARP has neither")
 	}
 	text := "no RDMA port with UD is up and has an IP address"
 	if family != cmevents.AnyFamily {
 		text += " of Config.Family"
 	}
 	text += "; see `rdma link` and `ip address`, and give one such an address"
-	if others := addressedInterfaces(family); len(others) > 0 {
-		text += ", or add a device on an interface that has one: " + strings.Join(others, ", ")
+	if suggestions := suggestInterfaces(family); len(suggestions) > 0 {
+		text += ", or add a device on an interface that has one: " + strings.Join(suggestions, ", ")
 	}
 	return errs.Worded(syscall.EADDRNOTAVAIL, "%s", text)
 }
 
-// addressedInterfaces names a few interfaces that are up and can reach other hosts, each with an address. It serves only to explain a failure.
-func addressedInterfaces(family cmevents.Family) (named []string) {
-	const most = 4
+// suggestInterfaces names a few interfaces that are up and can reach other hosts, each with one of
+// its addresses. The names only go into an error's text, so it skips what it cannot list.
+func suggestInterfaces(family cmevents.Family) (suggestions []string) {
+	const mostSuggestions = 4
 	interfaces, _ := net.Interfaces()
-	for _, ifc := range interfaces {
-		if ifc.Flags&net.FlagUp == 0 || len(named) == most {
+	for _, iface := range interfaces {
+		if len(suggestions) == mostSuggestions {
+			break
+		}
+		if iface.Flags&net.FlagUp == 0 {
 			continue
 		}
-		addrs, _ := ifc.Addrs()
-		for _, a := range addrs {
-			prefix, err := netip.ParsePrefix(a.String())
+		addrs, _ := iface.Addrs()
+		for _, addr := range addrs {
+			prefix, err := netip.ParsePrefix(addr.String())
 			if err == nil && prefix.Addr().IsGlobalUnicast() && family.Includes(prefix.Addr()) {
-				named = append(named, fmt.Sprintf("%s (%s)", ifc.Name, prefix.Addr()))
+				suggestions = append(suggestions, fmt.Sprintf("%s (%s)", iface.Name, prefix.Addr()))
 				break
 			}
 		}
 	}
-	return named
+	return suggestions
 }

@@ -61,7 +61,7 @@ func (e *Endpoint) wantsLocked(a *arrival) bool {
 	if !header.Destination.IsMulticast() {
 		return e.settings.OnDatagram != nil
 	}
-	if e.groups.ignoreOwn && a.source.qp == e.link.QP.Number() && e.isOwnGID(header.Source) {
+	if e.groups.ignoreOwn && a.source.qpNumber == e.link.QP.Number() && e.isOwnGID(header.Source) {
 		return false
 	}
 	return e.groups.heard[header.Destination] != nil

@@ -95,7 +95,7 @@ func (e *Endpoint) joinGroup(g *groupState, config cmevents.JoinConfig) error {
 	if _, err := e.currentPort(); err != nil {
 		return err
 	}
-	if !e.port.relinked.Load() {
+	if !e.port.interfaceReplaced.Load() {
 		return e.id.Join(g.addr, config)
 	}
 
@@ -156,8 +156,8 @@ func (e *Endpoint) leaveGroup(g *groupState) {
 	}
 }
 
-// groupEvent handles the CM's answer to a join, or its report that a membership has failed.
-func (e *Endpoint) groupEvent(event cmevents.Event) {
+// handleGroupEvent handles the CM's answer to a join, or its report that a membership has failed.
+func (e *Endpoint) handleGroupEvent(event cmevents.Event) {
 	e.actor.Lock()
 	defer e.actor.Unlock()
 	g := e.groups.states[event.Group]
@@ -200,11 +200,11 @@ func (e *Endpoint) groupDestination(to cmevents.UDInfo) *cmevents.UDInfo {
 		to.Path.TrafficClass = e.settings.TOS
 	}
 	table := e.port.table.Load()
-	to.Path.SourceGIDIndex = table.Lasting(to.Path.SourceGIDIndex)
+	to.Path.SourceGIDIndex = table.StableIndex(to.Path.SourceGIDIndex)
 	// The CM may have chosen a source GID that is newer than this copy of the table, so a path over
 	// IP is made to start at the endpoint's own address.
 	if to.Path.DestGID.Addr().Is4() || isOverIP(&table.PortInfo, to.Path.SourceGIDIndex) {
-		e.leaveFromHome(&table.PortInfo, &to.Path)
+		e.useOwnSourceGID(&table.PortInfo, &to.Path)
 	}
 	return &to
 }
@@ -217,8 +217,8 @@ func (e *Endpoint) pinPathLocked(g *groupState, path *verbs.AHAttr) {
 	}
 	if g.path != nil {
 		e.outbox.handles.Unpin(*g.path)
-		e.ageHandles()
-		e.closeExpiredLocked()
+		e.scheduleHandleExpiry()
+		e.closeExpiredHandlesLocked()
 	}
 	g.path = path
 }

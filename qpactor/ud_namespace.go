@@ -6,14 +6,15 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/netns"
 )
 
-// sharedNamespace is the network namespace of the thread that asked for some endpoints.
-// It stays open for as long as that call, its listener or any of its endpoints lasts.
+// sharedNamespace is the network namespace of the thread that called OpenEndpoint, DialEndpoint or
+// ListenEndpoints. That call, its listener and each of its endpoints has a hold on it, and the last
+// release closes it. Namespace is nil if the thread is in the same one as ordinary goroutines.
 type sharedNamespace struct {
 	*netns.Namespace
-	users atomic.Int32
+	holds atomic.Int32
 }
 
-// callersNamespace has one user, the caller.
+// callersNamespace returns the calling thread's namespace, with a hold for the caller to release.
 func callersNamespace() (*sharedNamespace, error) {
 	namespace, err := netns.OfCaller()
 	if err != nil {
@@ -24,10 +25,10 @@ func callersNamespace() (*sharedNamespace, error) {
 	return shared, nil
 }
 
-func (n *sharedNamespace) hold() { n.users.Add(1) }
+func (n *sharedNamespace) hold() { n.holds.Add(1) }
 
 func (n *sharedNamespace) release() {
-	if n.users.Add(-1) == 0 {
+	if n.holds.Add(-1) == 0 {
 		n.Close()
 	}
 }

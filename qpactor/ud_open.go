@@ -145,7 +145,7 @@ func (v *endpointEvents) CMEvent(event cmevents.Event) {
 	e := (*Endpoint)(v)
 	e.observeCMEvents(event)
 	if event.Group.IsValid() {
-		e.groupEvent(event)
+		e.handleGroupEvent(event)
 	}
 	switch event.Type {
 	case cmevents.EventDeviceRemoval:

@@ -6,7 +6,7 @@ import "time"
 func SetHandleLife(e *Endpoint, life time.Duration) {
 	set := make(chan struct{})
 	e.reactor.Post(func() {
-		e.port.handleLife = life
+		e.handleTimers.lifetime = life
 		close(set)
 	})
 	<-set

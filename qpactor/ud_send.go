@@ -4,220 +4,87 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
-	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/ahcache"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// outgoing is an accepted datagram. It keeps its bytes until it has its result, so that it can be posted again.
-type outgoing struct {
-	claim flow.Claim
-	extra sendExtra
-	content
-	to     Peer
-	serial uint64
-	// handle is set once the datagram is a user of that entry.
-	handle *ahcache.Entry
-}
+// This file takes the user's datagrams, on any goroutine. A datagram either goes straight into the
+// device's batch (ud_post.go), or waits in the outbox for the reactor's flush (ud_flush.go).
 
-// payload returns the datagram's bytes, which are always in one piece.
-func (o *outgoing) payload() []byte {
-	if o.indirect {
-		return o.one[0].bytes()
-	}
-	return o.small[:o.claim.Size]
-}
-
-func (o *outgoing) discardContent() {
-	if o.indirect {
-		o.resources().Discard(nil)
-	}
-}
-
-// flushWaiter waits for the datagrams with serials below before.
-type flushWaiter struct {
-	before uint64
-	left   int
-	// then runs with the lock held.
-	then func()
-}
-
-// datagramQueue is the datagrams that have no result yet. They go from fresh to
-// flying, by way of parked and ready if their address handle has to be made,
-// so that a peer that is slow to find holds up no other. Those that a failed
-// QP gave back unsent wait in flushed.
-type datagramQueue struct {
-	fresh, ready, flying, flushed fifo.Queue[outgoing]
-	parked                        map[*ahcache.Entry]*parking
-	handles                       *ahcache.Cache
-	// silentPaths is those whose latest handle was overdue and failed, and silentBytes what is parked for silent peers.
-	silentPaths map[verbs.AHAttr]struct{}
-	silentBytes int
-	// failure is the first since a Flush last reported one.
-	failure error
-	flushes []*flushWaiter
-
-	accepted, sent, unsent, bytes, handlesMade uint64
-}
-
-func (q *datagramQueue) outstanding() int { return int(q.accepted - q.sent - q.unsent) }
-
-// next returns the queue to post from, or nil. The order keeps that of one peer's datagrams.
-func (q *datagramQueue) next() *fifo.Queue[outgoing] {
-	switch {
-	case q.flushed.Len() > 0:
-		return &q.flushed
-	case q.ready.Len() > 0:
-		return &q.ready
-	case q.fresh.Len() > 0:
-		return &q.fresh
-	}
-	return nil
-}
-
-// releaseExpiredHandles has the datagrams that wait to be posted find their handles anew, if theirs have expired.
-func (q *datagramQueue) releaseExpiredHandles() {
-	for _, queue := range []*fifo.Queue[outgoing]{&q.flushed, &q.ready, &q.fresh} {
-		for i := range queue.Len() {
-			if o := queue.At(i); o.handle != nil && o.handle.Expired() {
-				q.handles.Release(o.handle)
-				o.handle = nil
-			}
-		}
-	}
-}
-
-func (q *datagramQueue) afterSends(then func()) *flushWaiter {
-	w := &flushWaiter{q.accepted, q.outstanding(), then}
-	if w.left == 0 {
-		then()
-	} else {
-		q.flushes = append(q.flushes, w)
-	}
-	return w
-}
-
-func (q *datagramQueue) takeFailure() (err error) {
-	err, q.failure = q.failure, nil
-	return err
-}
-
-func sendError(to Peer, cause error) error { return &Error{Op: "send to " + to.String(), Err: cause} }
-
-// admitLocked claims room for a datagram of size bytes.
-func (e *Endpoint) admitLocked(ctx context.Context, to *Peer, size int) (flow.Claim, error) {
-	if e.room.Refusal() != nil {
-		return flow.Claim{}, e.room.Refusal()
-	}
-	if mtu := e.MTU(); size > mtu {
-		return flow.Claim{}, sendError(*to, fmt.Errorf("%w: the datagram has %d bytes, and the MTU of %s is %d; split it, or use a connection",
-			ErrTooLarge, size, e.device.Info.Name, mtu))
-	}
-	if err := e.checkPeer(to); err != nil {
-		return flow.Claim{}, sendError(*to, err)
-	}
-	cl, err := e.claimLocked(ctx, size)
-	if err == nil {
-		return cl, nil
-	}
-	if wait, ok := errors.AsType[waitError](err); ok {
-		err = sendError(*to, wait.error)
-	}
-	return cl, err
-}
-
-// addLocked adds a datagram, which the caller fills in and gives to dispatchLocked. It goes straight among those
-// in flight if nothing is ahead of it, its address handle is at hand, and the caller is the reactor, in this endpoint's callback.
-func (e *Endpoint) addLocked(to *Peer, cl flow.Claim) (o *outgoing, direct bool) {
-	q := &e.outbox
-	var handle *ahcache.Entry
-	if e.actor.HasTurn() && e.actor.InOwnCallback() && e.maySendLocked() && q.next() == nil && e.link.Room() {
-		handle = q.handles.Use(&to.Path)
-	}
-	if handle != nil && handle.AH == nil {
-		// It is still being made, and that may have failed by the time that the reactor comes to this datagram.
-		q.handles.Release(handle)
-		handle = nil
-	}
-	direct = handle != nil
-	if direct {
-		o = q.flying.Add()
-	} else {
-		o = q.fresh.Add()
-	}
-	o.to, o.serial, o.claim, o.handle = *to, q.accepted, cl, handle
-	q.accepted++
-	return o, direct
-}
-
-// dispatchLocked posts a datagram from addLocked, or leaves it for the reactor. The caller ends with unlockAndPush.
-func (e *Endpoint) dispatchLocked(o *outgoing, direct bool) {
-	if direct && e.postDatagramLocked(o) {
-		return
-	}
-	if direct {
-		e.outbox.fresh.Push(*o)
-		e.outbox.flying.DropLast()
-	}
-	e.markForPushLocked()
-}
-
-// Send queues a copy of data as one datagram, and never waits, not even for the
-// path to a new peer. More than [Endpoint.MTU] bytes give [ErrTooLarge].
+// Send sends a copy of data as one datagram. It never waits, not even for the path to a new peer.
+// More than [Endpoint.MTU] bytes give [ErrTooLarge].
 //
-// [ErrWouldBlock] and OnWritable work as in [Conn.Send]. So do replies from OnDatagram, which
-// are taken up to four times HighWater. An endpoint that is ending gives [net.ErrClosed].
+// Once EndpointConfig.HighWater bytes are queued, Send gives [ErrWouldBlock], and OnWritable says
+// when to try again. An endpoint that is ending gives [net.ErrClosed].
+//
+// A send that the endpoint's own OnDatagram makes is a reply, and replies are accepted up to four
+// times HighWater. While replies exceed HighWater, the next OnDatagram is held back.
 func (e *Endpoint) Send(to Peer, data []byte) error {
 	return e.sendCopy(dontWait, &to, data, sendExtra{})
 }
 
-// SendImmediate is [Endpoint.Send] with 32 bits of immediate data.
+// SendContext sends a copy of data as one datagram. Where [Endpoint.Send] would give
+// [ErrWouldBlock], it waits for room instead, and those who wait are served in turn. If ctx ends
+// first, nothing has been sent. A callback on an inline loop cannot wait, and gets an error where
+// it would have to.
+func (e *Endpoint) SendContext(ctx context.Context, to Peer, data []byte) error {
+	return e.sendCopy(ctx, &to, data, sendExtra{})
+}
+
+// SendImmediate sends a copy of data as one datagram, with 32 bits of immediate data that the peer
+// finds in Datagram.Immediate. It never waits, and fails in the same ways as [Endpoint.Send].
 func (e *Endpoint) SendImmediate(to Peer, data []byte, immediate uint32) error {
 	return e.sendCopy(dontWait, &to, data, withImmediate(immediate))
+}
+
+// SendImmediateContext sends a copy of data as one datagram, with 32 bits of immediate data. It
+// waits for room in the same way as [Endpoint.SendContext].
+func (e *Endpoint) SendImmediateContext(ctx context.Context, to Peer, data []byte, immediate uint32) error {
+	return e.sendCopy(ctx, &to, data, withImmediate(immediate))
+}
+
+// SendBuffer sends b as one datagram, and never waits. It takes over a pooled buffer
+// only if it succeeds. [Endpoint.SendParts] says what becomes of each kind of buffer.
+func (e *Endpoint) SendBuffer(to Peer, b Buffer) error {
+	return e.sendParts(dontWait, &to, []Buffer{b})
+}
+
+// SendParts sends one datagram that is gathered from parts. A single part in registered memory is
+// sent in place, and several parts are copied. It never waits, and fails in the same ways as
+// [Endpoint.Send].
+//
+// A part from [Bytes] is copied before SendParts returns. A pooled buffer is taken over, unless
+// SendParts fails. A part of a [Region] stays the region's: leave its bytes unchanged until a later
+// Flush has succeeded, or else until OnClose.
+func (e *Endpoint) SendParts(to Peer, parts ...Buffer) error {
+	return e.sendParts(dontWait, &to, parts)
+}
+
+// SendPartsContext sends one datagram that is gathered from parts, and takes over the pooled ones
+// if it succeeds. It waits for room in the same way as [Endpoint.SendContext].
+func (e *Endpoint) SendPartsContext(ctx context.Context, to Peer, parts ...Buffer) error {
+	return e.sendParts(ctx, &to, parts)
 }
 
 func (e *Endpoint) sendCopy(ctx context.Context, to *Peer, data []byte, extra sendExtra) error {
 	e.actor.Lock()
 	defer e.unlockAndPush()
-	cl, err := e.admitLocked(ctx, to, len(data))
+	claim, err := e.admitLocked(ctx, to, len(data))
 	if err != nil {
 		return err
 	}
-	o, direct := e.addLocked(to, cl)
-	o.extra = extra
+	d, direct := e.enqueueLocked(to, claim)
+	d.extra = extra
 	if len(data) <= smallMessage {
-		copy(o.small[:], data)
+		copy(d.small[:], data)
 	} else {
-		buf := e.copyBuffer(len(data), e.room.Queued() < e.device.LinkShare)
+		buf := e.copyBuffer(len(data), e.deservesRegisteredCopyLocked())
 		copy(buf.Payload(len(data)), data)
-		o.adopt(buf, len(data))
+		d.adopt(buf, len(data))
 	}
-	e.dispatchLocked(o, direct)
+	e.dispatchLocked(d, direct)
 	return nil
-}
-
-// SendImmediateContext is [Endpoint.SendImmediate] that waits for room as [Conn.SendContext] does.
-func (e *Endpoint) SendImmediateContext(ctx context.Context, to Peer, data []byte, immediate uint32) error {
-	return e.sendCopy(ctx, &to, data, withImmediate(immediate))
-}
-
-// SendBuffer is [Endpoint.SendParts] of one part.
-func (e *Endpoint) SendBuffer(to Peer, b Buffer) error {
-	return e.sendParts(dontWait, &to, []Buffer{b})
-}
-
-// SendParts is [Endpoint.Send] of one datagram that is gathered from parts, which it
-// takes as [Conn.SendParts] does. Only a lone registered part is sent without a copy.
-func (e *Endpoint) SendParts(to Peer, parts ...Buffer) error {
-	return e.sendParts(dontWait, &to, parts)
-}
-
-// SendPartsContext is [Endpoint.SendParts] that waits for room as [Conn.SendContext] does.
-func (e *Endpoint) SendPartsContext(ctx context.Context, to Peer, parts ...Buffer) error {
-	return e.sendParts(ctx, &to, parts)
 }
 
 func (e *Endpoint) sendParts(ctx context.Context, to *Peer, parts []Buffer) error {
@@ -227,71 +94,99 @@ func (e *Endpoint) sendParts(ctx context.Context, to *Peer, parts []Buffer) erro
 	}
 	e.actor.Lock()
 	defer e.unlockAndPush()
-	cl, err := e.admitLocked(ctx, to, size)
+	claim, err := e.admitLocked(ctx, to, size)
 	if err != nil {
 		return err
 	}
-	var ct content
-	if !e.gather(&ct, parts, size, len(parts) > 1, e.room.Queued() < e.device.LinkShare) {
-		e.unclaimLocked(cl)
+	// An endpoint's requests have only one SGE.
+	flatten := len(parts) > 1
+	var gathered content
+	if !e.gather(&gathered, parts, size, flatten, e.deservesRegisteredCopyLocked()) {
+		e.unclaimLocked(claim)
 		return sendError(*to, ErrReleased)
 	}
-	o, direct := e.addLocked(to, cl)
-	o.content = ct
-	e.dispatchLocked(o, direct)
+	d, direct := e.enqueueLocked(to, claim)
+	d.content = gathered
+	e.dispatchLocked(d, direct)
 	releaseAll(parts)
 	return nil
 }
 
-// SendContext is [Endpoint.Send] that waits for room as [Conn.SendContext] does.
-func (e *Endpoint) SendContext(ctx context.Context, to Peer, data []byte) error {
-	return e.sendCopy(ctx, &to, data, sendExtra{})
+// admitLocked checks a datagram's size and its destination, and claims room for it.
+func (e *Endpoint) admitLocked(ctx context.Context, to *Peer, size int) (flow.Claim, error) {
+	if err := e.room.Refusal(); err != nil {
+		return flow.Claim{}, err
+	}
+	if mtu := e.MTU(); size > mtu {
+		return flow.Claim{}, sendError(*to, e.tooLarge(size, mtu))
+	}
+	if err := e.checkPeer(to); err != nil {
+		return flow.Claim{}, sendError(*to, err)
+	}
+	claim, err := e.claimLocked(ctx, size)
+	if err == nil {
+		return claim, nil
+	}
+	if wait, ok := errors.AsType[waitError](err); ok {
+		err = sendError(*to, wait.error)
+	}
+	return claim, err
 }
 
-// Flush waits until every datagram accepted so far has left or failed. It
-// returns the first failure that no Flush has reported yet. That a datagram has
-// left does not mean that it arrived.
-func (e *Endpoint) Flush(ctx context.Context) error {
-	if err := e.reactor.MayWait(); err != nil {
-		return e.errorOf("flush endpoint at", err)
-	}
-	result := make(chan error, 1)
-	e.actor.Lock()
-	if refusal := e.room.Refusal(); refusal != nil && !e.life.HasOpened() {
-		e.actor.Unlock()
-		return refusal
-	}
-	w := e.outbox.afterSends(func() { result <- e.outbox.takeFailure() })
-	e.actor.Unlock()
-	select {
-	case err := <-result:
-		return err
-	case <-ctx.Done():
-	}
-	e.actor.Lock()
-	defer e.actor.Unlock()
-	if w.left == 0 {
-		return <-result
-	}
-	e.outbox.flushes = slices.DeleteFunc(e.outbox.flushes, func(other *flushWaiter) bool { return other == w })
-	return e.errorOf("flush endpoint at", fmt.Errorf("%d datagrams have not left: %w", w.left, context.Cause(ctx)))
+func (e *Endpoint) tooLarge(size, mtu int) error {
+	return fmt.Errorf("%w: the datagram has %d bytes, and the MTU of %s is %d; split it, or use a connection",
+		ErrTooLarge, size, e.device.Info.Name, mtu)
 }
 
-// FlushFunc is [Endpoint.Flush] that returns at once. Unless it gives an error,
-// done gets the result exactly once, in line with the endpoint's callbacks.
-func (e *Endpoint) FlushFunc(done func(error)) error {
-	e.actor.Lock()
-	defer e.actor.Unlock()
-	if err := e.reserveResultLocked(); err != nil {
-		return err
+func sendError(to Peer, cause error) error { return &Error{Op: "send to " + to.String(), Err: cause} }
+
+// deservesRegisteredCopyLocked reports whether to copy a datagram that has just been admitted into
+// registered memory, from which the device can send it with no second copy. That memory is scarce,
+// so it is only for datagrams near the front of the outbox.
+func (e *Endpoint) deservesRegisteredCopyLocked() bool { return e.room.Queued() < e.device.LinkShare }
+
+// enqueueLocked adds a datagram to the outbox, for the caller to fill in and pass to
+// dispatchLocked. direct says that the datagram need not wait for a flush: the caller is the
+// reactor inside this endpoint's callback, nothing is ahead of the datagram, and its address handle
+// is ready. Such a datagram is built in inFlight, which saves moving it there.
+func (e *Endpoint) enqueueLocked(to *Peer, claim flow.Claim) (d *outgoingDatagram, direct bool) {
+	outbox := &e.outbox
+	var handle *ahcache.Entry
+	mayUseBatch := e.actor.HasTurn() && e.actor.InOwnCallback()
+	if mayUseBatch && e.mayPostLocked() && outbox.nextQueue() == nil && e.link.Room() {
+		handle = outbox.handles.Use(&to.Path)
 	}
-	e.outbox.afterSends(func() {
-		err := e.outbox.takeFailure()
-		e.postResultLocked(func() {
-			if done != nil {
-				done(err)
-			}
-		})
-	})
-	return nil
+	if handle != nil && handle.AH == nil {
+		// The handle is still being made. That may fail before the reactor comes to this datagram,
+		// so the datagram must not keep the entry.
+		outbox.handles.Release(handle)
+		handle = nil
+	}
+
+	direct = handle != nil
+	if direct {
+		d = outbox.inFlight.Add()
+	} else {
+		d = outbox.queued.Add()
+	}
+	d.to = *to
+	d.serial = outbox.accepted
+	d.claim = claim
+	d.handle = handle
+	outbox.accepted++
+	return d, direct
+}
+
+// dispatchLocked posts a datagram that enqueueLocked has added, or leaves it for the reactor's
+// flush. The caller must end with unlockAndPush.
+func (e *Endpoint) dispatchLocked(d *outgoingDatagram, direct bool) {
+	if direct {
+		if e.postDatagramLocked(d) {
+			return
+		}
+		// The datagram must wait after all.
+		e.outbox.queued.Push(*d)
+		e.outbox.inFlight.DropLast()
+	}
+	e.markForPushLocked()
 }

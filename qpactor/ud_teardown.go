@@ -20,11 +20,11 @@ func (e *Endpoint) beginTeardown() {
 	if link != nil {
 		link.Stop()
 	}
-	e.port.expiry.stop()
-	e.port.search.stop()
-	e.port.standstill.stop()
+	e.handleTimers.expiry.stop()
+	e.port.addressSearch.stop()
+	e.handleTimers.stallCheck.stop()
 	if e.listener != nil {
-		maps.DeleteFunc(e.listener.shared, func(_ netip.Addr, other *Endpoint) bool { return other == e })
+		maps.DeleteFunc(e.listener.sharedEndpoints, func(_ netip.Addr, other *Endpoint) bool { return other == e })
 	}
 }
 
@@ -46,8 +46,8 @@ func (e *Endpoint) continueTeardown() {
 		e.reactor.Counters.Refused.Add(1)
 	}
 	e.actor.Unlock()
-	if e.port.unfollow != nil {
-		e.port.unfollow()
+	if e.port.stopFollowing != nil {
+		e.port.stopFollowing()
 	}
 
 	closeHandlesAndID := func() {

@@ -1,6 +1,9 @@
-// Package ahcache keeps a bounded set of address handles, and never gives up
-// one that is in use. It makes and destroys none itself, since both are slow.
-// It is not safe for concurrent use.
+// Package ahcache is a bounded cache of address handles, keyed by their paths. It evicts the least
+// recently used handle, but never one that is in use.
+//
+// Making and destroying a handle are both slow, so the cache leaves them to its caller. The caller
+// fills in each entry that it adds, and destroys the handles that Add, TakeExpired and TakeAll
+// return. A cache is not safe for concurrent use.
 package ahcache
 
 import (
@@ -9,37 +12,43 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Entry is the place of one path's handle.
+// Entry holds the address handle for one path, and counts its users.
 type Entry struct {
-	// AH is nil until the entry's first user has made it.
+	// AH is nil until the caller that added the entry has made the handle.
 	AH *verbs.AH
 
 	path    verbs.AHAttr
 	users   int
 	expired bool
-	// place is nil while the entry is pinned.
-	place *list.Element
+	// element is the entry's place in the cache's lru list. It is nil while the entry is pinned.
+	element *list.Element
 }
 
-// Expired reports whether the entry has been taken out of use.
+// Expired reports whether the entry has left the cache, and lasts only for its present users.
 func (e *Entry) Expired() bool { return e.expired }
 
-// Cache finds entries by path, and evicts the one that has been unused longest.
+func (e *Entry) isPinned() bool { return e.element == nil }
+
+// Cache finds entries by their paths. Use New to make one.
 type Cache struct {
-	limit   int
+	limit int
+	// entries has the entries that have not expired.
 	entries map[verbs.AHAttr]*Entry
-	// pins counts the calls of Pin for each path, and pinned the entries of those paths.
-	pins   map[verbs.AHAttr]int
-	pinned int
-	// recent spares a run of sends to one peer the map.
-	recent *Entry
-	// order has every entry that is not pinned, expired or not, by the time of its last release.
-	order list.List
-	// unused is the handles that have expired and have no user.
-	unused []*verbs.AH
+	// pins counts the calls of Pin for each path. A pinned path need not have an entry, and
+	// pinnedEntries counts those that do.
+	pins          map[verbs.AHAttr]int
+	pinnedEntries int
+	// latest is the entry that Use found last. It spares a run of sends to one peer the map
+	// look-up.
+	latest *Entry
+	// lru has every entry that is not pinned, including expired ones that still have users. The one
+	// that was released longest ago is at the front.
+	lru list.List
+	// toDestroy has the handles that have expired and have no user.
+	toDestroy []*verbs.AH
 }
 
-// New makes a cache of up to limit entries, and any number of pinned ones.
+// New makes a cache that holds up to limit entries, and any number of pinned ones besides.
 func New(limit int) *Cache {
 	return &Cache{limit: limit, entries: map[verbs.AHAttr]*Entry{}, pins: map[verbs.AHAttr]int{}}
 }
@@ -47,143 +56,165 @@ func New(limit int) *Cache {
 // Len returns the number of entries that have not expired.
 func (c *Cache) Len() int { return len(c.entries) }
 
-// Pin keeps path's entry, now or once it is added, out of the limit and from being evicted. Pins nest.
-func (c *Cache) Pin(path verbs.AHAttr) {
-	c.pins[path]++
-	if e := c.entries[path]; e != nil && e.place != nil {
-		c.order.Remove(e.place)
-		e.place = nil
-		c.pinned++
+// Use returns the entry for path with one more user, or nil if there is none. The caller must
+// release the entry.
+func (c *Cache) Use(path *verbs.AHAttr) *Entry {
+	e := c.latest
+	if e == nil || e.path != *path {
+		e = c.entries[*path]
+		if e == nil {
+			return nil
+		}
+		c.latest = e
+	}
+	e.users++
+	return e
+}
+
+// Add makes an entry for a path that has none. The caller is its first user, and must release it.
+// If the cache is full, Add evicts another entry and returns its handle, for the caller to destroy.
+// It returns a nil entry if the cache is full and every entry is in use.
+func (c *Cache) Add(path verbs.AHAttr) (e *Entry, evicted *verbs.AH) {
+	isPinned := c.pins[path] > 0
+	if !isPinned && c.unpinnedEntries() >= c.limit {
+		oldest := c.leastRecentlyUsed()
+		if oldest == nil {
+			return nil, nil
+		}
+		evicted = oldest.AH
+		oldest.AH = nil
+		c.Expire(oldest)
+	}
+	e = &Entry{path: path, users: 1}
+	c.entries[path] = e
+	if isPinned {
+		c.pinnedEntries++
+	} else {
+		e.element = c.lru.PushBack(e)
+	}
+	return e, evicted
+}
+
+// Release ends one use of an entry. An entry that has expired, or never got its handle, is dropped
+// with its last user.
+func (c *Cache) Release(e *Entry) {
+	e.users--
+	if e.users > 0 {
+		return
+	}
+	switch {
+	case e.expired:
+		c.discard(e)
+	case e.AH == nil:
+		c.Expire(e)
+	case !e.isPinned():
+		c.lru.MoveToBack(e.element)
 	}
 }
 
-// Unpin undoes Pin. An entry for which the limit has no room expires.
+// Pin exempts the entry for path from the limit, from eviction and from ExpireUnpinned. That also
+// holds for an entry that is added later. Each call needs its own Unpin.
+func (c *Cache) Pin(path verbs.AHAttr) {
+	c.pins[path]++
+	e := c.entries[path]
+	if e != nil && !e.isPinned() {
+		c.lru.Remove(e.element)
+		e.element = nil
+		c.pinnedEntries++
+	}
+}
+
+// Unpin undoes one Pin. After the last, the path's entry counts against the limit again, and
+// expires if there is no room for it.
 func (c *Cache) Unpin(path verbs.AHAttr) {
 	c.pins[path]--
 	if c.pins[path] > 0 {
 		return
 	}
 	delete(c.pins, path)
-	if e := c.entries[path]; e != nil {
-		c.enlist(e)
-		if len(c.entries)-c.pinned > c.limit {
-			c.Expire(e)
-		}
+	e := c.entries[path]
+	if e == nil {
+		return
 	}
-}
-
-// enlist gives a pinned entry a place in the order.
-func (c *Cache) enlist(e *Entry) {
-	if e.place == nil {
-		e.place = c.order.PushBack(e)
-		c.pinned--
-	}
-}
-
-// Use adds a user to path's entry, and returns nil if there is none.
-func (c *Cache) Use(path *verbs.AHAttr) *Entry {
-	e := c.recent
-	if e == nil || e.path != *path {
-		if e = c.entries[*path]; e == nil {
-			return nil
-		}
-		c.recent = e
-	}
-	e.users++
-	return e
-}
-
-// Add makes an entry with one user for a path that has none, or returns nil if
-// all are in use. The caller must destroy evicted, if there is one.
-func (c *Cache) Add(path verbs.AHAttr) (e *Entry, evicted *verbs.AH) {
-	if c.pins[path] > 0 {
-		e = &Entry{path: path, users: 1}
-		c.entries[path] = e
-		c.pinned++
-		return e, nil
-	}
-	if len(c.entries)-c.pinned >= c.limit {
-		oldest := c.longestUnused()
-		if oldest == nil {
-			return nil, nil
-		}
-		evicted, oldest.AH = oldest.AH, nil
-		c.Expire(oldest)
-	}
-	e = &Entry{path: path, users: 1}
-	c.entries[path], e.place = e, c.order.PushBack(e)
-	return e, evicted
-}
-
-func (c *Cache) longestUnused() *Entry {
-	for place := c.order.Front(); place != nil; place = place.Next() {
-		if e := place.Value.(*Entry); e.users == 0 {
-			return e
-		}
-	}
-	return nil
-}
-
-// Release takes a user away. An entry that has expired, or never got its handle, goes with its last user.
-func (c *Cache) Release(e *Entry) {
-	switch e.users--; {
-	case e.users > 0:
-	case e.expired:
-		c.discard(e)
-	case e.AH == nil:
+	c.unpinEntry(e)
+	if c.unpinnedEntries() > c.limit {
 		c.Expire(e)
-	case e.place != nil:
-		c.order.MoveToBack(e.place)
 	}
 }
 
-// Expire takes an entry out of use. If it has users, it lasts until its last Release.
+// Expire takes an entry out of the cache, so that Use no longer finds it. Once the entry has no
+// user, TakeExpired returns its handle.
 func (c *Cache) Expire(e *Entry) {
 	if e.expired {
 		return
 	}
-	c.enlist(e)
-	e.expired, c.recent = true, nil
+	c.unpinEntry(e)
+	e.expired = true
+	c.latest = nil
 	delete(c.entries, e.path)
 	if e.users == 0 {
 		c.discard(e)
 	}
 }
 
-// ExpireAll is Expire for every entry.
+// ExpireAll expires every entry. Pinned paths stay pinned, for the entries that replace theirs.
 func (c *Cache) ExpireAll() {
 	for _, e := range c.entries {
 		c.Expire(e)
 	}
 }
 
-// ExpireUnpinned is Expire for every entry that is not pinned.
+// ExpireUnpinned expires every entry that is not pinned.
 func (c *Cache) ExpireUnpinned() {
 	for _, e := range c.entries {
-		if e.place != nil {
+		if !e.isPinned() {
 			c.Expire(e)
 		}
 	}
 }
 
-// TakeExpired returns the expired handles that have no user, to be destroyed, or nil.
-func (c *Cache) TakeExpired() (unused []*verbs.AH) {
-	unused, c.unused = c.unused, nil
-	return unused
+// TakeExpired returns the expired handles that have no user, or nil. The caller must destroy them.
+func (c *Cache) TakeExpired() []*verbs.AH {
+	handles := c.toDestroy
+	c.toDestroy = nil
+	return handles
 }
 
-// TakeAll returns every handle, to be destroyed. Only Release may follow.
+// TakeAll returns every handle, even those that are in use. The caller must destroy them, and may
+// call only Release afterwards.
 func (c *Cache) TakeAll() []*verbs.AH {
 	c.ExpireAll()
-	for c.order.Len() > 0 {
-		c.discard(c.order.Front().Value.(*Entry))
+	for c.lru.Len() > 0 {
+		c.discard(c.lru.Front().Value.(*Entry))
 	}
 	return c.TakeExpired()
 }
 
+func (c *Cache) unpinnedEntries() int { return len(c.entries) - c.pinnedEntries }
+
+// unpinEntry puts an entry into the lru list, unless it is there already.
+func (c *Cache) unpinEntry(e *Entry) {
+	if e.isPinned() {
+		e.element = c.lru.PushBack(e)
+		c.pinnedEntries--
+	}
+}
+
+// leastRecentlyUsed returns the entry to evict, or nil if every entry is pinned or in use.
+func (c *Cache) leastRecentlyUsed() *Entry {
+	for element := c.lru.Front(); element != nil; element = element.Next() {
+		e := element.Value.(*Entry)
+		if e.users == 0 {
+			return e
+		}
+	}
+	return nil
+}
+
+// discard forgets an expired entry, and leaves its handle for TakeExpired.
 func (c *Cache) discard(e *Entry) {
-	c.order.Remove(e.place)
+	c.lru.Remove(e.element)
 	if e.AH != nil {
-		c.unused = append(c.unused, e.AH)
+		c.toDestroy = append(c.toDestroy, e.AH)
 	}
 }

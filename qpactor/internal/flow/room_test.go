@@ -177,7 +177,8 @@ func TestNoRoomAndNoWaiterIsLostInAnyOrderOfEvents(t *testing.T) {
 			room.Offer(true)
 		}
 		for range 100 {
-			switch roll := random.IntN(10); {
+			roll := random.IntN(10)
+			switch {
 			case roll < 6:
 				claim := send(64 + random.IntN(highWater))
 				switch room.Take(claim, roll%2 == 0) {

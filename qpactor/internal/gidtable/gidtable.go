@@ -1,113 +1,129 @@
-// Package gidtable gives each address of a RoCE port one index for good.
+// Package gidtable gives each address of a RoCE port an index that never changes.
 //
-// A path names its source by a row of the port's GID table, and an address that goes and
-// comes back can get another row. Users keep paths and compare them, so they are given the
-// index that the address had first, and that is turned into today's row when a handle is made.
+// A path names its source address by an index into the port's GID table. An address that is removed
+// and added again can get another index from the device, but users keep paths and compare them. So
+// their paths hold a stable index, which the address got when it was first seen. It is turned into
+// the device's present index when an address handle is made.
 package gidtable
 
 import (
 	"fmt"
-	"maps"
 	"math"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Table is a port at one moment. It never changes, so any goroutine may read it.
+// Table is the state of a port at one moment. It never changes, so any goroutine may read it.
 type Table struct {
-	// PortInfo has the addresses that are present, under their lasting indexes.
+	// PortInfo is as the device gave it, except that its GIDs have their stable indexes.
 	verbs.PortInfo
-	// sources has every address that has been seen, by its lasting index.
-	sources map[uint8]source
+	// addresses has every address that the port has been seen to have, by its stable index.
+	addresses map[uint8]address
 }
 
-type source struct {
-	// row is the address as the device has it, or had it last.
-	row  verbs.GIDEntry
-	gone bool
+type address struct {
+	// entry is as the device has it or, if the address is absent, as the device last had it.
+	entry  verbs.GIDEntry
+	absent bool
 }
 
-// Next returns the table that follows t, which may be nil, now that the device describes the port so.
+// Next returns the table for a new query of the port, in which the addresses of t keep their stable
+// indexes. t is nil for the first query.
 func (t *Table) Next(port verbs.PortInfo) *Table {
-	next := &Table{PortInfo: port, sources: map[uint8]source{}}
+	next := &Table{PortInfo: port, addresses: map[uint8]address{}}
 	if port.LinkLayer != verbs.LinkEthernet {
-		return next // InfiniBand's rows stay in place, even when a new subnet prefix changes them.
+		// InfiniBand's entries keep their indexes, even when a new subnet prefix changes their
+		// GIDs.
+		return next
 	}
-	if t != nil {
-		maps.Copy(next.sources, t.sources)
-	}
-	for index, s := range next.sources {
-		next.sources[index] = source{s.row, true}
-	}
+
+	// Every known address counts as absent until one of the device's entries matches it.
 	next.GIDs = nil
-	// One address can have several rows, on VLANs, so those that have not moved claim their indexes first.
-	moved := next.place(port.GIDs, func(old, row verbs.GIDEntry) bool { return old == row })
-	for _, row := range next.place(moved, func(old, row verbs.GIDEntry) bool { return old.GID == row.GID && old.Type == row.Type }) {
-		next.add(next.spareIndex(row.Index), row)
+	if t != nil {
+		for index, known := range t.addresses {
+			next.addresses[index] = address{entry: known.entry, absent: true}
+		}
+	}
+	// With VLANs one address can have several entries, so those that have not moved go first.
+	movedOrAdded := next.restore(port.GIDs, isSameEntry)
+	added := next.restore(movedOrAdded, isSameAddress)
+	for _, entry := range added {
+		next.add(next.spareIndex(entry.Index), entry)
 	}
 	return next
 }
 
-// place gives rows the indexes of the absent addresses that they match, and returns the other rows.
-func (t *Table) place(rows []verbs.GIDEntry, match func(old, row verbs.GIDEntry) bool) (others []verbs.GIDEntry) {
-	for _, row := range rows {
-		if index, found := t.find(func(s source) bool { return s.gone && match(s.row, row) }); found {
-			t.add(index, row)
+// StableIndex returns the stable index of the address that the device has at deviceIndex. If the
+// table has no such address, it returns deviceIndex.
+func (t *Table) StableIndex(deviceIndex uint8) uint8 {
+	index, found := t.find(func(a address) bool { return !a.absent && a.entry.Index == deviceIndex })
+	if !found {
+		return deviceIndex
+	}
+	return index
+}
+
+// DeviceIndex returns the device's present index for the address with that stable index. It fails
+// with EADDRNOTAVAIL while the address is absent. If the table has never had such an address, it
+// returns stableIndex.
+func (t *Table) DeviceIndex(stableIndex uint8) (uint8, error) {
+	a, known := t.addresses[stableIndex]
+	if !known {
+		return stableIndex, nil
+	}
+	if a.absent {
+		return 0, fmt.Errorf("its source, %s, is no longer an address of port %d; see `ip address`: %w",
+			a.entry.GID.Addr(), t.Number, syscall.EADDRNOTAVAIL)
+	}
+	return a.entry.Index, nil
+}
+
+func isSameEntry(a, b verbs.GIDEntry) bool   { return a == b }
+func isSameAddress(a, b verbs.GIDEntry) bool { return a.GID == b.GID && a.Type == b.Type }
+
+// restore gives each of the device's entries the stable index of an absent address that matches it.
+// It returns the entries that match none.
+func (t *Table) restore(entries []verbs.GIDEntry, match func(a, b verbs.GIDEntry) bool) (unmatched []verbs.GIDEntry) {
+	for _, entry := range entries {
+		index, found := t.find(func(a address) bool { return a.absent && match(a.entry, entry) })
+		if found {
+			t.add(index, entry)
 		} else {
-			others = append(others, row)
+			unmatched = append(unmatched, entry)
 		}
 	}
-	return others
+	return unmatched
 }
 
-func (t *Table) add(index uint8, row verbs.GIDEntry) {
-	t.sources[index] = source{row: row}
-	row.Index = index
-	t.GIDs = append(t.GIDs, row)
+// add records that one of the device's entries is present, under that stable index.
+func (t *Table) add(stableIndex uint8, entry verbs.GIDEntry) {
+	t.addresses[stableIndex] = address{entry: entry}
+	entry.Index = stableIndex
+	t.GIDs = append(t.GIDs, entry)
 }
 
-func (t *Table) find(match func(source) bool) (index uint8, found bool) {
-	for index, s := range t.sources {
-		if match(s) {
+func (t *Table) find(match func(address) bool) (stableIndex uint8, found bool) {
+	for index, a := range t.addresses {
+		if match(a) {
 			return index, true
 		}
 	}
 	return 0, false
 }
 
-// spareIndex returns wanted if no address has had it. Otherwise it takes one from the
-// top, which devices fill last, and when all have been used that of an absent address.
-func (t *Table) spareIndex(wanted uint8) uint8 {
-	if _, taken := t.sources[wanted]; !taken {
-		return wanted
+// spareIndex picks the stable index for a new address. That is the device's own index, unless
+// another address has had it. The next choice is the highest unused one, since devices fill their
+// tables from the bottom. Once all have been used, it takes the index of an absent address.
+func (t *Table) spareIndex(deviceIndex uint8) uint8 {
+	if _, taken := t.addresses[deviceIndex]; !taken {
+		return deviceIndex
 	}
 	for index := math.MaxUint8; index >= 0; index-- {
-		if _, taken := t.sources[uint8(index)]; !taken {
+		if _, taken := t.addresses[uint8(index)]; !taken {
 			return uint8(index)
 		}
 	}
-	index, _ := t.find(func(s source) bool { return s.gone })
+	index, _ := t.find(func(a address) bool { return a.absent })
 	return index
-}
-
-// Lasting returns the lasting index of the device's row. One that the table does not know stays as it is.
-func (t *Table) Lasting(row uint8) uint8 {
-	if index, found := t.find(func(s source) bool { return !s.gone && s.row.Index == row }); found {
-		return index
-	}
-	return row
-}
-
-// Row is the reverse of Lasting. It fails with EADDRNOTAVAIL while the address is absent.
-func (t *Table) Row(index uint8) (uint8, error) {
-	switch s, known := t.sources[index]; {
-	case !known:
-		return index, nil
-	case s.gone:
-		return 0, fmt.Errorf("its source, %s, is no longer an address of port %d; see `ip address`: %w",
-			s.row.GID.Addr(), t.Number, syscall.EADDRNOTAVAIL)
-	default:
-		return s.row.Index, nil
-	}
 }

@@ -34,14 +34,15 @@ func TestAnAddressKeepsItsIndexWhereverItsRowGoes(t *testing.T) {
 					first[entry.GID] = entry.Index
 				}
 				require.Equal(t, first[entry.GID], entry.Index)
-				row, err := table.Row(entry.Index)
+				row, err := table.DeviceIndex(entry.Index)
 				require.NoError(t, err)
 				require.Equal(t, entry.GID, now.GIDs[row].GID)
-				require.Equal(t, entry.Index, table.Lasting(row))
+				require.Equal(t, entry.Index, table.StableIndex(row))
 				present[entry.GID] = true
 			}
 			for gid, index := range first {
-				if _, err := table.Row(index); !present[gid] {
+				_, err := table.DeviceIndex(index)
+				if !present[gid] {
 					require.ErrorIs(t, err, syscall.EADDRNOTAVAIL)
 				}
 			}
@@ -55,7 +56,7 @@ func TestAPortThatDoesNotChangeKeepsTheDevicesIndexes(t *testing.T) {
 		table = table.Next(port(7, 7, 8, 7))
 		require.Equal(t, port(7, 7, 8, 7).GIDs, table.GIDs)
 		for index := range uint8(4) {
-			require.Equal(t, index, table.Lasting(index))
+			require.Equal(t, index, table.StableIndex(index))
 		}
 	}
 }
@@ -65,7 +66,7 @@ func TestEndlessNewAddressesDoNotDisplaceOneThatStays(t *testing.T) {
 	for n := 1; n < 600; n++ {
 		table = table.Next(port(0, n))
 		require.Equal(t, verbs.GIDEntry{}, table.GIDs[0])
-		row, err := table.Row(table.GIDs[1].Index)
+		row, err := table.DeviceIndex(table.GIDs[1].Index)
 		require.NoError(t, err)
 		require.EqualValues(t, 1, row)
 	}
