@@ -1,38 +1,50 @@
 # shellcheck shell=bash
-# What the interoperability scripts share. Source it; it runs nothing by itself.
+# This file holds what the interoperability scripts share. Source it; it runs nothing by itself.
 #
 # A script has a part outside the guest and parts inside, which are functions of the same file:
 #
 #   source "$(dirname "$0")/lib.sh"
-#   ping_pair() { serve rping -s -C 1 && await_listener 7174 && client "$BIN/rping" -c -a "$HOST" -C 1 && served; }
+#   ping_pair() {
+#     serve rping -s -C 1 && await_listener 7174 && client "$BIN/rping" -c -a "$HOST" -C 1 && served
+#   }
 #   on_rxe()    { check "our client, C server" ping_pair; }
 #   outside()   { build rping; guest on_rxe; }
 #   main "$@"
 #
-# Settings: ONLY, a regular expression that picks checks by name; VERBOSE=1 shows the output of those that pass.
+# $BIN is the folder of the built programs. $WORK is a folder that the host and the guests share.
+#
+# Settings:
+#
+#   ONLY       a regular expression that picks checks by name
+#   VERBOSE=1  shows the output of the checks that pass, too
 set -uo pipefail
 
 SCRIPT=$(realpath "$0")
 cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
 export PATH=$PATH:/usr/local/go/bin:/usr/sbin:/sbin
 HOST=${RDMA_GUEST_ADDR:-127.0.0.1}
+# shellcheck disable=SC2034 # The scripts that source this file use it.
 HOST6=fd00::${HOST##*.}
 LIMIT=30
 
-# main "$@": runs outside(), and prints the closing line. In a guest it runs the function that guest() named.
+# main "$@": runs outside(), and prints the closing line. In a guest it runs the function that
+# guest() named.
 main() {
   if [[ ${1:-} == --inside ]]; then
     WORK=$GUEST_SHARE BIN=/tmp/bin ONLY=$3 VERBOSE=$4
-    cp -r "$WORK/bin" "$BIN" || exit # a shared folder would be read afresh at every start
+    # A program in a shared folder would be read from the host again each time that it starts.
+    cp -r "$WORK/bin" "$BIN" || exit
     "$2"
     exit 0
   fi
-  WORK=$(mktemp -d) BIN=$WORK/bin
+  WORK=$(mktemp -d)
+  BIN=$WORK/bin
   trap 'rm -rf "$WORK"' EXIT
   mkdir "$BIN" "$WORK/results" && touch "$WORK/results/none"
   outside
   local passed failed
-  passed=$(cat "$WORK"/results/* | grep -c '^ok') failed=$(cat "$WORK"/results/* | grep -c '^FAIL')
+  passed=$(cat "$WORK"/results/* | grep -c '^ok')
+  failed=$(cat "$WORK"/results/* | grep -c '^FAIL')
   echo "$passed passed, $failed failed"
   ((passed > 0 && failed == 0))
 }
@@ -40,7 +52,8 @@ main() {
 # build EXAMPLE...: builds examples into $BIN.
 build() { go build -ldflags=-w -o "$BIN/" "${@/#/./examples/}" || exit; }
 
-# guest [--siw] [--peer FUNCTION] FUNCTION: runs a function of the script in a guest, and with --peer another in a second.
+# guest [--siw] [--peer FUNCTION] FUNCTION: runs a function of the script in a guest. With --peer it
+# runs another function in a second guest.
 guest() {
   local options=() inside=(bash "$SCRIPT" --inside) settings=("${ONLY:-}" "${VERBOSE:-}")
   while [[ $1 == --* ]]; do
@@ -49,20 +62,23 @@ guest() {
       *) options+=("$1"); shift ;;
     esac
   done
-  GUEST_SHARE=$WORK GUEST_TIMEOUT=${GUEST_TIMEOUT:-150} scripts/rdma-guest "${options[@]}" "${inside[@]}" "$1" "${settings[@]}" ||
+  GUEST_SHARE=$WORK GUEST_TIMEOUT=${GUEST_TIMEOUT:-150} \
+    scripts/rdma-guest "${options[@]}" "${inside[@]}" "$1" "${settings[@]}" ||
     record FAIL "the guest for $1 did not run to its end"
 }
 
+# record VERDICT TEXT: prints a result, and keeps it for the closing line.
 record() { printf '%-5s %s\n' "$1" "$2" | tee -a "$WORK/results/$HOST"; }
 
-# check NAME COMMAND...: one named check, which passes if COMMAND does. It has an empty folder, $OUT, whose files are
-# shown if it fails. It and all that it started are ended after $LIMIT seconds; write `LIMIT=60 check ...` for more.
+# check NAME COMMAND...: runs one named check, which passes if COMMAND succeeds. COMMAND gets an
+# empty folder, $OUT, whose files are shown if it fails. COMMAND and all that it started are ended
+# after $LIMIT seconds. Write `LIMIT=60 check ...` to give it longer.
 check() {
   local name=$1 start=$SECONDS verdict=ok job timer first file
   shift
   [[ $name =~ ${ONLY:-.} ]] || return 0
   OUT=$(mktemp -d)
-  set -m # gives the check a process group of its own
+  set -m # Job control gives the check a process group of its own, so that all of it can be ended.
   (set +m; "$@") </dev/null >"$OUT/check" 2>&1 &
   job=$!
   set +m
@@ -78,9 +94,11 @@ check() {
   rm -rf "$OUT"
 }
 
+# fail TEXT: prints TEXT and returns 1, as in `COMMAND || fail "why" || return`.
 fail() { echo "$*" >&2; return 1; }
 
-# serve COMMAND...: starts a server, with its output in $OUT/server and $OUT/server.err, and its process id in $SERVER.
+# serve COMMAND...: starts a server, with its output in $OUT/server and $OUT/server.err, and its
+# process id in $SERVER.
 serve() {
   "$@" >"$OUT/server" 2>"$OUT/server.err" &
   SERVER=$!
@@ -89,13 +107,14 @@ serve() {
 # served: waits for that server, which must exit with status 0.
 served() { wait "$SERVER" || fail "the server exited with status $?"; }
 
-# client COMMAND...: runs a client, with its output in $OUT/client and $OUT/client.err. It must exit with status 0.
+# client COMMAND...: runs a client, with its output in $OUT/client and $OUT/client.err. It must exit
+# with status 0.
 client() { "$@" >"$OUT/client" 2>"$OUT/client.err" || fail "the client exited with status $?"; }
 
 # await COMMAND...: repeats COMMAND until it succeeds. The check's time limit bounds that.
 await() { until "$@"; do sleep 0.05; done; }
 
-# await_listener PORT: waits until the server listens, on the kernel's connection manager or, if soft, on TCP.
+# await_listener PORT: waits until the server listens on PORT, and fails if it ends first.
 await_listener() {
   until listening "$1"; do
     [[ -z ${SERVER:-} ]] || kill -0 "$SERVER" 2>/dev/null || fail "the server ended before it listened" || return
@@ -103,8 +122,11 @@ await_listener() {
   done
 }
 
+# listening PORT: succeeds if anything listens on PORT, either in the kernel's connection manager
+# or, as the embedded provider does, on TCP.
 listening() {
-  [[ $(rdma resource show cm_id 2>/dev/null) =~ state\ LISTEN[^$'\n']*:$1\  || -n $(ss -Hltn "sport = :$1" 2>/dev/null) ]]
+  [[ $(rdma resource show cm_id 2>/dev/null) =~ state\ LISTEN[^$'\n']*:$1\  ||
+    -n $(ss -Hltn "sport = :$1" 2>/dev/null) ]]
 }
 
 # says FILE TEXT: $OUT/FILE must contain TEXT.

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Loses, delays and reorders packets between two guests, and then cuts their link: the two-guest cases of tests/faults.
+# Loses, delays and reorders packets between two guests, and then cuts their link. These are the
+# cases of tests/faults that need two guests.
 #
 #   link-faults.sh [rxe|siw]...     (both by default)
 set -euo pipefail

@@ -1,22 +1,25 @@
 # shellcheck shell=bash
-# Drives Linux's NVMe host against examples/nvmet. Source it after lib.sh; $PORT says which target is meant.
+# Drives Linux's NVMe host against examples/nvmet. Source it after lib.sh. Each function acts on the
+# target at $PORT.
 
 IDENTITY=(--hostnqn nqn.2026-01.com.example:host --hostid 11111111-2222-3333-4444-555555555555)
-# FIO reaches a disk without the page cache, and starts quickly under emulation.
+# With these options fio bypasses the page cache, and starts quickly under emulation.
+# shellcheck disable=SC2034 # The scripts that source this file use it.
 FIO=(fio --thread --direct=1 --ioengine=libaio --clocksource=clock_gettime --disk_util=0 --eta=never)
 
 nqn() { echo "nqn.2026-01.com.example:$PORT"; }
 
 # start_target FLAG...: starts examples/nvmet, through the command $UNDER if that is set.
 start_target() {
-  # shellcheck disable=SC2086 # a command and its arguments
+  # shellcheck disable=SC2086 # $UNDER is a command and its arguments.
   serve ${UNDER:-} "$BIN/nvmet" -listen "$HOST:$PORT" -nqn "$(nqn)" "$@"
   await_listener "$PORT"
 }
 
 stop_target() { kill -TERM "$SERVER" && served && says server stopped; }
 
-# attach [FLAG...]: connects, and sets $DISK. Its keep-alive timeout is one that a starved guest can meet.
+# attach [FLAG...]: connects the host to the target, and sets $DISK. The keep-alive timeout is long
+# enough for a guest that is starved of CPU.
 attach() {
   nvme connect -t rdma -a "$HOST" -s "$PORT" -n "$(nqn)" -k 30 "${IDENTITY[@]}" "$@" && await find_disk
 }
@@ -30,4 +33,6 @@ find_disk() {
   return 1
 }
 
-detach() { [[ $(nvme disconnect -n "$(nqn)") == *"disconnected 1 controller"* ]] || fail "the host had lost its controller"; }
+detach() {
+  [[ $(nvme disconnect -n "$(nqn)") == *"disconnected 1 controller"* ]] || fail "the host had lost its controller"
+}

@@ -1,40 +1,52 @@
 #!/usr/bin/env bash
-# Attaches examples/nvmet with Linux's own NVMe host: on Soft-RoCE, on siw, and on the embedded provider against siw.
+# Attaches examples/nvmet with Linux's own NVMe host: on Soft-RoCE, on siw, and on the embedded
+# provider against siw.
 source "$(dirname "$0")/lib.sh"
 source tests/interop/nvme-lib.sh
 LIMIT=90 PORT=4420
 
-# verify writes all of 16 MiB and reads it back. Half goes in blocks of 1 MiB, which fio cuts short in a mixture.
+# verify: writes all 16 MiB of the disk and reads them back. One half goes in blocks of mixed sizes.
+# Blocks of 1 MiB get the other half to themselves, because fio cuts them short in a mixture.
 verify() {
-  client "${FIO[@]}" --filename="$DISK" --size=8m --rw=randwrite --iodepth=32 --verify=crc32c --verify_fatal=1 --verify_state_save=0 \
+  client "${FIO[@]}" --filename="$DISK" --size=8m --rw=randwrite --iodepth=32 \
+    --verify=crc32c --verify_fatal=1 --verify_state_save=0 \
     --name=mixed --bssplit=4k/50:8k/10:20k/10:64k/10:256k/20 --name=largest --offset=8m --bs=1m &&
     grep -E "READ: .* io=16.0MiB" "$OUT/client"
 }
 
-# The host would hide a broken connection, by making another and repeating its commands.
-undisturbed() { ! dmesg | grep -E 'nvme.*(error recovery|timeout|Reconnecting|failed)|I/O error' || fail "the host had to recover"; }
+# undisturbed: fails if the kernel's log shows a recovery. The host would otherwise hide a broken
+# connection, by making another and repeating its commands.
+undisturbed() {
+  ! dmesg | grep -E 'nvme.*(error recovery|timeout|Reconnecting|failed)|I/O error' || fail "the host had to recover"
+}
 
+# in_place: fails if the target has said that it copies data, rather than registering the namespace.
 in_place() { ! grep -F "will be copied" "$OUT/server.err"; }
 contents() { dd if="$1" iflag=direct bs=1M status=none; }
+# holds FILE: the disk must have the same bytes as FILE.
 holds() { contents "$DISK" | cmp - "$1"; }
 controller() { grep -lxF "$(nqn)" /sys/class/nvme/*/subsysnqn | sed 's|.*/\(.*\)/subsysnqn|/dev/\1|'; }
 
 from_memory() {
   start_target -size 16 -loops 2 && in_place || return
-  client nvme discover -t rdma -a "$HOST" -s "$PORT" "${IDENTITY[@]}" && says client "subnqn:  $(nqn)" && says client "traddr:  $HOST" &&
+  client nvme discover -t rdma -a "$HOST" -s "$PORT" "${IDENTITY[@]}" &&
+    says client "subnqn:  $(nqn)" && says client "traddr:  $HOST" &&
     attach -l 0 && verify && contents "$DISK" >/tmp/before &&
     nvme reset "$(controller)" && holds /tmp/before && undisturbed && detach && stop_target
 }
 
-# The embedded provider pins nothing, so there only -pin can keep the namespace from being registered.
+# Runs the target as an ordinary user who may lock less memory than the namespace has. The embedded
+# provider pins nothing, so the limit has no effect there, and the flag -pin stands in for it.
 under_the_limit() {
   local UNDER="prlimit --memlock=8388608 setpriv --reuid 65534 --regid 65534 --clear-groups" pin=()
   [[ ${RDMALOOP_PROVIDER:-} == soft ]] && pin=(-pin 7)
   start_target -size 16 "${pin[@]}" && says server.err "will be copied" &&
-    attach -l 0 --nr-write-queues 2 && dmesg | grep "creating 4 I/O queues" && verify && undisturbed && detach && stop_target
+    attach -l 0 --nr-write-queues 2 && dmesg | grep "creating 4 I/O queues" &&
+    verify && undisturbed && detach && stop_target
 }
 
-# Linux will not pin a file on ext4 for writing. The host's read waits until it has reconnected.
+# Kills a target that serves a file, and starts another. The host's read then waits until it has
+# reconnected. The file is on ext4, where Linux will not pin a file's pages for writing.
 killed_and_restarted() {
   local file=/tmp/ext4/$PORT mark="the last block for $PORT"
   { head -c $((4 * 1024 * 1024 - 512)) /dev/urandom; printf %-512s "$mark"; } >/tmp/data
@@ -47,7 +59,8 @@ killed_and_restarted() {
     dmesg | grep "Successfully reconnected" && detach && stop_target && cmp "$file" /tmp/data
 }
 
-# The host refuses the first try at the second target for its controller's id alone, so there are two.
+# The host must not take two different files for one disk. It refuses the first attempt to connect
+# to the second target just because of its controller id, so the check connects twice.
 two_files_under_one_name() {
   local first name
   name=$(nqn)
@@ -61,7 +74,8 @@ two_files_under_one_name() {
 
 logged() { dmesg | grep -F "$1"; }
 
-# on_its_own NAME FUNCTION: a check with its own port and kernel log, which a failed one before it cannot spoil.
+# on_its_own NAME FUNCTION: runs a check with a new port and an empty kernel log, so that an earlier
+# failure cannot affect it.
 on_its_own() {
   PORT=$((PORT + 1))
   dmesg -C
@@ -79,7 +93,7 @@ checks() {
 prepare() {
   modprobe -a nvme-rdma ext4 && modprobe brd rd_nr=1 rd_size=32768 &&
     mkfs.ext4 -q /dev/ram0 && mkdir /tmp/ext4 && mount /dev/ram0 /tmp/ext4 || exit
-  head -c 1 /dev/random >/dev/null # the embedded provider's keys would wait for it
+  head -c 1 /dev/random >/dev/null # The embedded provider's keys would otherwise wait for entropy.
 }
 
 on_rxe() {

@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
-# Runs the RC examples against librdmacm's C tools: in one guest on Soft-RoCE, and in another on siw,
-# where the embedded provider also meets the kernel's iWARP. With DRIVER=rxe or siw it boots only that one.
+# Runs the RC examples against librdmacm's C tools, in one guest on Soft-RoCE and in another on siw.
+# In the second, the embedded provider also meets the kernel's iWARP. With DRIVER=rxe or DRIVER=siw
+# it boots only that guest.
 source "$(dirname "$0")/lib.sh"
 
-# pair PORT SERVER CLIENT: runs a server and then a client, each given as words. Both must exit with status 0.
+# pair PORT SERVER CLIENT: runs a server and then a client, each given as one string of words. Both
+# must exit with status 0.
 # shellcheck disable=SC2086
 pair() { serve $2 && await_listener "$1" && client $3 && served; }
 
-# both_roles PORT OURS THEIRS SERVER-OPTIONS CLIENT-OPTIONS: our tool serves the C client and then calls the C server.
-# In each role it must print what the C tool printed in that role.
+# both_roles PORT OURS THEIRS SERVER-OPTIONS CLIENT-OPTIONS: our tool serves the C client and then
+# calls the C server. In each role it must print what the C tool printed in that role.
 both_roles() {
   pair "$1" "$2 $4" "$3 $5" || fail "with our server" || return
   mv "$OUT/server" "$OUT/our-server" && mv "$OUT/client" "$OUT/c-client"
@@ -16,10 +18,10 @@ both_roles() {
   diff "$OUT/server" "$OUT/our-server" && diff "$OUT/c-client" "$OUT/client"
 }
 
-# ours EXAMPLE: its command, on the provider $ON.
+# ours EXAMPLE: prints the command that runs the example on the provider $ON, or else on rdmacore.
 ours() { echo "env RDMALOOP_PROVIDER=${ON:-rdmacore} $BIN/$1"; }
 
-# cmatose_roles HOST OPTION...
+# cmatose_roles HOST OPTION...: runs cmatose against ucmatose in both roles.
 cmatose_roles() {
   local host=$1 bind=
   shift
@@ -27,7 +29,7 @@ cmatose_roles() {
   both_roles 7471 "$(ours cmatose)" ucmatose "$bind $*" "-s $host $*" && says client "data transfers complete"
 }
 
-# cmatose_ends_alike OPTION...: a run that fails gives the C tool's lines and exit status.
+# cmatose_ends_alike OPTION...: a run that fails must give the C tool's output and exit status.
 cmatose_ends_alike() {
   ucmatose "$@" >"$OUT/theirs"
   local theirs=$?
@@ -36,7 +38,7 @@ cmatose_ends_alike() {
   diff "$OUT/theirs" "$OUT/ours"
 }
 
-# rping_roles COUNT SIZE
+# rping_roles COUNT SIZE: runs the two rpings against each other in both roles.
 rping_roles() {
   both_roles 7174 "$(ours rping)" rping "-s -vV -S $2" "-c -a $HOST -vV -C $1 -S $2" &&
     says client "ping data: rdma-ping-$(($1 - 1)): " && says client.err "client DISCONNECT EVENT..."
@@ -49,14 +51,18 @@ hello_roles() {
     says server "rdma_server: end 0" && says client "$HOST:7471 says"
 }
 
-# echo_alone PROVIDER: the one that it should take by itself.
-echo_alone() { client env -u RDMALOOP_PROVIDER "$BIN/echo" && says client "provider  $1" && says client "all correct"; }
+# echo_alone PROVIDER: echo with no arguments must choose PROVIDER by itself, and succeed.
+echo_alone() {
+  client env -u RDMALOOP_PROVIDER "$BIN/echo" && says client "provider  $1" && says client "all correct"
+}
 
 serve_raw_echo() { serve "$BIN/echo" -listen :7471 -raw "$@" && await_listener 7471; }
 stop_echo() { kill -TERM "$SERVER" && served; }
 
 # The server closes nothing until it is stopped, so only a reply can end rdma_client's wait.
-echo_answers() { serve_raw_echo "$@" && client rdma_client -s "$HOST" && says client "rdma_client: end 0" && stop_echo; }
+echo_answers() {
+  serve_raw_echo "$@" && client rdma_client -s "$HOST" && says client "rdma_client: end 0" && stop_echo
+}
 
 rc_qps() { rdma resource show qp | grep -c "type RC"; }
 has_qps() { [[ $(rc_qps) != 0 ]]; }
@@ -66,7 +72,7 @@ echo_takes_cmtime() {
   serve_raw_echo || return
   client cmtime -s "$HOST" -c 1000 &
   local cmtime=$!
-  await has_qps # proves that the count below can see them
+  await has_qps # This proves that has_no_qps, below, would see QPs that were left.
   wait "$cmtime" && says client "disconnect" || return
   ! grep -iE "error|fail" "$OUT/client" "$OUT/client.err" || fail "cmtime lost connections" || return
   await has_no_qps
@@ -95,7 +101,8 @@ on_siw() {
   check "siw: rping -V, both roles" rping_roles 60 200
   check "siw: hello, rdma_client and rdma_server" hello_roles
   check "siw: echo -raw answers rdma_client" echo_answers
-  ON=soft check "soft against siw: cmatose and ucmatose, both roles, -c 4 -S 100000" cmatose_roles "$HOST" -c 4 -S 100000
+  ON=soft check "soft against siw: cmatose and ucmatose, both roles, -c 4 -S 100000" \
+    cmatose_roles "$HOST" -c 4 -S 100000
   ON=soft check "soft against siw: rping -V, both roles" rping_roles 60 200
   ON=soft check "soft against siw: rping -V, both roles, the largest ping" rping_roles 2 65535
   ON=soft check "soft against siw: hello, rdma_client and rdma_server" hello_roles

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs the release's echo and blobstore, built from git, against the present ones: in both roles, on the embedded
-# provider and on Soft-RoCE. With SIW=1 it runs on siw too.
+# Runs the release's echo and blobstore, built from git, against the present ones: in both roles, on
+# the embedded provider and on Soft-RoCE. With SIW=1 it runs on siw too.
 source "$(dirname "$0")/lib.sh"
 
-# pair SERVER CLIENT MODE SIZE...
+# pair SERVER CLIENT MODE SIZE...: starts one echo program as the server, and runs another against
+# it for each message size. The last size must be the largest.
 pair() {
   local server=$1 client=$2 mode=$3 size
   shift 3
@@ -18,7 +19,8 @@ pair() {
   ! grep -F "connection closed" "$OUT/server.err"
 }
 
-# store SERVER CLIENT SIZE...: small blocks travel in messages, and large ones through offers.
+# store SERVER CLIENT SIZE...: starts one blobstore as the server, and runs another against it for
+# each block size. Small blocks travel in messages, and large ones through offers.
 store() {
   local server=$1 client=$2 size
   shift 2
@@ -31,7 +33,7 @@ store() {
   kill "$SERVER" && served
 }
 
-# both_roles STACK SIZE...
+# both_roles STACK SIZE...: runs all checks. The sizes are those of the managed echo's messages.
 both_roles() {
   local LIMIT=90 stack=$1
   shift

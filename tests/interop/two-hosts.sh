@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Runs programs between two Soft-RoCE guests: selftest over a wire, and what only a real network shows.
+# Runs programs between two Soft-RoCE guests: selftest, and the cases that only a real network
+# shows, such as unequal MTUs and reordered packets. The guests keep in step through files in $WORK.
 source "$(dirname "$0")/lib.sh"
 
 FAR=192.0.2.2
 
 far_side() {
-  # Soft-RoCE fails a QP that sends while a qdisc is being added, so it is there from the start.
+  # Soft-RoCE fails a QP that sends while a qdisc is being added, so netem is added first.
   tc qdisc add dev eth0 root netem
   "$BIN/rdmaloop" selftest --listen :7001 >/dev/null &
   "$BIN/rdmaloop" ping --listen "[$HOST6]:7002" >/dev/null &
@@ -21,13 +22,16 @@ far_side() {
   await test -e "$WORK/done"
 }
 
-selftest() { client "$BIN/rdmaloop" selftest $FAR:7001 --connections 8 --timeout 100s && says client "12 passed, 0 skipped"; }
-
-other_address() {
-  ! "$BIN/rdmaloop" ping --json --count 1 $FAR:7002 >"$OUT/client" && says client "bound to another of its addresses"
+selftest() {
+  client "$BIN/rdmaloop" selftest $FAR:7001 --connections 8 --timeout 100s && says client "12 passed, 0 skipped"
 }
 
-# echoes PROGRAM PORT SIZE [FLAG]
+other_address() {
+  ! "$BIN/rdmaloop" ping --json --count 1 $FAR:7002 >"$OUT/client" &&
+    says client "bound to another of its addresses"
+}
+
+# echoes PROGRAM PORT SIZE [FLAG]: an echo client must get its messages back from the far side.
 echoes() { client "$BIN/$1" -dial "$FAR:$2" -conns 1 -count 3 -size "${@:3}" && says client "all correct"; }
 
 release_keeps_its_mtu() { echoes released 7003 1000 && echoes echo 7004 1000; }
@@ -45,7 +49,8 @@ near_side() {
   ip link set eth0 mtu 1500
   touch "$WORK/reorder"
   await test -e "$WORK/reordering"
-  check "a raw close that overtakes the last acknowledgements is clean" client "$BIN/cmatose" -s $FAR -p 7006 -c 16 -C 1
+  check "a raw close that overtakes the last acknowledgements is clean" \
+    client "$BIN/cmatose" -s $FAR -p 7006 -c 16 -C 1
   touch "$WORK/done"
 }
 
@@ -53,7 +58,8 @@ outside() {
   local release
   build echo cmatose
   go build -ldflags=-w -o "$BIN/" ./cmd/rdmaloop || exit
-  release=$(scripts/release) && go build -C "$release" -buildvcs=false -ldflags=-w -o "$BIN/released" ./examples/echo || exit
+  release=$(scripts/release) &&
+    go build -C "$release" -buildvcs=false -ldflags=-w -o "$BIN/released" ./examples/echo || exit
   GUEST_TIMEOUT=${GUEST_TIMEOUT:-280} guest --peer far_side near_side
 }
 

@@ -2,11 +2,13 @@
 # Runs the udaddy example against librdmacm's udaddy, in one guest on Soft-RoCE.
 source "$(dirname "$0")/lib.sh"
 
-# pair SERVER CLIENT: runs a server and then a client, each given as words. Both must exit with status 0.
+# pair SERVER CLIENT: runs a server and then a client, each given as one string of words. Both must
+# exit with status 0.
 # shellcheck disable=SC2086
 pair() { serve $1 && await_listener 7174 && client $2 && served; }
 
-# roles HOST OPTION...: ours serves the C client and then calls the C server, and must print what the C tool does.
+# roles HOST OPTION...: ours serves the C client and then calls the C server. In each role it must
+# print what the C tool printed in that role.
 roles() {
   local host=$1 bind=
   shift
@@ -17,6 +19,7 @@ roles() {
   diff "$OUT/server" "$OUT/our-server" && diff "$OUT/c-client" "$OUT/client" && says client "data transfers complete"
 }
 
+# ends_alike OPTION...: a run that fails must give the C tool's output and exit status.
 ends_alike() {
   udaddy "$@" >"$OUT/theirs"
   local theirs=$?
