@@ -152,6 +152,7 @@ func (c *Conn) postControlLocked() {
 		// Everything has been posted and every READ is answered, so this side's end can follow.
 		c.session.End(intent == lifecycle.Close)
 	}
+	c.session.SetHeldBack(c.heldBackLocked())
 	if !c.session.ControlDue() {
 		return
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
+	"github.com/rdmaloop/rdmaloop/internal/wire"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -218,6 +219,23 @@ func TestTwoEchoingPeersThatHoldEachOtherBackEndAsStalled(t *testing.T) {
 	config := qpactor.Config{HighWater: 16 << 10, RecvDepth: 4, RecvSize: 4 << 10, StallTimeout: 300 * time.Millisecond}
 	_, ends := seedEchoes(t, config, 0)
 	require.ErrorIs(t, errors.Join(testenv.Receive(t, ends), testenv.Receive(t, ends)), qpactor.ErrStalled)
+}
+
+// Two such ends would otherwise each sit on the credit that the other needs, until a ping asked for it.
+func TestAHeldBackEndReturnsItsLastCreditWithoutBeingPinged(t *testing.T) {
+	const none, window = -1, 4
+	config := qpactor.Config{HighWater: 1000, RecvDepth: window, PeerTimeout: none, StallTimeout: none}
+	peer, c := connectScripted(t, rig.NewLoop(t, loop.Config{}), packingHello(), config, qpactor.Handler{OnMessage: rig.Echo})
+	// This spends the connection's only credit, so that no reply can carry a credit back.
+	require.NoError(t, c.Send(nil))
+	peer.nextMessages()
+
+	for range window {
+		peer.send(packOf(make([]byte, config.HighWater)))
+	}
+	header, _ := peer.nextFrame()
+	assert.Equal(t, wire.Control, header.Kind)
+	assert.EqualValues(t, 1, header.Credits, "the first message was handled, and its reply holds back the others")
 }
 
 func TestRepliesThatAreNeverTakenEndAsStalled(t *testing.T) {

@@ -25,11 +25,18 @@ func (s *Session) ControlDue() bool {
 
 // creditsAreDue reports whether the data credits that are owed are worth a frame of their own.
 func (s *Session) creditsAreDue() bool {
-	// An unfinished message holds memory that others may need, so it does not wait for half a
-	// window.
-	peerIsStuckInMessage := s.total != 0 && s.granted == 0 && s.owed > 0
-	return (s.OwesHalf() && !s.PeerEnded()) || peerIsStuckInMessage
+	if s.OwesHalf() && !s.PeerEnded() {
+		return true
+	}
+	// A peer that has run out does not wait for half a window in two cases. Its unfinished message
+	// holds memory that others may need. And while the handler is held back, no more credits will
+	// come to be owed: if the peer is held back too, both would wait for what the other owes.
+	peerHasRunOut := s.granted == 0 && s.owed > 0
+	return peerHasRunOut && (s.total != 0 || s.heldBack)
 }
+
+// SetHeldBack says whether the handler gets no further message until its replies have left.
+func (s *Session) SetHeldBack(heldBack bool) { s.heldBack = heldBack }
 
 // Signalling reports whether a signal or a mark is waiting for a control frame.
 func (s *Session) Signalling() bool { return s.pending != 0 || s.markIsDue() }

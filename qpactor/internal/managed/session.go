@@ -62,6 +62,8 @@ type Session struct {
 	// These two say that READs or WRITEs are making progress, on this side and at the peer.
 	transferring     bool
 	peerTransferring bool
+	// heldBack is what SetHeldBack was last told.
+	heldBack bool
 	// writePrefix is the length of the earlier slices of a WRITE whose last slice is still to come.
 	writePrefix uint32
 }
