@@ -9,7 +9,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// Queue has a descriptor that is readable exactly while it holds an item. Any goroutine may use it.
+// Queue is a first-in, first-out queue whose descriptor is readable exactly while the queue holds
+// an item. Any goroutine may use it.
 type Queue[T any] struct {
 	mu     sync.Mutex
 	items  fifo.Queue[T]
@@ -43,7 +44,8 @@ func (q *Queue[T]) Push(item T) bool {
 	return true
 }
 
-// Next removes the oldest item. It never blocks, and fails with net.ErrClosed after Close.
+// Next removes the oldest item, or reports false if there is none. It never blocks, and fails with
+// net.ErrClosed after Close.
 func (q *Queue[T]) Next() (item T, ok bool, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -59,12 +61,14 @@ func (q *Queue[T]) Next() (item T, ok bool, err error) {
 	return q.items.Pop(), true, nil
 }
 
-// Extract removes and returns, in order, the items that match.
+// Extract removes and returns, in order, the items that match. It calls match with the queue's lock
+// held.
 func (q *Queue[T]) Extract(match func(T) bool) (taken []T) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for range q.items.Len() {
-		if item := q.items.Pop(); match(item) {
+		item := q.items.Pop()
+		if match(item) {
 			taken = append(taken, item)
 		} else {
 			q.items.Push(item)
@@ -76,7 +80,7 @@ func (q *Queue[T]) Extract(match func(T) bool) (taken []T) {
 	return taken
 }
 
-// Close releases the descriptor. Repeating it is harmless.
+// Close releases the descriptor. Calling it again does nothing.
 func (q *Queue[T]) Close() error {
 	q.mu.Lock()
 	defer q.mu.Unlock()

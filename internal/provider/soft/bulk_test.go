@@ -1,6 +1,6 @@
 //go:build linux
 
-package soft
+package soft_test
 
 import (
 	"io"
@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/softtest"
 )
 
 const (
@@ -46,17 +47,19 @@ func BenchmarkBulk(b *testing.B) {
 // next returns the next completions, and none after a failure.
 func (r *reactor) next() []provider.Completion {
 	for armed := false; ; {
-		n, err := r.cq.Poll(r.results[:])
+		n, err := r.CQ.Poll(r.results[:])
 		if n > 0 && r.results[n-1].Status == provider.StatusSuccess {
 			return r.results[:n]
 		}
-		if armed = !armed; n > 0 || err != nil {
+		if n > 0 || err != nil {
 			return nil
-		} else if armed {
-			err = r.cq.Arm()
+		}
+		armed = !armed
+		if armed {
+			err = r.CQ.Arm()
 		} else if _, err = r.epoll.Wait(); err == nil {
 			for more := true; more; {
-				_, more, err = r.channel.Next()
+				_, more, err = r.Channel.Next()
 			}
 		}
 		if err != nil {
@@ -66,29 +69,29 @@ func (r *reactor) next() []provider.Completion {
 }
 
 func softBulk(b *testing.B, op provider.Opcode, piece int) {
-	client, server := pair(b)
-	fillPattern(client.mem[:2*bulkSize])
-	fillPattern(server.mem[:2*bulkSize])
+	client, server := softtest.Pair(b)
+	softtest.FillPattern(client.Mem[:2*bulkSize])
+	softtest.FillPattern(server.Mem[:2*bulkSize])
 	active, passive, done := newReactor(client), newReactor(server), make(chan struct{})
 	for offset := 0; offset < 2*bulkSize; offset += runFrame {
-		server.receive(offset, runFrame)
+		server.Receive(offset, runFrame)
 	}
 	go func() {
 		defer close(done)
 		for received := passive.next(); received != nil; received = passive.next() {
 			for _, c := range received {
-				server.receive(int(c.ID), runFrame)
+				server.Receive(int(c.ID), runFrame)
 			}
 		}
 	}()
 	start := func(offset int) {
 		for at := offset; at < offset+bulkSize; at += piece {
-			wr := provider.SendWR{ID: uint64(offset), Opcode: op, RemoteAddr: server.addr(at), RemoteKey: server.mr.RKey()}
-			wr.First, wr.Count = uint32(len(client.batch.SGEs)), 1
-			client.batch.Sends, client.batch.SGEs = append(client.batch.Sends, wr), append(client.batch.SGEs, client.sge(at, piece))
+			wr := provider.SendWR{ID: uint64(offset), Opcode: op, RemoteAddr: server.Addr(at), RemoteKey: server.MR.RKey()}
+			wr.First, wr.Count = uint32(len(client.Batch.SGEs)), 1
+			client.Batch.Sends, client.Batch.SGEs = append(client.Batch.Sends, wr), append(client.Batch.SGEs, client.SGE(at, piece))
 		}
-		client.batch.Sends[len(client.batch.Sends)-1].Flags = provider.SendSignaled
-		if err := client.submit(provider.List{QP: client.qp, Count: int32(len(client.batch.Sends))}); err != nil {
+		client.Batch.Sends[len(client.Batch.Sends)-1].Flags = provider.SendSignaled
+		if err := client.Submit(provider.List{QP: client.QP, Count: int32(len(client.Batch.Sends))}); err != nil {
 			b.Fatal(err)
 		}
 	}
@@ -103,16 +106,16 @@ func softBulk(b *testing.B, op provider.Opcode, piece int) {
 		start(int(completed[0].ID))
 		completed = completed[1:]
 	}
-	require.NoError(b, server.id.Disconnect())
+	require.NoError(b, server.ID.Disconnect())
 	<-done
 }
 
 func tcpBulk(b *testing.B) {
-	listener := own(net.Listen("tcp", "127.0.0.1:0"))(b)
-	client := own(net.Dial("tcp", listener.Addr().String()))(b)
-	server := own(listener.Accept())(b)
+	listener := softtest.Own(net.Listen("tcp", "127.0.0.1:0"))(b)
+	client := softtest.Own(net.Dial("tcp", listener.Addr().String()))(b)
+	server := softtest.Own(listener.Accept())(b)
 	from, to := make([]byte, 2*bulkSize), make([]byte, 2*bulkSize)
-	fillPattern(from)
+	softtest.FillPattern(from)
 	go func() {
 		for offset, err := 0, error(nil); err == nil; offset ^= bulkSize {
 			_, err = io.ReadFull(server, to[offset:][:bulkSize])

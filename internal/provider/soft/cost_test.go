@@ -1,6 +1,6 @@
 //go:build linux
 
-package soft
+package soft_test
 
 import (
 	"fmt"
@@ -13,28 +13,29 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/softtest"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 // reactor waits for receives as the library's does: parked in Go's poller, on an epoll set that holds the channel.
 type reactor struct {
-	*end
+	*softtest.End
 	epoll *sys.Epoll
 	// spins is how many empty polls come before arming.
 	spins   int
 	results [32]provider.Completion
 }
 
-func newReactor(e *end) *reactor {
-	r := &reactor{end: e, epoll: own(sys.NewEpoll())(e.t)}
-	require.NoError(e.t, r.epoll.Add(e.channel.FD(), sys.Readable, 0))
+func newReactor(e *softtest.End) *reactor {
+	r := &reactor{End: e, epoll: softtest.Own(sys.NewEpoll())(e.T)}
+	require.NoError(e.T, r.epoll.Add(e.Channel.FD(), sys.Readable, 0))
 	return r
 }
 
 // await returns after a receive, and false if a request failed.
 func (r *reactor) await() bool {
 	for armed, spins := false, r.spins; ; {
-		n, err := r.cq.Poll(r.results[:])
+		n, err := r.CQ.Poll(r.results[:])
 		received := false
 		for _, c := range r.results[:n] {
 			if c.Status != provider.StatusSuccess {
@@ -45,14 +46,16 @@ func (r *reactor) await() bool {
 		if received || err != nil {
 			return received
 		}
-		if spins--; spins >= 0 {
+		spins--
+		if spins >= 0 {
 			continue
 		}
-		if armed = !armed; armed {
-			err = r.cq.Arm()
+		armed = !armed
+		if armed {
+			err = r.CQ.Arm()
 		} else if _, err = r.epoll.Wait(); err == nil {
 			for more := true; more; {
-				_, more, err = r.channel.Next()
+				_, more, err = r.Channel.Next()
 			}
 		}
 		if err != nil {
@@ -63,25 +66,25 @@ func (r *reactor) await() bool {
 
 func TestSteadyStateAllocatesNothing(t *testing.T) {
 	for _, crc := range []string{"0", "1"} {
-		t.Setenv(crcVariable, crc)
-		a, b := pair(t)
-		c, d := udEnd(t, a.dev, "127.0.0.1"), udEnd(t, a.dev, "127.0.0.1")
-		ra, rb, rc, rd, datagram := newReactor(a), newReactor(b), newReactor(c), newReactor(d), c.sender(d.byHand())
-		remote := provider.SendWR{RemoteAddr: b.addr(0), RemoteKey: b.mr.RKey()}
+		t.Setenv(softtest.CRCVariable, crc)
+		a, b := softtest.Pair(t)
+		c, d := softtest.NewUDEnd(t, a.Device, "127.0.0.1"), softtest.NewUDEnd(t, a.Device, "127.0.0.1")
+		ra, rb, rc, rd, datagram := newReactor(a), newReactor(b), newReactor(c), newReactor(d), c.Sender(d.UDParam())
+		remote := provider.SendWR{RemoteAddr: b.Addr(0), RemoteKey: b.MR.RKey()}
 		assert.Zero(t, testing.AllocsPerRun(200, func() {
 			for _, remote.Opcode = range [...]provider.Opcode{provider.OpWrite, provider.OpRead, provider.OpFetchAdd} {
-				a.post(remote, a.sge(0, 8))
+				a.Post(remote, a.SGE(0, 8))
 			}
-			b.receive(0, 8192)
-			a.send(0, 8192)
+			b.Receive(0, 8192)
+			a.Send(0, 8192)
 			ok := rb.await()
-			a.receive(0, 64)
-			b.batch.Inline = append(b.batch.Inline, "inline"...)
-			b.batch.Sends = append(b.batch.Sends, provider.SendWR{Opcode: provider.OpSendImmediate, Flags: provider.SendInline | provider.SendSignaled, Count: 6})
-			ok = ok && b.submit(provider.List{QP: b.qp, Count: 1}) == nil && ra.await()
-			d.receive(0, 200)
+			a.Receive(0, 64)
+			b.Batch.Inline = append(b.Batch.Inline, "inline"...)
+			b.Batch.Sends = append(b.Batch.Sends, provider.SendWR{Opcode: provider.OpSendImmediate, Flags: provider.SendInline | provider.SendSignaled, Count: 6})
+			ok = ok && b.Submit(provider.List{QP: b.QP, Count: 1}) == nil && ra.await()
+			d.Receive(0, 200)
 			datagram(64)
-			if n, _ := c.cq.Poll(rc.results[:]); !ok || n != 1 || !rd.await() {
+			if n, _ := c.CQ.Poll(rc.results[:]); !ok || n != 1 || !rd.await() {
 				t.Fatal("a request failed")
 			}
 		}))
@@ -89,17 +92,17 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 }
 
 func TestIdleConnectionsAreCheap(t *testing.T) {
-	d := testDevice(t)
-	client, server := newEnd(t, d), newEnd(t, d)
-	addr := server.listen(provider.SpaceTCP, "127.0.0.1:0")
+	d := softtest.NewDevice(t)
+	client, server := softtest.NewEnd(t, d), softtest.NewEnd(t, d)
+	addr := server.Listen(provider.SpaceTCP, "127.0.0.1:0")
 	open := func() {
-		client.dial(addr, generous())
-		server.accept(generous())
-		client.event(provider.EventEstablished)
-		client.send(0, 100_000)
-		server.receive(0, 100_000)
-		client.success()
-		server.success()
+		client.Dial(addr, softtest.Generous())
+		server.Accept(softtest.Generous())
+		client.Event(provider.EventEstablished)
+		client.Send(0, 100_000)
+		server.Receive(0, 100_000)
+		client.Success()
+		server.Success()
 	}
 	heap := func() int64 {
 		var stats runtime.MemStats
@@ -129,30 +132,31 @@ func BenchmarkPingPong(b *testing.B) {
 }
 
 func softPingPong(b *testing.B, size, spins int) {
-	client, server := pair(b)
+	client, server := softtest.Pair(b)
 	asker, echo, done := newReactor(client), newReactor(server), make(chan struct{})
 	asker.spins, echo.spins = spins, spins
 	go func() {
 		defer close(done)
-		for server.receive(0, size); echo.await(); server.receive(0, size) {
-			server.send(0, size)
+		for server.Receive(0, size); echo.await(); server.Receive(0, size) {
+			server.Send(0, size)
 		}
 	}()
 	b.ReportAllocs()
 	for b.Loop() {
-		client.receive(0, size)
-		if client.send(0, size); !asker.await() {
+		client.Receive(0, size)
+		client.Send(0, size)
+		if !asker.await() {
 			b.Fatal("a request failed")
 		}
 	}
-	require.NoError(b, client.id.Disconnect())
+	require.NoError(b, client.ID.Disconnect())
 	<-done
 }
 
 func tcpPingPong(b *testing.B, size int) {
-	listener := own(net.Listen("tcp", "127.0.0.1:0"))(b)
-	client := own(net.Dial("tcp", listener.Addr().String()))(b)
-	server := own(listener.Accept())(b)
+	listener := softtest.Own(net.Listen("tcp", "127.0.0.1:0"))(b)
+	client := softtest.Own(net.Dial("tcp", listener.Addr().String()))(b)
+	server := softtest.Own(listener.Accept())(b)
 	go func() {
 		for message, err := make([]byte, size), error(nil); err == nil; {
 			if _, err = io.ReadFull(server, message); err == nil {

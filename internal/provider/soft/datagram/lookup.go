@@ -5,9 +5,10 @@ import "encoding/binary"
 const (
 	// MaxRequestData bounds a request's private data, as InfiniBand does.
 	MaxRequestData = 180
-	// MaxReplyData does so for a reply.
+	// MaxReplyData bounds a reply's private data, as InfiniBand does.
 	MaxReplyData = 136
-	// LookupSize is the size of every request and reply, so that a forged sender gains no amplification.
+	// LookupSize is the size of every request and reply, so that a request with a forged sender
+	// cannot be used to amplify traffic.
 	LookupSize = lookupHeaderSize + MaxRequestData
 
 	lookupHeaderSize = 24
@@ -38,30 +39,44 @@ type Lookup struct {
 
 // Append adds l's encoding to b. The private data must be within its limit.
 func (l *Lookup) Append(b []byte) []byte {
-	kind, order := byte(kindRequest), binary.BigEndian
+	kind := byte(kindRequest)
 	if l.Reply {
 		kind = kindReply
 	}
-	b = append(append(b, magic...), Version, kind, byte(l.Outcome), byte(len(l.PrivateData)))
-	b = order.AppendUint64(order.AppendUint16(b, l.Space), l.Token)
-	b = order.AppendUint32(order.AppendUint32(b, l.QP), l.QKey)
-	var data [MaxRequestData]byte
-	copy(data[:], l.PrivateData)
-	return append(b, data[:]...)
+	b = append(b, magic...)
+	b = append(b, Version, kind, byte(l.Outcome), byte(len(l.PrivateData)))
+	b = binary.BigEndian.AppendUint16(b, l.Space)
+	b = binary.BigEndian.AppendUint64(b, l.Token)
+	b = binary.BigEndian.AppendUint32(b, l.QP)
+	b = binary.BigEndian.AppendUint32(b, l.QKey)
+	var padded [MaxRequestData]byte
+	copy(padded[:], l.PrivateData)
+	return append(b, padded[:]...)
 }
 
-// ParseLookup decodes a request, or a reply.
+// ParseLookup decodes a request, or a reply if reply is set.
 func ParseLookup(packet []byte, reply bool) (Lookup, error) {
-	kind, limit := byte(kindRequest), byte(MaxRequestData)
+	kind := byte(kindRequest)
+	maxData := MaxRequestData
 	if reply {
-		kind, limit = kindReply, MaxReplyData
+		kind = kindReply
+		maxData = MaxReplyData
 	}
-	if len(packet) != LookupSize || kindOf(packet) != kind || Outcome(packet[4]) > Rejected || packet[5] > limit || packet[16] != 0 {
+	if len(packet) != LookupSize || kindOf(packet) != kind {
 		return Lookup{}, ErrMalformed
 	}
-	order := binary.BigEndian
-	return Lookup{
-		Reply: reply, Outcome: Outcome(packet[4]), Space: order.Uint16(packet[6:]), Token: order.Uint64(packet[8:]),
-		QP: order.Uint32(packet[16:]), QKey: order.Uint32(packet[20:]), PrivateData: packet[lookupHeaderSize:][:packet[5]],
-	}, nil
+	dataSize := int(packet[5])
+	l := Lookup{
+		Reply:   reply,
+		Outcome: Outcome(packet[4]),
+		Space:   binary.BigEndian.Uint16(packet[6:]),
+		Token:   binary.BigEndian.Uint64(packet[8:]),
+		QP:      binary.BigEndian.Uint32(packet[16:]),
+		QKey:    binary.BigEndian.Uint32(packet[20:]),
+	}
+	if l.Outcome > Rejected || dataSize > maxData || l.QP > maxQPNumber {
+		return Lookup{}, ErrMalformed
+	}
+	l.PrivateData = packet[lookupHeaderSize:][:dataSize]
+	return l, nil
 }

@@ -11,11 +11,15 @@ const (
 	// MaxBodySize is the size of the longest fixed payload.
 	MaxBodySize = atomicRequestSize
 
-	// forNextSend is "rl", extension version 1, kind 1.
+	// forNextSend marks immediate data that belongs to a Send. Its bytes are "rl", extension
+	// version 1 and kind 1.
 	forNextSend = 0x726c0101
+	// atomicOpMask covers the bits of an atomic request's first word that are not reserved.
+	atomicOpMask = 0x0f
 )
 
-// ReadRequest is the payload of OpReadRequest.
+// ReadRequest is the payload of OpReadRequest. The source is the memory that is read, and the sink
+// is where the response is to go.
 type ReadRequest struct {
 	SinkSTag     uint32
 	SinkOffset   uint64
@@ -35,8 +39,14 @@ func (r ReadRequest) Append(b []byte) []byte {
 
 // ReadRequest decodes the payload of an OpReadRequest.
 func (s *Segment) ReadRequest() ReadRequest {
-	b, order := s.Payload, binary.BigEndian
-	return ReadRequest{order.Uint32(b), order.Uint64(b[4:]), order.Uint32(b[12:]), order.Uint32(b[16:]), order.Uint64(b[20:])}
+	b := s.Payload
+	return ReadRequest{
+		SinkSTag:     binary.BigEndian.Uint32(b),
+		SinkOffset:   binary.BigEndian.Uint64(b[4:]),
+		Size:         binary.BigEndian.Uint32(b[12:]),
+		SourceSTag:   binary.BigEndian.Uint32(b[16:]),
+		SourceOffset: binary.BigEndian.Uint64(b[20:]),
+	}
 }
 
 // Immediate is the payload of OpImmediate.
@@ -53,12 +63,16 @@ func (i Immediate) Append(b []byte) []byte {
 	if i.ForNextSend {
 		kind = forNextSend
 	}
-	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(b, i.Value), kind)
+	b = binary.BigEndian.AppendUint32(b, i.Value)
+	return binary.BigEndian.AppendUint32(b, kind)
 }
 
 // Immediate decodes the payload of an OpImmediate.
 func (s *Segment) Immediate() Immediate {
-	return Immediate{binary.BigEndian.Uint32(s.Payload), binary.BigEndian.Uint32(s.Payload[4:]) == forNextSend}
+	return Immediate{
+		Value:       binary.BigEndian.Uint32(s.Payload),
+		ForNextSend: binary.BigEndian.Uint32(s.Payload[4:]) == forNextSend,
+	}
 }
 
 // AtomicOp is the operation of an atomic request.
@@ -75,9 +89,11 @@ type AtomicRequest struct {
 	Op       AtomicOp
 	ID, STag uint32
 	Offset   uint64
-	// Data is added or swapped in. DataMask marks the bits to swap or, in an
-	// addition, the top bit of each field, out of which nothing carries.
-	Data, DataMask       uint64
+	// Data is what is added or swapped in. In a swap, DataMask marks the bits to swap. In an
+	// addition it divides the word into fields: it marks the top bit of each, out of which nothing
+	// carries.
+	Data, DataMask uint64
+	// A swap happens only if the word equals Compare in the bits of CompareMask.
 	Compare, CompareMask uint64
 }
 
@@ -92,23 +108,31 @@ func (r AtomicRequest) Append(b []byte) []byte {
 	return b
 }
 
-// Apply returns what r makes of a word that holds old.
+// Apply returns the value that r leaves in a word that held old.
 func (r AtomicRequest) Apply(old uint64) uint64 {
 	switch {
 	case r.Op == FetchAdd:
-		return (old&^r.DataMask + r.Data&^r.DataMask) ^ (old^r.Data)&r.DataMask
+		// The marked bits are left out of the sum, and are then added with no carry.
+		sum := (old &^ r.DataMask) + (r.Data &^ r.DataMask)
+		return sum ^ ((old ^ r.Data) & r.DataMask)
 	case (old^r.Compare)&r.CompareMask == 0:
-		return old&^r.DataMask | r.Data&r.DataMask
+		return (old &^ r.DataMask) | (r.Data & r.DataMask)
 	}
 	return old
 }
 
 // AtomicRequest decodes the payload of an OpAtomicRequest.
 func (s *Segment) AtomicRequest() AtomicRequest {
-	b, order := s.Payload, binary.BigEndian
+	b := s.Payload
 	return AtomicRequest{
-		AtomicOp(order.Uint32(b) & 0x0f), order.Uint32(b[4:]), order.Uint32(b[8:]), order.Uint64(b[12:]),
-		order.Uint64(b[20:]), order.Uint64(b[28:]), order.Uint64(b[36:]), order.Uint64(b[44:]),
+		Op:          AtomicOp(binary.BigEndian.Uint32(b) & atomicOpMask),
+		ID:          binary.BigEndian.Uint32(b[4:]),
+		STag:        binary.BigEndian.Uint32(b[8:]),
+		Offset:      binary.BigEndian.Uint64(b[12:]),
+		Data:        binary.BigEndian.Uint64(b[20:]),
+		DataMask:    binary.BigEndian.Uint64(b[28:]),
+		Compare:     binary.BigEndian.Uint64(b[36:]),
+		CompareMask: binary.BigEndian.Uint64(b[44:]),
 	}
 }
 
@@ -120,10 +144,11 @@ type AtomicResponse struct {
 
 // Append adds r's encoding to b.
 func (r AtomicResponse) Append(b []byte) []byte {
-	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(b, r.ID), r.Original)
+	b = binary.BigEndian.AppendUint32(b, r.ID)
+	return binary.BigEndian.AppendUint64(b, r.Original)
 }
 
 // AtomicResponse decodes the payload of an OpAtomicResponse.
 func (s *Segment) AtomicResponse() AtomicResponse {
-	return AtomicResponse{binary.BigEndian.Uint32(s.Payload), binary.BigEndian.Uint64(s.Payload[4:])}
+	return AtomicResponse{ID: binary.BigEndian.Uint32(s.Payload), Original: binary.BigEndian.Uint64(s.Payload[4:])}
 }

@@ -5,21 +5,32 @@ import (
 	"hash/crc32"
 )
 
+// An FPDU is a length, a header, a payload, padding to a multiple of four bytes, and a CRC. The
+// length counts only the header and the payload. The CRC is 0 on a connection that does not use
+// one.
 const (
 	// MaxFrameSize is the longest FPDU that the length field can describe.
-	MaxFrameSize = lengthSize + 0xffff + 3 + crcSize
+	MaxFrameSize = lengthSize + 0xffff + maxPadding + crcSize
 	// MaxOverhead is the most that framing adds to a payload.
-	MaxOverhead = lengthSize + untaggedSize + 3 + crcSize
+	MaxOverhead = lengthSize + untaggedSize + maxPadding + crcSize
 
 	lengthSize   = 2
+	maxPadding   = 3
 	crcSize      = 4
 	taggedSize   = 14
 	untaggedSize = 18
+)
 
-	flagTagged   = 0x80
-	flagLast     = 0x40
-	ddpVersion   = 0x01
-	rdmapVersion = 0x40
+// The fields of a header's first byte, which is DDP's, and of its second, which is RDMAP's.
+const (
+	flagTagged     = 0x80
+	flagLast       = 0x40
+	ddpVersionMask = 0x03
+	ddpVersion     = 0x01
+
+	rdmapVersionMask = 0xc0
+	rdmapVersion     = 0x40
+	opcodeMask       = 0x0f
 )
 
 // Opcode is an RDMAP message type.
@@ -41,7 +52,7 @@ const (
 	OpAtomicResponse
 )
 
-// The untagged queues.
+// The queues of untagged messages. Each queue numbers its messages separately.
 const (
 	queueSend = iota
 	queueRequest
@@ -50,14 +61,14 @@ const (
 	queueCount
 )
 
-// forms gives each untagged message's queue and, where it is fixed, its size.
+// forms gives each untagged message's queue and, where it is fixed, the size of its payload.
 var forms = [...]struct{ queue, size uint8 }{
-	OpReadRequest:        {queueRequest, readRequestSize},
+	OpReadRequest:        {queue: queueRequest, size: readRequestSize},
 	OpTerminate:          {queue: queueTerminate},
-	OpImmediate:          {queueSend, immediateSize},
-	OpImmediateSolicited: {queueSend, immediateSize},
-	OpAtomicRequest:      {queueRequest, atomicRequestSize},
-	OpAtomicResponse:     {queueAtomicResponse, atomicResponseSize},
+	OpImmediate:          {queue: queueSend, size: immediateSize},
+	OpImmediateSolicited: {queue: queueSend, size: immediateSize},
+	OpAtomicRequest:      {queue: queueRequest, size: atomicRequestSize},
+	OpAtomicResponse:     {queue: queueAtomicResponse, size: atomicResponseSize},
 }
 
 // Tagged reports whether the message names its place in the receiver's memory.
@@ -75,16 +86,19 @@ type Header struct {
 	Opcode Opcode
 	// Last marks a message's final segment.
 	Last bool
-	// STag is a tagged segment's key or the one to invalidate, and MSN an untagged one's message number.
-	STag, MSN uint32
-	// Offset is an address if the segment is tagged, and else counts from the message's start.
+	// STag is the key of a tagged segment's memory, or the key that a Send invalidates.
+	STag uint32
+	// MSN is the number of an untagged segment's message within its queue.
+	MSN uint32
+	// Offset is an address if the segment is tagged. Otherwise it counts from the message's start.
 	Offset uint64
 }
 
 // Append starts an FPDU for a payload of that size. The payload and a trailer must follow.
 func (h Header) Append(b []byte, payloadSize int) []byte {
 	b = binary.BigEndian.AppendUint16(b, uint16(h.Opcode.headerSize()+payloadSize))
-	b = append(b, bit[byte](h.Opcode.Tagged(), flagTagged)|bit[byte](h.Last, flagLast)|ddpVersion, rdmapVersion|byte(h.Opcode))
+	ddpControl := bitIf[byte](h.Opcode.Tagged(), flagTagged) | bitIf[byte](h.Last, flagLast) | ddpVersion
+	b = append(b, ddpControl, rdmapVersion|byte(h.Opcode))
 	b = binary.BigEndian.AppendUint32(b, h.STag)
 	if h.Opcode.Tagged() {
 		return binary.BigEndian.AppendUint64(b, h.Offset)
@@ -94,10 +108,12 @@ func (h Header) Append(b []byte, payloadSize int) []byte {
 	return binary.BigEndian.AppendUint32(b, uint32(h.Offset))
 }
 
-// AppendTrailer ends the FPDU that starts at b[start]. Without crc, the payload need not be in b.
+// AppendTrailer ends the FPDU that starts at b[start], with its padding and CRC. Unless crc is set,
+// the payload need not be in b.
 func AppendTrailer(b []byte, start int, crc bool) []byte {
-	var zeros [3]byte
-	b = append(b, zeros[:-(lengthSize+int(binary.BigEndian.Uint16(b[start:])))&3]...)
+	var zeros [maxPadding]byte
+	unpadded := lengthSize + int(binary.BigEndian.Uint16(b[start:]))
+	b = append(b, zeros[:-unpadded&maxPadding]...)
 	var sum uint32
 	if crc {
 		sum = checksum(b[start:])
@@ -107,7 +123,10 @@ func AppendTrailer(b []byte, start int, crc bool) []byte {
 
 // AppendFrame adds a whole FPDU to b.
 func AppendFrame(b []byte, h Header, payload []byte, crc bool) []byte {
-	return AppendTrailer(append(h.Append(b, len(payload)), payload...), len(b), crc)
+	start := len(b)
+	b = h.Append(b, len(payload))
+	b = append(b, payload...)
+	return AppendTrailer(b, start, crc)
 }
 
 func checksum(b []byte) uint32 { return crc32.Checksum(b, crc32.MakeTable(crc32.Castagnoli)) }
@@ -117,7 +136,8 @@ func FrameSize(b []byte) int {
 	if len(b) < lengthSize {
 		return 0
 	}
-	return (lengthSize+int(binary.BigEndian.Uint16(b))+3)&^3 + crcSize
+	unpadded := lengthSize + int(binary.BigEndian.Uint16(b))
+	return ((unpadded + maxPadding) &^ maxPadding) + crcSize
 }
 
 // NextFrame returns the FPDU that starts b, or nil if it is not all there.
@@ -134,16 +154,19 @@ type Segment struct {
 	Payload []byte
 }
 
-// Parse decodes into s a frame that NextFrame returned. Its errors are Faults.
+// Parse decodes into s a frame that NextFrame returned, and checks its CRC if crc is set. Its
+// errors are of type [Fault].
 func (s *Segment) Parse(frame []byte, crc bool) error {
-	if end := len(frame) - crcSize; crc && checksum(frame[:end]) != binary.LittleEndian.Uint32(frame[end:]) {
+	end := len(frame) - crcSize
+	if crc && checksum(frame[:end]) != binary.LittleEndian.Uint32(frame[end:]) {
 		return FaultCRC
 	}
 	return s.parse(frame[lengthSize:][:binary.BigEndian.Uint16(frame)])
 }
 
-// ParseStart decodes into s a frame that stops short within its payload. It returns how much of the
-// payload is missing and the size of what follows that, or zeros if start is no such thing.
+// ParseStart decodes into s the start of a frame, which has a whole header and only part of its
+// payload. It returns how many bytes of the payload are missing, and how many of padding and CRC
+// follow them. It returns zeros if start has less or more than that, or if its header is not valid.
 func (s *Segment) ParseStart(start []byte) (missing, trailer int) {
 	if len(start) < lengthSize {
 		return 0, 0
@@ -155,33 +178,40 @@ func (s *Segment) ParseStart(start []byte) (missing, trailer int) {
 	return end - len(start), FrameSize(start) - end
 }
 
+// parse decodes a header and the payload behind it.
 func (s *Segment) parse(b []byte) error {
 	if len(b) < taggedSize {
 		return FaultMalformed
 	}
-	op, tagged := Opcode(b[1]&0x0f), b[0]&flagTagged != 0
+	ddpControl, rdmapControl := b[0], b[1]
+	op := Opcode(rdmapControl & opcodeMask)
+	tagged := ddpControl&flagTagged != 0
 	switch {
-	case b[0]&0x03 != ddpVersion && tagged:
+	case ddpControl&ddpVersionMask != ddpVersion && tagged:
 		return FaultTaggedVersion
-	case b[0]&0x03 != ddpVersion:
+	case ddpControl&ddpVersionMask != ddpVersion:
 		return FaultUntaggedVersion
-	case b[1]&0xc0 != rdmapVersion:
+	case rdmapControl&rdmapVersionMask != rdmapVersion:
 		return FaultVersion
 	case op > OpAtomicResponse || tagged != op.Tagged():
 		return FaultOpcode
 	case len(b) < op.headerSize():
 		return FaultMalformed
 	}
-	s.Header, s.Payload = Header{Opcode: op, Last: b[0]&flagLast != 0}, b[op.headerSize():]
+	s.Header = Header{Opcode: op, Last: ddpControl&flagLast != 0}
+	s.Payload = b[op.headerSize():]
 	if tagged {
-		s.STag, s.Offset = binary.BigEndian.Uint32(b[2:]), binary.BigEndian.Uint64(b[6:])
+		s.STag = binary.BigEndian.Uint32(b[2:])
+		s.Offset = binary.BigEndian.Uint64(b[6:])
 		return nil
 	}
-	s.MSN, s.Offset = binary.BigEndian.Uint32(b[10:]), uint64(binary.BigEndian.Uint32(b[14:]))
+	s.MSN = binary.BigEndian.Uint32(b[10:])
+	s.Offset = uint64(binary.BigEndian.Uint32(b[14:]))
 	form := forms[op]
-	if binary.BigEndian.Uint32(b[6:]) != uint32(form.queue) {
+	if queue := binary.BigEndian.Uint32(b[6:]); queue != uint32(form.queue) {
 		return FaultQueue
 	}
+	// A message of fixed size must come whole, in one segment.
 	if form.size != 0 && (len(s.Payload) != int(form.size) || !s.Last || s.Offset != 0) {
 		return FaultMalformed
 	}

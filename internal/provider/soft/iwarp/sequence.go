@@ -1,10 +1,12 @@
 package iwarp
 
-// Sequence follows one direction of a stream. The zero value is a new stream.
+// Sequence numbers or checks the segments of one direction of a stream. The zero value is ready for
+// a new stream.
 type Sequence struct {
 	// finished counts each queue's whole messages.
 	finished [queueCount]uint32
-	// send and write are what must continue a message that has begun.
+	// send is the header that must continue the present Send, while inSend is set. write and
+	// inWrite do the same for a Write.
 	send, write     Header
 	inSend, inWrite bool
 }
@@ -21,8 +23,8 @@ func (q *Sequence) Number(h *Header) {
 	}
 }
 
-// Check admits the next incoming segment, or returns the Fault in its order.
-// A Read Response is for the requester to check, which knows what it asked for.
+// Check records the next incoming segment, or returns a [Fault] if it is out of order. It passes
+// every Read Response, because only the requester knows what it asked for.
 func (q *Sequence) Check(s *Segment) error {
 	next := s.Header
 	next.Offset += uint64(len(s.Payload))
@@ -38,9 +40,9 @@ func (q *Sequence) Check(s *Segment) error {
 		case q.inWrite && s.Offset != q.write.Offset:
 			return FaultTaggedBounds
 		}
-		q.write, q.inWrite = next, !s.Last
+		q.write = next
+		q.inWrite = !s.Last
 		return nil
-	default:
 	}
 	queue := forms[s.Opcode].queue
 	if s.MSN != q.finished[queue]+1 {
@@ -53,7 +55,8 @@ func (q *Sequence) Check(s *Segment) error {
 		case q.inSend && s.Offset != q.send.Offset, !q.inSend && s.Offset != 0:
 			return FaultOffset
 		}
-		q.send, q.inSend = next, !s.Last
+		q.send = next
+		q.inSend = !s.Last
 	}
 	if s.Last {
 		q.finished[queue]++

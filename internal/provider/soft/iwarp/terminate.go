@@ -39,19 +39,36 @@ const (
 	FaultCRC Fault = 0x2002
 )
 
+// The layers and types of the faults that concern memory: the high byte of a Fault.
 const (
+	rdmapProtection = 0x01
+	ddpTagged       = 0x11
+)
+
+// A Terminate's payload starts with the Fault, a byte of flags that say what is quoted after it,
+// and a reserved byte.
+const (
+	terminateHeaderSize = 4
+
 	hasLength  = 0x80
 	hasHeader  = 0x40
 	hasRequest = 0x20
-	// siwFlags is where siw puts those three on a little-endian host. It swaps layer and type too.
+	// siwFlags is where siw puts those three flags on a little-endian host. It then also swaps the
+	// layer and the type.
 	siwFlags = 0x07
 )
 
 // Protection reports whether f is about a key, bounds or access rights.
-func (f Fault) Protection() bool { return f>>8 == 0x01 || f>>8 == 0x11 && f != FaultTaggedVersion }
+func (f Fault) Protection() bool {
+	return f.layerAndType() == rdmapProtection || (f.layerAndType() == ddpTagged && f != FaultTaggedVersion)
+}
 
+func (f Fault) layerAndType() uint8 { return uint8(f >> 8) }
+
+// Error says what the fault means, and gives its layer, type and code.
 func (f Fault) Error() string {
-	return fmt.Sprintf("%s (iWARP error %d/%d/%d)", f.meaning(), uint8(f>>12), uint8(f>>8&0x0f), uint8(f))
+	layer, errorType := f.layerAndType()>>4, f.layerAndType()&0x0f
+	return fmt.Sprintf("%s (iWARP error %d/%d/%d)", f.meaning(), layer, errorType, uint8(f))
 }
 
 func (f Fault) meaning() string {
@@ -91,26 +108,30 @@ func (f Fault) meaning() string {
 func AppendTerminate(b []byte, f Fault, culprit []byte) []byte {
 	b = binary.BigEndian.AppendUint16(b, uint16(f))
 	var s Segment
+	parses := culprit != nil && s.Parse(culprit, false) == nil
 	// Decoders take the quoted header's form from the fault's type, so the two must agree.
-	if culprit == nil || s.Parse(culprit, false) != nil || s.Opcode.Tagged() != (f>>8 == 0x11) {
+	if !parses || s.Opcode.Tagged() != (f.layerAndType() == ddpTagged) {
 		return append(b, 0, 0)
 	}
-	size, flags := lengthSize+s.Opcode.headerSize(), byte(hasLength|hasHeader)
+	size := lengthSize + s.Opcode.headerSize()
+	flags := byte(hasLength | hasHeader)
 	if s.Opcode == OpReadRequest {
-		size, flags = size+readRequestSize, flags|hasRequest
+		size += readRequestSize
+		flags |= hasRequest
 	}
-	return append(append(b, flags, 0), culprit[:size]...)
+	b = append(b, flags, 0)
+	return append(b, culprit[:size]...)
 }
 
 // Terminate decodes the payload of an OpTerminate.
 func (s *Segment) Terminate() Fault {
 	b := s.Payload
-	if len(b) < 4 {
+	if len(b) < terminateHeaderSize {
 		return FaultMalformed
 	}
-	kind := b[0]
+	layerAndType := b[0]
 	if b[2]&siwFlags != 0 {
-		kind = kind<<4 | kind>>4
+		layerAndType = layerAndType<<4 | layerAndType>>4
 	}
-	return Fault(kind)<<8 | Fault(b[1])
+	return Fault(layerAndType)<<8 | Fault(b[1])
 }

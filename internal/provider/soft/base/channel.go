@@ -1,0 +1,128 @@
+//go:build linux
+
+package base
+
+import (
+	"errors"
+	"net"
+	"sync"
+
+	"github.com/rdmaloop/rdmaloop/internal/fifo"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/engine"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+// compChannel implements provider.CompChannel and provider.EventHolder. Its descriptor is its
+// engine's, so a socket that becomes ready wakes the channel's owner directly.
+type compChannel struct {
+	engine *engine.Engine
+	life   Lifetime
+
+	// mu guards the fields from events to holds.
+	mu sync.Mutex
+	// events lists the armed CQs that have gained an entry.
+	events fifo.Queue[*cq]
+	// signal makes the descriptor readable while events wait, and raised is its state.
+	signal sys.EventFD
+	raised bool
+	closed bool
+	// holds counts the unreleased calls of HoldEvents, and the calls of Next that are driving the
+	// engine. Their callers are sure to look for new events, so those need no signal.
+	holds int
+
+	dev *Device
+}
+
+// NewCompChannel makes a completion channel, with an engine of its own.
+func (d *Device) NewCompChannel() (provider.CompChannel, error) {
+	signal, err := sys.NewEventFD()
+	if err != nil {
+		return nil, err
+	}
+	e, err := d.Engines.NewEngine()
+	if err != nil {
+		return nil, errors.Join(err, signal.Close())
+	}
+	if err := e.AddSignal(signal); err != nil {
+		return nil, errors.Join(err, signal.Close(), e.Close())
+	}
+	return &compChannel{engine: e, signal: signal, dev: d}, nil
+}
+
+func (c *compChannel) FD() int { return c.engine.FD() }
+
+// Next returns the oldest event. If none waits, it first drives the engine, which may raise one.
+func (c *compChannel) Next() (provider.CQ, bool, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.events.Len() == 0 && !c.closed {
+		c.holds++
+		c.mu.Unlock()
+		c.engine.Drive()
+		c.mu.Lock()
+		c.holds--
+	}
+	if c.closed {
+		return nil, false, net.ErrClosed
+	}
+	if c.events.Len() == 0 {
+		return nil, false, nil
+	}
+	queue := c.events.Pop()
+	queue.skipDrive.Store(true)
+	c.updateSignalLocked()
+	return queue, true, nil
+}
+
+func (c *compChannel) HoldEvents() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.holds++
+}
+
+func (c *compChannel) ReleaseEvents() (waiting bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.holds--
+	return c.events.Len() > 0
+}
+
+// notify adds an event for queue.
+func (c *compChannel) notify(queue *cq) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.events.Push(queue)
+	if c.holds == 0 {
+		c.updateSignalLocked()
+	}
+}
+
+// retract drops the unread events for queue.
+func (c *compChannel) retract(queue *cq) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.events.DeleteFunc(func(event **cq) bool { return *event == queue })
+	c.updateSignalLocked()
+}
+
+func (c *compChannel) updateSignalLocked() {
+	waiting := c.events.Len() > 0
+	switch {
+	case waiting && !c.raised:
+		c.signal.Raise()
+	case !waiting && c.raised:
+		c.signal.Clear()
+	}
+	c.raised = waiting
+}
+
+func (c *compChannel) Close() error {
+	if first, err := c.dev.Retire(&c.life, "CQs"); !first {
+		return err
+	}
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	return errors.Join(c.engine.Close(), c.signal.Close())
+}

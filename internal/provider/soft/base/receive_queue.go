@@ -1,0 +1,103 @@
+//go:build linux
+
+package base
+
+import (
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
+	"github.com/rdmaloop/rdmaloop/internal/fifo"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/memory"
+)
+
+var errQueueFull = fmt.Errorf("the queue is full, and only polling a completion frees a slot: %w", syscall.ENOMEM)
+
+// receive is a receive request that has been taken off its queue to be filled.
+type receive struct {
+	wrID    uint64
+	buffers memory.Buffers
+}
+
+// postedReceive is a receive request on its queue. Its buffers are in receiveQueue.sges.
+type postedReceive struct {
+	wrID     uint64
+	sgeCount int
+}
+
+// receiveQueue holds the posted receives of a QP or an SRQ, whose lock guards it.
+type receiveQueue struct {
+	depth, maxSGE int
+	newestFirst   bool
+	// usedSlots counts the receives whose completions have not been polled.
+	usedSlots *atomic.Int32
+	posted    fifo.Queue[postedReceive]
+	sges      fifo.Queue[provider.SGE]
+	// emptied is when the last receive was taken.
+	emptied time.Time
+}
+
+// post adds the receives of list, up to the first that is refused.
+func (r *receiveQueue) post(b *provider.Batch, list *provider.List) error {
+	room := int32(r.depth) - r.usedSlots.Load()
+	defer func() { r.usedSlots.Add(list.Posted) }()
+	for _, wr := range b.Recvs[list.First:][:list.Count] {
+		switch {
+		case int(wr.Count) > r.maxSGE:
+			return errs.Invalid("the receive has %d buffers, and its queue allows %d", wr.Count, r.maxSGE)
+		case int(wr.First)+int(wr.Count) > len(b.SGEs):
+			return errs.Invalid("the receive's buffers lie outside its batch")
+		case list.Posted >= room:
+			return errQueueFull
+		}
+		r.add(wr.ID, b.SGEs[wr.First:][:wr.Count])
+		list.Posted++
+	}
+	return nil
+}
+
+func (r *receiveQueue) add(wrID uint64, sges []provider.SGE) {
+	posted := postedReceive{wrID: wrID, sgeCount: len(sges)}
+	if r.newestFirst {
+		r.posted.PushFront(posted)
+		for _, sge := range slices.Backward(sges) {
+			r.sges.PushFront(sge)
+		}
+		return
+	}
+	r.posted.Push(posted)
+	for _, sge := range sges {
+		r.sges.Push(sge)
+	}
+}
+
+// take moves the next receive to into. It reports false if the queue is empty.
+func (r *receiveQueue) take(into *receive) bool {
+	if r.posted.Len() == 0 {
+		return false
+	}
+	next := r.posted.Pop()
+	into.wrID = next.wrID
+	into.buffers.Reset()
+	for range next.sgeCount {
+		into.buffers.Add(r.sges.Pop())
+	}
+	if r.posted.Len() == 0 {
+		r.emptied = time.Now()
+	}
+	return true
+}
+
+// expectsRepost reports whether the owner of an empty queue has yet to poll its last completion, or
+// polled it less than grace ago.
+func (r *receiveQueue) expectsRepost(grace time.Duration) bool {
+	if r.usedSlots.Load() > 0 {
+		// The poll may come at any time before the next call, which is up to grace away.
+		r.emptied = time.Now().Add(grace)
+	}
+	return time.Since(r.emptied) < grace
+}

@@ -1,0 +1,73 @@
+//go:build linux
+
+package cm
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaloop/rdmaloop/internal/errs"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+func (i *id) Disconnect() error {
+	return i.whileOpen(func() error {
+		switch {
+		case !i.reliable():
+			return errs.Invalid("a UD id has no connection")
+		case i.state == connecting:
+			i.abandonDial()
+			i.endAttempt(provider.Event{Type: provider.EventConnectError, Status: eventStatus(unix.ECONNABORTED)})
+		case i.state < connected:
+			return errs.Invalid("the id is not connected")
+		}
+		i.mu.Lock()
+		i.disconnecting = true
+		i.mu.Unlock()
+		i.endStream()
+		return nil
+	})
+}
+
+// endStream ends the id's connection, if it has one. The QP then calls StreamEnded.
+func (i *id) endStream() {
+	if i.streamQP != nil {
+		i.streamQP.Disconnect(i)
+	}
+}
+
+// StreamEnded takes back the socket of a stream that has ended, and reports the disconnection. The
+// caller holds the QP's lock, and need not hold the manager's.
+func (i *id) StreamEnded(fd int, cause error) {
+	i.mu.Lock()
+	local, remote := i.route.Local.Addr(), i.route.Remote.Addr()
+	orderly := i.disconnecting
+	i.mu.Unlock()
+
+	sameHost := local == remote || remote.IsLoopback()
+	event := provider.Event{Type: provider.EventDisconnected, Cause: cause}
+	var onDelivered func()
+	if orderly {
+		// After a Disconnect, the event waits until the last bytes are out.
+		onDelivered = func() { i.report(event) }
+	}
+	l := i.manager.lingerers.start(fd, sameHost, &i.manager.Timeouts, onDelivered)
+	i.mu.Lock()
+	i.lingerer = l
+	i.mu.Unlock()
+	if !orderly {
+		i.report(event)
+	}
+}
+
+// currentLingerer returns nil until the id's stream has ended. It does not need the manager's lock.
+func (i *id) currentLingerer() *lingerer {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.lingerer
+}
+
+func (i *id) AwaitDelivery() {
+	if l := i.currentLingerer(); l != nil && l.orderly {
+		<-l.delivered
+	}
+}

@@ -1,0 +1,7 @@
+//go:build linux
+
+package cm
+
+var IsHangUp = isHangUp
+
+func (m *Manager) EndLingerers() { m.base.Engines.BeforePumpStops() }

@@ -1,0 +1,177 @@
+//go:build linux
+
+package cm
+
+import (
+	"container/list"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/engine"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+const (
+	// A listener's half-open connections may take one in halfOpenShare of the process's
+	// descriptors, up to maxHalfOpen.
+	halfOpenShare = 8
+	maxHalfOpen   = 1024
+
+	// The last one in scarceShare of the process's descriptors, up to maxScarce, count as scarce.
+	// Only one client in each scarcePause gets one, so that a crowd which is being refused does not
+	// take them all in the meantime.
+	scarceShare = 16
+	maxScarce   = 512
+	scarcePause = 10 * time.Millisecond
+
+	// maxAcceptsAtOnce is how many clients are accepted before the pump serves other sockets.
+	maxAcceptsAtOnce = 16
+	// failurePause is the pause after an accept has failed.
+	failurePause = 100 * time.Millisecond
+)
+
+// tcpAcceptor is the state with which an RC listener accepts TCP connections.
+type tcpAcceptor struct {
+	// halfOpen holds a *halfOpenConn for each client whose request has not arrived, the oldest
+	// first.
+	halfOpen      list.List
+	halfOpenLimit int
+	// firstScarce is the lowest descriptor that shows the process to be nearly out of them.
+	firstScarce int
+	// spare is a descriptor that can be given up, so that a client can be turned away when the
+	// process has no other.
+	spare int
+	// failingSince is when accepts began to fail. It is zero after one has succeeded.
+	failingSince time.Time
+
+	// unreported sums up the failures since the last report.
+	unreported provider.AcceptFailure
+	// reportAlarm runs while the next report has to wait.
+	reportAlarm engine.Alarm
+}
+
+func (a *tcpAcceptor) open() {
+	descriptors := sys.DescriptorLimit()
+	a.halfOpenLimit = max(1, min(descriptors/halfOpenShare, maxHalfOpen))
+	a.firstScarce = descriptors - min(descriptors/scarceShare, maxScarce)
+	a.openSpare()
+}
+
+func (a *tcpAcceptor) close() {
+	a.reportAlarm.Stop()
+	a.closeSpare()
+	for a.halfOpen.Len() > 0 {
+		conn := a.oldestHalfOpen()
+		conn.client.stopAttempt()
+		a.halfOpen.Remove(conn.element)
+	}
+}
+
+func (a *tcpAcceptor) openSpare() {
+	if a.spare == sock.None {
+		a.spare, _ = unix.Eventfd(0, unix.EFD_CLOEXEC) // On failure it returns -1, which is sock.None.
+	}
+}
+
+func (a *tcpAcceptor) closeSpare() {
+	if a.spare != sock.None {
+		sock.Close(a.spare)
+		a.spare = sock.None
+	}
+}
+
+// pauseFor keeps the listener from accepting for a while.
+func (l *listener) pauseFor(pause time.Duration) {
+	l.pauseAlarm.Set(pause, &l.owner.manager.mu, l.throttle)
+}
+
+// acceptClients takes TCP connections from the kernel's queue, and starts to read their requests.
+func (l *listener) acceptClients() {
+	for n := 0; n < maxAcceptsAtOnce && !l.mustPause(); n++ {
+		if l.tcp.halfOpen.Len() >= l.tcp.halfOpenLimit {
+			if evicted := l.evictOldest(); !evicted {
+				return
+			}
+		}
+		fd, peer, err := unix.Accept4(l.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+		switch {
+		case errors.Is(err, unix.EAGAIN):
+			return
+		case errors.Is(err, unix.ECONNABORTED), errors.Is(err, unix.EINTR):
+			continue
+		case err != nil:
+			// Linux looks for a descriptor before it looks for a client, so only a failure of the
+			// first try shows that a client is waiting.
+			if n == 0 {
+				l.acceptFailed(err)
+			}
+			return
+		}
+		l.tcp.failingSince = time.Time{}
+		l.tcp.openSpare()
+		l.addHalfOpen(fd, peer)
+		if fd >= l.tcp.firstScarce {
+			l.pauseFor(scarcePause)
+		}
+	}
+}
+
+// acceptFailed reports err. If the process is out of descriptors, it takes one from a half-open
+// connection. Failing that, clients wait in the kernel's queue, and are turned away if the shortage
+// lasts.
+func (l *listener) acceptFailed(err error) {
+	a := &l.tcp
+	outOfDescriptors := errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
+	a.unreported.Failed++
+	a.unreported.Err = fmt.Errorf("accept: %w", err)
+	if outOfDescriptors {
+		a.unreported.Err = fmt.Errorf(
+			"accept: %w; the soft provider needs a socket for each connection, so raise ulimit -n", err)
+	}
+	l.reportFailures()
+
+	if outOfDescriptors && a.halfOpen.Len() > 0 {
+		l.evictOldest()
+		return
+	}
+	if a.failingSince.IsZero() {
+		a.failingSince = time.Now()
+	}
+	if outOfDescriptors && time.Since(a.failingSince) >= l.owner.manager.Timeouts.DescriptorShortage {
+		if turnedAway := l.turnAwayOne(); turnedAway {
+			return
+		}
+	}
+	l.pauseFor(failurePause)
+}
+
+// turnAwayOne uses the spare descriptor to accept a client and hang up on it. It reports whether
+// that worked.
+func (l *listener) turnAwayOne() bool {
+	l.tcp.closeSpare()
+	defer l.tcp.openSpare()
+	fd, _, err := unix.Accept4(l.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	if err != nil {
+		return false
+	}
+	sock.Close(fd)
+	return true
+}
+
+// reportFailures raises an event for the unreported failures. The first failure is reported at
+// once, and those that follow it closely are summed up in a later event.
+func (l *listener) reportFailures() {
+	a := &l.tcp
+	if a.unreported.Err == nil || a.reportAlarm.Running() {
+		return
+	}
+	l.owner.report(provider.Event{Type: provider.EventAcceptFailure, Cause: new(a.unreported)})
+	a.unreported = provider.AcceptFailure{}
+	m := l.owner.manager
+	a.reportAlarm.Set(m.Timeouts.FailureReport, &m.mu, l.reportFailures)
+}

@@ -1,0 +1,205 @@
+//go:build linux
+
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/memory"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
+)
+
+const (
+	// ScratchSize bounds what is read from one socket at a time. It exceeds the largest frame.
+	ScratchSize = 256 << 10
+	// bytesPerDrive is how much a Drive reads before it stops, so that the messages are still in
+	// the cache when they are handled.
+	bytesPerDrive = 128 << 10
+	// maxEvents is how many ready sockets one call to epoll can report.
+	maxEvents = 64
+)
+
+// Source is the owner of a watched socket.
+type Source interface {
+	// Ready serves the socket, and may use e's buffers until it returns. It can be called when the
+	// socket is not ready, and even after the socket has been closed.
+	Ready(events sys.Readiness, e *Engine)
+}
+
+// Engine is the set of sockets behind one completion channel, or behind all the CQs that have no
+// channel. Its owner, which is whoever asks for completions, drives it, so that a message crosses
+// no goroutines. The pump serves it while the owner does not. Any goroutine may call its methods.
+type Engine struct {
+	host *Host
+	pump *Pump
+	// fd is a bare epoll descriptor. With a sys.Epoll, Go's poller would wake a thread for every
+	// message.
+	fd int
+	// drives counts the calls of Drive, from which the pump learns that the owner is active.
+	drives atomic.Uint32
+
+	// serving is held by the goroutine that is serving the sockets. It guards the fields below it.
+	serving sync.Mutex
+	closed  bool
+	events  [maxEvents]unix.EpollEvent
+	// unserved is the tail of events that the last Drive did not reach.
+	unserved []unix.EpollEvent
+	// bytesRead counts what the present Drive has read from connections.
+	bytesRead int
+	scratch   []byte
+	messages  *sock.Messages
+
+	// Bursts is for the QPs whose send CQ is on this engine. Each engine has its own pool, so that
+	// loops share no lock.
+	Bursts memory.BurstPool
+
+	// mu guards members, which is keyed by descriptor.
+	mu      sync.Mutex
+	members map[int32]member
+	// only is set while the engine has one socket, and that is a connection which waits only to be
+	// read. Trying the read then costs less than asking epoll first.
+	only atomic.Pointer[Watch]
+
+	// The pump's goroutine owns the remaining fields.
+
+	// seenDrives is the value of drives at the pump's last check.
+	seenDrives uint32
+	// ownerActive means that the owner drove the engine between the last two checks. The pump then
+	// ignores the engine's readiness, and checks again at nextCheck.
+	ownerActive   bool
+	checkInterval time.Duration
+	nextCheck     time.Time
+}
+
+// NewEngine makes an engine with no sockets. The pump runs until the engine is closed.
+func (h *Host) NewEngine() (*Engine, error) {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("create epoll set: %w", err)
+	}
+	pump, err := h.AcquirePump()
+	if err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	e := &Engine{host: h, pump: pump, fd: fd, members: map[int32]member{}}
+	// The pump watches for edges, because an event that the owner never fetches keeps the engine
+	// readable.
+	if err := pump.Watch(fd, sys.Readable|edgeTriggered, func() { pump.schedule(e) }); err != nil {
+		return nil, errors.Join(err, unix.Close(fd), h.ReleasePump())
+	}
+	return e, nil
+}
+
+// Close releases the epoll set. It must be called only once.
+func (e *Engine) Close() error {
+	e.serving.Lock()
+	e.closed = true
+	e.scratch = nil
+	e.pump.Forget(e.fd)
+	err := unix.Close(e.fd)
+	e.serving.Unlock()
+	return errors.Join(err, e.host.ReleasePump())
+}
+
+// FD returns the epoll descriptor, which is readable while any socket is ready. The engine owns it.
+func (e *Engine) FD() int { return e.fd }
+
+// AddSignal makes FD readable whenever signal is raised.
+func (e *Engine) AddSignal(signal sys.EventFD) error {
+	return e.control(unix.EPOLL_CTL_ADD, int(signal), sys.Readable)
+}
+
+// Drive serves ready sockets on the owner's behalf, until it has read bytesPerDrive. The sockets
+// that it does not reach stay readable, and come first in the next call. The caller must hold no
+// QP's or CQ's lock.
+func (e *Engine) Drive() {
+	e.drives.Add(1)
+	e.serving.Lock()
+	defer e.serving.Unlock()
+	if e.closed {
+		return
+	}
+	if only := e.only.Load(); only != nil {
+		e.serve(only.Source, sys.Readable)
+		return
+	}
+	if len(e.unserved) == 0 {
+		e.findReady()
+	}
+	e.bytesRead = 0
+	for len(e.unserved) > 0 && e.bytesRead < bytesPerDrive {
+		e.serveNext()
+	}
+}
+
+// ServeReady serves each ready socket once, and reports whether there was any. Unlike Drive, it is
+// no sign that the owner is active. The caller must hold no QP's or CQ's lock.
+func (e *Engine) ServeReady() (served bool) {
+	e.serving.Lock()
+	defer e.serving.Unlock()
+	if e.closed {
+		return false
+	}
+	e.findReady()
+	for len(e.unserved) > 0 {
+		if e.serveNext() {
+			served = true
+		}
+	}
+	return served
+}
+
+// findReady asks epoll for the ready sockets, without waiting.
+func (e *Engine) findReady() {
+	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(e.fd),
+		uintptr(unsafe.Pointer(&e.events[0])), uintptr(len(e.events)), 0, 0, 0)
+	if errno != 0 {
+		n = 0
+	}
+	e.unserved = e.events[:n]
+}
+
+// serveNext serves the first unserved event. It reports false if the event is the signal's, or is
+// for a socket that has left the set.
+func (e *Engine) serveNext() bool {
+	event := e.unserved[0]
+	e.unserved = e.unserved[1:]
+	e.mu.Lock()
+	watch := e.members[event.Fd].watch
+	e.mu.Unlock()
+	if watch == nil {
+		return false
+	}
+	e.serve(watch.Source, sys.Readiness(event.Events))
+	return true
+}
+
+func (e *Engine) serve(source Source, events sys.Readiness) {
+	if e.scratch == nil {
+		e.scratch = make([]byte, ScratchSize)
+	}
+	source.Ready(events, e)
+}
+
+// Scratch returns a buffer of ScratchSize bytes to read into. Only [Source.Ready] may use it.
+func (e *Engine) Scratch() []byte { return e.scratch }
+
+// Messages returns the argument for a recvmmsg. Only [Source.Ready] may use it.
+func (e *Engine) Messages() *sock.Messages {
+	if e.messages == nil {
+		e.messages = new(sock.Messages)
+	}
+	return e.messages
+}
+
+// CountRead charges n bytes to the present Drive. Only [Source.Ready] may call it.
+func (e *Engine) CountRead(n int) { e.bytesRead += n }

@@ -1,9 +1,0 @@
-//go:build linux
-
-package soft
-
-func (q *qp) HoldsReceive() bool {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.receiving
-}

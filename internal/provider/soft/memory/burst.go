@@ -1,0 +1,155 @@
+//go:build linux
+
+package memory
+
+import (
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
+)
+
+const (
+	// BurstSize is how many copied bytes make a burst full.
+	BurstSize = 256 << 10
+	// burstPieces is how many entries in its vector make a burst full.
+	burstPieces = 512
+	// CopyLimit is the size up to which copying a payload is cheaper than pointing at it.
+	CopyLimit = 2048
+)
+
+// Burst collects the bytes of one system call. It copies headers and small payloads, and points at
+// large payloads where they lie. One goroutine uses it, from [BurstPool.Get] to [BurstPool.Put].
+type Burst struct {
+	// Staged holds the copied bytes, and its user appends headers to it. It must never outgrow its
+	// first capacity, because vector points into it.
+	Staged []byte
+	// listed is how many bytes of Staged are in vector.
+	listed int
+	// borrowed is how many bytes of vector lie in regions.
+	borrowed int
+	vector   []unix.Iovec
+	regions  []*Region
+	// Messages is for a user that sends the staged bytes as datagrams.
+	Messages sock.Messages
+}
+
+// Size returns the number of bytes in the burst, whether copied or borrowed.
+func (b *Burst) Size() int { return len(b.Staged) + b.borrowed }
+
+// HasRoom reports whether another frame may join a write that should stop at limit bytes.
+func (b *Burst) HasRoom(limit int) bool {
+	return b.Size() < limit && len(b.Staged) < BurstSize && len(b.vector) < burstPieces
+}
+
+// Gather adds size bytes from offset within l, which must be registered in d with the rights in
+// need. With mustCopy it copies even a large payload. If the memory is gone it reports false, and
+// cuts Staged back to frameStart so that no header is left without its payload.
+func (b *Burst) Gather(
+	d *Domain, l *Buffers, offset uint64, size int, need provider.Access, mustCopy bool, frameStart int,
+) bool {
+	listed := b.listed
+	borrowed := b.borrowed
+	pieces := len(b.vector)
+	for size > 0 {
+		mem, region, err := d.Borrow(l.Piece(offset, size), need)
+		if err != nil || !b.add(mem, region, mustCopy) {
+			b.Staged = b.Staged[:frameStart]
+			b.listed = listed
+			b.borrowed = borrowed
+			b.vector = b.vector[:pieces]
+			return false
+		}
+		offset += uint64(len(mem))
+		size -= len(mem)
+	}
+	return true
+}
+
+// add copies mem or points at it. It returns the borrowed region at once, or else at Reset.
+func (b *Burst) add(mem []byte, region *Region, mustCopy bool) bool {
+	if mustCopy || len(mem) <= CopyLimit {
+		defer region.Return()
+		start := len(b.Staged)
+		b.Staged = b.Staged[:start+len(mem)]
+		return Copy(b.Staged[start:], mem)
+	}
+	b.listStaged()
+	b.vector = append(b.vector, sock.Iovec(mem))
+	b.regions = append(b.regions, region)
+	b.borrowed += len(mem)
+	return true
+}
+
+// listStaged adds to the vector the staged bytes that are not yet in it.
+func (b *Burst) listStaged() {
+	if b.listed < len(b.Staged) {
+		b.vector = append(b.vector, sock.Iovec(b.Staged[b.listed:]))
+		b.listed = len(b.Staged)
+	}
+}
+
+// AllStaged reports whether Staged holds the whole burst.
+func (b *Burst) AllStaged() bool { return len(b.vector) == 0 }
+
+// Vector returns all of the burst's bytes, in order. It is valid until the burst next changes.
+func (b *Burst) Vector() []unix.Iovec {
+	b.listStaged()
+	return b.vector
+}
+
+// CopyRest adds to rest all but the first sent bytes of what Vector returned. It reports false if
+// a page is gone.
+func (b *Burst) CopyRest(sent int, rest *Spool) bool {
+	return catchFault(func() {
+		for _, piece := range b.vector {
+			skip := min(sent, int(piece.Len))
+			rest.Add(unsafe.Slice(piece.Base, piece.Len)[skip:])
+			sent -= skip
+		}
+	})
+}
+
+// Reset empties the burst, and returns the regions that it borrowed.
+func (b *Burst) Reset() {
+	for _, region := range b.regions {
+		region.Return()
+	}
+	clear(b.regions)
+	clear(b.vector)
+	b.Staged = b.Staged[:0]
+	b.vector = b.vector[:0]
+	b.regions = b.regions[:0]
+	b.listed, b.borrowed = 0, 0
+}
+
+// BurstPool keeps as many bursts as were ever in use at once. The zero value is empty, and any
+// goroutine may use it.
+type BurstPool struct {
+	mu   sync.Mutex
+	free []*Burst
+}
+
+// Get returns an empty burst.
+func (p *BurstPool) Get() *Burst {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if last := len(p.free) - 1; last >= 0 {
+		b := p.free[last]
+		p.free = p.free[:last]
+		return b
+	}
+	// A burst that is not quite full must still take the frames of one more segment.
+	return &Burst{Staged: make([]byte, 0, BurstSize+2*iwarp.MaxFrameSize)}
+}
+
+// Put takes back a burst, which must be empty.
+func (p *BurstPool) Put(b *Burst) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.free = append(p.free, b)
+}

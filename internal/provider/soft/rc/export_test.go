@@ -1,0 +1,11 @@
+//go:build linux
+
+package rc
+
+const (
+	MaxPayload       = maxPayload
+	SinkSTag         = sinkSTag
+	LargePayload     = largePayload
+	LookAhead        = lookAhead
+	MaxHeldPerStream = maxHeldPerStream
+)
