@@ -61,7 +61,7 @@ func dialFailed(l *loop.Loop, remote netip.AddrPort, cause error) error {
 }
 
 // attempt is one try at one address, for as long as no actor owns its id. The dialling goroutine
-// makes its calls to the CM, and the reactor passes it the answers.
+// starts each call to the CM, and the reactor passes it the answers.
 type attempt struct {
 	*dialer
 	reactor *reactor.Reactor
@@ -72,12 +72,20 @@ type attempt struct {
 	// pending holds the events that the goroutine has yet to read, and seen those that it has read.
 	pending chan cmevents.Event
 	seen    []cmevents.Event
+	// failed has room for the error of a call on a lane. A call that fails gets no answer, so there
+	// is at most one.
+	failed chan error
 }
 
 // attempt makes an id and runs steps with it. It then destroys the id, unless they have handed it
 // over. Their context also ends if the loop shuts down.
 func (d *dialer) attempt(ctx context.Context, steps func(context.Context, *attempt) error) error {
-	a := &attempt{dialer: d, reactor: reactorOf(d.loop), pending: make(chan cmevents.Event, mostPendingEvents)}
+	a := &attempt{
+		dialer:  d,
+		reactor: reactorOf(d.loop),
+		pending: make(chan cmevents.Event, mostPendingEvents),
+		failed:  make(chan error, 1),
+	}
 	ctx, a.cancel = context.WithCancelCause(ctx)
 	defer a.cancel(nil)
 	if err := a.reactor.Join(a); err != nil {
@@ -94,56 +102,74 @@ func (d *dialer) attempt(ctx context.Context, steps func(context.Context, *attem
 	return steps(ctx, a)
 }
 
+// end destroys the id, unless an actor has taken it over. The dial does not wait for that, because
+// a call that it has given up on may still hold the id.
 func (a *attempt) end() {
-	if a.id != nil {
-		a.reactor.CloseID(a.id)
+	if a.id == nil {
+		a.reactor.Leave(a)
+		return
 	}
-	a.reactor.Leave(a)
+	a.reactor.Lanes.Blocking.Go(func() {
+		a.reactor.CloseID(a.id)
+		a.reactor.Leave(a)
+	})
 }
 
 // findRoute gives the id its device, and a route to the peer.
 func (a *attempt) findRoute(ctx context.Context, remote netip.AddrPort) error {
-	_, err := a.step(ctx, "resolve address", cmevents.EventAddrResolved, func() error {
-		if err := setTOS(a.id, a.tos); err != nil {
-			return err
-		}
-		// This call makes the id's socket, on a provider that has one.
-		return a.namespace.Do(func() error { return a.id.ResolveAddr(netip.AddrPortFrom(a.from, 0), remote, 0) })
-	})
+	if ctx.Err() != nil {
+		return gaveUp(ctx, "resolve address", a.id)
+	}
+	if err := setTOS(a.id, a.tos); err != nil {
+		return err
+	}
+	// This call makes the id's socket, on a provider that has one. It stays on this goroutine,
+	// whose thread may be in a network namespace of its own.
+	err := a.namespace.Do(func() error { return a.id.ResolveAddr(netip.AddrPortFrom(a.from, 0), remote, 0) })
 	if err != nil {
 		return err
 	}
-	_, err = a.step(ctx, "resolve route", cmevents.EventRouteResolved, func() error {
+	if _, err := a.await(ctx, "resolve address", cmevents.EventAddrResolved); err != nil {
+		return err
+	}
+
+	a.startCall(func(id *cmevents.ID) error {
 		// The ACK timeout travels with the request only if it is set before the route is resolved.
-		if err := setACKTimeout(a.id, a.ackTimeout); err != nil {
+		if err := setACKTimeout(id, a.ackTimeout); err != nil {
 			return err
 		}
-		return a.id.ResolveRoute(0)
+		return id.ResolveRoute(0)
 	})
+	_, err = a.await(ctx, "resolve route", cmevents.EventRouteResolved)
 	return err
 }
 
-// step makes one call to the CM, and waits for the event that answers it. Errors call it name.
-func (a *attempt) step(
-	ctx context.Context, name string, answer cmevents.EventType, call func() error,
-) (cmevents.Event, error) {
-	if ctx.Err() != nil {
-		return cmevents.Event{}, gaveUp(ctx, name, a.id)
-	}
-	if err := call(); err != nil {
-		return cmevents.Event{}, err
-	}
-	for {
+// startCall makes a call to the CM on a lane, so that the dial can be given up while the call
+// blocks. If the call fails, await returns its error.
+func (a *attempt) startCall(call func(*cmevents.ID) error) {
+	id := a.id
+	a.reactor.Lanes.Setup.Go(func() {
+		if err := call(id); err != nil {
+			a.failed <- err
+		}
+	})
+}
+
+// await waits for the event that answers the latest call. step names that call in errors.
+func (a *attempt) await(ctx context.Context, step string, answer cmevents.EventType) (cmevents.Event, error) {
+	for ctx.Err() == nil {
 		select {
 		case event := <-a.pending:
 			a.seen = append(a.seen, event)
 			if event.Err != nil || event.Type == answer {
 				return event, event.Err
 			}
+		case err := <-a.failed:
+			return cmevents.Event{}, err
 		case <-ctx.Done():
-			return cmevents.Event{}, gaveUp(ctx, name, a.id)
 		}
 	}
+	return cmevents.Event{}, gaveUp(ctx, step, a.id)
 }
 
 // dialledActor is a new Conn or Endpoint, made for an attempt's id.

@@ -284,3 +284,43 @@ func TestAPickedPortThatTCPHoldsIsPickedAgain(t *testing.T) {
 	_, err := qpactor.Listen(l, address, qpactor.Config{}, qpactor.Handler{})
 	assert.Error(t, err, "a port that the caller chose is not replaced")
 }
+
+func TestEveryKindOfDialCanBeGivenUpWhileACallToTheCMBlocks(t *testing.T) {
+	dials := map[string]func(context.Context, *testing.T, *loop.Loop, string) error{
+		"Dial": func(ctx context.Context, _ *testing.T, l *loop.Loop, address string) error {
+			_, err := qpactor.Dial(ctx, l, address, qpactor.Config{}, qpactor.Handler{})
+			return err
+		},
+		"DialEndpoint": func(ctx context.Context, t *testing.T, l *loop.Loop, address string) error {
+			testenv.Require(t, verbs.CapUD)
+			_, err := qpactor.DialEndpoint(ctx, l, address, qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+			return err
+		},
+		"Resolve": func(ctx context.Context, t *testing.T, l *loop.Loop, address string) error {
+			testenv.Require(t, verbs.CapUD)
+			e := rig.OpenEndpoint(t, l, qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+			_, _, err := e.Resolve(ctx, address, nil)
+			return err
+		},
+	}
+	for name, dial := range dials {
+		t.Run(name, func(t *testing.T) {
+			stack, provider := rig.Faulty(t, faulty.Config{})
+			l := rig.NewLoop(t, loop.Config{Provider: provider})
+			ctx, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			// The call blocks until the dial has returned, or the test has waited too long for that.
+			blocked, unblock := context.WithCancel(testenv.Context(t))
+			defer unblock()
+			stack.SetHook(func(call faulty.Call) error {
+				if call == faulty.ResolveRoute {
+					cancel()
+					<-blocked.Done()
+				}
+				return nil
+			})
+			assert.ErrorIs(t, dial(ctx, t, l, testenv.ClosedAddr(t).String()), context.Canceled)
+			assert.NoError(t, blocked.Err(), "the dial waited for the call")
+		})
+	}
+}

@@ -1,6 +1,7 @@
 package qpactor
 
 import (
+	"bytes"
 	"context"
 	"net/netip"
 
@@ -88,7 +89,8 @@ func (a *attempt) askForQP(ctx context.Context, remote netip.AddrPort, privateDa
 	if err := a.findRoute(ctx, remote); err != nil {
 		return cmevents.Event{}, err
 	}
-	return a.step(ctx, "connect", cmevents.EventEstablished, func() error {
-		return a.id.Connect(cmevents.ConnParam{PrivateData: privateData})
-	})
+	// The call can outlast a dial that is given up, and privateData is the caller's again by then.
+	param := cmevents.ConnParam{PrivateData: bytes.Clone(privateData)}
+	a.startCall(func(id *cmevents.ID) error { return id.Connect(param) })
+	return a.await(ctx, "connect", cmevents.EventEstablished)
 }
