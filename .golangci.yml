@@ -156,9 +156,10 @@ linters:
             - { pkg: github.com/rdmaloop/rdmaloop/internal/provider/rdmacore, desc: "ask what the device can do, not which provider it is" }
         rpc:
           list-mode: lax
-          files: ["${config-path}/rpc/*.go", "**/internal/fallback/*.go", "**/internal/iwarpprobe/*.go", "**/internal/netns/*.go", "!$test"]
+          files: ["${config-path}/rpc/*.go", "**/internal/fallback/*.go", "**/internal/iwarpprobe/*.go", "**/internal/netns/*.go", "**/internal/errs/*.go", "!$test"]
           # These are held to the same rule.
           allow:
+            - github.com/rdmaloop/rdmaloop/internal/errs
             - github.com/rdmaloop/rdmaloop/internal/fallback
             - github.com/rdmaloop/rdmaloop/internal/netns
           deny:

@@ -102,7 +102,7 @@ func (l *Loop) Stats() Stats {
 		BytesSent:        counters.BytesOut.Load(),
 		Dropped:          counters.Dropped.Load(),
 		CMEvents:         counters.CMEvents.Load(),
-		EventsSkipped:    counters.Unheard.Load(),
+		EventsSkipped:    counters.EventsSkipped.Load(),
 		Panics:           counters.Panics.Load(),
 
 		Backlog:           backlog,

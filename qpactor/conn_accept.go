@@ -39,22 +39,22 @@ func (ln *Listener) admitConn(l *loop.Loop, s *settings, request cmevents.Event)
 // newAdmittedConn checks the listener's limits and the peer's private data. If both are in order it
 // returns a connection that has joined l.
 func (ln *Listener) newAdmittedConn(l *loop.Loop, s *settings, request cmevents.Event) (*Conn, error) {
-	place, err := ln.takePlace(s, request.ID)
+	share, err := ln.reserveShare(s, request.ID)
 	if err != nil {
 		return nil, err
 	}
 	agreement, err := s.readHandshake(request.PrivateData)
 	if err != nil {
-		leavePlace(place)
+		releaseShare(share)
 		return nil, err
 	}
 	c := newAcceptor(ln, l, s, request, agreement)
-	c.place = place
+	c.share = share
 	if s.OnRequest == nil {
 		c.life.HandToUser()
 	}
 	if err := c.join(); err != nil {
-		leavePlace(place)
+		releaseShare(share)
 		return nil, err
 	}
 	return c, nil
@@ -82,7 +82,7 @@ func (c *Conn) moveIDFrom(from *reactor.Reactor, arrived func(error)) {
 	from.Lanes.Setup.Go(func() {
 		var err error
 		if from != c.reactor {
-			from.Unroute(c.id)
+			from.UnrouteCM(c.id)
 			err = c.id.Migrate(c.reactor.Channel())
 		}
 		c.reactor.Post(func() { arrived(err) })

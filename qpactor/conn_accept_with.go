@@ -53,7 +53,7 @@ func (r *Request) newSuccessor(options AcceptOptions) (*Conn, error) {
 	}
 	next := newAcceptor(c.listener, cmp.Or(options.Loop, c.loop), s, *r.event, c.handshake.agreement)
 	next.handshake.reply = bytes.Clone(options.PrivateData)
-	next.place = c.place
+	next.share = c.share
 	next.life.HandToUser()
 	next.device, err = next.reactor.Queues.Reserve(c.device)
 	if err != nil {

@@ -96,12 +96,13 @@ func (c *Conn) findMemoryLocked() {
 	case c.mayJoinLineLocked():
 		ledger.Ask(&message.Account, (*connEvents)(c))
 	case c.mayStartEarlyLocked():
-		ledger.TakeIfAmple(&message.Account)
+		ledger.StartIfRoomToSpare(&message.Account)
 	}
 }
 
-// RoomToAssemble says that the unfinished message's turn has come. The flush tells the peer.
-func (v *connEvents) RoomToAssemble() { v.scheduleFlush() }
+// WaitEnded says that the unfinished message has left its line, usually because its turn has come.
+// The flush tells the peer, or asks again.
+func (v *connEvents) WaitEnded() { v.scheduleFlush() }
 
 // mayJoinLineLocked reports whether the large message lacks nothing but a turn. Only then is it
 // fair that others wait behind it.

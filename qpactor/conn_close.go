@@ -96,7 +96,7 @@ func (c *Conn) leaveLimits() {
 			c.listener.halfOpen.Add(-1)
 		}
 		c.listener.actors.Add(-1)
-		leavePlace(c.place)
+		releaseShare(c.share)
 	}
 	c.reactor.Counters.Conns.Add(-1)
 }

@@ -166,7 +166,7 @@ func (c *Conn) followFirstFrame() {
 	if c.managed {
 		c.session.Ping()
 		c.scheduleFlushLocked()
-	} else if c.link.Sends() > 0 && c.link.Room() {
-		c.link.PostEmptyWrite()
+	} else if c.link.Sends() > 0 && c.link.HasRoom() {
+		c.link.AddEmptyWrite()
 	}
 }

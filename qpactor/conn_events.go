@@ -60,7 +60,7 @@ func (v *connEvents) Broke(cause error) {
 	switch {
 	case cause == nil:
 		c.qpStopped()
-	case errors.Is(cause, queues.ErrSilentHolder):
+	case errors.Is(cause, queues.ErrSilentPeer):
 		c.fail(fmt.Errorf("%w: %w", ErrPeerDead, cause))
 	default:
 		c.fail(cause)

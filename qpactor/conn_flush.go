@@ -72,7 +72,7 @@ func (c *Conn) flushLocked() {
 
 	c.offerRoomLocked()
 	isStillHeldBack := wasHeldBack && c.heldBackLocked()
-	if isStillHeldBack || (outbox.isWaiting && c.link.Shortage() != nil) {
+	if isStillHeldBack || (outbox.isWaiting && c.link.BufferError() != nil) {
 		// StallTimeout applies from now on.
 		c.reviewDue = true
 	}
@@ -107,7 +107,7 @@ func (c *Conn) settleCreditsLocked() {
 // postOutboxLocked posts entries in their order, until none is left or one must wait.
 func (c *Conn) postOutboxLocked() {
 	outbox := &c.outbox
-	for outbox.entries.Len() > 0 && c.link.Room() {
+	for outbox.entries.Len() > 0 && c.link.HasRoom() {
 		entry := outbox.first()
 		result := c.postEntryLocked(entry)
 		if result == mustWait {

@@ -144,7 +144,7 @@ func (c *Conn) postPackLocked(entry *outboxEntry) progress {
 	default:
 		header = c.addCopy(wire.HeaderSize, entry.pack.Payload(size))
 	}
-	if header == nil && c.link.Starving() {
+	if header == nil && c.link.WaitsForBuffer() {
 		return c.postFirstOfPackLocked(entry)
 	}
 	if header == nil {

@@ -16,7 +16,7 @@ import (
 // postCopyLocked posts a copy of a message that fits one frame, and reports false if it must wait.
 // A reply comes here straight from Send, and a small message that has waited comes from the outbox.
 func (c *Conn) postCopyLocked(data []byte) bool {
-	if !c.link.Room() || (c.managed && c.session.Credits() == 0) {
+	if !c.link.HasRoom() || (c.managed && c.session.Credits() == 0) {
 		return false
 	}
 	headerSize := c.headerSize()
@@ -86,7 +86,7 @@ func (c *Conn) addBuffer(headerSize int, buf *bufpool.Buffer, size int) (header 
 // addEmptyFrame adds a managed frame with no payload. It returns the header, or nil if the frame
 // must wait.
 func (c *Conn) addEmptyFrame() (header []byte) {
-	if !c.link.Room() {
+	if !c.link.HasRoom() {
 		return nil
 	}
 	if !c.link.FitsInline(wire.HeaderSize) {

@@ -43,7 +43,7 @@ func (c *core) giveAway(data []byte, serial uint32, misuse string) Buffer {
 	// A receive is posted again after the callback, so it needs another buffer.
 	var spare *bufpool.Buffer
 	if a.inReceive {
-		spare = c.device.SpareReceive(c.spec.RecvSize)
+		spare = c.device.TryReceiveBuffer(c.spec.RecvSize)
 		if spare == nil {
 			return Buffer{}
 		}

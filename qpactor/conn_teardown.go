@@ -95,8 +95,8 @@ func (c *Conn) awaitAcks() {
 	c.link.AfterSends(queues.Resources{Work: (*lastAck)(c)})
 	// If an acknowledgement was lost, that of one more request stands in for it. But such a request
 	// would keep a Soft-RoCE peer from repeating the answer to a READ.
-	if c.link.Room() && c.outbox.reads == 0 {
-		c.link.PostEmptyWrite()
+	if c.link.HasRoom() && c.outbox.reads == 0 {
+		c.link.AddEmptyWrite()
 	}
 }
 

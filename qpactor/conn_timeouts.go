@@ -114,7 +114,7 @@ func (c *Conn) takeObservationLocked() timeouts.Observation {
 func (c *Conn) timeoutStateLocked() timeouts.State {
 	return timeouts.State{
 		Closing:      c.life.Intent() >= lifecycle.Close,
-		SendsBlocked: c.heldBackLocked() || c.link.Shortage() != nil,
+		SendsBlocked: c.heldBackLocked() || c.link.BufferError() != nil,
 		Assembling:   c.session.Missing() > 0,
 	}
 }
@@ -165,7 +165,7 @@ func (c *Conn) expireLocked(expired timeouts.Expiry) error {
 
 func (c *Conn) stallErrorLocked() error {
 	limit := c.settings.StallTimeout
-	if shortage := c.link.Shortage(); shortage != nil {
+	if shortage := c.link.BufferError(); shortage != nil {
 		return fmt.Errorf("%w for %v (Config.StallTimeout): %w", ErrStalled, limit, shortage)
 	}
 	return fmt.Errorf("%w: the peer took none of %d bytes of replies for %v (Config.StallTimeout); "+

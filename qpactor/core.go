@@ -124,7 +124,7 @@ func (c *core) joinLoop(ev events) error {
 	if err := c.reactor.Join((*coreMember)(c)); err != nil {
 		return err
 	}
-	c.reactor.Route(c.id, ev)
+	c.reactor.RouteCM(c.id, ev)
 	return nil
 }
 

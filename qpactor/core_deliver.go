@@ -112,7 +112,7 @@ func (c *core) endDeliveryLocked() {
 		return
 	}
 	if a.inReceive {
-		inbox.spent = append(inbox.spent, queues.Spent{Buf: buf, Slot: a.slot})
+		inbox.spent = append(inbox.spent, queues.SpentReceive{Buf: buf, Slot: a.slot})
 		c.markForPushLocked()
 		return
 	}

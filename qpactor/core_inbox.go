@@ -66,7 +66,7 @@ type inbox struct {
 
 	// Only the reactor may post receives and return credits. So a worker that has finished with an
 	// arrival leaves a receive buffer in spent, and counts any other arrival in spentCredits.
-	spent        []queues.Spent
+	spent        []queues.SpentReceive
 	spentCredits int32
 
 	// packed counts the messages that wait in packs, besides the first of each.
@@ -95,7 +95,7 @@ type inbox struct {
 
 	// The two queues begin in these arrays, so that one message at a time touches no other memory.
 	firstArrival [1]arrival
-	firstSpent   [1]queues.Spent
+	firstSpent   [1]queues.SpentReceive
 }
 
 // waiting returns how many deliveries have yet to begin.

@@ -88,10 +88,10 @@ func observe[Owner, Event any](c *core, callback func(Owner, Event), owner Owner
 	c.observeLocked(func() { callback(owner, copied) })
 }
 
-// observeLocked queues such a call, or counts it as unheard if the actor is far behind.
+// observeLocked queues such a call, or counts it as skipped if the actor is far behind.
 func (c *core) observeLocked(task func()) {
 	if c.backlogLocked() >= mostObservedEvents {
-		c.reactor.Counters.Unheard.Add(1)
+		c.reactor.Counters.EventsSkipped.Add(1)
 		return
 	}
 	c.postLocked(task)

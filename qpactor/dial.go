@@ -98,7 +98,7 @@ func (d *dialer) attempt(ctx context.Context, steps func(context.Context, *attem
 		return err
 	}
 	a.id = id
-	a.reactor.Route(id, a)
+	a.reactor.RouteCM(id, a)
 	return steps(ctx, a)
 }
 

@@ -155,7 +155,7 @@ func (ln *Listener) end(cause error) {
 	if errors.Is(cause, errDriverClosedListener) {
 		// The id is left open, since destroying it would make the driver use memory that it has
 		// freed.
-		ln.reactor.Unroute(id)
+		ln.reactor.UnrouteCM(id)
 	} else if id != nil {
 		ln.reactor.CloseID(id)
 	}

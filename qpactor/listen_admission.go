@@ -19,10 +19,10 @@ import (
 // slow.
 var processLedger = sync.OnceValue(func() *admission.Ledger { return admission.NewLedger(sys.UsableMemory()) })
 
-// takePlace admits a connection request, or says which limit it would exceed. If the listener has
-// no MaxConns, it reserves a share of the process's resources, which leavePlace gives back.
+// reserveShare admits a connection request, or says which limit it would exceed. If the listener
+// has no MaxConns, it reserves a share of the process's resources, which releaseShare gives back.
 // Otherwise it returns nil. The caller must raise the listener's own counts. Reactor only.
-func (ln *Listener) takePlace(s *settings, id *cmevents.ID) (*admission.Newcomer, error) {
+func (ln *Listener) reserveShare(s *settings, id *cmevents.ID) (*admission.Share, error) {
 	if err := checkCount(&ln.actors, s.MaxConns, "connections (Config.MaxConns)"); err != nil {
 		return nil, err
 	}
@@ -38,7 +38,7 @@ func (ln *Listener) takePlace(s *settings, id *cmevents.ID) (*admission.Newcomer
 	}
 
 	traits := ln.reactor.Queues.Traits(device)
-	share := &admission.Newcomer{Device: device, MaxQP: traits.Info.MaxQP}
+	share := &admission.Share{Device: device, MaxQP: traits.Info.MaxQP}
 	// A config that does not fit the device fails the request later, with a better reason.
 	spec, _, _ := s.fitTo(traits)
 	if !spec.Shared {
@@ -50,8 +50,8 @@ func (ln *Listener) takePlace(s *settings, id *cmevents.ID) (*admission.Newcomer
 	return share, nil
 }
 
-// leavePlace gives back what takePlace has returned, which may be nil.
-func leavePlace(share *admission.Newcomer) {
+// releaseShare gives back what reserveShare has returned, which may be nil.
+func releaseShare(share *admission.Share) {
 	if share != nil {
 		processLedger().Leave(*share)
 	}

@@ -84,7 +84,7 @@ func (ln *Listener) listenLocked(addr netip.AddrPort) error {
 	if err := ln.prepare(id); err != nil {
 		return err
 	}
-	ln.reactor.Route(id, (*listenerMember)(ln))
+	ln.reactor.RouteCM(id, (*listenerMember)(ln))
 	return id.Listen(0)
 }
 

@@ -78,7 +78,7 @@ func heldBuffer(buf *bufpool.Buffer, size int) Buffer {
 // is registered where possible, which saves a second copy when it is posted.
 func (c *core) copyBuffer(size int, soon bool) *bufpool.Buffer {
 	if soon {
-		if buf := c.device.SpareSend(size); buf != nil {
+		if buf := c.device.TrySendBuffer(size); buf != nil {
 			return buf
 		}
 	}

@@ -108,7 +108,7 @@ func (r *Region) registerOn(d *queues.Device) (*registration, error) {
 		remote:  Remote{Addr: at.Addr, Length: uint64(len(r.mem)), Key: at.Key, Rights: r.rights & remoteRights},
 		charged: charge,
 	}
-	if err := d.Keep(reg); err != nil {
+	if err := d.AddRegion(reg); err != nil {
 		return nil, errors.Join(err, reg.deregister())
 	}
 	r.add(reg)
@@ -152,7 +152,7 @@ func (reg *registration) deregister() error {
 
 // forget takes the registration off the device's list, and refunds its charge. It may be repeated.
 func (reg *registration) forget() {
-	reg.device.Forget(reg)
+	reg.device.RemoveRegion(reg)
 	reg.device.Budgets.Refund(reg.charged)
 	reg.charged = 0
 	reg.forgotten = true

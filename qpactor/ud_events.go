@@ -34,7 +34,7 @@ func (v *endpointEvents) Failed(wc *verbs.Completion, isReceive bool) {
 	switch {
 	case wc.Status == verbs.StatusRefusedByHost:
 		// Only the embedded provider reports this, and its QP keeps working.
-		e.link.CarryOn()
+		e.link.SkipFailedSend()
 		e.sendFailed(wc)
 	case !isReceive:
 		e.sendFailed(wc)

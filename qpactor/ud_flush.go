@@ -46,7 +46,7 @@ func (e *Endpoint) postOutboxLocked() {
 	outbox := &e.outbox
 	for {
 		queue := outbox.nextQueue()
-		if queue == nil || !e.link.Room() {
+		if queue == nil || !e.link.HasRoom() {
 			return
 		}
 		d := queue.At(0)

@@ -104,7 +104,7 @@ func (e *Endpoint) joinGroup(g *groupState, config cmevents.JoinConfig) error {
 		return err
 	}
 	e.setOwnID(g, id)
-	e.reactor.Route(id, (*endpointEvents)(e))
+	e.reactor.RouteCM(id, (*endpointEvents)(e))
 	err = e.bindID(id, e.local.Addr())
 	if err == nil {
 		err = id.Join(g.addr, config)

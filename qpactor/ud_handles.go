@@ -144,7 +144,7 @@ func (e *Endpoint) expireHandles(expire func()) {
 // gone silent, and only the making of new handles shows which host that is.
 func (e *Endpoint) watchForStallLocked() {
 	outbox := &e.outbox
-	waitsForDevice := outbox.nextQueue() != nil && !e.link.Room()
+	waitsForDevice := outbox.nextQueue() != nil && !e.link.HasRoom()
 	if !waitsForDevice || e.handleTimers.stallCheck.isSet() {
 		return
 	}

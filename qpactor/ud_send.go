@@ -153,7 +153,7 @@ func (e *Endpoint) enqueueLocked(to *Peer, claim flow.Claim) (d *outgoingDatagra
 	outbox := &e.outbox
 	var handle *ahcache.Entry
 	mayUseBatch := e.actor.HasTurn() && e.actor.InOwnCallback()
-	if mayUseBatch && e.mayPostLocked() && outbox.nextQueue() == nil && e.link.Room() {
+	if mayUseBatch && e.mayPostLocked() && outbox.nextQueue() == nil && e.link.HasRoom() {
 		handle = outbox.handles.Use(&to.Path)
 	}
 	if handle != nil && handle.AH == nil {

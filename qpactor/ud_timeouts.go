@@ -31,7 +31,7 @@ func (v *endpointEvents) Sweep(elapsed time.Duration) (limit time.Duration) {
 	case timeouts.CloseStalled:
 		stalled := fmt.Errorf("%w: the close made no progress for %v (Config.CloseTimeout), "+
 			"and %d datagrams have not left", ErrStalled, limits.Close, e.outbox.outstanding())
-		e.abortLocked(errors.Join(stalled, e.link.Shortage()))
+		e.abortLocked(errors.Join(stalled, e.link.BufferError()))
 		return 0
 	default:
 		return limits.Shortest(timeouts.State{Closing: closing})

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -156,11 +157,7 @@ func checkFallback(field string, fallback *loop.Loop) error {
 
 // checkRange returns a *verbs.LimitError unless value lies from least to most.
 func checkRange[N int | time.Duration](field string, value, least, most N) error {
-	if value >= least && value <= most {
-		return nil
-	}
-	limit := min(max(value, least), most)
-	return &verbs.LimitError{Field: field, Value: int64(value), Limit: int64(limit), Of: "package rpc"}
+	return errs.WithinAs[verbs.LimitError](field, value, least, most, "package rpc")
 }
 
 // stallTimeout returns the StallTimeout that is in effect. "None" becomes the longest duration.

@@ -11,7 +11,7 @@ import "github.com/rdmaloop/rdmaloop/internal/goroutine"
 //		a.BeginCallback()
 //		onMessage()
 //		a.EndCallback()
-//		// End with EndQuietRun and Unlock if that succeeds, or else with EndRun or Run.
+//		// End with TryEndRun and Unlock if that succeeds, or else with EndRun or Run.
 //	}
 //
 // If the actor is not admitted, the owner queues the message and calls WakeInPass. The scheduler
@@ -64,10 +64,10 @@ func (a *Actor) HasTurn() bool { return a.hasTurn }
 // the reactor's state until it unlocks the actor.
 func (a *Actor) IsTurnOf(caller goroutine.ID) bool { return a.hasTurn && a.runner == caller }
 
-// EndQuietRun ends the usual kind of run: one that was not timed, has kept the turn, and has left
+// TryEndRun ends the usual kind of run: one that was not timed, has kept the turn, and has left
 // no task. It is inlined, and leaves the actor locked. For any other run it reports false and does
 // nothing, so the caller must go on to EndRun or Run.
-func (a *Actor) EndQuietRun() bool {
+func (a *Actor) TryEndRun() bool {
 	if a.timedFrom != 0 || !a.hasTurn || a.tasks.Len() > 0 {
 		return false
 	}

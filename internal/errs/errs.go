@@ -61,7 +61,7 @@ func Within(field string, value, least, most int, of string) error {
 func WithinAs[E ~limitFields, P interface {
 	*E
 	error
-}](field string, value, least, most int, of string) error {
+}, N ~int | ~int64](field string, value, least, most N, of string) error {
 	if value >= least && value <= most {
 		return nil
 	}

@@ -87,11 +87,11 @@ func (wait *bufferWait) wakeAll() {
 	wait.links = links[:0]
 }
 
-// Starving reports whether the link is waiting for a pool to grow.
-func (link *Link) Starving() bool { return link.bufferWait != nil }
+// WaitsForBuffer reports whether the link is waiting for a pool to grow.
+func (link *Link) WaitsForBuffer() bool { return link.bufferWait != nil }
 
-// Shortage returns why the pool that the link is waiting for could not grow, or nil.
-func (link *Link) Shortage() error {
+// BufferError returns why the pool that the link is waiting for could not grow, or nil.
+func (link *Link) BufferError() error {
 	if link.bufferWait == nil {
 		return nil
 	}
@@ -104,14 +104,16 @@ func (d *Device) Owns(buf *bufpool.Buffer) bool {
 	return pool == d.Sends || pool == d.Receives || pool == d.Reads
 }
 
-// SpareReceive returns a receive buffer to replace one that the user keeps, or nil if memory is
+// TryReceiveBuffer returns a receive buffer to replace one that the user keeps, or nil if memory is
 // short or none is free. The caller owns the buffer. Any goroutine may call it, and it never
 // blocks.
-func (d *Device) SpareReceive(size int) *bufpool.Buffer { return d.optionalBuffer(d.Receives, size) }
+func (d *Device) TryReceiveBuffer(size int) *bufpool.Buffer {
+	return d.optionalBuffer(d.Receives, size)
+}
 
-// SpareSend returns a send buffer that would save a copy, or nil if memory is short or none is
+// TrySendBuffer returns a send buffer that would save a copy, or nil if memory is short or none is
 // free. The caller owns the buffer. Any goroutine may call it, and it never blocks.
-func (d *Device) SpareSend(size int) *bufpool.Buffer { return d.optionalBuffer(d.Sends, size) }
+func (d *Device) TrySendBuffer(size int) *bufpool.Buffer { return d.optionalBuffer(d.Sends, size) }
 
 // optionalBuffer returns a free buffer while memory is plentiful, or nil. If the pool is empty, it
 // has more registered for the next call.

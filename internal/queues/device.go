@@ -43,7 +43,7 @@ type Device struct {
 
 	// createMu is held while a CQ or an SRQ is made, which is slow. The reactor must never take it.
 	createMu sync.Mutex
-	// growingOptional is set while a lane grows a pool for SpareSend or SpareReceive.
+	// growingOptional is set while a lane grows a pool for TrySendBuffer or TryReceiveBuffer.
 	growingOptional atomic.Bool
 
 	// mu guards this group.
@@ -56,7 +56,7 @@ type Device struct {
 	cqs     []*completionQueue
 	// shared holds the SRQs that new links may use.
 	shared map[sharedSpec]*sharedQueue
-	// regions holds what has been given to Keep.
+	// regions holds what has been given to AddRegion.
 	regions map[io.Closer]struct{}
 	// sinks holds the pools that links have for their own READs.
 	sinks map[*bufpool.Pool]struct{}
@@ -113,9 +113,9 @@ func (d *Device) Release() {
 	}
 }
 
-// Keep has the device close region before it closes its PD, unless Forget comes first. It fails if
-// the device has. Any goroutine may call it.
-func (d *Device) Keep(region io.Closer) error {
+// AddRegion has the device close region before it closes its PD, unless RemoveRegion comes first.
+// It fails if the device has. Any goroutine may call it.
+func (d *Device) AddRegion(region io.Closer) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.failure == nil {
@@ -124,8 +124,8 @@ func (d *Device) Keep(region io.Closer) error {
 	return d.failure
 }
 
-// Forget undoes Keep. Any goroutine may call it.
-func (d *Device) Forget(region io.Closer) {
+// RemoveRegion undoes AddRegion. Any goroutine may call it.
+func (d *Device) RemoveRegion(region io.Closer) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.regions, region)

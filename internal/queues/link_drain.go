@@ -27,7 +27,7 @@ func (link *Link) Drain(afterDestroy, done func()) {
 	if link.quietTail() > 0 && !link.lostRequests {
 		// Quiet sends give completions only if they fail. This request's flush comes behind any
 		// such, and so shows that there are no more to come.
-		link.PostEmptyWrite()
+		link.AddEmptyWrite()
 	}
 	timeout := link.Device.set.host.After(drainLimit, func() {
 		link.lostRequests = true

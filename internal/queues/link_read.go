@@ -59,7 +59,7 @@ func (link *Link) mayCompleteEarly(wr *provider.SendWR) bool {
 
 // EndReads makes sure that a request follows a READ that may complete early. The owner must call it
 // after each series of READs, before it adds any other request and before the next post. It needs
-// no Room, because a slot is kept for it.
+// no HasRoom, because a slot is kept for it.
 func (link *Link) EndReads() {
 	if link.needsEndReads {
 		link.splitLastRead()

@@ -7,8 +7,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// Spent is a receive buffer whose message has been consumed, with the slot for which it was lent.
-type Spent struct {
+// SpentReceive is a receive buffer whose message has been consumed, with the slot for which it was
+// lent.
+type SpentReceive struct {
 	Buf  *bufpool.Buffer
 	Slot uint32
 }
@@ -49,7 +50,7 @@ func (link *Link) Repost(slot uint32, buf *bufpool.Buffer) {
 func (link *Link) repostSlowly(slot uint32, buf *bufpool.Buffer) {
 	switch {
 	case link.suspended:
-		link.heldBack = append(link.heldBack, Spent{Buf: buf, Slot: slot})
+		link.heldBack = append(link.heldBack, SpentReceive{Buf: buf, Slot: slot})
 	case link.stopped || link.shared != nil:
 		buf.Put()
 	default:

@@ -34,7 +34,7 @@ func (link *Link) countSend() provider.SendFlags {
 	link.unsignalled++
 	// The request that fills the queue asks too, because no slot is left for the empty WRITE that
 	// AfterSends would need.
-	if signalsPerQueue*link.unsignalled >= link.depth || !link.Room() {
+	if signalsPerQueue*link.unsignalled >= link.depth || !link.HasRoom() {
 		link.unsignalled = 0
 		return provider.SendSignaled
 	}
@@ -72,10 +72,10 @@ func (link *Link) SignalLast() {
 	}
 }
 
-// PostEmptyWrite adds a signalled WRITE of no bytes to the batch. That needs neither a key nor a
+// AddEmptyWrite adds a signalled WRITE of no bytes to the batch. That needs neither a key nor a
 // receive, so it gets a completion in which the peer's software has no part. The caller must have
-// checked Room.
-func (link *Link) PostEmptyWrite() {
+// checked HasRoom.
+func (link *Link) AddEmptyWrite() {
 	wr := link.AddSend(provider.OpWrite)
 	wr.RemoteKey = emptyWriteKey
 	link.SignalLast()

@@ -111,10 +111,10 @@ func (t *tail) check(probesLeft *int) (checkAgain bool) {
 	case !isSilent || link.isReading():
 		t.checked = true
 		t.probes = 0
-	case t.probes == maxTailProbes || *probesLeft == 0 || !link.Room():
+	case t.probes == maxTailProbes || *probesLeft == 0 || !link.HasRoom():
 		return false
 	default:
-		link.PostEmptyWrite()
+		link.AddEmptyWrite()
 		t.probes++
 		*probesLeft--
 	}

@@ -63,7 +63,7 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"send": func(t *rapid.T) {
-				for n := rapid.IntRange(1, 4).Draw(t, "run"); n > 0 && link.Room(); n-- {
+				for n := rapid.IntRange(1, 4).Draw(t, "run"); n > 0 && link.HasRoom(); n-- {
 					if op := rapid.SampledFrom([]provider.Opcode{provider.OpSend, provider.OpSend, provider.OpWrite, provider.OpRead}).Draw(t, "op"); op == provider.OpSend {
 						addSmall(link)
 					} else {
@@ -96,7 +96,7 @@ func TestSendAccountsHoldAcrossTheWrapOfEveryCounter(t *testing.T) {
 		for len(b.sends) > 0 {
 			finish(t)
 		}
-		require.True(t, link.Room() && link.allAnswered())
+		require.True(t, link.HasRoom() && link.allAnswered())
 		require.Zero(t, link.InFlight())
 		for r := range due {
 			require.Equal(t, result{times: 1}, *r)

@@ -82,7 +82,7 @@ func (link *Link) mayOutlastLaterRequests(wr *provider.SendWR) bool {
 func (link *Link) AfterSends(resources Resources) {
 	if !link.HasStagedSends() && link.quietTail() > 0 {
 		// The latest requests have been posted, and will give no completion.
-		link.PostEmptyWrite()
+		link.AddEmptyWrite()
 	}
 	link.trackLatest(resources)
 }

@@ -39,9 +39,9 @@ func (link *Link) SendsAfter(wc *verbs.Completion) int {
 	return int((link.sent - 1 - uint32(wc.ID)) & indexMask)
 }
 
-// CarryOn forgets the failure of a send that did not stop the QP, and frees the slots up to that
-// send.
-func (link *Link) CarryOn() {
+// SkipFailedSend forgets the failure of a send that did not stop the QP, and frees the slots up to
+// that send.
+func (link *Link) SkipFailedSend() {
 	link.confirmed = link.answered
 	link.sendsFailed = false
 	link.freeConfirmed()

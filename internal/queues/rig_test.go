@@ -83,13 +83,13 @@ func (q idleQP) Query() (provider.QPAttr, error) { return q.attr, nil }
 type owner struct {
 	LinkOwner
 	link         *Link
-	lent         []Spent
+	lent         []SpentReceive
 	sent, failed int
 	broke        error
 }
 
 func (o *owner) Received(_ *verbs.Completion, buf *bufpool.Buffer, slot uint32) bool {
-	o.lent = append(o.lent, Spent{buf, slot})
+	o.lent = append(o.lent, SpentReceive{buf, slot})
 	return true
 }
 func (o *owner) Sent(*verbs.Completion)         { o.sent++ }

@@ -49,7 +49,7 @@ type Shortages struct {
 	Sends atomic.Uint64
 	// SharedLow counts the limit events of SRQs.
 	SharedLow atomic.Uint64
-	// SilentPeersEnded counts the links that were ended with ErrSilentHolder.
+	// SilentPeersEnded counts the links that were ended with ErrSilentPeer.
 	SilentPeersEnded atomic.Uint64
 }
 

@@ -131,7 +131,7 @@ func TestOnlyLinksThatShowNoLifeAreEndedWhenASharedQueueFreezes(t *testing.T) {
 					if thaws {
 						assert.NoError(t, o.broke)
 					} else {
-						assert.ErrorIs(t, o.broke, ErrSilentHolder)
+						assert.ErrorIs(t, o.broke, ErrSilentPeer)
 					}
 				}
 			})
@@ -188,7 +188,7 @@ func TestSilentLinksGetFourOfTheirACKTimeouts(t *testing.T) {
 			b.pass(limit - 2*time.Millisecond)
 			require.NoError(t, owners[0].broke, "before %v", limit)
 			b.pass(frozenAfter)
-			assert.ErrorIs(t, owners[0].broke, ErrSilentHolder, "after %v", limit)
+			assert.ErrorIs(t, owners[0].broke, ErrSilentPeer, "after %v", limit)
 		})
 	}
 }

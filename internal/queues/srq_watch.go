@@ -33,9 +33,9 @@ const (
 	ackTimeoutUnit = 4096 * time.Nanosecond
 )
 
-// ErrSilentHolder is given to LinkOwner.Broke for a link that is ended to free the shared receive
+// ErrSilentPeer is given to LinkOwner.Broke for a link that is ended to free the shared receive
 // that it may be holding.
-var ErrSilentHolder = errors.New("the peer fell silent while half-arrived messages held every shared receive")
+var ErrSilentPeer = errors.New("the peer fell silent while half-arrived messages held every shared receive")
 
 // lowMark returns the number of receives below which the device raises the limit event.
 func (spec sharedSpec) lowMark() int { return max(spec.firstBuffers()/4, 1) }
@@ -132,8 +132,8 @@ func (link *Link) probe() (stillSilent func() bool) {
 	}
 	// A NIC stops in the middle of a message only if its connection is lost. Otherwise it
 	// acknowledges any request that needs no receive.
-	if link.allAnswered() && link.Room() {
-		link.PostEmptyWrite()
+	if link.allAnswered() && link.HasRoom() {
+		link.AddEmptyWrite()
 	}
 	answeredBefore := link.answered
 	return func() bool { return link.answered == answeredBefore }
@@ -207,7 +207,7 @@ func (srq *sharedQueue) endSuspects(round *probeRound) {
 	for link := range round.suspects {
 		srq.device.set.Shortages.SilentPeersEnded.Add(1)
 		link.owner.Broke(fmt.Errorf("%w, for %v (all %d of Config.SharedRecvDepth, or all that memory allows)",
-			ErrSilentHolder, frozenAfter+round.waited, srq.sureBuffers()))
+			ErrSilentPeer, frozenAfter+round.waited, srq.sureBuffers()))
 	}
 	srq.endWatch()
 }

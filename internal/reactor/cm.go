@@ -87,17 +87,17 @@ func (r *Reactor) NewID(space cmevents.PortSpace) (*cmevents.ID, error) {
 	return r.cm.first.NewID(space)
 }
 
-// Route sends the id's events to handler. Call it before anything that can raise an event. Any
+// RouteCM sends the id's events to handler. Call it before anything that can raise an event. Any
 // goroutine may call it.
-func (r *Reactor) Route(id *cmevents.ID, handler CMHandler) {
+func (r *Reactor) RouteCM(id *cmevents.ID, handler CMHandler) {
 	r.cm.mu.Lock()
 	defer r.cm.mu.Unlock()
 	r.cm.routes[id] = handler
 }
 
-// Unroute has the id's later events dropped, and its later connect requests refused. Any goroutine
-// may call it.
-func (r *Reactor) Unroute(id *cmevents.ID) {
+// UnrouteCM has the id's later events dropped, and its later connect requests refused. Any
+// goroutine may call it.
+func (r *Reactor) UnrouteCM(id *cmevents.ID) {
 	r.cm.mu.Lock()
 	defer r.cm.mu.Unlock()
 	delete(r.cm.routes, id)
@@ -106,7 +106,7 @@ func (r *Reactor) Unroute(id *cmevents.ID) {
 // CloseID stops routing the id's events, and destroys the id. That can wait for the peer, so call
 // it on the Blocking lane.
 func (r *Reactor) CloseID(id *cmevents.ID) {
-	r.Unroute(id)
+	r.UnrouteCM(id)
 	if err := id.Close(); err != nil {
 		r.Log.Warn("could not destroy a CM id", zap.Error(err))
 	}

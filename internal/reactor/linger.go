@@ -22,7 +22,7 @@ func (r *Reactor) Linger(id *cmevents.ID, limit time.Duration) {
 	r.members.all[lingering] = struct{}{}
 	r.members.mu.Unlock()
 	lingering.timer = r.After(limit, lingering.end)
-	r.Route(id, lingering)
+	r.RouteCM(id, lingering)
 }
 
 // lingeringID is the CMHandler and the Member that stands for such an id. Only the reactor touches

@@ -103,9 +103,10 @@ func (b *Budget) Ask(a *Account, w Waiter) {
 	b.joinLine(a, w)
 }
 
-// TakeIfAmple gives the unfinished message a turn if memory is so plentiful that nobody is likely
-// to miss it. It never puts the message in line, and so suits one that does not need its turn yet.
-func (b *Budget) TakeIfAmple(a *Account) {
+// StartIfRoomToSpare gives the unfinished message a turn if memory is so plentiful that nobody is
+// likely to miss it. It never puts the message in line, and so suits one that does not need its
+// turn yet.
+func (b *Budget) StartIfRoomToSpare(a *Account) {
 	ample := b.prompt.waiting == 0 && b.used+a.size <= b.Limit/2
 	if ample && !a.hasTurn && !a.Waiting() {
 		b.startTurn(a)

@@ -32,7 +32,7 @@ type sender struct {
 	told int
 }
 
-func (s *sender) RoomToAssemble() { s.told++ }
+func (s *sender) WaitEnded() { s.told++ }
 
 // ask begins a message.
 func ask(b *Budget, size int) *sender {

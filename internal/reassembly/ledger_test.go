@@ -52,7 +52,7 @@ func TestAMessageIsAssembledInOnePieceWithOrWithoutATurn(t *testing.T) {
 		if size > smallMessage {
 			l.Begin(m, size)
 			add(t, l, m, data[:100])
-			l.TakeIfAmple(&m.Account)
+			l.StartIfRoomToSpare(&m.Account)
 			add(t, l, m, data[100:])
 			requireEndsAs(t, l, m, data)
 		}

@@ -42,10 +42,10 @@ type ticket struct {
 
 // Waiter is the connection of a message that waits in line.
 type Waiter interface {
-	// RoomToAssemble is called by [Ledger.Notify] when it has taken the message out of its line.
+	// WaitEnded is called by [Ledger.Notify] when it has taken the message out of its line.
 	// The message then has a turn, unless its connection was held back meanwhile. In that case the
 	// connection must ask again.
-	RoomToAssemble()
+	WaitEnded()
 }
 
 // groupFor returns the group in which the account's message would have to wait if it asked now.
@@ -146,6 +146,6 @@ func (b *Budget) serve() {
 		} else {
 			b.startTurn(due.account)
 		}
-		due.waiter.RoomToAssemble()
+		due.waiter.WaitEnded()
 	}
 }

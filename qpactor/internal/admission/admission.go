@@ -18,8 +18,8 @@ const (
 	baseBytes = 16 << 10
 )
 
-// Newcomer is the share of the process's resources that one connection takes.
-type Newcomer struct {
+// Share is the share of the process's resources that one connection takes.
+type Share struct {
 	// Device has the connection's QP.
 	Device *verbs.Device
 	// MaxQP is how many QPs that device can have in all.
@@ -28,7 +28,7 @@ type Newcomer struct {
 	ReceiveBytes int64
 }
 
-func (n Newcomer) bytes() int64 { return baseBytes + n.ReceiveBytes }
+func (n Share) bytes() int64 { return baseBytes + n.ReceiveBytes }
 
 // Ledger counts the resources of the connections that listeners have admitted. Any goroutine may
 // use it.
@@ -48,7 +48,7 @@ func NewLedger(usableMemory int64) *Ledger {
 // Admit counts a connection until Leave, or says which limit it would exceed. Connections may take
 // seven eighths of a device's QPs, and half of the memory. The limit on memory never refuses the
 // only connection, however large that is.
-func (l *Ledger) Admit(n Newcomer) error {
+func (l *Ledger) Admit(n Share) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	mostQPs := n.MaxQP - n.MaxQP/8
@@ -66,7 +66,7 @@ func (l *Ledger) Admit(n Newcomer) error {
 }
 
 // Leave stops counting a connection that Admit has counted.
-func (l *Ledger) Leave(n Newcomer) {
+func (l *Ledger) Leave(n Share) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.usedBytes -= n.bytes()

@@ -11,7 +11,7 @@ import (
 )
 
 // fill admits newcomers until one is refused.
-func fill(l *admission.Ledger, n admission.Newcomer) (admitted int, refusal error) {
+func fill(l *admission.Ledger, n admission.Share) (admitted int, refusal error) {
 	for refusal = l.Admit(n); refusal == nil; refusal = l.Admit(n) {
 		admitted++
 	}
@@ -21,7 +21,7 @@ func fill(l *admission.Ledger, n admission.Newcomer) (admitted int, refusal erro
 func TestEachDeviceKeepsAnEighthOfItsQPs(t *testing.T) {
 	l := admission.NewLedger(1 << 40)
 	for range 2 {
-		n := admission.Newcomer{Device: new(verbs.Device), MaxQP: 64}
+		n := admission.Share{Device: new(verbs.Device), MaxQP: 64}
 		admitted, refusal := fill(l, n)
 		assert.Equal(t, 56, admitted)
 		assert.ErrorContains(t, refusal, "QPs")
@@ -31,18 +31,18 @@ func TestEachDeviceKeepsAnEighthOfItsQPs(t *testing.T) {
 }
 
 func TestAllDevicesTogetherTakeHalfOfTheMemory(t *testing.T) {
-	l, n := admission.NewLedger(64<<20), admission.Newcomer{Device: new(verbs.Device), MaxQP: 1 << 20, ReceiveBytes: 1008 << 10}
+	l, n := admission.NewLedger(64<<20), admission.Share{Device: new(verbs.Device), MaxQP: 1 << 20, ReceiveBytes: 1008 << 10}
 	admitted, refusal := fill(l, n)
 	assert.Equal(t, 32, admitted)
 	assert.ErrorContains(t, refusal, "half of its 64 MiB")
-	other := admission.Newcomer{Device: new(verbs.Device), MaxQP: 1 << 20}
+	other := admission.Share{Device: new(verbs.Device), MaxQP: 1 << 20}
 	require.Error(t, l.Admit(other))
 	l.Leave(n)
 	assert.NoError(t, l.Admit(other))
 }
 
 func TestOneConnectionFitsHoweverLarge(t *testing.T) {
-	admitted, _ := fill(admission.NewLedger(1<<20), admission.Newcomer{MaxQP: 8, ReceiveBytes: 1 << 30})
+	admitted, _ := fill(admission.NewLedger(1<<20), admission.Share{MaxQP: 8, ReceiveBytes: 1 << 30})
 	assert.Equal(t, 1, admitted)
 }
 
