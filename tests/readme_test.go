@@ -53,6 +53,19 @@ func TestTheREADMEsCodeCompiles(t *testing.T) {
 	}
 }
 
+func TestEveryPathOnTheArchitecturePageExists(t *testing.T) {
+	prose := fencedBlock.ReplaceAllString(readFile(t, "../docs/architecture.md"), "")
+	paths := 0
+	for _, span := range codeSpan.FindAllString(prose, -1) {
+		if strings.Contains(span, "/") {
+			paths++
+			_, err := os.Stat(filepath.Join("..", strings.Trim(span, "`")))
+			assert.NoError(t, err)
+		}
+	}
+	require.Positive(t, paths)
+}
+
 // The tests of examples/tutorial compile and run that code, so the page cannot drift from it.
 func TestTheTutorialQuotesItsExample(t *testing.T) {
 	files, err := filepath.Glob("../examples/tutorial/*.go")
