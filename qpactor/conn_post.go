@@ -7,7 +7,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/wire"
 )
 
-// This file turns messages into work requests in the device's batch. All of it runs on the reactor.
+// This file turns messages into work requests. To post one here is to add it to the device's batch,
+// which the reactor hands to the device soon afterwards. All of it runs on the reactor.
 //
 // A managed frame is a header and a payload. The functions that add a request leave room for the
 // header and return that room, so that the session can fill it in once the request is sure to go.

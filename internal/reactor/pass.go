@@ -12,6 +12,7 @@ const lightPass = 4
 // If a callback has cost the caller the turn, hasTurn is false, and the caller must return without
 // touching the reactor's state.
 func (r *Reactor) pass(holder *actor.Holder) (polled int, hasTurn bool) {
+	// Actors that have queued work add it to the batch, which Poll posts before it polls.
 	r.flushDirty()
 	polled = r.Queues.Poll()
 
@@ -26,6 +27,7 @@ func (r *Reactor) pass(holder *actor.Holder) (polled int, hasTurn bool) {
 	if !r.Scheduler.EndPass() {
 		return polled, false
 	}
+	// The callbacks may have left work in their actors' outboxes.
 	r.flushDirty()
 	return polled, true
 }
