@@ -7,8 +7,8 @@ import (
 )
 
 // AcceptFailure summarizes the clients that a listener lost before they became connect requests.
-// Only the embedded provider reports these, because it accepts TCP connections itself. It reports
-// the first failure at once, and further ones at most once a second.
+// Only the embedded provider, verbs.Soft, reports these, because it accepts TCP connections itself.
+// It reports the first failure at once, and further ones at most once a second.
 type AcceptFailure struct {
 	Listener *ID
 	// Dropped counts the clients that stayed silent, or sent something other than a request.

@@ -45,7 +45,7 @@ func (id *ID) Listen(backlog int) error {
 }
 
 // bindFailure explains an error of Bind or Listen. An EINVAL with no other cause means that the
-// call came out of order, and gets the rule.
+// call came out of order. The error then quotes rule, which says when the call is allowed.
 func (id *ID) bindFailure(addr netip.AddrPort, err error, rule string) error {
 	switch {
 	case !errors.Is(err, syscall.EINVAL):

@@ -13,8 +13,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// stack is the value in the handle of a [verbs.Provider]. Besides the provider, it has the methods
-// that turn the provider's objects into those of package verbs.
+// stack is the internal object that a [verbs.Provider] carries (see package handle). Besides the
+// provider, it has the methods that turn the provider's objects into those of package verbs.
 type stack interface {
 	provider.Provider
 	PublicDevice(provider.Device) *verbs.Device
@@ -71,21 +71,21 @@ func (c *Channel) NewID(space PortSpace) (*ID, error) {
 	if err != nil {
 		return nil, &Error{Op: "create CM id", Err: err}
 	}
-	return c.wrapID(inner, space, nil), nil
+	return c.register(&ID{inner: inner, space: space}), nil
 }
 
-// wrapID makes the ID for a provider's id. For an id that came with a connect request, request has
-// the depths that the peer asked for, and the caller holds c.fetchMu.
-func (c *Channel) wrapID(inner provider.ID, space PortSpace, request *depths) *ID {
-	id := &ID{inner: inner, dual: new(dualStack), space: space, request: request}
-	if request != nil {
-		id.zone = c.zoneOf(inner.Route())
+// register completes a new ID, and lets events find it. The caller has set inner and space. For an
+// id that came with a connect request, the caller has set request too, and holds c.fetchMu.
+func (c *Channel) register(id *ID) *ID {
+	id.dual = new(dualStack)
+	if id.request != nil {
+		id.zone = c.zoneOf(id.inner.Route())
 	}
-	if _, adopts := inner.(provider.QPAdopter); adopts {
+	if _, adopts := id.inner.(provider.QPAdopter); adopts {
 		id.idHandle = handle.To[qpAdopter]((*adoptingID)(id))
 	}
 	id.channel.Store(c)
-	openIDs.Store(inner, id)
+	openIDs.Store(id.inner, id)
 	return id
 }
 

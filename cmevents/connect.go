@@ -77,8 +77,9 @@ func (id *ID) NotifyEstablished() error {
 // Unless ConnParam.KeepQP was set, Disconnect flushes the QP, so first wait for the sends that
 // matter.
 //
-// On the embedded provider, Disconnect returns only when the peer has all the sends that had
-// completed, or has taken nothing for 2 s. The process may then exit without losing them.
+// On the embedded provider (verbs.Soft), Disconnect waits until the peer has all the sends that had
+// completed, so that the process can exit without losing them. It gives up waiting if the peer
+// takes no bytes for 2 s.
 func (id *ID) Disconnect() error {
 	err := id.BeginDisconnect()
 	if err == nil {

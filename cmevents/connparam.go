@@ -15,9 +15,11 @@ type ConnParam struct {
 	// PrivateData goes to the peer with the handshake. [ID.PrivateDataLimits] says how much fits.
 	PrivateData []byte
 	// ResponderResources is how many READs and atomics this side serves at a time, and
-	// InitiatorDepth is how many it issues. For Connect the default is 16, or the device's limit if
-	// that is less. Accept never grants more than the peer asked for, and by default grants as much
-	// of that as the device allows.
+	// InitiatorDepth is how many it issues. A value above the device's limit is an error.
+	//
+	//   - For Connect, the default is 16, or the device's limit if that is less.
+	//   - For Accept, the default is what the peer asked for, or the device's limit if that is
+	//     less. A value above what the peer asked for is lowered to that.
 	ResponderResources, InitiatorDepth int
 	// RetryCount is how many times both QPs resend an unanswered packet, up to 7. The default is 6,
 	// because Soft-RoCE takes 7 to mean for ever. Accept ignores it.
@@ -27,16 +29,19 @@ type ConnParam struct {
 	RNRRetryCount int
 	// MinRNRTimer is how long the peer waits before it resends such a message, encoded as in
 	// [verbs.QPAttr]: 1 is 0.01 ms, 12 is 0.64 ms and 31 is 492 ms. It is set on the id's own QP
-	// before the peer can send. The default is the CM's 655 ms. iWARP ignores it.
+	// before the peer can send. The default is 655 ms, as in the connection manager. iWARP ignores
+	// it.
 	MinRNRTimer int
 	// QP is the QP to use if the id has none of its own. It is either a UD QP that serves many ids,
 	// or an RC QP that the caller moves through its states with [ID.QPAttr].
 	QP *verbs.QP
 	// KeepQP makes Disconnect leave the id's own QP working, so that it still acknowledges what has
-	// arrived. Move it to the error state yourself, after [EventDisconnected]. iWARP ignores it.
+	// arrived. Move the QP to the error state yourself, after [EventDisconnected]. iWARP ignores
+	// KeepQP.
 	KeepQP bool
-	// Tune, if set, may change the attributes that the id's own QP is about to get. Both sides are
-	// shown the private data of the acceptance, so they can use that to agree on values.
+	// Tune, if set, may change the attributes that the id's own QP is about to get. On both sides,
+	// acceptance is the private data that was passed to Accept, so the two sides can use it to
+	// agree on values.
 	//
 	// On the side that accepts, Tune runs inside Accept. On the side that connects, it runs inside
 	// [Channel.Next] or [Channel.Wait]. It must not block, or use the channel or its ids. iWARP
@@ -69,8 +74,8 @@ type PrivateDataLimits struct {
 	Connect, Accept, Reject int
 }
 
-// PrivateDataLimits returns the limits of the id's port space and transport.
-// Until the id has a device, they are those that hold on every device.
+// PrivateDataLimits returns the limits of the id's port space and transport. Until the id has a
+// device, it returns the smallest limits of any transport.
 func (id *ID) PrivateDataLimits() PrivateDataLimits {
 	if id.space.isDatagram() {
 		return PrivateDataLimits{Connect: 180, Accept: 136, Reject: 136}

@@ -22,6 +22,9 @@
 // closing it again does nothing. Close the QP, then the ID, then the Channel. In any other order,
 // Close fails with [syscall.EBUSY] and changes nothing.
 //
+// A "datagram id" is an id in [SpaceUDP] or [SpaceIPoIB], whose QP is UD. An "RC id" is an id in
+// [SpaceTCP].
+//
 // [Channel.Next] and an ID's accessors never block, but other calls can. On the kernel's iWARP,
 // Connect, Disconnect and Close may wait for the peer.
 package cmevents

@@ -9,16 +9,17 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// dualStack lets an id that is bound to :: take IPv4 too. A single kernel id does not always do
-// that: never on siw, and on no device if net.ipv6.bindv6only is set. So the id itself takes IPv6
-// alone, and a second id is bound to 0.0.0.0, whose events count as those of the first.
+// dualStack lets an id that is bound to :: take IPv4 too. A single kernel id fails to do that on
+// siw, and on every device if net.ipv6.bindv6only is set. So the user's id takes IPv6 alone, and a
+// second, hidden id is bound to 0.0.0.0. The hidden id's events are reported as events of the
+// user's id.
 type dualStack struct {
 	// mu is held across every call that must reach both ids.
 	mu sync.Mutex
-	// ipv4 is the second id, or nil.
+	// ipv4 is the hidden id, or nil.
 	ipv4   provider.ID
 	v6Only bool
-	// options are the options that were set before Bind. The second id gets them too.
+	// options are the options that were set before Bind. The hidden id gets them too.
 	options []func(provider.ID) error
 }
 

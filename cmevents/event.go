@@ -131,7 +131,7 @@ func (c *Channel) decode(raw *provider.Event) Event {
 		event.Listener = openID(raw.Listener)
 		if event.Listener != nil {
 			request := &depths{responder: raw.Conn.ResponderResources, initiator: raw.Conn.InitiatorDepth}
-			event.ID = c.wrapID(raw.ID, event.Listener.space, request)
+			event.ID = c.register(&ID{inner: raw.ID, space: event.Listener.space, request: request})
 		}
 	} else {
 		event.ID = openID(raw.ID)

@@ -12,8 +12,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// An ID's handle lets this module's higher layers give the id a QP that was made ahead of time. The
-// handle is nil on a provider that gains nothing from that.
+// An ID's handle (see package handle) lets this module's higher layers give the id a QP that was
+// made ahead of time. The handle is nil on a provider that gains nothing from that.
 type (
 	qpAdopter = interface{ AdoptQP(*verbs.QP) error }
 	idHandle  = handle.Of[qpAdopter]
@@ -28,8 +28,8 @@ type ID struct {
 	// target is the destination of ResolveAddr. The provider reports no peer until the address is
 	// resolved.
 	target atomic.Pointer[netip.AddrPort]
-	// request holds the depths that the peer asked for. It is nil unless the id came in a connect
-	// request.
+	// request holds the READ depths that the peer asked for. It is nil unless the id came in a
+	// connect request.
 	request *depths
 	// zone names the interface by which that request came, if its addresses are link-local.
 	zone  string
@@ -42,7 +42,7 @@ type ID struct {
 func (id *ID) Space() PortSpace { return id.space }
 
 // Device returns the id's device. That is nil until the id has been bound to a device's own address
-// or has resolved a destination, and so always for a listener on a wildcard.
+// or has resolved a destination. A listener on a wildcard never has a device.
 func (id *ID) Device() *verbs.Device {
 	return id.channel.Load().stack.PublicDevice(id.inner.Route().Device)
 }
@@ -50,7 +50,8 @@ func (id *ID) Device() *verbs.Device {
 // Port returns the number of the id's port on its device, or 0.
 func (id *ID) Port() uint8 { return id.inner.Route().Port }
 
-// LocalAddr returns the id's own address. If the system picked the port, it has that port.
+// LocalAddr returns the id's own address. After a Bind to port 0, the address has the port that the
+// system picked.
 func (id *ID) LocalAddr() netip.AddrPort { return id.withZone(id.inner.Route().Local) }
 
 // RemoteAddr returns the peer's address, or the zero value if there is no peer.
@@ -86,6 +87,8 @@ func (id *ID) Migrate(to *Channel) error {
 		return id.failed("migrate CM id", err)
 	}
 	from := id.channel.Swap(to)
+	// The old channel may be in the middle of fetching an event of this id. Close waits only for
+	// the id's present channel, so that fetch must end here.
 	from.awaitFetch()
 	return nil
 }

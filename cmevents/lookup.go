@@ -73,7 +73,7 @@ func ResolveAll(ctx context.Context, family Family, address string) ([]netip.Add
 	}
 	if hosts[0] == netip.IPv6Unspecified() && family == AnyFamily {
 		// A listener on both families reports :: as its address, even on a host that has no IPv6
-		// address.
+		// address. So a dial to :: tries IPv4 too.
 		hosts = append(hosts, netip.IPv4Unspecified())
 	}
 	addrs := make([]netip.AddrPort, len(hosts))
@@ -83,9 +83,13 @@ func ResolveAll(ctx context.Context, family Family, address string) ([]netip.Add
 	return addrs, nil
 }
 
-// ResolveLocal returns the address that a listener at "host:port" should bind. An empty host gives
-// ::, on which [ID.Bind] takes both families. For [IPv4], and on a system without IPv6, it gives
-// 0.0.0.0 instead. For [IPv6], also call [ID.SetIPv6Only].
+// ResolveLocal returns the address that a listener at "host:port" should bind. What an empty host
+// gives depends on the family:
+//
+//   - [AnyFamily] gives ::, on which [ID.Bind] takes both families. On a system without IPv6 it
+//     gives 0.0.0.0.
+//   - [IPv4] gives 0.0.0.0.
+//   - [IPv6] gives ::. Call [ID.SetIPv6Only] too, or the listener will also take IPv4.
 func ResolveLocal(ctx context.Context, family Family, address string) (netip.AddrPort, error) {
 	addrs, err := ResolveAll(ctx, family, address)
 	if err != nil {

@@ -7,9 +7,9 @@ import (
 // SetTOS sets the IP type of service, or InfiniBand's traffic class. Call it before ResolveRoute,
 // or on a listener before Listen.
 //
-// On InfiniBand and RoCE the dialler's value applies to both sides, unless the listener has set its
-// own. The service level, and with it a VLAN's priority, always follows the dialler's value. The
-// siw driver ignores the setting.
+// On InfiniBand and RoCE, the accepting side uses its listener's value if one was set, and
+// otherwise the dialler's value. The service level, and with it a VLAN's priority, always follows
+// the dialler's value. The siw driver ignores the setting.
 func (id *ID) SetTOS(tos uint8) error {
 	return id.failed("set TOS", id.setOption(func(inner provider.ID) error { return inner.SetTOS(tos) }))
 }
@@ -17,8 +17,9 @@ func (id *ID) SetTOS(tos uint8) error {
 // SetACKTimeout makes the QP wait 4.096 µs × 2^exponent for an acknowledgement before it retries.
 // Call it before Connect or Accept. iWARP ignores it.
 //
-// On RoCE, a timeout that is set before ResolveRoute also becomes the acceptor's default. That
-// default is raised, if need be, to the time that this side's device may take to acknowledge.
+// On RoCE, if a dialler calls this before ResolveRoute, it also affects an acceptor that sets no
+// timeout of its own. That acceptor waits for the longer of two times: the dialler's timeout, and
+// the time that the dialler's device may take to acknowledge.
 func (id *ID) SetACKTimeout(exponent uint8) error {
 	const op = "set ACK timeout"
 	const maxExponent = 31

@@ -72,7 +72,7 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 	attr, mask, err := id.inner.QPAttr(provider.QPState(state))
 	if err != nil {
 		return verbs.QPAttr{}, 0, id.failed(fmt.Sprintf("get QP attributes for %s", state),
-			withOrderHint(err, "INIT needs a device, and RTR and RTS the peer's request or response"))
+			withOrderHint(err, "INIT needs a device, and RTR and RTS need the peer's request or response"))
 	}
 	return id.channel.Load().stack.PublicQPAttr(attr), verbs.QPAttrMask(mask), nil
 }

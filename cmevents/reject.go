@@ -22,8 +22,8 @@ func (e *RejectError) Error() string {
 }
 
 // Unexplained reports whether the refusal may have come from the peer's kernel, without its
-// application seeing the request. On InfiniBand and RoCE, Linux refuses a request if the port is
-// bound to another address or its backlog is full, and that looks just like a Reject without
+// application seeing the request. On InfiniBand and RoCE, Linux refuses a request if the listener
+// is bound to another address, or if its backlog is full, and that looks just like a Reject without
 // private data.
 func (e *RejectError) Unexplained() bool {
 	// Only InfiniBand and RoCE pad the private data, so its length tells the transport.

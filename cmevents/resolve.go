@@ -49,9 +49,10 @@ func (id *ID) checkResolveAddr(src, dst netip.AddrPort) error {
 	return nil
 }
 
-// thisHost returns the address that a dial to a wildcard goes to. As in package net, that is the
-// loopback address, if the devices serve it. Otherwise it is the dial's source, or else the address
-// of an active port.
+// thisHost returns the address that a dial to a wildcard goes to. If the devices serve the loopback
+// address, it is the result, as in package net. Otherwise the result is the first of these that has
+// the wildcard's IP family: the dial's source, the id's bound address, and the addresses of the
+// active ports. If none has, the result is the loopback address, which checkAddr then refuses.
 func (id *ID) thisHost(wildcard, source netip.Addr) netip.Addr {
 	c := id.channel.Load()
 	if !c.usesSockets() {

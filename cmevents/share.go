@@ -14,8 +14,9 @@ type tcpSharer interface {
 }
 
 // ShareTCP returns a listener for the plain TCP clients that connect to a listening id's port. A
-// client counts as plain if its first bytes are not iWARP's, or if it sends nothing for the
-// duration silence. Call ShareTCP once, and close the listener together with the id.
+// client counts as plain if its first bytes are not those of an iWARP handshake, or if it sends
+// nothing for the duration silence. Call ShareTCP once, and close the listener together with the
+// id.
 //
 // Only the embedded provider can share a port, and others give [errors.ErrUnsupported]. On
 // InfiniBand and RoCE the TCP port of the same number is free for [net.Listen].

@@ -19,7 +19,7 @@ const (
 )
 
 // failure returns the error that the event reports, or nil. detail is the provider's own account of
-// it, if there is one. This runs inside Next, so it must not query the system.
+// the failure, or nil. The method runs inside Next, so it must not query the system.
 func (e *Event) failure(detail error) error {
 	cause := e.cause(detail)
 	id := e.ID

@@ -37,8 +37,8 @@ type zoneKey struct {
 }
 
 // zoneOf names the interface by which a connect request came, if the request has a link-local
-// address, because the kernel gives those no zone. The channel caches the answer, since Next must
-// be fast. The caller holds c.fetchMu.
+// address, because the kernel gives such an address no zone. The channel caches the answer, since
+// Next must be fast. The caller holds c.fetchMu.
 func (c *Channel) zoneOf(route provider.Route) string {
 	needsZone := lacksZone(route.Local.Addr()) || lacksZone(route.Remote.Addr())
 	if route.Device == nil || !needsZone {

@@ -63,7 +63,7 @@ type ahHandle = handle.Of[provider.AH]
 // AH is an address handle: a resolved path that datagrams can be sent along.
 type AH struct {
 	ahHandle
-	// inner is the same value as the handle. Reading it through the handle's accessor would move
+	// inner is the same value as in ahHandle. Reading it with handle.Get during a post would move
 	// the caller's work requests to the heap.
 	inner  provider.AH
 	pd     *PD

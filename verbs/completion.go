@@ -98,8 +98,8 @@ const (
 	StatusGeneral
 )
 
-// StatusRefusedByHost comes only from the embedded provider. It means that the host would not send
-// a datagram, for example because it has no route. VendorError holds the errno, which the
+// StatusRefusedByHost comes only from the embedded provider, [Soft]. It means that the host would
+// not send a datagram, for example because it has no route. VendorError holds the errno, which the
 // [CompletionError] matches. The QP keeps working.
 const StatusRefusedByHost Status = 1 << 8
 

@@ -19,9 +19,9 @@ type CQ struct {
 	channel *CompChannel
 }
 
-// NewCQ makes a completion queue with at least the given number of entries. Give it an entry for
-// every send and receive slot of its QPs, because a CQ that overruns becomes unusable and raises
-// [AsyncCQError]. The channel may be nil if the CQ will only be polled.
+// NewCQ makes a completion queue with at least the given number of entries. Give the CQ an entry
+// for every send and receive slot of its QPs, because a CQ that overruns becomes unusable and
+// raises [AsyncCQError]. The channel may be nil if the CQ will only be polled.
 func (d *Device) NewCQ(entries int, channel *CompChannel) (*CQ, error) {
 	if err := within("the number of entries", entries, 1, d.info.MaxCQEntries, d.info.Name); err != nil {
 		return nil, d.createFailed("CQ", err)

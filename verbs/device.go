@@ -20,7 +20,8 @@ type Device struct {
 	// pollWritesBuffers is set if the device's queues need [pollTargets].
 	pollWritesBuffers bool
 
-	// Events name the provider's objects. These indexes lead from those to the public objects.
+	// Events name the provider's objects. These indexes lead from those objects to the public
+	// objects.
 	qps  index[provider.QP, *QP]
 	cqs  index[provider.CQ, *CQ]
 	srqs index[provider.SRQ, *SRQ]

@@ -1,7 +1,7 @@
-// Package verbs is a typed and safe form of the RDMA verbs: devices,
-// protection domains, registered memory, completion queues, queue pairs, work
-// requests and completions. Package cmevents connects its queue pairs by IP
-// address, and packages loop and qpactor drive both for you.
+// Package verbs is a typed and safe form of the RDMA verbs: devices, protection domains, registered
+// memory, completion queues, queue pairs, work requests and completions. Package cmevents connects
+// its queue pairs by IP address, and packages loop and qpactor drive the verbs and the connection
+// manager for you.
 //
 // Start with [Open], which gives a [Provider] and through it a [Device]. A device makes [PD]s and
 // [CQ]s, and a PD makes [MR]s, [QP]s, [SRQ]s and [AH]s. These rules hold for every provider:

@@ -58,14 +58,15 @@ func (d *Device) createFailed(object string, err error) error {
 	remedy := ""
 	switch {
 	case errors.Is(err, syscall.ENOMEM):
-		remedy = "; the device has run out of these, or this process of locked memory (see ulimit -l)"
+		remedy = "; the device has run out of such objects, or this process is out of locked memory (see ulimit -l)"
 	case errors.Is(err, syscall.EMFILE):
 		remedy = "; raise the limit on open files (ulimit -n)"
 	}
 	return fmt.Errorf("create %s on %s: %w%s", object, d.info.Name, err, remedy)
 }
 
-// need fails with errors.ErrUnsupported unless the device has the capability, which what names.
+// need fails with errors.ErrUnsupported unless the device has the capability. what is the
+// capability's name in the error.
 func (d *Device) need(capability Capabilities, what string) error {
 	if d.info.Capabilities.Has(capability) {
 		return nil

@@ -23,7 +23,7 @@ const (
 	// results of READs and atomics.
 	AccessLocalWrite Access = 1 << iota
 	// AccessRemoteWrite lets peers WRITE. An MR that has it also needs AccessLocalWrite. iWARP NICs
-	// require it on the destination of a READ too.
+	// require this right on the destination of a READ too.
 	AccessRemoteWrite
 	// AccessRemoteRead lets peers READ.
 	AccessRemoteRead
@@ -34,9 +34,10 @@ const (
 	// need for full bandwidth. It is a hint, which a device without the feature ignores, and it
 	// does not apply to QPs.
 	//
-	// A completion still means that all bytes are in place. But the arrival of a WRITE's last byte
-	// does not, and after two WRITEs to the same bytes either value may remain. So do not set it on
-	// memory that you poll, or that peers overwrite without awaiting your answer.
+	// A completion still means that all bytes are in place. But a WRITE's last byte may arrive
+	// before its other bytes, and after two WRITEs to the same bytes either value may remain. So do
+	// not set this flag on memory that you poll, or that peers overwrite without awaiting your
+	// answer.
 	AccessRelaxedOrdering Access = 1 << 20
 
 	allAccess = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessRelaxedOrdering
@@ -62,12 +63,12 @@ type MR struct {
 	closed     atomic.Bool
 
 	mu sync.Mutex
-	// users counts what keeps the memory alive: the MR itself until it is closed, and each
-	// pollTargets that holds it.
+	// users counts what keeps the memory alive: the MR itself until it is closed, and each queue
+	// whose poll may still write to it (see pollTargets).
 	users  int
 	pinner runtime.Pinner
 	// local is a second registration of the memory, at its virtual address. It exists only if inner
-	// has another device address and a poll may write to the memory.
+	// has a device address other than the virtual one, and a poll may write to the memory.
 	local provider.MR
 }
 
@@ -95,8 +96,8 @@ func (pd *PD) NewMR(size int, access Access) (*MR, error) {
 // Register registers memory that the caller owns: a mapped file, huge pages or a Go slice.
 //
 // Keep a mapping in place until the MR is closed. If you have not polled the completions of all the
-// requests that name the MR, keep it until their QP or SRQ is closed too, because some drivers copy
-// small messages into the memory during the poll.
+// requests that name the MR, keep the mapping until their QP or SRQ is closed too, because some
+// drivers copy small messages into the memory during the poll.
 func (pd *PD) Register(mem []byte, access Access) (*MR, error) {
 	if err := pd.checkMR(len(mem), access); err != nil {
 		return nil, pd.registerFailed(len(mem), err)
@@ -156,7 +157,8 @@ func (pd *PD) registerFailed(size int, err error) error {
 	case noMemory && size >= largeMR:
 		remedy = "; unless the machine is short of memory, " + smaller
 	case noMemory:
-		remedy = "; the machine is short of memory to lock, or the device of MRs: register fewer, larger regions"
+		remedy = "; the machine is short of memory to lock, or the device is short of MRs: " +
+			"register fewer, larger regions"
 	case errors.Is(err, syscall.EFAULT):
 		remedy = "; all of the memory must be mapped, and writable if the access includes writing"
 	case errors.Is(err, syscall.EOPNOTSUPP):
@@ -213,8 +215,8 @@ func (mr *MR) Close() error {
 	return failed("close MR", mr.dropUserLocked())
 }
 
-// dropUserLocked removes one user of the memory. After the last, it unpins the memory, and unmaps
-// it if the MR owns it.
+// dropUserLocked removes one user of the memory. Once no user is left, it unpins the memory, and
+// unmaps it if the MR owns it.
 func (mr *MR) dropUserLocked() error {
 	mr.users--
 	if mr.users > 0 {

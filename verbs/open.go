@@ -19,16 +19,20 @@ import (
 type ProviderName string
 
 const (
-	// Auto follows the environment variable RDMALOOP_PROVIDER. If that is unset or "auto", Auto
-	// takes RDMACore where the machine has an InfiniBand, RoCE or iWARP device, and Soft where it
-	// has none. The name "auto" means the same as Auto.
+	// Auto, which may also be written "auto", takes the first of these that applies:
+	//
+	//   - the provider that the environment variable RDMALOOP_PROVIDER names, unless the variable
+	//     is unset or "auto";
+	//   - RDMACore, if the machine has an InfiniBand, RoCE or iWARP device;
+	//   - Soft.
 	//
 	// Linux's software iWARP, siw, does not count as a device here, because Soft speaks the same
 	// wire format and cannot crash the kernel.
 	Auto ProviderName = ""
 	// RDMACore is the kernel's RDMA stack, through libibverbs and librdmacm.
 	RDMACore ProviderName = "rdmacore"
-	// Soft is the embedded provider, which needs no device, root or cgo.
+	// Soft is the embedded provider, which implements RDMA inside this process, and needs no
+	// device, root or cgo.
 	Soft ProviderName = "soft"
 )
 

@@ -15,9 +15,9 @@ const (
 )
 
 // ReplyPath returns the path back to the sender of a datagram that arrived on this port, even if
-// the datagram was sent to a group. Pass its completion and the start of its receive buffer, and
-// send the reply to the completion's SourceQP. ReplyPath does not query the device, and allocates
-// nothing.
+// the datagram was sent to a group. Pass the datagram's completion and the start of its receive
+// buffer, and send the reply to the completion's SourceQP. ReplyPath does not query the device, and
+// allocates nothing.
 func (p *PortInfo) ReplyPath(c Completion, received []byte) (AHAttr, error) {
 	if err := c.Err(); err != nil {
 		return AHAttr{}, failed("find reply path", err)
@@ -38,6 +38,7 @@ func (p *PortInfo) ReplyPath(c Completion, received []byte) (AHAttr, error) {
 		return AHAttr{}, err
 	}
 	if header.Type == GIDInfiniBand && p.LinkLayer == LinkEthernet {
+		// RoCEv1 has InfiniBand's header, so only the link layer tells the two apart.
 		header.Type = GIDRoCEv1
 	}
 	path.Global = true
@@ -67,9 +68,12 @@ func (p *PortInfo) PathTo(addr netip.Addr) (AHAttr, error) {
 	return AHAttr{Port: p.Number, Global: true, DestGID: to, SourceGIDIndex: index, HopLimit: defaultHopLimit}, err
 }
 
-// sourceFor returns the index of the GID from which to send to peer. It considers the GIDs of the
-// given type and of the peer's IP family, and takes preferred if that is among them. Otherwise it
-// favours the peer's scope, and then the longest common prefix.
+// sourceFor returns the index of the GID from which to send to peer. It considers only the GIDs
+// that have the given type and the peer's IP family. In order, it favours:
+//
+//   - the GID preferred;
+//   - a GID with the peer's scope, which is link-local, loopback or neither;
+//   - the GID that shares the longest prefix with the peer.
 func (p *PortInfo) sourceFor(peer, preferred GID, kind GIDType) (uint8, error) {
 	to := peer.Addr()
 	var index uint8

@@ -17,8 +17,8 @@ import (
 // On other devices a queue's pollTargets is nil. The lock of the queue's poster guards it.
 type pollTargets struct {
 	held map[*MR]pollTarget
-	// posted counts the requests that the queue has taken. The queue holds depth requests, so a
-	// request has been polled by the time that depth more have been posted.
+	// posted counts the requests that the queue has taken, and so numbers them. The queue holds
+	// depth requests, so request n has been polled by the time that posted reaches n+depth.
 	posted, depth int64
 	// releasedAt is the value of posted when MRs were last released.
 	releasedAt int64
@@ -39,12 +39,12 @@ func (d *Device) newPollTargets(depth int) *pollTargets {
 }
 
 // holdUntilClose keeps every MR until the queue is closed. An SRQ needs this once its receives
-// complete on several CQs: one of them may be polled at any later time, so the count of posts
+// complete on several CQs: any of those CQs may be polled at any later time, so the count of posts
 // proves nothing.
 func (t *pollTargets) holdUntilClose() { t.depth = math.MaxInt64 }
 
-// hold keeps mr's memory alive for a request in the list that is about to be posted, whose length
-// is requests. It returns the address and key of the memory's first byte.
+// hold keeps mr's memory alive for a request that is about to be posted. requests is the length of
+// the list that the request is in. It returns the address and key of the memory's first byte.
 func (t *pollTargets) hold(mr *MR, requests int) (provider.SGE, error) {
 	target, known := t.held[mr]
 	if !known {
@@ -93,8 +93,8 @@ func (t *pollTargets) releaseUpTo(request int64) {
 }
 
 // useAtVirtualAddress adds a user of the memory, and returns its virtual address with a key for
-// that address. If the MR has another device address, the memory is registered a second time,
-// without remote rights.
+// that address. If the MR's device address is not its virtual address, the memory is registered a
+// second time, without remote rights.
 func (mr *MR) useAtVirtualAddress() (provider.SGE, error) {
 	mr.mu.Lock()
 	defer mr.mu.Unlock()

@@ -19,13 +19,14 @@ type poster struct {
 	toSRQ provider.SRQ
 
 	mu sync.Mutex
-	// batch is made on first use, because most QPs are posted to by a loop, which has a batch of
-	// its own. It always has exactly one list.
+	// batch is made on first use, because most QPs are posted to by an event loop, which has a
+	// batch of its own. This batch always has exactly one list.
 	batch *provider.Batch
 	// requests is the length of the list that is being posted.
 	requests int
-	// The targets are nil on most devices. Only a QP that signals all its sends has sendTargets,
-	// because only there does a poll write the answer to a READ or an atomic.
+	// The targets keep alive the memory that a poll may write to, and are nil on most devices. Only
+	// a QP that signals all its sends has sendTargets, because only there does a poll write the
+	// answer to a READ or an atomic.
 	recvTargets, sendTargets *pollTargets
 }
 
@@ -57,7 +58,8 @@ func (qp *QP) PostSend(requests ...SendWR) (posted int, err error) {
 // PostRecv posts a list of receives, and returns how many of them, counted from the first, are now
 // in the queue. If any is invalid, none is posted. A full queue gives [ErrQueueFull].
 //
-// Post receives before the peer can send. On iWARP a message that finds none ends the connection.
+// Post receives before the peer can send. On iWARP a message that finds no receive ends the
+// connection.
 func (qp *QP) PostRecv(requests ...RecvWR) (posted int, err error) {
 	if qp.srq != nil {
 		return 0, errs.Invalid("post receive to %s: it receives from an SRQ; post there", qp)
@@ -69,8 +71,8 @@ func (qp *QP) PostRecv(requests ...RecvWR) (posted int, err error) {
 	return posted, err
 }
 
-// postFailed words the error of a post, and adds the QP's state if that may be the cause. The QP
-// takes such a request from the state needs onwards.
+// postFailed words the error of a post, and adds the QP's state if that may be the cause. needs is
+// the first state in which a QP takes such a request.
 func (qp *QP) postFailed(what string, needs QPState, err error) error {
 	err = fmt.Errorf("post %s to %s: %w", what, qp, err)
 	if errors.Is(err, ErrQueueFull) {
@@ -101,13 +103,21 @@ func (p *poster) begin(requests int) *provider.Batch {
 	return b
 }
 
+// queueKind says whether a list goes to a send queue or to a receive queue.
+type queueKind bool
+
+const (
+	sendQueue queueKind = false
+	recvQueue queueKind = true
+)
+
 // submit posts the list that has been built, and returns how many requests the queue took.
-func (p *poster) submit(recv bool, targets *pollTargets) (int, error) {
+func (p *poster) submit(to queueKind, targets *pollTargets) (int, error) {
 	if p.requests == 0 {
 		return 0, nil
 	}
 	list := &p.batch.Lists[0]
-	list.Recv = recv
+	list.Recv = to == recvQueue
 	list.Count = int32(p.requests)
 	p.pd.device.raw().Post(p.batch)
 	posted := int(list.Posted)
@@ -138,7 +148,7 @@ func (p *poster) postRecvs(requests []RecvWR, maxSGE int) (int, error) {
 			ID: requests[i].ID, First: uint32(first), Count: uint32(len(batch.SGEs) - first),
 		})
 	}
-	return p.submit(true, p.recvTargets)
+	return p.submit(recvQueue, p.recvTargets)
 }
 
 // addSGEs checks a request's SGEs, appends them to the batch and returns their total length. It

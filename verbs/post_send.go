@@ -30,7 +30,7 @@ func (qp *QP) postSends(requests []SendWR) (int, error) {
 			return 0, fmt.Errorf("request %d: %w", i, err)
 		}
 	}
-	return qp.submit(false, qp.sendTargets)
+	return qp.submit(sendQueue, qp.sendTargets)
 }
 
 // forgetAHs empties the batch's address handles, so that it does not keep them reachable.
@@ -87,6 +87,7 @@ func (qp *QP) checkOperation(op Opcode, flags SendFlags) error {
 	if err := qp.pd.device.need(needs, op.String()); err != nil {
 		return err
 	}
+	// The device has the capability and the QP lacks it, so the cause is the peer.
 	return errs.Worded(errors.ErrUnsupported, "the peer does not support %s", op)
 }
 

@@ -36,8 +36,8 @@ type QPLimits struct {
 type QPConfig struct {
 	// Type is RC if zero.
 	Type QPType
-	// SendCQ takes the completions of the send queue, and RecvCQ those of the receives. If RecvCQ
-	// is nil, SendCQ takes both.
+	// SendCQ takes the completions of the send queue, and RecvCQ takes those of the receives. If
+	// RecvCQ is nil, SendCQ takes both kinds.
 	SendCQ, RecvCQ *CQ
 	// SRQ, if set, replaces the QP's own receive queue.
 	SRQ *SRQ
@@ -66,7 +66,8 @@ type QP struct {
 // a QP that the connection manager drives, see package cmevents.
 func (pd *PD) NewQP(config QPConfig) (*QP, error) { return pd.newQP(config, provider.PD.NewQP) }
 
-// createQP makes the provider's QP. Package cmevents supplies one that makes it on a CM id.
+// createQP makes the provider's QP. Package cmevents supplies a function that makes the QP on a CM
+// id.
 type createQP = func(provider.PD, provider.QPConfig) (provider.QP, error)
 
 func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {

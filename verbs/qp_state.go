@@ -59,7 +59,7 @@ type QPAttr struct {
 	// ever.
 	RNRRetryCount uint8
 	// MinRNRTimer encodes how long the peer waits before it resends a message that found no receive
-	// here: 1 is 0.01 ms, 12 is 0.64 ms, 31 is 491 ms, and 0 is 655 ms.
+	// here: 1 is 0.01 ms, 12 is 0.64 ms, 31 is 492 ms, and 0 is 655 ms.
 	MinRNRTimer uint8
 	// RecvPSN must equal the peer's SendPSN. Both have 24 bits.
 	RecvPSN, SendPSN uint32

@@ -2,8 +2,9 @@ package verbs
 
 import "github.com/rdmaloop/rdmaloop/internal/provider"
 
-// stack is the value in a [Provider]'s handle. Package cmevents gets the provider's own objects
-// from the connection manager, and uses these methods to turn them into this package's types.
+// stack is the internal object that a [Provider] carries (see package handle). Package cmevents
+// gets the provider's own objects from the connection manager, and uses these methods to turn them
+// into this package's types.
 type stack struct{ provider.Provider }
 
 func (stack) PublicDevice(d provider.Device) *Device { return deviceFor(d) }

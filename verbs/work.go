@@ -26,8 +26,8 @@ const (
 	OpCompareSwap
 	// OpSendInvalidate delivers a message and revokes Remote.Key at the peer, which the kernel's
 	// storage clients ask for. The key must belong to a fast registration or a memory window. This
-	// package makes only ordinary MRs, and naming the key of one may end the connection. On siw the
-	// message cannot be inline.
+	// package makes only ordinary MRs, and naming the key of an ordinary MR may end the connection.
+	// On siw the message cannot be inline.
 	OpSendInvalidate
 )
 
@@ -60,8 +60,8 @@ type SendFlags uint8
 const (
 	// SendFence holds the request until earlier READs and atomics have completed.
 	SendFence SendFlags = 1 << iota
-	// SendSignaled asks for a completion on success. A failure always has one. Signal at least once
-	// per queue depth, because only a completion frees a NIC's slots.
+	// SendSignaled asks for a completion on success. A failure always has a completion. Signal at
+	// least once per queue depth, because only a completion frees a NIC's slots.
 	SendSignaled
 	// SendSolicited marks the message as urgent, for a receiver that waits only for solicited
 	// events.

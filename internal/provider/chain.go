@@ -1,19 +1,25 @@
 package provider
 
-// A loop adds requests for its queues in any order, so its batch has no lists. Instead, the
-// requests for one queue are linked into a chain, which is posted with one doorbell. The first
-// request names the queue, and each says where the next one is. So nothing has to be sorted or
-// copied before the post.
+// A Batch holds requests for many queues, and has two ways to say which requests go to which queue:
+//
+//   - A List is a run of adjacent requests for one queue. Device.Post posts lists.
+//   - A chain links one queue's requests wherever they lie in the batch. The first request names
+//     the queue, and each says where the next one is. ChainPoster.PostChains posts chains, each
+//     with one doorbell.
+//
+// An event loop adds requests for its queues in any order. It uses chains, so that nothing has to
+// be sorted or copied before the post.
 
 // Chaining is a request's place in its chain.
 type Chaining struct {
 	// Queue names the chain's queue. It is set only in the first request.
 	Queue Queue
-	// Next is the distance in the batch to the chain's next request, or 0 in the last.
+	// Next is the distance in the batch to the chain's next request, or 0 in its last request.
 	Next uint32
 	// Errno is set in the request at which a post failed.
 	Errno uint16
-	// Taken says that the queue has the failed request all the same, as after a failed doorbell.
+	// Taken says that this request is in the queue in spite of its Errno. That happens when the
+	// driver has queued the requests, and then fails to ring the doorbell.
 	Taken bool
 	// FromDriver says that Errno came from the driver, and not from the provider's own checks.
 	// ChainPoster.Refusal reads it.
@@ -25,9 +31,11 @@ type Queue uintptr
 
 // ChainPoster is a Device that can post chains directly, and poll in the same call. That pays where
 // each call is costly, as a call into C is.
+//
+// Its methods use a List only to identify a queue, by the fields QP, SRQ and Recv.
 type ChainPoster interface {
-	// Borrow returns the name of the queue that the list would go to. The queue's QP or SRQ refuses
-	// to close until GiveBack. Borrow is fast.
+	// Borrow returns the name by which a chain refers to a queue. PostChains does not check that
+	// the queue is still open, so its QP or SRQ refuses to close until GiveBack. Borrow is fast.
 	Borrow(queue List) (Queue, error)
 	// GiveBack ends one Borrow of the queue.
 	GiveBack(queue List)
@@ -40,17 +48,18 @@ type ChainPoster interface {
 	Refusal(b *Batch, index int, queue List) error
 }
 
-// AddChain turns a chain into a list, for a device that is not a ChainPoster. It copies the chain
-// that starts at index first of chains to b, as a list for the given queue. The copies still refer
-// to the SGEs, inline bytes and address handles of chains, so the caller must give b those arrays
-// before it posts.
-func (b *Batch) AddChain(chains *Batch, first uint32, queue List) {
+// AddChain turns a chain into a list, for a device that is not a ChainPoster. The chain starts at
+// index first of the batch from, and is copied to b as a list for the given queue.
+//
+// The copies still refer to from.SGEs, from.Inline and from.AHs, so the caller must give b those
+// arrays before it posts. For that reason the SGE of each receive is appended to from.SGEs.
+func (b *Batch) AddChain(from *Batch, first uint32, queue List) {
 	if queue.Recv {
 		queue.First = int32(len(b.Recvs))
 		for at := first; ; {
-			wr := &chains.Recvs[at]
-			b.Recvs = append(b.Recvs, RecvWR{ID: wr.ID, First: uint32(len(chains.SGEs)), Count: 1})
-			chains.SGEs = append(chains.SGEs, wr.Only)
+			wr := &from.Recvs[at]
+			b.Recvs = append(b.Recvs, RecvWR{ID: wr.ID, First: uint32(len(from.SGEs)), Count: 1})
+			from.SGEs = append(from.SGEs, wr.Only)
 			if wr.Next == 0 {
 				break
 			}
@@ -60,7 +69,7 @@ func (b *Batch) AddChain(chains *Batch, first uint32, queue List) {
 	} else {
 		queue.First = int32(len(b.Sends))
 		for at := first; ; {
-			b.Sends = append(b.Sends, chains.Sends[at])
+			b.Sends = append(b.Sends, from.Sends[at])
 			wr := &b.Sends[len(b.Sends)-1]
 			next := wr.Next
 			if next == 0 && wr.Flags&SendSignaledIfLast != 0 {

@@ -17,7 +17,7 @@ type EventChannel interface {
 // PortSpace is rdma_port_space.
 type PortSpace uint16
 
-// The port spaces. SpaceTCP is for RC, and the others for UD.
+// The port spaces. SpaceTCP is for RC. SpaceUDP and SpaceIPoIB are for UD.
 const (
 	SpaceIPoIB PortSpace = 0x0002
 	SpaceTCP   PortSpace = 0x0106
@@ -100,8 +100,8 @@ type ConnParam struct {
 	QP  uint32
 	// KeepQP makes Disconnect leave the id's own QP working. iWARP ignores it.
 	KeepQP bool
-	// Tune, if set, may change the attributes that the id's own QP is about to get. It is shown the
-	// private data of the acceptance. iWARP never calls it.
+	// Tune, if set, may change the attributes that the id's own QP is about to get. On both sides,
+	// acceptance is the private data that was passed to Accept. iWARP never calls it.
 	Tune func(acceptance []byte, t *Tuning)
 }
 

@@ -30,7 +30,7 @@ type EventHolder interface {
 // DatagramKeeper is a UD QP that has a buffer in front of its receives, as a socket has.
 type DatagramKeeper interface {
 	// KeepDatagrams makes each datagram wait in the buffer until a receive is posted, however long
-	// that takes. The function lost is told how many datagrams the buffer had no room for. It may
-	// run on any goroutine, and must not call the provider.
+	// that takes. The function lost is told how many datagrams the buffer had no room for. That
+	// function may run on any goroutine, and must not call the provider.
 	KeepDatagrams(lost func(count uint64))
 }

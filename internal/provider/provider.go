@@ -1,6 +1,9 @@
 // Package provider is the interface between rdmaloop and an RDMA stack. Start with [Provider]. The
-// verbs are in device.go, queues.go and work.go, and the connection manager is in cm.go. quirks.go
-// lists the behaviours of particular drivers.
+// verbs are in device.go, queues.go and work.go, and the connection manager (CM) is in cm.go.
+// quirks.go lists the behaviours of particular drivers.
+//
+// Package rdmacore implements this interface over the kernel's stack. Package soft, "the embedded
+// provider", implements it inside the process.
 //
 // Every implementation keeps these rules:
 //
@@ -12,8 +15,8 @@
 //     errors.ErrUnsupported for what the device lacks. Callers add the
 //     operation's name.
 //   - A method that is called "fast" never blocks, and never waits for a lock that
-//     is held across a slow call, so the reactor may call it. Any other method may
-//     be slow.
+//     is held across a slow call, so the goroutine that drives an event loop
+//     (its reactor) may call it. Any other method may be slow.
 //   - An FD method returns a level-triggered descriptor, which belongs to its
 //     object. A Next method fetches and acknowledges one event, and reports false
 //     if there is none now. A readable descriptor does not promise an event.

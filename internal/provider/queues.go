@@ -33,9 +33,9 @@ const (
 
 // MR is registered memory. Once Close returns, the device no longer touches it.
 type MR interface {
-	// Addr returns the address of the first byte, as this side's and a peer's work requests name
-	// it. That is the virtual address, except for an MR with remote rights on a device that has
-	// QuirkReusesKeys.
+	// Addr returns the address by which work requests, both local and remote, name the first byte.
+	// That is usually the virtual address. On a device that has QuirkReusesKeys, an MR with remote
+	// rights has a random address instead.
 	Addr() uint64
 	LKey() uint32
 	RKey() uint32

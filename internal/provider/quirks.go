@@ -3,8 +3,11 @@ package provider
 // Quirks is a set of behaviours of a driver that no query reveals. Code above this package asks a
 // device for a quirk, and never for its driver or vendor.
 //
-// To add one, add a constant here, a rule in quirk_rules.go that says which devices have it, and an
-// imitation in tests/nics that shows what goes wrong without it.
+// Several comments below say how package qpactor copes. A "managed" connection there runs
+// rdmaloop's own protocol, and a "raw" one sends only the user's messages.
+//
+// To add a quirk, add a constant here, a rule in quirk_rules.go that says which devices have it,
+// and an imitation in tests/nics that shows what goes wrong without it.
 type Quirks uint32
 
 const (
@@ -45,7 +48,7 @@ const (
 
 	// QuirkCMCallsWaitForPeer means that on the kernel's iWARP devices, connect, disconnect and
 	// destroy block until the peer answers. So each such call gets a goroutine of its own, where it
-	// holds up no other.
+	// holds up no other call.
 	QuirkCMCallsWaitForPeer
 
 	// QuirkLosesPartialReceive means that Soft-RoCE never completes an SRQ's receive that was half
@@ -86,8 +89,8 @@ const (
 
 	// QuirkHostTCP means that siw and the embedded provider run on the host's TCP sockets. They
 	// report a closed port as ECONNREFUSED and a rejection as ECONNRESET, where iWARP NICs do the
-	// reverse, so the errnos are decoded accordingly. Their listeners are tied to no device, and
-	// completed sends may still be waiting in the socket.
+	// reverse, so the errnos are decoded accordingly. On these two, listeners are tied to no
+	// device, and completed sends may still be waiting in the socket.
 	QuirkHostTCP
 
 	// QuirkBadQueueOffset means that siw cannot create the queue that would be mapped at offset
@@ -116,9 +119,9 @@ const (
 	// another protocol. So the port is tried over TCP first.
 	QuirkDialNeedsProbe
 
-	// QuirkReusesKeys means that mlx5, hns, qedr and erdma can give a new MR the key of one that
-	// was revoked. So each MR that peers can reach gets a random device address, which an old
-	// address and key will miss.
+	// QuirkReusesKeys means that mlx5, hns, qedr and erdma can give a new MR the key of a closed
+	// MR. So each MR that peers can reach gets a random device address, so that a request with the
+	// closed MR's address and key falls outside the new MR.
 	QuirkReusesKeys
 
 	// QuirkPollWritesBuffers means that mlx5 and hns deliver a small message inside its completion,
@@ -135,9 +138,9 @@ const (
 	// DeviceInfo.MaxSendDepth applies it.
 	QuirkSendRingIsLimited
 
-	// QuirkResendsSlowly means that on RoCE, a lost packet with none behind it is resent only after
-	// half a second. So an empty WRITE follows a managed connection's last request, and makes the
-	// peer report the loss.
+	// QuirkResendsSlowly means that on RoCE, a lost packet that no other packet follows is resent
+	// only after half a second. So an empty WRITE follows a managed connection's last request, and
+	// makes the peer report the loss.
 	QuirkResendsSlowly
 
 	// QuirkListenerCanDie means that if a client hangs up before siw has accepted it, siw closes
@@ -151,8 +154,9 @@ const (
 	QuirkBuffersDatagrams
 
 	// QuirkBuffersSends means that on the embedded provider, bytes whose send has completed may
-	// still be inside this process. It reports DISCONNECTED only once they have left, so a graceful
-	// close waits longer for that event, and the program does not exit too early.
+	// still be inside this process. The provider reports DISCONNECTED only once the bytes have
+	// left, so a graceful close waits longer for that event, and the program does not exit too
+	// early.
 	QuirkBuffersSends
 )
 

@@ -15,14 +15,14 @@ func (d *DeviceInfo) QPRingBytes(limits QPLimits) int {
 	var send, recv int
 	switch d.Driver {
 	case DriverBnxtRE:
-		// All entries have one size. The send ring has spare entries, and a sequence record for
-		// each.
+		// All entries have one size. The send ring has some spare entries, and every entry of that
+		// ring has a sequence record.
 		const entryBytes, spareEntries, sequenceBytes = 128, 128, 16
 		send = powerOfTwo(limits.SendDepth+1+spareEntries) * (entryBytes + sequenceBytes)
 		recv = powerOfTwo(limits.RecvDepth+1) * entryBytes
 	case DriverIRDMA:
-		// A request takes several quanta, some quanta are spare, and the doorbell's shadow takes a
-		// page.
+		// The send ring is divided into 32-byte quanta. A request takes several, some are spare,
+		// and the doorbell's shadow area takes one more page.
 		const quantumBytes, spareQuanta, leastQuanta = 32, 258, 4
 		quanta := max(leastQuanta, powerOfTwo(limits.SendSGE+1)/2)
 		send = powerOfTwo(limits.SendDepth*quanta+spareQuanta)*quantumBytes + os.Getpagesize()

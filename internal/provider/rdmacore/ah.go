@@ -38,5 +38,5 @@ func (p *pd) NewAH(attr provider.AHAttr) (provider.AH, error) {
 }
 
 func (a *ah) Close() error {
-	return a.close("", func() error { return checkResult(C.rl_ibv_destroy_ah(a.raw)) })
+	return a.close(noDependents, func() error { return checkResult(C.rl_ibv_destroy_ah(a.raw)) })
 }

@@ -82,13 +82,15 @@ func (d *device) broadcast(entry asyncEntry) {
 }
 
 // readAsyncEvents fetches the device's events, hands them to the subscribers and acknowledges them.
-// Only the watcher calls it.
+// Only the thread in watcher.go calls it.
 func (d *device) readAsyncEvents() {
 	d.mu.Lock()
 	if d.retired || d.raw.async_fd < 0 {
 		d.mu.Unlock()
 		return
 	}
+	// This does the work of hold, which would refuse a device whose removal has begun. Such a
+	// device's events must still be read.
 	d.users++
 	d.mu.Unlock()
 	defer d.release()
@@ -127,6 +129,7 @@ func (d *device) dispatch(event *C.struct_ibv_async_event) {
 		}
 	case provider.AsyncPortActive, provider.AsyncPortError, provider.AsyncLIDChange, provider.AsyncPKeyChange,
 		provider.AsyncSMChange, provider.AsyncClientReregister, provider.AsyncGIDChange:
+		// element is a union, which in these events holds a port number.
 		entry.event.Port = uint8(*(*C.int)(unsafe.Pointer(&event.element)))
 	default:
 	}

@@ -30,8 +30,8 @@ func cBool(on bool) C.uint8_t {
 	return 0
 }
 
-// errnoError returns the error for a call that has failed. That is EIO if the library did not set
-// errno, as it does not on every path.
+// errnoError returns the error for a call that has failed. Some paths in the libraries fail without
+// setting errno, and the error is then EIO.
 func errnoError(errno error) error {
 	if errno == nil {
 		return syscall.EIO

@@ -26,10 +26,12 @@ type eventChannel struct {
 	// epoll is the descriptor that the user watches. It is readable when the kernel has an event,
 	// or notices has an entry.
 	epoll int
-	// notices holds the ids whose devices have been removed. The kernel reports a removal too, but
-	// not to an id that has yet to be accepted, and perhaps only after this process has released
-	// the device. A nil entry names no id, and only keeps epoll readable for an event in
-	// prefetched.
+	// notices holds the ids whose devices have been removed. The kernel's own removal event is not
+	// enough: an id that has yet to be accepted never gets it, and other ids may get it only after
+	// this process has released the device.
+	//
+	// The queue has a second use. A nil entry is pushed for each event in prefetched, only to make
+	// epoll readable.
 	notices *fdqueue.Queue[*id]
 	// lockOrder decides which of two channels is locked first.
 	lockOrder C.uintptr_t
@@ -38,7 +40,7 @@ type eventChannel struct {
 	// also guards the parts of each id that a fetch touches.
 	mu     sync.Mutex
 	closed bool
-	// ids holds the channel's ids by their handles.
+	// ids holds the channel's ids by id.handle.
 	ids map[C.uintptr_t]*id
 	// prefetched holds the events that had to be fetched early, so that a listener could migrate.
 	// Next returns them before the kernel's.
@@ -48,7 +50,8 @@ type eventChannel struct {
 }
 
 func (s *stack) NewEventChannel() (provider.EventChannel, error) {
-	// Setting up a device is slow, so do it now, and not when an event first names one.
+	// Setting up a device is slow, so do it now, and not inside Next when an event first names the
+	// device.
 	if _, err := s.Devices(); err != nil {
 		return nil, err
 	}
@@ -100,7 +103,8 @@ func (c *eventChannel) NewID(space provider.PortSpace) (provider.ID, error) {
 		c.mu.Unlock()
 		return nil, net.ErrClosed
 	}
-	i := c.addID(space != provider.SpaceTCP)
+	datagram := space != provider.SpaceTCP
+	i := c.addID(datagram)
 	c.mu.Unlock()
 
 	var created *C.struct_rdma_cm_id
@@ -174,7 +178,7 @@ func (c *eventChannel) fetch() (provider.Event, bool, error) {
 }
 
 // nextRemoval returns a removal event for the next id in notices that is still open on this
-// channel, and has not had one. The caller holds c.mu.
+// channel, and has not had a removal event yet. The caller holds c.mu.
 func (c *eventChannel) nextRemoval() (provider.Event, bool, error) {
 	for {
 		i, ok, err := c.notices.Next()

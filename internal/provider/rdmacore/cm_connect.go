@@ -81,7 +81,7 @@ func (i *id) Connect(param provider.ConnParam) error {
 }
 
 // answer runs a call that replies to a connect request. It fails on an id that did not come with
-// one.
+// such a request.
 func (i *id) answer(call func(*device) error) error {
 	return i.useDevice(func(d *device) error {
 		if !i.fromRequest {

@@ -12,10 +12,10 @@ import (
 )
 
 // Enhanced connection establishment (ECE) lets two NICs of one vendor agree on options, such as
-// selective repeat. The dialler offers the options of its QP, the acceptor's driver keeps those
-// that it has too, and the dialler takes that answer. A driver applies new options at the QP's next
-// change of state. librdmacm does all this only for a QP from rdma_create_qp, which this package
-// does not use.
+// selective repeat. The dialler offers the options of its QP, the acceptor's driver keeps the
+// options that it supports too, and the dialler takes that answer. A driver applies new options at
+// the QP's next change of state. librdmacm does all this only for a QP from rdma_create_qp, which
+// this package does not use.
 
 // queryECE returns the QP's options, or the zero value if the libraries or the driver have no ECE.
 func (q *qp) queryECE() (C.struct_ibv_ece, error) {
@@ -42,6 +42,7 @@ func (i *id) takeECE(q *qp) error {
 		return eceFailure(err)
 	}
 	if peers.vendor_id != own.vendor_id {
+		// The peer's options are another vendor's, or absent, so the QP gets none.
 		peers = C.struct_ibv_ece{vendor_id: own.vendor_id}
 	}
 	q.changedSinceInit.Store(true)

@@ -14,8 +14,8 @@ import (
 )
 
 // translate copies a fetched event out of the library, and updates its id. It reports false if the
-// event is not to be reported. errno is the one that the fetch left. The caller holds c.mu, and
-// acknowledges the event only afterwards, which keeps the C ids valid.
+// event is not to be reported. errno is what rdma_get_cm_event left in C's errno. The caller holds
+// c.mu, and acknowledges the event only afterwards, which keeps the C ids valid.
 func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (provider.Event, bool) {
 	event := provider.Event{Type: provider.EventType(from.event), Status: int32(from.status)}
 	// The new id of a connect request has its listener's handle at first, so this finds the
@@ -55,7 +55,7 @@ func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (pro
 		}
 		i.toldOfRemoval = true
 		if d := i.device(); d != nil && !d.removed.Load() {
-			go d.remove()
+			go d.remove() // remove locks every channel, and the caller holds c.mu.
 		}
 	case provider.EventMulticastJoin, provider.EventMulticastError:
 		event.ID = i
@@ -64,6 +64,7 @@ func (c *eventChannel) translate(from *C.struct_rdma_cm_event, errno error) (pro
 	default:
 	}
 	event.ID = i
+	// Newer versions of librdmacm have further events, whose parameters this package does not know.
 	if event.Type <= provider.EventTimewaitExit {
 		i.copyParam(&event, from)
 	}

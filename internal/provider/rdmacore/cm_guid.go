@@ -20,7 +20,8 @@ func errNoGUID(name string) error {
 }
 
 // checkGUID fails if the local address belongs to a device without a GUID. If local is a wildcard
-// or not valid, it checks the source address of the route to remote instead, if remote is valid.
+// or the zero value, the address that is checked is the source of the route to remote. If remote is
+// the zero value too, the check passes.
 func (s *stack) checkGUID(local netip.Addr, remote netip.AddrPort) error {
 	for _, value := range s.devices.Range {
 		d := value.(*device)

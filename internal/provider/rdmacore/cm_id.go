@@ -46,16 +46,17 @@ type id struct {
 	groups  map[netip.Addr]*membership
 	// joins holds the same memberships as groups, by their handles.
 	joins map[C.uintptr_t]*membership
-	// tos is nil until SetTOS. The id of a connect request starts with its listener's.
+	// tos is nil until SetTOS. The id of a connect request inherits its listener's tos.
 	tos *uint8
 
 	// channel.mu guards the remaining fields.
 	toldOfRemoval bool
-	// orphans are the ids of the requests that were fetched while this listener was closing.
+	// orphans are the C ids of the connect requests that were fetched while this listener was
+	// closing. No user sees them, so Close destroys them.
 	orphans []*C.struct_rdma_cm_id
 }
 
-var errNoDevice = errs.Invalid("the id has no device yet; resolve an address or bind a device's own first")
+var errNoDevice = errs.Invalid("the id has no device yet; resolve an address or bind to a device's address first")
 
 // use runs call with i.mu held, unless the id is closed.
 func (i *id) use(call func() error) error {
@@ -233,10 +234,13 @@ func (i *id) Close() error {
 	i.closed = true
 	unreported := c.takePrefetched(i)
 	c.mu.Unlock()
+	// The id stays in c.ids until the end, so that a request that is fetched meanwhile finds its
+	// listener and is added to orphans.
 	defer c.dropID(i)
 
 	for addr := range i.groups {
-		_ = i.leave(addr) // Destroying the id would leave too, but only this frees the library's record.
+		// Destroying the id would leave the group too, but would not free the library's record.
+		_ = i.leave(addr)
 	}
 	// This waits until any event that Next is holding has been acknowledged.
 	result, errno := C.rl_rdma_destroy_id(i.raw)

@@ -25,8 +25,8 @@ func (i *id) Migrate(channel provider.EventChannel) error {
 		if to == from {
 			return nil
 		}
-		// rdma_migrate_id waits for unacknowledged events. With both channels locked there are
-		// none.
+		// rdma_migrate_id waits for unacknowledged events. With both channels locked there are no
+		// such events.
 		first := from
 		second := to
 		if first.lockOrder > second.lockOrder {
@@ -41,7 +41,7 @@ func (i *id) Migrate(channel provider.EventChannel) error {
 		}
 		if i.listening {
 			// The kernel would move a queued request but leave its new id behind, and librdmacm
-			// would then drop the request. So fetch the requests first, and move them here.
+			// would then drop the request. So fetch the requests first, and let moveTo move them.
 			if err := from.prefetchAll(); err != nil {
 				return err
 			}

@@ -12,7 +12,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// NewQP does the work of rdma_create_qp itself, so that Next need not be locked out meanwhile.
+// NewQP does the work of rdma_create_qp itself, so that the channel's Next need not be locked out
+// while the QP is made.
 func (i *id) NewQP(domain provider.PD, config provider.QPConfig) (provider.QP, error) {
 	var q *qp
 	err := i.useDevice(func(d *device) (err error) {
@@ -69,8 +70,9 @@ func (i *id) takeQP(d *device, q *qp) error {
 		return err
 	}
 	q.id = i
-	// librdmacm is told of the QP only on iWARP. Elsewhere it would attach a UD QP to groups by
-	// itself, and an RC QP is moved through its states by cm_qp_state.go.
+	// librdmacm is told of the QP, through raw.qp, only on iWARP. On InfiniBand and RoCE it would
+	// then attach a UD QP to groups, and move an RC QP through its states. This package does both
+	// itself, in cm_multicast.go and cm_qp_state.go.
 	if d.info.Transport != provider.TransportIWARP {
 		i.qp.Store(q)
 		return nil
@@ -99,8 +101,9 @@ func (i *id) initQP(d *device, q *qp) error {
 		}
 	default:
 		// The CM reveals a dialler's access rights only with the acceptance. They are nearly always
-		// the same as the previous dialler's, so guess those, and correctInit will have nothing to
-		// do. A wrong guess is harmless, because a QP in INIT takes no packets.
+		// the rights that the previous dial got, so those serve as a guess. If the guess is right,
+		// correctInit need not modify the QP again. A wrong guess is harmless, because a QP in INIT
+		// takes no packets.
 		init.attr.qp_access_flags = C.uint32_t(d.diallersAccess.Load())
 	}
 	if err := q.enterInit(&init); err != nil {
@@ -114,10 +117,11 @@ func (q *qp) startUD(init *transition) error {
 	if err := q.enterInit(init); err != nil {
 		return err
 	}
-	if err := q.moveTo(provider.StateRTR, 0); err != nil {
+	if err := q.moveTo(provider.StateRTR); err != nil {
 		return err
 	}
-	return q.moveTo(provider.StateRTS, provider.AttrSendPSN)
+	rts := C.struct_ibv_qp_attr{qp_state: C.uint32_t(provider.StateRTS), sq_psn: 0}
+	return q.modify(&rts, provider.AttrState|provider.AttrSendPSN)
 }
 
 // dropQP takes a closing QP off the id. It fails while a join has the QP attached to a group.

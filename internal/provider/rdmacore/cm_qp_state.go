@@ -27,8 +27,8 @@ type connSettings struct {
 	tune                                         func(acceptance []byte, t *provider.Tuning)
 }
 
-// drivesQP reports whether the id has an RC QP that librdmacm does not know of. The caller holds
-// i.mu or channel.mu.
+// drivesQP reports whether the id has an RC QP that librdmacm does not know of, and that this file
+// must therefore move through its states. The caller holds i.mu or channel.mu.
 func (i *id) drivesQP() bool { return i.qp.Load() != nil && !i.datagram && i.raw.qp == nil }
 
 // recordSettings keeps the settings of a connect or accept for later steps. The caller holds i.mu.
@@ -64,7 +64,8 @@ func (i *id) transitionTo(state provider.QPState) (transition, error) {
 	var mask C.int
 	result, errno := C.rl_rdma_init_qp_attr(i.raw, &attr, &mask)
 	if i.fromRequest && i.tos != nil {
-		// The CM gives an acceptor the dialler's traffic class, even if the listener has its own.
+		// The CM gives an acceptor the dialler's traffic class, even if the listener has set a
+		// class of its own. The listener's class is put back here.
 		attr.ah_attr.grh.traffic_class = C.uint8_t(*i.tos)
 	}
 	return transition{attr: attr, mask: provider.QPAttrMask(mask) & knownAttrs}, checkErrno(result, errno)
@@ -93,7 +94,7 @@ func (q *qp) enterInit(init *transition) error {
 }
 
 // correctInit repeats the step to INIT with the attributes that the handshake has settled.
-// librdmacm always does that; correctInit skips it if nothing would change.
+// librdmacm always repeats that step, but correctInit skips it if nothing would change.
 func (i *id) correctInit(q *qp) error {
 	if i.fromRequest && !q.changedSinceInit.Load() {
 		// An acceptor's QP entered INIT after the request, when the attributes were already final.
@@ -114,7 +115,8 @@ func (i *id) correctInit(q *qp) error {
 }
 
 // readyQP takes the id's QP from INIT to RTS, with the attributes that the handshake has settled.
-// acceptance is the private data of the acceptance. The caller holds i.mu or channel.mu.
+// On both sides, acceptance is the private data that was passed to Accept. The caller holds i.mu or
+// channel.mu.
 func (i *id) readyQP(acceptance []byte) error {
 	if err := i.moveQPToRTS(acceptance); err != nil {
 		return fmt.Errorf("make the QP ready: %w", err)
@@ -187,14 +189,14 @@ func (i *id) explainMTU(rtr *transition, err error) error {
 }
 
 // failQP moves the id's QP to the error state, which flushes it. It is called wherever librdmacm
-// would do that, and does nothing to a QP that librdmacm knows of. The caller holds i.mu or
-// channel.mu.
+// would fail a QP of its own. On iWARP, where librdmacm knows of the QP, it does nothing. The
+// caller holds i.mu or channel.mu.
 func (i *id) failQP() error {
 	q := i.qp.Load()
 	if q == nil || i.raw.qp != nil {
 		return nil
 	}
-	return q.moveTo(provider.StateError, 0)
+	return q.moveTo(provider.StateError)
 }
 
 // answerConnectResponse finishes a dialler's handshake, as librdmacm does for a QP that it knows

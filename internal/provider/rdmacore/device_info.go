@@ -69,7 +69,8 @@ func (d *device) describe() error {
 }
 
 // invalidatingDrivers are the drivers that can post a SEND with invalidate in rdma-core 44. The
-// device's own flag cannot be used, because it describes only the kernel's half of a driver.
+// capability flag that the device reports cannot be used, because it describes only the kernel's
+// half of a driver.
 var invalidatingDrivers = []string{
 	"mlx4", provider.DriverMLX5, provider.DriverCXGB4, provider.DriverHNS,
 	provider.DriverIRDMA, provider.DriverQEDR, provider.DriverRXE, provider.DriverSIW,
@@ -93,6 +94,7 @@ func (d *device) capabilities(atomics bool) (caps provider.Capabilities) {
 		provider.CapWaitsForReceive | provider.CapManualConnect | provider.CapAcceptorSendsFirst
 	add(provider.CapAtomics, atomics)
 	add(provider.CapMulticast, d.info.MaxMulticastGroups > 0)
+	// Soft-RoCE raises the event only from Linux 6.5 on.
 	isOldRXE := d.info.Driver == provider.DriverRXE && !sys.KernelAtLeast(6, 5)
 	add(provider.CapLastWQEEvent, d.info.MaxSRQ > 0 && !d.quirks.Has(provider.QuirkNoLastWQEEvent) && !isOldRXE)
 	return caps

@@ -20,8 +20,8 @@ type prober struct {
 	cq *C.struct_ibv_cq
 }
 
-// probeLimits finds the limits that no query reports. It fails only for want of locked memory, so
-// that the next listing of the devices probes again.
+// probeLimits finds the limits that no query reports. It fails only for want of locked memory. The
+// device is then not set up, and the next listing of the devices probes it again.
 func (d *device) probeLimits() error {
 	if d.quirks.Has(provider.QuirkIgnoresInline) {
 		return nil
@@ -31,14 +31,15 @@ func (d *device) probeLimits() error {
 		return d.memoryShortage(errno)
 	}
 	defer C.rl_ibv_dealloc_pd(pd)
-	cq, errno := C.rl_ibv_create_cq(d.raw, 2, nil, nil, 0)
+	const entries = 2
+	cq, errno := d.createBareCQ(entries)
 	if cq == nil {
 		return d.memoryShortage(errno)
 	}
 	defer C.rl_ibv_destroy_cq(cq)
 
 	p := prober{pd: pd, cq: cq}
-	if _, err := p.try(1, 0); err != nil {
+	if _, err := p.try(trial{sendDepth: 1}); err != nil {
 		return d.memoryShortage(err)
 	}
 	d.info.MaxInline = p.maxInline()
@@ -48,12 +49,15 @@ func (d *device) probeLimits() error {
 	return nil
 }
 
+// trial holds the sizes of one trial QP.
+type trial struct{ sendDepth, inline int }
+
 // try makes and destroys a QP with the given send depth and inline size, and returns the inline
 // size that it was granted.
-func (p prober) try(depth, inline int) (int, error) {
+func (p prober) try(t trial) (int, error) {
 	attr := C.struct_ibv_qp_init_attr{
 		send_cq: p.cq, recv_cq: p.cq, qp_type: C.uint32_t(provider.RC),
-		cap: toCap(provider.QPLimits{SendDepth: depth, RecvDepth: 1, SendSGE: 1, RecvSGE: 1, Inline: inline}),
+		cap: toCap(provider.QPLimits{SendDepth: t.sendDepth, RecvDepth: 1, SendSGE: 1, RecvSGE: 1, Inline: t.inline}),
 	}
 	qp, errno := C.rl_ibv_create_qp(p.pd, &attr) //nolint:gocritic // cgo's pointer check expands to 0 == 0
 	if qp == nil {
@@ -68,18 +72,19 @@ func (p prober) try(depth, inline int) (int, error) {
 func (p prober) maxInline() int {
 	const ceiling = 1024
 	return sort.Search(ceiling, func(size int) bool {
-		granted, _ := p.try(1, size+1)
+		granted, _ := p.try(trial{sendDepth: 1, inline: size + 1})
 		return granted <= size
 	})
 }
 
 // maxSendRing returns the size in bytes of mlx5's largest send queue, given the depth that the
-// device reports. Older kernels report the number of the ring's blocks, and newer ones the number
-// of requests of the smallest size, so it tries half that depth to see which. The driver checks a
-// depth before it takes memory, so only EINVAL means that the depth was too great.
+// device reports. That depth counts 64-byte blocks on older kernels, and 256-byte requests, the
+// smallest size, on newer kernels. A QP of half the reported depth fits only in the second case, so
+// trying one tells them apart. The driver checks a depth before it takes memory, so only EINVAL
+// means that the depth was too great.
 func (p prober) maxSendRing(reported int) int {
 	const block, smallestRequest = 64, 256
-	if _, err := p.try(reported/2, 0); errors.Is(err, syscall.EINVAL) {
+	if _, err := p.try(trial{sendDepth: reported / 2}); errors.Is(err, syscall.EINVAL) {
 		return reported * block
 	}
 	return reported * smallestRequest

@@ -26,10 +26,10 @@ const discoverEvery = 10 * time.Millisecond
 // enough to have found every device.
 var discoveredNodes atomic.Int64
 
-// discoverNewDevices has the discovery thread list the devices, if they may have changed. Call it
-// before any call in which librdmacm may meet a new device, because librdmacm would list that on
-// the wrong thread (see discovery.c). The watcher has usually done this already, but some
-// containers hide hotplug events from it.
+// discoverNewDevices has the thread in discovery.c list the devices, if they may have changed. Call
+// it before any call in which librdmacm may meet a new device, because librdmacm would list that
+// device on the wrong thread (see discovery.c). The watcher has usually done this already, but some
+// containers hide hotplug events from the watcher.
 func discoverNewDevices() {
 	var nodes unix.Stat_t
 	if unix.Stat(deviceNodes, &nodes) != nil || nodes.Mtim.Nano() == discoveredNodes.Load() {

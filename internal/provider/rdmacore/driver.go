@@ -9,8 +9,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// driverByVendor names the RDMA drivers that sysfs does not, because it shows the vendor's Ethernet
-// driver or none. Each of these vendors has only one RDMA driver.
+// driverByVendor maps a vendor id to the vendor's only RDMA driver. It covers the devices for which
+// sysfs is no help: their driver link there is missing, or leads to the vendor's Ethernet driver.
 var driverByVendor = map[uint32]string{
 	0xffffff: provider.DriverRXE,
 	0x626d74: provider.DriverSIW,
@@ -22,7 +22,8 @@ var driverByVendor = map[uint32]string{
 	0x19e5:   provider.DriverHNS,
 }
 
-// driverOf names the driver of the device whose sysfs directory is given. No verb reports it.
+// driverOf names the driver of the device whose sysfs directory is given. No verb reports the
+// driver's name.
 func driverOf(vendor uint32, sysfs string) string {
 	if name, ok := driverByVendor[vendor]; ok {
 		return name
@@ -35,7 +36,7 @@ func driverOf(vendor uint32, sysfs string) string {
 }
 
 // LacksRC reports whether a kernel device is of a kind that has no RC connections, such as EFA or
-// usNIC. A device whose kind cannot be read is taken to have them.
+// usNIC. A device whose kind cannot be read is taken to have RC.
 func LacksRC(name string) bool {
 	text, _ := os.ReadFile(filepath.Join(sysfsDevices, name, "node_type"))
 	number, _, _ := strings.Cut(string(text), ":")

@@ -2,7 +2,7 @@
 // rl_NAME, which cgo can call once rl_load has succeeded.
 //
 // Signals are blocked during a call, for the reasons that library.c gives. The functions in the
-// QUICK and ECE lists never wait for a driver, and so are called without that.
+// QUICK and ECE lists never wait for a driver, and so are called with signals unblocked.
 #pragma once
 
 #include <errno.h>
@@ -120,5 +120,5 @@ void rl_discover(void);
 // rl_next_cq returns the address of a CQ that has raised an event, or 0 with errno set.
 uintptr_t rl_next_cq(uintptr_t channel);
 
-// rl_ack_cq acknowledges so many of a CQ's events.
+// rl_ack_cq acknowledges the given number of a CQ's events.
 void rl_ack_cq(uintptr_t cq, unsigned events);

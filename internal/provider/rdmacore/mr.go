@@ -70,10 +70,10 @@ func checkRegion(mem []byte, access provider.Access) error {
 	return nil
 }
 
-// freshAddress picks a device address for the size bytes at start. A peer's old address and key
-// then miss the new region, even if the device has reused that key.
+// freshAddress picks a device address for the size bytes at start. A peer that still has a closed
+// region's address and key then misses the new region, even if the device has reused that key.
 //
-// The address is random, so that a peer cannot derive it from an earlier one. It lies above all
+// The address is random, so that a peer cannot derive it from an earlier address. It lies above all
 // virtual addresses, and keeps enough of start's low bits for the device to use the largest pages
 // that the memory has.
 func freshAddress(start uint64, size int) uint64 {
@@ -89,5 +89,5 @@ func (m *mr) LKey() uint32 { return m.lkey }
 func (m *mr) RKey() uint32 { return m.rkey }
 
 func (m *mr) Close() error {
-	return m.close("", func() error { return checkResult(C.rl_ibv_dereg_mr(m.raw)) })
+	return m.close(noDependents, func() error { return checkResult(C.rl_ibv_dereg_mr(m.raw)) })
 }

@@ -13,20 +13,23 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 )
 
-// object manages the lifetime of a verbs object, so that nothing is inside the C object when it is
+// object manages the lifetime of a verbs object, so that no call is using the C object when it is
 // destroyed.
 //
-// A slow method runs inside use, which Close waits for. Post, Poll and Arm instead hold a shard of
-// the device's inUse lock, whose holders Close waits for once it has set closed.
+// A slow method runs inside the method use, and Close waits until it returns. Post, Poll and Arm
+// must not wait behind a slow call, so they read-lock one shard of the device's inUse lock instead.
+// Close sets closed, and then waits for everyone who holds a shard.
 type object struct {
 	device *device
 	closed atomic.Bool
-	// shard is inherited from the first parent. So the objects of one loop use few shards, and
-	// those of two loops use different ones.
+	// shard is the part of the inUse lock that this object uses. An object inherits its first
+	// parent's shard. So the objects of one event loop use few shards, and two loops use different
+	// shards.
 	shard shard
 
 	mu sync.RWMutex
-	// children counts what keeps the object from closing: objects that depend on it, and Borrows.
+	// children counts what keeps the object from closing: the objects that depend on it, and each
+	// device.Borrow of its queues that has not been given back.
 	children atomic.Int32
 	parents  []*object
 }
@@ -92,8 +95,11 @@ func (o *object) use(call func() error) error {
 	return call()
 }
 
-// close runs destroy once. It fails while the object has children, which the error calls by the
-// name dependents.
+// noDependents is the argument of close for a kind of object that never has children.
+const noDependents = ""
+
+// close runs destroy once. It fails while the object has children. dependents is what the error
+// calls them, such as "QPs".
 func (o *object) close(dependents string, destroy func() error) error {
 	prepare := func() error {
 		if n := o.children.Load(); n > 0 {
@@ -122,8 +128,8 @@ func (o *object) closeIf(prepare, destroy func() error) error {
 	return o.device.ignoreIfRemoved(destroy())
 }
 
-// ignoreIfRemoved drops the error of undoing something that has gone with the device anyway. The
-// kernel reports EIO once it has cut a process off from a device.
+// ignoreIfRemoved drops the error of a clean-up if the device has been removed, since there is
+// nothing left to clean up. The kernel reports EIO once it has cut a process off from a device.
 func (d *device) ignoreIfRemoved(err error) error {
 	if errors.Is(err, syscall.EIO) || d.removed.Load() {
 		return nil

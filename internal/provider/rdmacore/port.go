@@ -17,8 +17,8 @@ import (
 
 // portReadingLifetime is how long a reading of an active port is reused, so that a burst of
 // handshakes does not cost a query each. A query takes a NIC several firmware commands, and on RoCE
-// it takes the kernel's lock for all interfaces. A handshake that misses a change in this way fares
-// no worse than one that came just before the change.
+// it also takes the one kernel lock that guards all network interfaces. A handshake that misses a
+// change in this way fares no worse than one that came just before the change.
 const portReadingLifetime = 20 * time.Millisecond
 
 // portReading is what a handshake needs to know of a port.

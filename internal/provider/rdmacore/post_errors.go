@@ -18,19 +18,21 @@ var (
 	errOpcode     = fmt.Errorf("the device lacks this operation: %w", syscall.EOPNOTSUPP)
 )
 
-func (d *device) Refusal(b *provider.Batch, index int, queue provider.List) error {
-	chaining := chainingOf(b, index, &queue)
+// Refusal returns the error for a request that has an Errno. Only an EINVAL for a request that was
+// not queued has several possible causes.
+func (d *device) Refusal(b *provider.Batch, index int, list provider.List) error {
+	chaining := chainingOf(b, index, &list)
 	if errno := syscall.Errno(chaining.Errno); errno != syscall.EINVAL || chaining.Taken {
 		return explainDenial(errno)
 	}
-	return d.whyInvalid(b, &queue, index, chaining.FromDriver)
+	return d.whyInvalid(b, &list, index, chaining.FromDriver)
 }
 
-// whyInvalid tells apart the causes that C reports as EINVAL. The request is at index at of the
-// batch, and was meant for the list's queue.
-func (d *device) whyInvalid(b *provider.Batch, list *provider.List, at int, fromDriver bool) error {
+// whyInvalid tells apart the causes that C reports as EINVAL. The refused request is at the given
+// index of the batch, and was meant for the list's queue.
+func (d *device) whyInvalid(b *provider.Batch, list *provider.List, index int, fromDriver bool) error {
 	if !list.Recv {
-		wr := &b.Sends[at]
+		wr := &b.Sends[index]
 		if wr.Opcode.IsKnown() && !d.supports(wr.Opcode) {
 			return errOpcode
 		}
@@ -40,7 +42,7 @@ func (d *device) whyInvalid(b *provider.Batch, list *provider.List, at int, from
 			}
 		}
 	}
-	if fromDriver && d.postedLate(b, list, at) {
+	if fromDriver && d.postedLate(b, list, index) {
 		return syscall.ENOTCONN
 	}
 	return syscall.EINVAL
@@ -48,15 +50,15 @@ func (d *device) whyInvalid(b *provider.Batch, list *provider.List, at int, from
 
 // postedLate reports whether a driver's EINVAL means that the connection has ended. That is so if
 // the device has QuirkLatePostIsInvalid, and the refused request is within its QP's limits.
-func (d *device) postedLate(b *provider.Batch, list *provider.List, at int) bool {
+func (d *device) postedLate(b *provider.Batch, list *provider.List, index int) bool {
 	q, ok := list.QP.(*qp)
 	if !ok || !d.quirks.Has(provider.QuirkLatePostIsInvalid) {
 		return false
 	}
 	if list.Recv {
-		return list.SRQ == nil && int(b.Recvs[at].Count) <= q.limits.RecvSGE
+		return list.SRQ == nil && int(b.Recvs[index].Count) <= q.limits.RecvSGE
 	}
-	wr := &b.Sends[at]
+	wr := &b.Sends[index]
 	switch {
 	case wr.Flags&provider.SendInline != 0:
 		return int(wr.Count) <= q.limits.Inline

@@ -36,8 +36,8 @@ type qp struct {
 	changedSinceInit atomic.Bool
 
 	groupsMu sync.Mutex
-	// groups holds the groups that AttachMulticast has attached. The id keeps track of those that
-	// its joins attach.
+	// groups holds the groups that AttachMulticast has attached. The groups that the CM id's Join
+	// has attached are in id.groups instead.
 	groups map[group]struct{}
 }
 
@@ -95,8 +95,12 @@ func (p *pd) newQP(config provider.QPConfig) (*qp, error) {
 // to.
 func (q *qp) setUpQueues(granted provider.QPLimits) {
 	q.limits = granted
-	q.sendQueue = newWorkQueue(address(q.raw), q.kind == provider.UD)
-	q.recvQueue = newWorkQueue(address(q.raw), false)
+	sendTag := untagged
+	if q.kind == provider.UD {
+		sendTag = tagUD
+	}
+	q.sendQueue = newWorkQueue(address(q.raw), sendTag)
+	q.recvQueue = newWorkQueue(address(q.raw), untagged)
 	if q.limits.SendDepth == 0 {
 		q.sendQueue.unusable = errNoCapacity
 	}
@@ -147,8 +151,9 @@ func (q *qp) modify(attr *C.struct_ibv_qp_attr, mask provider.QPAttrMask) error 
 	return checkResult(C.rl_ibv_modify_qp(q.raw, attr, C.int(mask)))
 }
 
-func (q *qp) moveTo(state provider.QPState, mask provider.QPAttrMask) error {
-	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.uint32_t(state)}, provider.AttrState|mask)
+// moveTo changes the QP's state, and no other attribute.
+func (q *qp) moveTo(state provider.QPState) error {
+	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.uint32_t(state)}, provider.AttrState)
 }
 
 func (q *qp) Query() (provider.QPAttr, error) {
@@ -170,7 +175,8 @@ func (q *qp) Close() error {
 	})
 }
 
-// prepareClose fails if the QP is in a group or is borrowed. Otherwise it takes the QP off its id.
+// prepareClose fails if the QP is in a multicast group, or if an event loop holds one of its queues
+// through Borrow. Otherwise it takes the QP off its id.
 func (q *qp) prepareClose() error {
 	if len(q.groups) > 0 {
 		return errAttached

@@ -82,7 +82,7 @@ func (q *qp) detach(g group) error {
 	err := checkResult(C.rl_ibv_detach_mcast(q.raw, g.alignedGID(), C.uint16_t(g.lid)))
 	if errors.Is(err, syscall.EINVAL) {
 		// The kernel does not count attachments. If a QP was attached twice, the first detach has
-		// ended both.
+		// ended both attachments, and the second finds none.
 		return nil
 	}
 	return q.device.ignoreIfRemoved(err)

@@ -8,7 +8,8 @@ import (
 	"unsafe"
 )
 
-// shardCount is enough for 64 loops, each with a PD and a completion channel, to share no shard.
+// shardCount is enough for 64 event loops, each with a PD and a completion channel, to share no
+// shard.
 const shardCount = 128
 
 // shard is the number of one of the locks in a shardedLock.

@@ -80,8 +80,8 @@ func fromSockaddr(from *C.struct_sockaddr_storage) netip.AddrPort {
 	}
 }
 
-// zoneName returns the name of the interface with the given index. It runs on the reactor, so it
-// asks about that one interface, where package net would list them all.
+// zoneName returns the name of the interface with the given index. It runs inside Next, which must
+// be fast, so it asks about that one interface, where package net would list them all.
 func zoneName(index uint32) string {
 	var name [C.IF_NAMESIZE]C.char
 	if C.if_indextoname(C.uint(index), &name[0]) == nil {

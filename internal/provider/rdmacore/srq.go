@@ -40,7 +40,7 @@ func (p *pd) NewSRQ(depth, maxSGE int) (provider.SRQ, error) {
 		return nil, err
 	}
 	s.depth = int(init.attr.max_wr)
-	s.queue = newWorkQueue(address(s.raw), true)
+	s.queue = newWorkQueue(address(s.raw), tagSRQ)
 	d.addEventSource(address(s.raw), &s.object, provider.AsyncEvent{SRQ: s})
 	return s, nil
 }

@@ -31,9 +31,9 @@ type stack struct {
 // process is the process's one stack.
 var process stack
 
-// listing is a result of rdma_get_devices. librdmacm frees none of its contexts until the listing
-// is freed, so it is kept until all the devices that were adopted from it are gone. stack.listMu
-// guards it.
+// listing is a result of rdma_get_devices. librdmacm frees none of the contexts in it until the
+// listing is freed. So a listing is kept until every device that adopt has made from its contexts
+// is gone. stack.listMu guards it.
 type listing struct {
 	contexts **C.struct_ibv_context
 	users    int
@@ -75,7 +75,7 @@ func (s *stack) list() (devices []provider.Device, failures error) {
 		}
 		return nil, diagnose("/", errno)
 	}
-	list := &listing{contexts: contexts, users: 1}
+	list := &listing{contexts: contexts, users: 1} // This call is the first user.
 	defer list.release()
 
 	for _, context := range unsafe.Slice(contexts, count) {
@@ -112,7 +112,7 @@ func (s *stack) adopt(context *C.struct_ibv_context, list *listing) (*device, er
 	s.devices.Store(context, d)
 	err = s.watcher.add(int(context.async_fd))
 	if err != nil || d.nodeIsGone() {
-		go d.remove()
+		go d.remove() // remove may call forget, which needs s.listMu.
 		return nil, errors.Join(err, d.errRemoved())
 	}
 	return d, nil

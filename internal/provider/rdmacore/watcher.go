@@ -26,8 +26,8 @@ import (
 type watcher struct {
 	epoll int
 	// uevents is the kernel's hotplug socket, or -1. It is needed for rxe and siw, which raise no
-	// async event when they are removed. A hardware device raises one, and its removal does not
-	// wait for this process.
+	// async event when they are removed. A hardware device does raise such an event, and its
+	// removal does not wait for this process.
 	uevents int
 }
 
