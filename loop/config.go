@@ -15,7 +15,8 @@ import (
 // These are the defaults that Config documents.
 const (
 	defaultWorkers = 256
-	// A spin that is shorter than the peer's wake-up never finds its reply.
+	// The spin must last longer than a sleeping peer takes to wake, or the loop would be asleep
+	// again before the peer's reply came.
 	defaultSpin            = 100 * time.Microsecond
 	defaultReassemblyLimit = 256 << 20
 )
@@ -30,8 +31,9 @@ const (
 	// PollEvents arms the completion queues and sleeps at once.
 	PollEvents
 	// PollAdaptive keeps polling for Config.Spin, and then sleeps. While it spins it yields its CPU
-	// to other threads. It spins more and more rarely while that finds no messages. It does not
-	// spin while messages go on to goroutines of yours, because those need the thread.
+	// to other threads. If its spins keep finding no messages, it spins more and more rarely. It
+	// does not spin while callbacks hand their messages on to goroutines of yours, because those
+	// goroutines need the thread.
 	PollAdaptive
 	// PollBusy never sleeps, and so takes a whole core.
 	PollBusy
@@ -51,9 +53,9 @@ type Config struct {
 	// there is work. Callbacks under qpactor.Config.Inline, and the handlers of package rpc, are
 	// not counted. Setting both Workers and Inline is an error.
 	//
-	// The worker that polls also runs the callbacks that have been quick. If one of those blocks,
-	// the other connections wait for up to 5 ms, and its own connection is then left to other
-	// workers.
+	// The worker that polls also runs the callbacks that have been quick. If such a callback
+	// blocks, the other connections wait for up to 5 ms. The later callbacks of the connection that
+	// blocked then run on workers that do not poll.
 	Workers int
 	// Inline runs all callbacks on the goroutine that polls, for the lowest latency. They must not
 	// block. One that blocks for 100 ms is named in the log.
@@ -63,17 +65,18 @@ type Config struct {
 	Polling Polling
 	// Spin is how long PollAdaptive polls after the last work: 100 µs by default.
 	//
-	// A goroutine that waits for an answer may poll in the loop's place for the same time, up to
-	// 1 ms. It may then sleep on the loop's completion channels until 2 ms have passed in all.
+	// Spin also applies to a goroutine of yours that waits in the library for an answer. That
+	// goroutine may poll in the loop's place for Spin or 1 ms, whichever is less. It may then sleep
+	// on the loop's completion channels, until 2 ms after its wait began.
 	Spin time.Duration
 
-	// MemoryLimit caps the loop's registered memory, in bytes. With or without it, all loops
-	// together stay under the process's limit on locked memory.
+	// MemoryLimit caps the loop's registered memory, in bytes. By default the loop has no limit of
+	// its own. In either case, all loops together stay under the process's limit on locked memory.
 	MemoryLimit int64
 	// ReassemblyLimit caps the memory for managed messages above 64 KiB, from when they begin to
 	// arrive until OnMessage returns: 256 MiB by default. Messages that do not fit wait at their
-	// senders, and slow senders get only half of the limit. Each loop of a group has a limit of its
-	// own.
+	// senders. Peers that are slow to finish their messages share only half of the limit. Each loop
+	// of a group has a limit of its own.
 	//
 	// The loop can pass the limit by a little, so that even a message that is larger than the limit
 	// arrives. The manual's page on memory says by how much.

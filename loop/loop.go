@@ -2,8 +2,8 @@
 //
 // A loop polls the completion queues of its devices. When they are idle, it waits on one epoll set
 // for completions, for events from the connection manager and the devices, and for descriptors of
-// your own. It fetches, acknowledges and routes those events, and owns the workers on which
-// callbacks run.
+// your own. It fetches, acknowledges and routes those events, and owns the workers, which are the
+// goroutines that run callbacks.
 //
 // A program makes one [Loop] with [New], or a [Group] to use several cores, and hands it to
 // packages qpactor, rpc, mcast and rdmanet. The zero [Config] works. Any goroutine may call any
@@ -22,13 +22,17 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// reactorHandle lets the packages above this one reach a loop's reactor, which users cannot.
+// reactorHandle lets the module's other packages reach a loop's reactor through handle.Get, which
+// users cannot call. The reactor is the engine behind a Loop: it polls, and schedules the
+// callbacks.
 type reactorHandle = handle.Of[*reactor.Reactor]
 
 // Loop is one event loop, with its workers, and with the queues and buffers that its connections
 // share on each device.
 type Loop struct {
 	reactorHandle
+	// reactor is the same pointer as the handle holds. This package uses the field, and other
+	// packages use the handle.
 	reactor *reactor.Reactor
 	// tasks runs the funcs of Do and AfterFunc.
 	tasks *taskActor
@@ -67,10 +71,16 @@ func (l *Loop) Provider() *verbs.Provider { return l.reactor.Provider }
 func (l *Loop) NewChannel() (*cmevents.Channel, error) { return l.reactor.NewChannel() }
 
 // MayWait prepares for a wait that only a callback of the loop can end. Call it just before
-// blocking, from any goroutine.
+// blocking. What it does depends on where it is called:
 //
-// In a callback of any Inline loop it returns an error, because such a wait would never end there.
-// In any other callback it lets the loop go on without the caller.
+//   - In a callback of a loop with Config.Inline, it returns an error, and you must not wait. A
+//     wait for the callback's own loop would never end. A wait for another loop is refused too,
+//     because two Inline loops that waited for each other would deadlock.
+//   - In any other callback, it posts the callback's sends. If the callback is running on the
+//     goroutine that polls, another goroutine takes over the polling, so that other connections are
+//     not delayed. The callback keeps its worker, and its connection's next callback still waits
+//     for it to return.
+//   - Outside a callback, it does nothing.
 func (l *Loop) MayWait() error { return l.reactor.MayWait() }
 
 // SendNow makes a callback's sends leave at once, as far as their peers have room. It is for a

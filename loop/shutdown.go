@@ -26,13 +26,16 @@ func withCloseTimeout(shutdown func(context.Context) error) error {
 }
 
 // Shutdown stops accepting and dialling, and closes every connection and endpoint gracefully. It
-// aborts those that are left when ctx ends. Once their last callbacks have run, it releases
+// aborts any that are still open when ctx ends. Once their last callbacks have run, it releases
 // everything and returns. It may be called more than once.
 //
-// If it had to abort any, its error wraps that of ctx. If a callback is then still stuck, Shutdown
-// gives up after some 3 seconds without progress, and the loop ends when the callback does. An MR
-// of your own that is still open on the loop's protection domain keeps that domain open, and the
-// error then matches syscall.EBUSY.
+// Shutdown returns an error in these cases:
+//
+//   - It had to abort a connection or an endpoint. The error wraps ctx's error.
+//   - A callback is still stuck after ctx has ended. Shutdown gives up after some 3 seconds without
+//     progress, and the loop ends when the callback returns.
+//   - An MR of your own is still open on the loop's protection domain, and so keeps that domain
+//     open. The error matches syscall.EBUSY.
 //
 // A callback that called Shutdown would wait for itself. Use [Loop.BeginShutdown] there.
 func (l *Loop) Shutdown(ctx context.Context) error {
@@ -58,7 +61,7 @@ func (l *Loop) Shutdown(ctx context.Context) error {
 //	}()
 //
 // With context.Background the shutdown has no time limit. A later call with another context can add
-// one.
+// a limit.
 func (l *Loop) BeginShutdown(ctx context.Context) { l.reactor.BeginShutdown(ctx) }
 
 // Closing returns a channel that is closed when a shutdown begins, before any connection is closed.

@@ -10,9 +10,11 @@ type Job interface{ Run() }
 //
 // A new goroutine has to wait for a thread to wake, which takes longer than the whole path of a
 // small message. So while a spawner's jobs have been quick, the goroutine that polls runs them
-// itself, after the callback has returned. Jobs get goroutines of their own in three cases: the
-// spawner's first few jobs, all jobs for a long while after one has been slow, and all jobs on an
-// Inline loop.
+// itself, after the callback has returned. These jobs get goroutines of their own instead:
+//
+//   - the spawner's first few jobs;
+//   - every job for a long while after one has been slow;
+//   - every job on a loop with Config.Inline.
 //
 // A job that blocks unexpectedly delays the loop and the other jobs by up to 5 ms. It does not
 // delay them at all if it calls [Loop.MayWait] first. Jobs do not count against Config.Workers, and

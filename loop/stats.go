@@ -25,7 +25,7 @@ type Stats struct {
 	// CMEvents counts events from the connection manager.
 	CMEvents uint64
 	// EventsSkipped counts the completions and asynchronous events that were not shown to a
-	// handler, because it was thousands of events behind. The loop still acted on them.
+	// handler, because the handler was thousands of events behind. The loop still acted on them.
 	EventsSkipped uint64
 	// Panics counts callbacks that panicked or called runtime.Goexit.
 	Panics uint64
@@ -34,8 +34,8 @@ type Stats struct {
 	// worker. BusyWorkers is how many workers are at work.
 	Backlog, BusyWorkers int
 	// BlockingCalls is how many calls are under way that may wait in the kernel for a peer. Each
-	// has a goroutine, up to 1,024 of them. BlockingShortages counts the calls that found all of
-	// those taken.
+	// such call runs on one of at most 1,024 goroutines. BlockingShortages counts the calls that
+	// had to wait because all those goroutines were busy.
 	BlockingCalls     int
 	BlockingShortages uint64
 	// SlowCallBacklog is how many calls to set up, tear down or register something are waiting to
@@ -59,7 +59,7 @@ type Stats struct {
 	// SendShortages counts the times that sends had to wait because no more memory could be
 	// registered.
 	SendShortages uint64
-	// ReassemblyBytes is the memory set aside for messages of several frames, under
+	// ReassemblyBytes is the memory set aside for messages that arrive in several pieces, under
 	// Config.ReassemblyLimit.
 	ReassemblyBytes int64
 	// ReassemblyShortages counts the times that a message had to wait because of that limit.

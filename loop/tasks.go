@@ -30,8 +30,8 @@ func (l *Loop) Do(f func()) error {
 	return nil
 }
 
-// AfterFunc has f run after d, in line with the funcs given to [Loop.Do]. A shutdown stops the
-// timer.
+// AfterFunc has f run after d, in the same queue as the funcs given to [Loop.Do]. A shutdown stops
+// the timer.
 func (l *Loop) AfterFunc(d time.Duration, f func()) *Timer {
 	tasks := &l.tasks.actor
 	timer := l.tasks.timers.New(tasks, tasks.Post, f)
@@ -48,20 +48,25 @@ func (t *Timer) Stop() bool { return t.timer.Stop() }
 // Reset has the func run after d, and reports whether that replaced a pending run.
 func (t *Timer) Reset(d time.Duration) bool { return t.timer.Reset(d) }
 
-// taskActor is an actor that has nothing but tasks. It is a member of its loop, so a shutdown waits
-// for the tasks that it has accepted. The actor's lock guards timers and onSeal.
+// taskActor runs funcs, called tasks, one at a time as callbacks of the loop. Unlike the actor of a
+// connection, it has no messages to deliver. It joins the reactor as a member, so a shutdown waits
+// for the tasks that it has accepted. A shutdown also seals the actor, which means that the actor
+// refuses later tasks.
+//
+// The actor's lock guards timers and onSeal.
 type taskActor struct {
 	actor   actor.Actor
 	timers  actor.Timers
 	reactor *reactor.Reactor
-	// onSeal, if it is set, is called with the actor locked when that stops taking tasks.
+	// onSeal, if it is set, is called when the actor is sealed, with the actor's lock held.
 	onSeal func()
 }
 
 // newTaskActor returns an actor, which is already sealed if the loop's shutdown has begun.
 func newTaskActor(r *reactor.Reactor) *taskActor {
 	t := &taskActor{reactor: r}
-	t.actor.Init(r.Scheduler, t, false)
+	const inline = false // A task may block, so it needs a worker if the loop has workers.
+	t.actor.Init(r.Scheduler, t, inline)
 	if err := r.Join(t); err != nil {
 		t.actor.Seal()
 	}
@@ -86,7 +91,8 @@ func (t *taskActor) Shutdown() {
 // Abort does no more than Shutdown, because a task that has been accepted always runs.
 func (t *taskActor) Abort(error) { t.Shutdown() }
 
-// Deliver leaves the loop once a sealed actor has run its last task. It implements actor.Behaviour.
+// Deliver has no messages to deliver. It only takes a sealed actor out of the reactor's members,
+// once the last task has run. It implements actor.Behaviour.
 func (t *taskActor) Deliver() (more bool) {
 	if t.actor.Sealed() && t.actor.Tasks() == 0 {
 		t.reactor.Leave(t)
@@ -95,7 +101,10 @@ func (t *taskActor) Deliver() (more bool) {
 }
 
 // Crashed reports a task's panic. The other tasks still run.
-func (t *taskActor) Crashed(value any, stack []byte) { t.reactor.ReportPanic(t, value, stack, false) }
+func (t *taskActor) Crashed(value any, stack []byte) {
+	const takenByOnClose = false // A task has no OnClose that could report the panic.
+	t.reactor.ReportPanic(t, value, stack, takenByOnClose)
+}
 
 // String names the actor in logs.
 func (t *taskActor) String() string { return "a func given to the loop's Do, AfterFunc or Watch" }

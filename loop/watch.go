@@ -26,8 +26,7 @@ type Watcher struct {
 	// Each watcher has an actor of its own, so that its calls wait for no other callback.
 	tasks  *taskActor
 	source queues.Source
-	// want includes OneShot, so the descriptor is silent from each event until its call has
-	// returned.
+	// want includes OneShot, so after each event epoll reports no more until ready has returned.
 	want  sys.Readiness
 	ready func(Readiness)
 }
@@ -71,14 +70,15 @@ func (w *Watcher) start(fd int) error {
 	return nil
 }
 
-// queueCall turns an event into a task. It runs on the reactor.
+// queueCall turns an event into a task. It runs on the goroutine that polls.
 func (w *Watcher) queueCall(events sys.Readiness) {
 	w.tasks.actor.Lock()
 	defer w.tasks.actor.Unlock()
 	w.tasks.actor.Post(func() { w.call(Readiness(events)) })
 }
 
-// call runs the user's func, and asks for the next event. If either goes wrong, the watch ends.
+// call runs the user's func, and asks for the next event. The watch ends if the func panics, or if
+// epoll refuses the request.
 func (w *Watcher) call(events Readiness) {
 	w.tasks.actor.Lock()
 	closed := w.tasks.actor.Sealed()
@@ -97,7 +97,7 @@ func (w *Watcher) call(events Readiness) {
 	rearmed = err == nil
 }
 
-// Close ends the watch. It does not wait for a call that has begun, so it may be called from one.
+// Close ends the watch. It does not wait for a call that has begun, so the ready func may call it.
 // It always returns nil.
 func (w *Watcher) Close() error {
 	w.tasks.Shutdown()

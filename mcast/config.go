@@ -16,11 +16,12 @@ const (
 	defaultMaxRejoinDelay = 10 * time.Second
 )
 
-// Config describes an endpoint. The zero value works: a field that is zero takes its default. To
-// ask for none of something, give a negative number.
+// Config describes an endpoint. The zero value works: a field that is zero takes its default. Where
+// a field can be turned off, a negative value does that.
 type Config struct {
-	// LocalAddr picks the device and the network. The default is the first address of the active
-	// ports that support UD. An IPv4 address is preferred, and a link-local one is the last choice.
+	// LocalAddr picks the device and the network. By default the endpoint picks among the addresses
+	// of the active ports that support UD. It takes a link-local address only if there is no other.
+	// Apart from that it prefers IPv4 to IPv6, and then takes the first address that it finds.
 	LocalAddr netip.Addr
 	// IgnoreOwn keeps the endpoint from receiving its own datagrams. Other endpoints on the same
 	// host still receive them.
@@ -30,7 +31,9 @@ type Config struct {
 	// negative, a multicast error ends the membership.
 	RejoinDelay, MaxRejoinDelay time.Duration
 
-	// The remaining fields have the meanings and defaults that [qpactor.EndpointConfig] gives them.
+	// The remaining fields set the CM's port space, the sizes of the queues, the limit on address
+	// handles, the time for a close, and the type of service. [qpactor.EndpointConfig] gives their
+	// meanings and defaults.
 	Space                            cmevents.PortSpace
 	RecvDepth, MailboxSize           int
 	SendDepth, InlineSize, HighWater int

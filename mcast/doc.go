@@ -1,6 +1,6 @@
 // Package mcast publishes to RDMA multicast groups, and receives from them. An [Endpoint] is one UD
-// QP and its actor, whose callbacks follow the rules of package qpactor. An endpoint can be in many
-// groups, and a group can have many endpoints, even on one host.
+// QP. Its callbacks run one at a time, and follow the rules of package qpactor. An endpoint can be
+// in many groups, and a group can have many endpoints, even on one host.
 //
 //	e, err := mcast.Open(l, mcast.Config{}, mcast.Handler{
 //		OnDatagram: func(_ *mcast.Endpoint, d mcast.Datagram) {

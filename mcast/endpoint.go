@@ -20,14 +20,15 @@ type Endpoint struct {
 	config  Config
 	handler Handler
 
-	// binding sets ud and groups. OnOpen can run before Open returns, so the first of them does it.
+	// binding sets ud and groups. OnOpen can run before Open returns, so both call bind, and only
+	// the earlier call has an effect.
 	binding sync.Once
 	ud      *qpactor.Endpoint
 	groups  multicast.Endpoint[qpactor.Datagram]
 }
 
 // Open opens an endpoint that is in no group yet. Its callbacks can begin before Open returns. A
-// callback may call Open, unless the loop is inline.
+// callback may call Open, unless its loop has loop.Config.Inline set.
 //
 // A device without UD, such as kernel iWARP, gives [errors.ErrUnsupported].
 func Open(l *loop.Loop, config Config, handler Handler) (*Endpoint, error) {
@@ -48,8 +49,9 @@ func (e *Endpoint) bind(ud *qpactor.Endpoint) {
 	})
 }
 
-// udHandler returns the callbacks of the UD endpoint, which call the user's. A group's datagrams do
-// not pass through them: see newGroup.
+// udHandler returns the callbacks of the UD endpoint, which call the user's Handler. A group's
+// datagrams go to the callbacks that newGroup sets instead, so the UD endpoint's OnDatagram gets
+// only unicast datagrams.
 func (e *Endpoint) udHandler() qpactor.EndpointHandler {
 	h := &e.handler
 	ud := qpactor.EndpointHandler{
@@ -91,7 +93,7 @@ func (e *Endpoint) Send(to qpactor.Peer, data []byte) error { return e.ud.Send(t
 func (e *Endpoint) Flush(ctx context.Context) error { return e.ud.Flush(ctx) }
 
 // FlushFunc starts a flush and returns at once. If it returns nil, done gets the result of
-// [Endpoint.Flush] exactly once, in line with the endpoint's callbacks.
+// [Endpoint.Flush] exactly once, as one of the endpoint's callbacks.
 func (e *Endpoint) FlushFunc(done func(error)) error { return e.ud.FlushFunc(done) }
 
 // Close sends the datagrams that have been accepted, and then leaves all groups. It returns at
@@ -102,11 +104,11 @@ func (e *Endpoint) Close() error { return e.ud.Close() }
 // counted. OnClose gets [qpactor.ErrAborted] with cause, unless another cause came first.
 func (e *Endpoint) Abort(cause error) { e.ud.Abort(cause) }
 
-// Do runs f in line with the endpoint's callbacks. [qpactor.Conn.Do] lists its errors.
+// Do runs f as one of the endpoint's callbacks. [qpactor.Conn.Do] lists its errors.
 func (e *Endpoint) Do(f func()) error { return e.ud.Do(f) }
 
-// AfterFunc runs f after d, in line with the endpoint's callbacks. The timer stops when the
-// endpoint ends.
+// AfterFunc runs f after d, as one of the endpoint's callbacks. The timer stops when the endpoint
+// ends.
 func (e *Endpoint) AfterFunc(d time.Duration, f func()) *qpactor.Timer { return e.ud.AfterFunc(d, f) }
 
 // Stats returns the endpoint's counters, which cover all of its groups together.

@@ -19,8 +19,8 @@ type Group struct {
 }
 
 // Join joins a group, given by its IP address, and waits until the endpoint is a member or ctx
-// ends. Datagrams can reach OnDatagram before Join returns. A callback may call Join, unless the
-// loop is inline. RoCEv2 has only IPv4 groups.
+// ends. Datagrams can reach OnDatagram before Join returns. A callback may call Join, unless its
+// loop has loop.Config.Inline set. RoCEv2 has only IPv4 groups.
 func (e *Endpoint) Join(ctx context.Context, group string, config JoinConfig) (*Group, error) {
 	g, err := e.newGroup(group, config)
 	if err != nil {
@@ -33,8 +33,8 @@ func (e *Endpoint) Join(ctx context.Context, group string, config JoinConfig) (*
 }
 
 // JoinFunc starts to join a group, given by its IP address, and returns at once. If it returns nil,
-// done gets the result exactly once, in line with the endpoint's callbacks. To give up a join that
-// is still pending, call [Endpoint.Leave].
+// done gets the result exactly once, as one of the endpoint's callbacks. To give up a join that is
+// still pending, call [Endpoint.Leave].
 func (e *Endpoint) JoinFunc(group string, config JoinConfig, done func(*Group, error)) error {
 	g, err := e.newGroup(group, config)
 	if err != nil {
@@ -103,7 +103,8 @@ func (e *Endpoint) Leave(group string) error {
 // been published are still sent. The group can be joined again at once.
 //
 // If another goroutine is in a callback for the group, Leave waits up to 250 ms for that callback
-// to return. It never waits otherwise, and a second Leave does nothing.
+// to return. After that it returns anyway, and the callback may still be running. Leave never waits
+// otherwise, and a second Leave does nothing.
 func (g *Group) Leave() { g.membership.Leave() }
 
 // Addr returns the group's address.
@@ -139,8 +140,8 @@ func (g *Group) PublishImmediate(data []byte, immediate uint32) error {
 // PublishBuffer queues b as one datagram to the group, without copying registered memory. It never
 // waits, and has the errors of [Group.Publish].
 //
-// If it succeeds it takes a pooled buffer, and releases that when the device is done. After an
-// error the buffer is still the caller's. [qpactor.Buffer] has the rules for other memory.
+// If it succeeds it takes over a pooled buffer, and releases the buffer when the device is done.
+// After an error the caller still owns the buffer. [qpactor.Buffer] has the rules for other memory.
 func (g *Group) PublishBuffer(b qpactor.Buffer) error {
 	to, err := g.destination()
 	if err != nil {
@@ -169,7 +170,7 @@ func (g *Group) PublishImmediateContext(ctx context.Context, data []byte, immedi
 	return g.endpoint.ud.SendImmediateContext(ctx, qpactor.Peer(*to), data, immediate)
 }
 
-// PublishBufferContext queues b as one datagram to the group, and takes a pooled buffer if it
+// PublishBufferContext queues b as one datagram to the group, and takes over a pooled buffer if it
 // succeeds. It waits in the same cases as [Group.PublishContext].
 func (g *Group) PublishBufferContext(ctx context.Context, b qpactor.Buffer) error {
 	to, err := g.membership.AwaitDestination(ctx)

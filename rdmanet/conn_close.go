@@ -11,24 +11,33 @@ import (
 
 // While Close waits it checks the connection's progress, at intervals that double between these
 // bounds. Even a Close that need not wait stays for the first interval, so that a healthy peer has
-// the time to end the connection together with it.
+// the time to close its end too before Close returns.
 const (
 	minLingerInterval = 5 * time.Millisecond
 	maxLingerInterval = 100 * time.Millisecond
 )
 
-// Close ends blocked Reads and Writes at once, and drops the bytes that have not been read. If
-// there were any, the peer reads all that was written and then gets a reset in place of EOF, as on
-// TCP.
+// Close ends blocked Reads and Writes at once, and drops the bytes that have not been read. If any
+// bytes were dropped, the peer reads all that was written and then gets a reset in place of EOF, as
+// on TCP.
 //
-// With TCP the kernel delivers the rest after a program has exited, but here the program must. So
-// Close waits for as long as the bytes that Write accepted still need this process. It gives up
-// when the peer has taken nothing for Linger. By default it also gives up at once if Close or a
-// deadline has cut off the last Write. Delivery then goes on in the background, until
-// Config.CloseTimeout passes without progress. The error matches [ErrUndelivered] if bytes were
-// still on their way, or could not be sent.
+// With TCP the kernel delivers what was written even after a program has exited, but here the
+// program must do that itself. So Close waits for the delivery. How long it waits depends on the
+// Linger of the [Dialer] or [ListenConfig]:
 //
-// An inline callback cannot wait, so there Close returns that error if anything was ever written.
+//   - By default, Close waits until the bytes no longer need this process. It gives up when the
+//     peer has received nothing for 3 s, or at once if Close or a deadline has cut off the last
+//     Write.
+//   - If Linger is positive, Close waits until the peer confirms that it has everything. It gives
+//     up when the peer has received nothing for Linger.
+//   - If Linger is negative, Close does not wait, and returns nil.
+//
+// After Close has returned, delivery goes on in the background until Config.CloseTimeout passes
+// without progress. Close's error matches [ErrUndelivered] if it gave up with bytes still on their
+// way, or if some could not be sent.
+//
+// A callback of an Inline loop cannot wait, so there Close gives up at once. It then returns
+// ErrUndelivered if anything was ever written.
 func (c *Conn) Close() error {
 	if first := c.markClosed(); !first {
 		return c.opError("close", net.ErrClosed)
@@ -47,7 +56,7 @@ func (c *Conn) Close() error {
 	return nil
 }
 
-// markClosed fails every Read and Write from now on. It reports whether it was the first to do so.
+// markClosed fails every Read and Write from now on. It reports whether this was its first call.
 func (c *Conn) markClosed() (first bool) {
 	if !c.receiver.stop() {
 		return false
@@ -98,9 +107,10 @@ func (c *Conn) survivesExit(stats qpactor.ConnStats) bool {
 	if !stats.EndSent || c.settings.explicitLinger {
 		return false
 	}
-	// On iWARP, bytes that have been sent may still be in this host's kernel. It drops them if the
-	// peer sends anything to the closed socket. The peer sends a frame of its own accord to return
-	// credits, which the managed protocol does once it owes half of its window.
+	// On iWARP, bytes that have been sent may still be in this host's kernel. Once the process has
+	// exited, the kernel drops them if the peer sends anything to the closed socket. Even a peer
+	// that writes nothing sends a frame to return credits, its permissions to send, once this end
+	// has used half of peerWindow.
 	peerWillReturnCredits := 2*stats.SendCredits <= c.peerWindow
 	return !peerWillReturnCredits
 }

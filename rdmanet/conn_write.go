@@ -12,7 +12,8 @@ import (
 // Write sends its bytes in chunks, each of which is one message.
 const (
 	// A chunk fills one of the peer's receive buffers, so that it needs no reassembly. If those
-	// buffers are smaller than minChunkSize, the chunk spans several.
+	// buffers are smaller than minChunkSize, the chunk has minChunkSize bytes and spans several
+	// buffers.
 	minChunkSize = 8 << 10
 	// maxChunkSize is also the connection's MaxMessageSize, and so bounds how much memory one of
 	// the peer's messages can take.
@@ -23,7 +24,7 @@ const (
 // Config.HighWater bytes. Concurrent Writes do not interleave. After a timeout, n says how much was
 // accepted, and the stream can go on from there.
 //
-// In an inline callback, Write fails where it would have to wait.
+// In a callback of an Inline loop, Write fails where it would have to wait.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	if err := c.lockOrFail(&c.writeMu); err != nil {
 		return 0, c.opError("write", err)

@@ -17,10 +17,12 @@ import (
 // Dialer holds the options for dialling. The zero value works.
 type Dialer struct {
 	// Loop runs the connections, or else Group does, on each of its loops in rotation. Set at most
-	// one of them. It stays yours to shut down. With neither, the package's shared loop is used.
+	// one of them. The loop or group stays yours to shut down. With neither, the package's shared
+	// loop is used.
 	Loop  *loop.Loop
 	Group *loop.Group
-	// Config describes the connections that carry the streams. These fields differ from qpactor's:
+	// Config describes the connections that carry the streams. These fields have another meaning or
+	// default than in package qpactor:
 	//
 	//   - Raw is an error, because a stream needs the managed protocol.
 	//   - MaxMessageSize is ignored, because a stream has no messages. A Write may have any size.
@@ -28,9 +30,9 @@ type Dialer struct {
 	//   - Family is ignored if the network's name ends in 4 or 6.
 	//   - CloseTimeout is 2 minutes by default.
 	Config qpactor.Config
-	// Linger is how long [Conn.Close] waits without progress: 3 s by default. If it is negative,
-	// Close does not wait. If it is positive, Close waits for the peer to confirm the end of the
-	// stream, even where by default it would return sooner.
+	// Linger is how long [Conn.Close] waits without progress: 3 s by default. If Linger is
+	// negative, Close does not wait. If you set any positive value, Close also waits for the peer
+	// to confirm the end of the stream, which by default it need not do.
 	Linger time.Duration
 	// Fallback, if set, lets a dial use plain TCP. Such a dial returns a [*net.TCPConn].
 	Fallback *Fallback
@@ -39,8 +41,8 @@ type Dialer struct {
 	TCPAddrs bool
 }
 
-// Dial connects to "host:port" on the shared loop, and returns a [*Conn]. It gives up when the
-// handshake has taken 30 seconds. [DialContext] describes the networks.
+// Dial connects to "host:port" on the package's shared loop, and returns a [*Conn]. It gives up
+// when the handshake has taken 30 seconds. [DialContext] describes the networks.
 func Dial(network, address string) (net.Conn, error) {
 	return DialContext(context.Background(), network, address)
 }
@@ -138,6 +140,6 @@ func explainFullBacklog(err error) error {
 		return err
 	}
 	cause := fmt.Errorf("%w: its accept backlog is full; try again, "+
-		"or have it call Accept sooner or raise ListenConfig.Backlog", qpactor.ErrOverloaded)
+		"or have the server call Accept sooner or raise ListenConfig.Backlog", qpactor.ErrOverloaded)
 	return &qpactor.Error{Op: failure.Op, Addr: failure.Addr, Err: cause}
 }

@@ -7,8 +7,8 @@
 // Both ends must use rdmaloop, unless a [Fallback] lets them use plain TCP. A stream is the
 // messages of a managed [qpactor.Conn], joined end to end.
 //
-// The package's functions share one loop, which exists only while a listener or a connection uses
-// it. [ListenConfig] and [Dialer] take a loop of your own.
+// The package's functions run on one loop, called the shared loop, which exists only while a
+// listener or a connection uses it. [ListenConfig] and [Dialer] take a loop of your own.
 //
 // Any goroutine may call any method. Streams need no worker of their loop, so any number of that
 // loop's callbacks may wait for them. The exception is a callback of an Inline loop, which this

@@ -54,9 +54,9 @@ func (e setupError) Timeout() bool {
 	return errors.Is(e.cause, os.ErrDeadlineExceeded)
 }
 
-// brokenError is why a connection has ended. It matches all that its cause matches, with two
-// exceptions: callers retry after os.ErrDeadlineExceeded, and take net.ErrClosed to mean that they
-// called Close themselves.
+// brokenError is why a connection has ended. It matches all that its cause matches, except
+// os.ErrDeadlineExceeded and net.ErrClosed. Those two would mislead a caller, which retries after a
+// deadline, and takes ErrClosed to mean that it called Close itself.
 type brokenError struct{ cause error }
 
 func (e brokenError) Error() string { return e.cause.Error() }

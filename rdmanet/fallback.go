@@ -19,19 +19,21 @@ const (
 
 // Fallback lets a [Dialer] or a [ListenConfig] use plain TCP beside RDMA, for a fleet in which only
 // some hosts have a device. The zero value works. It remembers how dials went and counts
-// connections, so use one Fallback for many dials, and do not change it after the first.
+// connections, so use one Fallback for many dials, and do not change its fields once it is in use.
 //
-// The TCP is package net's, and its peer needs no rdmaloop. That differs from the Fallback of
-// package rpc and of verbs.Provider, which both mean the embedded RDMA provider.
+// The TCP connections come from package net, and their peers need no rdmaloop. That differs from
+// the Fallback of package rpc and of verbs.Provider, which both mean the embedded RDMA provider.
 type Fallback struct {
-	// Port is the port for TCP, which by default has the same number as RDMA's. A listener on
-	// kernel iWARP needs another, since there RDMA owns the TCP port of its number.
+	// Port is the port for TCP. By default TCP uses the same port number as RDMA. A listener on
+	// kernel iWARP needs a different number, because iWARP runs over TCP and so already holds the
+	// TCP port of the same number.
 	Port uint16
-	// Delay is how long a dial tries RDMA alone before it starts TCP too: 200 ms by default. It is
-	// five times as long for an address where RDMA has lately worked.
+	// Delay is how long a dial tries RDMA alone before it starts TCP too: 200 ms by default. The
+	// delay is five times as long for an address where RDMA has won within the time in Remember.
 	Delay time.Duration
 	// Remember is how long the outcome of a dial steers later dials to that address: a minute by
-	// default. If it is negative, nothing is remembered.
+	// default. If TCP won, later dials try TCP first. If RDMA won, they give RDMA a longer Delay.
+	// If Remember is negative, nothing is remembered.
 	Remember time.Duration
 	// Silence is how long a listener on the embedded provider waits for a client's first bytes
 	// before it takes that client for plain TCP: 500 ms by default. If the server speaks first in

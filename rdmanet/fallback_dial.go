@@ -21,8 +21,12 @@ import (
 // provenDelayFactor multiplies Fallback.Delay for an address where RDMA has lately worked.
 const provenDelayFactor = 5
 
-// dial goes straight to TCP if RDMA cannot work, or if the last dial to this address used TCP.
-// Otherwise, or if the remembered TCP fails, it tries both transports.
+// dial picks the transports to try:
+//
+//   - If RDMA cannot work, it dials only TCP.
+//   - If TCP has lately won for this address, it dials TCP, and tries both transports if that
+//     fails.
+//   - Otherwise it tries both.
 func (f *Fallback) dial(ctx context.Context, target dialTarget) (net.Conn, error) {
 	p, err := target.provider()
 	if err != nil {
@@ -50,7 +54,8 @@ func (f *Fallback) dial(ctx context.Context, target dialTarget) (net.Conn, error
 	return c, nil
 }
 
-// isUnservedLoopback reports whether address is a loopback address, and no device serves those.
+// isUnservedLoopback reports whether address is a loopback address, and no device serves loopback
+// addresses.
 func isUnservedLoopback(p *verbs.Provider, address string) bool {
 	devices, _ := p.Devices()
 	for _, device := range devices {
@@ -77,8 +82,8 @@ func (f *Fallback) dialBoth(
 		return nil, err
 	}
 	defer releaseLoop()
-	// The dials may run on other goroutines, and there qpactor cannot tell that the caller is an
-	// inline callback. So that is checked here.
+	// The dials may run on other goroutines, and there qpactor cannot tell that the caller is a
+	// callback of an Inline loop, which must not wait. So that is checked here.
 	if err := l.MayWait(); err != nil {
 		return nil, err
 	}
@@ -110,8 +115,8 @@ func (f *Fallback) dialInSequence(ctx context.Context, target dialTarget, onlyIW
 	if err != nil {
 		return nil, joinDialErrors(rdmaErr, err)
 	}
-	// Only the probe's verdict is worth remembering. Any other failure can come from an iWARP
-	// listener that is in trouble for a moment.
+	// TCP is remembered only if the probe found that the server does not speak iWARP. Any other
+	// failure can come from an iWARP listener that is in trouble for a moment.
 	if errors.Is(rdmaErr, iwarpprobe.ErrNotIWARP) {
 		f.remember(target.address, transportTCP)
 	}
@@ -157,7 +162,7 @@ func (f *Fallback) race(ctx context.Context, target dialTarget, delay time.Durat
 
 	var rdmaErr, tcpErr error
 	for {
-		outcome, ok := race.Next(nil)
+		outcome, ok := race.Next()
 		if !ok {
 			return nil, joinDialErrors(rdmaErr, tcpErr)
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/fallback"
 )
 
-var errIWARPOwnsPort = fmt.Errorf("kernel iWARP owns its TCP port, so plain TCP needs a second one; "+
+var errIWARPOwnsPort = fmt.Errorf("kernel iWARP owns its TCP port, so plain TCP needs another port; "+
 	"set Fallback.Port at both ends: %w", syscall.EADDRINUSE)
 
 // fallbackListener is a net.Listener that takes both RDMA and plain TCP.
@@ -60,8 +60,9 @@ func (f *Fallback) listenBeside(ctx context.Context, rdma *listener, network str
 	addr := rdma.inner.Addr()
 	port := cmp.Or(f.Port, addr.Port())
 	if port == addr.Port() {
-		// The embedded provider holds the TCP port, and can share it. Kernel iWARP holds it and
-		// cannot. InfiniBand and RoCE leave it free.
+		// Whether the TCP port of the same number can be had depends on the RDMA stack. The
+		// embedded provider holds that port, and can share it. Kernel iWARP holds it and cannot
+		// share it. InfiniBand and RoCE leave it free.
 		tcp, err := rdma.inner.ID().ShareTCP(cmp.Or(f.Silence, defaultSilence))
 		if !errors.Is(err, errors.ErrUnsupported) {
 			return tcp, err
@@ -73,8 +74,8 @@ func (f *Fallback) listenBeside(ctx context.Context, rdma *listener, network str
 	return new(net.ListenConfig).Listen(ctx, network, netip.AddrPortFrom(addr.Addr(), port).String())
 }
 
-// acceptTCP accepts TCP clients, and stays at most one ahead of Accept. It passes errors on too, so
-// that the caller of Accept decides when to try again.
+// acceptTCP accepts TCP clients, and holds at most one that Accept has not yet asked for. It passes
+// errors on too, so that the caller of Accept decides when to try again.
 func (ln *fallbackListener) acceptTCP() {
 	for {
 		c, err := ln.tcp.Accept()

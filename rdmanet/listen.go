@@ -24,17 +24,18 @@ const (
 // ListenConfig holds the options for listening. The zero value works.
 type ListenConfig struct {
 	// Loop runs the connections, or else Group does, on each of its loops in rotation. Set at most
-	// one of them. It stays yours to shut down. With neither, the package's shared loop is used.
+	// one of them. The loop or group stays yours to shut down. With neither, the package's shared
+	// loop is used.
 	Loop  *loop.Loop
 	Group *loop.Group
 	// Config describes the connections that carry the streams. Raw is an error, and MaxMessageSize
 	// and Inline are ignored. [Dialer] lists all that differs from qpactor, and why.
 	Config qpactor.Config
-	// Linger is how long [Conn.Close] waits without progress: 3 s by default. [Dialer] says what
-	// else a negative or a positive value changes.
+	// Linger is how long [Conn.Close] waits without progress: 3 s by default. [Conn.Close] says
+	// what else a negative or a positive value changes.
 	Linger time.Duration
 	// Backlog is the most connections that may wait for Accept: 1,024 by default, and at most
-	// 65,536. Past it a dial fails at once, with [qpactor.ErrOverloaded].
+	// 65,536. While that many wait, a dial fails at once, with [qpactor.ErrOverloaded].
 	Backlog int
 	// Fallback, if set, makes the listener take plain TCP too. Accept returns such a client as a
 	// [*net.TCPConn].
@@ -47,9 +48,9 @@ type ListenConfig struct {
 // Listen listens at "host:port" on the shared loop. An empty host means every device, and port 0
 // picks a free port. [DialContext] describes the networks.
 //
-// The listener's Accept returns a [*Conn]. In an inline callback, Accept fails instead of waiting.
-// Closing the listener resets the connections that Accept has not returned, and leaves the others
-// alone.
+// The listener's Accept returns a [*Conn]. In a callback of an Inline loop, Accept fails instead of
+// waiting. Closing the listener resets the connections that Accept has not returned, and leaves the
+// others alone.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
@@ -168,8 +169,8 @@ func (ln *listener) onRequest(r *qpactor.Request) {
 		_ = r.Reject([]byte(backlogFull)) // It fails only if the peer has given up.
 		return
 	}
-	// The connection may outlive the listener, so it counts as a user of the loop itself. While the
-	// listener is open, useLoop returns the loop that the listener has.
+	// The connection may outlive the listener, so it must count as a user of the shared loop in its
+	// own right. While the listener is open, useLoop returns the loop that the listener has.
 	_, releaseLoop, err := useLoop(ln.userLoop)
 	if err != nil {
 		return
@@ -198,7 +199,7 @@ func (ln *listener) Accept() (net.Conn, error) {
 	if err := ln.inner.Err(); err != nil {
 		return nil, setupFailed("accept", err)
 	}
-	// Even an inline callback may take a connection that is already there.
+	// Even a callback that must not wait may take a connection that is already there.
 	select {
 	case c := <-ln.backlog:
 		return c, nil

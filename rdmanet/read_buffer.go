@@ -9,8 +9,8 @@ import (
 
 const pageSize = minChunkSize
 
-// page holds copies of messages that are smaller than it. If each of those were retained, it would
-// keep a whole receive buffer.
+// page holds copies of messages that are smaller than pageSize. Retaining such a message would keep
+// a whole receive buffer for a few bytes.
 type page [pageSize]byte
 
 var pagePool = sync.Pool{New: func() any { return new(page) }}

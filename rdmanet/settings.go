@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// defaultHandshakeTimeout is package qpactor's default.
+	// defaultHandshakeTimeout repeats the default of qpactor.Config.HandshakeTimeout.
 	defaultHandshakeTimeout = 30 * time.Second
 	defaultLinger           = 3 * time.Second
 	// defaultCloseTimeout replaces qpactor's 10 s, since a stream's reader may rest for longer.
@@ -23,8 +23,8 @@ const (
 type settings struct {
 	config qpactor.Config
 	linger time.Duration
-	// explicitLinger is set if the user gave a positive Linger. Close then takes no short cut, and
-	// waits for the peer to confirm that it has everything.
+	// explicitLinger is set if the user gave a positive Linger. Close then always waits for the
+	// peer to confirm that it has everything.
 	explicitLinger bool
 	tcpAddrs       bool
 }

@@ -101,8 +101,8 @@ func (f *Fabric) ListenAddr() string { return netip.AddrPortFrom(f.host, 0).Stri
 
 // RemoveDevice takes the device away, as unplugging it would. Listeners that are bound to it stop.
 // Its connections and endpoints end with cmevents.ErrDeviceRemoved, though a connection ends with a
-// reset if it hears first from a peer on the same fabric. New ones fail until
-// [Fabric.RestoreDevice].
+// reset if it hears first from a peer on the same fabric. New listeners, dials and endpoints fail
+// until [Fabric.RestoreDevice].
 func (f *Fabric) RemoveDevice() { f.stack.RemoveDevices() }
 
 // RestoreDevice adds the device again, as a new one. Listeners with an empty host serve on it at
@@ -131,6 +131,8 @@ func (f *Fabric) Close() error {
 	err := f.loop.Shutdown(ctx)
 	select {
 	case <-f.loop.Done():
+		// The loop has ended, so err is dropped. Aborted connections are no failure here, and
+		// anything that is still open is reported below.
 	default:
 		return fmt.Errorf("close test fabric: %w", err)
 	}
@@ -141,9 +143,9 @@ func (f *Fabric) Close() error {
 }
 
 // Break fails a connection as a fault of its device would, and returns at once. The connection's
-// OnClose gets an error, and so does that of a managed peer. Messages under way may be lost.
-// Breaking a connection that has ended does nothing. Break returns an error unless c is on a
-// [Fabric].
+// OnClose gets an error, and so does the peer's OnClose unless the connection is raw. Messages
+// under way may be lost. Breaking a connection that has ended does nothing. Break returns an error
+// unless c is on a [Fabric].
 func Break(c *qpactor.Conn) error {
 	qp := c.QP()
 	if qp == nil {

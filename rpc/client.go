@@ -22,7 +22,8 @@ type Client struct {
 	config    ClientConfig
 	loop      *loop.Loop
 	addresses []string
-	// namespace is the network namespace of NewClient's caller, in which every dial is made.
+	// namespace is the Linux network namespace of NewClient's caller. The client keeps it open, so
+	// that the goroutines that dial later can enter it.
 	namespace *netns.Namespace
 	counts    clientCounts
 	// lifetime ends when the client is closed or has failed for good.
@@ -32,7 +33,8 @@ type Client struct {
 	// that have not been returned.
 	running sync.WaitGroup
 
-	// mu guards the fields below, every session, and every attempt that waits or has a slot.
+	// mu guards the fields below, every session, and every attempt that waits for a slot or has
+	// one. client_queue.go says what a slot is.
 	mu       sync.Mutex
 	sessions map[*clientSession]struct{}
 	// current is the session that takes new calls. It is nil between connections.
@@ -44,9 +46,9 @@ type Client struct {
 	fatalErr error
 }
 
-// NewClient returns at once, and begins to dial the addresses in turn. Each is a "host:port".
-// Calls wait for a connection until their context ends. Every dial is made in the network
-// namespace of the calling thread. Close the client before you shut down its loop.
+// NewClient returns at once, and begins to dial the addresses one after another. Each is a
+// "host:port". Calls wait for a connection until their context ends. Every dial is made in the
+// network namespace of the calling thread. Close the client before you shut down its loop.
 func NewClient(l *loop.Loop, config ClientConfig, addresses ...string) (*Client, error) {
 	configErr := config.normalize()
 	if err := errors.Join(configErr, checkAddresses(addresses)); err != nil {
@@ -94,8 +96,8 @@ func (c *Client) Peer() (_ Peer, connected bool) {
 // Close fails the unfinished calls with [ErrClosed], and waits until the connections have ended.
 // After that, no server can touch any memory that was offered.
 //
-// An inline callback cannot wait, so there Close returns an error at once, and the client finishes
-// closing in the background.
+// A callback of an Inline loop cannot wait, so there Close returns an error at once, and the client
+// finishes closing in the background.
 func (c *Client) Close() error {
 	c.fail(ErrClosed)
 	c.closeSessions()
@@ -131,6 +133,8 @@ func (c *Client) closeSessions() {
 	}
 }
 
+// awaitSessions waits for everything that running counts. It aborts the sessions that are left
+// after closeGrace.
 func (c *Client) awaitSessions() {
 	limit := time.AfterFunc(closeGrace, c.abortSessions)
 	defer limit.Stop()

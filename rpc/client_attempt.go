@@ -15,8 +15,8 @@ import (
 )
 
 // cancelGrace is how long after its deadline an unanswered call is cancelled at the server. The
-// handler's context has the deadline too. The delay lets that context end by its deadline and not
-// by the cancel, as long as the server's estimate of the deadline is about right.
+// handler's context has the deadline too, as the server estimates it. The delay lets that context
+// end with DeadlineExceeded, where a prompt cancel could make it end with Canceled.
 const cancelGrace = 100 * time.Millisecond
 
 // outcome is how one attempt at a call has ended.
@@ -54,8 +54,9 @@ type result struct {
 	late bool
 }
 
-// attempt is one sending of a request. The goroutine that makes the call also sends it, so no other
-// goroutine ever reads the caller's bytes.
+// attempt is one sending of a request. Before it is sent it needs a slot, which is a place within
+// the server's limits: see client_queue.go. The goroutine that makes the call also sends it, so no
+// other goroutine ever reads the caller's bytes.
 type attempt struct {
 	// bulkBytes is what the request counts against the session's byte budget.
 	bulkBytes     int
@@ -75,7 +76,7 @@ type attempt struct {
 	conn       *qpactor.Conn
 	id         uint32
 	// abandoned is set once the caller has stopped waiting. The attempt keeps its slot until the
-	// server answers. Then offer is released, and returned runs.
+	// server answers. Then offer is released, and returned, which is Request.Returned, runs.
 	abandoned bool
 	offer     *heldOffer
 	returned  func()
@@ -108,8 +109,8 @@ func (a *attempt) send(ctx context.Context, request *Request, offer *heldOffer, 
 	}
 	connEnded := r.outcome == sessionEnding
 	if !a.session.withdraw(a, connEnded) {
-		// The session is about to give the attempt a result. Its signal must not be left in the
-		// channel when the attempt is recycled.
+		// The session is about to deliver a result, which is not needed. The signal must still be
+		// received, or the next user of the recycled attempt would find it.
 		<-a.answered
 	}
 	return r
@@ -132,7 +133,7 @@ func (a *attempt) sendRequest(ctx context.Context, request *Request, offer *held
 			return result{outcome: failedNotRun, err: context.DeadlineExceeded}
 		}
 	}
-	err := via.send(&f, nil)
+	err := via.send(&f)
 	switch {
 	case err == nil:
 		return result{outcome: pending}
@@ -150,12 +151,14 @@ func (a *attempt) sendRequest(ctx context.Context, request *Request, offer *held
 // the attempt and has the server cancel the call.
 func (a *attempt) awaitResult(ctx context.Context, offer *heldOffer, returned func()) result {
 	if len(a.answered) == 0 {
+		// Polling may bring the answer in on this goroutine, which is quicker than being woken.
 		a.conn.Poll()
 	}
 	if await(ctx, a.answered) {
 		return a.session.checkLateness(ctx, a.result)
 	}
 	if !a.session.abandon(a, offer, returned) {
+		// The result came just as ctx ended.
 		<-a.answered
 		return a.result
 	}
@@ -175,9 +178,9 @@ func (a *attempt) sendCancel() {
 		return
 	}
 	f := frame{kind: kindCancel, id: a.id}
-	err := sender{conn: a.conn}.send(&f, nil)
+	err := sender{conn: a.conn}.send(&f)
 	if errors.Is(err, qpactor.ErrWouldBlock) {
-		go func() { _ = waitingSender(a.conn).send(&f, nil) }()
+		go func() { _ = waitingSender(a.conn).send(&f) }()
 	}
 }
 

@@ -18,14 +18,15 @@ import (
 
 const (
 	minBounceSize = 4 << 10
-	// bounceIdleTime is how long an unused bounce buffer is kept at least. After twice that time it
-	// is gone.
+	// An unused bounce buffer is closed after between one and two times bounceIdleTime.
 	bounceIdleTime = time.Second
 )
 
 // bounceBuffer is registered memory that a server reads and writes in place of some parts of an
-// offer. It is cheap because its key outlives the call. For the same reason it must only ever hold
-// offers to one server.
+// offer. The parts are copied in before the call, and the server's changes are copied out
+// afterwards. That saves registering memory for each call, because the buffer keeps its key between
+// calls. But a server then still knows the key, so a buffer must never be used with a second
+// server.
 type bounceBuffer struct {
 	class  bounceClass
 	region *qpactor.Region
@@ -148,7 +149,8 @@ func (p *bouncePool) takeIdle(class bounceClass) *bounceBuffer {
 	return nil
 }
 
-// put zeroes a buffer, which the server can still read, and keeps it for a later call.
+// put keeps a buffer for a later call. It zeroes the buffer first, because the server can still
+// read it.
 func (p *bouncePool) put(b *bounceBuffer) {
 	clear(b.data[:b.used])
 	b.used = 0

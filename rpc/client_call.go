@@ -35,8 +35,10 @@ type Request struct {
 	// as a send would: a region's Done waits, and pooled memory is not reused.
 	Offer []qpactor.Buffer
 	// OfferRights is what the server may do to the offer: [qpactor.AllowRead], [qpactor.AllowWrite]
-	// or both. By default it may do both, except that a part of a region that has remote rights
-	// gets just those rights.
+	// or both. If it is zero, the rights depend on the buffer:
+	//
+	//   - A part of a region that allows remote reads or writes gets what the region allows.
+	//   - Any other buffer may be both read and written.
 	OfferRights qpactor.Rights
 	// Returned, if set, runs exactly once, when no server can touch the offer any more. Normally
 	// that is before the call has its result. If the context ends the call, or the device fails to
@@ -53,17 +55,18 @@ func (c *Client) Call(ctx context.Context, method Method, body []byte) ([]byte, 
 
 // Do makes a call and waits for the reply, which is the caller's to keep. If ctx ends first, Do
 // returns at once and the connection stays open. The handler sees ctx's deadline and its
-// cancellation. A request that a server declares unstarted is sent again. The error is an
-// [*Error], which says whether the request may have run.
+// cancellation. If a server refuses the request without starting it, Do sends it again. The error
+// is an [*Error], which says whether the request may have run.
 //
-// An inline callback cannot wait, so there Do returns an error at once. Use [Client.Go] instead.
+// A callback of an Inline loop cannot wait, so there Do returns an error at once. Use [Client.Go]
+// instead.
 func (c *Client) Do(ctx context.Context, request Request) ([]byte, error) {
 	return c.call(ctx, request, c.holdOffer(request.Offer))
 }
 
-// Go starts a call and returns at once, so even an inline callback may use it. Unless Go returns
-// an error, done gets the result exactly once, on a goroutine of its own. The result is the one
-// that [Client.Do] would return.
+// Go starts a call and returns at once, so even a callback of an Inline loop may use it. Unless Go
+// returns an error, done gets the result exactly once, on a goroutine of its own. The result is the
+// one that [Client.Do] would return.
 //
 // While ClientConfig.MaxAsync calls are unfinished, Go returns [qpactor.ErrWouldBlock]. After an
 // error, neither done nor Request.Returned runs.
@@ -91,12 +94,12 @@ func (c *Client) Go(ctx context.Context, request Request, done func(reply []byte
 	return nil
 }
 
-// sendAtOnce sends the request on the goroutine that called Go, and returns the attempt. That
-// goroutine may be a callback that holds the loop's turn, and a send from another goroutine would
-// wait for the callback to return.
+// sendAtOnce sends the request on the goroutine that called Go, and returns the attempt. The caller
+// may be a callback that is running on the goroutine that polls. A send from any other goroutine
+// would then not leave until that callback had returned.
 //
-// It returns nil, having sent nothing, if sending would take a wait, a long copy or the user's
-// hook.
+// It returns nil, having sent nothing, if it would have to wait, to make a long copy, or to run the
+// user's hook.
 func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
 	isSmall := len(request.Offer) == 0 && len(request.Meta) <= MaxMeta && requestSize(request) <= bulkSize
 	if !isSmall || c.config.Hook != nil || ctx.Err() != nil {
@@ -104,7 +107,8 @@ func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
 	}
 	a := newAttempt(request)
 	if c.tryAcquireSlot(a) {
-		r := a.send(ctx, request, nil, sender{conn: a.conn})
+		var noOffer *heldOffer
+		r := a.send(ctx, request, noOffer, sender{conn: a.conn})
 		if r.outcome == pending {
 			c.counts.calls.Add(1)
 			return a
@@ -116,10 +120,11 @@ func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
 
 // finishSent completes a call whose first attempt sendAtOnce has sent. Such a call has no offer.
 func (c *Client) finishSent(ctx context.Context, request *Request, first *attempt) ([]byte, error) {
-	r := first.awaitResult(ctx, nil, request.Returned)
+	var noOffer *heldOffer
+	r := first.awaitResult(ctx, noOffer, request.Returned)
 	r = first.end(r)
-	r = c.retry(ctx, request, nil, r)
-	return c.conclude(r, request, nil)
+	r = c.retry(ctx, request, noOffer, r)
+	return c.conclude(r, request, noOffer)
 }
 
 // call makes a whole call, with its hook. It takes over offer, which holds request.Offer.
@@ -134,7 +139,8 @@ func (c *Client) call(ctx context.Context, request Request, offer *heldOffer) ([
 func (c *Client) doWithHook(ctx context.Context, request Request, offer *heldOffer) ([]byte, error) {
 	finish := c.runHook(ctx, &request, offer)
 	if !offer.matches(request.Offer) {
-		// The hook has changed the offer.
+		// The hook has changed the offer. Request.Returned is for the new offer, so it does not run
+		// yet.
 		offer.release(nil)
 		offer = c.holdOffer(request.Offer)
 	}
@@ -201,7 +207,7 @@ func (c *Client) try(ctx context.Context, request *Request, offer *heldOffer) re
 }
 
 // retry takes the result of a first attempt, and makes further attempts until the request has
-// started or never will. It returns the result of the last one.
+// started or never will. It returns the last attempt's result.
 func (c *Client) retry(ctx context.Context, request *Request, offer *heldOffer, r result) result {
 	var noMemorySince time.Time
 	pause := minRetryPause

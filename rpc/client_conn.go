@@ -12,12 +12,15 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// This file opens the two connections of a session. client_dial.go decides where and when.
+// This file opens the two connections of a session. The main connection comes first, and the bulk
+// connection is added when large messages or offers need it. client_dial.go decides where and when
+// a session is opened.
 
 // bulkRedialDelay is how long a session does without a bulk connection after it failed to get one.
 const bulkRedialDelay = 10 * time.Second
 
-// openSession dials a main connection, and returns its session once the server has said hello.
+// openSession dials a main connection, and returns its session once the server has accepted it with
+// a valid hello (see wire_hello.go).
 func (c *Client) openSession(ctx context.Context, l *loop.Loop, address string) (*clientSession, error) {
 	s := newClientSession(c, l)
 	c.mu.Lock()
@@ -88,8 +91,9 @@ func (s *clientSession) dial(ctx context.Context, address string, as role) (*qpa
 	return conn, nil
 }
 
-// explainRejection adds the reason to the error of a dial that the server has rejected. A server
-// rejects with its hello. If the client can accept that hello, the server had no room.
+// explainRejection adds the reason to the error of a dial that the server has rejected. An rpc
+// server sends its hello with a rejection too. If the hello is of another protocol or version, that
+// is the reason. If it is valid, the server had no room.
 func explainRejection(err error) error {
 	rejection, ok := errors.AsType[*cmevents.RejectError](err)
 	if !ok || len(rejection.PrivateData) == 0 {
@@ -121,6 +125,7 @@ func (s *clientSession) onOpen(conn *qpactor.Conn, as role) {
 	s.conns[as] = conn
 	s.goodbyesDue++
 	if s.ended {
+		// The session ended while this connection was being dialled.
 		closeOrAbort(conn, s.cause)
 	}
 }

@@ -12,11 +12,14 @@ import (
 )
 
 // This file is the goroutine that keeps a client connected. It picks the server, backs off after
-// failures, and moves between RDMA and the fallback loop.
+// failures, and moves between RDMA and the loop in ClientConfig.Fallback. A session is called
+// retired once it takes no new calls, because it has failed, its server is leaving, or another
+// session has replaced it.
 
 const (
 	minBackoff = 10 * time.Millisecond
-	// nextAddressDelay is how long one of a name's IP addresses is dialled before the next is too.
+	// When a name has several IP addresses, the dial of each later address begins nextAddressDelay
+	// after the previous dial began, or sooner if a dial fails.
 	nextAddressDelay = time.Second
 	// rdmaBackoffFactor multiplies MaxBackoff for the RDMA dials of a client that has a session on
 	// its fallback loop, and so is in less of a hurry.
@@ -34,9 +37,12 @@ type dialTarget struct {
 	addr netip.AddrPort
 }
 
-// stayConnected goes round the client's addresses until the client is closed. It backs off after
-// each round in which no server was of use.
+// stayConnected goes round the client's addresses until the client is closed. It backs off whenever
+// it has tried all the addresses without finding a useful server. useServer says what counts as
+// useful.
 func (c *Client) stayConnected() {
+	// c.namespace holds open the network namespace in which dials are made. This goroutine ends
+	// only when the client will open no more sessions, so the namespace can be let go then.
 	defer c.namespace.Close()
 	names := make([]serverName, len(c.addresses))
 	for i, address := range c.addresses {
@@ -61,17 +67,18 @@ func (c *Client) stayConnected() {
 }
 
 // useServer connects to one of the servers behind a name, and waits until that session retires. It
-// reports whether the server was of use: it answered a call, or stayed for longer than MaxBackoff.
+// reports whether the server was useful, which means that it answered a call, or that the session
+// lasted longer than MaxBackoff.
 func (c *Client) useServer(name *serverName) (useful bool) {
 	addrs, err := name.resolve(c.lifetime, &c.config.Conn)
 	if err != nil {
-		c.dialFailed(c.loop, err, err)
+		c.dialFailed(c.loop, err, err) // The look-up's error is the only error so far.
 		return false
 	}
 	race, targets := c.startRace(addrs)
-	defer race.End()
 	session, addr := c.awaitFirstSession(race, targets)
 	if session == nil {
+		race.End()
 		return false
 	}
 	began := time.Now()
@@ -79,20 +86,22 @@ func (c *Client) useServer(name *serverName) (useful bool) {
 	if session.loop != c.loop {
 		session = c.returnToRDMA(session, race, addr)
 	}
-	race.End()
+	race.End() // The dials that lost must not go on for as long as the session lasts.
 	<-session.retired
 	useful = session.hasServed() || time.Since(began) > c.config.MaxBackoff
 	name.recordUse(addr, useful)
 	return useful
 }
 
-// startRace dials each address in turn, first by RDMA and then on the fallback loop. It also
-// returns the target of each of the race's candidates.
+// startRace begins to dial the addresses in order, each first by RDMA and then on the fallback
+// loop. It also returns the target of each of the race's candidates, by the candidate's index.
 func (c *Client) startRace(addrs []netip.AddrPort) (*sessionRace, []dialTarget) {
 	var candidates []sessionCandidate
 	var targets []dialTarget
-	add := func(target dialTarget, delay time.Duration) {
-		candidates = append(candidates, c.candidateFor(target, delay))
+	add := func(target dialTarget, delayAfterPrevious time.Duration) {
+		candidate := c.candidateFor(target)
+		candidate.Delay = delayAfterPrevious
+		candidates = append(candidates, candidate)
 		targets = append(targets, target)
 	}
 	for _, addr := range addrs {
@@ -101,14 +110,15 @@ func (c *Client) startRace(addrs []netip.AddrPort) (*sessionRace, []dialTarget) 
 			add(dialTarget{loop: c.config.Fallback, addr: addr}, c.config.FallbackDelay)
 		}
 	}
+	// The race dials its first candidate at once, whatever that candidate's delay. It retires any
+	// session that opens when it is no longer wanted.
 	return fallback.Start(c.lifetime, (*clientSession).retire, candidates...), targets
 }
 
-func (c *Client) candidateFor(target dialTarget, delay time.Duration) sessionCandidate {
+func (c *Client) candidateFor(target dialTarget) sessionCandidate {
 	address := target.addr.String()
 	return sessionCandidate{
 		Server: address,
-		Delay:  delay,
 		Dial: func(ctx context.Context) (*clientSession, error) {
 			return c.openSession(ctx, target.loop, address)
 		},
@@ -117,13 +127,13 @@ func (c *Client) candidateFor(target dialTarget, delay time.Duration) sessionCan
 
 // awaitFirstSession returns the race's winner and its address, or nil if every dial fails.
 func (c *Client) awaitFirstSession(race *sessionRace, targets []dialTarget) (*clientSession, netip.AddrPort) {
-	remedies := fallback.Remedies{ClientLacksDevice: "it needs ServerConfig.Fallback"}
+	remedies := fallback.Remedies{ClientLacksDevice: "set ServerConfig.Fallback on the server"}
 	if c.config.Fallback == nil {
 		remedies.ServerLacksDevice = "set ClientConfig.Fallback"
 	}
 	var failures error
 	for {
-		dial, ok := race.Next(nil)
+		dial, ok := race.Next()
 		if !ok {
 			return nil, netip.AddrPort{}
 		}
@@ -151,7 +161,7 @@ func (c *Client) returnToRDMA(current *clientSession, race *sessionRace, addr ne
 			return current
 		case <-time.After(backoff):
 		}
-		overRDMA := c.candidateFor(dialTarget{loop: c.loop, addr: addr}, 0)
+		overRDMA := c.candidateFor(dialTarget{loop: c.loop, addr: addr})
 		race = fallback.Start(c.lifetime, (*clientSession).retire, overRDMA)
 	}
 }
@@ -161,7 +171,7 @@ func (c *Client) returnToRDMA(current *clientSession, race *sessionRace, addr ne
 func (c *Client) awaitRDMASession(race *sessionRace, stop <-chan struct{}) *clientSession {
 	defer race.End()
 	for {
-		dial, ok := race.Next(stop)
+		dial, ok := race.NextUnless(stop)
 		switch {
 		case !ok:
 			return nil
@@ -171,18 +181,22 @@ func (c *Client) awaitRDMASession(race *sessionRace, stop <-chan struct{}) *clie
 		case dial.Conn.loop == c.loop:
 			return dial.Conn
 		default:
+			// This is a second session on the fallback loop, and the client already has one.
 			dial.Conn.retire()
 		}
 	}
 }
 
-// makeCurrent sends new calls to s, and retires the session that had them.
+// makeCurrent retires the current session, and sends new calls to s instead. If s has already
+// retired, or the client has been closed, the client is left with no current session.
 func (c *Client) makeCurrent(s *clientSession) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.fatalErr != nil || s.isRetired() {
 		s.retireLocked()
 	}
+	// The old session is retired even if s cannot replace it. useServer watches only s from here
+	// on, so it will see that s has retired, and the client will dial afresh.
 	if c.current != nil {
 		c.current.retireLocked()
 	}
@@ -199,8 +213,9 @@ func (c *Client) makeCurrent(s *clientSession) {
 }
 
 // dialFailed records that a dial from the given loop has failed with err. allErrs joins the errors
-// of every dial to this name so far, and is what a call that gives up waiting reports. If no later
-// dial can do better, the client fails for good.
+// of every dial to this name so far, and is what a call that gives up waiting reports. The client
+// fails for good in two cases that no later dial can mend: its loop is shutting down, or a dial
+// from that loop has found a setting to be out of range.
 func (c *Client) dialFailed(from *loop.Loop, err, allErrs error) {
 	c.counts.failedDials.Add(1)
 	c.mu.Lock()

@@ -15,20 +15,24 @@ import (
 const readAndWrite = qpactor.AllowRead | qpactor.AllowWrite
 
 // A server reaches each part of an offer either under a key that is registered for just that part,
-// or through a bounce buffer. These constants choose between the two.
+// or through a bounce buffer, which is registered memory that holds a copy of the part. The choice
+// depends on the device and on the part's size:
+//
+//   - On a device that pins memory, a part gets a key from minPinnedPart bytes on.
+//   - On another device, every part gets a key if the offer has at most fewParts parts.
+//   - If the offer has more parts than that, a part gets a key from minScatteredPart bytes on.
 const (
-	// On a device that pins memory, a key takes two system calls. A part smaller than
-	// minPinnedPart is cheaper to copy.
+	// Where memory is pinned, a key takes two system calls, and a smaller part is cheaper to copy.
 	minPinnedPart = 64 << 10
-	// On other devices a key is cheap. But if an offer has more than fewParts parts, it pays to
-	// join those smaller than minScatteredPart in a bounce buffer.
+	// Elsewhere a key is cheap, but it still pays to join many small parts in one bounce buffer.
 	fewParts         = 16
 	minScatteredPart = 8 << 10
 )
 
 // reclaimable counts the exposed offers and the idle bounce buffers of all clients, which share the
-// process's limit on registered memory. Each of them will give its memory back, so while there are
-// any it is worthwhile for a call that has reached the limit to wait.
+// process's limit on registered memory. Every such offer or buffer will give its memory back, so a
+// call that finds the limit reached waits only while this count shows that there is memory to wait
+// for.
 var reclaimable atomic.Int32
 
 // heldOffer is a call's Request.Offer, from the start of the call until the offer is returned. A
@@ -59,7 +63,8 @@ type offerPart struct {
 	rights qpactor.Rights
 
 	// While the offer is exposed, a part either has a key of its own, or is copied into a bounce
-	// buffer at bounceOffset. If it has neither, it goes under the key of its region.
+	// buffer at bounceOffset. A part with neither is reached under the key of its whole region,
+	// which only ClientConfig.ShareRegionKeys allows.
 	key          *qpactor.Region
 	bounced      bool
 	bounceOffset int
@@ -88,8 +93,9 @@ func (o *heldOffer) hold(buffers []qpactor.Buffer) error {
 		if buffer.Len() == 0 {
 			continue
 		}
-		// A grant with no rights is only a hold.
-		held, err := qpactor.Memory{}.Grant(buffer, 0)
+		// A grant with no rights registers nothing. It only keeps the memory from being reused.
+		const noRights = 0
+		held, err := qpactor.Memory{}.Grant(buffer, noRights)
 		if err != nil {
 			return fmt.Errorf("offer part %d: %w", i, err)
 		}
@@ -98,7 +104,8 @@ func (o *heldOffer) hold(buffers []qpactor.Buffer) error {
 	return nil
 }
 
-// matches reports whether the offer holds exactly these buffers. A hook may have replaced any.
+// matches reports whether the offer holds exactly these buffers. A hook may have replaced some of
+// the request's buffers.
 func (o *heldOffer) matches(buffers []qpactor.Buffer) bool {
 	if o == nil {
 		return len(buffers) == 0
@@ -165,11 +172,13 @@ func maxBounceBytes(offer []qpactor.Buffer) (size int) {
 	return size
 }
 
-// expose opens the offer to the server of s, and returns the descriptors to send to it. memory is
-// that of the connection which carries the request. After a failure, expose returns the result of
+// expose opens the offer to the server of s, and returns the descriptors to send to it. memory
+// belongs to the connection that carries the request. After a failure, expose returns the result of
 // the attempt instead.
 func (o *heldOffer) expose(s *clientSession, memory qpactor.Memory) ([]qpactor.Remote, result) {
 	o.session = s
+	// Waiting for memory is worthwhile only if another offer or an idle bounce buffer holds some.
+	// Those come and go during the registration, so the count is read both before and after it.
 	othersBefore := reclaimable.Add(1) > 1
 	remotes, err := o.register(memory)
 	othersAfter := reclaimable.Load() > 1
@@ -282,7 +291,7 @@ func (o *heldOffer) copyIn(remotes []qpactor.Remote) []qpactor.Remote {
 }
 
 // endAttempt copies the server's writes out of the bounce buffers, and revokes its access. It
-// returns the attempt's result r, changed into a failure if either of those fails.
+// returns the attempt's result r, changed into a failure if the copy or the revocation fails.
 func (o *heldOffer) endAttempt(r result, returned func()) result {
 	if r.outcome == replied || r.outcome == failedMayHaveRun {
 		if err := o.copyOut(); err != nil {
@@ -291,6 +300,7 @@ func (o *heldOffer) endAttempt(r result, returned func()) result {
 		}
 	}
 	if err := o.revoke(); err != nil {
+		// release keeps trying to revoke the keys, and the call does not wait for that.
 		go o.release(returned)
 		err = fmt.Errorf("the offer stays lent until Request.Returned runs: %w", err)
 		return result{outcome: abandoned, server: r.server, err: errors.Join(r.err, err)}

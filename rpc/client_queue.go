@@ -7,7 +7,9 @@ import (
 )
 
 // A server limits how many unanswered requests a session may have, and how many bytes of bulk
-// requests. An attempt that fits those limits has a slot. This file makes the others wait for one.
+// requests, which are those above 64 KiB. A slot is one request's place within those limits. An
+// attempt holds its slot from before it is sent until it is answered. This file queues the attempts
+// for which no slot is free.
 
 // acquireSlot waits until the attempt has a slot in a session.
 func (c *Client) acquireSlot(ctx context.Context, a *attempt) error {
@@ -19,6 +21,7 @@ func (c *Client) acquireSlot(ctx context.Context, a *attempt) error {
 		if err := c.stopWaiting(ctx, a); err != nil {
 			return err
 		}
+		// The attempt was woken just as ctx ended.
 		<-a.dequeued
 	}
 	if a.session == nil {

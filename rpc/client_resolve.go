@@ -84,7 +84,8 @@ func (n *serverName) endLookup(answer lookupAnswer) error {
 	return answer.err
 }
 
-// awaitLookup waits for the look-up under way, if there is one. That ends with its context.
+// awaitLookup waits for the look-up under way, if there is one. A look-up ends when the context
+// given to resolve does.
 func (n *serverName) awaitLookup() {
 	if n.lookup != nil {
 		<-n.lookup
@@ -102,7 +103,8 @@ func (n *serverName) dialOrder() []netip.AddrPort {
 	return slices.Concat(n.known[first:], n.known[:first])
 }
 
-// recordUse notes where the last session went, and whether that server was of use.
+// recordUse notes where the last session went, and whether Client.useServer found that server
+// useful.
 func (n *serverName) recordUse(addr netip.AddrPort, useful bool) {
 	n.lastUsed = addr
 	n.lastWasUseful = useful

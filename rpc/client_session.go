@@ -17,8 +17,8 @@ var errServerClosed = errors.New(
 	"the server's end closed the connection; was its loop shut down before the rpc.Server?")
 
 // clientSession is a client's connections to one server, and the calls on them. A connection
-// delivers in order, so bulk data gets a second one, which is dialled when it is first needed. When
-// either connection ends, the session ends the other.
+// delivers in order, so bulk data gets a second connection, which is dialled when it is first
+// needed. When either connection ends, the session ends the other.
 //
 // A session is retired when it takes no new calls, and ends once its last call is answered. The
 // client's lock guards the fields that change.
@@ -41,7 +41,8 @@ type clientSession struct {
 	conns [roles]*qpactor.Conn
 	// connRefs counts the dials under way and the connections that have not ended.
 	connRefs int
-	// goodbyesDue counts the connections that have opened and have not had the server's goodbye.
+	// goodbyesDue counts the connections that have opened and have not had a kindGoodbye. A server
+	// that shuts down sends that message after its last answer on each connection.
 	goodbyesDue int
 	// nextBulkDial is the earliest time for another dial of the bulk connection, after one failed.
 	nextBulkDial time.Time
@@ -56,9 +57,12 @@ type clientSession struct {
 	maxCalls  int
 	features  features
 	bulkBytes budget
-	// served is set by the first reply or failure, which shows that the server is of use.
+	// served is set by the first reply or failure, which shows Client.useServer that the server is
+	// useful.
 	served bool
 
+	// ended is set once the connections have been told to end. cause is the first error that the
+	// session was ended with, and stays nil if it ends gracefully.
 	ended bool
 	cause error
 }
@@ -112,8 +116,9 @@ func (s *clientSession) freeSlotLocked(a *attempt) {
 	}
 }
 
-// withdraw frees the slot of a request that could not be sent. It reports false if the attempt has
-// already left the session, in which case a result is about to be delivered to it.
+// withdraw frees the slot of a request that could not be sent, and retires the session if the
+// reason was that the connection has ended. It reports false if the attempt has already left the
+// session, in which case a result is about to be delivered to it.
 func (s *clientSession) withdraw(a *attempt, connEnded bool) bool {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
@@ -209,6 +214,7 @@ func (s *clientSession) applyFrame(f *frame) (*attempt, error) {
 			return nil, nil
 		}
 	case len(f.body) > bulkSize:
+		// The server cannot dial, so the client opens the connection for its later large replies.
 		s.dialBulkLocked()
 	}
 	a := s.calls[f.id]
@@ -252,7 +258,7 @@ func (s *clientSession) retireLocked() {
 		s.client.current = nil
 	}
 	if len(s.calls) == 0 && !s.ended {
-		s.endLocked(nil)
+		s.endLocked(nil) // With no cause, the connections close gracefully.
 	}
 }
 
@@ -280,9 +286,9 @@ func (s *clientSession) endLocked(cause error) {
 	}
 }
 
-// dropConnRef records that a dial has failed or a connection has ended. After the last one it ends
-// the unanswered calls. That must wait until every QP is gone, because until then the server can
-// still reach their offers.
+// dropConnRef records that a dial has failed or a connection has ended. Once no dial or connection
+// is left, it ends the unanswered calls. It cannot do so sooner, because the server can reach those
+// calls' offers until every QP is gone.
 func (s *clientSession) dropConnRef() {
 	c := s.client
 	c.mu.Lock()
@@ -291,7 +297,7 @@ func (s *clientSession) dropConnRef() {
 	if s.connRefs > 0 {
 		return
 	}
-	s.endLocked(nil)
+	s.endLocked(nil) // A session whose first dial failed has not been ended yet.
 	r := result{outcome: failedMayHaveRun, err: cmp.Or(s.cause, errServerClosed)}
 	if s.goodbyesDue == 0 {
 		// A goodbye on every connection promises that no unanswered request has started.

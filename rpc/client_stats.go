@@ -7,12 +7,12 @@ type ClientStats struct {
 	// Conns is the number of connections that new calls use: none between sessions, normally one,
 	// and two once bulk data has its own.
 	Conns int
-	// Sessions counts the times that the client got a server, and Fallbacks counts those of them
-	// that were on ClientConfig.Fallback. FailedDials counts the dials that gave an error.
+	// Sessions counts the times that the client got a server, and Fallbacks counts the times that
+	// the session was on ClientConfig.Fallback. FailedDials counts the dials that gave an error.
 	Sessions, Fallbacks, FailedDials uint64
 
 	// Calls counts the calls that were made, and Failed counts those that gave an error. Resent
-	// counts the times that an unstarted request was sent again.
+	// counts the times that a request was sent again because the server had not started it.
 	Calls, Failed, Resent uint64
 	// InFlight is the number of requests that a server has yet to answer, cancelled ones included.
 	// Waiting is the number of calls that wait for a connection, or for room within the server's

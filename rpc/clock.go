@@ -6,9 +6,10 @@ import (
 )
 
 // This file carries a deadline between two hosts whose clocks do not agree. If a request had only a
-// timeout, that would start afresh on arrival, however long the request had been on its way. So a
-// request also has a send time, counted from an epoch that the client chose just before it dialled.
-// The server estimates that epoch on its own clock, and takes each request's delay off its timeout.
+// timeout, the timeout would start afresh on arrival, however long the request had been on its way.
+// So a request also has a send time, counted from an epoch that the client chose just before it
+// dialled. The server estimates that epoch on its own clock, and takes each request's delay off its
+// timeout.
 
 // clockDrift bounds how fast two hosts' clocks drift apart: one part in 4,096, which is 244 ppm.
 const clockDrift = 4096
@@ -55,9 +56,10 @@ func (s *clientSession) sendTime(now time.Time) time.Duration {
 	return now.Sub(s.epoch)
 }
 
-// checkLateness handles a server that says a call is past its deadline when it is not. That happens
-// after the client's clock has stood still, as it does while a host is suspended. The server is
-// then told to discard its estimate, and a request that did not run is sent again.
+// checkLateness handles a server that says a call is past its deadline, although by the client's
+// clock it is not. That happens after the client's clock has stood still, as it does while a host
+// is suspended. The server is then told to discard its estimate, and a request that did not run is
+// sent again.
 func (s *clientSession) checkLateness(ctx context.Context, r result) result {
 	if !r.late {
 		return r

@@ -21,32 +21,38 @@ type ServerConfig struct {
 	// Conn describes the connections, of which each client has up to two.
 	//
 	// This package manages its connections itself, so setting Raw, PrivateData or IdleTimeout is an
-	// error, as is a MaxMessageSize under 32. Inline is always on, so that the connections need
-	// none of the loop's workers. That does not affect handlers, which may still block.
+	// error, as is a MaxMessageSize under 32. Conn.Inline is always on, so that the connections
+	// need none of the loop's workers. That does not affect handlers, which may still block.
 	Conn qpactor.Config
-	// Fallback is a second loop, on the embedded provider (verbs.Soft). One on verbs.RDMACore is an
-	// error. With the second loop the server also listens there, on the same port, for clients on
-	// hosts that have no device. It is unused if the main loop is on the embedded provider too. It
+	// Fallback is a second loop, on the embedded provider (verbs.Soft). A loop on verbs.RDMACore is
+	// an error here. The server also listens on this loop, at the same port, for clients on hosts
+	// that have no device. The loop is unused if the main loop is on the embedded provider too. It
 	// stays yours to shut down.
 	//
-	// This is still rpc's own protocol over iWARP, unlike the plain TCP of rdmanet.Fallback.
+	// The fallback loop still speaks iWARP, unlike rdmanet.Fallback, which uses plain TCP.
 	Fallback *loop.Loop
 
 	// MaxClientCalls is the most unanswered requests that one client may have: 256 by default. Its
 	// further calls wait.
 	MaxClientCalls int
-	// MaxClientBytes limits the total size of one client's unanswered requests that exceed 64 KiB,
-	// though one request always fits: 64 MiB by default. It also limits the replies that wait for
-	// the client to take them. At that limit, none of the client's requests starts.
+	// MaxClientBytes limits two totals of each client separately: 64 MiB by default.
+	//
+	//   - Its unanswered requests that exceed 64 KiB. Further such calls wait at the client. A
+	//     request that is alone always fits, however large it is.
+	//   - Its replies that wait at the server because the client is slow to receive them. While
+	//     they are at the limit, the server starts none of that client's requests.
 	MaxClientBytes int
-	// MaxCalls is the most unanswered requests of all clients together: 16,384 by default. Further
-	// requests are refused unstarted, and their clients send them again.
+	// MaxCalls is the most unanswered requests of all clients together: 16,384 by default. The
+	// server refuses further requests without starting them, and their clients send them again.
 	MaxCalls int
-	// MaxBytes sets the two limits of MaxClientBytes for all clients together: 1 GiB by default.
+	// MaxBytes limits the same two totals as MaxClientBytes, for all clients together: 1 GiB by
+	// default. A request that would exceed it is refused, unless no other counts against it, and
+	// the client sends that request again. While the waiting replies are at the limit, only clients
+	// that have no reply waiting can start requests.
 	MaxBytes int
 
 	// Hook, if set, runs before each handler, on the handler's goroutine, and returns the handler's
-	// context. If it answers the call, the handler does not run.
+	// context. If the hook answers the call, the handler does not run.
 	//
 	// finish may be nil. Otherwise it runs once the call is answered and the handler has returned.
 	// It gets the error that the call failed with, or why the reply was not sent, or nil.
@@ -61,22 +67,23 @@ type ClientConfig struct {
 	// HandshakeTimeout is 5 s by default, and bounds both the wait for a look-up and the dial of
 	// each IP address.
 	Conn qpactor.Config
-	// Fallback is a second loop, on the embedded provider (verbs.Soft). One on verbs.RDMACore is an
-	// error. With the second loop the client also dials from there, once RDMA has failed or
-	// FallbackDelay has passed. The client keeps trying RDMA meanwhile, and moves new calls to it
-	// when it opens. The loop is unused if the main loop is on the embedded provider too. It stays
-	// yours to shut down.
+	// Fallback is a second loop, on the embedded provider (verbs.Soft). A loop on verbs.RDMACore is
+	// an error here. The client also dials from this loop, once the RDMA dial has failed or
+	// FallbackDelay has passed. While it uses this loop the client keeps dialling by RDMA, and
+	// moves new calls to the first RDMA connection that opens. The loop is unused if the main loop
+	// is on the embedded provider too. It stays yours to shut down.
 	Fallback *loop.Loop
 	// FallbackDelay is how long RDMA is dialled alone: 200 ms by default.
 	FallbackDelay time.Duration
-	// MaxBackoff is the longest pause between rounds of dials: 1 s by default. The first is 10 ms.
+	// MaxBackoff is the longest pause that the client makes after all its addresses have failed: 1
+	// s by default. The pause starts at 10 ms, and doubles each time.
 	MaxBackoff time.Duration
 	// MaxAsync is the most calls of [Client.Go] that may be unfinished: 16,384 by default.
 	MaxAsync int
-	// ShareRegionKeys offers a part of a region that has remote rights under the region's own key,
-	// which saves each call a registration or a copy. That key opens the whole region, with all its
-	// rights, to every peer of the client's loop for as long as the region is registered. Set this
-	// only if you trust all those peers.
+	// ShareRegionKeys applies when a call offers part of a region that has remote rights. The
+	// server is then given the region's own key, which saves the call a registration or a copy.
+	// That key opens the whole region, with all its rights, to every peer of the client's loop for
+	// as long as the region is registered. Set this only if you trust all those peers.
 	ShareRegionKeys bool
 
 	// Hook, if set, runs once before each call, however often the request is then sent. It may
@@ -94,7 +101,7 @@ const (
 	defaultHandshakeTimeout = 5 * time.Second
 	defaultFallbackDelay    = 200 * time.Millisecond
 	defaultMaxBackoff       = time.Second
-	// defaultStallTimeout is package qpactor's default.
+	// defaultStallTimeout repeats the default of qpactor.Config.StallTimeout.
 	defaultStallTimeout = 30 * time.Second
 
 	largestMaxClientCalls = 1 << 20
@@ -160,7 +167,8 @@ func checkRange[N int | time.Duration](field string, value, least, most N) error
 	return errs.WithinAs[verbs.LimitError](field, value, least, most, "package rpc")
 }
 
-// stallTimeout returns the StallTimeout that is in effect. "None" becomes the longest duration.
+// stallTimeout returns the StallTimeout that is in effect. A negative value, which means no
+// timeout, becomes the longest duration.
 func stallTimeout(config *qpactor.Config) time.Duration {
 	if config.StallTimeout < 0 {
 		return math.MaxInt64
@@ -168,8 +176,8 @@ func stallTimeout(config *qpactor.Config) time.Duration {
 	return cmp.Or(config.StallTimeout, defaultStallTimeout)
 }
 
-// usesFallback reports whether there is a fallback loop, on another provider than the main loop's.
-// On a host with no device, both are on the embedded provider.
+// usesFallback reports whether there is a fallback loop, on another provider than the main loop
+// has. On a host with no device, both loops are on the embedded provider.
 func usesFallback(main, fallback *loop.Loop) bool {
 	return fallback != nil && fallback.Provider().Name() != main.Provider().Name()
 }

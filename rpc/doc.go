@@ -16,8 +16,10 @@
 //   - Requests and bytes in flight are bounded, for each client and for the whole server.
 //   - A server reaches only the memory that its calls offer, and only until the offer is returned.
 //
-// Bulk data goes in the message, or through memory that the caller offers in a [Request] and that
-// the handler reads or writes by RDMA. Either way it does not hold up small calls.
+// A client's use of one server is called a session. It has a main connection, and gets a second
+// connection for bulk data, which means a message or an offer above 64 KiB. An offer is memory that
+// the caller lends in a [Request], and that the handler reads or writes by RDMA. In either form,
+// bulk data does not hold up small calls.
 //
 // Any goroutine may call any method. In a callback of an Inline loop, which this package calls an
 // inline callback, the methods that would wait return an error instead. Any other callback may

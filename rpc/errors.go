@@ -33,8 +33,8 @@ const (
 	// CodeTooLarge means that the reply was larger than the connection allows. It matches
 	// [qpactor.ErrTooLarge].
 	CodeTooLarge
-	// CodeBacklog means that a large reply was dropped, because its client had stopped taking the
-	// many replies before it.
+	// CodeBacklog means that a large reply was dropped, because many earlier replies were waiting
+	// and their client had stopped receiving them.
 	CodeBacklog
 )
 
@@ -52,7 +52,7 @@ const maxFailureMessage = 1024
 // StatusError is a failure that a server reports. A handler gives one to [Call.Fail], and the
 // client finds it in the call's error with [errors.As].
 type StatusError struct {
-	// Code is one of yours, or one of the library's.
+	// Code is a code that you chose, or one of this package's Code constants.
 	Code Code
 	// Message is cut to 1,024 bytes when it is sent, or to fewer if the connection's MaxMessageSize
 	// demands it.

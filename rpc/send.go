@@ -8,7 +8,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// smallBodySize is the largest body that is cheaper to copy behind its head than to gather.
+// smallBodySize is the largest body that is cheaper to copy behind the encoded head than to send as
+// a part of its own. wire.go says what a frame and its head are.
 const smallBodySize = 512
 
 // headPool has buffers in which to encode the head of a frame.
@@ -27,7 +28,7 @@ func waitingSender(conn *qpactor.Conn) sender { return sender{conn: conn, wait: 
 
 // send sends a frame, followed by any parts, as one message. It has copied the frame when it
 // returns. After an error nothing was sent, and the parts are still the caller's.
-func (s sender) send(f *frame, parts []qpactor.Buffer) error {
+func (s sender) send(f *frame, parts ...qpactor.Buffer) error {
 	err := s.sendUncut(f, parts)
 	// A failure is the answer of last resort, so its text is cut until the connection takes it.
 	for f.kind == kindFailure && len(f.body) > 0 && errors.Is(err, qpactor.ErrTooLarge) {

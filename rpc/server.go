@@ -42,13 +42,13 @@ func NewServer(config ServerConfig) (*Server, error) {
 }
 
 // Shutdown stops listening, tells clients to go elsewhere, and waits until the requests that have
-// started are answered and their handlers have returned. Clients send their other requests again.
-// If ctx ends first, Shutdown aborts the rest as [Server.Close] does, and returns ctx's error. The
-// loops stay yours to shut down.
+// started are answered and their handlers have returned. Clients send again the requests that had
+// not started. If ctx ends first, Shutdown aborts the rest as [Server.Close] does, and returns
+// ctx's error. The loops stay yours to shut down.
 //
-// An inline callback cannot wait, so there Shutdown returns an error at once. The shutdown goes on
-// in the background and still obeys ctx, so a deferred cancel in the callback would abort the
-// requests. To avoid that, call Shutdown on a goroutine of its own.
+// A callback of an Inline loop cannot wait, so there Shutdown returns an error at once. The
+// shutdown goes on in the background and still obeys ctx, so a deferred cancel in the callback
+// would abort the requests. To avoid that, call Shutdown on a goroutine of its own.
 func (s *Server) Shutdown(ctx context.Context) error {
 	var cannotWait error
 	for _, session := range s.stopListening() {
@@ -68,6 +68,7 @@ func (s *Server) awaitSessions(ctx context.Context) error {
 	case <-s.done:
 	case <-ctx.Done():
 	}
+	// If done was closed, no session is left, and abort finds nothing to do.
 	if aborted := s.abort(); aborted > 0 {
 		return fmt.Errorf("shut rpc server down: aborted %d clients: %w", aborted, whyEnded(ctx))
 	}

@@ -6,21 +6,29 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// These are the values of Call.answeredBy. The user may still answer after the library has, but
-// that answer sends nothing.
+// These are the values of Call.answeredBy. The library answers in the user's place when the handler
+// has returned without an answer and its context has ended. The user may still answer after that,
+// but the late answer sends nothing.
 const (
 	byNobody int32 = iota
 	byLibrary
 	byUser
 )
 
-// Reply answers with a copy of body. An error means that the client does not get the reply: it has
-// given up, the connection has ended, the call was already answered, or the reply is too large. In
-// the last case the client is told so.
+// Reply answers with a copy of body. An error means that the client does not get the reply: the
+// client has given up, the connection has ended, the call was already answered, or the reply is too
+// large. If it is too large, the client gets [CodeTooLarge].
 //
-// Reply waits only if body is over 64 KiB and the client has yet to take four times
-// ServerConfig.MaxClientBytes of earlier replies. It then waits for as long as that client goes on
-// taking them. If the client stops, the reply is dropped and both ends get [CodeBacklog].
+// Reply waits only if all of these hold:
+//
+//   - body is over 64 KiB.
+//   - Earlier replies are still waiting for this client to receive them.
+//   - With body, the waiting replies would exceed four times ServerConfig.MaxClientBytes for this
+//     client, or four times MaxBytes for all clients.
+//
+// Reply then waits for as long as the client goes on receiving. If the client receives nothing for
+// Conn.StallTimeout, the reply is dropped and both ends get [CodeBacklog]. Once the handler has
+// returned, that limit is a tenth as long.
 func (c *Call) Reply(body []byte) error {
 	return c.answer(&frame{kind: kindReply, body: body}, replyParts{}, nil)
 }
@@ -29,7 +37,7 @@ func (c *Call) Reply(body []byte) error {
 // buffers or parts of regions, and it never waits. Its errors mean the same as those of
 // [Call.Reply].
 //
-// ReplyParts takes the pooled buffers even if it fails, so never release them afterwards. That
+// ReplyParts takes over the pooled buffers even if it fails, so never release them afterwards. That
 // differs from [qpactor.Conn.SendParts], which leaves them with its caller after an error: a send
 // can be tried again, but a call has only one answer.
 //
@@ -57,7 +65,7 @@ func (c *Call) answer(f *frame, parts replyParts, failure error) error {
 		return ErrAnswered
 	case byLibrary:
 		parts.discard()
-		// This drops the hold that answerForHandler took for such a late answer.
+		// answerForHandler kept the request's bytes for this late answer, which is done with them.
 		c.releaseBody()
 		return c.ctx.end(errCallAnswered)
 	}
@@ -91,8 +99,9 @@ func (c *Call) sendAfterTransfers(f *frame, parts replyParts, failure error) err
 	return nil
 }
 
-// sendAnswer frees the call's slot, ends its context, and sends f. If the context had already ended
-// or f cannot be sent, the client gets that error instead, and sendAnswer returns it.
+// sendAnswer stops counting the call against the limits, ends its context, and sends f. If the
+// context had already ended or f cannot be sent, the client gets that error instead, and sendAnswer
+// returns it.
 func (c *Call) sendAnswer(f *frame, parts replyParts, failure error) error {
 	defer c.halfDone()
 	session := c.conn.session
@@ -100,7 +109,7 @@ func (c *Call) sendAnswer(f *frame, parts replyParts, failure error) error {
 	f.id = c.id
 	f.notRun = failure != nil && !c.started.Load()
 
-	err := c.ctx.end(errCallAnswered)
+	err := c.ctx.end(errCallAnswered) // This is an error only if the context had already ended.
 	if err != nil {
 		session.server.counts.canceled.Add(1)
 	} else {

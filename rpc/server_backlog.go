@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// Handlers that have already started may take the backlog to backlogFactor times its limit
-	// before Reply waits.
+	// No new request starts once the backlog is at its limit. Handlers that have already started
+	// may grow it to backlogFactor times that limit before Reply waits.
 	backlogFactor = 4
 	// sharedStallDivisor shortens Conn.StallTimeout for a Reply that comes after its handler has
 	// returned. The goroutine that makes such a reply may be answering many other clients too.
@@ -17,22 +17,23 @@ const (
 )
 
 // backlog accounts for a session's answers that wait to be sent. It keeps a client that does not
-// take its replies from using up the server's memory.
+// receive its replies from using up the server's memory.
 type backlog struct {
 	// bytes is the size of the answers that wait.
 	bytes atomic.Int64
 	// departures counts the times that bytes or reserved has fallen.
 	departures atomic.Uint64
-	// Large replies queue for room in the backlog by sending to firstWaiter, which has space for
-	// one. The reply that holds that space hears through shrunk when there may be room.
+	// firstWaiter serves as a lock, for which large replies queue when the backlog is full. A reply
+	// takes the lock by sending to the channel. Only the reply that has the lock receives from
+	// shrunk, which is signalled when there may be room.
 	firstWaiter, shrunk chan struct{}
 
 	mu sync.Mutex
 	// reserved is the size of the replies that have room, but are neither sent nor counted in
 	// bytes.
 	reserved int64
-	// progress is the last value seen of a count that changes whenever the client takes something,
-	// and progressAt is when that value was first seen.
+	// progress is the last value seen of a count that changes whenever the client receives
+	// something, and progressAt is when that value was first seen.
 	progress   uint64
 	progressAt time.Time
 }
@@ -55,8 +56,8 @@ func (s *serverSession) shrinkBacklog(size int) {
 	s.backlog.noteDeparture()
 }
 
-// isBacklogged reports whether the client must take some replies before more of its requests start.
-// The server's overall limit holds back only those clients that contribute to it.
+// isBacklogged reports whether the client must receive some replies before more of its requests
+// start. The server's overall limit holds back only clients that have replies waiting.
 func (s *serverSession) isBacklogged() bool {
 	config := &s.server.config
 	own := s.backlog.bytes.Load()
@@ -67,7 +68,7 @@ func (s *serverSession) isBacklogged() bool {
 }
 
 // reserveReply reserves room for a copy of a reply, and reports whether the limits left any. A
-// reply with none of this client's ahead of it always fits.
+// reply always fits if no other reply to this client is waiting.
 func (s *serverSession) reserveReply(size int) bool {
 	b := &s.backlog
 	server := s.server
@@ -97,7 +98,7 @@ func (s *serverSession) unreserveReply(size int) {
 	b.noteDeparture()
 }
 
-// stalledFor returns a lower bound for how long the client has taken nothing of its backlog.
+// stalledFor returns a lower bound for how long the client has received nothing of its backlog.
 func (s *serverSession) stalledFor() time.Duration {
 	b := &s.backlog
 	progress := b.departures.Load()
@@ -105,8 +106,8 @@ func (s *serverSession) stalledFor() time.Duration {
 	conns := s.conns
 	s.mu.Unlock()
 	for _, conn := range conns {
-		// Only a connection with blocked answers counts. What the client takes on its other
-		// connection does nothing for them.
+		// Only a connection with blocked answers counts. What the client receives on its other
+		// connection makes no room for those answers.
 		if conn != nil && conn.blockedAnswers.Load() > 0 {
 			progress += conn.actor.Stats().BytesSent
 		}
@@ -131,7 +132,7 @@ func (c *Call) awaitReplyRoom(size int) error {
 		return nil
 	}
 	if c.conn.actor.Loop().MayWait() != nil {
-		return backlogError("an inline callback cannot wait for them")
+		return backlogError("an inline callback cannot wait for room")
 	}
 	stallLimit := c.stallLimit()
 	stallCheck := time.NewTimer(stallLimit)
@@ -144,7 +145,7 @@ func (c *Call) awaitReplyRoom(size int) error {
 	for {
 		left := stallLimit - session.stalledFor()
 		if left <= 0 {
-			return backlogError(fmt.Sprintf("the client has taken none for %v", stallLimit))
+			return backlogError(fmt.Sprintf("the client has received nothing for %v", stallLimit))
 		}
 		stallCheck.Reset(left)
 		select {
@@ -164,10 +165,11 @@ func (c *Call) awaitReplyRoom(size int) error {
 	}
 }
 
-// stallLimit returns how long the call's reply waits for a client that takes nothing.
+// stallLimit returns how long the call's reply waits for a client that receives nothing.
 func (c *Call) stallLimit() time.Duration {
 	limit := stallTimeout(&c.conn.session.server.config.Conn)
-	// The call has not been answered, so a half that is done is the handler's.
+	// halvesDone counts the answer and the handler's return. The answer has not been sent yet, so a
+	// count above 0 means that the handler has returned.
 	handlerHasReturned := c.halvesDone.Load() > 0
 	if handlerHasReturned {
 		return limit / sharedStallDivisor
@@ -178,7 +180,7 @@ func (c *Call) stallLimit() time.Duration {
 func backlogError(why string) error {
 	return &StatusError{
 		Code: CodeBacklog,
-		Message: "the reply was dropped, since too many bytes of others have yet to be taken, and " + why +
+		Message: "the reply was dropped, since too many bytes of earlier replies are waiting, and " + why +
 			"; make fewer large calls at once, offer memory for them, " +
 			"or raise ServerConfig.MaxClientBytes and MaxBytes",
 	}

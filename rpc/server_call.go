@@ -23,8 +23,8 @@ type Call struct {
 	// Method is the method that the client has called.
 	Method Method
 	// Body and Meta are the bytes of the client's request. They are valid until you have answered
-	// and the handler has returned. If the library answers in your place, they stay valid until you
-	// answer too, or drop your last reference to the Call.
+	// and the handler has returned. If the library answers in your place (see [Handler]), they stay
+	// valid until you answer too, or drop your last reference to the Call.
 	Body, Meta []byte
 
 	conn    *serverConn
@@ -53,7 +53,8 @@ type Call struct {
 	// The request's bytes are in retained or, if they fit, in small.
 	retained qpactor.Buffer
 	small    [smallRequestSize]byte
-	// extraBodyHolds counts the holds on those bytes, apart from the call's own.
+	// extraBodyHolds counts the calls of holdBody, less those of releaseBody. The call's own hold
+	// on the request's bytes is not counted, so the bytes are freed when this reaches -1.
 	extraBodyHolds atomic.Int32
 }
 
@@ -65,8 +66,8 @@ func newCall(conn *serverConn, m qpactor.Message, f *frame) (*Call, error) {
 		data = append(c.small[:0], m.Data...)
 	} else {
 		if c.bulkBytes == 0 {
-			// Retain copies a message that belongs to no connection to the heap. This way a call
-			// that is never answered does not keep a receive buffer.
+			// This new Message belongs to no connection, so Retain copies its bytes to the heap. A
+			// call that is never answered then does not keep a receive buffer.
 			m = qpactor.Message{Data: m.Data}
 		}
 		c.retained = m.Retain()
@@ -92,7 +93,8 @@ func (c *Call) Peer() Peer { return c.conn.session.peer }
 // Memory returns the memory from which to take buffers for this call's reply and transfers.
 func (c *Call) Memory() qpactor.Memory { return c.conn.actor.Memory() }
 
-// run is the handler's half of the call. A panic, or a runtime.Goexit, fails only this call.
+// run runs the hook and the handler, unless too many of the client's replies are waiting. A panic,
+// or a runtime.Goexit, fails only this call.
 func (c *Call) run() {
 	returned := false
 	defer func() {
@@ -115,7 +117,7 @@ func (c *Call) run() {
 
 // refuseAsBusy answers a call without starting it. The client will send it again.
 func (c *Call) refuseAsBusy() {
-	c.answeredBy.Store(byUser)
+	c.answeredBy.Store(byUser) // No handler will see the call, so no late answer can come.
 	c.conn.session.freeSlot(c)
 	c.conn.refuse(kindBusy, c.id)
 	c.halfDone()

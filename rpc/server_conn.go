@@ -75,7 +75,8 @@ func (c *serverConn) receiveRequest(m qpactor.Message) error {
 		c.refuse(kindLeaving, call.id)
 	case verdictExpired:
 		c.session.server.counts.expired.Add(1)
-		call.sendFailure(errExpired, true)
+		const notRun = true
+		call.sendFailure(errExpired, notRun)
 	case verdictIgnore:
 	}
 	call.retained.Release()
@@ -88,8 +89,8 @@ func (c *serverConn) refuse(why kind, id uint32) {
 	_ = c.send(&frame{kind: why, id: id}, replyParts{}) // If the connection has ended, the client knows.
 }
 
-// isFlooded reports whether the client has gone on sending requests without taking their answers,
-// beyond what MaxClientCalls allows.
+// isFlooded reports whether the client has gone on sending requests without receiving their
+// answers, beyond what MaxClientCalls allows.
 func (c *serverConn) isFlooded() bool {
 	// The slack is for answers that have left, and whose goroutines have yet to lower the count.
 	const slack = 1024
@@ -97,9 +98,9 @@ func (c *serverConn) isFlooded() bool {
 }
 
 // send sends an answer. It never waits: if the send queue is full, a goroutine waits in its place.
-// Unless it fails, it takes the parts, and runs their released func once the device is done.
+// Unless it fails, it takes over the parts, and runs their released func once the device is done.
 func (c *serverConn) send(f *frame, parts replyParts) error {
-	err := sender{conn: c.actor}.send(f, parts.buffers)
+	err := sender{conn: c.actor}.send(f, parts.buffers...)
 	if errors.Is(err, qpactor.ErrWouldBlock) {
 		c.sendLater(f, parts)
 		return nil
@@ -132,11 +133,11 @@ func (c *serverConn) sendLater(f *frame, parts replyParts) {
 func (c *serverConn) sendBlocked(f frame, parts replyParts, size int) {
 	defer c.session.finishWork()
 	waiting := waitingSender(c.actor)
-	if err := waiting.send(&f, parts.buffers); err != nil {
+	if err := waiting.send(&f, parts.buffers...); err != nil {
 		parts.releaseBuffers()
 		failure := failureOf(err)
 		failure.id = f.id
-		_ = waiting.send(&failure, nil) // If the connection has ended, the client knows.
+		_ = waiting.send(&failure) // If the connection has ended, the client knows.
 	}
 	c.blockedAnswers.Add(-1)
 	c.session.shrinkBacklog(size)

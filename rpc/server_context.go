@@ -9,8 +9,9 @@ import (
 
 var errCallAnswered = fmt.Errorf("%w: the call has been answered", context.Canceled)
 
-// callContext is a handler's context. Most handlers never look at theirs, so it makes a context of
-// the standard library, with its allocations and its timer, only when a method needs one.
+// callContext is a handler's context. Most handlers never look at their context, so callContext
+// makes a context of the standard library, with its allocations and its timer, only when a method
+// needs one.
 type callContext struct {
 	deadline time.Time
 
@@ -82,9 +83,10 @@ func (c *callContext) end(cause error) (earlier error) {
 
 func (c *callContext) isOverdue() bool { return !c.deadline.IsZero() && time.Until(c.deadline) <= 0 }
 
-// afterEnd runs onEnd on a goroutine of its own if c ends before the call is answered. It also does
-// so if handlerCtx ends, which is either c or the context that the hook gave the handler instead.
-// onEnd may run more than once. Unlike [context.AfterFunc], afterEnd needs no inner context.
+// afterEnd runs onEnd on a goroutine of its own if c or handlerCtx ends before the call is
+// answered. handlerCtx is the context that the handler got: c itself, or the one that the hook
+// returned. onEnd may run more than once. Unlike [context.AfterFunc], afterEnd needs no inner
+// context.
 func (c *callContext) afterEnd(handlerCtx context.Context, onEnd func()) {
 	w := &watcher{onEnd: onEnd}
 	if handlerCtx != c {

@@ -39,7 +39,7 @@ func (s *Server) listen(address string, loops ...*loop.Loop) (*qpactor.Listener,
 }
 
 // listenWithFallback listens on the given loops and, if need be, on the fallback loop. It returns
-// one or two listeners, with RDMA's first.
+// one or two listeners, with the RDMA listener first.
 func (s *Server) listenWithFallback(address string, loops []*loop.Loop) ([]*qpactor.Listener, error) {
 	listenRDMA := func() (*qpactor.Listener, error) { return s.listenOn(address, loops...) }
 	if !usesFallback(loops[0], s.config.Fallback) {
@@ -50,6 +50,7 @@ func (s *Server) listenWithFallback(address string, loops []*loop.Loop) ([]*qpac
 	listenEmbedded := func(rdma *qpactor.Listener) (err error) {
 		switch {
 		case rdma == nil:
+			// No device has the address, so the fallback loop serves it alone.
 			embedded, err = s.listenOn(address, s.config.Fallback)
 		case fallback.OwnsTCPPort(loops[0].Provider(), rdma):
 			// An iWARP listener serves the embedded provider's clients itself.
@@ -120,6 +121,7 @@ func (s *Server) acceptLocked(r *qpactor.Request, client hello, answer []byte, l
 	case client.role == roleMain && session == nil:
 		session = newServerSession(s, client.token)
 	case client.role == roleBulk && session != nil:
+		// The bulk connection joins the session that its token names.
 	default:
 		return false
 	}

@@ -21,17 +21,17 @@ func (c *Call) Offered() (size int) {
 
 // ReadOffer fills dst, one buffer after another, from the client's offer. The parts of the offer
 // count as one range, and reading begins offset bytes into it. dst may hold any buffers that
-// [qpactor.Conn.ReadBatch] takes, and they stay the handler's.
+// [qpactor.Conn.ReadBatch] takes, and the handler still owns them afterwards.
 //
-// ReadOffer waits until the device is done with dst, even if the call's context ends meanwhile. An
-// inline callback cannot wait, so there it returns an error at once.
+// ReadOffer waits until the device is done with dst, even if the call's context ends meanwhile. A
+// callback of an Inline loop cannot wait, so there ReadOffer returns an error at once.
 func (c *Call) ReadOffer(offset int, dst ...qpactor.Buffer) error {
 	return c.transfer((*qpactor.Conn).ReadBatch, offset, dst)
 }
 
 // WriteOffer writes src, one buffer after another, into the client's offer, beginning offset bytes
-// into it. The client has the bytes once it has the answer. The buffers stay the handler's, and
-// WriteOffer waits for the device in the same way as [Call.ReadOffer].
+// into it. The client has the bytes once it has the answer. The handler still owns the buffers
+// afterwards, and WriteOffer waits for the device in the same way as [Call.ReadOffer].
 func (c *Call) WriteOffer(offset int, src ...qpactor.Buffer) error {
 	return c.transfer((*qpactor.Conn).WriteBatch, offset, src)
 }
@@ -45,7 +45,7 @@ func (c *Call) transfer(move batchFunc, offset int, local []qpactor.Buffer) erro
 			qpactor.ErrOutOfBounds, size, offset, c.Offered())
 	}
 	// This check comes before the lock, because taking the lock can also mean waiting for the loop:
-	// an answer may be queued for it behind the transfers under way.
+	// awaitTransfers may already be waiting for the lock, behind the transfers under way.
 	if err := c.conn.actor.Loop().MayWait(); err != nil {
 		return fmt.Errorf("use an offer: %w", err)
 	}

@@ -19,8 +19,8 @@ type Handler func(ctx context.Context, call *Call)
 // Handle makes handler serve method from now on. A nil handler removes the method.
 //
 // The handler may block, and its requests run concurrently, as if each had a goroutine of its own.
-// As long as it has been quick, they run on the goroutine that polls the loop, which saves waking a
-// thread. See [loop.Spawner].
+// As long as the handler has been quick, the requests run on the goroutine that polls the loop,
+// which saves waking a thread. See [loop.Spawner].
 func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, &route{handler: handler}) }
 
 // HandleInline makes handler serve method from now on, as a callback of the client's connection.
@@ -39,8 +39,8 @@ func (s *Server) HandleInline(method Method, handler Handler) {
 type route struct {
 	handler Handler
 	inline  bool
-	// spawners maps each *loop.Loop to a *loop.Spawner. Every route has its own, so that a method
-	// that blocks does not push the other methods off the polling goroutine.
+	// spawners maps each *loop.Loop to a *loop.Spawner. Every route has spawners of its own, so
+	// that a method that blocks does not push the other methods off the polling goroutine.
 	spawners sync.Map
 }
 

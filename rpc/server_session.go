@@ -18,12 +18,12 @@ var errClientLeft = errors.New("the client has closed its connection")
 
 // serverSession is one client of a server: its main connection, perhaps a bulk connection, and its
 // requests. When either connection ends, the session ends the other. Code that needs both the
-// server's lock and the session's takes the server's first.
+// server's lock and the session's takes the server's lock first.
 type serverSession struct {
 	server *Server
 	token  token
-	// loop and peer are those of the main connection. They are set before the server lists the
-	// session.
+	// loop and peer are those of the main connection. They are set before the session is added to
+	// Server.sessions.
 	loop *loop.Loop
 	peer Peer
 	// bulkConn is set once the bulk connection is open.
@@ -32,12 +32,14 @@ type serverSession struct {
 
 	mu    sync.Mutex
 	conns [roles]*serverConn
-	// calls holds the unanswered requests, by id. Each has one of the session's slots.
+	// calls holds the unanswered requests, by id. Each has a slot, which means that it counts
+	// against the session's and the server's limits.
 	calls     map[uint32]*Call
 	bulkBytes budget
 	clock     clientClock
-	// work counts what must be over before the session says goodbye or is removed: the calls that
-	// have not finished, and the answers that are on their way out.
+	// work counts what must be over before the session sends kindGoodbye, the last message of a
+	// shutdown, or is removed from the server: the calls that have not finished, and the answers
+	// that are on their way out.
 	work int
 	// shuttingDown is set by Server.Shutdown. New requests are then refused.
 	shuttingDown bool
@@ -88,8 +90,9 @@ func (s *serverSession) accept(r *qpactor.Request, as role, answer []byte, loops
 	return true
 }
 
-// pickLoopLocked returns the loop for a new connection. A bulk connection joins the main one if the
-// listener has that loop, because the buffers of the replies that it carries come from there.
+// pickLoopLocked returns the loop for a new connection. A bulk connection goes on the main
+// connection's loop, if the listener has that loop, because the replies that it carries are in that
+// loop's buffers.
 func (s *serverSession) pickLoopLocked(listener *roundRobin) *loop.Loop {
 	if main := s.conns[roleMain]; main != nil && slices.Contains(listener.loops, main.actor.Loop()) {
 		return main.actor.Loop()
@@ -238,7 +241,8 @@ func (s *serverSession) finishWork() {
 }
 
 // advanceAndUnlock does what waits for the session to have no work: the goodbye of a shutdown, and
-// the removal from the server. The removal takes the server's lock, so this releases the session's.
+// the removal from the server. The removal takes the server's lock, so advanceAndUnlock releases
+// the session's lock first.
 func (s *serverSession) advanceAndUnlock() {
 	if s.work > 0 {
 		s.mu.Unlock()
@@ -264,8 +268,8 @@ func (s *serverSession) sayGoodbye(conns [roles]*serverConn) {
 	for _, conn := range conns {
 		if conn != nil {
 			// If this fails, the client merely assumes that those requests may have run.
-			_ = waitingSender(conn.actor).send(&frame{kind: kindGoodbye}, nil)
+			_ = waitingSender(conn.actor).send(&frame{kind: kindGoodbye})
 		}
 	}
-	s.end(nil)
+	s.end(nil) // With no cause, the connections close gracefully.
 }

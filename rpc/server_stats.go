@@ -6,12 +6,12 @@ import "sync/atomic"
 type ServerStats struct {
 	// Clients is the number of sessions that have not ended.
 	Clients int
-	// Sessions counts the sessions that ever opened, and Fallbacks counts those of them that were
+	// Sessions counts the sessions that ever opened, and Fallbacks counts the sessions that opened
 	// on ServerConfig.Fallback.
 	Sessions, Fallbacks uint64
 
 	// Calls counts the requests that started. Refused counts those that a limit or a shutdown
-	// turned away unstarted.
+	// turned away before they started.
 	Calls, Refused uint64
 	// Expired counts the requests that did not start because their deadline had passed on the way.
 	Expired uint64
@@ -24,7 +24,8 @@ type ServerStats struct {
 	InFlight int
 	// RequestBytes is the total size of the unanswered requests that exceed 64 KiB.
 	RequestBytes int64
-	// ReplyBytes is the total size of the answers that wait for their clients to take earlier ones.
+	// ReplyBytes is the total size of the answers that wait for their clients to receive earlier
+	// answers.
 	ReplyBytes int64
 }
 

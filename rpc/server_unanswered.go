@@ -49,7 +49,9 @@ const minUncollected = 64 << 20
 var uncollected atomic.Int64
 
 // paceCollector records that size more bytes wait for a cleanup. They lie outside the Go heap, so
-// the garbage collector does not count them. This runs it as often as it would run if it did.
+// the garbage collector does not count them. paceCollector therefore forces a collection whenever
+// they exceed both minUncollected and the live heap, which is about as often as the collector would
+// run if it counted them.
 func paceCollector(size int) {
 	total := uncollected.Add(int64(size))
 	if total < minUncollected {

@@ -21,7 +21,8 @@ const (
 	MaxMeta = math.MaxUint16
 	// MaxOffer is the most parts in [Request.Offer].
 	MaxOffer = 4096
-	// MaxReplyParts is the most parts in [Call.ReplyParts]. The library adds two of its own.
+	// MaxReplyParts is the most parts in [Call.ReplyParts]. The library adds two parts of its own
+	// to each message.
 	MaxReplyParts = qpactor.MaxParts - 2
 )
 
@@ -67,8 +68,8 @@ const (
 	flagNotRun
 	// flagSendTime announces a send time, in a request that has a timeout.
 	flagSendTime
-	// flagLate marks the failure of a request that had a send time, if the deadline that the server
-	// worked out for it has passed.
+	// flagLate marks a failure that came after the deadline that the server worked out from the
+	// request's send time. The client uses it to notice a wrong estimate: see checkLateness.
 	flagLate
 
 	requestFlags = flagTimeout | flagSendTime | flagMeta | flagOffer

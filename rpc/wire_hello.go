@@ -40,8 +40,8 @@ const (
 // token is a client's random name for a session. The bulk connection finds its session by it.
 type token [16]byte
 
-// features has a bit for each thing that a server accepts beyond what every server of this version
-// does. A client ignores the bits that it does not know.
+// features has a bit for each thing that this version leaves optional, and that the server accepts.
+// A client ignores the bits that it does not know.
 type features uint8
 
 // featureSendTime lets a request say when it was sent.
@@ -88,7 +88,7 @@ func parseHello(b []byte) (hello, error) {
 	switch {
 	case h.oldest > version || h.newest < version:
 		return hello{}, violation("the peer speaks versions %d to %d of rpc, and this side version %d; "+
-			"upgrade the older", h.oldest, h.newest, version)
+			"upgrade the older side", h.oldest, h.newest, version)
 	case h.role >= roles:
 		return hello{}, violation("a connection of unknown role %d", h.role)
 	}

@@ -82,7 +82,8 @@ func (r *doctorReport) examineProvider(withoutRC []string, libraryErr error) *ve
 	r.Provider = providerReport{Name: provider.Name(), Reason: provider.Reason()}
 
 	usesKernel := provider.Name() == verbs.RDMACore
-	// A user who asks for the embedded provider does not miss a device.
+	// The lack of a device is no problem for a user who has asked for the embedded provider.
+	// Fallback is true only if that provider was chosen for lack of a device.
 	wantsDevice := usesKernel || provider.Fallback()
 	hasDevice := len(r.KernelDevices) > len(withoutRC)
 	if wantsDevice && !hasDevice {
@@ -102,7 +103,8 @@ func (r *doctorReport) examineProvider(withoutRC []string, libraryErr error) *ve
 	return provider
 }
 
-// findUnusableDevices reports the kernel's devices with RC connections that libibverbs left out.
+// findUnusableDevices reports each device that the kernel has, and that supports RC, but that
+// libibverbs does not list.
 func (r *doctorReport) findUnusableDevices(withoutRC []string) {
 	for _, name := range r.KernelDevices {
 		listed := slices.ContainsFunc(r.Devices, func(d deviceReport) bool { return d.Name == name })
@@ -216,7 +218,7 @@ func (c *connectionReport) measure(ctx context.Context, timeout time.Duration) (
 	dialTime := time.Since(began)
 	// A message of this size is too large to go inline, so it needs registered memory both ways.
 	const size, count = 1024, 5
-	latency, err := client.RoundTrips(ctx, size, count, timeout, nil)
+	latency, err := client.RoundTrips(ctx, size, count, timeout, ping.NoProgress)
 	if err != nil {
 		return err
 	}

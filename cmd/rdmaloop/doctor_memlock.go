@@ -16,8 +16,9 @@ import (
 const (
 	// minLockedMemory is the limit that the library's defaults are chosen to fit.
 	minLockedMemory = 8 << 20
-	// minConnections is the number of connections whose rings a limit should have room for. The
-	// buffers of those connections need as much again.
+	// minConnections is the number of connections that a limit should have room for. It counts only
+	// their rings, which are the memory that a NIC pins for a connection's queues. The buffers of
+	// those connections need as much again.
 	minConnections = 1000
 )
 

@@ -56,7 +56,7 @@ type portReport struct {
 	Addresses []netip.Addr `json:"addresses"`
 	Error     string       `json:"error,omitempty"`
 
-	// The doctor decides by these two, and State and Transport put them into words.
+	// The doctor's checks use state and link. State and Transport are their forms for the report.
 	state verbs.PortState
 	link  verbs.LinkLayer
 }

@@ -2,10 +2,10 @@
 // a connection between two machines, and selftest tries every kind of operation. Run it with --help
 // for the details.
 //
-// The files doctor.go, ping.go and selftest.go each hold one command's options and exit status.
-// The doctor's work is in the files doctor_*.go, and that of the other two is in the packages
-// internal/ping and internal/selftest. Those two dial through internal/session, and serve through
-// listen.go. All three print through internal/console.
+// The files doctor.go, ping.go and selftest.go each hold one command's options and exit status. The
+// doctor's work is in the files doctor_*.go, and the work of ping and selftest is in the packages
+// internal/ping and internal/selftest. Both of those dial through internal/session, and serve
+// through listen.go. All three commands print through internal/console.
 package main
 
 import (
@@ -40,7 +40,7 @@ soft) picks the RDMA stack, as it does for every program that uses rdmaloop.
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	// Stop catching signals after the first, so that a second one ends the process at once.
+	// Catch only the first signal, so that a second signal ends the process at once.
 	context.AfterFunc(ctx, stop)
 	os.Exit(run(ctx, os.Args[1:], console.Standard()))
 }

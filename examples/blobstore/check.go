@@ -68,8 +68,9 @@ func newChecker(cl client, blockSize int) *checker {
 	return c
 }
 
-// run fills the store, and then does rounds for the given duration. It does one more round after
-// the time is up, to show that the client is still connected.
+// run fills the store, and then does rounds for the given duration. A round replaces one block and
+// verifies another. It does one more round after the time is up, to show that the client is still
+// connected.
 func (c *checker) run(ctx context.Context, duration time.Duration) error {
 	// A round needs longer with large blocks on a slow link.
 	const baseTime, timePerMiB = 10 * time.Second, 2 * time.Second
@@ -99,7 +100,7 @@ func (c *checker) run(ctx context.Context, duration time.Duration) error {
 }
 
 // doRound replaces block i and verifies another. Once in each cycle through the blocks, and in the
-// last round, it also verifies all of them in one call.
+// last round, it also verifies all the blocks in one call.
 func (c *checker) doRound(ctx context.Context, i int, isLast bool) error {
 	if err := c.renew(ctx, i); err != nil {
 		return err

@@ -14,7 +14,8 @@ import (
 )
 
 // exchange is one run of the program. The callbacks, in callbacks.go, move the messages and count
-// them. The main goroutine waits for the counts, and begins each step when the last one is done.
+// them. The main goroutine waits for the counts, and begins each step when the previous step is
+// done.
 type exchange struct {
 	options
 	loop    *loop.Loop
@@ -48,7 +49,7 @@ func run(o options) error {
 		closed:    ctool.NewCounter("connections closed"),
 	}
 	x.ctx, x.fail = context.WithCancelCause(context.Background())
-	defer x.fail(nil)
+	defer x.fail(nil) // This only frees the context, after the run's result has been decided.
 	if o.IsServer() {
 		return x.runServer()
 	}

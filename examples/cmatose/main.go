@@ -30,7 +30,7 @@ type options struct {
 
 func main() {
 	var o options
-	ctool.Parse("cmatose", o.flags(), 1)
+	ctool.Parse("cmatose", o.flags(), ctool.ExitUsage)
 	err := run(o)
 	os.Exit(ctool.Finish("cmatose", err))
 }

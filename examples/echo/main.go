@@ -5,8 +5,8 @@
 //	echo -dial HOST:7471 -conns 64 -count 10000 -size 64
 //
 // With -raw it adds nothing to the wire, so it can talk to any verbs program. With -inline its
-// callbacks run on the reactor instead of on workers. The exit status is 0 only if every byte of
-// every echo was right.
+// callbacks run on the goroutine that polls instead of on workers. The exit status is 0 only if
+// every byte of every echo was right.
 package main
 
 import (

@@ -11,9 +11,10 @@ const (
 	maxSilence = 4 * heartbeatInterval
 )
 
-// cache holds a client's values until a notice says that they have changed. Datagrams can be lost,
-// so the server numbers its notices and repeats the last one, and a gap in the numbers empties the
-// cache. The cache keeps nothing until its first notice, so it stays empty without multicast.
+// cache holds a client's values until a notice says that they have changed. A notice is a datagram
+// that the server multicasts after each change. Datagrams can be lost, so the server numbers its
+// notices and repeats the latest notice at intervals, and a gap in the numbers empties the cache.
+// The cache keeps nothing until its first notice, so it stays empty without multicast.
 type cache struct {
 	mu     sync.Mutex
 	values map[string][]byte
@@ -29,7 +30,7 @@ func (c *cache) onNotice(n notice) {
 	defer c.mu.Unlock()
 	switch {
 	case n.change < c.lastChange:
-		// A later notice overtook this one, and the gap has already emptied the cache.
+		// A later notice overtook n, and the gap that n left has already emptied the cache.
 		return
 	case n.change == c.lastChange:
 		// The server has repeated its last notice, which shows that nothing was missed.

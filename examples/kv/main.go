@@ -14,9 +14,9 @@
 //	stats           print the server's figures
 //
 // Requests travel by SEND, and so do replies with values of up to 4 KiB. A larger value lies in a
-// region of its own, which the client READs under a lease. The lease ends with the client's next
-// message, or with its connection. A value that was overwritten or deleted is freed when its last
-// lease ends.
+// region of its own, which the client READs under a lease: the server's promise to keep that
+// region. The lease ends with the client's next message, or with its connection. A value that was
+// overwritten or deleted is freed when its last lease ends.
 //
 // The server multicasts a notice of each change, and clients drop that key from their caches.
 // A cached value can therefore be stale for as long as a datagram takes, or for about a second if

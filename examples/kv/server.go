@@ -29,7 +29,8 @@ type server struct {
 
 // session is the server's state for one connection.
 type session struct {
-	// lease is the value that the client may be reading, or nil.
+	// lease is the large value that the client may be reading, or nil. The session holds a
+	// reference to it, so that its region outlasts an overwrite or a delete.
 	lease *value
 }
 
@@ -61,7 +62,8 @@ func serve(ctx context.Context, l *loop.Loop, address string, group netip.Addr, 
 
 	listenErr := s.sendHeartbeats(ctx, listener)
 	// Closing the loop ends every connection and so every lease. The store can then free all
-	// values.
+	// values. The caller closes the loop too, for the early returns above, and a second Close is
+	// harmless.
 	closeErr := l.Close()
 	s.store.close()
 	fmt.Println("stopped", s.store)
@@ -150,7 +152,7 @@ func (s *server) execute(c *qpactor.Conn, r request) reply {
 		}
 		return reply{status: statusOK}
 	case opDelete:
-		existed := s.store.replace(r.key, nil)
+		existed := s.store.remove(r.key)
 		if !existed {
 			return reply{status: statusMissing}
 		}

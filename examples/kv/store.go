@@ -88,6 +88,9 @@ func (s *store) set(memory qpactor.Memory, key string, data []byte) error {
 	return nil
 }
 
+// remove deletes key, and publishes the change.
+func (s *store) remove(key string) (existed bool) { return s.replace(key, nil) }
+
 // replace gives key the value v, or deletes the key if v is nil, and publishes the change.
 func (s *store) replace(key string, v *value) (existed bool) {
 	s.mu.Lock()

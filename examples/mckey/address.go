@@ -26,7 +26,9 @@ func sourceFor(ctx context.Context, p *verbs.Provider, group netip.Addr) (netip.
 		return netip.Addr{}, err
 	}
 	defer id.Close()
-	if err := id.ResolveAddr(netip.AddrPort{}, netip.AddrPortFrom(group, 0), 0); err != nil {
+	var anySource netip.AddrPort
+	const defaultTimeout = 0
+	if err := id.ResolveAddr(anySource, netip.AddrPortFrom(group, 0), defaultTimeout); err != nil {
 		return netip.Addr{}, err
 	}
 	event, err := channel.Wait(ctx)

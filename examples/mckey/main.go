@@ -41,17 +41,17 @@ func main() {
 	set.Duration(&o.delay, "delay", "time",
 		"how long the sender gives receivers and switches after joining (default 3s)")
 	o.AddOptions(&set)
-	ctool.Parse("mckey", &set, 1)
+	ctool.Parse("mckey", &set, ctool.ExitUsage)
 	switch {
 	case o.unmapped != "" && o.bind == "":
 		fmt.Println("unmapped multicast address requires binding to source address")
-		os.Exit(1)
+		os.Exit(ctool.ExitUsage)
 	case o.unmapped != "":
 		o.group = o.unmapped
 	case o.group == "":
 		fmt.Fprintln(os.Stderr, "mckey: -m or -M must name the group")
 		fmt.Print(set.Usage("mckey"))
-		os.Exit(1)
+		os.Exit(ctool.ExitUsage)
 	}
 	err := run(o)
 	os.Exit(ctool.Finish("mckey", err))

@@ -23,7 +23,8 @@ func (m *member) handler() mcast.Handler {
 		OnCMEvent:  printEvent,
 		OnDatagram: m.onDatagram,
 		OnWritable: m.send,
-		OnClose:    func(_ *mcast.Endpoint, err error) { m.run.fail(err) },
+		// An endpoint must last for the whole run, so even a graceful close ends any wait.
+		OnClose: func(_ *mcast.Endpoint, err error) { m.run.fail(err) },
 	}
 }
 

@@ -8,7 +8,7 @@ const maxHeldEvents = 4
 // discoveryTimeout ends a discovery controller whose host has asked for no keep-alive.
 const discoveryTimeout = 2 * time.Minute
 
-// The features that a host can get, and for all but the first also set.
+// The features that a host can get. It can also set each of them but featureWriteCache.
 const (
 	featureWriteCache  = 0x06
 	featureQueues      = 0x07

@@ -85,7 +85,7 @@ func firmwareLog() record {
 }
 
 // discoveryLog returns a log with one entry, for the subsystem. The entry gives the address local,
-// at which the host reached the discovery service, because the host is known to reach that one.
+// at which the host reached the discovery service, because the host is known to reach that address.
 func (t *target) discoveryLog(local netip.AddrPort) record {
 	const headerSize, entrySize = 1024, 1024
 	const familyIPv4, familyIPv6 = 1, 2

@@ -28,7 +28,7 @@ import (
 )
 
 // queueMemory is about how much registered memory the receive buffers of one I/O queue take. It
-// includes a share of those of the admin queue.
+// includes a share of the admin queue's receive buffers.
 const queueMemory = 1200 << 10
 
 type options struct {
@@ -60,8 +60,8 @@ func main() {
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	// Stop catching signals after the first, so that a second one can end a shutdown that hangs on
-	// the disk.
+	// Catch only the first signal, so that a second signal can end a shutdown that hangs on the
+	// disk.
 	context.AfterFunc(ctx, stop)
 	if err := run(ctx, o); err != nil {
 		log.Fatal(err)
@@ -105,8 +105,8 @@ func (o options) openNamespace() (*namespace, error) {
 	return ns, nil
 }
 
-// loopConfig makes the loops inline, so that callbacks run on the reactor. That is safe because the
-// callbacks are short, and leave each sync to another goroutine.
+// loopConfig makes the loops inline, so that callbacks run on the goroutine that polls. That is
+// safe because the callbacks are short, and leave each sync to another goroutine.
 func (o options) loopConfig() loop.Config {
 	warnings := slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})
 	return loop.Config{Inline: true, MemoryLimit: int64(o.pinMiB) << 20, Logger: loop.Slog(slog.New(warnings))}

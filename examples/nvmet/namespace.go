@@ -43,7 +43,8 @@ func newMemoryNamespace(size int) (*namespace, error) {
 func (n *namespace) blocks() uint64 { return uint64(len(n.mem) / blockSize) }
 
 // register lets the loops' devices move data straight to and from the namespace. Hosts get no key
-// to it. It fails if that would not leave room to register spare bytes more with each loop.
+// to it. It fails unless each loop could still register another spare bytes afterwards, which the
+// hosts' queues will need.
 func (n *namespace) register(loops []*loop.Loop, spare int) error {
 	const noRemoteRights = 0
 	// Hold the spare room while the namespace is being registered.

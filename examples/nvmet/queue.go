@@ -37,7 +37,7 @@ type queue struct {
 	head int
 	// unanswered counts the commands that have no completion yet.
 	unanswered int
-	// heldEvents counts those of them that are waiting for an asynchronous event.
+	// heldEvents counts the unanswered commands that are waiting for an asynchronous event.
 	heldEvents int
 	// keysToInvalidate has the host's memory key for each command whose completion is to invalidate
 	// that key. It is nil if the device cannot invalidate keys.

@@ -7,7 +7,7 @@ import (
 )
 
 // syncer makes a namespace's writes durable. A sync blocks, so it runs on a goroutine of its own
-// and not on a loop. All the requests that come during one sync share the next.
+// and not on a loop. All the requests that come during one sync share the next sync.
 type syncer struct {
 	// sync is nil for a namespace in memory, which has nothing to sync.
 	sync func() error

@@ -12,13 +12,16 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// client only tells the server where its memory is. The server moves all the bytes.
+// client only tells the server where its memory is. The server moves all the bytes, and after each
+// READ or WRITE sends a go-ahead, which is a message that tells the client to go on. One ping, with
+// its READ and its WRITE, is called a round.
 type client struct {
 	options
 	// The server READs each ping from source, and WRITEs it back to sink.
 	source, sink *qpactor.Region
 	round        int
-	// sinkOffered is false until a round's first go-ahead, and true until its second.
+	// sinkOffered is set once this round's sink has been described to the server. The next go-ahead
+	// then ends the round.
 	sinkOffered bool
 	done        chan error
 }

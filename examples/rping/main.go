@@ -3,8 +3,9 @@
 //	rping -s -v                      # the server
 //	rping -c -a HOST -C 10 -vV       # the client
 //
-// In each round the client describes a region of its memory, and the server READs the text in it.
-// The client then describes a second region, and the server WRITEs the text back there.
+// Each ping is called a round. The client describes a region of its memory, and the server READs
+// the text in it. The client then describes a second region, and the server WRITEs the text back
+// there.
 package main
 
 import (
@@ -86,7 +87,8 @@ func (o options) config() qpactor.Config {
 		IdleTimeout:      o.timeout,
 	}
 	if o.timeout == 0 {
-		// Zero would mean the library's default here. A negative value means no limit.
+		// A HandshakeTimeout of zero would mean the library's default. A negative value means no
+		// limit.
 		config.HandshakeTimeout = -1
 	}
 	return config

@@ -10,7 +10,11 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// phase is how far the server is in a round with one client.
+// phase is how far the server is in a round with one client. A round is one ping, and has two
+// halves. In each half the client sends a message that describes a region, the server moves the
+// text, and the server then sends a go-ahead, which is a message that tells the client to go on.
+// The server READs the text from the first region, the source, and WRITEs it to the second, the
+// sink.
 type phase int
 
 const (
@@ -23,7 +27,8 @@ const (
 // session is the server's state for one client.
 type session struct {
 	phase phase
-	// ping holds the text from the start of a round's READ until its WRITE has completed.
+	// ping holds the text from the start of a round's READ until its WRITE has completed. Between
+	// rounds it is the zero Buffer.
 	ping qpactor.Buffer
 }
 
@@ -71,7 +76,8 @@ func (s *server) onMessage(c *qpactor.Conn, m qpactor.Message) {
 }
 
 func (s *server) onClose(c *qpactor.Conn, err error) {
-	// Between rounds the session holds no buffer, and Release then does nothing.
+	// A connection that ends during a round still holds its buffer. Releasing the zero Buffer does
+	// nothing.
 	qpactor.State[session](c).ping.Release()
 	fmt.Fprintln(os.Stderr, "server DISCONNECT EVENT...")
 	if s.persistent {
@@ -123,6 +129,7 @@ func (s *session) writePing(c *qpactor.Conn, message []byte) error {
 	s.phase = writing
 	return c.WriteFunc(sink, 0, s.ping, func(err error) {
 		s.ping.Release()
+		s.ping = qpactor.Buffer{}
 		if err != nil {
 			c.Abort(err)
 			return

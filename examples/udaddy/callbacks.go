@@ -19,7 +19,8 @@ func (x *exchange) handler() qpactor.EndpointHandler {
 		OnOpen:     x.onOpen,
 		OnDatagram: x.onDatagram,
 		OnWritable: x.send,
-		OnClose:    func(_ *qpactor.Endpoint, err error) { x.fail(err) },
+		// An endpoint must last for the whole run, so even a graceful close ends any wait.
+		OnClose: func(_ *qpactor.Endpoint, err error) { x.fail(err) },
 	}
 }
 

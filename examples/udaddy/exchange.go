@@ -15,7 +15,8 @@ import (
 )
 
 // exchange is one run of the program. The callbacks, in callbacks.go, move the datagrams and count
-// them. The main goroutine waits for the counts, and begins each step when the last one is done.
+// them. The main goroutine waits for the counts, and begins each step when the previous step is
+// done.
 type exchange struct {
 	options
 	loop    *loop.Loop
@@ -52,7 +53,7 @@ func run(o options) error {
 		flushed:  ctool.NewCounter("QPs sent all their datagrams"),
 	}
 	x.ctx, x.fail = context.WithCancelCause(context.Background())
-	defer x.fail(nil)
+	defer x.fail(nil) // This only frees the context, after the run's result has been decided.
 
 	address, from, err := o.Resolve(o.port)
 	if err != nil {

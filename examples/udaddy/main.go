@@ -36,7 +36,7 @@ func main() {
 	set.Func("P", "port_space", "udp or ipoib", o.setSpace)
 	set.Text(&o.port, "port", "port", "the C tool's is always 7174, the default; with 0 the server picks one")
 	o.Load.AddOptions(&set)
-	ctool.Parse("udaddy", &set, 1)
+	ctool.Parse("udaddy", &set, ctool.ExitUsage)
 	err := run(o)
 	os.Exit(ctool.Finish("udaddy", err))
 }

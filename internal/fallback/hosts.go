@@ -30,6 +30,7 @@ type Remedies struct{ ClientLacksDevice, ServerLacksDevice string }
 // Suggest returns the error of a dial on p, with a remedy added if it is the error that one gets
 // when only one of the two hosts has a device.
 func (r Remedies) Suggest(p *verbs.Provider, err error) error {
+	// A provider's Fallback means that it is the embedded one, chosen for lack of a device.
 	hasDevice := !p.Fallback()
 	switch {
 	case !hasDevice && errors.Is(err, cmevents.ErrNoListener) && r.ClientLacksDevice != "":
@@ -40,8 +41,8 @@ func (r Remedies) Suggest(p *verbs.Provider, err error) error {
 	return err
 }
 
-// withAdvice adds advice to err. In a *qpactor.Error it goes on the cause, so that it survives when
-// a caller replaces the operation and the address with its own.
+// withAdvice adds advice to err. In a *qpactor.Error the advice is added to the cause, so that it
+// survives when a caller replaces the operation and the address with its own.
 func withAdvice(err error, advice string) error {
 	if failure, ok := errors.AsType[*qpactor.Error](err); ok {
 		return &qpactor.Error{Op: failure.Op, Addr: failure.Addr, Err: fmt.Errorf("%w (%s)", failure.Err, advice)}

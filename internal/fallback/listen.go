@@ -51,7 +51,7 @@ func OwnsTCPPort(p *verbs.Provider, ln *qpactor.Listener) bool {
 	if device := ln.ID().Device(); device != nil {
 		return isIWARP(device)
 	}
-	// A listener with no device of its own listens on all of them.
+	// A listener with no device of its own listens on all devices.
 	some, _ := HasIWARP(p)
 	return some
 }

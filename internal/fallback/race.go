@@ -12,10 +12,11 @@ import (
 // Candidate is one way to dial a server: one of its addresses, on one stack.
 type Candidate[Conn any] struct {
 	// Server is the same in all candidates that lead to the same server. If that server refuses one
-	// of them, the race gives up the others.
+	// such candidate, the race gives up the others.
 	Server string
-	// Delay is how long after the previous candidate this one starts. It starts sooner if a dial
-	// fails.
+	// Delay is the time from the start of the previous candidate's dial to the start of this
+	// candidate's dial. The wait is cut short if any dial fails. The first candidate starts at
+	// once, so its Delay is ignored.
 	Delay time.Duration
 	// Dial runs on a goroutine of its own, and must return soon after ctx ends.
 	Dial func(ctx context.Context) (Conn, error)
@@ -36,7 +37,7 @@ type Race[Conn any] struct {
 	candidates []Candidate[Conn]
 	discard    func(Conn)
 	// waiting has the indexes of the candidates that have not started, and nextDue fires when the
-	// first of them should.
+	// first of those candidates is due.
 	waiting []int
 	nextDue <-chan time.Time
 	// running has the cancel func of each dial that is under way and still wanted, by index.
@@ -64,9 +65,15 @@ func Start[Conn any](ctx context.Context, discard func(Conn), candidates ...Cand
 }
 
 // Next waits for a dial to end, and starts further dials as they fall due. Once a dial has opened
-// no more are started, but those under way go on. Next reports false when no dial is left, or when
-// stop is closed. stop may be nil.
-func (r *Race[Conn]) Next(stop <-chan struct{}) (Outcome[Conn], bool) {
+// no more are started, but those under way go on. Next reports false when no dial is left.
+func (r *Race[Conn]) Next() (Outcome[Conn], bool) {
+	var never chan struct{}
+	return r.NextUnless(never)
+}
+
+// NextUnless waits for the next outcome as [Race.Next] does, but reports false as soon as stop is
+// closed.
+func (r *Race[Conn]) NextUnless(stop <-chan struct{}) (Outcome[Conn], bool) {
 	for len(r.running) > 0 {
 		select {
 		case <-stop:
@@ -113,7 +120,7 @@ func (r *Race[Conn]) startNext() {
 }
 
 // collect records that a dial has ended, and reports whether its outcome is still wanted. It
-// discards a connection that is not.
+// discards a connection that is no longer wanted.
 func (r *Race[Conn]) collect(outcome Outcome[Conn]) (wanted bool) {
 	r.unfinished--
 	_, wanted = r.running[outcome.Index]
@@ -135,7 +142,7 @@ func (r *Race[Conn]) pruneAfter(outcome Outcome[Conn]) {
 	}
 }
 
-// giveUp removes the unwanted candidates, and cancels those of them that are being dialled.
+// giveUp removes the unwanted candidates, and cancels any whose dial is under way.
 func (r *Race[Conn]) giveUp(unwanted func(index int) bool) {
 	r.waiting = slices.DeleteFunc(r.waiting, unwanted)
 	for index, cancel := range r.running {

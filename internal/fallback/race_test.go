@@ -49,7 +49,7 @@ func TestARaceTellsEachOutcomeAsItComes(t *testing.T) {
 			race := fallback.Start(t.Context(), func(conn string) { t.Error(name, "discarded", conn) }, c.ways...)
 			defer race.End()
 			var got []string
-			for outcome, ok := race.Next(nil); ok; outcome, ok = race.Next(nil) {
+			for outcome, ok := race.Next(); ok; outcome, ok = race.Next() {
 				got = append(got, outcome.Conn+" "+time.Since(began).String())
 			}
 			assert.Equal(t, c.want, got, name)
@@ -66,7 +66,7 @@ func TestEndingARaceDiscardsWhatOpensTooLate(t *testing.T) {
 	race := fallback.Start(t.Context(), func(conn string) { discarded = append(discarded, conn) }, stubborn)
 	stop := make(chan struct{})
 	close(stop)
-	_, ok := race.Next(stop)
+	_, ok := race.NextUnless(stop)
 	assert.False(t, ok)
 	race.End()
 	assert.Equal(t, []string{"late"}, discarded)

@@ -38,7 +38,7 @@ func (c *Counter) Add() int {
 func (c *Counter) Count() int { return int(c.count.Load()) }
 
 // Wait waits until the total has reached want. It fails if the total stands still for as long as
-// timeout. If ctx has ended, it returns the cause of that, even if the total was reached.
+// timeout. If ctx has ended, it returns ctx's cause, even if the total was reached.
 func (c *Counter) Wait(ctx context.Context, want int, timeout time.Duration) error {
 	for ctx.Err() == nil && c.Count() < want {
 		var stalled <-chan time.Time

@@ -53,7 +53,8 @@ var failureEvents = map[cmevents.EventType]string{
 	cmevents.EventMulticastError: "MULTICAST_ERROR",
 }
 
-// result returns the C tool's status for err. If an event caused err, it also returns its name.
+// result returns the C tool's status for err. If an event caused err, result also returns the
+// event's name.
 func result(err error) (event string, status int) {
 	if exit, ok := errors.AsType[ExitError](err); ok {
 		return "", exit.Status

@@ -11,6 +11,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/examples/internal/getopt"
 )
 
+// ExitUsage is the status with which ucmatose, udaddy and mckey answer a wrong command line.
+const ExitUsage = 1
+
 // Parse reads the command line. After a mistake or -h it prints the usage and exits with status.
 func Parse(name string, set *getopt.Set, status int) {
 	err := set.Parse(os.Args[1:])
@@ -54,8 +57,9 @@ func (l *Load) Messages() int {
 	return l.Count
 }
 
-// DatagramQueues returns the RecvDepth and the MailboxSize for an endpoint that receives the load.
-// A peer sends all its datagrams at once, and any that find no room are dropped.
+// DatagramQueues returns the sizes of the two queues of an endpoint that receives the load: the
+// receives that it posts (RecvDepth), and the datagrams that may wait for its callback
+// (MailboxSize). A peer sends all its datagrams at once, and any that find no room are dropped.
 func (l *Load) DatagramQueues() (recvDepth, mailboxSize int) {
 	const minDepth, maxDepth = 16, 8192
 	recvDepth = min(max(l.Messages(), minDepth), maxDepth)

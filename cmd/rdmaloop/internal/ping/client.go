@@ -33,6 +33,9 @@ type measurement interface {
 // progressFunc is given the connection's counters at intervals during a measurement.
 type progressFunc func(qpactor.ConnStats)
 
+// NoProgress is the progress function for a measurement that shows no progress.
+func NoProgress(qpactor.ConnStats) {}
+
 // Dial connects to the ping server at address. The timeout limits the dial, the close, and how
 // long a measurement may go without a message in either direction.
 func Dial(ctx context.Context, l *loop.Loop, address string, timeout time.Duration) (*Client, error) {
@@ -80,7 +83,7 @@ func (c *Client) onWritable(conn *qpactor.Conn) {
 }
 
 // measure starts m, and waits until it has finished or failed. No callback touches m after measure
-// has returned. The progress function may be nil.
+// has returned.
 func (c *Client) measure(ctx context.Context, m measurement, progress progressFunc) error {
 	// Do fails only on a connection that is ending, which the loop below reports.
 	_ = c.conn.Do(func() {
@@ -112,9 +115,7 @@ func (c *Client) measure(ctx context.Context, m measurement, progress progressFu
 			return c.giveUp(fmt.Errorf("no answer for %v; is the server stopped, or the link down? "+
 				"If only large messages fail, compare the MTUs along the path", c.timeout))
 		}
-		if progress != nil {
-			progress(stats)
-		}
+		progress(stats)
 	}
 }
 

@@ -22,9 +22,8 @@ type Latency struct {
 	Max   time.Duration `json:"max_ns"`
 }
 
-// RoundTrips echoes messages of size bytes, one at a time, until it has done count of them or limit
-// has passed. With an error it returns the figures so far, or nil if no echo has come. The
-// progress function may be nil.
+// RoundTrips echoes messages of size bytes, one at a time, until it has done count round trips or
+// limit has passed. With an error it returns the figures so far, or nil if no echo has come.
 func (c *Client) RoundTrips(
 	ctx context.Context, size, count int, limit time.Duration, progress progressFunc,
 ) (*Latency, error) {

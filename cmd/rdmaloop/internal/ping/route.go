@@ -50,7 +50,8 @@ func (p *pinger) lookUp(ctx context.Context) (string, error) {
 	return strings.Join(hosts, ", "), nil
 }
 
-// resolveAddress tries the server's addresses in turn, and keeps the id of the first that resolves.
+// resolveAddress tries the server's addresses in turn, and keeps the id for the first address that
+// resolves.
 func (p *pinger) resolveAddress(ctx context.Context) (string, error) {
 	var failures error
 	for _, remote := range p.remotes {
@@ -58,7 +59,8 @@ func (p *pinger) resolveAddress(ctx context.Context) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		err = id.ResolveAddr(netip.AddrPort{}, remote, p.Timeout)
+		var anySource netip.AddrPort
+		err = id.ResolveAddr(anySource, remote, p.Timeout)
 		if err == nil {
 			err = p.awaitEvent(ctx)
 		}
@@ -83,7 +85,8 @@ func (p *pinger) resolveRoute(ctx context.Context) (string, error) {
 
 // awaitEvent waits for the event that ends a step, and returns the step's error.
 func (p *pinger) awaitEvent(ctx context.Context) error {
-	// The kernel's timeout says more about the cause than this one does, so let it expire first.
+	// The step was started with p.Timeout as the kernel's timeout, whose event names the cause.
+	// This wait lasts a second longer, so that the kernel's timeout expires first.
 	ctx, cancel := session.WithTimeout(ctx, p.Timeout+time.Second)
 	defer cancel()
 	event, err := p.channel.Wait(ctx)

@@ -151,7 +151,7 @@ func (p *pinger) connect(ctx context.Context) (string, error) {
 
 func (p *pinger) firstMessage(ctx context.Context) (string, error) {
 	const size, count, noLimit = 1, 1, math.MaxInt64
-	_, err := p.client.RoundTrips(ctx, size, count, noLimit, nil)
+	_, err := p.client.RoundTrips(ctx, size, count, noLimit, NoProgress)
 	return "", err
 }
 

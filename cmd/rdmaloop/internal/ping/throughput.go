@@ -59,7 +59,7 @@ func (m *stream) onWritable() error {
 	return err
 }
 
-// fill sends until the queue is full or the time is up, and in the second case asks for the
+// fill sends until the queue is full or the time is up, and once the time is up asks for the
 // server's total. It sends at least one message, however short the time is.
 func (m *stream) fill() error {
 	for m.sent == 0 || time.Since(m.began) < m.limit {

@@ -75,7 +75,7 @@ func checkConnections(ctx context.Context, cl *client) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := got.compare(len(all), 0, wanted-len(all)); err != nil {
+	if err := got.compare(expectedEnds{clean: len(all), failedDials: wanted - len(all)}); err != nil {
 		return "", err
 	}
 	detail := fmt.Sprintf("%d at once, each with its own bytes", len(all))
@@ -85,9 +85,10 @@ func checkConnections(ctx context.Context, cl *client) (string, error) {
 	return detail, nil
 }
 
-// dialMany makes up to count connections, and returns those that it made, even with an error.
-// A NIC's rings can fill an ordinary locked-memory limit with a hundred connections. That is no
-// fault of the device, so a lack of memory is an error only if it allows no connection at all.
+// dialMany makes up to count connections, and returns those that it made, even with an error. The
+// memory that a NIC pins for queues can fill an ordinary locked-memory limit with a hundred
+// connections. That is no fault of the device, so a lack of memory is an error only if it allows no
+// connection at all.
 func (r *runner) dialMany(ctx context.Context, count int) ([]*client, error) {
 	all := make([]*client, count)
 	var memoryErr atomic.Pointer[error]
@@ -149,7 +150,7 @@ func checkTeardown(ctx context.Context, cl *client) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := got.compare(2*rounds, rounds, 0); err != nil {
+	if err := got.compare(expectedEnds{clean: 2 * rounds, broken: rounds}); err != nil {
 		return "", err
 	}
 	detail := "closes from each end, and aborts under traffic"
@@ -201,7 +202,8 @@ func abortUnderTraffic(ctx context.Context, cl *client) error {
 	return nil
 }
 
-// awaitTally returns the server's tally once all the check's other connections have ended there.
+// awaitTally returns the server's count of how the check's connections ended, once all but cl have
+// ended there.
 func (cl *client) awaitTally(ctx context.Context) (tally, error) {
 	const pollInterval = 10 * time.Millisecond
 	var got tally
@@ -221,12 +223,16 @@ func (cl *client) awaitTally(ctx context.Context) (tally, error) {
 	}
 }
 
-// compare checks that the server saw that many clean and broken ends. It allows one more broken end
-// for each failed dial, because the server may have accepted the dial before it ran out of memory.
-func (t tally) compare(clean, broken, failedDials int) error {
-	if t.Clean == clean && t.Broken >= broken && t.Broken <= broken+failedDials {
+// expectedEnds says how a check's connections should have ended, and how many of its dials failed.
+type expectedEnds struct{ clean, broken, failedDials int }
+
+// compare checks that the server saw the expected numbers of clean and broken ends. It allows one
+// more broken end for each failed dial, because the server may have accepted the dial before it ran
+// out of memory.
+func (t tally) compare(want expectedEnds) error {
+	if t.Clean == want.clean && t.Broken >= want.broken && t.Broken <= want.broken+want.failedDials {
 		return nil
 	}
 	return fmt.Errorf("the server saw %d clean ends and %d failures, in place of %d and %d",
-		t.Clean, t.Broken, clean, broken)
+		t.Clean, t.Broken, want.clean, want.broken)
 }

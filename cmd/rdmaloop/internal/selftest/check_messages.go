@@ -36,15 +36,16 @@ func checkMessages(ctx context.Context, cl *client) (string, error) {
 	return fmt.Sprintf("%d sizes from 0 bytes to 4 MiB", len(sizes)), nil
 }
 
-// checkBursts fills the queues with messages of mixed sizes, so that the library posts them to the
-// device in chains.
+// checkBursts fills the queues with messages of mixed sizes, so that the library posts several to
+// the device in one call.
 func checkBursts(ctx context.Context, cl *client) (string, error) {
 	const bursts = 4
 	random := rand.New(rand.NewPCG(1, 1))
 	for range bursts {
 		var sent [maxUnanswered][]byte
 		for i := range sent {
-			// Each power of two up to 16 KiB is as likely a limit as any other.
+			// The size is random below a limit, which is itself a random power of two up to 16 KiB.
+			// That makes small messages common too.
 			limit := 1 << random.IntN(15)
 			sent[i] = echoRequest(random.IntN(limit), random.Uint64())
 			if err := cl.conn.SendContext(ctx, sent[i]); err != nil {

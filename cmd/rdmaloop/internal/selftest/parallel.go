@@ -12,7 +12,7 @@ import (
 func inParallel(ctx context.Context, count int, call func(i int) error) error {
 	const width = 32
 	ctx, fail := context.WithCancelCause(ctx)
-	defer fail(nil)
+	defer fail(nil) // This only frees the context, after the result has been decided.
 	var succeeded atomic.Int64
 	var workers sync.WaitGroup
 	for first := range width {

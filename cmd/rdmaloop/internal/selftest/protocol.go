@@ -38,8 +38,9 @@ const (
 	regionSeed = 1
 )
 
-// checkID is a random value that all the connections of one check share. The server keeps a tally
-// for each checkID, so a check's tally leaves out what earlier checks and other clients did.
+// checkID is a random value that all the connections of one check share. The server keeps a tally,
+// or count of how connections ended, for each checkID, so a check's tally leaves out what earlier
+// checks and other clients did.
 type checkID [8]byte
 
 // request is the first byte of a message, and says what the server does with the message. Every
@@ -103,7 +104,8 @@ func describeLocal(c *qpactor.Conn) Peer {
 	device := c.Memory().Device()
 	info := device.Info()
 	port, _ := device.Port(c.ID().Port()) // A failure leaves the MTU at 0.
-	// A QP's capabilities depend on its peer too. Those for datagrams depend on the device alone.
+	// A QP's capabilities depend on its peer too. The capabilities for datagrams depend on the
+	// device alone.
 	datagrams := info.Capabilities & (verbs.CapUD | verbs.CapMulticast)
 	return Peer{
 		Provider:     c.Loop().Provider().Name(),

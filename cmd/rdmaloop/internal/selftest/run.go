@@ -89,7 +89,8 @@ var checks = []check{
 	{name: "teardown", run: checkTeardown},
 }
 
-// Optional returns the names of the checks that can be skipped, which is all but the first.
+// Optional returns the names of the checks that can be skipped, which is every check but
+// connectCheck.
 func Optional() []string {
 	var names []string
 	for _, c := range checks[1:] {

@@ -37,7 +37,7 @@ func (s Service) Dial(
 	ctx context.Context, l *loop.Loop, address string, config qpactor.Config, handler qpactor.Handler,
 ) (*Conn, error) {
 	c := &Conn{done: make(chan struct{})}
-	config.HandshakeTimeout = -1
+	config.HandshakeTimeout = -1 // A negative value means no limit.
 	handler.OnClose = func(_ *qpactor.Conn, cause error) {
 		c.cause = cause
 		close(c.done)
@@ -92,7 +92,7 @@ func (c *Conn) EarlyEnd() error {
 }
 
 // Wait waits for the connection to end and returns the cause, which is nil after a graceful close.
-// If ctx ends first, Wait returns the cause of that.
+// If ctx ends first, Wait returns ctx's cause.
 func (c *Conn) Wait(ctx context.Context) error {
 	select {
 	case <-c.done:
