@@ -59,15 +59,15 @@ const (
 	JoinResult  Call = "join result"
 )
 
-// Hook returns the error with which a call fails, or nil. It runs on the
-// caller's goroutine, must not use the provider, and may block only in a slow call.
+// Hook returns the error with which a call fails, or nil. It runs on the caller's goroutine, must
+// not use the provider, and may block only in a call that package provider allows to be slow.
 type Hook func(Call) error
 
 // SetHook replaces the hook. Nil means none.
 func (p *Provider) SetHook(hook Hook) { p.hook.Store(&hook) }
 
-// FailNth sets a hook that fails only the nth such call from now, counting from 1. The func that it
-// returns reports whether that call has come.
+// FailNth sets a hook that fails only the nth occurrence of call from now, counting from 1. The
+// func that it returns reports whether the nth has come.
 func (p *Provider) FailNth(call Call, n int, err error) (failed func() bool) {
 	var seen atomic.Int64
 	p.SetHook(func(c Call) error {

@@ -10,7 +10,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// eventHeldOneIn says how rarely a CM event is delayed, if Config.MaxDelay is set.
+// If Config.MaxDelay is set, a CM event is delayed with a chance of 1 in eventHeldOneIn.
 const eventHeldOneIn = 3
 
 // channel wraps a CM channel. Each of the inner channel's events passes through its id, which may
@@ -83,8 +83,8 @@ func (c *channel) Next() (provider.Event, bool, error) {
 	}
 }
 
-// takeRequest wraps the id of a connection request, and reports the request to its listener. The
-// routing lock must be held.
+// takeRequest wraps the id of a connection request, and reports the request to its listener.
+// Provider.routing must be held.
 func (c *channel) takeRequest(e provider.Event) {
 	listener := lookup(c.provider, c.provider.ids, e.Listener)
 	request := c.wrapID(e.ID)
@@ -114,7 +114,7 @@ var results = map[provider.EventType]struct {
 	provider.EventMulticastJoin: {call: JoinResult, failure: provider.EventMulticastError},
 }
 
-// take passes on one of the id's events, or an injected failure in its place. The routing lock must
+// take passes on one of the id's events, or an injected failure in its place. Provider.routing must
 // be held.
 func (i *id) take(e provider.Event) {
 	e.ID = i
@@ -139,11 +139,12 @@ func statusOf(err error) int32 {
 	return -int32(errno)
 }
 
-// report queues an event behind the id's earlier ones, now or after a delay. The routing lock must
+// report queues an event behind the id's earlier ones, now or after a delay. Provider.routing must
 // be held.
 func (i *id) report(e provider.Event) {
 	if i.closed.Load() {
 		if e.Listener != nil {
+			// This is a request to a closed listener, so nobody else will close its id.
 			i.channel.refusals.Go(func() { _ = e.ID.Close() })
 		}
 		return
@@ -164,7 +165,7 @@ func (i *id) report(e provider.Event) {
 	i.release()
 }
 
-// release hands the id's held events to its channel. The routing lock must be held.
+// release hands the id's held events to its channel. Provider.routing must be held.
 func (i *id) release() {
 	for _, e := range i.held {
 		i.channel.events.Push(e)
@@ -173,7 +174,7 @@ func (i *id) release() {
 }
 
 // takeUnfetched removes and returns, in order, the id's events that the user has yet to fetch. For
-// a listener these include its connection requests. The routing lock must be held.
+// a listener these include its connection requests. Provider.routing must be held.
 func (i *id) takeUnfetched() []provider.Event {
 	queued := i.channel.events.Extract(func(e provider.Event) bool {
 		return e.ID == provider.ID(i) || e.Listener == provider.ID(i)
@@ -183,7 +184,8 @@ func (i *id) takeUnfetched() []provider.Event {
 	return events
 }
 
-// moveTo sends the id's unfetched and future events to another channel, and returns the old one.
+// moveTo sends the id's unfetched and future events to another channel, and returns the old
+// channel.
 func (i *id) moveTo(to *channel) (from *channel) {
 	i.provider.routing.Lock()
 	defer i.provider.routing.Unlock()

@@ -10,8 +10,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// pollHeldOneIn says how rarely a poll that finds completions starts a delay, if Config.MaxDelay is
-// set.
+// If Config.MaxDelay is set, a poll that finds completions starts a delay with a chance of 1 in
+// pollHeldOneIn.
 const pollHeldOneIn = 8
 
 type compChannel struct {

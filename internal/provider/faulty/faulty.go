@@ -52,8 +52,8 @@ type Provider struct {
 	config Config
 	hook   atomic.Pointer[Hook]
 	drop   atomic.Pointer[func() bool]
-	// kept is the string that KeepOpen was last given.
-	kept atomic.Value
+	// keptOpenKind is the string that KeepOpen was last given.
+	keptOpenKind atomic.Value
 
 	// routing is held from the fetch of a CM event until the event is queued, which keeps each id's
 	// events in order. It is taken before mu.
@@ -126,7 +126,7 @@ func (p *Provider) Open() map[string]int {
 
 // KeepOpen makes Close fail with EIO, and do nothing, for objects of one kind. The kinds are the
 // keys in the result of Open. An empty kind lets all objects close again.
-func (p *Provider) KeepOpen(kind string) { p.kept.Store(kind) }
+func (p *Provider) KeepOpen(kind string) { p.keptOpenKind.Store(kind) }
 
 // object is embedded in the wrapper of everything that must be closed.
 type object struct {
@@ -137,7 +137,7 @@ type object struct {
 	closed atomic.Bool
 }
 
-// init counts the object as open.
+// init counts the object as open. d is nil for a CM channel or an id.
 func (o *object) init(p *Provider, d *device, kind string) {
 	o.provider = p
 	o.device = d
@@ -151,7 +151,7 @@ func (o *object) init(p *Provider, d *device, kind string) {
 // nil. A hook can fail the call only after all that, because a real Close that fails after a
 // device's removal has destroyed its object all the same.
 func (o *object) close(closeInner func() error, cleanUp func()) error {
-	if o.provider.kept.Load() == o.kind {
+	if o.provider.keptOpenKind.Load() == o.kind {
 		return syscall.EIO
 	}
 	if err := closeInner(); err != nil {
@@ -201,7 +201,7 @@ func (p *Provider) random() uint64 {
 	return p.rng.Uint64()
 }
 
-// delay returns a random time of up to MaxDelay in one of oneIn calls, on average, and otherwise 0.
+// delay returns a random time of up to MaxDelay with a chance of 1 in oneIn, and otherwise 0.
 func (p *Provider) delay(oneIn uint64) time.Duration {
 	if p.config.MaxDelay <= 0 || p.random()%oneIn != 0 {
 		return 0

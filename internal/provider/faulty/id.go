@@ -20,7 +20,7 @@ type id struct {
 	// unaccepted is set on the id of a connection request until Accept.
 	unaccepted atomic.Bool
 
-	// The routing lock guards channel, and held, which is the events that are being delayed.
+	// Provider.routing guards channel, and held, which is the events that are being delayed.
 	channel *channel
 	held    []provider.Event
 
@@ -32,7 +32,7 @@ type id struct {
 }
 
 // boundDevice returns the id's device, or nil if it has none yet. An id whose device was removed
-// stays with that one, even after RestoreDevices.
+// keeps the removed device, even after RestoreDevices.
 func (i *id) boundDevice() *device {
 	if i.bound.Load() == nil {
 		if inner := i.inner.Route().Device; inner != nil {
@@ -167,6 +167,8 @@ func (i *id) Join(group netip.Addr, sendOnly bool) error {
 func (i *id) Leave(group netip.Addr) error {
 	i.joining.Lock()
 	defer i.joining.Unlock()
+	// The inner id has left already if DropGroup ended the membership. For an unknown group it is
+	// asked all the same, so that it gives its own error.
 	if member, known := i.groups[group]; member || !known {
 		if err := i.inner.Leave(group); err != nil {
 			return err

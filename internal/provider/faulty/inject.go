@@ -106,7 +106,7 @@ func (p *Provider) BreakSRQs() {
 	}
 }
 
-// DropGroup ends every membership of a group with a multicast error, and returns their number.
+// DropGroup ends every membership of a group with a multicast error, and returns how many it ended.
 func (p *Provider) DropGroup(group netip.Addr) (dropped int) {
 	for _, i := range values(p, p.ids) {
 		if !i.loseGroup(group) {

@@ -11,7 +11,7 @@ import (
 // queue or the inner source has an event, so the user needs to watch only one.
 type mergedQueue[T any] struct {
 	*fdqueue.Queue[T]
-	// both is an epoll set of the queue's descriptor and the inner source's.
+	// both is an epoll set of the descriptors of the queue and of the inner source.
 	both *sys.Epoll
 }
 

@@ -62,7 +62,7 @@ func (d *device) unwrap(b *provider.Batch, inner *innerBatch) {
 }
 
 func (b *innerBatch) recycle() {
-	// These slices are the caller's, so Reset must not keep them for the next use.
+	// These slices belong to the caller's batch, so Reset must not keep them for the next use.
 	b.Sends = nil
 	b.Recvs = nil
 	b.SGEs = nil
@@ -72,8 +72,8 @@ func (b *innerBatch) recycle() {
 	innerBatches.Put(b)
 }
 
-// admit returns how many of a list's requests the device takes. If that is not all of them, the
-// error says why it refuses the next.
+// admit returns how many of a list's requests the device takes. If it takes fewer than list.Count,
+// the error says why it refuses the next request.
 func (d *device) admit(b *provider.Batch, list *provider.List) (int32, error) {
 	call := PostSend
 	if list.Recv {

@@ -11,7 +11,7 @@ type qp struct {
 	inner          provider.QP
 	sendCQ, recvCQ *cq
 	srq            *srq
-	// limits is the inner QP's, less what the Config takes away.
+	// limits has the inner QP's limits, less what the Config takes away.
 	limits provider.QPLimits
 	// datagrams is set for a UD QP.
 	datagrams bool
@@ -40,10 +40,10 @@ func (o *pd) newQP(config provider.QPConfig, create func(provider.QPConfig) (pro
 	q.sendCQ, _ = config.SendCQ.(*cq)
 	q.recvCQ, _ = config.RecvCQ.(*cq)
 	q.srq, _ = config.SRQ.(*srq)
-	hasForeignQueue := q.sendCQ == nil || q.recvCQ == nil || (q.srq == nil && config.SRQ != nil)
+	hasUnwrappedQueue := q.sendCQ == nil || q.recvCQ == nil || (q.srq == nil && config.SRQ != nil)
 	want := config.Limits
 	exceedsLimits := want.Inline > d.info.MaxInline || max(want.SendSGE, want.RecvSGE) > d.info.MaxSGE
-	if hasForeignQueue || exceedsLimits {
+	if hasUnwrappedQueue || exceedsLimits {
 		return nil, syscall.EINVAL
 	}
 	config.SendCQ = q.sendCQ.inner
@@ -105,13 +105,15 @@ func (q *qp) AttachMulticast(gid provider.GID, lid uint16) error {
 }
 
 func (q *qp) DetachMulticast(gid provider.GID, lid uint16) error {
+	// Only the hook is asked, so a QP can still be detached after its device has been removed.
 	if err := q.provider.fault(Detach); err != nil {
 		return err
 	}
 	return q.inner.DetachMulticast(gid, lid)
 }
 
-// KeepDatagrams implements provider.DatagramKeeper. It does nothing unless the inner QP does too.
+// KeepDatagrams implements provider.DatagramKeeper. It does nothing unless the inner QP implements
+// that interface too.
 func (q *qp) KeepDatagrams(lost func(count uint64)) {
 	if keeper, ok := q.inner.(provider.DatagramKeeper); ok {
 		keeper.KeepDatagrams(lost)

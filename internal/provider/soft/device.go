@@ -126,7 +126,8 @@ func (d *Device) NewCQ(entries int, channel provider.CompChannel) (provider.CQ, 
 // NewPD makes a protection domain.
 func (d *Device) NewPD() (provider.PD, error) { return &pd{PD: d.base.NewPD(), dev: d}, nil }
 
-// pd adds to a base.PD the one method that must know the transports.
+// pd adds NewQP to a base.PD. Package base cannot have that method, because packages rc and ud
+// import it.
 type pd struct {
 	*base.PD
 	dev *Device

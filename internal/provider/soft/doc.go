@@ -1,5 +1,7 @@
 // Package soft is the embedded provider: an RDMA stack in pure Go that needs no device, privilege
-// or cgo. RC is iWARP over TCP, and UD and multicast travel over UDP.
+// or cgo. RC is iWARP over TCP, and UD and multicast travel over UDP. A peer is called soft if it
+// runs this provider too, and foreign if it runs another iWARP stack, such as a NIC's or Linux's
+// software driver, siw.
 //
 // This package is only the device. It puts the parts together, and hands each post to its queue.
 // The work is done in the packages below it, each of which imports only those later in this list:

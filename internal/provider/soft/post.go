@@ -10,8 +10,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/ud"
 )
 
-// Post hands each of b's lists to its queue, and fills in the list's result. Sends are written to
-// their sockets before it returns, as far as the sockets have room.
+// Post hands each of b's lists, which is a run of requests for one queue, to that queue, and fills
+// in the list's result. Sends are written to their sockets before it returns, as far as the sockets
+// have room.
 func (d *Device) Post(b *provider.Batch) {
 	for i := range b.Lists {
 		list := &b.Lists[i]

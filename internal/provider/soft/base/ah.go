@@ -75,7 +75,8 @@ func appendControl(control []byte, level, option int32, value uint8) []byte {
 
 var errNoAH = errs.Invalid("a datagram needs an address handle from the QP's PD")
 
-// CheckUsable fails unless a is an open address handle of domain. It accepts a nil receiver.
+// CheckUsable fails unless a is an open address handle of domain. It may be called on a nil AH, and
+// then fails.
 func (a *AH) CheckUsable(domain *PD) error {
 	switch {
 	case a == nil || a.domain != domain:

@@ -13,8 +13,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// compChannel implements provider.CompChannel and provider.EventHolder. Its descriptor is its
-// engine's, so a socket that becomes ready wakes the channel's owner directly.
+// compChannel implements provider.CompChannel and provider.EventHolder. Its descriptor is the epoll
+// set of its engine, which watches the QPs' sockets. So a socket that becomes ready wakes the
+// channel's owner directly.
 type compChannel struct {
 	engine *engine.Engine
 	life   Lifetime
@@ -28,7 +29,8 @@ type compChannel struct {
 	raised bool
 	closed bool
 	// holds counts the unreleased calls of HoldEvents, and the calls of Next that are driving the
-	// engine. Their callers are sure to look for new events, so those need no signal.
+	// engine. Those callers are sure to look for new events, so no signal is raised while holds is
+	// above zero.
 	holds int
 
 	dev *Device
@@ -52,7 +54,8 @@ func (d *Device) NewCompChannel() (provider.CompChannel, error) {
 
 func (c *compChannel) FD() int { return c.engine.FD() }
 
-// Next returns the oldest event. If none waits, it first drives the engine, which may raise one.
+// Next returns the oldest event. If none waits, it first has the engine read the sockets, which may
+// raise one.
 func (c *compChannel) Next() (provider.CQ, bool, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -15,8 +15,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/engine"
 )
 
-// maxUndrivenPolls is how many polls in a row may return entries without driving the engine.
-// Otherwise a steady supply of send completions would keep the sockets from ever being read.
+// maxUndrivenPolls is how many polls in a row may return entries without driving the engine, which
+// means reading the sockets of the CQ's QPs. Otherwise a steady supply of send completions would
+// keep the sockets from ever being read.
 const maxUndrivenPolls = 8
 
 var errOverrun = fmt.Errorf("the CQ overran; give it an entry for every request of its QPs: %w", syscall.EOVERFLOW)
@@ -24,7 +25,7 @@ var errOverrun = fmt.Errorf("the CQ overran; give it an entry for every request 
 // cqEntry is a completion, with the slots of a work queue that become free when it is polled.
 type cqEntry struct {
 	provider.Completion
-	// usedSlots is the work queue's count, and frees is what to subtract from it.
+	// usedSlots is the work queue's count of slots in use, and frees is what to subtract from it.
 	usedSlots *atomic.Int32
 	frees     int32
 }
@@ -91,7 +92,7 @@ func (c *cq) Arm() error {
 // Poll returns the oldest entries. If there are none, it first drives the engine, so messages are
 // read from their sockets on the goroutine that will handle them.
 func (c *cq) Poll(into []provider.Completion) (int, error) {
-	// The load spares most polls the dearer swap.
+	// The load spares most polls the swap, which costs more.
 	skipDrive := c.skipDrive.Load() && c.skipDrive.Swap(false)
 	c.mu.Lock()
 	defer c.mu.Unlock()

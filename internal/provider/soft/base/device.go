@@ -41,7 +41,8 @@ const (
 // Device is the state that all the objects of one device share. The zero value is ready, and any
 // goroutine may use it.
 type Device struct {
-	// Engines has the pump and makes the engines.
+	// Engines makes the engines, which serve the QPs' sockets, and has the provider's background
+	// goroutine.
 	Engines engine.Host
 
 	// mu guards the three fields below it, and every Lifetime.
@@ -86,7 +87,8 @@ func (d *Device) Release(objects ...*Lifetime) {
 }
 
 // Retire marks an object as closed, and reports true to the one caller that must now free it. While
-// the object has users it fails with EBUSY, in words that call those users dependents.
+// the object has users it fails with EBUSY. dependents names those users in the error's text, as in
+// "QPs".
 func (d *Device) Retire(object *Lifetime, dependents string) (first bool, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -73,7 +73,8 @@ type QP struct {
 	Inline memory.Spool
 	// usedSendSlots counts the send requests that no polled completion has covered yet.
 	usedSendSlots *atomic.Int32
-	// unsignalled counts the send requests that have ended since the last that got a completion.
+	// unsignalled counts the send requests that have ended with no completion since the QP's last
+	// send completion.
 	unsignalled int32
 
 	receives receiveQueue
@@ -83,7 +84,7 @@ type QP struct {
 }
 
 // Init checks config, and puts q in the RESET state. It keeps the PD, the CQs and the SRQ open
-// until Close or Discard. It needs no lock, and is followed by NumberRC or NumberUD.
+// until Close or Discard. It needs no lock. The caller must call NumberRC or NumberUD next.
 func (q *QP) Init(domain *PD, config provider.QPConfig, transport Transport) error {
 	q.Device = domain.dev
 	q.Domain = domain
@@ -95,8 +96,8 @@ func (q *QP) Init(domain *PD, config provider.QPConfig, transport Transport) err
 	q.kind = config.Type
 	q.transport = transport
 
-	foreignSRQ := config.SRQ != nil && q.srq == nil
-	if q.sendCQ == nil || q.recvCQ == nil || foreignSRQ {
+	otherProvidersSRQ := config.SRQ != nil && q.srq == nil
+	if q.sendCQ == nil || q.recvCQ == nil || otherProvidersSRQ {
 		return errs.Invalid("a QP needs a send and a receive CQ, and takes only soft0's queues")
 	}
 	if q.srq != nil {
@@ -136,7 +137,8 @@ func (q *QP) Number() uint32 { return q.number }
 // Limits returns the capacities of the QP's queues.
 func (q *QP) Limits() provider.QPLimits { return q.limits }
 
-// Capabilities returns the device's capabilities, less those that a foreign peer may lack.
+// Capabilities returns the device's capabilities, less those that the peer may lack if it runs
+// another iWARP stack.
 func (q *QP) Capabilities() provider.Capabilities {
 	if q.ForeignPeer.Load() {
 		return Capabilities &^ softOnly
@@ -160,7 +162,8 @@ func (q *QP) SendEngine() *engine.Engine { return q.sendCQ.engine }
 // RecvEngine returns the engine of the receive CQ. Any goroutine may call it.
 func (q *QP) RecvEngine() *engine.Engine { return q.recvCQ.engine }
 
-// Closed reports whether the QP has been closed. Any goroutine may call it, without the Mutex.
+// Closed reports whether the QP has been closed. Any goroutine may call it, but must not hold the
+// Mutex.
 func (q *QP) Closed() bool {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
@@ -183,8 +186,9 @@ func (q *QP) Raise(kind provider.AsyncType) {
 	q.Device.raise(provider.AsyncEvent{Type: kind, QP: q.transport})
 }
 
-// Fail moves the QP to the error state, flushes its requests and halts its transport. The cause is
-// nil for an orderly end. Fail does nothing to a QP that is halted already.
+// Fail moves the QP to the error state, flushes its requests and halts its transport. The cause
+// goes to the transport's Halt, and is nil if nothing went wrong: verbs uses the error state for an
+// orderly end too. Fail does nothing to a QP that is halted already.
 func (q *QP) Fail(cause error) {
 	if q.Halted() {
 		return
@@ -196,6 +200,10 @@ func (q *QP) Fail(cause error) {
 		q.Raise(provider.AsyncLastWQEReached)
 	}
 }
+
+// MoveToError does what a Modify to the error state does: it flushes the QP and halts its
+// transport, with no cause to report.
+func (q *QP) MoveToError() { q.Fail(nil) }
 
 // FailIfOverrun fails the QP if a CQ has dropped one of its completions. The transport calls it
 // at the end of Advance, where no request is half handled.
@@ -227,7 +235,7 @@ func (q *QP) halt(cause error) {
 }
 
 // reset forgets all requests, and gives them no completions. The queues get new slot counters, so
-// that polling the entries which are still in a CQ changes only the old ones.
+// that polling the entries which are still in a CQ changes only the old counters.
 func (q *QP) reset() {
 	if q.receiving && q.srq != nil {
 		q.srq.putBack(&q.current)

@@ -30,7 +30,7 @@ func (q *QP) Modify(attr provider.QPAttr, mask provider.QPAttrMask) error {
 	}
 	switch attr.State {
 	case provider.StateError:
-		q.Fail(nil)
+		q.MoveToError()
 	case provider.StateReset:
 		q.halt(nil)
 		q.reset()
@@ -77,7 +77,8 @@ func CheckPort(number uint8) error {
 
 // transitionAttrs lists the attributes in which the transitions of RC and UD QPs differ.
 type transitionAttrs struct {
-	// rights must be set on the way to INIT, and may be changed by any later transition.
+	// rights is an RC QP's access flags, or a UD QP's qkey. It must be set on the way to INIT, and
+	// may be changed by any later transition.
 	rights provider.QPAttrMask
 	// optionalForRTR is for the transition from INIT to RTR.
 	optionalForRTR provider.QPAttrMask

@@ -10,8 +10,8 @@ import (
 	"syscall"
 )
 
-// A QP number has 24 bits. An RC QP's has the top bit set. A UD QP's has it clear, and has the QP's
-// UDP port in its low 16 bits.
+// A QP number has 24 bits. The top bit is set for an RC QP, and clear for a UD QP. The low 16 bits
+// of a UD QP's number are its UDP port.
 const (
 	// QPNumberMask covers the bits of a QP number.
 	QPNumberMask = 1<<24 - 1

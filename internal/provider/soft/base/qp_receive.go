@@ -31,13 +31,13 @@ func (q *QP) CheckCanReceive() error {
 }
 
 // EnqueueReceives adds the receives of list to the QP's own queue, and counts them in list.Posted.
-// It follows CheckCanReceive.
+// CheckCanReceive must have succeeded first.
 func (q *QP) EnqueueReceives(b *provider.Batch, list *provider.List) error {
 	return q.receives.post(b, list)
 }
 
-// AvailableReceives counts the receives that the QP could take. If its SRQ is empty, the QP is
-// advanced when that changes.
+// AvailableReceives counts the receives that the QP could take. If the QP's SRQ is empty, the
+// transport's Advance is called once the SRQ has receives again.
 func (q *QP) AvailableReceives() int {
 	if q.srq != nil {
 		return q.srq.available(q)
@@ -56,9 +56,10 @@ func (q *QP) ExpectsRepost(grace time.Duration) bool {
 	return q.srq.queue.expectsRepost(grace)
 }
 
-// TakeReceive makes the next posted receive the current one, unless there is a current one already.
-// It reports false if there is no receive. If its SRQ is empty, the QP is advanced when that
-// changes.
+// TakeReceive makes the next posted receive the current one, which is the one that the arriving
+// message fills. It does nothing if there is a current one already. It reports false if there is no
+// receive. If the QP's SRQ is empty, the transport's Advance is called once the SRQ has receives
+// again.
 func (q *QP) TakeReceive() bool {
 	if q.receiving {
 		return true

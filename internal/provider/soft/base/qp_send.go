@@ -19,7 +19,7 @@ const AtomicSize = 8
 // Send is a request on a send queue.
 type Send struct {
 	provider.SendWR
-	// Status is StatusSuccess until the request is found to be at fault.
+	// Status is StatusSuccess until the request is found to be the cause of an error.
 	Status provider.Status
 	// Answered means that a READ or an atomic has got its whole response.
 	Answered bool
@@ -166,8 +166,8 @@ func (q *QP) RefuseSend(errno syscall.Errno) {
 	q.Sends.Drop()
 }
 
-// FlushSends ends all send requests. One that was at fault gets its own status, and the others get
-// StatusFlushed.
+// FlushSends ends all send requests. A request whose Status is an error completes with that status,
+// and the others with StatusFlushed.
 func (q *QP) FlushSends() {
 	for q.Sends.Len() > 0 {
 		status := q.Sends.At(0).Status

@@ -37,13 +37,14 @@ type receiveQueue struct {
 	usedSlots *atomic.Int32
 	posted    fifo.Queue[postedReceive]
 	sges      fifo.Queue[provider.SGE]
-	// emptied is when the last receive was taken.
-	emptied time.Time
+	// graceStart is when the queue last became empty, unless expectsRepost has put it later.
+	graceStart time.Time
 }
 
 // post adds the receives of list, up to the first that is refused.
 func (r *receiveQueue) post(b *provider.Batch, list *provider.List) error {
 	room := int32(r.depth) - r.usedSlots.Load()
+	// One atomic addition covers all the receives that are posted, however the loop ends.
 	defer func() { r.usedSlots.Add(list.Posted) }()
 	for _, wr := range b.Recvs[list.First:][:list.Count] {
 		switch {
@@ -87,7 +88,7 @@ func (r *receiveQueue) take(into *receive) bool {
 		into.buffers.Add(r.sges.Pop())
 	}
 	if r.posted.Len() == 0 {
-		r.emptied = time.Now()
+		r.graceStart = time.Now()
 	}
 	return true
 }
@@ -96,8 +97,9 @@ func (r *receiveQueue) take(into *receive) bool {
 // polled it less than grace ago.
 func (r *receiveQueue) expectsRepost(grace time.Duration) bool {
 	if r.usedSlots.Load() > 0 {
-		// The poll may come at any time before the next call, which is up to grace away.
-		r.emptied = time.Now().Add(grace)
+		// A poll's time is not recorded. It may come at any time before the next call of this
+		// method, which is up to grace away, so the latest such time stands in for it.
+		r.graceStart = time.Now().Add(grace)
 	}
-	return time.Since(r.emptied) < grace
+	return time.Since(r.graceStart) < grace
 }

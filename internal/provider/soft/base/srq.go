@@ -14,7 +14,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/memory"
 )
 
-// SRQ is a shared receive queue. Any goroutine may call its methods, but none while it holds a QP's
+// SRQ is a shared receive queue. Any goroutine may call its methods, as long as it holds no QP's
 // lock.
 type SRQ struct {
 	domain *PD
@@ -23,8 +23,8 @@ type SRQ struct {
 	// mu guards the fields below it, and each QP's awaitsSRQ.
 	mu    sync.Mutex
 	queue receiveQueue
-	// limit is the number of receives below which an event is raised. It is 0 once that has
-	// happened.
+	// limit is the number of receives below which an event is raised. It is 0 if no event is
+	// wanted, and after the event.
 	limit  int
 	closed bool
 	// waiting lists the QPs that found the queue empty, the earliest first.
@@ -83,8 +83,8 @@ func (s *SRQ) Post(b *provider.Batch, list *provider.List) error {
 	return err
 }
 
-// wake advances the waiting QPs in order, for as long as there are receives. A QP that empties the
-// queue and still needs more goes to the back of the line.
+// wake lets the waiting QPs take receives, in order and for as long as there are receives. A QP
+// that empties the queue and still needs more goes to the back of the line.
 func (s *SRQ) wake() {
 	for q := s.nextWaiting(); q != nil; q = s.nextWaiting() {
 		q.Mutex.Lock()

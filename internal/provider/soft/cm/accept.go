@@ -23,9 +23,10 @@ func (h *handshake) clientDepths() (ird, ord uint8) {
 	return uint8(min(h.request.IRD, base.MaxReadDepth)), uint8(min(h.request.ORD, base.MaxReadDepth))
 }
 
-// newReply returns the part of the reply that an acceptance and a rejection share. Even a rejection
-// chooses the opening message of a peer-to-peer client, because Intel's NICs discard a reply that
-// does not, before they look at its verdict.
+// newReply returns the part of the reply that an acceptance and a rejection share. A client in
+// MPA's peer-to-peer mode offers kinds of empty opening message (RTR), and the reply chooses one.
+// Even a rejection must choose, because Intel's NICs discard a reply that does not, before they
+// look at its verdict.
 func (h *handshake) newReply(privateData []byte) iwarp.Handshake {
 	request := &h.request
 	reply := iwarp.Handshake{
@@ -52,7 +53,8 @@ func (h *handshake) newReply(privateData []byte) iwarp.Handshake {
 	return reply
 }
 
-// acceptHandshake accepts an RC request. If param is refused, the request can still be answered.
+// acceptHandshake accepts an RC request. If param is invalid, the request stays unanswered, and can
+// still be accepted or rejected.
 func (i *id) acceptHandshake(param provider.ConnParam) error {
 	if err := i.prepareHandshake(&param); err != nil {
 		return err
@@ -102,6 +104,7 @@ func (i *id) serverTerms(param provider.ConnParam, reply *iwarp.Handshake) rc.Te
 		terms.SendDelay = i.manager.Timeouts.Request
 		terms.SkipRTR = reply.RTRSend
 		if reply.RTRRead {
+			// The opening message is a READ, which this side must be able to serve.
 			terms.IRD = max(terms.IRD, 1)
 		}
 	default:

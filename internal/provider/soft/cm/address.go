@@ -127,6 +127,8 @@ func (i *id) bindTCP(fd int, addr netip.AddrPort, choice portChoice) error {
 	if !errors.Is(err, unix.EADDRINUSE) || i.manager.heldByReuser(addr) {
 		return err
 	}
+	// Past connections may be all that holds the port. SO_REUSEADDR gets past them, and is then
+	// restored, so that it does not let other ids share the port.
 	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, true)
 	err = unix.Bind(fd, sock.Sockaddr(addr))
 	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, i.reuseAddr)
@@ -192,8 +194,8 @@ func (i *id) resolve(src, dst netip.AddrPort) error {
 	return nil
 }
 
-// findSource asks the routing table which local address reaches dest, and sends nothing. The id is
-// bound to from, which may be zero or a wildcard.
+// findSource asks the routing table which local address reaches dest, and sends nothing. from is
+// the address to which the id is bound, and may be zero or a wildcard.
 func findSource(from, dest netip.Addr) (netip.Addr, error) {
 	if from.IsLoopback() && !dest.IsLoopback() && !dest.IsMulticast() {
 		return netip.Addr{}, fmt.Errorf("%v cannot be reached from loopback: %w", dest, unix.ENETUNREACH)

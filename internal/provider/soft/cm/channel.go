@@ -20,7 +20,8 @@ type eventChannel struct {
 	life    base.Lifetime
 }
 
-// NewEventChannel opens a channel. The pump runs until the channel is closed.
+// NewEventChannel opens a channel. The provider's background goroutine, the pump, runs until the
+// channel is closed.
 func (m *Manager) NewEventChannel() (provider.EventChannel, error) {
 	events, err := fdqueue.New[provider.Event]()
 	if err != nil {
@@ -49,6 +50,7 @@ func (c *eventChannel) Next() (provider.Event, bool, error) {
 		request.channel = c
 		err = c.manager.base.Retain(&c.life)
 	}
+	// The listener may have paused because too many of its requests were unfetched.
 	if owner.listener != nil {
 		owner.listener.throttle()
 	}
@@ -63,8 +65,8 @@ func (c *eventChannel) Close() error {
 	return errors.Join(c.events.Close(), dev.Engines.ReleasePump())
 }
 
-// ownerOf returns the id that an unfetched event follows when that id closes or migrates. For a
-// connect request that is the listener.
+// ownerOf returns the id that an unfetched event follows when that id closes or migrates. That is
+// the listener for a connect request, and otherwise the id that the event is about.
 func ownerOf(event provider.Event) *id {
 	if listener, ok := event.Listener.(*id); ok {
 		return listener
@@ -87,7 +89,8 @@ func (i *id) report(event provider.Event) {
 	}
 }
 
-// takeUnfetched removes i's events from its channel, and returns them. The caller holds i.mu too.
+// takeUnfetched removes i's events from its channel, and returns them. The caller holds i.mu as
+// well as the manager's lock.
 func (i *id) takeUnfetched() []provider.Event {
 	if i.unfetched.Load() == 0 {
 		return nil

@@ -30,8 +30,9 @@ func (i *id) dial(param provider.ConnParam) error {
 		return err
 	}
 	i.applyTOS()
-	// The request does not ask for peer-to-peer mode, because siw crashes its kernel if a client in
-	// that mode leaves before its first frame.
+	// The request does not ask for MPA's peer-to-peer mode, in which the client promises an empty
+	// opening message. Linux's siw crashes its kernel if a client in that mode leaves before its
+	// first frame.
 	request := iwarp.Handshake{
 		Revision:    iwarp.Revision,
 		Enhanced:    true,
@@ -98,7 +99,7 @@ func (i *id) sendRequest() {
 
 func (i *id) readReply() {
 	h := i.handshake
-	reply, whole, err := h.read(i.fd, true)
+	reply, whole, err := h.read(i.fd, expectReply)
 	switch {
 	case isHangUp(err) && len(h.received) == 0 && !h.request.PeerToPeer:
 		i.redialPeerToPeer()
@@ -133,6 +134,7 @@ func (i *id) redialPeerToPeer() {
 	_, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(i.fd),
 		uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
 	if errno != 0 {
+		// The second dial cannot start, so the hang-up that ended the first is reported.
 		i.dialFailed(io.EOF)
 		return
 	}
@@ -184,8 +186,9 @@ func (i *id) dialFailed(err error) {
 }
 
 // abandonDial takes the socket of a dial that is being given up, and keeps it open until the server
-// answers or has had time to accept it. A siw listener closes if a client hangs up while it is
-// still in the kernel's queue. On an id that is not dialling, abandonDial does nothing.
+// answers or has had time to accept it. The reason is that a siw listener closes itself if a client
+// hangs up before it has been accepted from the kernel's queue. On an id that is not dialling,
+// abandonDial does nothing.
 func (i *id) abandonDial() {
 	if i.state != connecting || !i.reliable() {
 		return

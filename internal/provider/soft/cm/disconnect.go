@@ -35,8 +35,9 @@ func (i *id) endStream() {
 	}
 }
 
-// StreamEnded takes back the socket of a stream that has ended, and reports the disconnection. The
-// caller holds the QP's lock, and need not hold the manager's.
+// StreamEnded takes back the socket of a stream that has ended, and reports the disconnection. It
+// gives the socket to a lingerer, which delivers the last bytes. The caller holds the QP's lock,
+// and need not hold the manager's lock.
 func (i *id) StreamEnded(fd int, cause error) {
 	i.mu.Lock()
 	local, remote := i.route.Local.Addr(), i.route.Remote.Addr()

@@ -11,6 +11,9 @@
 //   - disconnect.go ends a connection, and linger.go delivers its last bytes.
 //   - A UD id's connect is a lookup, in lookup.go and lookup_server.go. multicast.go joins groups.
 //
+// The pump (package engine) is the provider's background goroutine. It watches this package's
+// sockets, and calls their handlers.
+//
 // One lock, the Manager's, guards every id and listener, and nothing blocks under it. All functions
 // need it, except for those that take it themselves and those that say otherwise.
 package cm

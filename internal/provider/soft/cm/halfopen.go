@@ -60,7 +60,7 @@ func (l *listener) addHalfOpen(fd int, peer unix.Sockaddr) {
 func (l *listener) readRequest(conn *halfOpenConn) (settled bool) {
 	client := conn.client
 	h := client.handshake
-	request, whole, err := h.read(client.fd, false)
+	request, whole, err := h.read(client.fd, expectRequest)
 	h.request = request
 	leftSilently := len(h.received) == 0 && isHangUp(err)
 	switch {
@@ -86,11 +86,13 @@ func (l *listener) readRequest(conn *halfOpenConn) (settled bool) {
 	return true
 }
 
-// evictOldest makes room by settling the oldest half-open connection, and reports true. If that one
-// has not yet had its time, it pauses the listener until then instead.
+// evictOldest frees the place of the oldest half-open connection, and reports true: it takes the
+// connection's request if that has come, and otherwise drops the connection. But if the connection
+// is younger than Timeouts.CrowdedRequest, it pauses the listener until the connection reaches that
+// age, and reports false.
 //
 // Everybody who is ahead of a client in the kernel's queue connected before it did. So however many
-// they are, they hold it up for no longer than that time.
+// they are, they delay the client for no longer than CrowdedRequest.
 func (l *listener) evictOldest() (evicted bool) {
 	conn := l.tcp.oldestHalfOpen()
 	limit := l.owner.manager.Timeouts.CrowdedRequest
@@ -117,7 +119,8 @@ func (l *listener) drop(conn *halfOpenConn, why error) {
 	l.reportFailures()
 }
 
-// removeHalfOpen frees conn's place, and ends any pause that was waiting for one.
+// removeHalfOpen frees conn's place, and ends any timed pause of the listener, which may have been
+// waiting for a free place.
 func (l *listener) removeHalfOpen(conn *halfOpenConn) {
 	l.tcp.halfOpen.Remove(conn.element)
 	l.pauseAlarm.Stop()

@@ -24,8 +24,14 @@ const (
 	// crcVariable is the environment variable that, set to 1, has this side ask for a CRC on every
 	// frame.
 	crcVariable = "RDMALOOP_SOFT_CRC"
-	// deviceDepth is the READ depth that stands for the device's limit.
+	// deviceDepth is the value with which a ConnParam asks for the device's largest READ depth.
 	deviceDepth = 0xff
+)
+
+// These tell a parser of handshakes or lookups which of the two messages to expect.
+const (
+	expectRequest = false
+	expectReply   = true
 )
 
 // handshake is an RC id's exchange of an MPA request and reply.
@@ -36,7 +42,7 @@ type handshake struct {
 	// request is the client's frame, whichever side this is.
 	request iwarp.Handshake
 
-	// The remaining fields are a client's.
+	// Only a client uses the remaining fields.
 
 	// param is what Connect was given.
 	param provider.ConnParam
@@ -119,7 +125,8 @@ func proposedTerms(param provider.ConnParam) rc.Terms {
 	}
 }
 
-// establish hands the socket to the QP, and reports the connection with the peer's private data.
+// establish hands the socket to the QP, and reports the connection. privateData is from the
+// server's reply. A server passes nil, because its connect request has reported the client's data.
 func (i *id) establish(terms rc.Terms, privateData []byte) error {
 	i.pump.Forget(i.fd)
 	connection := rc.Connection{
@@ -134,6 +141,7 @@ func (i *id) establish(terms rc.Terms, privateData []byte) error {
 		return err
 	}
 	i.state = connected
+	// The QP owns the socket, so stopAttempt must not close it.
 	i.fd = sock.None
 	i.stopAttempt()
 	return nil

@@ -61,7 +61,8 @@ type id struct {
 	peer unix.Sockaddr
 	// madeQP is the QP that NewQP made, which may have been closed since. Use ownQP to read it.
 	madeQP base.Transport
-	// streamQP is the QP that the id connects. It need not be the id's own.
+	// streamQP is the QP that the id connects. It is madeQP, or else the QP whose number Connect or
+	// Accept was given.
 	streamQP *rc.QP
 
 	tos, ackTimeout     uint8
@@ -80,11 +81,13 @@ type id struct {
 	unfetched atomic.Int32
 
 	// mu guards the fields below it, so that a QP can report its stream's end without the manager's
-	// lock. Writing channel, closed or route takes both locks, so either is enough to read them.
-	mu       sync.Mutex
-	channel  *eventChannel
-	closed   bool
-	route    provider.Route
+	// lock. Writing channel, closed or route takes both locks, so either lock is enough for reading
+	// those three.
+	mu      sync.Mutex
+	channel *eventChannel
+	closed  bool
+	route   provider.Route
+	// lingerer delivers the last bytes of a connection that has ended. It is nil until then.
 	lingerer *lingerer
 	// disconnecting means that Disconnect has been called.
 	disconnecting bool

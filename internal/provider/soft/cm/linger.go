@@ -14,7 +14,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
 )
 
-// A lingerer checks its socket at intervals that double from the first of these to the second.
+// A lingerer checks its socket at intervals that double from minLingerInterval to
+// maxLingerInterval.
 const (
 	minLingerInterval = 100 * time.Microsecond
 	maxLingerInterval = 20 * time.Millisecond
@@ -33,7 +34,8 @@ type lingerer struct {
 	stallLimit     time.Duration
 	// orderly means that Disconnect ended the connection.
 	orderly bool
-	// delivered is closed once onDelivered has been called.
+	// delivered is closed once onDelivered has been called. It is never closed unless orderly is
+	// set.
 	delivered chan struct{}
 
 	// mu guards the fields below it.
@@ -56,8 +58,9 @@ type lingerers struct {
 	active map[*lingerer]struct{}
 }
 
-// start takes over fd. The func onDelivered is nil unless the end is an orderly one, and it may be
-// called before start returns.
+// start takes over fd. The caller passes an onDelivered if Disconnect ended the connection, and nil
+// after any other end, so the func also decides whether the lingerer is orderly. It may be called
+// before start returns.
 func (s *lingerers) start(fd int, sameHost bool, timeouts *Timeouts, onDelivered func()) *lingerer {
 	now := time.Now()
 	l := &lingerer{
@@ -111,8 +114,13 @@ func (s *lingerers) endAll() {
 	}
 }
 
-// checkLocked ends the lingerer if its work is done or hopeless, and otherwise checks again after
-// interval.
+// checkLocked checks again after interval, unless one of these ends the lingerer:
+//
+//   - The peer has everything, or has closed its socket.
+//   - Timeouts.Linger has passed.
+//   - The id is closed, and the peer has taken nothing for Timeouts.LingerStall.
+//
+// A stall while the id is open only calls onDelivered early.
 func (l *lingerer) checkLocked(interval time.Duration) {
 	peerClosed := discardInput(l.fd)
 	if peerClosed || l.backlogIsGoneLocked() {

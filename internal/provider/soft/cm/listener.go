@@ -28,7 +28,7 @@ type listener struct {
 	backlog int
 	// paused means that the socket is not being watched, so clients wait in the kernel's queue.
 	paused bool
-	// pauseAlarm keeps the listener paused while it runs.
+	// The listener stays paused for as long as pauseAlarm runs.
 	pauseAlarm engine.Alarm
 	// tcp is for an RC listener, and lookups for a UD one.
 	tcp     tcpAcceptor
@@ -136,8 +136,8 @@ func (l *listener) close() {
 	l.closeSocketIfUnused()
 }
 
-// closeSocketIfUnused closes the socket of a closed listener. A UD listener's must stay open until
-// all its requests have been answered, because the answers leave through it.
+// closeSocketIfUnused closes the socket of a closed listener. A UD listener's socket must stay open
+// until all its requests have been answered, because the answers leave through it.
 func (l *listener) closeSocketIfUnused() {
 	if l.owner.closed && l.lookups.unanswered == 0 && l.fd != sock.None {
 		l.owner.pump.Forget(l.fd)

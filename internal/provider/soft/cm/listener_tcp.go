@@ -17,14 +17,16 @@ import (
 )
 
 const (
-	// A listener's half-open connections may take one in halfOpenShare of the process's
-	// descriptors, up to maxHalfOpen.
+	// A connection is half-open from its TCP accept until its MPA request has arrived. A listener
+	// keeps at most the process's descriptor limit divided by halfOpenShare of such connections,
+	// and never more than maxHalfOpen. With a limit of 1,024, that is 128.
 	halfOpenShare = 8
 	maxHalfOpen   = 1024
 
-	// The last one in scarceShare of the process's descriptors, up to maxScarce, count as scarce.
-	// Only one client in each scarcePause gets one, so that a crowd which is being refused does not
-	// take them all in the meantime.
+	// The highest descriptors count as scarce: as many as the limit divided by scarceShare, and
+	// never more than maxScarce. With a limit of 1,024, they are those from 960 up. After a client
+	// has got one, the listener pauses for scarcePause. Otherwise a crowd of clients that are
+	// waiting to be refused would take all the descriptors that are left.
 	scarceShare = 16
 	maxScarce   = 512
 	scarcePause = 10 * time.Millisecond
@@ -41,7 +43,7 @@ type tcpAcceptor struct {
 	// first.
 	halfOpen      list.List
 	halfOpenLimit int
-	// firstScarce is the lowest descriptor that shows the process to be nearly out of them.
+	// firstScarce is the lowest of the descriptors that count as scarce.
 	firstScarce int
 	// spare is a descriptor that can be given up, so that a client can be turned away when the
 	// process has no other.
@@ -121,9 +123,9 @@ func (l *listener) acceptClients() {
 	}
 }
 
-// acceptFailed reports err. If the process is out of descriptors, it takes one from a half-open
-// connection. Failing that, clients wait in the kernel's queue, and are turned away if the shortage
-// lasts.
+// acceptFailed reports err. If the process is out of descriptors, it frees one by evicting a
+// half-open connection. If there is none, clients wait in the kernel's queue, and are turned away
+// once the shortage has lasted for Timeouts.DescriptorShortage.
 func (l *listener) acceptFailed(err error) {
 	a := &l.tcp
 	outOfDescriptors := errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)

@@ -92,7 +92,7 @@ func (i *id) lookupFailed(err error) {
 	i.endAttempt(event)
 }
 
-// readLookupReply reads one packet, and ends the lookup if that is its reply.
+// readLookupReply reads one packet, and ends the lookup if the packet is the server's reply.
 func (i *id) readLookupReply() {
 	packet := make([]byte, lookupBufferSize)
 	n, errno := sock.Recv(i.fd, packet, 0)
@@ -100,7 +100,7 @@ func (i *id) readLookupReply() {
 		i.lookupFailed(errno)
 		return
 	}
-	reply, err := datagram.ParseLookup(packet[:n], true)
+	reply, err := datagram.ParseLookup(packet[:n], expectReply)
 	if err != nil || reply.Token != i.lookup.token {
 		return
 	}

@@ -102,7 +102,7 @@ func (l *listener) readLookups() {
 		if err != nil {
 			return
 		}
-		message, err := datagram.ParseLookup(packet[:size], false)
+		message, err := datagram.ParseLookup(packet[:size], expectRequest)
 		if err != nil || controlSize == 0 {
 			continue
 		}
@@ -139,11 +139,12 @@ func parseDestination(control []byte) (local netip.Addr, replyFrom []byte) {
 	return netip.Addr{}, nil
 }
 
-// handleLookup answers a request that it knows or must refuse, and reports a new one to the user.
-// If the table is full it drops the request, and the client asks again.
+// handleLookup reports a new request to the user. A repeated request gets the same reply again, if
+// there is one yet, and a request for which nobody listens is refused. If the table is full it
+// drops the request, and the client asks again.
 func (l *listener) handleLookup(r *lookupRequest, message *datagram.Lookup, local netip.Addr) {
 	table := &l.lookups
-	// By then the client has stopped repeating its request.
+	// After Timeouts.Reply, a client has stopped repeating its request.
 	table.expire(l.owner.manager.Timeouts.Reply)
 	earlier := table.known[r.key]
 	switch {

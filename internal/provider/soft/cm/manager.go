@@ -37,19 +37,21 @@ type Timeouts struct {
 	// Request is how long a server waits for a client's request, and Reply how long a client waits
 	// for the answer. Both are as in siw.
 	Request, Reply time.Duration
-	// CrowdedRequest replaces Request while other clients are waiting to be accepted.
+	// CrowdedRequest replaces Request for a listener's oldest silent client, when the listener
+	// needs that client's place or descriptor for another.
 	CrowdedRequest time.Duration
-	// ServerAccept is how long a server's stack may take to accept a TCP connection.
+	// ServerAccept is how long a server's stack may take to accept a TCP connection. A dial that is
+	// given up keeps its socket open until the connection is this old.
 	ServerAccept time.Duration
 	// DescriptorShortage is how long clients wait for a listener's process to have a free
 	// descriptor.
 	DescriptorShortage time.Duration
 	// FailureReport is the least interval between a listener's reports of failures.
 	FailureReport time.Duration
-	// FirstFrame is how long a server waits for a foreign client to send first. siw fails if it
-	// finds bytes behind the reply.
+	// FirstFrame is how long a server waits for a client on another iWARP stack to send first.
+	// Linux's siw fails if it finds bytes behind the reply.
 	FirstFrame time.Duration
-	// Linger is how long a closed connection keeps sending what had completed.
+	// Linger is how long a closed connection keeps sending the bytes of sends that had completed.
 	Linger time.Duration
 	// LingerStall is how long the peer may take nothing of those bytes before the event of a
 	// Disconnect stops waiting for them.
@@ -80,8 +82,8 @@ func NewManager(device provider.Device, shared *base.Device, rcService *rc.Servi
 		ud:      udService,
 		reusers: map[*id]struct{}{},
 	}
-	// Lingerers do not need the pump, but the provider leaves nothing running once its last channel
-	// has closed.
+	// The provider leaves nothing running once its last channel has closed. So the sockets of ended
+	// connections stop lingering when the pump stops, although they do not need the pump.
 	shared.Engines.BeforePumpStops = m.lingerers.endAll
 	return m
 }

@@ -105,7 +105,7 @@ func (i *id) QPAttr(state provider.QPState) (attr provider.QPAttr, mask provider
 	return attr, mask, err
 }
 
-// Establish always fails, because iWARP has no event for it to answer.
+// Establish always fails, because it answers a connect response, and iWARP has no such event.
 func (i *id) Establish() error {
 	return i.whileOpen(func() error {
 		return errs.Invalid("iWARP connections are established without a connect response")

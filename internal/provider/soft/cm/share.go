@@ -50,8 +50,8 @@ func (i *id) ShareTCP(silence time.Duration) (net.Listener, error) {
 	return p, nil
 }
 
-// takeOver makes p accept from i's socket, and stops i from doing so. It alone needs the manager's
-// lock.
+// takeOver makes p accept from i's socket, and stops i from doing so. Unlike p's other methods, it
+// needs the manager's lock.
 func (p *sharedPort) takeOver(i *id) error {
 	if i.state != listening || !i.reliable() {
 		return errs.Invalid("only an RC id that listens has a TCP port to share")
@@ -74,6 +74,7 @@ func (p *sharedPort) takeOver(i *id) error {
 func duplicate(fd int) (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) }
 
 func (p *sharedPort) run() {
+	// unsorted is a semaphore. It counts the clients that have not yet been passed on.
 	unsorted := make(chan struct{}, maxUnsorted)
 	for p.ctx.Err() == nil {
 		unsorted <- struct{}{}
@@ -112,6 +113,7 @@ func (p *sharedPort) sort(conn *net.TCPConn) {
 	} else if taken := p.offer(acceptResult{conn: conn}); taken {
 		return
 	}
+	// Either the RC listener has a duplicate of the socket, or nobody wants the client.
 	_ = conn.Close() // Nothing was written to it.
 }
 

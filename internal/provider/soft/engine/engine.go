@@ -36,8 +36,9 @@ type Source interface {
 }
 
 // Engine is the set of sockets behind one completion channel, or behind all the CQs that have no
-// channel. Its owner, which is whoever asks for completions, drives it, so that a message crosses
-// no goroutines. The pump serves it while the owner does not. Any goroutine may call its methods.
+// channel. Its owner is whoever asks for completions. The owner serves the sockets itself by
+// calling Drive, so that a message crosses no goroutines. While it does not, the [Pump], which is
+// the provider's background goroutine, serves them. Any goroutine may call its methods.
 type Engine struct {
 	host *Host
 	pump *Pump
@@ -141,8 +142,8 @@ func (e *Engine) Drive() {
 	}
 }
 
-// ServeReady serves each ready socket once, and reports whether there was any. Unlike Drive, it is
-// no sign that the owner is active. The caller must hold no QP's or CQ's lock.
+// ServeReady serves each ready socket once, and reports whether there was any. Unlike Drive, it
+// does not tell the pump that the owner is active. The caller must hold no QP's or CQ's lock.
 func (e *Engine) ServeReady() (served bool) {
 	e.serving.Lock()
 	defer e.serving.Unlock()
@@ -168,8 +169,8 @@ func (e *Engine) findReady() {
 	e.unserved = e.events[:n]
 }
 
-// serveNext serves the first unserved event. It reports false if the event is the signal's, or is
-// for a socket that has left the set.
+// serveNext serves the first unserved event. It reports false if the event is for the descriptor
+// that AddSignal added, or for a socket that has left the set.
 func (e *Engine) serveNext() bool {
 	event := e.unserved[0]
 	e.unserved = e.unserved[1:]

@@ -4,9 +4,9 @@ package engine
 
 import "sync"
 
-// Host holds what the engines of one device share. The pump and the polled engine each exist only
-// while they have users, so an unused provider has no goroutine or descriptor. The zero value is
-// ready, and any goroutine may use it.
+// Host holds what the engines of one device share. Those are the pump, and the engine of the CQs
+// that have no channel. Each exists only while they have users, so an unused provider has no
+// goroutine or descriptor. The zero value is ready, and any goroutine may use it.
 type Host struct {
 	// BeforePumpStops, if not nil, is called each time that the pump loses its last user. It is set
 	// before the host is used.

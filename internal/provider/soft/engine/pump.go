@@ -19,14 +19,15 @@ import (
 const (
 	edgeTriggered sys.Readiness = unix.EPOLLET
 
-	// While an engine's owner is active, the pump checks on it at intervals that double from the
-	// first of these to the second.
+	// While an engine's owner is active, the pump checks on it at intervals that double from
+	// minCheckInterval to maxCheckInterval.
 	minCheckInterval = time.Millisecond
 	maxCheckInterval = 16 * time.Millisecond
 )
 
-// Pump is the provider's one lasting goroutine. It serves the connection manager's sockets, and the
-// engines that their owners have left alone. Any goroutine may call its exported methods.
+// Pump is the provider's one lasting goroutine. It serves the connection manager's sockets, and any
+// engine whose owner has stopped calling [Engine.Drive]. Any goroutine may call its exported
+// methods.
 type Pump struct {
 	epoll    *sys.Epoll
 	done     chan struct{}

@@ -51,7 +51,7 @@ func (w *Watch) change(interest sys.Readiness) error {
 // member is a socket in an engine's set.
 type member struct {
 	watch *Watch
-	// interest is a copy of the watch's, which the engine may read without the QP's lock.
+	// interest is a copy of watch.interest, which the engine may read without the QP's lock.
 	interest sys.Readiness
 }
 

@@ -109,8 +109,9 @@ func (h *Handshake) Append(b []byte) []byte {
 	return append(b, h.PrivateData...)
 }
 
-// ParseHandshake decodes the request or reply that starts b. While b is too short, it returns how
-// many more bytes may be read without passing the end of the frame.
+// ParseHandshake decodes the frame that starts b, which must be a reply if reply is set, and
+// otherwise a request. While b is too short, it returns how many more bytes may be read without
+// passing the end of the frame.
 func ParseHandshake(b []byte, reply bool) (h Handshake, missing int, err error) {
 	start := b[:min(len(b), len(RequestKey))]
 	if !strings.HasPrefix(key(reply), string(start)) {
@@ -140,6 +141,8 @@ func ParseHandshake(b []byte, reply bool) (h Handshake, missing int, err error) 
 		Revision:    revision,
 		PrivateData: b[handshakeHeaderSize:][:bodySize],
 	}
+	// A reply without the answer's flag has only echoed the request's bits, and so has chosen no
+	// extension.
 	if isAnswer := flags&flagExtensionAnswer != 0; isAnswer == reply {
 		h.Extension = flags & extensionMask
 	}

@@ -23,7 +23,7 @@ func (q *Sequence) Number(h *Header) {
 	}
 }
 
-// Check records the next incoming segment, or returns a [Fault] if it is out of order. It passes
+// Check records the next incoming segment, or returns a [Fault] if it is out of order. It accepts
 // every Read Response, because only the requester knows what it asked for.
 func (q *Sequence) Check(s *Segment) error {
 	next := s.Header

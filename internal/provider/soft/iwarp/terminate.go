@@ -108,7 +108,8 @@ func (f Fault) meaning() string {
 func AppendTerminate(b []byte, f Fault, culprit []byte) []byte {
 	b = binary.BigEndian.AppendUint16(b, uint16(f))
 	var s Segment
-	parses := culprit != nil && s.Parse(culprit, false) == nil
+	const checkCRC = false
+	parses := culprit != nil && s.Parse(culprit, checkCRC) == nil
 	// Decoders take the quoted header's form from the fault's type, so the two must agree.
 	if !parses || s.Opcode.Tagged() != (f.layerAndType() == ddpTagged) {
 		return append(b, 0, 0)

@@ -28,9 +28,10 @@ type Burst struct {
 	// Staged holds the copied bytes, and its user appends headers to it. It must never outgrow its
 	// first capacity, because vector points into it.
 	Staged []byte
-	// listed is how many bytes of Staged are in vector.
-	listed int
-	// borrowed is how many bytes of vector lie in regions.
+	// vectored is how many bytes of Staged are in vector.
+	vectored int
+	// borrowed is how many bytes of vector lie in the user's memory. regions has the regions of
+	// those bytes, which stay registered until Reset.
 	borrowed int
 	vector   []unix.Iovec
 	regions  []*Region
@@ -38,7 +39,7 @@ type Burst struct {
 	Messages sock.Messages
 }
 
-// Size returns the number of bytes in the burst, whether copied or borrowed.
+// Size returns the number of bytes in the burst, whether copied or pointed at.
 func (b *Burst) Size() int { return len(b.Staged) + b.borrowed }
 
 // HasRoom reports whether another frame may join a write that should stop at limit bytes.
@@ -52,14 +53,15 @@ func (b *Burst) HasRoom(limit int) bool {
 func (b *Burst) Gather(
 	d *Domain, l *Buffers, offset uint64, size int, need provider.Access, mustCopy bool, frameStart int,
 ) bool {
-	listed := b.listed
+	// These let a failure undo what the loop has added. b.regions is left for Reset.
+	vectored := b.vectored
 	borrowed := b.borrowed
 	pieces := len(b.vector)
 	for size > 0 {
 		mem, region, err := d.Borrow(l.Piece(offset, size), need)
 		if err != nil || !b.add(mem, region, mustCopy) {
 			b.Staged = b.Staged[:frameStart]
-			b.listed = listed
+			b.vectored = vectored
 			b.borrowed = borrowed
 			b.vector = b.vector[:pieces]
 			return false
@@ -70,7 +72,8 @@ func (b *Burst) Gather(
 	return true
 }
 
-// add copies mem or points at it. It returns the borrowed region at once, or else at Reset.
+// add copies mem or points at it. It takes over the caller's Borrow of region, which it ends at
+// once after a copy, and otherwise at Reset. It reports false if a page is gone.
 func (b *Burst) add(mem []byte, region *Region, mustCopy bool) bool {
 	if mustCopy || len(mem) <= CopyLimit {
 		defer region.Return()
@@ -78,18 +81,18 @@ func (b *Burst) add(mem []byte, region *Region, mustCopy bool) bool {
 		b.Staged = b.Staged[:start+len(mem)]
 		return Copy(b.Staged[start:], mem)
 	}
-	b.listStaged()
+	b.addStagedToVector()
 	b.vector = append(b.vector, sock.Iovec(mem))
 	b.regions = append(b.regions, region)
 	b.borrowed += len(mem)
 	return true
 }
 
-// listStaged adds to the vector the staged bytes that are not yet in it.
-func (b *Burst) listStaged() {
-	if b.listed < len(b.Staged) {
-		b.vector = append(b.vector, sock.Iovec(b.Staged[b.listed:]))
-		b.listed = len(b.Staged)
+// addStagedToVector adds to the vector the staged bytes that are not yet in it.
+func (b *Burst) addStagedToVector() {
+	if b.vectored < len(b.Staged) {
+		b.vector = append(b.vector, sock.Iovec(b.Staged[b.vectored:]))
+		b.vectored = len(b.Staged)
 	}
 }
 
@@ -98,7 +101,7 @@ func (b *Burst) AllStaged() bool { return len(b.vector) == 0 }
 
 // Vector returns all of the burst's bytes, in order. It is valid until the burst next changes.
 func (b *Burst) Vector() []unix.Iovec {
-	b.listStaged()
+	b.addStagedToVector()
 	return b.vector
 }
 
@@ -114,7 +117,7 @@ func (b *Burst) CopyRest(sent int, rest *Spool) bool {
 	})
 }
 
-// Reset empties the burst, and returns the regions that it borrowed.
+// Reset empties the burst, and ends its Borrow of each region that it pointed into.
 func (b *Burst) Reset() {
 	for _, region := range b.regions {
 		region.Return()
@@ -124,7 +127,7 @@ func (b *Burst) Reset() {
 	b.Staged = b.Staged[:0]
 	b.vector = b.vector[:0]
 	b.regions = b.regions[:0]
-	b.listed, b.borrowed = 0, 0
+	b.vectored, b.borrowed = 0, 0
 }
 
 // BurstPool keeps as many bursts as were ever in use at once. The zero value is empty, and any

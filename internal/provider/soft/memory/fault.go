@@ -12,8 +12,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/memmap"
 )
 
-// A kernel pins the pages of a region, and this provider cannot. So it checks the pages when they
-// are registered, and survives the page fault if they go away afterwards.
+// A kernel pins the pages of a region, and this provider cannot. So the provider checks the pages
+// when they are registered, and survives the page fault if they go away afterwards.
 
 // ErrGone is the cause of a failure on pages that went away after they were registered.
 var ErrGone = fmt.Errorf("registered memory was unmapped, protected or cut from its file while in use: %w",

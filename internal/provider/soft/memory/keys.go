@@ -19,6 +19,9 @@ import (
 const (
 	// MaxRegions is how many regions one KeyTable can hold.
 	MaxRegions = 1 << 20
+	// LocalRead is the rights that this side needs to read a region: none.
+	LocalRead provider.Access = 0
+
 	// minKey is the lowest key that a region gets.
 	minKey = 0x100
 	// cacheSize is how many regions a KeyTable can find without its lock.

@@ -15,8 +15,10 @@ const (
 	// UnlimitedRetries is the retry count that means to wait for ever.
 	UnlimitedRetries = 7
 
-	// A silent foreign server gets the opening WRITE up to rtrRepeats more times. Each interval is
-	// rtrBackoff times as long as the last.
+	// A client whose server runs another iWARP stack opens with an empty WRITE, the
+	// ready-to-receive (RTR) message. Linux's siw can overlook what arrives just after its reply,
+	// until more comes. So the client repeats the WRITE until the server has sent something, up to
+	// rtrRepeats times. Each interval is rtrBackoff times as long as the one before.
 	rtrRepeats = 3
 	rtrBackoff = 3
 )
@@ -24,7 +26,7 @@ const (
 // ErrNotConnectable is the error for a QP that cannot take a connection.
 var ErrNotConnectable = errs.Invalid("the QP is closed, has failed, is connected already or is not RC")
 
-// Terms are what a handshake has settled.
+// Terms are what a handshake has settled. They do not change afterwards.
 type Terms struct {
 	// CRC means that every frame carries a checksum.
 	CRC bool
@@ -34,11 +36,13 @@ type Terms struct {
 	IRD, ORD uint8
 	// Retries and RNRRetries are from this side's ConnParam.
 	Retries, RNRRetries uint8
-	// SendDelay is how long this side waits for the peer's first frame before it sends its own.
+	// SendDelay keeps this side from sending until the peer's first frame has come, or until this
+	// long has passed. With 0, this side may send at once.
 	SendDelay time.Duration
 	// SendRTR has this side open with an empty WRITE, which says that it is ready to receive.
 	SendRTR bool
-	// SkipRTR means that the peer opens with an empty SEND, which takes no receive.
+	// SkipRTR means that the peer's RTR message is an empty SEND. It is skipped, and takes no
+	// receive.
 	SkipRTR bool
 }
 
@@ -90,6 +94,9 @@ func (q *QP) Connect(c Connection, established func()) error {
 		return err
 	}
 	s := &stream{qp: q, owner: c.Owner, terms: c.Terms}
+	s.sendsDelayed = c.Terms.SendDelay > 0
+	s.rtrDue = c.Terms.SendRTR
+	s.awaitsRTR = c.Terms.SkipRTR
 	s.socket.init(c.FD, s, q)
 	if err := s.socket.Want(sys.Readable); err != nil {
 		s.socket.Stop()
@@ -102,12 +109,12 @@ func (q *QP) Connect(c Connection, established func()) error {
 	established()
 
 	switch {
-	case s.terms.SendDelay > 0:
+	case s.sendsDelayed:
 		s.openingAlarm.Set(s.terms.SendDelay, &q.Mutex, func() {
-			s.terms.SendDelay = 0
+			s.sendsDelayed = false
 			q.Advance()
 		})
-	case s.terms.SendRTR:
+	case s.rtrDue:
 		s.sendRTR(q.service.Timeouts.RepeatRTR, rtrRepeats)
 	}
 	return nil
@@ -125,10 +132,11 @@ func setConnectedAttrs(attr *provider.QPAttr, c *Connection) {
 	attr.Path = c.Path
 }
 
-// sendRTR sends an empty WRITE now. Until the peer sends something, it repeats that up to repeats
-// times, the first of them after interval.
+// sendRTR marks the empty WRITE as due and advances the QP, which frames and writes it. If any
+// repeats are left, it sets an alarm to do the same after interval. handleSegment stops that alarm
+// when the peer's first frame arrives.
 func (s *stream) sendRTR(interval time.Duration, repeats int) {
-	s.terms.SendRTR = true
+	s.rtrDue = true
 	if repeats > 0 {
 		s.openingAlarm.Set(interval, &s.qp.Mutex, func() { s.sendRTR(rtrBackoff*interval, repeats-1) })
 	}
@@ -136,20 +144,21 @@ func (s *stream) sendRTR(interval time.Duration, repeats int) {
 }
 
 // FailUnlessConnected flushes a QP whose handshake has failed. It spares a QP that another id has
-// connected in the meantime.
+// connected in the meantime. It takes no cause, because the id reports that in its own event.
 func (q *QP) FailUnlessConnected() {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	if q.stream == nil {
-		q.Fail(nil)
+		q.MoveToError()
 	}
 }
 
-// Disconnect ends the QP's stream in good order and flushes the QP, if that stream is owner's.
+// Disconnect ends the QP's stream in good order, and flushes the QP as rdma_disconnect does. It
+// does nothing unless owner is the id that connected the stream.
 func (q *QP) Disconnect(owner Owner) {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
 	if q.stream != nil && q.stream.owner == owner {
-		q.Fail(nil)
+		q.MoveToError()
 	}
 }

@@ -31,7 +31,8 @@ func (s *stream) execute(segment *iwarp.Segment) error {
 	}
 }
 
-// placeSend copies a segment of a SEND into its receive, and completes that with the last segment.
+// placeSend copies a segment of a SEND into its receive, and completes the receive if the segment
+// is the SEND's last.
 func (s *stream) placeSend(segment *iwarp.Segment) error {
 	q := s.qp
 	if !q.TakeReceive() {
@@ -87,7 +88,8 @@ func (s *stream) placeWrite(segment *iwarp.Segment) error {
 	return nil
 }
 
-// borrowForPeer borrows memory that the peer names. Both the QP and the region must grant need.
+// borrowForPeer returns the memory that the peer names, and its region, which stays registered
+// until the caller calls Return. Both the QP and the region must grant the rights in need.
 func (s *stream) borrowForPeer(target provider.SGE, need provider.Access) ([]byte, *memory.Region, error) {
 	if s.qp.Attr.Access&need == 0 {
 		return nil, nil, iwarp.FaultAccess
@@ -169,6 +171,7 @@ func (s *stream) applyAtomic(r iwarp.AtomicRequest) (iwarp.AtomicResponse, error
 // It fails unless the segment is just what that request needs next.
 func (s *stream) placeResponse(segment *iwarp.Segment) error {
 	if s.abandoned {
+		// abandonSends has flushed the request already.
 		return nil
 	}
 	w := s.oldestUnanswered()

@@ -51,6 +51,7 @@ func (q *QP) PostSends(b *provider.Batch, list *provider.List) (err error) {
 			err = errs.Invalid("READs and atomics need an initiator depth, and the connection agreed on 0")
 			break
 		}
+		// An RC request has no address handle.
 		if err = q.EnqueueSend(b, wr, nil); err != nil {
 			break
 		}
@@ -60,7 +61,7 @@ func (q *QP) PostSends(b *provider.Batch, list *provider.List) (err error) {
 }
 
 // PostReceives queues the receives of list up to the first that is refused, and gives them to any
-// messages that were held.
+// messages that were waiting for one.
 func (q *QP) PostReceives(b *provider.Batch, list *provider.List) error {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()
@@ -85,7 +86,7 @@ func (q *QP) Advance() {
 	q.FailIfOverrun()
 }
 
-// Halt ends the stream, if there is one, and gives its socket back to its owner.
+// Halt ends the stream, if there is one, and gives its socket back to the CM id.
 func (q *QP) Halt(cause error) {
 	if q.stream != nil {
 		q.stream.close(cause)

@@ -12,8 +12,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
 )
 
-// Messages that wait for a receive are held up to these sizes. The stream then stops reading, and
-// TCP holds the sender back.
+// A message that finds no receive is held: its frames are kept until one is posted. A stream that
+// holds any frames stops reading once it holds maxHeldPerStream bytes, or all the streams together
+// hold maxHeldPerDevice. TCP then slows the sender.
 const (
 	maxHeldPerStream = 1 << 20
 	maxHeldPerDevice = 256 << 20
@@ -28,14 +29,18 @@ type receiver struct {
 	// partial holds the start of a frame whose end has not arrived.
 	partial memory.Spool
 	direct  directRead
-	// shortReads is above zero while large frames are arriving, and each small frame lowers it.
-	// Reads then stop soon after the present frame, so that the next payload can be read directly.
+	// shortReads is set to smallFrameRun by each large frame, and lowered by each small one. While
+	// it is above zero, reads stop soon after the present frame, so that the next payload can be
+	// read straight into its place (receive_direct.go).
 	shortReads int
 	// held holds a message that found no receive, and all the peer's later requests, which must
 	// keep their order. Responses to this side's requests are never held.
 	held memory.Spool
-	// progress counts the segments that carried data or ended a message.
+	// progress counts the segments that carried data or ended a message, so that watchForStall can
+	// tell a slow peer from one that has stopped.
 	progress uint32
+	// awaitsRTR is set until the first frame arrives, if Terms.SkipRTR says to skip that frame.
+	awaitsRTR bool
 	// peerEnded means that the peer will send no more. endCause is nil if it closed in good order.
 	peerEnded bool
 	endCause  error
@@ -119,7 +124,7 @@ func (s *stream) consume(data []byte) {
 			err = s.handleSegment(&segment, frame)
 		}
 		if err != nil {
-			s.abort(err, frame)
+			s.abortForFrame(err, frame)
 		}
 		if !s.open() {
 			return
@@ -135,11 +140,11 @@ func (s *stream) handleSegment(segment *iwarp.Segment, frame []byte) error {
 	if segment.Last || len(segment.Payload) > 0 {
 		s.progress++
 	}
-	// The peer has spoken, so this side need neither wait for it nor prompt it.
+	// The peer has spoken, so this side need neither delay its sends nor repeat its empty WRITE.
 	s.openingAlarm.Stop()
-	s.terms.SendDelay = 0
-	if s.terms.SkipRTR {
-		s.terms.SkipRTR = false
+	s.sendsDelayed = false
+	if s.awaitsRTR {
+		s.awaitsRTR = false
 		if segment.Opcode == iwarp.OpSend && segment.Last && len(segment.Payload) == 0 {
 			return nil
 		}
@@ -177,7 +182,7 @@ func (s *stream) startRNRAlarm() {
 		return
 	}
 	limit := time.Duration(s.terms.RNRRetries) * s.qp.service.Timeouts.RNR
-	s.rnrAlarm.Set(limit, &s.qp.Mutex, func() { s.abort(iwarp.FaultNoBuffer, nil) })
+	s.rnrAlarm.Set(limit, &s.qp.Mutex, func() { s.abort(iwarp.FaultNoBuffer) })
 }
 
 // replayHeld executes held frames for as long as there are receives.
@@ -187,7 +192,8 @@ func (s *stream) replayHeld() {
 	for s.held.Len() > 0 {
 		frame := iwarp.NextFrame(s.held.Bytes())
 		// Any CRC was checked when the frame arrived.
-		err := segment.Parse(frame, false)
+		const checkCRC = false
+		err := segment.Parse(frame, checkCRC)
 		if err == nil {
 			err = s.execute(&segment)
 		}
@@ -199,7 +205,7 @@ func (s *stream) replayHeld() {
 			return
 		}
 		if err != nil {
-			s.abort(err, frame)
+			s.abortForFrame(err, frame)
 			return
 		}
 		progressed = true

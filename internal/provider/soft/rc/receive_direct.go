@@ -11,7 +11,8 @@ import (
 )
 
 const (
-	// largePayload is the size from which a read of its own costs less than a copy.
+	// largePayload is the size from which a separate system call for a payload costs less than
+	// copying it.
 	largePayload = 40 << 10
 	// lookAhead is how far a read among large frames goes past the present frame. That is enough to
 	// reach the next large frame's header, even behind a segment of leadSize.
@@ -23,7 +24,7 @@ const (
 // directRead is a large frame whose payload is being read from the socket straight into its place,
 // with no copy. Each part that arrives is handled as a segment of its own.
 type directRead struct {
-	// header is that of the next part, except that Last is the whole frame's.
+	// header is the frame's header, with its Offset moved on to the next part.
 	header iwarp.Header
 	// payloadLeft and trailerLeft count the bytes of the frame that have yet to be read.
 	payloadLeft, trailerLeft int
@@ -55,6 +56,7 @@ func (s *stream) beginDirect(start []byte) bool {
 	if region == nil {
 		return false
 	}
+	// That was only a check. readDirect borrows the memory again for each read.
 	region.Return()
 	s.shortReads = smallFrameRun
 	s.direct = directRead{header: segment.Header, payloadLeft: size, trailerLeft: trailer}
@@ -62,8 +64,10 @@ func (s *stream) beginDirect(start []byte) bool {
 	return true
 }
 
-// borrowPlace borrows the memory to which the size bytes behind h belong. It returns nil if that
-// memory is in pieces, or if anything is wrong. The copying path then finds and reports the fault.
+// borrowPlace returns the memory to which the size bytes behind h belong, and its region, which
+// stays registered until the caller calls Return. It returns nil if the memory spans several
+// buffers, or if anything is wrong. The payload then goes through scratch, and the attempt to copy
+// it reports any fault.
 func (s *stream) borrowPlace(h iwarp.Header, size int) ([]byte, *memory.Region) {
 	domain := &s.qp.Domain.Memory
 	var buffers *memory.Buffers
@@ -129,9 +133,11 @@ func (s *stream) handleDirectPart(part []byte) {
 	segment.Last = segment.Last && d.payloadLeft == 0
 	err := s.incoming.Check(&segment)
 	if err == nil {
+		// There is no frame to pass. handleSegment would need one only to hold the segment, and a
+		// direct read starts only when its memory is ready and nothing is held.
 		err = s.handleSegment(&segment, nil)
 	}
 	if err != nil {
-		s.abort(err, nil)
+		s.abort(err)
 	}
 }

@@ -19,8 +19,8 @@ type Service struct {
 type Timeouts struct {
 	// Stall is how long a message may stay unfinished with no new segment.
 	Stall time.Duration
-	// RepeatRTR is how long a foreign server may stay silent before it gets another empty WRITE.
-	// siw can overlook what arrives just after its reply, until more comes.
+	// RepeatRTR is how long a client waits before it first repeats its opening empty WRITE. See
+	// rtrRepeats for the reason.
 	RepeatRTR time.Duration
 	// RNR is the length of one receiver-not-ready retry, as the CM sets it on InfiniBand.
 	RNR time.Duration

@@ -56,7 +56,8 @@ func (s *socket) write(data []byte, mode writeMode) (int, syscall.Errno) {
 }
 
 // writeBurst writes b, and copies to rest whatever the socket did not take. The mode applies only
-// if all of b is staged. It fails with EFAULT if a page that b points at is gone.
+// if b holds copies of all its bytes, and points into no region. It fails with EFAULT if a page
+// that b points at is gone.
 func (s *socket) writeBurst(b *memory.Burst, mode writeMode, rest *memory.Spool) syscall.Errno {
 	if b.AllStaged() {
 		n, errno := s.write(b.Staged, mode)

@@ -15,11 +15,11 @@ type stream struct {
 	qp     *QP
 	owner  Owner
 	socket socket
-	// terms has SendDelay, SendRTR and SkipRTR cleared as each is dealt with.
-	terms Terms
+	terms  Terms
 	transmitter
 	receiver
-	// openingAlarm times the send delay, or the repeats of the opening WRITE.
+	// openingAlarm times Terms.SendDelay, or the repeats of the empty WRITE that Terms.SendRTR asks
+	// for.
 	openingAlarm engine.Alarm
 	// stallAlarm runs while a message is unfinished, and rnrAlarm while one waits for a receive.
 	stallAlarm, rnrAlarm engine.Alarm
@@ -35,7 +35,8 @@ func (s *stream) Ready(events sys.Readiness, e *engine.Engine) {
 	if !s.open() {
 		return
 	}
-	// An error or a hang-up counts as both, so that the next write or read finds out which it is.
+	// An error or a hang-up counts as both writable and readable, so that the next write or read
+	// finds out what has happened.
 	writable := events&^sys.Readable != 0
 	readable := events&^sys.Writable != 0
 	if writable {
@@ -47,8 +48,8 @@ func (s *stream) Ready(events sys.Readiness, e *engine.Engine) {
 	s.qp.Advance()
 }
 
-// advance delivers held messages, sends what it can, completes what is done, and then decides what
-// the socket is to be watched for.
+// advance delivers the messages that were held for want of a receive, sends what it can, completes
+// what is done, and then decides what the socket is to be watched for.
 func (s *stream) advance() {
 	s.replayHeld()
 	if !s.open() {
@@ -64,6 +65,7 @@ func (s *stream) advance() {
 	}
 	holding := s.held.Len() > 0
 	if s.peerEnded && !holding {
+		// The cause is nil if the peer closed in good order. The QP is flushed either way.
 		s.qp.Fail(s.endCause)
 		return
 	}
@@ -113,12 +115,12 @@ func (s *stream) watchForStall() {
 			s.watchForStall()
 			return
 		}
-		s.abort(fmt.Errorf("the peer stopped in the middle of a message for %v: %w", limit, syscall.ETIMEDOUT), nil)
+		s.abort(fmt.Errorf("the peer stopped in the middle of a message for %v: %w", limit, syscall.ETIMEDOUT))
 	})
 }
 
-// close frees the stream's buffers, and gives the socket to the owner, which sees to it that the
-// bytes already written are delivered.
+// close frees the stream's buffers, and gives the socket back to the CM id, which sees to it that
+// the bytes already written are delivered.
 func (s *stream) close(cause error) {
 	s.openingAlarm.Stop()
 	s.stallAlarm.Stop()

@@ -16,7 +16,7 @@ import (
 var errBadRequest = errors.New("a request had a bad local key, address or length")
 
 // notePeerEnded records that the peer will send no more. The errno is 0 if it closed its socket.
-// The QP fails only once the held messages have been delivered.
+// The QP fails only once the messages that wait for a receive have been delivered.
 func (s *stream) notePeerEnded(errno syscall.Errno) {
 	s.peerEnded = true
 	if errno != 0 {
@@ -30,8 +30,9 @@ func (s *stream) noteSocketError(errno syscall.Errno) {
 	s.endCause = fmt.Errorf("the TCP connection failed: %w", errno)
 }
 
-// endIfSendFailed ends the connection if a request or a response cannot be sent. A request that is
-// at fault does so only once it is the oldest, unless part of it has been framed.
+// endIfSendFailed ends the connection if a request or a response cannot be sent. A request with a
+// bad key, address or length normally waits until the requests before it have completed. But if its
+// region went away while it was being framed, the connection ends at once.
 func (s *stream) endIfSendFailed() {
 	q := s.qp
 	switch {
@@ -39,16 +40,19 @@ func (s *stream) endIfSendFailed() {
 		q.Raise(provider.AsyncQPFatal)
 		q.Fail(memory.ErrGone)
 	case s.regionLost && s.responding:
-		s.abort(iwarp.FaultSTag, nil)
+		s.abort(iwarp.FaultSTag)
 	case s.regionLost, q.Sends.Len() > 0 && q.Sends.At(0).Status != provider.StatusSuccess:
 		s.sendTerminate(iwarp.FaultLocal, nil)
 		q.Fail(errBadRequest)
 	}
 }
 
-// abort ends the connection from this side, and tells the peer why. The culprit is the frame that
-// is to blame, or nil.
-func (s *stream) abort(cause error, culprit []byte) {
+// abort ends the connection from this side, and tells the peer why.
+func (s *stream) abort(cause error) { s.abortForFrame(cause, nil) }
+
+// abortForFrame aborts the connection, and quotes to the peer the headers of culprit, the frame
+// that is to blame. With a nil culprit it quotes nothing.
+func (s *stream) abortForFrame(cause error, culprit []byte) {
 	if s.canWrite() {
 		// What the peer asked for before it erred is still owed.
 		s.transmit()
@@ -73,7 +77,8 @@ func asyncEventFor(fault iwarp.Fault) provider.AsyncType {
 	return provider.AsyncQPFatal
 }
 
-// sendTerminate sends a Terminate message, if the socket has room for it.
+// sendTerminate sends a Terminate message, if the socket has room for it. The message quotes the
+// headers of the frame culprit, unless that is nil.
 func (s *stream) sendTerminate(fault iwarp.Fault, culprit []byte) {
 	if s.unsent.Len() > 0 {
 		return
@@ -112,9 +117,9 @@ func statusForFault(op provider.Opcode, fault iwarp.Fault) provider.Status {
 }
 
 // abandonSends keeps the send queue moving when the peer has left and its messages still wait for
-// receives. Without it, a user that answers each message would never get them all. SENDs and WRITEs
-// succeed, as if TCP had taken them just before the peer left. A READ or an atomic is flushed, and
-// so is all that follows it.
+// receives. Otherwise a user that answers each message would fill its send queue, and never get the
+// rest of the messages. SENDs and WRITEs succeed, as if TCP had taken them just before the peer
+// left. A READ or an atomic is flushed, and so is all that follows it.
 func (s *stream) abandonSends() {
 	q := s.qp
 	for q.Sends.Len() > 0 {

@@ -29,16 +29,22 @@ type transmitter struct {
 	segmentSize int
 	// unsent holds the bytes that were framed and did not fit in the socket.
 	unsent memory.Spool
-	// blocked means that nothing is written until the socket is reported writable.
+	// blocked means that nothing is written until the socket is reported writable. Either the
+	// socket is full, or transmit has used up maxTransmit and gives way to other sockets.
 	blocked bool
+	// sendsDelayed means that nothing is written yet, because Terms.SendDelay has not run out.
+	sendsDelayed bool
+	// rtrDue means that the empty WRITE of Terms.SendRTR is to be framed before the next message.
+	rtrDue bool
 	// writeFailed means that the socket will never take more.
 	writeFailed bool
-	// abandoned means that requests end without being sent, in abandonSends. Once that has flushed
-	// a READ or an atomic it sets flushing, and flushes all later requests too.
+	// abandoned means that the peer has left, and that abandonSends ends requests without sending
+	// them. flushing means that it has flushed a READ or an atomic, and so must flush all later
+	// requests too.
 	abandoned, flushing bool
 
 	// framed counts the requests at the front of the send queue that are wholly encoded, and
-	// written counts those of them that the socket has wholly taken.
+	// written counts the framed requests that the socket has wholly taken.
 	framed, written int
 	// outstanding counts the framed READs and atomics that await a response.
 	outstanding int
@@ -58,7 +64,7 @@ type transmitter struct {
 // transmit frames requests and responses, and writes them until the socket is full or maxTransmit
 // bytes have gone.
 func (s *stream) transmit() {
-	if s.blocked || s.terms.SendDelay > 0 {
+	if s.blocked || s.sendsDelayed {
 		return
 	}
 	if s.unsent.Len() > 0 {
@@ -71,7 +77,8 @@ func (s *stream) transmit() {
 	b := bursts.Get()
 	defer bursts.Put(b)
 
-	// siw miscounts a CRC that TCP has split, so it gets each frame in a TCP segment of its own.
+	// siw miscounts a CRC that TCP has split, so any peer that does not run this provider gets each
+	// frame in a TCP segment of its own.
 	framePerSegment := s.terms.CRC && !s.terms.SoftPeer
 	mode := mayCoalesce
 	if framePerSegment {
@@ -136,7 +143,7 @@ func (s *stream) noteWrite(errno syscall.Errno) {
 
 // hasWork reports whether there is anything that can be framed now.
 func (s *stream) hasWork() bool {
-	return !s.regionLost && (s.terms.SendRTR || s.responses.Len() > 0 || s.canFrameRequest())
+	return !s.regionLost && (s.rtrDue || s.responses.Len() > 0 || s.canFrameRequest())
 }
 
 // canFrameRequest reports whether the send queue has a request that may be framed now.

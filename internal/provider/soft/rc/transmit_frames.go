@@ -35,8 +35,8 @@ type response struct {
 	isAtomic bool
 }
 
-// chooseSegmentSize returns the most payload for a frame. A foreign peer gets frames that fit in
-// one TCP segment.
+// chooseSegmentSize returns the most payload for a frame. A peer that runs another iWARP stack gets
+// frames that fit in one TCP segment.
 func (s *stream) chooseSegmentSize() int {
 	if s.terms.SoftPeer {
 		return maxPayload
@@ -54,8 +54,8 @@ func (s *stream) chooseSegmentSize() int {
 // message by message.
 func (s *stream) frameNext(b *memory.Burst) {
 	if s.offset == 0 {
-		if s.terms.SendRTR {
-			s.terms.SendRTR = false
+		if s.rtrDue {
+			s.rtrDue = false
 			s.frameShort(b, iwarp.Header{Opcode: iwarp.OpWrite, STag: sinkSTag}, nil)
 			return
 		}
@@ -76,9 +76,10 @@ func (s *stream) frameShort(b *memory.Burst, h iwarp.Header, body []byte) {
 	b.Staged = iwarp.AppendFrame(b.Staged, h, body, s.terms.CRC)
 }
 
-// frameData adds the next segment of a message. Its payload comes from source, which needs the
-// rights in need, or from inline if that is not nil. It reports whether the message is now wholly
-// framed, and whether its memory was still there.
+// frameData adds the next segment of a message. The payload comes from inline if that is not nil,
+// and otherwise from source, whose regions must grant the rights in need. In both cases source.Size
+// is the message's size. It reports whether the message is now wholly framed, and whether its
+// memory was still there.
 func (s *stream) frameData(
 	b *memory.Burst, h iwarp.Header, source *memory.Buffers, inline []byte, need provider.Access,
 ) (whole, ok bool) {
@@ -122,7 +123,8 @@ func (s *stream) frameResponse(b *memory.Burst) {
 	var source memory.Buffers
 	source.Add(readSource(r.read))
 	h := iwarp.Header{Opcode: iwarp.OpReadResponse, STag: r.read.SinkSTag, Offset: r.read.SinkOffset}
-	whole, ok := s.frameData(b, h, &source, nil, provider.AccessRemoteRead)
+	var noInline []byte
+	whole, ok := s.frameData(b, h, &source, noInline, provider.AccessRemoteRead)
 	s.regionLost = !ok
 	if whole {
 		s.responses.Drop()
@@ -134,7 +136,8 @@ func readSource(r iwarp.ReadRequest) provider.SGE {
 	return provider.SGE{Addr: r.SourceOffset, Length: r.Size, LKey: r.SourceSTag}
 }
 
-// frameRequest adds the next segment of w. A request that is at fault gets its status instead.
+// frameRequest adds the next segment of w. If w has a bad key, address or length, it adds nothing
+// and sets w.Status.
 func (s *stream) frameRequest(b *memory.Burst, w *base.Send) {
 	starting := s.offset == 0
 	if starting {
@@ -157,7 +160,7 @@ func (s *stream) frameRequest(b *memory.Burst, w *base.Send) {
 	if w.IsInline() {
 		inline = s.qp.Inline.Bytes()
 	}
-	whole, ok := s.frameData(b, dataHeader(w), &w.Buffers, inline, 0)
+	whole, ok := s.frameData(b, dataHeader(w), &w.Buffers, inline, memory.LocalRead)
 	if !ok {
 		w.Status = provider.StatusLocalProtection
 		s.regionLost = true

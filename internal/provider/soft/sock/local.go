@@ -75,8 +75,8 @@ func gidRank(addr netip.Addr) int {
 	return 4
 }
 
-// FindLocal finds the interface that has addr. If none has, the result's Interface is that of
-// addr's zone, or 0.
+// FindLocal finds the interface that has addr. If none has, the result's Interface is the one that
+// addr's zone names, or 0 if there is no zone.
 func FindLocal(addr netip.Addr) LocalAddr {
 	if addr.IsLoopback() {
 		return LocalAddr{Addr: addr, Interface: loopbackIndex}

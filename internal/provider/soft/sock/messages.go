@@ -56,7 +56,7 @@ func (m *Messages) SetDestination(i int, to netip.AddrPort, ipv6Socket bool, sco
 	}
 }
 
-// Send sends the first count messages, and returns how many of them left.
+// Send sends the first count messages, and returns how many the kernel took.
 func (m *Messages) Send(fd, count int) (int, unix.Errno) {
 	return m.transfer(unix.SYS_SENDMMSG, fd, count)
 }

@@ -126,7 +126,7 @@ func (e *End) NoEvent() {
 	require.False(e.T, ok, "%+v", event)
 }
 
-// Completion waits, as a reactor does, for the next completion. That must have the status want.
+// Completion waits, as a reactor does, for the next completion, which must have the status want.
 func (e *End) Completion(want provider.Status) provider.Completion {
 	e.T.Helper()
 	var into [1]provider.Completion

@@ -16,8 +16,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 )
 
-// Peer is a foreign iWARP stack, which a test plays on a TCP socket. Its methods fail the test on
-// an error.
+// Peer is an iWARP stack other than this provider, which a test plays on a TCP socket. Its methods
+// fail the test on an error.
 type Peer struct {
 	T    *testing.T
 	Conn net.Conn
@@ -50,7 +50,8 @@ func ForeignClient(
 	p := DialPeer(t, server.Listen(provider.SpaceTCP, "127.0.0.1:0"))
 	p.Write(request.Append(nil))
 	server.Accept(param)
-	reply := p.Handshake(true)
+	const expectReply = true
+	reply := p.Handshake(expectReply)
 	p.CRC = reply.CRC
 	return p, reply
 }
@@ -61,7 +62,8 @@ func ForeignServer(t *testing.T, client *End) (*Peer, iwarp.Handshake) {
 	client.Dial(netip.MustParseAddrPort(listener.Addr().String()), Generous())
 	conn, err := listener.Accept()
 	p := NewPeer(t, conn, err)
-	return p, p.Handshake(false)
+	const expectReply = false
+	return p, p.Handshake(expectReply)
 }
 
 // Write sends data.

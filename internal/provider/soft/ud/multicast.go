@@ -31,7 +31,7 @@ func ipGroupFor(group netip.Addr, local sock.LocalAddr) netip.Addr {
 	return netip.AddrFrom4([4]byte{239, 254, byte(hash >> 8), byte(hash)})
 }
 
-// Membership is a CM id's place in one group. That id's lock guards it.
+// Membership is a CM id's place in one group. The connection manager's lock guards it.
 type Membership struct {
 	service *Service
 	group   netip.Addr
@@ -41,7 +41,8 @@ type Membership struct {
 }
 
 // Join records that an id at local has joined group. A QP with no address of its own that is later
-// attached to the group listens on local's interface. The id's QP is own, which may be nil.
+// attached to the group listens on local's interface. own is the id's QP, or nil if the id has
+// none.
 func (s *Service) Join(group netip.Addr, local sock.LocalAddr, own *QP) *Membership {
 	if own != nil {
 		own.updateInterface(local)
@@ -93,7 +94,8 @@ func (m *Membership) Leave() {
 	}
 }
 
-// latestJoin returns the address of the id that joined group last, or loopback if none is in it.
+// latestJoin returns the address of the id that joined group last, or loopback if no id is in the
+// group.
 func (s *Service) latestJoin(group netip.Addr) sock.LocalAddr {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -110,7 +112,8 @@ func (q *QP) AttachMulticast(gid provider.GID, _ uint16) error {
 	return q.attach(group, q.service.latestJoin(group))
 }
 
-// attach listens to group on the QP's own interface, or on local's if the QP has none.
+// attach listens to group on the QP's own interface, or on local's interface if the QP has no
+// address of its own.
 func (q *QP) attach(group netip.Addr, local sock.LocalAddr) error {
 	q.Mutex.Lock()
 	defer q.Mutex.Unlock()

@@ -23,7 +23,8 @@ type QP struct {
 	service *Service
 	// bound is the address of the unicast socket. It is a wildcard if no id made the QP.
 	bound netip.AddrPort
-	// local is the address of the id that made the QP, with its interface. It is zero if none did.
+	// local is the address of the id that made the QP, with its interface. It is zero if no id made
+	// the QP.
 	local sock.LocalAddr
 
 	// unicast receives the QP's own datagrams, and sends all but those to groups.
@@ -33,8 +34,8 @@ type QP struct {
 	paused []*receiveSocket
 	// repostAlarm ends the pause if no receive is posted in time.
 	repostAlarm engine.Alarm
-	// onLoss is nil until KeepDatagrams. Once it is set, datagrams wait for a receive without
-	// limit.
+	// onLoss is nil until KeepDatagrams. It also marks that mode: once it is set, datagrams wait
+	// for a receive without limit.
 	onLoss func(count uint64)
 
 	// publisher is the socket that sends to groups, from publisherAddr. It is made when it is first
@@ -69,7 +70,8 @@ func (s *Service) NewQP(domain *base.PD, config provider.QPConfig, local sock.Lo
 	return q, nil
 }
 
-// open takes what CloseSockets frees.
+// open makes the QP's own socket, and records the caller's network namespace. CloseSockets undoes
+// it.
 func (q *QP) open() error {
 	namespace, err := netns.OfCaller()
 	if err != nil {
@@ -107,7 +109,7 @@ func (q *QP) KeepDatagrams(onLoss func(count uint64)) {
 }
 
 // PostSends sends the requests of list, up to the first that is refused. It posts a long list in
-// parts, and lets this process's receivers catch up between them.
+// parts, and between parts reads this process's own UD sockets, so that those do not overflow.
 func (q *QP) PostSends(b *provider.Batch, list *provider.List) error {
 	for {
 		part := provider.List{First: list.First + list.Posted, Count: min(list.Count-list.Posted, drainInterval)}

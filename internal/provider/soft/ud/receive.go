@@ -56,7 +56,8 @@ func (s *receiveSocket) close() {
 }
 
 // waitForRepost reports whether datagrams should wait in their sockets although the QP has no
-// receive. If that wait has a limit, it has the QP advanced again later.
+// receive. After KeepDatagrams they always wait. Otherwise they wait only while the QP expects a
+// repost, and an alarm has Advance check that again after RepostGrace.
 func (q *QP) waitForRepost() bool {
 	if q.onLoss != nil {
 		return true
@@ -71,13 +72,13 @@ func (q *QP) waitForRepost() bool {
 	return true
 }
 
-// discardWaiting drops the datagrams in the QP's sockets, unless its owner has asked to keep them.
+// discardWaiting drops the datagrams in the QP's sockets, unless KeepDatagrams has been called.
 func (q *QP) discardWaiting() {
 	if q.onLoss != nil {
 		return
 	}
 	for s := range q.sockets {
-		discard(s.FD, 0, maxBacklog)
+		discardDatagrams(s.FD, maxBacklog)
 	}
 }
 
@@ -99,12 +100,13 @@ func (s *receiveSocket) Ready(events sys.Readiness, e *engine.Engine) {
 	case q.waitForRepost():
 		s.pause()
 	default:
-		discard(s.FD, 0, maxReadsAtOnce)
+		discardDatagrams(s.FD, maxReadsAtOnce)
 	}
 	q.Advance()
 }
 
-// drain delivers datagrams until the socket is empty, the receives run out, or maxReadsAtOnce.
+// drain delivers datagrams until the socket is empty, the receives run out, or it has read
+// maxReadsAtOnce.
 func (s *receiveSocket) drain(m *sock.Messages, scratch []byte) {
 	filledARead := false
 	for range maxReadsAtOnce / sock.MaxMessages {
@@ -174,7 +176,8 @@ func (s *receiveSocket) deliver(packet []byte, source netip.Addr) {
 	q.CompleteReceive(c)
 }
 
-// isDestination reports whether h names this socket's group, or else its QP and address.
+// isDestination reports whether h is meant for this socket. For a group's socket, h must name the
+// group. For the QP's own socket, it must name the QP and its address.
 func (s *receiveSocket) isDestination(h *datagram.Header) bool {
 	dest := netip.AddrFrom16(h.DestGID).Unmap()
 	if s.group.IsValid() {

@@ -15,7 +15,7 @@ import (
 )
 
 // drainInterval is how many datagrams the process sends before it reads its own sockets. Linux's
-// default socket buffer holds twice as many.
+// default socket buffer holds twice that many datagrams.
 const drainInterval = 64
 
 // Service is what the UD QPs of one device share. Any goroutine may use it.
@@ -37,9 +37,9 @@ func NewService(dev *base.Device) *Service {
 	return &Service{RepostGrace: 100 * time.Millisecond, dev: dev, joins: map[netip.Addr][]*Membership{}}
 }
 
-// receivers is the set of engines that receive for UD QPs. A NIC fills posted receives even while
-// their owner is busy sending. Here a sender has to do that itself now and then, before its own
-// datagrams overflow a socket.
+// receivers is the set of the engines, or epoll sets, that watch the sockets of UD QPs. A NIC fills
+// posted receives even while their owner is busy sending. Here a sender has to serve the engines
+// itself now and then, before its own datagrams overflow a socket.
 type receivers struct {
 	// sent counts the datagrams that were posted since the engines were last served.
 	sent atomic.Int32

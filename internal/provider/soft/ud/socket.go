@@ -19,14 +19,22 @@ const (
 	maxQueuedErrors = 256
 )
 
+// portUse says whether other sockets may be bound to a socket's address and port.
+type portUse uint8
+
+const (
+	ownPort portUse = iota
+	sharedPort
+)
+
 // openUDP makes a UDP socket that is bound to addr. An IPv6 socket takes IPv4 as well.
-func openUDP(addr netip.AddrPort, reuse bool) (int, error) {
+func openUDP(addr netip.AddrPort, use portUse) (int, error) {
 	fd, err := sock.New(addr.Addr(), unix.SOCK_DGRAM)
 	if err != nil {
 		return sock.None, err
 	}
 	sock.SetFlag(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, false)
-	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, reuse)
+	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, use == sharedPort)
 	sock.SetOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, sock.UDPReceiveBuffer)
 	if err := unix.Bind(fd, sock.Sockaddr(addr)); err != nil {
 		sock.Close(fd)
@@ -45,7 +53,7 @@ func openUnicastSocket(addr netip.Addr) (int, error) {
 		}
 		return fd, err
 	}
-	fd, err := openUDP(netip.AddrPortFrom(addr, 0), false)
+	fd, err := openUDP(netip.AddrPortFrom(addr, 0), ownPort)
 	if err != nil {
 		return sock.None, err
 	}
@@ -60,7 +68,7 @@ func openPublisherSocket(local sock.LocalAddr) (int, error) {
 		// On loopback, IPv6 groups travel inside IPv4 ones.
 		source = sock.Loopback4()
 	}
-	fd, err := openUDP(netip.AddrPortFrom(source, 0), false)
+	fd, err := openUDP(netip.AddrPortFrom(source, 0), ownPort)
 	if err != nil {
 		return sock.None, err
 	}
@@ -84,7 +92,7 @@ func openPublisherSocket(local sock.LocalAddr) (int, error) {
 // group, the kernel's limit on one socket's memberships never applies.
 func openGroupSocket(group netip.Addr, local sock.LocalAddr) (int, error) {
 	ipGroup := ipGroupFor(group, local)
-	fd, err := openUDP(netip.AddrPortFrom(ipGroup.WithZone(strconv.Itoa(local.Interface)), groupPort), true)
+	fd, err := openUDP(netip.AddrPortFrom(ipGroup.WithZone(strconv.Itoa(local.Interface)), groupPort), sharedPort)
 	if err != nil {
 		return sock.None, err
 	}
@@ -120,7 +128,10 @@ func enableErrorQueue(fd int) {
 // clearErrors empties a socket's error queue, and reports whether it held anything.
 func clearErrors(fd int) (found bool) { return discard(fd, unix.MSG_ERRQUEUE, maxQueuedErrors) > 0 }
 
-// discard reads and drops up to limit packets, and returns how many there were.
+// discardDatagrams drops up to limit of the datagrams that wait in a socket.
+func discardDatagrams(fd, limit int) { discard(fd, 0, limit) }
+
+// discard reads with those flags and drops up to limit packets, and returns how many there were.
 func discard(fd int, flags uintptr, limit int) int {
 	var firstByte [1]byte
 	for count := range limit {
@@ -131,8 +142,8 @@ func discard(fd int, flags uintptr, limit int) int {
 	return limit
 }
 
-// sendMessages returns how many of the first count messages have left, or else why the first of
-// them cannot.
+// sendMessages sends the first count messages of m, and returns how many the kernel took. If it
+// took none, the error says why it refused message 0.
 func sendMessages(fd int, m *sock.Messages, count int) (sent int, errno unix.Errno) {
 	for try := range sendTries {
 		sent, errno = m.Send(fd, count)

@@ -21,14 +21,16 @@ const (
 	// retryInterval is the pause before a full socket is tried again.
 	retryInterval = time.Millisecond
 	// stalledRetries is how many retries in a row show that a socket is full of datagrams for
-	// silent neighbours. A network that is only busy would have taken one by then.
+	// neighbours that do not answer address resolution. A network that is only busy would have
+	// taken one by then.
 	stalledRetries = 10
 	// grownFor is how long a send buffer stays grown. It outlasts the kernel's search for a
 	// neighbour.
 	grownFor = 5 * time.Second
 )
 
-// transmit sends the queued requests, until a socket is full or a request is at fault.
+// transmit sends the queued requests, until a socket is full. A request with a bad key, address or
+// length moves the QP to SQE, in which all sends are flushed.
 func (q *QP) transmit() {
 	if q.Sends.Len() == 0 || q.retryAlarm.Running() {
 		return
@@ -81,8 +83,8 @@ func (q *QP) dropOldestInline() {
 	}
 }
 
-// stageBurst puts in b the oldest requests that leave by one socket, and returns how many they are.
-// It stops at a request that is at fault, and gives that its status.
+// stageBurst copies into b the oldest requests that leave by one socket, and returns their number.
+// It stops at a request with a bad key, address or length, and sets that request's Status.
 func (q *QP) stageBurst(b *memory.Burst) (count int) {
 	first := q.Sends.At(0).Path
 	inline := q.Inline.Bytes()
@@ -130,7 +132,7 @@ func (q *QP) stage(b *memory.Burst, i int, w *base.Send, inline []byte) provider
 	const mustCopy = true
 	if w.IsInline() {
 		b.Staged = append(b.Staged, inline[:w.Buffers.Size]...)
-	} else if !b.Gather(&q.Domain.Memory, &w.Buffers, 0, int(w.Buffers.Size), 0, mustCopy, start) {
+	} else if !b.Gather(&q.Domain.Memory, &w.Buffers, 0, int(w.Buffers.Size), memory.LocalRead, mustCopy, start) {
 		return provider.StatusLocalProtection
 	}
 	b.Messages.SetBuffer(i, b.Staged[start:])
@@ -151,7 +153,8 @@ func (q *QP) stage(b *memory.Burst, i int, w *base.Send, inline []byte) provider
 	return provider.StatusSuccess
 }
 
-// source returns the QP's own address if it has one, and otherwise the one that path chose.
+// source returns the QP's own address if it has one, and otherwise the address handle's source
+// address.
 func (q *QP) source(path *base.AH) sock.LocalAddr {
 	if q.local.Addr.IsValid() {
 		return q.local

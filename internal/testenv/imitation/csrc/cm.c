@@ -162,7 +162,8 @@ static bool is_loopback(const struct sockaddr_in *address)
 
 static bool takes_ipv4(struct id *id) { return local(id)->sin_family == AF_INET || (!id->ipv6_only && !is_iwarp()); }
 
-// tie_to_device leaves the id with no device if librdmacm could not find that by its GUID.
+// tie_to_device gives the id the device. librdmacm finds a device by its GUID, so the id gets none
+// if the GUID is 0.
 static void tie_to_device(struct id *id)
 {
 	id->cm.verbs = has_zero_guid() ? NULL : &context;
@@ -178,7 +179,8 @@ static uint16_t free_port(void)
 	return htons(FIRST_PORT + given++ % PORTS);
 }
 
-// listener_on returns the listener that has the port for IPv4, or for IPv6 alone, or else null.
+// listener_on returns the listener on the port, or null. If ipv4 is set it looks for a listener
+// that takes IPv4, and otherwise for one that takes only IPv6.
 static struct id *listener_on(uint16_t port, bool ipv4)
 {
 	for (struct id *id = listeners; id; id = id->next_listener)
@@ -336,8 +338,9 @@ static int move_to_rts(struct id *id, struct qp_setup *qp)
 	return 0;
 }
 
-// connect_qp joins the id's QP to the connection, and returns 0 or an errno. librdmacm moves a QP
-// that belongs to the id, and on iWARP the kernel moves any. The application has moved the others.
+// connect_qp joins the id's QP to the connection, and returns 0 or an errno. It moves the QP to RTS
+// if the QP belongs to the id, as librdmacm does, or if the device is iWARP, as the kernel does.
+// Otherwise the application has moved the QP already.
 static int connect_qp(struct id *id)
 {
 	if (id->qp_number == OUTSIDE_QP)
@@ -378,7 +381,7 @@ static void reject(struct id *id, int reason, const void *data, uint8_t length)
 	add_private_data(announce(id, RDMA_CM_EVENT_REJECTED, status), data, length, REJECT_DATA);
 }
 
-// wait_while_silent blocks a connect to the silent port. It lets go of the lock meanwhile.
+// wait_while_silent blocks a connect to faults.silent_port. It lets go of the lock meanwhile.
 static void wait_while_silent(uint16_t port)
 {
 	if (port == faults.silent_port)
@@ -434,7 +437,8 @@ int rdma_connect(struct rdma_cm_id *cm, struct rdma_conn_param *param)
 	seen.requests++;
 	wait_while_silent(ntohs(remote(id)->sin_port));
 
-	struct id *listener = listener_on(remote(id)->sin_port, true);
+	const bool ipv4 = true;
+	struct id *listener = listener_on(remote(id)->sin_port, ipv4);
 	if (faults.stale_requests > 0) {
 		faults.stale_requests--;
 		reject(id, STALE, NULL, 0);
@@ -610,7 +614,8 @@ int rdma_disconnect(struct rdma_cm_id *id)
 	return 0;
 }
 
-// peer_awaits_handshake reports whether the id's peer would wait for its next step.
+// peer_awaits_handshake reports whether the id's peer is waiting for this id's next step in the
+// handshake.
 static bool peer_awaits_handshake(struct id *id)
 {
 	if (id->state == CONNECTING)
@@ -624,6 +629,7 @@ static void destroy(struct id *id)
 	if (peer_awaits_handshake(id))
 		reject(id->peer, BY_APPLICATION, NULL, 0);
 	id->state = CLOSED;
+	// This keeps a later hang-up from giving the destroyed id an event.
 	id->told_of_disconnect = true;
 	id->destroyed = true;
 

@@ -27,7 +27,8 @@ enum {
 	OUTSIDE_QP = 0xffffff,
 };
 
-// A personality is a driver's identity, limits and habits.
+// A personality is the driver that is imitated: its identity, its limits, and its habits, which are
+// the ways in which it departs from plain verbs.
 struct personality {
 	const char *name;
 	// These are the names of the device, its folder in sysfs and its network interface.
@@ -108,7 +109,7 @@ struct qp_setup {
 };
 
 // What a data path provides. The control path holds the device's lock when it calls these, except
-// for the first three.
+// for choose_personality, lock_device and unlock_device.
 
 const struct personality *choose_personality(void);
 void lock_device(void);

@@ -76,8 +76,8 @@ static inline uint64_t length_of(const struct ibv_sge *sges, int count)
 // reach returns the bytes that a key of that PD grants, or null.
 uint8_t *reach(struct ibv_pd *pd, uint32_t key, uint64_t address, uint64_t length, unsigned access);
 
-// queues.c
-// complete frees the request. copy is null unless the completion carries the request's bytes.
+// queues.c complete ends and frees the request. copy is null unless the completion carries the
+// request's bytes.
 void complete(struct qp *qp, struct request *request, struct ibv_wc wc, const struct deferred_copy *copy);
 
 // transfer.c

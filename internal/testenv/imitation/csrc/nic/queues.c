@@ -202,7 +202,8 @@ static bool refuses_late_post(const struct qp *qp)
 	return qp->verbs.state == IBV_QPS_ERR && nic->refuses_posts_in_error;
 }
 
-// sges_read returns how many SGEs the driver reads. Some read the first even if there is none.
+// sges_read returns how many SGEs the driver reads. Some drivers read the first SGE even of an
+// empty list.
 static int sges_read(const struct ibv_send_wr *wr, bool is_inline)
 {
 	bool reads_first = nic->reads_first_sge && is_read_or_write(wr->opcode) && !is_inline;
@@ -260,10 +261,11 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *chain, struct ibv
 	for (struct ibv_send_wr *wr = chain; wr && !error; wr = wr->next) {
 		bool next_is_empty = wr->next && !wr->next->num_sge;
 		bool is_merged_write = merged && wr == chain;
+		bool honours_inline = !nic->ignores_inline_flag && !is_merged_write;
 
 		if (nic->empty_send_keeps_length && wr->num_sge && next_is_empty)
 			crash("an empty request took the length of the one before it");
-		error = queue_send(qp, wr, !nic->ignores_inline_flag && !is_merged_write);
+		error = queue_send(qp, wr, honours_inline);
 		if (error)
 			*bad = wr;
 	}

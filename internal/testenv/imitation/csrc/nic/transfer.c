@@ -227,7 +227,8 @@ static bool must_wait(struct qp *qp, const struct request *send)
 	return faults.first_frame_stalls && qp->setup->dialled && qp->posted == 1;
 }
 
-// Both kinds of reset are reported as in sw/siw/siw_qp_tx.c: siw_qp_sq_process.
+// The faults sends_meet_reset and answers_meet_reset are reported as in sw/siw/siw_qp_tx.c:
+// siw_qp_sq_process.
 void advance(struct qp *qp)
 {
 	while (qp->sends.first) {

@@ -19,7 +19,9 @@ enum {
 	BASELINE_STRIDE = BASELINE_BUFFER + 64,
 };
 
-// A PACKING_PEER is a managed peer that also sends and accepts packs.
+// A RAW_PEER sends bare messages, and a MANAGED_PEER speaks the protocol of internal/wire. A
+// PACKING_PEER is a managed peer that also sends and accepts packs, which are frames that hold
+// several messages.
 enum peer_kind { RAW_PEER, MANAGED_PEER, PACKING_PEER };
 
 struct null_counters {

@@ -20,7 +20,8 @@ enum {
 	PEER_QP = 0x4242,
 	PEER_IP = 0xc0000202,
 
-	// These come from the managed protocol in internal/wire. The window is a default dialler's.
+	// These come from the managed protocol in internal/wire. PEER_WINDOW is the receive window of a
+	// dialler with default settings.
 	FRAME_HEADER = 8,
 	PEER_WINDOW = 32,
 	CONTROL_WINDOW = 4,
@@ -60,7 +61,7 @@ struct cq {
 	struct send_completion *ring;
 	uint32_t head, tail, mask;
 	bool armed;
-	// These are the QPs whose peers have something to send. They take turns.
+	// These are the QPs whose peers have something to send. Polls serve them in rotation.
 	struct qp *first_ready, *last_ready;
 	struct cq *next;
 	struct cq_event event;
@@ -90,8 +91,9 @@ struct qp {
 	uint8_t header_size;
 	bool ready, signal_all;
 
-	// This is the peer's side of the managed protocol. It holds credits, and owes them to the
-	// server.
+	// This is the peer's side of the managed protocol. credits and control_credits count the frames
+	// that the peer may still send. owed and control_owed count the credits that it has yet to
+	// return to the server.
 	bool wants_control, packs;
 	uint8_t control_credits, control_owed;
 	uint32_t credits, owed;
