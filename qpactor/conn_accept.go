@@ -61,7 +61,8 @@ func (ln *Listener) newAdmittedConn(l *loop.Loop, s *settings, request cmevents.
 }
 
 // newAcceptor makes a connection for a request. The id's move to the connection's loop counts as a
-// step, which idHasArrived ends, so that no teardown begins while the id is on its way.
+// step, which is a slow call that the teardown waits for (core_step.go). idHasArrived ends the
+// step.
 func newAcceptor(ln *Listener, l *loop.Loop, s *settings, request cmevents.Event, agreement managed.Agreement) *Conn {
 	c := newConn(l, s, request.ID, request.ID.RemoteAddr())
 	c.listener = ln
@@ -166,7 +167,7 @@ func (c *Conn) sendAcceptance() {
 func (c *Conn) orderSpareQP() { c.listener.demand.Accepted(c.id, c.spec, c.link) }
 
 // acceptEstablished opens a raw connection, unless its first message has done so already. A managed
-// one always opens on the dialler's first frame.
+// connection always opens on the dialler's first frame.
 func (c *Conn) acceptEstablished() {
 	if c.managed || c.life.HasOpened() {
 		return

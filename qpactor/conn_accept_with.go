@@ -14,7 +14,7 @@ import (
 var errHandedOver = errors.New("handed over to the connection that AcceptWith made")
 
 // AcceptOptions is what OnRequest can choose for one connection. If Loop, Config or Handler is nil,
-// the connection gets the listener's.
+// the connection uses the listener's loop, config or handler.
 type AcceptOptions struct {
 	// PrivateData goes to the peer with the acceptance.
 	PrivateData []byte

@@ -12,13 +12,19 @@ import (
 // This file assembles a managed peer's messages of several frames. All of it runs on the reactor.
 //
 // The memory for that comes from one budget for the whole loop (package reassembly). A large
-// message may arrive in full only once the budget has given it a turn, and it waits in line for
-// that. Until then the session lets the peer send only the start of it.
+// message may arrive in full only once the budget has set memory aside for it. That permission is
+// the message's turn, which has nothing to do with the reactor's turn. Messages wait in line for
+// their turns, and meanwhile the session lets the peer send only the start of the message.
+//
+// A sender that proves slow has its message parked: the message loses its turn, and keeps only the
+// memory for what has come. An advance is room for later messages, which the peer may use without
+// waiting for a turn.
 
 // largestWindow caps windowBytes at an amount that the wire's marks can always express.
 const largestWindow = 128 << 20
 
-// assembleLocked takes one frame of a longer message. After the last, the message enters the inbox.
+// assembleLocked takes one frame of a longer message. After its last frame, the message enters the
+// inbox.
 func (c *Conn) assembleLocked(part managed.Meaning, payload []byte, wc *verbs.Completion) {
 	if c.life.IsAborted() {
 		return
@@ -91,7 +97,7 @@ func (c *Conn) findMemoryLocked() {
 	}
 	switch {
 	case c.peerIsSilentLocked():
-		// Its turn would go unused while others wait.
+		// The message's turn would go unused while others wait.
 		ledger.LeaveLine(&message.Account)
 	case c.mayJoinLineLocked():
 		ledger.Ask(&message.Account, (*connEvents)(c))
@@ -127,7 +133,7 @@ func (c *Conn) mayJoinLineLocked() bool {
 
 // mayStartEarlyLocked reports whether a large message that may not join the line yet may take
 // memory that nobody else wants. That keeps a stream moving: the next message gets its turn before
-// its sender has to stop, and while the handler still has the last one.
+// its sender has to stop, and while the handler still has the previous message.
 func (c *Conn) mayStartEarlyLocked() bool {
 	switch {
 	case c.partial.Parked():
@@ -160,9 +166,9 @@ func (c *Conn) deliveryHasStoppedLocked() bool {
 	return !c.inbox.delivering && (c.inbox.paused || c.heldBackLocked())
 }
 
-// inboxHasSpaceLocked reports whether one more message may arrive while the handler is behind.
-// What waits for the handler may be as much as that message's size, or a window of frames more than
-// the high-water mark, whichever is larger.
+// inboxHasSpaceLocked reports whether one more message may arrive while the handler is behind. The
+// finished messages that wait for the handler may add up to the larger of two amounts: the size of
+// the arriving message, and HighWater plus a window of frames.
 func (c *Conn) inboxHasSpaceLocked() bool {
 	limit := max(c.session.Total(), c.settings.HighWater+c.windowBytes())
 	return c.inbox.assembledBytes <= int64(limit)
@@ -242,7 +248,7 @@ func (c *Conn) judgePaceLocked(elapsed time.Duration) error {
 	switch ledger.Tick(&c.partial.Account, elapsed, waitsForPeer) {
 	case reassembly.Keep:
 	case reassembly.Park:
-		// The last frame that the peer may start can end up to a frame beyond its room.
+		// The peer may start a frame anywhere within its room, so up to one frame more can arrive.
 		if err := ledger.Park(&c.partial, maySend+c.spec.RecvSize); err != nil {
 			return cannotAssemble(err)
 		}

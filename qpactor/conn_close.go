@@ -22,7 +22,7 @@ func (c *Conn) Close() error {
 // CloseWithReset closes a connection that has thrown some of the peer's messages away, and must not
 // let the peer think that all went well. Everything that was sent is still delivered. A managed
 // peer then gets no OnEOF, and gets [ErrReset] in OnClose. On a raw connection, or after Close or
-// CloseWrite, it does the same as [Conn.Close].
+// CloseWrite, CloseWithReset does the same as [Conn.Close].
 func (c *Conn) CloseWithReset() error {
 	c.actor.Lock()
 	defer c.actor.Unlock()

@@ -23,8 +23,13 @@ type Message struct {
 // Retain keeps the message's bytes after OnMessage has returned. The caller must release or send
 // the buffer. Data stays valid until OnMessage returns, whatever becomes of the buffer.
 //
-// The first call usually hands over the memory that Data lies in. Retain copies instead if it is
-// called again, if the message is small or shared its frame, or if receive buffers are short.
+// The first call usually hands over the memory that Data lies in. Retain returns a copy instead in
+// these cases:
+//
+//   - It has already been called for this message.
+//   - The message has at most 512 bytes, or at most a sixteenth of Config.RecvSize.
+//   - The message shared a frame with others.
+//   - No spare buffer is at hand to replace the receive buffer.
 //
 // It panics unless OnMessage is still running for this message.
 func (m Message) Retain() Buffer {
@@ -44,8 +49,8 @@ func (c *Conn) messageOf(a *arrival, data []byte) Message {
 
 var errPeerClosed = errors.New("the peer has closed the connection")
 
-// deliverLocked runs the callback for one arrival. In a pack it goes on to the following messages
-// for as long as nothing has to come between them.
+// deliverLocked runs the callback for one arrival. If that is a pack, a frame that small messages
+// share, it goes on to the following messages for as long as nothing has to come between them.
 func (c *Conn) deliverLocked(a *arrival) {
 	for {
 		var data []byte
@@ -119,10 +124,10 @@ func (c *Conn) runOnEOFLocked() {
 	c.actor.EndCallback()
 }
 
-// Pause stops OnMessage, OnWriteImmediate and OnEOF until Resume. The peer is soon held back too,
-// except on a raw connection over kernel iWARP, where it overruns the receive queue instead. If the
-// connection ends meanwhile, OnClose waits behind the messages that are left. After Close, Pause
-// does nothing.
+// Pause stops OnMessage, OnWriteImmediate and OnEOF until Resume. The peer's sends soon have to
+// wait too, except on a raw connection over kernel iWARP, where they can overrun the receive queue
+// and end the connection. If the connection ends meanwhile, OnClose waits behind the messages that
+// are left. After Close, Pause does nothing.
 func (c *Conn) Pause() {
 	c.actor.Lock()
 	defer c.actor.Unlock()

@@ -28,9 +28,10 @@ const (
 // Dial connects to "host:port". It gives up when ctx ends or Config.HandshakeTimeout has passed.
 // Once it has returned, ctx no longer matters. A callback may call it, unless the loop is inline.
 //
-// A name's addresses are tried in turn, IPv4 first, until a server accepts, or refuses for another
-// reason than being full. Each address gets an equal share of the time that is left, but at least
-// 2 s. An empty host means this one. The dial is made in the calling thread's network namespace.
+// A name's addresses are tried in turn, IPv4 first, until a server accepts, or refuses the dial for
+// any reason except being full or shutting down. Each address gets an equal share of the time that
+// is left, but at least 2 s. An empty host means the local host. The dial is made in the calling
+// thread's network namespace.
 //
 // A failed dial runs no callback. Its [*Error] matches [cmevents.ErrNoListener],
 // [cmevents.ErrUnreachable], [cmevents.ErrRejected], [ErrNotManaged], [ErrOverloaded] or ctx's
@@ -74,8 +75,8 @@ func metStaleConnection(err error, try int) bool {
 }
 
 func (s *settings) dialOnce(ctx context.Context, d *dialer, remote netip.AddrPort) (c *Conn, err error) {
-	// This context outlasts ctx a little. If the probe used ctx itself, its error could get in
-	// ahead of the better one with which the dial reports that it has run out of time.
+	// This context is for probePort, and outlasts ctx a little. If the probe used ctx itself, its
+	// error could get in ahead of the dial's own, which says better that time has run out.
 	dialling, stop := context.WithCancel(context.Background())
 	defer stop()
 	err = d.attempt(ctx, func(ctx context.Context, a *attempt) error {

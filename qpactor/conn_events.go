@@ -35,7 +35,8 @@ func (v *connEvents) Failed(wc *verbs.Completion, isReceive bool) {
 	isQPOperationError := wc.Status == verbs.StatusLocalQPOperation
 	switch {
 	case wc.Status == verbs.StatusFlushed:
-		// A flush is only ever a consequence. Its cause is known already, or comes in the teardown.
+		// A flushed request only shows that the QP has stopped. The cause is known already, or
+		// comes in the teardown.
 		c.qpStopped()
 	case !isReceive && isQPOperationError && c.device.Has(provider.QuirkResetIsQPOperationError):
 		c.teardown.sendMetReset = true

@@ -4,13 +4,15 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
 )
 
-// This file is the reactor's visit to a connection that has asked for one. The visit moves work
-// from the outbox into the device's batch, and acts on a close or an abort.
+// This file is the reactor's visit to a connection that has queued work for it. That visit is
+// called a flush, and has nothing to do with the public Flush. It moves work from the outbox into
+// the device's batch, and acts on a close or an abort.
 
 const (
 	// An outbox that has had more entries than this is worth shrinking when it falls idle.
 	longOutbox = 8
-	// A longer message than this never bypasses the outbox, since that copies it under the lock.
+	// A longer message than this never bypasses the outbox, since a bypass copies the message under
+	// the lock.
 	largestDirectCopy = 8 << 10
 )
 
@@ -48,6 +50,7 @@ func (c *Conn) flushLocked() {
 		outbox.hasGrown = true
 		c.reviewDue = true
 	}
+	// If not even an empty message may bypass the outbox, the bypass has yet to be allowed.
 	if !c.room.MayBypass(0) {
 		c.allowBypassLocked()
 	}
@@ -59,7 +62,7 @@ func (c *Conn) flushLocked() {
 	outbox.isWaiting = outbox.entries.Len() > 0 || c.life.Intent() != lifecycle.Stay
 	if c.managed {
 		if wasHeldBack && !c.heldBackLocked() {
-			// The handler can take messages again, so the peer's large one may ask for memory.
+			// The handler can take messages again, so the peer's large message may ask for memory.
 			c.settleAssemblyLocked()
 		}
 		c.postControlLocked()
@@ -90,8 +93,9 @@ func (c *Conn) allowBypassLocked() {
 	c.room.AllowBypass(largest)
 }
 
-// settleCreditsLocked counts what the peer is owed. If the outbox may not pass that on in its next
-// frame, it posts a control frame first, so that a full outbox cannot starve control frames.
+// settleCreditsLocked counts the credits that the peer is owed. They normally go back in the header
+// of the next data frame. If there may be no such frame soon, or a signal is waiting, it posts a
+// control frame first, so that a full outbox cannot starve control frames.
 func (c *Conn) settleCreditsLocked() {
 	c.session.Consumed(int(c.inbox.spentCredits))
 	c.inbox.spentCredits = 0
@@ -164,8 +168,8 @@ func (c *Conn) postControlLocked() {
 	c.session.StampControl(header)
 }
 
-// review stops a connection that was aborted or whose close is complete. For any other, it has the
-// sweep keep the timeouts that now apply.
+// review stops a connection that was aborted or whose close is complete. For any other connection,
+// it has the sweep keep the timeouts that now apply.
 func (c *Conn) review() {
 	c.actor.Lock()
 	if c.closeIsCompleteLocked() {

@@ -17,9 +17,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/managed"
 )
 
-// This file has the parts of the handshake that both sides share. The dialler's own are in
-// conn_dial.go, and the acceptor's are in conn_accept.go. A function that may block runs as a step.
-// All others run on the reactor.
+// This file has the parts of the handshake that both sides share. The dialler's own part is in
+// conn_dial.go, and the acceptor's part is in conn_accept.go. A function that may block runs as a
+// step, off the reactor (core_step.go). All others run on the reactor.
 
 const (
 	// rnrTimer is InfiniBand's code for 0.64 ms. It is how long a peer waits before it repeats a
@@ -42,7 +42,8 @@ type handshake struct {
 	heardFromPeer bool
 
 	// reply is the private data with which to accept or reject. successor is the connection that
-	// AcceptWith has made to take this one's place. The lock guards both until OnRequest returns.
+	// AcceptWith has made to take the place of this connection. The lock guards both until
+	// OnRequest returns.
 	reply     []byte
 	successor *Conn
 
@@ -78,6 +79,7 @@ func (c *Conn) observeCMEvents(events ...cmevents.Event) {
 }
 
 func (c *Conn) established(event cmevents.Event) {
+	// The event is stale if the connection has failed or ended meanwhile.
 	if !c.handshake.cm.Advance(lifecycle.Established) {
 		return
 	}
@@ -171,8 +173,8 @@ func (c *Conn) createQP() error {
 	return nil
 }
 
-// laneFor returns the lane for a call to the CM. That is the usual one, unless the device's calls
-// wait for the peer, and so could hold that lane up for minutes.
+// laneFor returns the lane for a call to the CM. It returns usual, unless the device's calls wait
+// for the peer, and so could hold that lane up for minutes.
 func (c *Conn) laneFor(usual *lane.Lane) *lane.Lane {
 	if c.device != nil && c.device.Has(provider.QuirkCMCallsWaitForPeer) {
 		return c.reactor.Lanes.Blocking
@@ -232,7 +234,7 @@ func (c *Conn) announce() {
 	if entry := c.reactor.Log.Check(zap.DebugLevel, "connection opened"); entry != nil {
 		entry.Write(c.logFields()...)
 	}
-	// If the connection has already stopped, the alarm is the teardown's.
+	// If the connection has already stopped, the teardown is using the alarm.
 	if c.life.IsOpen() {
 		c.handshake.alarm.stop()
 		c.opening.end()

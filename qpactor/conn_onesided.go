@@ -2,10 +2,11 @@ package qpactor
 
 import "context"
 
-// This file is the public face of READs, WRITEs, atomics and flushes. Each call makes an operation
-// (conn_operation.go), which the reactor posts in its turn (conn_operation_post.go).
+// This file is the public face of READs, WRITEs, atomics and flushes. Each call queues an operation
+// (conn_operation.go), which the reactor posts in order with the messages (conn_operation_post.go).
 
-// Segment is one block of a batch. It pairs all of Local with as many bytes of Remote, from Offset.
+// Segment is one block for [Conn.ReadBatch] or [Conn.WriteBatch]. It pairs all of Local with as
+// many bytes of Remote, from Offset.
 type Segment struct {
 	Local  Buffer
 	Remote Remote
@@ -25,8 +26,8 @@ type Segment struct {
 // after a Flush has succeeded, or after OnClose.
 //
 // Operations and messages start in the order in which they were made, but a later message or WRITE
-// can overtake a READ. Wait for the READ's result before you change its source, or let the peer do
-// so.
+// can overtake a READ. Wait for the READ's result before you write to its source, and before you
+// tell the peer that it may.
 func (c *Conn) Read(ctx context.Context, dst Buffer, src Remote, offset uint64) error {
 	_, err := c.await(ctx, newTransfer(opRead, dst, src, offset))
 	return err
@@ -36,8 +37,9 @@ func (c *Conn) Read(ctx context.Context, dst Buffer, src Remote, offset uint64) 
 // result exactly once, in line with the connection's callbacks and before OnClose. done must not be
 // nil.
 //
-// It gives [ErrWouldBlock] while the send queue is full, and while 4,096 results are outstanding.
-// The other methods whose names end in Func keep these same rules.
+// It gives [ErrWouldBlock] while the send queue is full, and while 4,096 callbacks are outstanding,
+// counting done funcs and those from [Conn.Do]. The other methods whose names end in Func keep
+// these same rules.
 func (c *Conn) ReadFunc(dst Buffer, src Remote, offset uint64, done func(error)) error {
 	return c.start(newTransfer(opRead, dst, src, offset), done)
 }

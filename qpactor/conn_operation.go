@@ -118,8 +118,8 @@ func (op *operation) Finish(err error) {
 	op.finishLocked(err)
 }
 
-// finishLocked ends one of the things that unfinished counts. After the last, it hands over the
-// result, which is the first error among them.
+// finishLocked ends one of the things that unfinished counts. When the count reaches 0 it hands
+// over the result, which is the first error that any call was given.
 func (op *operation) finishLocked(err error) {
 	if err != nil && op.err == nil {
 		op.err = op.errorOf(err)
@@ -179,7 +179,7 @@ func (op *operation) abandonLocked() {
 	}
 	for i := int(op.next.part); i < len(op.segments); i++ {
 		local := &op.segments[i].Local
-		if local.borrowed {
+		if local.ordinary {
 			*local = Bytes(bytes.Clone(local.data))
 		}
 	}

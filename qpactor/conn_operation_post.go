@@ -187,7 +187,7 @@ func (c *Conn) addSlice(
 ) *provider.SendWR {
 	isRead := s.op.kind == opRead
 	if !isRead && c.link.FitsInline(s.size) && !c.device.Has(provider.QuirkNoInlineWrite) {
-		return c.link.AddInline(opcode, 0, data)
+		return c.link.AddInline(opcode, noHeader, data)
 	}
 	if !inPlace {
 		pool := c.device.Sends
@@ -226,8 +226,8 @@ func (c *Conn) trackSliceLocked(wr *provider.SendWR, s slice) {
 	}
 }
 
-// oldestSlice is a Conn as the link sees it when a slice finishes. Slices finish in order, so it is
-// always the oldest, and the link needs no pointer to each.
+// oldestSlice is a Conn as the link sees it when a slice finishes. Slices finish in order, so the
+// finished slice is always the oldest, and the link needs no pointer to each slice.
 type oldestSlice Conn
 
 // Finish takes the completion of the oldest slice.

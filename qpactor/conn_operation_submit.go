@@ -20,7 +20,8 @@ func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
 	if err := c.submit(ctx, op); err != nil {
 		return 0, err
 	}
-	// If the loop is idle, this goroutine polls for the result itself for a moment.
+	// If the loop is idle, this goroutine polls for the result itself for a moment. The nil means
+	// that it runs no actor's callbacks meanwhile.
 	c.reactor.Await(nil, func() bool { return len(op.finished) > 0 })
 	select {
 	case <-op.finished:
@@ -68,7 +69,7 @@ func (c *Conn) submit(ctx context.Context, op *operation) error {
 		return op.errorOf(err)
 	}
 	// An operation's bytes are not copied, so it costs only the overhead of an entry per segment.
-	// Any claim includes the first of those.
+	// Every claim already includes that overhead once, so the first segment is not counted here.
 	claim, err := c.claimLocked(ctx, max(len(op.segments)-1, 0)*flow.EntryOverhead)
 	if err != nil {
 		return c.nameWait(op.kind.String(), err)

@@ -23,8 +23,9 @@ type outbox struct {
 	reads     uint8
 	readDepth uint8
 
-	// These two belong to the reactor. isWaiting is set if a completion, or a frame from the peer,
-	// may let a flush get further. awaitsDialler holds back an acceptor that must not send first.
+	// isWaiting and awaitsDialler belong to the reactor. isWaiting is set if a completion, or a
+	// frame from the peer, may let a flush get further. awaitsDialler holds back an acceptor that
+	// must not send first.
 	isWaiting     bool
 	awaitsDialler bool
 	// lastWasBatched is set if the latest message to leave the queue was posted together with
@@ -51,7 +52,8 @@ type outboxEntry struct {
 	// op is set for an operation. It keeps its own claim, because it can be withdrawn.
 	op    *operation
 	claim flow.Claim
-	// pack is set for a pack, and then stands in for the content. It can take packRoom bytes.
+	// pack is set if the entry is a pack (conn_pack.go), and then holds the bytes in place of
+	// content. The buffer can take packRoom bytes.
 	pack     *bufpool.Buffer
 	packRoom uint32
 	extra    sendExtra

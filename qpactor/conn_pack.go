@@ -127,7 +127,8 @@ func (c *Conn) postPackLocked(entry *outboxEntry) progress {
 		return mustWait
 	}
 	if entry.claim.Packed == 0 {
-		// The others have been posted one by one, and the wire has no pack of one message.
+		// The pack's other messages have been posted one by one, and the wire has no pack of one
+		// message.
 		return c.postFirstOfPackLocked(entry)
 	}
 

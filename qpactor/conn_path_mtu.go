@@ -11,8 +11,8 @@ import (
 
 // On RoCE, the CM takes a connection's packet size from the dialler's port alone. If the acceptor's
 // port or a switch takes less, small messages pass, and the first large one looks like the peer's
-// failure. Managed connections avoid the first case by agreeing on a size. For the others, this
-// file adds a hint to the error.
+// failure. Managed connections agree on a size that both ports take. That does not help a raw
+// connection, or against a switch, so this file also adds a hint to the error.
 
 // ethernetPacket is the largest RoCE packet that fits Ethernet's usual MTU of 1500.
 const ethernetPacket = 1024

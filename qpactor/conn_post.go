@@ -14,6 +14,9 @@ import (
 // header and return that room, so that the session can fill it in once the request is sure to go.
 // On a raw connection the header's size is 0.
 
+// noHeader is the size of the header of a WRITE or a datagram, neither of which is a frame.
+const noHeader = 0
+
 // postCopyLocked posts a copy of a message that fits one frame, and reports false if it must wait.
 // A reply comes here straight from Send, and a small message that has waited comes from the outbox.
 func (c *Conn) postCopyLocked(data []byte) bool {

@@ -100,8 +100,8 @@ func (s *settings) managedDefaults(shared bool, budget int64) (size, window int)
 	const largeFrame, usualWindow = 32 << 10, 32
 	switch {
 	case shared && budget >= ampleBudget && s.MaxMessageSize >= usualWindow*largeFrame:
-		// One message can fill the usual window. With two, the next message can go on while the
-		// credits of the last one come back.
+		// One message can fill the usual window. With twice that window, the next message can go on
+		// while the credits of the previous message come back.
 		return largeFrame, 2 * usualWindow
 	case shared && budget >= ampleBudget:
 		return largeFrame, usualWindow

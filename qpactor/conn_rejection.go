@@ -9,8 +9,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
-// A managed listener puts its reason into the private data of a rejection. This file writes that
-// on the listener's side, and turns it back into an error on the dialler's.
+// A managed listener puts its reason into the private data of a rejection. This file writes that on
+// the listener's side, and turns it back into an error on the dialler's side.
 
 // rejectionFor returns the private data with which to turn a peer away for that cause. userData is
 // what OnRequest gave to Reject, if it did.

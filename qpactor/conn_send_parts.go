@@ -2,8 +2,9 @@ package qpactor
 
 import "context"
 
-// SendBuffer sends b as one message. It takes b as [Conn.SendParts] takes its parts. To wait for
-// room, use [Conn.SendPartsContext].
+// SendBuffer sends b as one message. If it succeeds, a pooled b is no longer the caller's.
+// [Conn.SendParts] says what becomes of each kind of buffer. To wait for room, use
+// [Conn.SendPartsContext].
 func (c *Conn) SendBuffer(b Buffer) error { return c.sendParts(dontWait, []Buffer{b}) }
 
 // SendParts sends one message that is gathered from up to [MaxParts] parts. It never waits, and
@@ -16,7 +17,7 @@ func (c *Conn) SendBuffer(b Buffer) error { return c.sendParts(dontWait, []Buffe
 //     succeeded, or else until OnClose.
 //
 // Parts that are registered with the connection's device are not copied, unless the message is
-// small.
+// small enough to be sent inline or to share a frame with others.
 func (c *Conn) SendParts(parts ...Buffer) error { return c.sendParts(dontWait, parts) }
 
 // SendPartsContext sends a message as [Conn.SendParts] does, but waits for room until ctx ends.
@@ -59,12 +60,11 @@ func (c *Conn) sendParts(ctx context.Context, parts []Buffer) error {
 // gatherLocked fills in a message's content from its parts, and reports false if one of them has
 // been released. It gives up the lock if that may take a long copy.
 func (c *Conn) gatherLocked(into *content, parts []Buffer, size int) (ok bool) {
-	const flatten = false
-	registered := c.deservesRegisteredCopyLocked(size)
-	isQuick := size <= smallMessage || (len(parts) == 1 && !parts[0].borrowed)
+	copying := copyOptions{registered: c.deservesRegisteredCopyLocked(size)}
+	isQuick := size <= smallMessage || (len(parts) == 1 && !parts[0].ordinary)
 	if isQuick {
-		return c.gather(into, parts, size, flatten, registered)
+		return c.gather(into, parts, size, copying)
 	}
-	c.unlocked(func() { ok = c.gather(into, parts, size, flatten, registered) })
+	c.unlocked(func() { ok = c.gather(into, parts, size, copying) })
 	return ok
 }

@@ -14,8 +14,9 @@ const (
 	WaitNone Wait = iota
 	// WaitOpen means that the connection has not opened yet.
 	WaitOpen
-	// WaitCredits means that the peer's handler is slow, paused or held back, or that a large
-	// message is waiting for memory at the peer.
+	// WaitCredits means that a managed peer has given no permission to send more. Either its
+	// handler is slow, paused or held back by its own replies, or a large message is waiting for
+	// memory at the peer.
 	WaitCredits
 	// WaitDevice means that Config.SendDepth requests, or 2 MiB of READs and WRITEs, have not
 	// completed. The link is slow or down, or a raw peer has no receive posted.
@@ -79,9 +80,9 @@ type ConnStats struct {
 	// send.
 	SendCredits, RecvCredits int
 	// EndSent and EndConfirmed follow a Close or CloseWrite on a managed connection. EndSent says
-	// that the device has completed everything up to this side's end. Over the host's TCP it also
-	// waits for the answer to any ping that has much data behind it. EndConfirmed says that the
-	// peer has all of that.
+	// that the device has completed everything up to this side's end. Over the host's TCP, EndSent
+	// also waits for the answer to any ping that was followed by more than 8 KiB of messages.
+	// EndConfirmed says that the peer has confirmed everything up to this side's end.
 	EndSent, EndConfirmed bool
 }
 

@@ -33,8 +33,9 @@ type teardown struct {
 	packets packetSizes
 }
 
-// fail stops the connection for something that the QP or the CM has reported. Once each side has
-// all of the other's data, that is no failure: only the last frame's acknowledgement was lost.
+// fail stops the connection for something that the QP, the CM or a timeout has reported. It drops
+// the cause if each side already has all of the other's data, because then only the last frame's
+// acknowledgement was lost. A nil cause stops the connection without blaming anything.
 func (c *Conn) fail(cause error) {
 	if c.life.HasOpened() && c.session.Complete() {
 		cause = nil
@@ -54,7 +55,7 @@ func (c *Conn) beginTeardown() {
 
 func (c *Conn) continueTeardown() {
 	c.actor.Lock()
-	// After AcceptWith the id is the successor's, and this connection never had a QP.
+	// After AcceptWith the id belongs to the successor, and this connection never had a QP.
 	handsOver := c.handshake.successor != nil && c.life.Stage() == lifecycle.Stopping
 	action := c.handshake.cm.NextAction(&c.life, c.describeQPLocked())
 	c.actor.Unlock()
@@ -93,8 +94,9 @@ func (c *Conn) describeQPLocked() lifecycle.QP {
 func (c *Conn) awaitAcks() {
 	c.handshake.alarm.set(c.reactor, reactor.DisconnectWait/2, c.disconnect)
 	c.link.AfterSends(queues.Resources{Work: (*lastAck)(c)})
-	// If an acknowledgement was lost, that of one more request stands in for it. But such a request
-	// would keep a Soft-RoCE peer from repeating the answer to a READ.
+	// An acknowledgement covers all earlier requests, so one more request makes up for a lost
+	// acknowledgement. But such a request would keep a Soft-RoCE peer from repeating the answer to
+	// a READ.
 	if c.link.HasRoom() && c.outbox.reads == 0 {
 		c.link.AddEmptyWrite()
 	}
@@ -178,6 +180,8 @@ func (c *Conn) awaitDisconnected(wait lifecycle.Wait) {
 func (c *Conn) destroy() {
 	cm := &c.handshake.cm
 	c.handshake.alarm.stop()
+	// A QP that has worked on since the disconnect must first be moved to the error state. destroy
+	// then runs a second time, and TakeKeptQP is false.
 	if cm.TakeKeptQP() {
 		c.enter(lifecycle.Draining)
 		c.reactor.Lanes.Teardown.Go(func() {
@@ -197,6 +201,7 @@ func (c *Conn) destroy() {
 	case lifecycle.CloseIDInBackground:
 		c.destroyQP(func() { c.reactor.Lanes.Blocking.Go(closeID) }, c.reclaim)
 	case lifecycle.LingerID:
+		// The id stays open, so there is nothing to close after the QP.
 		c.destroyQP(nil, func() {
 			c.lingerID()
 			c.reclaim()
@@ -227,7 +232,10 @@ func (c *Conn) reclaim() {
 	c.reactor.Reassembly.Notify()
 	if c.link != nil {
 		mayBeInsideMessage := !c.session.PeerEnded() && c.handshake.cm.State() >= lifecycle.Connecting
-		c.link.Reclaim(unfinished, mayBeInsideMessage)
+		if mayBeInsideMessage {
+			c.link.MakeUpForPartialReceive()
+		}
+		c.link.Reclaim(unfinished)
 	}
 	for _, resources := range unsent {
 		resources.Discard(unfinished)
@@ -249,8 +257,8 @@ func (c *Conn) findCauseLocked() error {
 	case c.session.Complete() || (c.session.PeerLeaving() && !lostData):
 		return nil
 	case !c.handshake.cm.PeerLeft() && !c.device.Has(provider.QuirkConnectionIsQP):
-		// On this transport a peer's disconnect flushes nothing, so the QP has stopped by itself.
-		// Soft-RoCE's does that when it cannot transmit.
+		// On this transport a peer's disconnect flushes nothing, so the QP has stopped by itself. A
+		// Soft-RoCE QP does that when it cannot transmit.
 		return fmt.Errorf("%w: the QP on %v stopped without giving a reason; is the link down, or dropping packets?",
 			ErrPeerDead, c.device.Verbs)
 	case c.teardown.disconnectErr != nil:

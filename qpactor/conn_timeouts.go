@@ -9,11 +9,12 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/timeouts"
 )
 
-// This file joins the rules of package timeouts to an open connection. The reactor's sweep calls
-// it, so the message path never reads a clock: it only sets the flags of activity.
+// This file joins the rules of package timeouts to an open connection. The sweep, which is the
+// reactor's periodic visit to each actor, calls this code. So the message path never reads a clock:
+// it only sets the flags of activity.
 
 // A connection that holds spare memory is swept as if it had a limit of this length, so that it
-// gives the memory back even if it has no other.
+// gives the memory back even if it has no real limit.
 const spareMemoryLimit = time.Minute
 
 // activity is what has happened since the last sweep.
@@ -47,7 +48,8 @@ func (v *connEvents) Sweep(elapsed time.Duration) (limit time.Duration) {
 	if c.life.IsWorking() {
 		cause = c.sweepLocked(elapsed)
 	} else {
-		// A teardown can take long, and no flush tells the budget meanwhile what is handled.
+		// A teardown can take long, and has no flushes that would release the memory of finished
+		// messages. So the sweep releases all of it from the budget.
 		c.reactor.Reassembly.Handled(&c.partial.Account, 0)
 		c.settleLedgerLocked()
 	}
@@ -55,6 +57,7 @@ func (v *connEvents) Sweep(elapsed time.Duration) (limit time.Duration) {
 	endedWell := c.life.EndedWell()
 	c.actor.Unlock()
 
+	// A stalled close that giveUpCloseLocked has found harmless stops here too, with a nil cause.
 	if cause != nil || endedWell {
 		c.fail(cause)
 		limit = 0

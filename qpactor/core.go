@@ -22,6 +22,8 @@ import (
 // inbox, the room in the send queue and the life cycle. Its methods are in the files core_*.go.
 //
 // "The lock" is always the actor's. A method whose name ends in Locked must be called with it held.
+// The reactor is the goroutine that polls the loop's devices at present, and "Reactor only" marks
+// what no other goroutine may call. docs/architecture.md has a glossary of the other terms.
 //
 // The fields that a message touches come first and end with life, so that the reactor can prefetch
 // them in one piece.
@@ -33,8 +35,8 @@ type core struct {
 	transport transport
 	dirty     reactor.Dirty
 
-	// link is the QP. It is set once, under the lock, by a step that the reactor waits for. So the
-	// reactor may read it without the lock.
+	// link is the QP. It is set once, under the lock, by a slow call whose result the reactor waits
+	// for. So the reactor may read it without the lock.
 	link *queues.Link
 
 	// The lock guards these fields. flushDue is set while the actor waits for the reactor to flush
@@ -61,7 +63,8 @@ type core struct {
 	hasOnOpen  bool
 	hasOnClose bool
 
-	// These fields belong to the reactor. steps counts the slow calls that are out on a lane.
+	// These fields belong to the reactor. steps counts the unfinished steps, which are slow calls
+	// that run off the reactor (core_step.go).
 	steps   int
 	opening opening
 	sweep   reactor.SweepEntry
@@ -149,7 +152,7 @@ func (c *core) scheduleReviewLocked() {
 }
 
 // markForPushLocked schedules a flush without waking the reactor. The caller must end with
-// unlockAndPush, which wakes it only if the caller cannot post the work itself.
+// unlockAndPush, which wakes the reactor only if the caller cannot post the work itself.
 func (c *core) markForPushLocked() {
 	if !c.flushDue {
 		c.flushDue = true

@@ -32,7 +32,8 @@ func (c *core) ask(intent lifecycle.Intent) {
 }
 
 // askLocked raises the intent, for the reactor to act on. Later sends are refused. Their error
-// gives the actor's cause or, if it has none, the reason why, which may be nil.
+// gives the actor's cause. If the actor has no cause, the error gives why instead, which may be
+// nil. why never reaches OnClose.
 func (c *core) askLocked(intent lifecycle.Intent, why error) {
 	c.life.Ask(intent)
 	c.refuseSendsLocked(why)
@@ -84,8 +85,9 @@ func (c *core) isDoomed() bool {
 	return c.life.IsDoomed()
 }
 
-// stop begins the teardown or, if that has begun, moves it on. The cause is nil if none is known.
-// Reactor only.
+// stop begins the teardown or, if that has begun, moves it on. A nil cause does not mean that the
+// end was clean. It means only that the caller has none to add: an earlier cause stays, and the
+// teardown may still find one. Reactor only.
 func (c *core) stop(cause error) {
 	c.actor.Lock()
 	first := c.life.Stop(cause)
@@ -117,7 +119,7 @@ func (c *core) flushQP() {
 }
 
 // destroyQP destroys the QP, if there is one. It then runs closeRest on a lane, where that may
-// block, and last reclaim on the reactor. closeRest may be nil. Reactor only.
+// block, unless closeRest is nil. Last it runs reclaim on the reactor. Reactor only.
 func (c *core) destroyQP(closeRest, reclaim func()) {
 	c.enter(lifecycle.Draining)
 	if c.link != nil {
@@ -150,6 +152,8 @@ func (c *core) finishTeardown() {
 	}
 	c.actor.Lock()
 	defer c.actor.Unlock()
+	// reclaim has usually settled the cause already, but a connection that hands its id over skips
+	// reclaim.
 	_ = c.life.SettleCause()
 	c.life.Enter(lifecycle.Delivering)
 	if c.life.OwesClose() {
@@ -220,8 +224,9 @@ func closeLevel(ending reactor.Ending) zapcore.Level {
 // coreMember is the core as a member of its loop, which the loop's shutdown ends.
 type coreMember core
 
-// Shutdown closes the actor gracefully if the user has it, and otherwise aborts it. An accepted
-// connection is let open first, because its peer may have begun to send.
+// Shutdown closes the actor gracefully if the user has been given it, and otherwise aborts it. A
+// connection that has been accepted is allowed to open before it closes, because its peer may have
+// begun to send.
 func (m *coreMember) Shutdown() {
 	c := (*core)(m)
 	c.actor.Lock()

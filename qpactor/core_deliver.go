@@ -6,7 +6,8 @@ import (
 )
 
 // This file empties the inbox. A message that has nothing to wait for never enters it: the
-// transport's Received delivers it directly, with the helpers at the end of this file.
+// transport's Received delivers it directly, with the helpers at the end of this file. A run is a
+// series of one actor's callbacks on one goroutine (see package actor).
 
 // coreActor is the core as the scheduler sees it.
 type coreActor core
@@ -92,7 +93,8 @@ func (c *core) mayContinuePackLocked() bool {
 }
 
 // endDeliveryLocked follows each callback for an arrival. Unless a pack has more messages, it frees
-// the arrival's buffer and credit. What only the reactor can do of that is left for the next flush.
+// the arrival's buffer and credit. Only the reactor may post a receive or return a credit, so any
+// other goroutine leaves that for the next flush.
 func (c *core) endDeliveryLocked() {
 	inbox := &c.inbox
 	inbox.delivering = false
@@ -128,8 +130,9 @@ func (c *core) endDeliveryLocked() {
 	c.markForPushLocked()
 }
 
-// wakeForFlushLocked is called between two callbacks of a run. The next one may block, so the
-// flush of what earlier ones have freed cannot wait for the end of the run.
+// wakeForFlushLocked is called between two callbacks of a run. The next callback may block, so the
+// flush that returns the buffers and credits of earlier messages cannot wait for the end of the
+// run.
 func (c *core) wakeForFlushLocked() {
 	if c.flushDue {
 		c.reactor.Wake()
@@ -186,7 +189,8 @@ func (c *core) endDirectRunLocked() (hasTurn bool) {
 		c.wakeForFlushLocked()
 		return c.actor.Run()
 	}
-	return c.actor.EndRun(false)
+	const hasMore = false
+	return c.actor.EndRun(hasMore)
 }
 
 // mayHaveOtherCallbacksLocked reports whether Deliver may have work besides messages: senders to

@@ -13,7 +13,8 @@ import (
 // This file joins the rules of back-pressure, which are in package flow, to the actor's lock and
 // to the goroutines that wait.
 
-// dontWait stands in for the context of a call that fails at once if there is no room.
+// dontWait stands in for the context of a call that fails at once if there is no room. It is nil,
+// which is how claimLocked recognises it.
 var dontWait context.Context
 
 // waitError says why a call stopped waiting for room. Its caller adds the name of the operation.
@@ -109,8 +110,9 @@ func (c *core) heldBackLocked() bool {
 	return c.room.RepliesAreFull() && !c.life.HasStopped()
 }
 
-// refuseSendsLocked stops taking work, unless the actor has already. The refusal gives the actor's
-// cause or, if it has none, the reason why.
+// refuseSendsLocked stops taking work, unless the actor has already. The refusal is the error that
+// all later work gets. It gives the actor's cause or, if there is none, the error why, which may be
+// nil.
 func (c *core) refuseSendsLocked(why error) {
 	if c.room.Refusal() != nil {
 		return

@@ -60,7 +60,7 @@ func (a *arrival) setReceive(kind arrivalKind, size uint32, wc *verbs.Completion
 }
 
 // inbox holds what has arrived and could not be delivered at once. On a connection the receive
-// window bounds it, and on an endpoint MailboxSize does. The actor's lock guards it.
+// window bounds it, and on an endpoint EndpointConfig.MailboxSize does. The actor's lock guards it.
 type inbox struct {
 	arrivals fifo.Queue[arrival]
 

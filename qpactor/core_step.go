@@ -2,8 +2,9 @@ package qpactor
 
 import "github.com/rdmaloop/rdmaloop/internal/lane"
 
-// step is a slow call that an actor makes on a lane, because the reactor must never wait. The
-// teardown waits until all steps are back, so a step may use the actor's id and QP.
+// step is a slow call that an actor makes on a lane, which is a queue of calls that run off the
+// reactor. The reactor itself must never wait. A step is "out" until its result is back on the
+// reactor. The teardown waits until no step is out, so a step may use the actor's id and QP.
 type step struct {
 	owner *core
 	call  func() error
@@ -31,8 +32,9 @@ func (c *core) startStep(l *lane.Lane, s *step) {
 	if c.life.HasStopped() {
 		return
 	}
-	// A step is counted until its next has returned. So if one is counted here, this step follows
-	// it, and goes ahead of new work in the lane: an opening that has begun should finish first.
+	// A step is counted until its next has returned. So if a step is already counted here, the new
+	// step continues its work, and goes ahead of new work in the lane: an opening that has begun
+	// should finish first.
 	followsAnother := s.done == nil && c.steps > 0
 	c.steps++
 	if followsAnother {

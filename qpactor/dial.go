@@ -17,12 +17,15 @@ import (
 
 // Connections and endpoints dial in one way. The dialling goroutine tries each of a name's
 // addresses (dial_addresses.go). For each it makes an attempt, which finds the device and the route
-// and then hands its id to the new actor. Only the order of the last two steps differs: a
-// connection needs its QP before it can send its request, and an endpoint asks first.
+// and then hands its id to the new actor. They differ only in the order of the QP and the request:
+// a connection needs its QP before it can send its request, and an endpoint asks first.
 
 // mostPendingEvents bounds the events that wait for the dialling goroutine. Each step has one
 // answer, and few events come unasked.
 const mostPendingEvents = 8
+
+// defaultResolveTimeout leaves the time limit of ResolveAddr and ResolveRoute to package cmevents.
+const defaultResolveTimeout = 0
 
 // dialer is the settings that a dial needs, from a Config or an EndpointConfig.
 type dialer struct {
@@ -72,13 +75,13 @@ type attempt struct {
 	// pending holds the events that the goroutine has yet to read, and seen those that it has read.
 	pending chan cmevents.Event
 	seen    []cmevents.Event
-	// failed has room for the error of a call on a lane. A call that fails gets no answer, so there
-	// is at most one.
+	// failed has room for the error of a call on a lane. A call that fails gets no answer, so the
+	// attempt ends there, and there is at most one such error.
 	failed chan error
 }
 
-// attempt makes an id and runs steps with it. It then destroys the id, unless they have handed it
-// over. Their context also ends if the loop shuts down.
+// attempt makes an id and runs steps with it. It then destroys the id, unless steps has handed it
+// over to an actor. The context that steps gets also ends if the loop shuts down.
 func (d *dialer) attempt(ctx context.Context, steps func(context.Context, *attempt) error) error {
 	a := &attempt{
 		dialer:  d,
@@ -125,7 +128,9 @@ func (a *attempt) findRoute(ctx context.Context, remote netip.AddrPort) error {
 	}
 	// This call makes the id's socket, on a provider that has one. It stays on this goroutine,
 	// whose thread may be in a network namespace of its own.
-	err := a.namespace.Do(func() error { return a.id.ResolveAddr(netip.AddrPortFrom(a.from, 0), remote, 0) })
+	err := a.namespace.Do(func() error {
+		return a.id.ResolveAddr(netip.AddrPortFrom(a.from, 0), remote, defaultResolveTimeout)
+	})
 	if err != nil {
 		return err
 	}
@@ -138,7 +143,7 @@ func (a *attempt) findRoute(ctx context.Context, remote netip.AddrPort) error {
 		if err := setACKTimeout(id, a.ackTimeout); err != nil {
 			return err
 		}
-		return id.ResolveRoute(0)
+		return id.ResolveRoute(defaultResolveTimeout)
 	})
 	_, err = a.await(ctx, "resolve route", cmevents.EventRouteResolved)
 	return err

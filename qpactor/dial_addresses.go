@@ -92,13 +92,14 @@ func shareOf(ctx context.Context, addresses int) (context.Context, context.Cance
 }
 
 // settlesDial reports whether a failure leaves no reason to try another address. That is so if the
-// loop has ended, or if a server has said no for another reason than being full.
+// loop has ended, or if a server has said no for any reason except being full or shutting down.
 func settlesDial(err error) bool {
 	return errors.Is(err, net.ErrClosed) || (isRefusal(err) && !errors.Is(err, ErrOverloaded))
 }
 
-// Refused reports whether a dial reached a server, and that server said no. It is false for a
-// rejection that carries no data, since a kernel, or a server that hangs up, gives the same.
+// Refused reports whether a dial reached a server, and that server said no. That includes a server
+// that is full. Refused is false for a raw rejection that carries no data, since a kernel, or a
+// server that hangs up, rejects in the same way.
 func (e *Error) Refused() bool { return isRefusal(e.Err) }
 
 func isRefusal(err error) bool {

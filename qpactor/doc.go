@@ -3,7 +3,16 @@
 //
 // [Listen] and [Dial] make a reliable connection, a [Conn]. [OpenEndpoint], [DialEndpoint] and
 // [ListenEndpoints] make a datagram [Endpoint]. For requests and replies, package rpc is built on
-// this one, and is the easier start.
+// qpactor, and is the easier start.
+//
+// A connection is managed unless Config.Raw is set. A managed connection speaks rdmaloop's own
+// protocol, in which each SEND is a frame and needs a credit, which is the receiver's permission to
+// send it. A raw connection adds nothing to your messages.
+//
+// Every actor belongs to a [loop.Loop], which polls the device. Quick callbacks run on the
+// goroutine that polls, and slow ones on the loop's other goroutines, the workers. An inline loop
+// (loop.Config.Inline) has no workers. On any loop, a func that runs "in line with" an actor's
+// callbacks runs between two of them, and never beside one.
 //
 // Every actor keeps these promises:
 //

@@ -20,11 +20,11 @@ import (
 // send, OnWritable tells when to try again. It is [loop.ErrWouldBlock].
 var ErrWouldBlock = loop.ErrWouldBlock
 
-// These errors say why a connection ended or a dial failed. Those of package cmevents tell apart a
-// closed port, a rejection, a silent address and a removed device.
+// These errors say why a connection ended or a dial failed. The errors of package cmevents tell
+// apart a closed port, a rejection, a silent address and a removed device.
 var (
 	// ErrAborted means that Abort was called, or that a shutdown's deadline passed. The error also
-	// matches the cause that was given.
+	// matches the cause that was given to Abort.
 	ErrAborted = errors.New("aborted")
 	// ErrReset means that the peer went away without a graceful close, or before it had taken all
 	// that was sent.
@@ -73,7 +73,7 @@ type Error struct {
 // Error joins the operation, the address and the cause.
 func (e *Error) Error() string {
 	cause := e.Err
-	// An error of the CM's names the address too, which would then be printed twice.
+	// The CM's error names the address too, which would then be printed twice.
 	step, ok := cause.(*cmevents.Error) //nolint:errorlint // Only a direct cause can be reworded.
 	if ok && step.Addr == e.Addr {
 		cause = fmt.Errorf("%s: %w", strings.TrimSuffix(step.Op, " to"), step.Err)
@@ -144,7 +144,8 @@ func protocolErrorf(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", ErrProtocol, fmt.Errorf(format, args...))
 }
 
-// endings sorts causes for the loop's counters. A cause can match several, and the first counts.
+// endings sorts causes for the loop's counters. A cause can match several, and the first match in
+// this list counts.
 var endings = []struct {
 	err    error
 	ending reactor.Ending

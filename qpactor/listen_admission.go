@@ -58,7 +58,8 @@ func releaseShare(share *admission.Share) {
 }
 
 // checkCount fails if count has reached limit, where a limit of 0 or less is none. what names the
-// things that are counted. Only the reactor raises a count, so its answer there stays true.
+// things that are counted. Only the reactor raises a count, so a count that the reactor finds below
+// its limit stays below it.
 func checkCount(count *atomic.Int64, limit int, what string) error {
 	if limit > 0 && count.Load() >= int64(limit) {
 		return fmt.Errorf("at its limit of %d %s", limit, what)

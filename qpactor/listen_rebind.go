@@ -39,6 +39,7 @@ func (ln *Listener) followInterface() {
 	// A rebind runs on an ordinary goroutine, so it cannot serve a listener that was started from a
 	// thread in another network namespace.
 	namespace, err := netns.OfCaller()
+	// OfCaller returns nil for a thread that is in the same namespace as ordinary goroutines.
 	if namespace != nil || err != nil {
 		namespace.Close()
 		return

@@ -85,7 +85,8 @@ func (ln *Listener) listenLocked(addr netip.AddrPort) error {
 		return err
 	}
 	ln.reactor.RouteCM(id, (*listenerMember)(ln))
-	return id.Listen(0)
+	const largestBacklog = 0
+	return id.Listen(largestBacklog)
 }
 
 // checkSomeDeviceFits fails if a listener's config fits none of the devices from which its id can

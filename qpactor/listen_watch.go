@@ -70,7 +70,8 @@ func (ln *Listener) socketsToWatch() []driverSocket {
 			sockets = append(sockets, driverSocket{device: device, addr: addr, interfaceName: port.Interface})
 		}
 	}
-	// A socket that cannot be seen even now cannot be watched.
+	// The listener has just started, so a socket that looks lost already is one that this check
+	// cannot see. It is left out.
 	return slices.DeleteFunc(sockets, driverSocket.isLost)
 }
 

@@ -13,7 +13,7 @@ import (
 
 // Memory is one loop's registered memory on one device. Its buffers and regions need no copy on any
 // connection that has the same Memory. It is comparable, so a server with several loops or devices
-// can use it as the key of its regions. The zero value has no device: get a Memory from a
+// can use it as the key of its regions. The zero value has no device: get a usable Memory from a
 // connection, an endpoint or [MemoryOn].
 //
 // Any goroutine may call its methods. They can take a moment when they have to register more

@@ -28,8 +28,9 @@ import (
 //     succeeded, or else until OnClose.
 //   - Ordinary bytes come from [Bytes], and are always yours. A send copies them before it returns.
 //
-// Release does nothing to the last two kinds, or to a buffer that a send has taken. So code that is
-// handed a Buffer to keep can always release it when it is done, whatever its kind.
+// Release does nothing to part of a region, to ordinary bytes, or to a buffer that a send has
+// taken. So code that is handed a Buffer to keep can always release it when it is done, whatever
+// its kind.
 //
 // The zero Buffer is no memory at all, and a send or an operation refuses it with [ErrReleased].
 // For an empty buffer, use Bytes(nil).
@@ -41,14 +42,14 @@ type Buffer struct {
 	region *Region
 	// ticket shows whether the user still owns raw.
 	ticket bufpool.Ticket
-	// borrowed is set for ordinary bytes.
-	borrowed bool
+	// ordinary is set for memory from Bytes.
+	ordinary bool
 }
 
 // Bytes returns ordinary memory as a Buffer. A send copies the bytes before it returns. A READ or
 // WRITE copies them by way of pooled buffers, and uses p until it has its result or its context
 // ends.
-func Bytes(p []byte) Buffer { return Buffer{data: slices.Clip(p), borrowed: true} }
+func Bytes(p []byte) Buffer { return Buffer{data: slices.Clip(p), ordinary: true} }
 
 // lend returns the first size bytes of raw's payload as pooled memory that the caller owns.
 func lend(raw *bufpool.Buffer, size int) Buffer {
@@ -73,14 +74,14 @@ func (b *Buffer) isUsable() bool {
 	case b.region != nil:
 		return b.region.isOpen()
 	}
-	return b.borrowed
+	return b.ordinary
 }
 
-// bytes returns the memory without asking who owns it. The caller must have a hold.
+// bytes returns the memory without asking who owns it. The caller must have called hold.
 func (b *Buffer) bytes() []byte { return b.data }
 
 // isZero reports whether b is the zero Buffer, which stands for no memory at all.
-func (b *Buffer) isZero() bool { return !b.borrowed && b.holder() == nil }
+func (b *Buffer) isZero() bool { return !b.ordinary && b.holder() == nil }
 
 // Len returns the number of bytes.
 func (b Buffer) Len() int { return len(b.data) }
@@ -117,9 +118,9 @@ func (b Buffer) Rights() Rights {
 	return b.region.rights
 }
 
-// RemoteOn returns a descriptor of just this part of a region, to send to a peer of m. Its key
-// still opens the whole region. The other kinds of buffer give [ErrNoRight]. [Memory.Grant] takes
-// any kind, and makes a key that opens nothing else.
+// RemoteOn returns a descriptor of just this part of a region, to send to a peer of m. The
+// descriptor's key still opens the whole region. A buffer that is not part of a region gives
+// [ErrNoRight]. [Memory.Grant] takes any kind of buffer, and makes a key that opens nothing else.
 func (b Buffer) RemoteOn(m Memory) (Remote, error) {
 	if b.region == nil {
 		return Remote{}, fmt.Errorf("describe a buffer to a peer: %w: "+
@@ -150,7 +151,7 @@ func (b *Buffer) hold() bool {
 	case b.region != nil:
 		return b.region.hold()
 	}
-	return b.borrowed
+	return b.ordinary
 }
 
 // holder returns what a hold on b is counted in. It returns nil for ordinary bytes, which need
@@ -184,7 +185,8 @@ func (b *Buffer) asDestination(d *queues.Device) (queues.Span, bool) {
 	return span, ok && !d.Has(provider.QuirkReadNeedsRemoteWrite)
 }
 
-// spanOn returns the buffer's address and key on d, if it is registered there with the access need.
+// spanOn returns the buffer's address and key on d, if it is registered there with at least the
+// access flags in need. Reading needs no flag.
 func (b *Buffer) spanOn(d *queues.Device, need verbs.Access) (queues.Span, bool) {
 	switch {
 	case b.raw != nil:

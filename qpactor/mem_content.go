@@ -12,7 +12,8 @@ const smallMessage = 80
 
 // content is the bytes of a message or datagram that waits to be sent. They are in one of three
 // places: in small, in the single buffer one, or in the buffers of list. The content has a hold on
-// each of its buffers.
+// each of its buffers, which keeps that buffer from being reused even after the user has released
+// it.
 type content struct {
 	// indirect is set unless the bytes are in small.
 	indirect bool
@@ -74,10 +75,10 @@ func heldBuffer(buf *bufpool.Buffer, size int) Buffer {
 	return b
 }
 
-// copyBuffer returns a buffer for a copy of size bytes. If the copy will be sent soon, the buffer
-// is registered where possible, which saves a second copy when it is posted.
-func (c *core) copyBuffer(size int, soon bool) *bufpool.Buffer {
-	if soon {
+// copyBuffer returns a buffer for a copy of size bytes. If registered is set, the buffer is
+// registered memory where possible, which saves a second copy when it is posted.
+func (c *core) copyBuffer(size int, registered bool) *bufpool.Buffer {
+	if registered {
 		if buf := c.device.TrySendBuffer(size); buf != nil {
 			return buf
 		}
@@ -85,18 +86,26 @@ func (c *core) copyBuffer(size int, soon bool) *bufpool.Buffer {
 	return bufpool.Plain(size)
 }
 
+// copyOptions says how gather copies a message's parts.
+type copyOptions struct {
+	// allParts copies even the parts that could be sent in place, to get the bytes in one piece.
+	allParts bool
+	// registered puts the copy into registered memory where possible.
+	registered bool
+}
+
 // gather fills ct from parts, which have size bytes in all. It reports false if a part has been
 // released. It copies the ordinary bytes and holds the other parts, except that it copies
-// everything if the message is small or flatten is set. soon is passed on to copyBuffer.
+// everything if the message is small or the options ask for that.
 //
 // The caller still owns the pooled parts, and releases them once ct has been queued.
-func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool) bool {
+func (c *core) gather(ct *content, parts []Buffer, size int, copying copyOptions) bool {
 	if !holdParts(parts) {
 		return false
 	}
 	toCopy := 0
 	for i := range parts {
-		if parts[i].borrowed || flatten {
+		if parts[i].ordinary || copying.allParts {
 			toCopy += parts[i].Len()
 		}
 	}
@@ -104,14 +113,14 @@ func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool)
 	case size <= smallMessage:
 		copyOut(ct.small[:], parts)
 	case toCopy == size:
-		buf := c.copyBuffer(size, soon)
+		buf := c.copyBuffer(size, copying.registered)
 		copyOut(buf.Payload(size), parts)
 		ct.adopt(buf, size)
 	case len(parts) == 1:
 		ct.one[0] = parts[0]
 		ct.indirect = true
 	default:
-		ct.list = c.listParts(parts, toCopy, soon)
+		ct.list = c.listParts(parts, toCopy, copying.registered)
 		ct.indirect = true
 	}
 	return true
@@ -119,12 +128,12 @@ func (c *core) gather(ct *content, parts []Buffer, size int, flatten, soon bool)
 
 // listParts returns a list that takes over the holds on parts. It leaves out empty parts, and
 // copies the ordinary bytes, of which there are toCopy in all, into slices of one buffer.
-func (c *core) listParts(parts []Buffer, toCopy int, soon bool) *partList {
+func (c *core) listParts(parts []Buffer, toCopy int, registered bool) *partList {
 	list := partLists.Get().(*partList)
 	// unused is what remains of the buffer for the copies. Each copy takes its own hold on it.
 	var unused Buffer
 	if toCopy > 0 {
-		unused = lend(c.copyBuffer(toCopy, soon), toCopy)
+		unused = lend(c.copyBuffer(toCopy, registered), toCopy)
 		defer unused.Release()
 	}
 	for _, part := range parts {
@@ -132,7 +141,7 @@ func (c *core) listParts(parts []Buffer, toCopy int, soon bool) *partList {
 			part.drop()
 			continue
 		}
-		if part.borrowed {
+		if part.ordinary {
 			n := copy(unused.data, part.data)
 			part = unused.Slice(0, n)
 			part.hold()

@@ -11,12 +11,12 @@ import (
 // caller must close the grant, which ends that access and leaves b as it was. Any goroutine may
 // call Grant.
 //
-// The grant holds b until its own [Region.Done]. Until then pooled memory is not reused, even after
-// Release, and b's region counts as in use, so its Done waits too. The grant's Bytes stay valid
-// even if b is released or its region is closed.
+// The grant keeps b in use until the grant's own [Region.Done] is closed. If b is pooled, it is not
+// reused before then, even after Release. If b is part of a region, that region's Done waits too.
+// The grant's Bytes stay valid even if b is released or its region is closed.
 //
-// With no rights, a grant is only such a hold. It needs no device, so the zero Memory will do, and
-// its parts are copied when they are sent.
+// With no rights, a grant does nothing but keep b in use. It then needs no device, so the zero
+// Memory will do, and its parts are copied when they are sent.
 //
 // On the embedded provider a grant is cheap, and does not count against the memory limit. A kernel
 // device pins the pages again, which counts against the limit, and both Grant and Close then make
@@ -49,7 +49,7 @@ func (m Memory) grant(b Buffer, rights Rights) (*Region, error) {
 
 // grantOrigin returns the origin of a grant of b.
 func grantOrigin(b *Buffer) memory.Origin {
-	if b.borrowed || (b.region != nil && b.region.origin == memory.UnvettedGrant) {
+	if b.ordinary || (b.region != nil && b.region.origin == memory.UnvettedGrant) {
 		return memory.UnvettedGrant
 	}
 	return memory.VettedGrant

@@ -72,10 +72,11 @@ func (r *Region) Buffer(offset, length int) Buffer {
 
 // Remote returns the descriptor to send to a peer of the region's [Memory].
 //
-// A region from [Register] has one descriptor for each loop and device, so call [Region.RemoteOn]
-// for it. Remote returns its descriptor only if it was given one loop, and is at present registered
-// with one device. Otherwise the result opens nothing: marshalling it, slicing it, or using it in
-// an operation fails with an error that says to call RemoteOn.
+// A region from the function [Register] has one descriptor for each loop and device, so call
+// [Region.RemoteOn] for it. For such a region Remote works only if Register was given one loop, and
+// the region is at present registered with one device. Otherwise the result opens nothing:
+// marshalling it, slicing it, or using it in an operation fails with an error that says to call
+// RemoteOn.
 func (r *Region) Remote() Remote {
 	if r.loops == nil {
 		return r.remote

@@ -68,7 +68,7 @@ func (m Memory) registerNew(r *Region) (*Region, error) {
 
 // Register makes a region of the caller's own memory for all devices of the given loops, such as
 // those of a group. The rules of [Memory.Register] apply. The pages are pinned again for each loop
-// and device, and each of those has its own descriptor, so describe the region to a peer with
+// and device, and each such pair has its own descriptor, so describe the region to a peer with
 // [Region.RemoteOn].
 //
 // A device that appears later gets the region at the first RemoteOn for it. Until then its

@@ -64,7 +64,8 @@ type endpointEvents Endpoint
 
 func newEndpoint(l *loop.Loop, s *endpointSettings, id *cmevents.ID, listener *Listener) *Endpoint {
 	e := &Endpoint{settings: s, listener: listener}
-	e.init(l, id, e, (*endpointEvents)(e), false)
+	const inline = false
+	e.init(l, id, e, (*endpointEvents)(e), inline)
 	e.endpointHandle = handle.To[multicast.Endpoint[Datagram]]((*endpointGroups)(e))
 	e.hasOnOpen = s.OnOpen != nil
 	e.hasOnClose = s.OnClose != nil
@@ -136,7 +137,7 @@ func (e *Endpoint) QPNumber() uint32 {
 func (e *Endpoint) QKey() uint32 { return e.qkey }
 
 // MTU returns the size of the largest datagram. It follows the port's active MTU, but never grows
-// beyond what that was when the endpoint opened.
+// beyond the MTU with which the endpoint opened.
 func (e *Endpoint) MTU() int { return int(e.port.mtu.Load()) }
 
 // Peer returns the QP that [DialEndpoint] found. On any other endpoint it returns the zero value.
@@ -166,8 +167,9 @@ func (e *Endpoint) String() string {
 }
 
 // Do runs f in line with the endpoint's callbacks, after OnOpen and before OnClose. It does not
-// wait for f. It fails with [ErrWouldBlock] while 4,096 such funcs and results are waiting, and
-// with [net.ErrClosed] once the endpoint has ended and its datagrams are delivered.
+// wait for f. It fails with [ErrWouldBlock] while 4,096 callbacks are outstanding, counting funcs
+// from Do and the done funcs of calls such as [Endpoint.FlushFunc], and with [net.ErrClosed] once
+// the endpoint has ended and its datagrams are delivered.
 func (e *Endpoint) Do(f func()) error { return e.do(f) }
 
 // AfterFunc runs f after d, in line with the endpoint's callbacks. The timer stops when the

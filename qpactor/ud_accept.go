@@ -12,8 +12,9 @@ import (
 
 // This file answers datagram requests. It runs on the reactor, except for runOnRequest.
 //
-// A shared endpoint serves many peers. It has an id of its own, and a request's id is closed once
-// it has carried the answer. A PerRequest endpoint is made for one request, and keeps that id.
+// A shared endpoint, which is the default kind, serves many peers. It has an id of its own, and a
+// request's id is closed once it has carried the answer. A PerRequest endpoint is made for one
+// request, and keeps that id.
 
 // admitEndpointRequest finds or makes the endpoint for a request to a listener of ListenEndpoints.
 // If it fails, the caller must refuse the request.
@@ -43,7 +44,8 @@ func (ln *Listener) admitEndpointRequest(l *loop.Loop, s *endpointSettings, requ
 }
 
 func (ln *Listener) refuseEndpointRequest(request cmevents.Event, why error) {
-	ln.refuse("refused a datagram request", request, why, nil)
+	var noPrivateData []byte
+	ln.refuse("refused a datagram request", request, why, noPrivateData)
 }
 
 // takeSharedRequest takes a request for a shared endpoint. If the endpoint is still opening, the
@@ -123,6 +125,7 @@ func (e *Endpoint) answerOwnRequest(r *EndpointRequest) {
 	}
 	accept := func() error { return e.id.Accept(cmevents.ConnParam{PrivateData: r.reply}) }
 	e.startQP(func() {
+		// From here on the request gets an acceptance, so a teardown must not reject it too.
 		e.unanswered = nil
 		e.runStep(e.reactor.Lanes.Setup, accept, e.announce)
 	})

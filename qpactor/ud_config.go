@@ -13,7 +13,8 @@ import (
 )
 
 // EndpointConfig describes datagram endpoints. The zero value works. As in [Config], zero stands
-// for the default and, where a setting can be done without, a negative number stands for none.
+// for the default in each field. For a timeout, and for MaxEndpoints and InlineSize, a negative
+// number stands for none.
 type EndpointConfig struct {
 	// LocalAddr is the address to open on or to dial from, and so it picks the device. By default a
 	// dial follows the route, and OpenEndpoint takes the first address of the active ports that
@@ -22,29 +23,34 @@ type EndpointConfig struct {
 	// Family restricts a dial's or a listener's address, and the default LocalAddr, to IPv4 or
 	// IPv6.
 	Family cmevents.Family
-	// Space is the CM's port space: [cmevents.SpaceUDP], the default, or [cmevents.SpaceIPoIB].
+	// Space is the connection manager's port space, which is the set of port numbers that a
+	// listener and its peers use: [cmevents.SpaceUDP], the default, or [cmevents.SpaceIPoIB].
 	Space cmevents.PortSpace
 	// PrivateData goes to the peer with a dial, where it may have up to 180 bytes. A listener with
-	// no OnRequest sends it with each acceptance, where it may have up to 136.
+	// no OnRequest sends it with each acceptance, where it may have up to 136 bytes.
 	PrivateData []byte
 
 	// PerRequest makes ListenEndpoints open an endpoint for each request, instead of one for all.
 	// UD has no disconnect, so close each endpoint yourself, or set IdleTimeout.
 	PerRequest bool
 	// MaxEndpoints is the most endpoints that a listener holds: 4,096 by default. On the embedded
-	// provider a listener also opens no more once the process is down to a quarter of its
-	// descriptors, or to 2,048 if that is less.
+	// provider a listener also leaves the process a quarter of its descriptors, or 2,048 if that is
+	// less, and refuses a request that would need one of those.
 	MaxEndpoints int
 
 	// RecvDepth is how many datagrams an RDMA device can take before the loop has polled it. The
-	// device drops any more, and does not count them. The default is 4 MiB of buffers for each of a
-	// loop's first 16 endpoints and 256 buffers for later ones, or fewer if little memory can be
-	// registered. On the embedded provider datagrams wait in a socket's buffer, so the default is
-	// 256.
+	// device drops any more, and does not count them. The default is:
+	//
+	//   - 256 on the embedded provider, where datagrams wait in a socket's buffer.
+	//   - 256 if the loop already has 16 other endpoints.
+	//   - Otherwise 4 MiB divided by the MTU, but at most 4,096. That is 1,024 for an MTU of 4 KiB.
+	//
+	// The default is then lowered, though not below 16, until the buffers fit in 1/64 of the memory
+	// limit (see [Config]).
 	RecvDepth int
 	// MailboxSize is how many datagrams may wait for OnDatagram. Any more are dropped and counted.
-	// The default is as many as fit in 8 MiB, where each counts for its size and 256 bytes more,
-	// but at least 4,096.
+	// By default a datagram is dropped only if 4,096 datagrams wait and they also take 8 MiB, where
+	// each counts as its size plus 256 bytes.
 	MailboxSize int
 	// SendDepth is how many datagrams the device holds at once: 64 by default. Any more wait in the
 	// send queue.
@@ -112,6 +118,7 @@ func (s *endpointSettings) fillDefaults() {
 	s.MaxEndpoints = orNone(s.MaxEndpoints, 4096)
 	if s.MailboxSize == 0 {
 		s.MailboxSize = 4096
+		// Only the default has a floor in bytes. A MailboxSize of the user's is exact.
 		s.minInboxBytes = defaultMailboxBytes
 	}
 	s.HighWater = cmp.Or(s.HighWater, 256<<10)

@@ -21,6 +21,7 @@ func DialEndpoint(
 	if err != nil {
 		return nil, dialFailed(l, netip.AddrPort{}, err)
 	}
+	// This ends only the dial's own hold on the namespace. An endpoint takes another when it joins.
 	defer s.namespace.release()
 	d := s.dialer(l, s.LocalAddr)
 	return dial(ctx, d, address, func(ctx context.Context, remote netip.AddrPort) (*Endpoint, error) {

@@ -10,8 +10,8 @@ import (
 // This file takes everything that the QP reports, except for successful receives, which are in
 // ud_receive.go. All of it runs on the reactor.
 
-// Sent takes the successful completion of a send. Not every send asks for a completion, so this one
-// also stands for all earlier sends.
+// Sent takes the successful completion of a send. Not every send asks for a completion, so this
+// completion also stands for all earlier sends.
 func (v *endpointEvents) Sent(wc *verbs.Completion) {
 	e := (*Endpoint)(v)
 	observe(&e.core, e.settings.OnCompletion, e, wc)
@@ -70,9 +70,9 @@ func (e *Endpoint) sendFailed(wc *verbs.Completion) {
 		// Nothing is wrong with this datagram. It only stood behind the one that failed.
 		outbox.retries.Push(d)
 	default:
-		// This datagram has stopped the QP. The first one to come back counts as that even if it
-		// was flushed, since Soft-RoCE reports the failed send so, and posting it again would never
-		// end.
+		// This datagram has stopped the QP. Soft-RoCE reports the send that failed as merely
+		// flushed. So the first datagram to come back is blamed even if it was flushed, or else it
+		// would be posted again for ever.
 		e.repair.foundFailedSend = true
 		// If the path is at fault, later datagrams will fail when their new address handle is made,
 		// which does not stop the QP.

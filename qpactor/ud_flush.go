@@ -4,8 +4,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
 )
 
-// This file is the reactor's visit to an endpoint that has asked for one. The visit moves datagrams
-// from the outbox into the device's batch, and acts on a close or an abort.
+// This file is the reactor's visit to an endpoint that has queued work for it. That visit is called
+// a flush, and has nothing to do with the public Flush. It moves datagrams from the outbox into the
+// device's batch, and acts on a close or an abort.
 
 // Flush does the work that other goroutines, and earlier callbacks, have left for the reactor.
 func (v *endpointEvents) Flush() {

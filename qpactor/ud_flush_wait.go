@@ -6,12 +6,14 @@ import (
 	"slices"
 )
 
-// This file lets a caller wait until the datagrams that were accepted so far have been settled. The
-// reactor's flush, which posts them, is another thing and is in ud_flush.go.
+// This file lets a caller wait until the datagrams that were accepted so far have been settled,
+// which means that each has left or failed. The reactor's flush, which posts them, is another thing
+// and is in ud_flush.go.
 
-// Flush waits until every datagram that was accepted so far has left or failed. It returns the
-// first failure that no Flush has reported yet. A datagram that has left may still be lost on its
-// way. A callback may call Flush, unless the loop is inline.
+// Flush waits until every datagram that was accepted so far has left or failed. If any datagram has
+// failed since a Flush last returned a result, it returns the error of the first such datagram. A
+// datagram that has left may still be lost on its way. A callback may call Flush, unless the loop
+// is inline.
 func (e *Endpoint) Flush(ctx context.Context) error {
 	if err := e.reactor.MayWait(); err != nil {
 		return e.errorOf("flush endpoint at", err)

@@ -19,7 +19,7 @@ type groups struct {
 	filtered, ignoreOwn bool
 	// states has every group that the user wants, or that the CM has yet to leave.
 	states map[netip.Addr]*groupState
-	// heard has the memberships that receive, by the destination GID of their datagrams.
+	// heard has the memberships that receive datagrams, by the destination GID of their datagrams.
 	heard map[verbs.GID]*membership
 	// calling is the membership whose callback is running. If a Leave waits for that callback,
 	// returned is the channel that is closed when it returns.

@@ -27,9 +27,9 @@ type groupState struct {
 	// pinned.
 	path *verbs.AHAttr
 
-	// ownID is a CM id that was made for this group alone. It joins in place of the endpoint's id
-	// if that is bound to an interface which no longer has the endpoint's address. attached is set
-	// once the endpoint's QP has been attached to the group that ownID joined.
+	// ownID is a CM id that was made for this group alone. It joins in place of the endpoint's id,
+	// if the endpoint's id is bound to an interface which no longer has the endpoint's address.
+	// attached is set once the endpoint's QP has been attached to the group that ownID joined.
 	ownID    *cmevents.ID
 	attached bool
 }
@@ -90,8 +90,8 @@ func (e *Endpoint) startJoin(g *groupState, sendOnly bool) {
 
 // joinGroup asks the CM to join the group, and may block. If it fails, there is nothing to leave.
 func (e *Endpoint) joinGroup(g *groupState, config cmevents.JoinConfig) error {
-	// The path in the CM's answer refers to the port's GID table, so the copy of that must be
-	// fresh.
+	// The path in the CM's answer refers to the port's GID table, so the endpoint's copy of that
+	// table must be fresh.
 	if _, err := e.currentPort(); err != nil {
 		return err
 	}
@@ -182,7 +182,7 @@ func (e *Endpoint) handleGroupEvent(event cmevents.Event) {
 }
 
 // attachLocked attaches the endpoint's QP to a group that was joined by an id of its own. When the
-// CM reports a join, it attaches only the QP of the id that joined, and such an id has none.
+// CM reports a join, it attaches only the QP of the id that joined, and a group's own id has no QP.
 func (e *Endpoint) attachLocked(g *groupState, path *verbs.AHAttr) error {
 	if g.ownID == nil || g.attached || g.member.spec.SendOnly {
 		return nil

@@ -64,7 +64,8 @@ func (e *Endpoint) startMakingHandleLocked(entry *ahcache.Entry, path verbs.AHAt
 		if evicted != nil {
 			e.closeHandle(evicted)
 		}
-		// A group's handle needs no answer from any host, so a group is never silent.
+		// A group's handle needs no answer from any host, so a group never counts as a silent peer
+		// (ud_pending.go).
 		if !path.DestGID.IsMulticast() {
 			overdue := e.reactor.After(silentPeerDelay, func() { e.handleIsOverdue(entry) })
 			defer overdue.Stop()

@@ -76,6 +76,7 @@ func (m *membership) JoinFunc(done func(error)) error {
 		e.postResultLocked(func() { done(err) })
 	})
 	if err != nil {
+		// No result will come, so the place that was reserved for it is given back.
 		e.tasks.results--
 	}
 	return err
@@ -226,7 +227,8 @@ func (m *membership) callLocked(callback func()) {
 func (m *membership) queueCallbackLocked(callback func()) {
 	e := m.endpoint
 	e.observeLocked(func() {
-		// A task runs without the lock. EndCallback takes it, and BeginCallback releases it again.
+		// A task is called without the lock, but callLocked needs it. EndCallback takes the lock,
+		// and BeginCallback releases it again, so here the two come in reverse order.
 		e.actor.EndCallback()
 		defer e.actor.BeginCallback()
 		if !m.left {

@@ -7,8 +7,9 @@ import (
 )
 
 // sharedNamespace is the network namespace of the thread that called OpenEndpoint, DialEndpoint or
-// ListenEndpoints. That call, its listener and each of its endpoints has a hold on it, and the last
-// release closes it. Namespace is nil if the thread is in the same one as ordinary goroutines.
+// ListenEndpoints. That call, its listener and each of its endpoints have a hold on the namespace,
+// and the last release closes it. Namespace is nil if the thread is in the same namespace as
+// ordinary goroutines.
 type sharedNamespace struct {
 	*netns.Namespace
 	holds atomic.Int32

@@ -13,7 +13,8 @@ import (
 )
 
 // This file opens an endpoint, in the order in which that happens. A function that may block runs
-// as a step. The others after startEndpoint run on the reactor.
+// as a step, off the reactor (core_step.go). The other functions after startEndpoint run on the
+// reactor.
 
 // OpenEndpoint opens an endpoint on config.LocalAddr. The endpoint finds peers with
 // [Endpoint.Resolve] or [Endpoint.PeerAt], and peers find it after [Endpoint.Listen]. Callbacks can
@@ -33,6 +34,8 @@ func openEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) 
 	if err != nil {
 		return nil, err
 	}
+	// This ends only this call's own hold on the namespace. The endpoint takes another when it
+	// joins.
 	defer s.namespace.release()
 	if err := reactorOf(l).MayWait(); err != nil {
 		return nil, err

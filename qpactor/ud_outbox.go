@@ -97,7 +97,7 @@ func (o *datagramOutbox) nextQueue() *fifo.Queue[outgoingDatagram] {
 }
 
 // releaseExpiredHandles takes expired address handles away from the datagrams that wait to be
-// posted. Each of those then looks up its handle again when its turn comes.
+// posted. Each of those then looks up its handle again when it reaches the front of its queue.
 func (o *datagramOutbox) releaseExpiredHandles() {
 	for _, queue := range []*fifo.Queue[outgoingDatagram]{&o.retries, &o.resolved, &o.queued} {
 		for i := range queue.Len() {

@@ -9,7 +9,7 @@ import (
 
 // This file finds the path in a Peer. A path can come from an IP address, from the CM's answer or
 // from a datagram, and all three must give the same value for one peer. Its SourceGIDIndex is
-// always a stable index (see package gidtable), which newHandle turns into the device's own.
+// always a stable index (see package gidtable), which newHandle turns into the device's own index.
 
 // datagramHopLimit is the hop limit of every path that has a network header.
 const datagramHopLimit = 64

@@ -12,9 +12,9 @@ import (
 // This file keeps the datagrams whose address handle is being made. All of it runs on the reactor.
 //
 // Making a handle can take seconds if the peer's host does not answer. A peer whose handle is
-// overdue counts as silent, and leaves the two limits that all peers share, HighWater and
-// MaxHandles. Its datagrams get a limit of their own instead. So a few dead hosts cannot keep the
-// endpoint from sending to the live ones.
+// overdue counts as silent. It then no longer counts against the two limits that all peers share,
+// HighWater and MaxHandles. Its datagrams get a limit of their own instead. So a few dead hosts
+// cannot keep the endpoint from sending to the live ones.
 
 const (
 	// silentPeerDelay is how long the making of a handle may take before its peer counts as silent.
@@ -55,6 +55,7 @@ func (e *Endpoint) awaitHandleLocked(pending *pendingHandle, d *outgoingDatagram
 			e.settleLocked(d, errSilentPeer)
 			return
 		}
+		// The datagram's cost moves from the shared send queue to the limits for silent peers.
 		e.room.Refund(d.claim)
 		pending.silentBytes += d.claim.Cost()
 		e.outbox.silentBytes += d.claim.Cost()

@@ -21,7 +21,7 @@ func (e *Endpoint) postDatagramLocked(d *outgoingDatagram) bool {
 	}
 	var wr *provider.SendWR
 	if link.FitsInline(int(d.claim.Size)) {
-		wr = link.AddInline(d.extra.opcode(), 0, d.payload())
+		wr = link.AddInline(d.extra.opcode(), noHeader, d.payload())
 	} else {
 		span, ok := e.registeredSpanLocked(d)
 		if !ok {

@@ -41,8 +41,9 @@ type datagramSource struct {
 	pathBits     uint8
 }
 
-// Received takes one completed receive, and reports whether the caller still holds the loop's turn.
-// If the datagram has nothing to wait for, Received runs OnDatagram itself.
+// Received takes one completed receive, and reports whether the caller still holds the loop's turn,
+// which is the right to act as the reactor. If the datagram has nothing to wait for, Received runs
+// OnDatagram itself.
 func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slot uint32) (hasTurn bool) {
 	e := (*Endpoint)(v)
 	observe(&e.core, e.settings.OnCompletion, e, wc)
@@ -71,7 +72,7 @@ func (v *endpointEvents) Received(wc *verbs.Completion, buf *bufpool.Buffer, slo
 	}
 
 	// A device that has no receive drops datagrams without counting them. So a slow handler may
-	// hold only half of the receives, and gets copies beyond that.
+	// hold only half of the receives, and further datagrams wait as copies.
 	if 2*e.heldReceives > e.spec.RecvDepth {
 		a.inReceive = false
 		a.buf = bufpool.Copy(buf.Payload(size))

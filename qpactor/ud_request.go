@@ -50,7 +50,8 @@ func (r *EndpointRequest) MTU() int { return r.endpoint.MTU() }
 // a copy of privateData, of up to 136 bytes, and is sent once OnRequest has returned. After an
 // error about the data's length, the request can still be answered.
 func (r *EndpointRequest) Accept(privateData []byte) (*Endpoint, error) {
-	if err := r.decide(true, privateData); err != nil {
+	const accept = true
+	if err := r.decide(accept, privateData); err != nil {
 		return nil, &Error{Op: "accept", Addr: r.remote, Err: err}
 	}
 	return r.endpoint, nil
@@ -59,7 +60,8 @@ func (r *EndpointRequest) Accept(privateData []byte) (*Endpoint, error) {
 // Reject refuses the request. The peer gets a copy of privateData in a [*cmevents.RejectError].
 // Rejecting is not access control: whoever knows a QP's number and key can send to it.
 func (r *EndpointRequest) Reject(privateData []byte) error {
-	if err := r.decide(false, privateData); err != nil {
+	const accept = false
+	if err := r.decide(accept, privateData); err != nil {
 		return &Error{Op: "reject", Addr: r.remote, Err: err}
 	}
 	return nil

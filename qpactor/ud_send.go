@@ -18,14 +18,15 @@ import (
 // Once EndpointConfig.HighWater bytes are queued, Send gives [ErrWouldBlock], and OnWritable says
 // when to try again. An endpoint that is ending gives [net.ErrClosed].
 //
-// A send that the endpoint's own OnDatagram makes is a reply, and replies are accepted up to four
-// times HighWater. While replies exceed HighWater, the next OnDatagram is held back.
+// A send that the endpoint's own OnDatagram makes is a reply, and replies are accepted until four
+// times HighWater of them are queued. In return, OnDatagram gets no further datagram while the
+// queued replies exceed HighWater.
 func (e *Endpoint) Send(to Peer, data []byte) error {
 	return e.sendCopy(dontWait, &to, data, sendExtra{})
 }
 
 // SendContext sends a copy of data as one datagram. Where [Endpoint.Send] would give
-// [ErrWouldBlock], it waits for room instead, and those who wait are served in turn. If ctx ends
+// [ErrWouldBlock], it waits for room instead, and waiting senders are served in order. If ctx ends
 // first, nothing has been sent. A callback on an inline loop cannot wait, and gets an error where
 // it would have to.
 func (e *Endpoint) SendContext(ctx context.Context, to Peer, data []byte) error {
@@ -98,10 +99,10 @@ func (e *Endpoint) sendParts(ctx context.Context, to *Peer, parts []Buffer) erro
 	if err != nil {
 		return err
 	}
-	// An endpoint's requests have only one SGE.
-	flatten := len(parts) > 1
+	// An endpoint's requests have only one SGE, so several parts must become one.
+	copying := copyOptions{allParts: len(parts) > 1, registered: e.deservesRegisteredCopyLocked()}
 	var gathered content
-	if !e.gather(&gathered, parts, size, flatten, e.deservesRegisteredCopyLocked()) {
+	if !e.gather(&gathered, parts, size, copying) {
 		e.unclaimLocked(claim)
 		return sendError(*to, ErrReleased)
 	}

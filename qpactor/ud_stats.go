@@ -2,14 +2,14 @@ package qpactor
 
 // EndpointStats is an endpoint's counters and levels at one instant.
 type EndpointStats struct {
-	// A datagram counts as sent when the device has finished with it, and as received when it
-	// enters the mailbox.
+	// A datagram counts as sent when the device has finished with it, and as received when it joins
+	// the queue for OnDatagram.
 	DatagramsSent, BytesSent         uint64
 	DatagramsReceived, BytesReceived uint64
-	// Dropped counts the datagrams that arrived and were not delivered, because the mailbox or the
-	// embedded provider's socket was full, the receive failed, or the endpoint was aborted. It
-	// leaves out what an RDMA device drops when no receive is posted, which the device does not
-	// report.
+	// Dropped counts the datagrams that arrived and were not delivered, because
+	// EndpointConfig.MailboxSize was reached, the embedded provider's socket was full, the receive
+	// failed, or the endpoint was aborted. It leaves out what an RDMA device drops when no receive
+	// is posted, which the device does not report.
 	Dropped uint64
 	// Unsent counts the datagrams that were accepted and did not leave. The loop's Dropped counter
 	// includes both Dropped and Unsent.
@@ -21,7 +21,8 @@ type EndpointStats struct {
 	Stage Stage
 	// Queued counts the datagrams that have neither left nor failed yet, and InFlight those among
 	// them that the device has. QueuedBytes is what they count against HighWater, which is their
-	// bytes and 64 more for each. Datagrams that wait for a silent host add nothing to QueuedBytes.
+	// bytes and 64 more for each. Datagrams that wait for a host that has not answered the look-up
+	// of its address for 200 ms add nothing to QueuedBytes.
 	Queued, InFlight, QueuedBytes int
 	// Undelivered counts the datagrams that wait for OnDatagram, and Callbacks the timers, funcs
 	// and results that wait.

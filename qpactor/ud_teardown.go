@@ -79,7 +79,7 @@ func (e *Endpoint) reclaim() {
 	e.failAllLocked(unfinished)
 	if e.link != nil {
 		e.repostSpentLocked()
-		e.link.Reclaim(unfinished, false)
+		e.link.Reclaim(unfinished)
 	}
 	e.actor.Unlock()
 	e.finishTeardown()

@@ -4,6 +4,10 @@ import "time"
 
 // This file decides whether the reactor runs an actor itself, and times the runs on which that
 // decision rests.
+//
+// A slow run adds to a debt, and each later callback pays off one unit. While the debt is too high,
+// callbacks go to workers. Each actor has a debt of its own (history.go), and the loop has another
+// for all its actors together.
 
 const (
 	// timeEvery bounds what the clock costs quick actors: only one of this many runs is timed. The
@@ -14,8 +18,8 @@ const (
 	// A run that is only slow adds a share of that, in proportion to its length.
 	loopDebtPerBlock = 4096
 	// allowedLoopDebt is the debt of four blocked runs in close succession. While the loop owes
-	// more, every callback goes to a worker. An actor's own history cannot bound the harm of
-	// thousands of actors that each block once, and this does.
+	// more, every callback goes to a worker. The actors' own debts could not bound the harm of
+	// thousands of actors that each block once.
 	allowedLoopDebt = 4 * loopDebtPerBlock
 )
 
@@ -87,20 +91,22 @@ func (a *Actor) startTiming() {
 	}
 }
 
-// endTiming adds the run that is ending to the actor's history and, if the reactor made it, to the
-// loop's.
+// endTiming adds the run that is ending to the actor's history and, if the reactor made the run, to
+// the loop's debt.
 func (s *Scheduler) endTiming(a *Actor) {
 	took := max(s.now()-a.timedFrom, 0)
 	a.timedFrom = 0
 	callbacks := a.debtBefore - a.history.debt
 	a.history.noteRun(took, callbacks)
 	if a.hasTurn {
+		// The actor counts as usually quick if all the runs up to the next timed run would fit in
+		// one pass.
 		s.noteTimedRun(took, a.history.fits(timeEvery))
 	}
 }
 
 // noteTimedRun chooses the next run to time, and charges the loop for a slow one. Beside a slow
-// callback the clock costs little, so the run after one is timed too.
+// callback the clock costs little, so the run that follows a slow actor's run is timed too.
 func (p *pass) noteTimedRun(took time.Duration, isUsuallyQuick bool) {
 	p.hasTimed = true
 	p.untimedRuns = 0

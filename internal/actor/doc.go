@@ -2,10 +2,10 @@
 // actor has no goroutine.
 //
 // A run is a series of one actor's callbacks on one goroutine. That goroutine is either the
-// reactor, which is whoever holds the loop's turn, or a worker. A run on the reactor spares a
-// message the wake-up of a thread and the move to another core, which cost more than the rest of
-// its path. So the reactor runs each actor whose callbacks have been quick, and leaves the others
-// to workers.
+// reactor, which is whoever holds the loop's turn (the right to poll and post for the loop), or a
+// worker. A run on the reactor spares a message the wake-up of a thread and the move to another
+// core, which cost more than the rest of its path. So the reactor runs each actor whose callbacks
+// have been quick, and leaves the other actors to workers.
 //
 // To follow a message, start with run.go. The other files are:
 //

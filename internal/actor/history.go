@@ -20,8 +20,8 @@ const (
 	// which always blocks never holds the reactor.
 	trialCallbacks = 8
 
-	// maxDoublings bounds how often an actor's price and cap are doubled. That happens each time
-	// the watchdog has to take the turn from the actor.
+	// maxDoublings bounds how often an actor's price and cap are doubled. They are doubled each
+	// time the watchdog has to take the turn from the actor.
 	maxDoublings = 5
 	// forgivenAfter is how many callbacks an actor must run free of debt to undo the doublings.
 	forgivenAfter = 100_000
@@ -40,6 +40,7 @@ type history struct {
 	doublings uint8
 }
 
+// newHistory starts an actor just far enough in debt to keep its first callbacks on workers.
 func newHistory() history { return history{debt: allowedDebt + trialCallbacks} }
 
 // fits reports whether the reactor can afford the actor in a pass of that many completions.

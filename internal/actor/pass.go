@@ -14,8 +14,8 @@ type pass struct {
 	reservedWorker bool
 	// completions is the size of the pass, and so an estimate of how many callbacks it will run.
 	completions int
-	// routine is set once admit has let an actor into this pass, and has found that only their own
-	// histories could keep the next ones out.
+	// routine is set once admit has let an actor into this pass, and has found that nothing but
+	// their own histories could keep further actors out. isRoutine can then decide alone.
 	routine bool
 	// untimedRuns is how many more runs may go by before one is timed.
 	untimedRuns int

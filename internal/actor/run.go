@@ -56,8 +56,8 @@ func (a *Actor) EndCallback() {
 // InOwnCallback reports whether the calling goroutine is inside one of the actor's callbacks.
 func (a *Actor) InOwnCallback() bool { return a.inCallback && a.runner == goroutine.Current() }
 
-// HasTurn reports whether the goroutine that runs the actor holds the loop's turn. The answer stays
-// true until the actor is unlocked.
+// HasTurn reports whether the goroutine that runs the actor holds the loop's turn. The answer holds
+// until the actor is unlocked.
 func (a *Actor) HasTurn() bool { return a.hasTurn }
 
 // IsTurnOf reports whether caller is running the actor and holds the loop's turn. If so, it may use

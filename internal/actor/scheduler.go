@@ -32,7 +32,7 @@ type Loop interface {
 
 // Scheduler decides where a loop's callbacks run: on the reactor, or else on a worker.
 //
-// The fields of pass belong to the reactor. New sets those from loop to maxWorkers, which any
+// The fields of pass belong to the reactor. New sets the fields from loop to maxWorkers, which any
 // goroutine may then read. The two queues are guarded by mu, and any goroutine may use the atomics.
 type Scheduler struct {
 	pass
@@ -58,8 +58,8 @@ type Scheduler struct {
 	// workers counts the goroutines that may be in a callback, including the reactor.
 	workers atomic.Int32
 	// starting is set while a worker has been started and has not yet looked at the queue. That
-	// worker starts the next before it runs an actor, so one at a time is enough to keep an actor
-	// from waiting behind a blocked one.
+	// worker starts another before it runs an actor, so starting one worker at a time is enough to
+	// keep an actor from waiting behind a blocked one.
 	starting atomic.Bool
 	// hasForReactor tells the reactor, without the lock, that forReactor is not empty.
 	hasForReactor atomic.Bool

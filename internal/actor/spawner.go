@@ -25,7 +25,8 @@ type Spawner struct {
 // NewSpawner returns a spawner that has no history yet. It needs no closing.
 func NewSpawner(scheduler *Scheduler) *Spawner {
 	spawner := new(Spawner)
-	spawner.actor.Init(scheduler, spawner, true)
+	const inline = true
+	spawner.actor.Init(scheduler, spawner, inline)
 	return spawner
 }
 
@@ -50,7 +51,7 @@ func (sp *Spawner) tryQueue(job Job) bool {
 	a.Lock()
 	defer a.Unlock()
 	if a.inCallback {
-		// Another job is running, for which this one must not wait.
+		// Another job is running, and the new job must not wait for it.
 		return false
 	}
 	if !s.payLoopDebt() {

@@ -9,7 +9,7 @@ import (
 const (
 	// imminence is how long before a timer is due its actor begins to read the clock between
 	// messages. The runtime serves its own timers only when it has a free processor, and a busy
-	// handler can withhold one for about this long.
+	// handler can keep a processor for about this long.
 	imminence = 25 * time.Millisecond
 
 	// never is the time of an alarm that is not set.

@@ -84,8 +84,9 @@ func (a *Actor) WithTurnLocked(f func()) {
 	a.hasTurn = true
 }
 
-// GiveUpTurn lets the loop go on without the caller, if the caller is in a callback that the
-// reactor runs. Any goroutine may call it, but must hold no actor's lock.
+// GiveUpTurn passes the loop's turn to another goroutine, if the caller is in a callback that the
+// reactor runs. The loop then serves its other actors, while the caller's own actor still waits for
+// the callback to return. Any goroutine may call it, but must hold no actor's lock.
 func (s *Scheduler) GiveUpTurn() {
 	a := s.lockCallersActor()
 	if a == nil {
@@ -135,7 +136,8 @@ func (s *Scheduler) takeTurnFrom(a *Actor) {
 	a.reservedWorker = s.reservedWorker
 	s.reservedWorker = false
 	if a.inline && a.reservedWorker {
-		// An inline actor needs no reservation. This one was made for an earlier actor of the pass.
+		// An inline actor needs no reservation. The reservation was made for an earlier actor of
+		// the pass.
 		a.reservedWorker = false
 		s.releaseWorker()
 	}
@@ -151,8 +153,8 @@ func (s *Scheduler) takeTurnFrom(a *Actor) {
 // endCrashedRun ends a run whose callback has panicked with value, or has called runtime.Goexit.
 // The goroutine may be ending, so the loop goes on without it.
 //
-// If the goroutine was in no run of the actor, which may be nil, a panic is the library's own, and
-// ends the program.
+// If a is nil, or the goroutine was not running it, the panic came from the library and not from a
+// callback, and ends the program.
 func endCrashedRun(a *Actor, value any) {
 	if a == nil || a.runner != goroutine.Current() {
 		if value != nil {
@@ -170,5 +172,7 @@ func endCrashedRun(a *Actor, value any) {
 	a.Unlock()
 	a.behaviour.Crashed(value, debug.Stack())
 	a.Lock()
-	a.EndRun(true)
+	// Crashed promises the behaviour another run, in which it can end.
+	const hasMore = true
+	a.EndRun(hasMore)
 }

@@ -26,8 +26,8 @@ const (
 // from that callback, and otherwise it logs the actor. Its timer stops once a whole period has
 // passed without a callback, so it costs an idle loop nothing.
 //
-// The reactor and the timer's goroutine share the atomic fields. The others never change after
-// init.
+// The reactor and the timer's goroutine share the atomic fields. The other fields never change
+// after init.
 type watchdog struct {
 	scheduler *Scheduler
 	log       *zap.Logger
@@ -68,6 +68,7 @@ func (w *watchdog) init(s *Scheduler, log *zap.Logger) {
 		w.state.Store(watchNeeded)
 		return
 	}
+	// The timer is made stopped, so its period does not matter. watch starts it.
 	w.timer = time.AfterFunc(time.Hour, w.check)
 	w.timer.Stop()
 }

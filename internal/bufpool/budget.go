@@ -158,7 +158,8 @@ func (b *Budget) Usage() Usage {
 	return usage
 }
 
-// Budgets is a list of budgets that are charged together, such as a loop's and the process's.
+// Budgets is a list of budgets that are charged together, such as the budgets of a loop and of the
+// process.
 type Budgets []*Budget
 
 // Charge takes n bytes from every budget, or from none. A refusal matches ENOMEM. Charge may be
@@ -180,8 +181,9 @@ func (bs Budgets) Refund(n int) {
 	}
 }
 
-// ShedFirst sets a func that runs before any slab is shed, in place of an earlier one. The func
-// should free and refund whatever its owner keeps only in case it becomes useful.
+// ShedFirst sets a func that runs before any idle slab is freed to make room. It replaces the func
+// of any earlier call. The func should free and refund whatever its owner keeps only in case it
+// becomes useful.
 func (bs Budgets) ShedFirst(free func()) {
 	for _, b := range bs {
 		b.mu.Lock()

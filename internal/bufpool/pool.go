@@ -71,8 +71,8 @@ func (p *Pool) TryGet(size int) *Buffer {
 	c := &p.classes[classOf(size)]
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// The last buffer nearly always fits. One is smaller than its class only if memory was short
-	// when it was made.
+	// The last buffer nearly always fits. A buffer is smaller than its class only if memory was
+	// short when it was made.
 	last := len(c.free) - 1
 	for i := last; i >= 0; i-- {
 		b := c.free[i]
@@ -111,7 +111,8 @@ func (p *Pool) Get(size int, priority Priority) (*Buffer, error) {
 // GetContext returns a buffer for size bytes. If memory is short it waits until ctx ends, and
 // waiting callers are served in order. A size that the budgets could never hold fails at once.
 func (p *Pool) GetContext(ctx context.Context, size int, priority Priority) (*Buffer, error) {
-	if smallest := p.layOut(size, 0); !p.budgets.couldFit(smallest.length, priority) {
+	if smallest := p.layOut(size, smallestSlab); !p.budgets.couldFit(smallest.length, priority) {
+		// No wait could help, so Get is left to fail with the budget's own error.
 		return p.Get(size, priority)
 	}
 	select {

@@ -14,8 +14,8 @@ import (
 
 // This file adds slabs to a pool, and frees those that are idle. All of it is slow.
 
-// slab is one mapping and its registration, cut into buffers of one class. An adopted buffer has a
-// slab too, in which only recycle is set.
+// slab is one mapping and its registration, cut into buffers of one class. A buffer from Adopt has
+// a slab too, in which only recycle is set.
 type slab struct {
 	pool *Pool
 	// recycle takes back a buffer of the slab.
@@ -42,7 +42,11 @@ func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 // buffer lies at the end of its stride, and has a payload of size bytes.
 type layout struct{ size, stride, count, length int }
 
-// layOut fits buffers for size bytes into a slab of about slabSize bytes. There is at least one.
+// smallestSlab asks layOut for the fewest pages that hold one buffer.
+const smallestSlab = 0
+
+// layOut fits buffers for size bytes into a slab of about slabSize bytes. The slab has at least one
+// buffer.
 func (p *Pool) layOut(size, slabSize int) layout {
 	stride := Headroom + size
 	if size >= p.alignFrom {
@@ -95,7 +99,7 @@ func (p *Pool) Grow(size int, priority Priority) error {
 	if size <= largestCached {
 		size = classSize(class)
 	}
-	return p.chargeAndAddSlab(class, p.layOut(size, 0), priority)
+	return p.chargeAndAddSlab(class, p.layOut(size, smallestSlab), priority)
 }
 
 func (p *Pool) chargeAndAddSlab(class int, l layout, priority Priority) error {

@@ -121,7 +121,7 @@ func (r *Reconciler) Want(backoff Backoff) error {
 }
 
 // Unwant ends the user's membership, if there is one. A later membership gets a join of its own,
-// since it may differ from this one in being send-only.
+// since it may be send-only where the ended membership was not, or the reverse.
 func (r *Reconciler) Unwant() {
 	r.user = unwanted
 	if r.cm == joinCurrent {

@@ -24,8 +24,8 @@ type bufferWait struct {
 // Buffer returns a buffer of at least size bytes, which the caller owns. pool must be one of the
 // device's pools, or the link's ReadPool.
 //
-// Buffer returns nil if the pool is empty, or if the link holds its share of the device's buffers.
-// The owner should try again after its next Sent or BufferAvailable.
+// Buffer returns nil if the pool is empty, or if the link already holds Device.LinkShare bytes of
+// buffers. The owner should try again after its next Sent or BufferAvailable.
 func (link *Link) Buffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 	d := link.Device
 	if int(link.ownedBytes) >= d.LinkShare {
@@ -116,7 +116,7 @@ func (d *Device) TryReceiveBuffer(size int) *bufpool.Buffer {
 func (d *Device) TrySendBuffer(size int) *bufpool.Buffer { return d.optionalBuffer(d.Sends, size) }
 
 // optionalBuffer returns a free buffer while memory is plentiful, or nil. If the pool is empty, it
-// has more registered for the next call.
+// starts to grow the pool for the next call.
 func (d *Device) optionalBuffer(pool *bufpool.Pool, size int) *bufpool.Buffer {
 	if !d.Budgets.Roomy() {
 		return nil

@@ -14,10 +14,10 @@ import (
 // before the arming. It gives up once it has routed more than limit, so Armed tells whether it
 // succeeded.
 //
-// The caller must not be in a pass. Outside one no callback runs, so Arm cannot lose the turn.
+// The caller must not be in a pass. Outside a pass no callback runs, so Arm cannot lose the turn.
 // Reactor only.
 func (s *Set) Arm(limit int) {
-	// Route whatever a holder that lost the turn has left behind.
+	// Route the completions that a goroutine left behind when it lost the turn.
 	s.fetched.emptied = false
 	s.fullPolls = 0
 	s.Route()
@@ -106,8 +106,8 @@ func (d *Device) allCQsAreActive() bool {
 // unwatchedReadiness returns what to ask of epoll for a channel that is not to be watched.
 func (d *Device) unwatchedReadiness() sys.Readiness {
 	if d.eventHolder != nil {
-		// This channel stays in the epoll set, and asks for no condition. It is itself a set of
-		// sockets, all of which Linux would walk to add it again.
+		// This channel stays in the epoll set, and asks for no condition. The channel is itself a
+		// set of sockets, all of which Linux would walk if it were added again.
 		return sys.OneShot
 	}
 	// The kernel's channel must leave the set. It does not say why it wakes its watchers, so each

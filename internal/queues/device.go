@@ -15,7 +15,7 @@ import (
 // and ends in device_close.go. Each group of its fields says who may touch it.
 type Device struct {
 	// The exported fields never change, and any goroutine may use them. PD is set by Open, and the
-	// others from the start.
+	// other fields from the start.
 	Traits
 	Verbs *verbs.Device
 	PD    *verbs.PD
@@ -58,13 +58,14 @@ type Device struct {
 	shared map[sharedSpec]*sharedQueue
 	// regions holds what has been given to AddRegion.
 	regions map[io.Closer]struct{}
-	// sinks holds the pools that links have for their own READs.
+	// sinks holds the private pools in which single links' READs land (link_read.go).
 	sinks map[*bufpool.Pool]struct{}
 
 	// The rest belongs to the reactor. batch holds the work requests that have yet to be posted.
 	batch       provider.Batch
 	batchNumber batchNumber
-	// lists is the batch in the form that a device with no chainPoster takes.
+	// lists is scratch space for a device with no chainPoster. There each chain is copied into a
+	// list of adjacent requests before it is posted.
 	lists provider.Batch
 	// toldOfPost holds the links that need to hear when the batch is posted.
 	toldOfPost []*Link
@@ -91,8 +92,8 @@ func (d *Device) Err() error {
 	return d.failure
 }
 
-// Acquire keeps the device's queues from being destroyed until Release. It fails if the device has.
-// Any goroutine may call it.
+// Acquire keeps the device's queues from being destroyed until Release. It returns an error if the
+// device has failed. Any goroutine may call it.
 func (d *Device) Acquire() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -114,7 +115,7 @@ func (d *Device) Release() {
 }
 
 // AddRegion has the device close region before it closes its PD, unless RemoveRegion comes first.
-// It fails if the device has. Any goroutine may call it.
+// It returns an error if the device has failed. Any goroutine may call it.
 func (d *Device) AddRegion(region io.Closer) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()

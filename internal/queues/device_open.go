@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// One link's sends may hold this fraction of the memory limit, within these bounds, so that a
-	// stalled peer cannot take the buffers of all the others.
+	// One link's sends may hold 1/32 of the memory limit, but at least 32 KiB and at most 8 MiB, so
+	// that a stalled peer cannot take the buffers of all the others.
 	linkShareDivisor = 32
 	minLinkShare     = 32 << 10
 	maxLinkShare     = 8 << 20
@@ -79,8 +79,8 @@ func (s *Set) acquireLocked(dev *verbs.Device) (*Device, error) {
 	return d, nil
 }
 
-// queryAndReserve asks dev for its limit and reserves it, unless another caller has done so in the
-// meantime. It is slow.
+// queryAndReserve asks dev for its largest transfer and reserves the loop's state for dev, unless
+// another caller has done so in the meantime. It is slow.
 func (s *Set) queryAndReserve(dev *verbs.Device) (*Device, error) {
 	s.queryMu.Lock()
 	defer s.queryMu.Unlock()
@@ -129,9 +129,10 @@ func (s *Set) newDevice(dev *verbs.Device, maxTransfer int) *Device {
 	}
 	d.chainPoster, _ = d.raw.(provider.ChainPoster)
 	d.LinkShare = int(min(max(d.Budgets.Limit()/linkShareDivisor, minLinkShare), maxLinkShare))
-	d.Sends = d.newPool(0, bufpool.Alignment)
-	d.Reads = d.newPool(0, bufpool.Alignment)
-	d.Receives = d.newPool(0, alignReceivesFrom)
+	const noPeerAccess = 0
+	d.Sends = d.newPool(noPeerAccess, bufpool.Alignment)
+	d.Reads = d.newPool(noPeerAccess, bufpool.Alignment)
+	d.Receives = d.newPool(noPeerAccess, alignReceivesFrom)
 	return d
 }
 
@@ -153,8 +154,8 @@ func (d *Device) newPool(remote verbs.Access, alignFrom int) *bufpool.Pool {
 }
 
 // slabMR is the registration of a pool's slab. It is a bufpool.Relocated, because the device's
-// address for a slab can differ from the process's. That is so for a sink, on a device that reuses
-// keys.
+// address for a slab can differ from the process's. That is so for a link's private pool for READs
+// (see sink), on a device that reuses keys.
 type slabMR struct{ *verbs.MR }
 
 // Addr returns the slab's address as the device knows it.

@@ -4,7 +4,12 @@
 // device.
 //
 // It has no goroutine of its own. Its Host, the reactor, calls it. A method that is marked "reactor
-// only" touches state that has no lock. One that is marked "slow" may block, and belongs on a lane.
+// only" touches state that has no lock. One that is marked "slow" may block, and belongs on a lane,
+// which is a queue of calls that run off the reactor.
+//
+// A batch is all the work requests that have yet to be posted to one device. A chain is those of
+// its requests that are for one queue. The turn is the right to act as the reactor, and a callback
+// that blocks can cost its goroutine the turn.
 //
 // # The path of one message
 //

@@ -18,15 +18,15 @@ func (link *Link) Stop() { link.stopped = true }
 
 // Drain waits for the outstanding requests of a QP that is in the error state, and destroys the QP.
 // It then calls afterDestroy on the Blocking lane, unless that is nil. Last it calls done on the
-// reactor, which must call Reclaim. Drain itself returns at once.
+// reactor, and done must call Reclaim. Drain itself returns at once.
 func (link *Link) Drain(afterDestroy, done func()) {
 	link.stopped = true
 	link.endSuspension()
 	link.cq.attach()
 	link.SignalLast()
 	if link.quietTail() > 0 && !link.lostRequests {
-		// Quiet sends give completions only if they fail. This request's flush comes behind any
-		// such, and so shows that there are no more to come.
+		// Quiet sends give completions only if they fail. The QP flushes this empty WRITE after all
+		// such failures, so its completion shows that no more are to come.
 		link.AddEmptyWrite()
 	}
 	timeout := link.Device.set.host.After(drainLimit, func() {
@@ -104,17 +104,22 @@ func (link *Link) giveBackQueues() {
 	link.Device.giveBack(link.recv.queue, provider.List{QP: link.raw, Recv: true})
 }
 
-// Reclaim frees what a destroyed QP held, and fails its unfinished work with cause. Set midMessage
-// unless the peer is known to have finished sending.
-func (link *Link) Reclaim(cause error, midMessage bool) {
+// MakeUpForPartialReceive adds a buffer to the link's SRQ, on a device that loses the receive which
+// a destroyed QP had half filled. Call it before Reclaim, unless the peer is known to have finished
+// sending.
+func (link *Link) MakeUpForPartialReceive() {
+	if link.shared != nil && link.Device.Has(provider.QuirkLosesPartialReceive) {
+		link.shared.addStandIn()
+	}
+}
+
+// Reclaim frees what a destroyed QP held, and fails its unfinished work with cause.
+func (link *Link) Reclaim(cause error) {
 	link.reclaimed = true
 	for link.tracked.Len() > 0 {
 		link.finishOldest(cause)
 	}
 	link.tracked.Trim()
-	if midMessage && link.shared != nil && link.Device.Has(provider.QuirkLosesPartialReceive) {
-		link.shared.addStandIn()
-	}
 	link.release()
 }
 

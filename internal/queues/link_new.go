@@ -105,7 +105,8 @@ func (link *Link) shapeFor(spec LinkSpec) qpShape {
 	return qpShape{device: link.Device, config: config}
 }
 
-// qpFor gives id a spare QP or else a new one, whose rings are charged to the budgets. It is slow.
+// qpFor gives id a QP that was made ahead (spare.go) or else a new one, whose rings are charged to
+// the budgets. It is slow.
 func (shape qpShape) qpFor(id *cmevents.ID) (*verbs.QP, error) {
 	if qp := takeSpare(shape); qp != nil {
 		if err := handle.Get[qpAdopter](id).AdoptQP(qp); err != nil {

@@ -69,7 +69,7 @@ func (o *overrunDetector) notePosted(timesEmptied uint64, count int32) {
 func (o *overrunDetector) noteReceived(link *Link) {
 	left := link.recv.posted - link.stagedRecvs
 	// A driver posts a list one receive at a time. So the rest of the fresh receives can have come
-	// too late even though the first was taken.
+	// too late even though the first receive of the list was in time.
 	onlyFreshAreLeft := o.freshSince == link.cq.timesEmptied && left <= o.fresh
 	o.ranOut = left == 0 || onlyFreshAreLeft
 	if o.ranOut {

@@ -66,8 +66,9 @@ func (link *Link) EndReads() {
 	}
 }
 
-// splitLastRead makes the final bytes of the latest READ a READ of their own. Its success proves
-// the rest, and it is too short to need such proof itself.
+// splitLastRead makes the final bytes of the latest READ a READ of their own. The success of that
+// short READ proves that the earlier bytes have come, and it fits one packet, so it needs no such
+// proof itself.
 //
 // No other kind of request would do. A SEND might wait for the peer. An empty WRITE needs a right
 // that the peer's QP may lack, and does the harm that isReading describes.

@@ -89,7 +89,8 @@ func (link *Link) recvFailed(wc *verbs.Completion, buf *bufpool.Buffer, slot uin
 	if link.overrun != nil {
 		link.overrun.noteFlush()
 	}
-	link.owner.Failed(wc, true)
+	const isReceive = true
+	link.owner.Failed(wc, isReceive)
 	if !link.stopped && link.QP.Type() == verbs.RC {
 		// An RC QP has failed for good, and a NIC would flush the receive again at once.
 		link.stopped = true

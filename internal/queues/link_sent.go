@@ -36,7 +36,8 @@ func (link *Link) sendCompleted(wc *verbs.Completion, index uint32) {
 			link.sendsFailed = true
 			link.firstFailed = seq
 		}
-		link.owner.Failed(wc, false)
+		const isReceive = false
+		link.owner.Failed(wc, isReceive)
 	} else {
 		link.owner.Sent(wc)
 	}
@@ -108,8 +109,8 @@ func (link *Link) Sends() uint32 { return link.sent }
 // Idle reports whether every request so far is known to have succeeded.
 func (link *Link) Idle() bool { return link.sent == link.freed }
 
-// Confirmed reports whether the first n requests are known to have succeeded. n is a value of
-// Sends.
+// Confirmed reports whether the first n requests are known to have succeeded. n is a count that
+// Sends has returned.
 func (link *Link) Confirmed(n uint32) bool { return link.sent-link.freed <= link.sent-n }
 
 // Succeeded reports, after Drain, whether the first n requests have succeeded. It knows more than

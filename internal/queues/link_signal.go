@@ -4,7 +4,8 @@ import "github.com/rdmaloop/rdmaloop/internal/provider"
 
 // This file decides which requests of a send queue ask for a completion, which RDMA calls selective
 // signalling. A completion covers every request before it. So by default only the last request of
-// each chain asks for one, and on a quiet link not even that.
+// each chain asks for one, and on a link that sends quietly (see SendQuietly) not even that request
+// does.
 
 const (
 	// signalsPerQueue bounds how much of the send queue unsignalled requests can fill: at least one
@@ -21,8 +22,8 @@ const (
 // until a later request completes, or AfterSends asks for a completion. A failure is reported all
 // the same.
 func (link *Link) SendQuietly() {
-	// AfterSends may need an empty WRITE. Not every iWARP NIC is known to allow one, and those are
-	// the devices that lack this capability.
+	// AfterSends may need an empty WRITE. Not every iWARP NIC is known to allow one, and iWARP NICs
+	// are among the devices that lack CapWaitsForReceive, so that serves as the test.
 	link.quiet = link.Device.Can(provider.CapWaitsForReceive)
 	link.signalsNextChain = !link.quiet
 }
@@ -45,7 +46,8 @@ func (link *Link) countSend() provider.SendFlags {
 }
 
 // decideSignals decides whether the chain that is about to begin ends with a completion. Even a
-// quiet link's chain does while a READ is unanswered, and for the first few posts after a rest.
+// quiet link's chain does while a READ is unanswered, and for the first few posts after a pause in
+// its sends (see signalledAfterRest).
 func (link *Link) decideSignals() {
 	link.signalsDecidedFor = link.Device.batchNumber
 	if link.signalsOwed == 0 || link.HasStagedSends() {

@@ -24,8 +24,9 @@ const (
 	// timeouts. An overloaded device answers late, and probing for all that is late would add to
 	// its load.
 	probesPerPeriod = 8
-	// signalledAfterRest is how many posts ask for a completion after a link has rested. A quiet
-	// send stays unconfirmed, so each lone one would otherwise draw a probe, which costs more.
+	// signalledAfterRest is how many posts ask for a completion after a link has rested, which
+	// means that it has left the watch. A send that asks for none stays unconfirmed, so each lone
+	// send would otherwise draw a probe, which costs more.
 	signalledAfterRest = 4
 )
 

@@ -129,7 +129,7 @@ func (f workFunc) Finish(error) { f() }
 func TestWhoeverHearsOfAResultNoLongerSeesItInFlight(t *testing.T) {
 	for name, finish := range map[string]func(*bench, *Link){
 		"completed": func(b *bench, _ *Link) { b.finishSend(verbs.StatusSuccess) },
-		"reclaimed": func(_ *bench, link *Link) { link.Reclaim(errors.New("ended"), false) },
+		"reclaimed": func(_ *bench, link *Link) { link.Reclaim(errors.New("ended")) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, b *bench) {
@@ -164,7 +164,7 @@ func TestFailedWorkGetsItsOwnCauseAndFlushedWorkTheLinks(t *testing.T) {
 		assert.Equal(t, []int{1, 2}, []int{o.sent, o.failed}, "a completion seen before is dropped")
 		require.Zero(t, results[1].times, "the device may touch its memory until the QP is destroyed")
 
-		o.link.Reclaim(ended, false)
+		o.link.Reclaim(ended)
 		assert.Equal(t, result{times: 1}, *results[0])
 		assert.ErrorContains(t, results[1].err, "remote access")
 		assert.Equal(t, result{1, ended}, *results[2])

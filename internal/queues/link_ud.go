@@ -55,7 +55,7 @@ func (link *Link) Suspend() {
 }
 
 // Revive brings the QP of a suspended link back to RTS after a failed send. Such a send leaves a
-// NIC's QP in SQE, and Soft-RoCE's in ERROR. allAnswered says whether every send has had its
+// NIC's QP in SQE, and a Soft-RoCE QP in ERROR. allAnswered says whether every send has had its
 // completion.
 //
 // From ERROR, or with sends unanswered, the way leads through RESET. That empties both queues, but

@@ -48,7 +48,7 @@ func (f *fetched) raw() []provider.Completion {
 func (s *Set) Poll() int {
 	f := &s.fetched
 	if f.from != nil {
-		// The last holder lost the turn while it was routing. This pass finishes its poll.
+		// The previous goroutine lost the turn while it was routing. This pass finishes its poll.
 		f.emptied = false
 		s.Submit()
 		return max(int(f.count-f.next), 1)

@@ -12,7 +12,9 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
-// This file posts a device's batch. Except for giveBack and borrow, it runs on the reactor.
+// This file posts a device's batch, in which the requests for one queue form a chain. A provider
+// either takes the chains as they are (postChains), or needs each copied into a list of adjacent
+// requests (postLists). Except for giveBack and borrow, it runs on the reactor.
 
 // Submit posts all that has been gathered, with one call for each device. Reactor only.
 func (s *Set) Submit() {
@@ -168,8 +170,8 @@ func (d *Device) findRefusedLists() (refusals []func()) {
 		if list.Err == nil {
 			return
 		}
-		// This index is right only for a chain with no gaps. An SRQ's has none, and only an SRQ
-		// uses it.
+		// This index is right only for a chain with no gaps. An SRQ's chain has none, and only an
+		// SRQ uses the index.
 		stoppedAt := first + uint32(min(list.Posted, list.Count-1))
 		if list.SRQ != nil {
 			d.batch.Recvs[stoppedAt].Taken = list.Posted == list.Count

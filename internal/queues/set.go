@@ -78,7 +78,7 @@ type Set struct {
 	shared slots.Table[*sharedQueue]
 	// attached holds the devices whose descriptors the reactor watches and whose batches it posts.
 	attached []*Device
-	// active holds the CQs that each pass may poll. All the others are armed.
+	// active holds the CQs that each pass may poll. All other CQs are armed.
 	active []*completionQueue
 	// lastPolled is the index in active of the CQ that was polled last.
 	lastPolled int

@@ -13,11 +13,12 @@ import (
 )
 
 // Creating the QP is the slowest part of an accept. So while requests keep coming, each accept is
-// followed by the making of a spare QP like its own, which the next link of that shape takes.
+// followed by the making of a spare QP like the one that it used, which the next link of that shape
+// takes.
 //
 // A spare holds a QP and its rings, and nothing else: no buffers, no room in a CQ, and no claim on
-// its SRQ or its device. Whoever destroys one of those, or runs short of anything, must drop the
-// spares first.
+// its SRQ or its device. Whoever destroys a CQ, an SRQ or a device, or runs short of anything, must
+// drop the spares first.
 
 const (
 	// spareLifetime is how long a spare waits to be taken. Requests that are further apart get no

@@ -26,8 +26,9 @@ type sharedQueue struct {
 	receives
 	// buffers counts all the queue's buffers, and lent counts those of them that owners hold.
 	buffers, lent int
-	// standIns counts the buffers that were added for receives which may have been lost. The queue
-	// cannot tell whether they were, so it does not rely on these.
+	// standIns counts the buffers that were added for receives which may have been lost (see
+	// addStandIn). The queue cannot tell whether those were lost, so it does not rely on the extra
+	// buffers.
 	standIns int
 	// toPost holds the slots whose buffers go into the next batch, and vacant those that have no
 	// buffer.
@@ -93,7 +94,8 @@ func (srq *sharedQueue) recvCompleted(wc *verbs.Completion, slot uint32) (hasTur
 	return true
 }
 
-// surelyPosted returns how many receives are posted, if every one that may have been lost was.
+// surelyPosted returns how many receives are posted, assuming that all the receives which may have
+// been lost really were.
 func (srq *sharedQueue) surelyPosted() int { return int(srq.posted) - srq.standIns }
 
 // sureBuffers returns how many buffers are in circulation, on the same assumption.
@@ -153,7 +155,8 @@ func (srq *sharedQueue) noteRefusal(index uint32, err error) (tellOwners func())
 	}
 }
 
-// vacate takes the buffer of a slot out of circulation. If there are stand-ins, it counts as one.
+// vacate takes the buffer of a slot out of circulation. A full ring shows that a stand-in was not
+// needed, so if there are stand-ins, their count falls too.
 func (srq *sharedQueue) vacate(slot uint32) {
 	srq.take(slot).Put()
 	srq.vacant = append(srq.vacant, slot)

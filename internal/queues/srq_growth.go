@@ -7,16 +7,16 @@ import (
 )
 
 const (
-	// An SRQ starts with this many buffers or this many bytes, whichever is less. Either is enough
-	// for one default window and its control frames.
+	// An SRQ starts with firstSharedBuffers buffers, or fewer if those would exceed
+	// firstSharedBytes. Either is enough for one default window and its control frames.
 	firstSharedBuffers = 68
 	firstSharedBytes   = firstSharedBuffers * 32 << 10
-	// minSharedBuffers is the fewest buffers that those rules may give a queue, however large they
-	// are.
+	// minSharedBuffers is the fewest buffers that a queue gets from the limits in bytes, however
+	// large its buffers are.
 	minSharedBuffers = 2
 
-	// By default an SRQ grows to this many buffers or this many bytes, whichever is less, and to no
-	// more than a quarter of the memory limit.
+	// By default an SRQ grows to maxSharedBuffers buffers, or fewer if those would exceed
+	// maxSharedBytes or a quarter of the memory limit.
 	maxSharedBuffers   = 1023
 	maxSharedBytes     = 64 << 20
 	sharedLimitDivisor = 4
@@ -74,7 +74,7 @@ func (srq *sharedQueue) addStandIn() {
 }
 
 // fetchBuffers gets up to count buffers on a lane. Back on the reactor, it adds them to the queue
-// and calls then, unless the queue has been detached meanwhile.
+// and calls the func then, unless the queue has been detached meanwhile.
 func (srq *sharedQueue) fetchBuffers(count int, then func(error)) {
 	s := srq.device.set
 	s.lanes.Memory.Go(func() {

@@ -14,9 +14,9 @@ import (
 // stop in the middle of a message, the queue is frozen: it is empty, and every other peer is stuck
 // too.
 //
-// The only sign of this is the device's limit event. If nothing completes for a while after one,
-// the queue probes its links, and ends those that do not answer. Unless it is marked as slow, all
-// of this file runs on the reactor.
+// The only sign of this is the device's limit event. If nothing completes for a while after that
+// event, the queue probes its links, and ends those that do not answer. Unless it is marked as
+// slow, all of this file runs on the reactor.
 
 const (
 	// frozenAfter is how long an SRQ that has run low may complete nothing before it is taken to be
@@ -24,8 +24,8 @@ const (
 	frozenAfter = 250 * time.Millisecond
 	// shortestAnswerWait is the least time that a peer has to answer a probe.
 	shortestAnswerWait = 750 * time.Millisecond
-	// answerRetries is how many of its ACK timeouts a peer has, if that is longer. A live peer's
-	// answer can be lost and sent again.
+	// A peer has answerRetries times its QP's ACK timeout instead, if that is longer than
+	// shortestAnswerWait. A live peer's answer can be lost and sent again.
 	answerRetries = 4
 	// longestAnswerWait caps that time, because it is the dialler that chooses the ACK timeout.
 	longestAnswerWait = 10 * time.Second
@@ -65,8 +65,9 @@ func (srq *sharedQueue) limitReached() {
 	})
 }
 
-// ifStillFrozen waits for frozenAfter. It calls then if nothing has completed meanwhile, and the
-// queue has enough links to be held by them. Otherwise it ends the watch.
+// ifStillFrozen waits for frozenAfter. It calls the func then if nothing has completed meanwhile,
+// and if the queue has so many links that their half-arrived messages could be holding its
+// receives. Otherwise it ends the watch.
 func (srq *sharedQueue) ifStillFrozen(then func()) {
 	completionsBefore := srq.completions
 	srq.device.set.host.After(frozenAfter, func() {

@@ -15,8 +15,8 @@ import (
 // goroutine may use it.
 type Traits struct {
 	Info provider.DeviceInfo
-	// Budgets holds the limits that memory on the device counts against: the loop's and, if the
-	// device pins memory, the process's.
+	// Budgets holds the limits that memory on the device counts against: the loop's limit and, if
+	// the device pins memory, the process's limit.
 	Budgets bufpool.Budgets
 	quirks  provider.Quirks
 }

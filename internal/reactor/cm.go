@@ -30,7 +30,7 @@ type CMHandler interface {
 }
 
 // connectionManager holds the loop's CM channels, and the handler of each id. The field first never
-// changes after openCM. Any goroutine may use the others under mu.
+// changes after openCM. Any goroutine may use the other fields under mu.
 type connectionManager struct {
 	first *cmevents.Channel
 
@@ -163,6 +163,7 @@ func (r *Reactor) routeCMEvent(event cmevents.Event) {
 	if handler != nil {
 		handler.CMEvent(event)
 	} else if isRequest {
+		// The listener has gone, so the request is refused, with no private data.
 		r.Refuse(event.ID, nil)
 	}
 }

@@ -1,9 +1,13 @@
 // Package reactor is the engine behind package loop. It polls the loop's queues, waits on one epoll
 // set when they are idle, and routes what it finds.
 //
-// "The reactor" is whichever goroutine holds the loop's turn. That is one goroutine at a time,
-// though not always the same one. A method that is marked "reactor only" touches state that has no
-// other lock, and other goroutines reach it through Post.
+// "The reactor" is whichever goroutine holds the loop's turn, which is the right to do the loop's
+// work. That is one goroutine at a time, though not always the same one. A method that is marked
+// "reactor only" touches state that has no other lock, and other goroutines reach it through Post.
+//
+// In this package "the worker" is the one goroutine that runs the loop and sleeps for it. It is not
+// one of the workers that package actor starts for slow callbacks. A P is one of the Go runtime's
+// GOMAXPROCS processors.
 //
 // # The path of one message
 //

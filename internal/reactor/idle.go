@@ -13,7 +13,7 @@ const (
 	// back. A change costs system calls, which a single exception is not worth.
 	steadyPasses = 16
 	// longSleep is the sleep beside which the cost of a wake-up no longer matters. After a longer
-	// one the worker goes back to parking.
+	// sleep the worker goes back to parking.
 	longSleep = 5 * time.Millisecond
 
 	// parkingFactor bounds the cost of going back to parking to a hundredth of the time. For that
@@ -24,10 +24,10 @@ const (
 	// longestParking caps that time.
 	longestParking = time.Second
 
-	// maxPenalty bounds how many waits are skipped for each limit's worth of time that one wasted.
+	// maxPenalty caps boundedWait.penalty.
 	maxPenalty = 255
-	// maxWasted bounds how many limits' worth one wait can be charged with, so that a process which
-	// was stopped soon spins again.
+	// maxWasted caps the time that one failed wait counts as having wasted, in multiples of its
+	// limit, so that a process which was stopped soon spins again.
 	maxWasted = 16
 )
 
@@ -87,7 +87,8 @@ func (p *idlePolicy) noteSenderPost(traffic *Traffic) {
 	p.messagesOut = traffic.MessagesOut
 }
 
-// noteWaiterPasses leaves the messages of a waiter's passes out of the score.
+// noteWaiterPasses leaves out of the score the messages that a waiter has polled for itself
+// (wait.go).
 func (p *idlePolicy) noteWaiterPasses(traffic *Traffic) {
 	p.messagesIn = traffic.MessagesIn
 	p.messagesOut = traffic.MessagesOut
@@ -135,8 +136,8 @@ type boundedWait struct {
 	began  time.Duration
 	// skip is how many more messages must go by without a wait.
 	skip int
-	// penalty is how many waits the latest failure skipped for each limit's worth of time it
-	// wasted.
+	// penalty goes 1, 3, 7 and so on with failures in a row. A failed wait that took n times its
+	// limit sets skip to n times penalty.
 	penalty int
 	// messages is the count that allows was last given.
 	messages uint64

@@ -17,7 +17,7 @@ const DisconnectWait = time.Second
 // Reactor only. The caller must be a member that has not left, so that the loop is still running.
 func (r *Reactor) Linger(id *cmevents.ID, limit time.Duration) {
 	lingering := &lingeringID{reactor: r, id: id}
-	// Join would refuse a new member during a shutdown.
+	// The id is added to the members directly, because Join would refuse it during a shutdown.
 	r.members.mu.Lock()
 	r.members.all[lingering] = struct{}{}
 	r.members.mu.Unlock()

@@ -7,9 +7,9 @@ import (
 	"go.uber.org/zap"
 )
 
-// ReportPanic counts and logs a callback of who that has panicked with value. A nil value means
-// that the callback called runtime.Goexit. If neither the log nor an OnClose will show the panic,
-// it is written to standard error.
+// ReportPanic counts and logs a callback's panic. who is the callback's actor, and value is what
+// the callback panicked with. A nil value means that the callback called runtime.Goexit. If neither
+// the log nor an OnClose will show the panic, it is written to standard error.
 //
 // Any goroutine may call it, but must hold no lock that who.String takes.
 func (r *Reactor) ReportPanic(who fmt.Stringer, value any, stack []byte, takenByOnClose bool) {

@@ -11,8 +11,8 @@ import (
 
 const (
 	// maxSenderPosts is how many times in a row other goroutines post for themselves while the
-	// worker sleeps. It allows for a header and a body. More is a stream, which batches serve
-	// better.
+	// worker sleeps. It allows for a header and a body. A longer series is a stream, which batches
+	// serve better.
 	maxSenderPosts = 2
 	// maxCallbackPosts is how many sends the callback of a lone message posts one by one. After
 	// that it too is taken to be streaming.
@@ -22,10 +22,10 @@ const (
 // earlyPosts counts the sends that have been posted one by one. The counts belong to the reactor.
 // Only the reactor writes allowed, but any goroutine may read it.
 type earlyPosts struct {
-	// bySenders counts those of other goroutines, since the worker last went to sleep or a waiter
-	// last began to poll.
+	// bySenders counts the sends of other goroutines, since the worker last went to sleep or a
+	// waiter last began to poll.
 	bySenders int
-	// byCallbacks counts those of callbacks in the present pass.
+	// byCallbacks counts the sends of callbacks in the present pass.
 	byCallbacks int
 	// allowed is set while a callback that the reactor runs should post its sends at once.
 	allowed atomic.Bool
@@ -48,8 +48,9 @@ func (r *Reactor) ExpectMore() { r.allowEarlyPosts(false) }
 // PushLocked. Any goroutine may call it.
 func (r *Reactor) PostsEarly() bool { return r.early.allowed.Load() }
 
-// PushLocked posts all that is queued. The caller must be the reactor, in a callback of a, and must
-// have found that PostsEarly. It holds the actor's lock, which is released during the post.
+// PushLocked posts all that is queued. The caller must be the reactor, in a callback of the actor
+// a, and PostsEarly must have reported true. It holds the actor's lock, which is released during
+// the post.
 func (r *Reactor) PushLocked(a *actor.Actor) { a.WithTurnLocked(r.postForCallback) }
 
 func (r *Reactor) postForCallback() {

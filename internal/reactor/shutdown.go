@@ -13,8 +13,9 @@ import (
 )
 
 // A shutdown goes through these steps, which stand in this order below. BeginShutdown asks the
-// members to end. When the last has left, stopAfterLanes waits for the lanes, and tells the worker
-// to leave its loop. Then stop releases everything, and closes Done.
+// loop's members, such as its connections and listeners, to end. When the last member has left,
+// stopAfterLanes waits for the lanes, and tells the worker to leave its loop. Then stop releases
+// everything, and closes Done.
 //
 // Any goroutine may call the exported methods of this file.
 
@@ -72,8 +73,8 @@ func (r *Reactor) Join(member Member) error {
 }
 
 // BeginShutdown asks every member to end, and returns at once. The members that are left when ctx
-// ends are aborted. It may be called more than once, and the end of any of the contexts then
-// aborts.
+// ends are aborted. It may be called more than once, and the members are then aborted as soon as
+// any of those contexts ends.
 func (r *Reactor) BeginShutdown(ctx context.Context) {
 	r.members.mu.Lock()
 	first := !r.members.closing

@@ -24,7 +24,8 @@ func (r *Reactor) sleep() bool {
 	if !r.settle() {
 		return false
 	}
-	// The next afterPass yields to a worker that is starting, except in a starved process.
+	// The next afterPass yields to a worker that is starting, except in a process that is starved
+	// of CPU (standby.go).
 	mustYield := r.Scheduler.Starting() && !standsBy
 	if mustYield || r.stopping {
 		return false
@@ -88,7 +89,8 @@ func (r *Reactor) chooseParkingOrBlocking(now time.Duration) {
 //     where Go's poller wakes two.
 //
 // The fields set, wakeFD and standbyWake never change after open. Only the reactor changes the
-// others, under mu, so it may read them without the lock. Other goroutines read them under mu.
+// other fields, under mu, so it may read them without the lock. Other goroutines read them under
+// mu.
 type sleeper struct {
 	set *sys.Set
 

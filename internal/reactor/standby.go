@@ -35,12 +35,13 @@ const (
 	// longestStandby is how long a standby may go on after the last heavy pass or CM event.
 	longestStandby = time.Second
 	// quickYieldsToEnd is how many yields in a row must come back within a time slice to end a
-	// standby. One proves nothing, because now and then the runtime takes a goroutine out of order.
+	// standby. One quick yield proves nothing, because now and then the runtime takes a goroutine
+	// out of order.
 	quickYieldsToEnd = 2
 )
 
-// standby is shared by all the loops of the process. With a timer for each, several would fall due
-// together, and only one of their goroutines would run next.
+// standby is shared by all the loops of the process. With a timer for each loop, several timers
+// would fall due together, and only one of their goroutines would run next.
 var standby standbyState
 
 // standbyState may be used by any goroutine. The atomic fields may be read without a lock, and mu

@@ -49,7 +49,8 @@ func (w *waiters) init(spin time.Duration) {
 }
 
 // MayWait must be called before any wait for the loop, with no actor's lock held. If the caller is
-// in a callback that holds a loop's turn, its sends are posted and that loop goes on without it.
+// in a callback that holds a loop's turn, the callback's sends are posted and another goroutine
+// takes over that loop's turn.
 //
 // MayWait fails in a callback of any inline loop. A wait there for its own loop would never end,
 // and two such loops that waited for each other would deadlock.
@@ -72,9 +73,15 @@ func (r *Reactor) MayWait() error {
 // Await polls for a goroutine that has just sent, and is about to wait for the answer. That spares
 // both the caller and the worker a wake-up. It does nothing unless the turn is free.
 //
-// Await returns once answered reports true, or own has had its callbacks, or work has come for
-// anybody else, or its time is up. So the caller must still wait in its usual way afterwards. own
-// may be nil. The caller must hold no actor's lock.
+// Await returns as soon as one of these is so:
+//
+//   - answered reports true.
+//   - The callbacks of own have run. own is the only actor whose callbacks the caller may run, and
+//     is nil if it may run none.
+//   - Work has come for anybody else.
+//   - The time for polling is up.
+//
+// So the caller must still wait in its usual way afterwards. The caller must hold no actor's lock.
 func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
 	if err := r.MayWait(); err != nil {
 		return
@@ -86,6 +93,7 @@ func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
 		return
 	}
 	r.waiters.awaits++
+	// Polling is worthwhile only if some goroutine has just posted a send itself (push.go).
 	hasSent := r.early.bySenders > 0
 	if hasSent && r.beginWait() {
 		hasTurn := r.pollAsWaiter(own, answered)

@@ -21,8 +21,8 @@ const (
 	// epollDelay is added to that time for each completion of the last pass, because the system
 	// call also costs a loaded worker its caches.
 	epollDelay = 4 * time.Microsecond
-	// unwatchAfter is how many such polls, with no sleep between them, show that it is worth two
-	// system calls to stop watching the completion channels.
+	// unwatchAfter is how many polls of the epoll set, with no sleep between them, show that it is
+	// worth two system calls to stop watching the completion channels.
 	unwatchAfter = 4
 	// yieldEvery bounds how often a spinning worker offers its P: once in this many polls of the
 	// epoll set. More would be costly, because runtime.Gosched wakes another thread.
@@ -37,9 +37,9 @@ type periodicWork struct {
 	// lastEpoll is when the worker last polled the epoll set, and lastYield is when it last gave up
 	// its P.
 	lastEpoll, lastYield time.Duration
-	// sinceClock counts the passes and completions since it last read the clock.
+	// sinceClock counts the passes and completions since the worker last read the clock.
 	sinceClock int
-	// epolls counts its polls of the epoll set since it last tried to sleep.
+	// epolls counts the worker's polls of the epoll set since it last tried to sleep.
 	epolls int
 	// midExchange is set by a heavy pass or a CM event, after which more round trips are likely. It
 	// is cleared when the worker next gives up its P.
@@ -70,7 +70,7 @@ func (r *Reactor) work(holder *actor.Holder) {
 		}
 		r.afterPass(polled)
 	}
-	// stop waits for the pool's goroutines, and this may be one of them.
+	// stop waits for the goroutines of the scheduler's pool, and the caller may be one of those.
 	go r.stop()
 }
 

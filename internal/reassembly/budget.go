@@ -3,8 +3,8 @@ package reassembly
 // Budget decides which messages may arrive, by the rules in the package's documentation. It only
 // counts: it has no lock, clock or message memory of its own.
 type Budget struct {
-	// Limit is how many bytes messages may hold, but for the one that each idle line may start. It
-	// must be set before the first use.
+	// Limit is how many bytes messages may hold. A line that has no message under way may start one
+	// message beyond it. Limit must be set before the first use.
 	Limit int64
 
 	// These fields are sums over all accounts, and only tally changes them.
@@ -164,7 +164,7 @@ func (b *Budget) park(a *Account, inFlight int) {
 // TurnsGoUnused reports whether any parked message received nothing at all in its last turn.
 func (b *Budget) TurnsGoUnused() bool { return b.unusedTurns > 0 }
 
-// finish ends the unfinished message. If the message had a turn and goes to the handler, its memory
+// finish ends the unfinished message. If the message had a turn and forHandler is set, its memory
 // goes on counting until a call of Handled releases it.
 func (b *Budget) finish(a *Account, forHandler bool) {
 	b.LeaveLine(a)

@@ -2,7 +2,7 @@
 // a whole loop.
 //
 // A peer can announce a huge message and then send little of it, and many peers can each stop
-// halfway through one. The rules below keep either from using up the memory or blocking others.
+// halfway through one. The rules below keep such peers from using up the memory or blocking others.
 //
 // # Turns
 //

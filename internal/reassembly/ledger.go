@@ -120,7 +120,9 @@ func (l *Ledger) Park(m *Message, inFlight int) error {
 // stays the caller's, must have room for the whole message, and does not count against the limit.
 func (l *Ledger) Move(m *Message, into []byte) {
 	into = append(into[:0], m.bytes...)
-	l.finish(&m.Account, false)
+	// The message stops counting against the limit now, and not when the handler is done with it.
+	const forHandler = false
+	l.finish(&m.Account, forHandler)
 	m.free()
 	m.bytes = into
 }
@@ -128,7 +130,8 @@ func (l *Ledger) Move(m *Message, into []byte) {
 // End returns the finished message and its length. The caller owns the buffer, and any goroutine
 // may put it back. The buffer is nil if the message was moved.
 func (l *Ledger) End(m *Message) (buf *bufpool.Buffer, size int) {
-	l.finish(&m.Account, true)
+	const forHandler = true
+	l.finish(&m.Account, forHandler)
 	size = len(m.bytes)
 	return m.takeBuffer(), size
 }
@@ -136,7 +139,8 @@ func (l *Ledger) End(m *Message) (buf *bufpool.Buffer, size int) {
 // Discard gives up all that a connection holds, when the connection ends. The caller must then call
 // Notify.
 func (l *Ledger) Discard(m *Message) {
-	l.finish(&m.Account, false)
+	const forHandler = false
+	l.finish(&m.Account, forHandler)
 	l.Handled(&m.Account, 0)
 	l.RenewAdvance(&m.Account, 0)
 	m.free()
@@ -161,7 +165,8 @@ func (m *Message) free() {
 }
 
 // Settle publishes the counters for Used and Waits. It reports true if some message's wait is over,
-// and the caller must then arrange for a call of Notify. It reports false until that call has come.
+// and the caller must then arrange for a call of Notify. Further calls of Settle report false until
+// Notify has run.
 func (l *Ledger) Settle() (notify bool) {
 	l.publishedUsed.Store(l.used)
 	l.publishedWaits.Store(l.waits)

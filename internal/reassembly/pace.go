@@ -13,7 +13,8 @@ const (
 	advanceLife = 10 * time.Second
 )
 
-// These divisors say what counts as next to nothing, or as much, in one period of StuckAfter.
+// Each of these divisors gives a fraction, such as 1/1024, with which the bytes of one period of
+// StuckAfter are compared.
 const (
 	// A sender wastes its turn if it sends no more than this fraction of its whole message. At that
 	// pace the turn would last for over half an hour.
@@ -118,7 +119,7 @@ func (b *Budget) judgeSlow(a *Account, waitsForSender bool) Verdict {
 	// either left alone or evicted.
 	shutsOthersOut := b.newcomersAreShutOut() && sent <= a.arrived/hoardingDivisor
 	// A network that is busy with slow messages starves some senders through no fault of theirs.
-	// The others will finish and free memory anyway.
+	// The other slow senders will finish and free memory anyway.
 	networkIsBusy := sentByAllSlow >= b.parked/busyNetworkDivisor
 	toBlame := waitsForSender && !networkIsBusy
 	if toBlame && (wastesItsTurn || shutsOthersOut) {

@@ -73,8 +73,8 @@ type spares struct {
 // get returns a mapping for payload bytes, which becomes a spare when its buffer is put back. limit
 // is the budget's limit, and unused is the part of it that is not set aside.
 //
-// Spares never hold more than half of the limit. Before get maps new memory, it shrinks them to
-// unused or to an eighth of the limit, whichever is more.
+// Spares never hold more than half of the limit. Before get maps new memory, it unmaps spares until
+// they take at most unused bytes, or an eighth of the limit if that is more.
 func (s *spares) get(payload int, limit, unused int64) (*mapping, error) {
 	size := mappedSize(payload)
 	if m := s.take(size); m != nil {

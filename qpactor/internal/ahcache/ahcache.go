@@ -124,7 +124,7 @@ func (c *Cache) Pin(path verbs.AHAttr) {
 	}
 }
 
-// Unpin undoes one Pin. After the last, the path's entry counts against the limit again, and
+// Unpin undoes one Pin. After the last Unpin, the path's entry counts against the limit again, and
 // expires if there is no room for it.
 func (c *Cache) Unpin(path verbs.AHAttr) {
 	c.pins[path]--
@@ -157,7 +157,8 @@ func (c *Cache) Expire(e *Entry) {
 	}
 }
 
-// ExpireAll expires every entry. Pinned paths stay pinned, for the entries that replace theirs.
+// ExpireAll expires every entry. A pinned path stays pinned, so the entry that is next added for it
+// is pinned too.
 func (c *Cache) ExpireAll() {
 	for _, e := range c.entries {
 		c.Expire(e)

@@ -17,7 +17,8 @@ const (
 
 // Claim is room for one entry of the send queue. A sender takes it before it copies anything.
 type Claim struct {
-	// Size is the entry's bytes. For a pack it includes the lengths between the messages.
+	// Size is the entry's bytes. For a pack, which is small messages that share one frame, it
+	// includes the lengths between the messages.
 	Size uint32
 	// IsReply is set for a send that the actor's own OnMessage or OnDatagram makes.
 	IsReply bool
@@ -44,8 +45,8 @@ type Room struct {
 	queued    int
 	replies   int
 	highWater int
-	// repliedNow is the bytes that the present callback has replied. Up to replyAllowance of them
-	// are taken, however full the queue is.
+	// repliedNow is the bytes that the present callback has replied. Up to replyAllowance such
+	// bytes are accepted, however full the queue is.
 	repliedNow     int
 	replyAllowance int
 	// A message may bypass the queue only if it is smaller than bypassBelow.
@@ -58,8 +59,9 @@ type Room struct {
 	blocked bool
 	// writableDue means that there is room again, and OnWritable has yet to say so.
 	writableDue bool
-	// Waiters may fill the queue before OnWritable runs. owesOneSend then admits one send that
-	// cannot wait, so that such senders do not starve.
+	// Waiters may fill the queue before OnWritable runs. owesOneSend then admits one send that is
+	// not willing to wait, although the queue is full. Otherwise senders that rely on OnWritable
+	// could starve.
 	owesOneSend   bool
 	hasOnWritable bool
 }
@@ -155,9 +157,9 @@ func (r *Room) Block() { r.blocked = true }
 // IsAwaited reports whether a sender has found no room, and has yet to be offered any.
 func (r *Room) IsAwaited() bool { return r.blocked || r.waiters.first != nil }
 
-// Offer serves the senders who found no room, once the queue has drained to half. Waiters go
-// first. OnWritable becomes due only if mayNotify is set, but waiters never depend on that: one of
-// them may be the very callback that keeps the actor from catching up.
+// Offer serves the senders who found no room, once the queue has drained to half. Waiters go first.
+// OnWritable becomes due only if mayNotify is set, but waiters never depend on that: a waiter may
+// be the very callback that keeps the actor from catching up.
 func (r *Room) Offer(mayNotify bool) {
 	if r.queued > r.highWater/2 {
 		return

@@ -41,8 +41,8 @@ func (cm *CM) Advance(next State) bool {
 	case next <= cm.state:
 		return false
 	case cm.state == Requested && next != Connecting:
-		// A request stays one until it is answered, since even a peer that has left is owed a
-		// rejection.
+		// The state stays Requested until the request is answered, since even a peer that has left
+		// is owed a rejection.
 		return false
 	case next == Established && cm.state != Connecting:
 		return false

@@ -7,8 +7,9 @@ import "cmp"
 // The actor's lock guards it. But only the reactor moves it through the stages up to Delivering,
 // so the reactor may call IsOpening, IsOpen, HasOpened and HasStopped without that lock.
 type Life struct {
-	// stage goes no further than Delivering. A worker enters the last two stages, and stores them
-	// in finalStage, so that it never writes what the reactor reads without the lock.
+	// stage goes no further than Delivering. A worker enters the last two stages, Sealed and
+	// Closed, and stores them in finalStage, so that it never writes what the reactor reads without
+	// the lock.
 	stage      Stage
 	finalStage Stage
 	intent     Intent
@@ -64,7 +65,7 @@ func (l *Life) OwesClose() bool { return l.owesClose }
 // EndedWell reports whether a graceful close is complete.
 func (l *Life) EndedWell() bool { return l.endedWell }
 
-// Cause returns the error for OnClose. It is nil so far unless something has gone wrong.
+// Cause returns the error for OnClose. It is nil as long as nothing has gone wrong.
 func (l *Life) Cause() error { return l.cause }
 
 // CauseOrAbort returns Cause or, if that is nil, the cause of an abort during the teardown.

@@ -117,8 +117,9 @@ func (cm *CM) PlanDisconnect(life *Life, qp QP) DisconnectPlan {
 	life.Enter(Disconnecting)
 	graceful := life.endedWell
 	cm.wasConnected = life.opened || cm.state == Established || cm.state == Disconnected
-	// A receive completes here before it is acknowledged, and that acknowledgement is a raw peer's
-	// only proof that its message arrived. So the QP must be able to send it again.
+	// On this side a receive completes before it is acknowledged, and that acknowledgement is a raw
+	// peer's only proof that its message arrived. So the QP must be able to send the
+	// acknowledgement again.
 	cm.keepsQP = graceful && qp.Raw && qp.DisconnectsOutOfBand && cm.state == Established
 
 	plan := DisconnectPlan{

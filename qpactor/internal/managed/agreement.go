@@ -15,7 +15,7 @@ type Limits struct {
 	FrameSize  int
 	MaxMessage int
 	// LargestCopy keeps a peer that asks for huge frames from making this side pin much memory.
-	// This side sends no frame above the larger of LargestCopy and its own FrameSize.
+	// This side sends no frame that is larger than both LargestCopy and its own FrameSize.
 	LargestCopy int
 	// PacketSize is the largest packet that an acceptor's port takes, or 0 if that does not matter.
 	PacketSize int

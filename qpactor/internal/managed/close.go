@@ -2,8 +2,8 @@ package managed
 
 import "github.com/rdmaloop/rdmaloop/internal/wire"
 
-// In a graceful close each side signals End after its last data, and confirms the other's with
-// EndSeen. The side that closes first adds Leave, which asks the other to end too.
+// In a graceful close each side signals End after its last data, and confirms the other side's End
+// with EndSeen. The side that closes first adds Leave, which asks the other to end too.
 
 // End says that this side sends no more data. With leave, it also asks the peer to end. It may be
 // called again, and signals only what is new.
@@ -29,7 +29,7 @@ func (s *Session) PeerLeaving() bool { return s.seen&wire.Leave != 0 }
 func (s *Session) Delivered() bool { return s.seen&wire.EndSeen != 0 || s.resetConfirmed() }
 
 // Complete reports whether the close has nothing more to wait for. Either each side has all of the
-// other's data, or this side ends in a reset and the peer has all of its data.
+// other's data, or this side ends in a reset and the peer has all of this side's data.
 func (s *Session) Complete() bool { return (s.PeerEnded() && s.Delivered()) || s.resetConfirmed() }
 
 // reset is a close that delivers everything, and that the peer still sees as a reset. A ping is

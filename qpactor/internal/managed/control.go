@@ -2,8 +2,9 @@ package managed
 
 import "github.com/rdmaloop/rdmaloop/internal/wire"
 
-// A control frame has no payload. It carries signals and a mark, and returns credits when no data
-// frame is about to.
+// A control frame has no payload. It carries signals, such as a ping, and a mark, which says how
+// far into its large messages the peer may send (marks.go). It also returns credits when no data
+// frame is about to return them.
 
 // Returning control credits takes a control frame, and so a credit. They therefore go back two at a
 // time, or the two sides would answer each other for ever.
@@ -28,9 +29,11 @@ func (s *Session) creditsAreDue() bool {
 	if s.OwesHalf() && !s.PeerEnded() {
 		return true
 	}
-	// A peer that has run out does not wait for half a window in two cases. Its unfinished message
-	// holds memory that others may need. And while the handler is held back, no more credits will
-	// come to be owed: if the peer is held back too, both would wait for what the other owes.
+	// In two cases, a peer that has run out of credits gets them back before half a window is owed:
+	//
+	//   - It is in the middle of a message, which holds memory that others may need.
+	//   - This side's handler is held back, so that no more credits will come to be owed. If the
+	//     peer is held back too, each side would wait for what the other owes.
 	peerHasRunOut := s.granted == 0 && s.owed > 0
 	return peerHasRunOut && (s.total != 0 || s.heldBack)
 }
@@ -66,7 +69,7 @@ func (s *Session) Ping() { s.pending |= wire.Ping }
 // Heard reports whether any frame has arrived since the last call of TakeHeard.
 func (s *Session) Heard() bool { return s.heard }
 
-// TakeHeard returns what Heard does, and starts a new period.
+// TakeHeard reports whether any frame has arrived since its last call.
 func (s *Session) TakeHeard() bool {
 	heard := s.heard
 	s.heard = false
@@ -90,7 +93,7 @@ func (s *Session) SentSinceAsking() uint32 {
 func (s *Session) SetTransferring(moving bool) { s.transferring = moving }
 
 // SetUnpacking says whether the message that the handler is being given has more behind it in its
-// pack. The peer gets no credit back until the last.
+// pack. The peer gets no credit back until the pack's last message has been handled.
 func (s *Session) SetUnpacking(moving bool) { s.unpacking = moving }
 
 // MayHavePacksOut reports whether the peer's handler may be working through a pack of this side's.

@@ -92,7 +92,8 @@ func (s *Session) setMark(bytes int) {
 		return
 	}
 	if bytes > 0 {
-		// The wire has no room for a mark's low bits. Some room is rounded up, and none stays none.
+		// The wire has no room for a mark's low bits, so the next statement rounds the mark down.
+		// This addition keeps that from taking away any of the bytes that were allowed.
 		bytes += signalBits
 	}
 	s.marks.own = (s.received() + position(bytes)) &^ signalBits
@@ -109,8 +110,8 @@ func (s *Session) received() position {
 // roomBefore returns how many bytes may still come before a mark.
 func (s *Session) roomBefore(mark position) int { return max(mark.after(s.received()), 0) }
 
-// markIsDue reports whether the peer should be told the mark, because it knows of less than half of
-// the room that it has, or believes that it has much more.
+// markIsDue reports whether the peer should be told the mark, because the room that it was last
+// told is less than half of its real room, or is much more than its real room.
 func (s *Session) markIsDue() bool {
 	if s.marks.own == s.marks.told || s.PeerEnded() {
 		return false

@@ -33,7 +33,8 @@ type Session struct {
 	sent    wire.Signals
 	seen    wire.Signals
 
-	// These two are to control frames what credits and owed are to data frames.
+	// controlCredits is how many control frames the peer will take now, and controlOwed is how many
+	// of the peer's control credits wait to be returned.
 	controlCredits uint8
 	controlOwed    uint8
 
@@ -44,8 +45,9 @@ type Session struct {
 	// broken is set once the peer has broken a rule.
 	broken bool
 
-	// packing is set if both ends know packs, and sentPack once this side has sent one. unpacking
-	// is set while the handler is working through a pack of the peer's.
+	// packing is set if both ends know packs, which are frames that small messages share, and
+	// sentPack once this side has sent one. unpacking is set while the handler is working through a
+	// pack of the peer's.
 	packing   bool
 	sentPack  bool
 	unpacking bool
@@ -62,7 +64,7 @@ type Session struct {
 	// These two say that READs or WRITEs are making progress, on this side and at the peer.
 	transferring     bool
 	peerTransferring bool
-	// heldBack is what SetHeldBack was last told.
+	// heldBack is set while the handler gets no further message until its replies have left.
 	heldBack bool
 	// writePrefix is the length of the earlier slices of a WRITE whose last slice is still to come.
 	writePrefix uint32

@@ -63,7 +63,8 @@ func (s *State[R]) Registrations() []R { return s.registrations }
 func (s *State[R]) Add(registration R) { s.registrations = append(s.registrations, registration) }
 
 // Remove forgets a registration whose device is closing. Holds do not delay that, because the
-// device's QPs are gone. This finishes a Close that the device had failed.
+// device's QPs are gone. If an earlier Close could not deregister from that device, the region can
+// be freed now.
 func (s *State[R]) Remove(registration R) (mustFree bool) {
 	s.registrations = slices.DeleteFunc(s.registrations, func(other R) bool { return other == registration })
 	return s.isAbandoned()

@@ -59,8 +59,8 @@ type Observation struct {
 	SendsMoved bool
 	// PeerReportedProgress is set if the peer answered a ping by saying that it is getting on.
 	PeerReportedProgress bool
-	// OnlyPeerSeesProgress is set while a long message of this side's may be waiting for its turn
-	// at the peer, or the peer's handler may be working through a pack.
+	// OnlyPeerSeesProgress is set while a long message of this side's may be waiting for memory at
+	// the peer, or the peer's handler may be working through a pack.
 	OnlyPeerSeesProgress bool
 
 	// PeerOwesBytes is set if the peer was free to send more of its message, and sent none.
@@ -95,7 +95,7 @@ type Verdict struct {
 // the one that says most about the cause.
 func (c *Conn) Tick(elapsed time.Duration, limits Limits, seen Observation) (v Verdict) {
 	sendsMoved := seen.SendsMoved || (seen.OnlyPeerSeesProgress && seen.PeerReportedProgress)
-	// A message that waits for its turn is making all the progress that it can.
+	// A message that waits in line for memory is making all the progress that it can.
 	makesProgress := sendsMoved || seen.PeerWaitsForTurn
 
 	unfinished := c.unfinished.tick(seen.PeerOwesBytes && !seen.OutOfReceives, elapsed)

@@ -1,6 +1,7 @@
 // Package timeouts has the rules of an open actor's time limits, as plain values with no lock, link
-// or clock. The reactor's sweep ticks them with the time that has passed and with what the actor
-// has seen since the last tick. They answer which limit, if any, has run out.
+// or clock. The sweep, which is the reactor's periodic visit to each actor, ticks them with the
+// time that has passed and with what the actor has seen since the last tick. They answer which
+// limit, if any, has run out.
 //
 // Conn is for connections, and Endpoint is for datagram endpoints.
 package timeouts
