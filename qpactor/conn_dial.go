@@ -49,6 +49,7 @@ func Dial(ctx context.Context, l *loop.Loop, address string, config Config, hand
 		tos:        s.TOS,
 		ackTimeout: s.ACKTimeout,
 		timeout:    s.HandshakeTimeout,
+		lane:       reactorOf(l).Lanes.Setup,
 	}
 	return dial(ctx, d, address, func(ctx context.Context, remote netip.AddrPort) (*Conn, error) {
 		for try := 1; ; try++ {
@@ -100,6 +101,10 @@ func (c *Conn) finishDial() {
 			c.sendRequest()
 		}
 	})
+}
+
+func (c *Conn) awaitDial(ctx context.Context) error {
+	return c.awaitOpen(ctx, func(ctx context.Context) error { return gaveUp(ctx, "connect", c.id) })
 }
 
 // probePort fails unless the dialled port speaks iWARP, or is closed. The driver that needs this

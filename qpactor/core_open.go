@@ -22,7 +22,7 @@ func (c *core) open() bool {
 	return true
 }
 
-// runOnOpen is the actor's first task. No message is delivered before it.
+// runOnOpen is the first task of an actor that has opened. No message is delivered before it.
 func (c *core) runOnOpen() {
 	c.actor.Lock()
 	c.inbox.pastOnOpen = true
@@ -59,8 +59,8 @@ func (o *opening) end() {
 }
 
 // awaitOpen waits until the actor has opened, or returns the reason why it never will. If ctx ends
-// first, it aborts the actor.
-func (c *core) awaitOpen(ctx context.Context) error {
+// first, it aborts the actor with the cause that explain gives for that.
+func (c *core) awaitOpen(ctx context.Context, explain func(context.Context) error) error {
 	select {
 	case <-c.opening.over:
 	case <-ctx.Done():
@@ -71,7 +71,7 @@ func (c *core) awaitOpen(ctx context.Context) error {
 		return nil
 	}
 	if ctx.Err() != nil {
-		c.abortLocked(gaveUp(ctx, "connect", c.id))
+		c.abortLocked(explain(ctx))
 	}
 	return c.life.CauseOrAbort()
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/errs"
+	"github.com/rdmaloop/rdmaloop/internal/lane"
 	"github.com/rdmaloop/rdmaloop/internal/netns"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -40,6 +41,8 @@ type dialer struct {
 	timeout time.Duration
 	// namespace is where to dial. If it is nil, that is the calling thread's network namespace.
 	namespace *netns.Namespace
+	// lane runs the calls to the CM that may block.
+	lane *lane.Lane
 }
 
 // dial returns the actor that try makes at the first of a name's addresses that answers.
@@ -153,7 +156,7 @@ func (a *attempt) findRoute(ctx context.Context, remote netip.AddrPort) error {
 // blocks. If the call fails, await returns its error.
 func (a *attempt) startCall(call func(*cmevents.ID) error) {
 	id := a.id
-	a.reactor.Lanes.Setup.Go(func() {
+	a.lane.Go(func() {
 		if err := call(id); err != nil {
 			a.failed <- err
 		}
@@ -185,7 +188,9 @@ type dialledActor interface {
 	observeCMEvents(events ...cmevents.Event)
 	// finishDial begins the actor's own steps, on the reactor.
 	finishDial()
-	awaitOpen(ctx context.Context) error
+	// awaitDial waits until those steps have opened the actor, or returns the reason why they will
+	// not.
+	awaitDial(ctx context.Context) error
 }
 
 // handOver gives the id to the actor, whose CM events go to handler. It waits until the actor has
@@ -203,7 +208,7 @@ func (a *attempt) handOver(ctx context.Context, actor dialledActor, handler reac
 		}
 		actor.finishDial()
 	})
-	return actor.awaitOpen(ctx)
+	return actor.awaitDial(ctx)
 }
 
 // CMEvent passes an event from the reactor to the dialling goroutine.

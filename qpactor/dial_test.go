@@ -324,3 +324,51 @@ func TestEveryKindOfDialCanBeGivenUpWhileACallToTheCMBlocks(t *testing.T) {
 		})
 	}
 }
+
+// manualDeadline is a context whose deadline passes when a channel is closed.
+type manualDeadline struct {
+	context.Context
+	passed chan struct{}
+}
+
+func (d manualDeadline) Done() <-chan struct{} { return d.passed }
+
+func (d manualDeadline) Err() error {
+	select {
+	case <-d.passed:
+		return context.DeadlineExceeded
+	default:
+		return nil
+	}
+}
+
+func TestADialThatIsSlowAfterTheAnswerDoesNotBlameThePeerOrHoldUpResolve(t *testing.T) {
+	testenv.Require(t, verbs.CapUD)
+	stack, provider := rig.Faulty(t, faulty.Config{})
+	l := rig.NewLoop(t, loop.Config{Provider: provider})
+	address := rig.ListenEndpoints(t, rig.NewLoop(t, loop.Config{}), qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+	e := rig.OpenEndpoint(t, l, qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+
+	// Each dial runs out of time while it makes its QP, and that call keeps its place on the lane.
+	blocked, unblock := context.WithCancel(testenv.Context(t))
+	defer unblock()
+	deadlines := make(chan chan struct{}, 1)
+	stack.SetHook(func(call faulty.Call) error {
+		if call == faulty.NewQP {
+			close(<-deadlines)
+			<-blocked.Done()
+		}
+		return nil
+	})
+	const laneWidth = 8
+	for range laneWidth {
+		ctx := manualDeadline{Context: context.Background(), passed: make(chan struct{})}
+		deadlines <- ctx.passed
+		_, err := qpactor.DialEndpoint(ctx, l, address, qpactor.EndpointConfig{}, qpactor.EndpointHandler{})
+		assert.ErrorIs(t, err, context.DeadlineExceeded)
+		assert.NotErrorIs(t, err, cmevents.ErrUnreachable)
+	}
+	_, _, err := e.Resolve(testenv.Context(t), address, nil)
+	assert.NoError(t, err)
+	assert.NoError(t, blocked.Err(), "Resolve waited for the lane")
+}

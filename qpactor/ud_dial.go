@@ -38,6 +38,8 @@ func (s *endpointSettings) dialer(l *loop.Loop, from netip.Addr) *dialer {
 		tos:       s.TOS,
 		timeout:   s.HandshakeTimeout,
 		namespace: s.namespace.Namespace,
+		// Resolve makes no QP, and should not wait on the set-up lane behind those who do.
+		lane: reactorOf(l).Lanes.Blocking,
 	}
 }
 
@@ -56,6 +58,9 @@ func (s *endpointSettings) dialOnce(ctx context.Context, d *dialer, remote netip
 }
 
 func (e *Endpoint) finishDial() { e.build() }
+
+// awaitDial does not blame the peer if ctx ends, because the peer has already answered.
+func (e *Endpoint) awaitDial(ctx context.Context) error { return e.awaitOpen(ctx, context.Cause) }
 
 // Resolve asks the listener at "host:port" for its QP, so that one endpoint can talk to many
 // servers. It sends privateData, of up to 180 bytes, and returns the private data of the

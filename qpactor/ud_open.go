@@ -44,7 +44,7 @@ func openEndpoint(l *loop.Loop, config EndpointConfig, handler EndpointHandler) 
 	if err != nil {
 		return nil, err
 	}
-	return e, e.awaitOpen(context.Background())
+	return e, e.awaitOpen(context.Background(), context.Cause)
 }
 
 // startEndpoint begins to open an endpoint on addr, or on the default address, and does not wait.

@@ -70,7 +70,7 @@ func (r *Reactor) Push() {
 	}
 }
 
-// push is the part of Push that is not inlined.
+// push is the part of Push that is skipped while the reactor is busy.
 func (r *Reactor) push() {
 	if r.Scheduler.WithTurn(r.postForCallback) {
 		return

@@ -11,7 +11,8 @@ const (
 	slowestSweep = time.Second
 	sweepTiers   = 10
 	// sweepsPerLimit is the least number of sweeps within a limit, as far as the tiers allow. It
-	// sets the precision with which the limit is kept.
+	// sets the precision with which the limit is kept. Package qpactor/internal/timeouts ends a
+	// wait two such sweeps early, so the two must change together.
 	sweepsPerLimit = 20
 )
 

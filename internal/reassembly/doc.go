@@ -8,8 +8,8 @@
 //
 // A large message may arrive in full only in its turn. A turn sets the message's whole size aside,
 // so a message that has one can always finish. Its memory counts until the handler is done with it.
-// Without a turn, a message holds at most twice the bytes that have arrived. (This turn has nothing
-// to do with the reactor's.)
+// Before its first turn, a large message holds at most twice the bytes that have arrived. (This
+// turn has nothing to do with the reactor's.)
 //
 // # Lines
 //

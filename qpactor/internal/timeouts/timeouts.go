@@ -48,8 +48,8 @@ func (s *stopwatch) tick(holds bool, elapsed time.Duration) time.Duration {
 }
 
 // nearlyReached reports whether the next tick could come after the limit. It is for limits that
-// promise an end "within" their time. The sweep ticks about twenty times in a limit, and may be one
-// tick late, so the margin is a tenth.
+// promise an end "within" their time. The sweep ticks about twenty times in a limit (sweepsPerLimit
+// in package reactor), and may be one tick late, so the margin is a tenth.
 func nearlyReached(waited, limit time.Duration) bool {
 	return limit > 0 && waited >= limit-limit/10
 }

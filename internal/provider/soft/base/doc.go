@@ -6,6 +6,6 @@
 // them out, and complete them through it. qp_send.go and qp_receive.go are those two queues, and
 // cq.go is where a poll makes the engine read the sockets.
 //
-// Locks are taken in this order: the connection manager's, an engine's, a QP's, an SRQ's or a CQ's,
-// and last a completion channel's or the device's.
+// Locks are taken in this order: the connection manager's, an engine's serving lock, a QP's, an
+// SRQ's or a CQ's, and last a completion channel's or the device's.
 package base

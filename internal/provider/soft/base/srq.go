@@ -14,8 +14,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/memory"
 )
 
-// SRQ is a shared receive queue. Any goroutine may call its methods, as long as it holds no QP's
-// lock.
+// SRQ is a shared receive queue. Any goroutine may call its exported methods, as long as it holds
+// no QP's lock.
 type SRQ struct {
 	domain *PD
 	life   Lifetime

@@ -3,7 +3,9 @@
 package cm
 
 import (
+	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"syscall"
 
@@ -61,7 +63,8 @@ func (i *id) join(group netip.Addr, local sock.LocalAddr, sendOnly bool) {
 	i.groups[group] = membership
 
 	if q != nil && !sendOnly {
-		if err := membership.Attach(q); err != nil {
+		// A QP that has just been closed counts as none, so the join still succeeds.
+		if err := membership.Attach(q); err != nil && !errors.Is(err, net.ErrClosed) {
 			i.report(provider.Event{
 				Type:   provider.EventMulticastError,
 				Group:  group,
