@@ -111,7 +111,8 @@ func TestRemoteKeysBoundsAndRights(t *testing.T) {
 					assert.Equal(t, cmevents.EventDisconnected, client.nextEvent().Type)
 				} else {
 					client.fails(1, verbs.StatusRemoteAccess)
-					assert.Equal(t, verbs.StateError, client.attr().State)
+					// Soft-RoCE gives the completion a moment before it changes the state.
+					testenv.Eventually(t, func() bool { return client.attr().State == verbs.StateError })
 				}
 				assert.Equal(t, pattern(3*size, 1), memory)
 				assert.Equal(t, make([]byte, 8), client.bytes(0, 8))

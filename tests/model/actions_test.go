@@ -276,11 +276,14 @@ func (e *end) blockPeer(meanwhile func()) {
 	if !e.pair.healthy() || !e.send(block, headerSize) {
 		return
 	}
-	if e.w.await(intact, e.peer.blocked.Load, "%v never got its message", e.peer) {
-		meanwhile()
-		e.peer.blocked.Store(false)
-		e.peer.gate <- struct{}{}
+	if !e.w.await(intact, e.peer.blocked.Load, "%v never got its message", e.peer) {
+		// The message may only be late, and must not block its handler for good then.
+		e.peer.openGate()
+		return
 	}
+	meanwhile()
+	e.peer.blocked.Store(false)
+	e.peer.gate <- struct{}{}
 }
 
 // makePeerRead has the peer's handler wait for a READ.

@@ -110,8 +110,11 @@ type end struct {
 
 	remote atomic.Pointer[qpactor.Remote]
 	// aborted is set before the end is told to drop what it has not delivered.
-	aborted                            atomic.Bool
-	gate                               chan struct{}
+	aborted atomic.Bool
+	gate    chan struct{}
+	// gateIsOpen ends once the test has stopped waiting for the handler to block.
+	gateIsOpen                         context.Context
+	openGate                           context.CancelFunc
 	blocked, awaitsWritable, crashed   atomic.Bool
 	inside, opens, closes, outstanding atomic.Int32
 	sent, replied, got, gotReplies     atomic.Uint32
@@ -160,7 +163,9 @@ func (w *world) dialBy(config qpactor.Config, r route) *pair {
 }
 
 func (w *world) newEnd(p *pair, h *host, role string) *end {
-	return &end{w: w, pair: p, host: h, loops: h.group.Loops(), name: fmt.Sprintf("%s %d", role, len(w.pairs)), gate: make(chan struct{})}
+	e := &end{w: w, pair: p, host: h, loops: h.group.Loops(), name: fmt.Sprintf("%s %d", role, len(w.pairs)), gate: make(chan struct{})}
+	e.gateIsOpen, e.openGate = context.WithCancel(context.Background())
+	return e
 }
 
 func (p *pair) connect(config qpactor.Config) error {
@@ -300,7 +305,10 @@ func (e *end) receive(c *qpactor.Conn, m qpactor.Message) {
 		panic(plannedPanic)
 	case block:
 		e.blocked.Store(true)
-		<-e.gate
+		select {
+		case <-e.gate:
+		case <-e.gateIsOpen.Done():
+		}
 	case readBack:
 		e.readAndWait(c)
 	default:
