@@ -72,9 +72,9 @@ func (c *Conn) deliverLocked(a *arrival) {
 			return
 		}
 
-		if c.settings.OnMessage != nil && !c.life.IsAborted() {
+		if onMessage := c.settings.OnMessage; onMessage != nil && !c.life.IsAborted() {
 			c.actor.BeginCallback()
-			c.settings.OnMessage(c, c.messageOf(a, data))
+			onMessage(c, c.messageOf(a, data))
 			c.actor.EndCallback()
 		}
 		if c.inbox.nextInPack == 0 || !c.mayContinuePackLocked() {

@@ -57,7 +57,7 @@ func (l *Life) IsDoomed() bool { return l.intent == Abort || l.stage >= Stopping
 func (l *Life) MustStop() bool { return l.intent == Abort || l.endedWell }
 
 // DropsArrivals reports whether what has arrived is discarded instead of delivered.
-func (l *Life) DropsArrivals() bool { return l.intent == Abort || (l.IsTornDown() && !l.opened) }
+func (l *Life) DropsArrivals() bool { return l.intent == Abort || (l.stage >= Delivering && !l.opened) }
 
 // OwesClose reports whether the user has the actor, and so must get its OnClose.
 func (l *Life) OwesClose() bool { return l.owesClose }
