@@ -19,7 +19,7 @@ import (
 type ProviderName string
 
 const (
-	// Auto, which may also be written "auto", takes the first of these that applies:
+	// Auto may also be written "auto". It takes the first of these that applies:
 	//
 	//   - the provider that the environment variable RDMALOOP_PROVIDER names, unless the variable
 	//     is unset or "auto";
