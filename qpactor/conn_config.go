@@ -183,20 +183,20 @@ func newSettings(c Config, h Handler) (*settings, error) {
 // check finds the values that no device could take. Those that depend on the device are in fitTo.
 func (c *Config) check() error {
 	err := errors.Join(
-		within("MaxMessageSize", c.MaxMessageSize, 0, bufpool.MaxSize),
-		within("RecvSize", c.RecvSize, 0, bufpool.MaxSize),
-		within("RecvDepth", c.RecvDepth, 0, wire.MaxWindow),
-		within("SendDepth", c.SendDepth, 0, math.MaxInt32),
-		within("HighWater", c.HighWater, 0, math.MaxInt/8),
-		within("ReadDepth", c.ReadDepth, math.MinInt, math.MaxUint8-1),
-		within("RetryCount", c.RetryCount, math.MinInt, 7),
+		within("Config.MaxMessageSize", c.MaxMessageSize, 0, bufpool.MaxSize),
+		within("Config.RecvSize", c.RecvSize, 0, bufpool.MaxSize),
+		within("Config.RecvDepth", c.RecvDepth, 0, wire.MaxWindow),
+		within("Config.SendDepth", c.SendDepth, 0, math.MaxInt32),
+		within("Config.HighWater", c.HighWater, 0, math.MaxInt/8),
+		within("Config.ReadDepth", c.ReadDepth, math.MinInt, math.MaxUint8-1),
+		within("Config.RetryCount", c.RetryCount, math.MinInt, 7),
 	)
 	if c.Raw {
 		return err
 	}
-	err = errors.Join(err, checkManagedData("Config.PrivateData", c.PrivateData))
+	err = errors.Join(err, checkManagedData("the length of Config.PrivateData", c.PrivateData))
 	if c.RecvSize > 0 {
-		err = errors.Join(err, within("RecvSize", c.RecvSize, wire.MinFrameSize, bufpool.MaxSize))
+		err = errors.Join(err, within("Config.RecvSize", c.RecvSize, wire.MinFrameSize, bufpool.MaxSize))
 	}
 	return err
 }

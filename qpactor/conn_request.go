@@ -85,9 +85,9 @@ func (r *Request) checkAnswerLocked(privateData []byte, rawLimit int) error {
 	c := r.conn
 	var err error
 	if c.managed {
-		err = checkManagedData("the private data", privateData)
+		err = checkManagedData("the length of the private data", privateData)
 	} else {
-		err = checkDataLength("the private data", privateData, rawLimit, "this transport")
+		err = checkDataLength("the length of the private data", privateData, rawLimit, "this transport")
 	}
 	if err != nil {
 		return err

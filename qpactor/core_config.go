@@ -23,12 +23,13 @@ func orNone[T ~int | ~int64](value, byDefault T) T { return max(cmp.Or(value, by
 
 // within checks a field of a config against the library's own limits.
 func within(field string, value, least, most int) error {
-	return errs.WithinAs[verbs.LimitError]("Config."+field, value, least, most, "rdmaloop")
+	return errs.WithinAs[verbs.LimitError](field, value, least, most, "rdmaloop")
 }
 
-// checkDataLength checks the length of private data. carrier names what has that limit.
+// checkDataLength checks the length of private data. In the error, field names that length, and
+// carrier names what has the limit.
 func checkDataLength(field string, data []byte, limit int, carrier string) error {
-	return errs.WithinAs[verbs.LimitError]("the length of "+field, len(data), 0, limit, carrier)
+	return errs.WithinAs[verbs.LimitError](field, len(data), 0, limit, carrier)
 }
 
 // fitter picks sizes that a device allows. It gathers an error for each size of the user's own

@@ -97,13 +97,15 @@ func listenForConns(
 // request.
 func (s *settings) prepareListener(l *loop.Loop, id *cmevents.ID) error {
 	limits := id.PrivateDataLimits()
-	if err := checkDataLength("Config.RefusalData", s.RefusalData, limits.Reject, "this transport"); err != nil {
+	err := checkDataLength("the length of Config.RefusalData", s.RefusalData, limits.Reject, "this transport")
+	if err != nil {
 		return err
 	}
 	if err := setTOS(id, s.TOS); err != nil {
 		return err
 	}
-	if err := checkDataLength("Config.PrivateData", s.PrivateData, limits.Accept, "this transport"); err != nil {
+	err = checkDataLength("the length of Config.PrivateData", s.PrivateData, limits.Accept, "this transport")
+	if err != nil {
 		return err
 	}
 	return checkSomeDeviceFits(l, id, func(device *queues.Traits) error {

@@ -130,11 +130,11 @@ func (s *endpointSettings) fillDefaults() {
 
 func (s *endpointSettings) validate() error {
 	err := errors.Join(
-		within("RecvDepth", s.RecvDepth, 0, math.MaxInt32),
-		within("MailboxSize", s.MailboxSize, 0, largestMailboxSize),
-		within("SendDepth", s.SendDepth, 0, math.MaxInt32),
-		within("HighWater", s.HighWater, 0, math.MaxInt/8),
-		within("MaxHandles", s.MaxHandles, 0, math.MaxInt32),
+		within("Config.RecvDepth", s.RecvDepth, 0, math.MaxInt32),
+		within("Config.MailboxSize", s.MailboxSize, 0, largestMailboxSize),
+		within("Config.SendDepth", s.SendDepth, 0, math.MaxInt32),
+		within("Config.HighWater", s.HighWater, 0, math.MaxInt/8),
+		within("Config.MaxHandles", s.MaxHandles, 0, math.MaxInt32),
 	)
 	if s.Space != cmevents.SpaceUDP && s.Space != cmevents.SpaceIPoIB {
 		err = errors.Join(err, errs.Invalid("Config.Space is %s; datagrams need SpaceUDP or SpaceIPoIB", s.Space))

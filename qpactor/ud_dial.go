@@ -89,7 +89,7 @@ func (e *Endpoint) Resolve(
 // askForQP sends a request to a datagram listener, and returns the event that brings its answer.
 func (a *attempt) askForQP(ctx context.Context, remote netip.AddrPort, privateData []byte) (cmevents.Event, error) {
 	limit := a.id.PrivateDataLimits().Connect
-	if err := checkDataLength("the private data", privateData, limit, "a datagram request"); err != nil {
+	if err := checkDataLength("the length of the private data", privateData, limit, "a datagram request"); err != nil {
 		return cmevents.Event{}, err
 	}
 	if err := a.findRoute(ctx, remote); err != nil {

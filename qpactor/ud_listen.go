@@ -77,7 +77,8 @@ func (e *Endpoint) Listen(port uint16) (*Listener, error) {
 // checkListener fails if the settings would fail every request to a listener with that id.
 func (s *endpointSettings) checkListener(l *loop.Loop, id *cmevents.ID) error {
 	limit := id.PrivateDataLimits().Accept
-	if err := checkDataLength("Config.PrivateData", s.PrivateData, limit, "a datagram acceptance"); err != nil {
+	err := checkDataLength("the length of Config.PrivateData", s.PrivateData, limit, "a datagram acceptance")
+	if err != nil {
 		return err
 	}
 	return checkSomeDeviceFits(l, id, func(device *queues.Traits) error {

@@ -71,7 +71,8 @@ func (r *EndpointRequest) Reject(privateData []byte) error {
 func (r *EndpointRequest) decide(accept bool, privateData []byte) error {
 	e := r.endpoint
 	limit := r.event.ID.PrivateDataLimits().Accept
-	lengthErr := checkDataLength("the private data", privateData, limit, "an answer to a datagram request")
+	lengthErr := checkDataLength("the length of the private data", privateData, limit,
+		"an answer to a datagram request")
 	e.actor.Lock()
 	defer e.actor.Unlock()
 	switch {
