@@ -165,9 +165,11 @@ struct qp_setup *qp_numbered(uint32_t number);
 // modify_qp returns 0 or an errno.
 int modify_qp(struct qp_setup *qp, const struct ibv_qp_attr *attr, int mask);
 
-// cm.c
+// cm_disconnect.c
 // hang_up ends the connection of id, which may be null.
 void hang_up(struct id *id);
+
+// cm_id.c
 // fail_over takes the lock itself.
 void fail_over(void);
 
