@@ -20,6 +20,8 @@ var teardownWaits = [...]time.Duration{
 	lifecycle.NoWait:       0,
 	lifecycle.ForHandshake: 50 * time.Millisecond,
 	lifecycle.ForPeerCM:    reactor.DisconnectWait,
+	lifecycle.ForOneRepeat: reactor.OneRepeatWait,
+	lifecycle.ForRepeats:   reactor.RepeatsWait,
 	lifecycle.ForLastBytes: time.Minute,
 }
 
@@ -211,11 +213,11 @@ func (c *Conn) destroy() {
 
 // lingerID leaves the id with the loop until the peer's CM has answered.
 func (c *Conn) lingerID() {
-	wait, tellPeer := c.handshake.cm.PlanLinger(c.device.Err() != nil)
-	if tellPeer {
+	plan := c.handshake.cm.PlanLinger(c.device.Err() != nil)
+	if plan.TellPeer {
 		c.reactor.Lanes.Teardown.Go(func() { _ = c.id.BeginDisconnect() })
 	}
-	c.reactor.Linger(c.id, teardownWaits[wait])
+	c.reactor.Linger(c.id, teardownWaits[plan.Wait], teardownWaits[plan.InShutdown])
 }
 
 // reclaim frees all buffers and fails all unfinished work. It runs once the QP is gone, since the

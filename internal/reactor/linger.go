@@ -6,31 +6,47 @@ import (
 	"github.com/rdmaloop/rdmaloop/cmevents"
 )
 
-// DisconnectWait is how long the peer's CM is given to answer a disconnect.
-const DisconnectWait = time.Second
+// On InfiniBand and RoCE, Linux repeats an unanswered disconnect request about every 5 s, but only
+// while its id exists.
+const (
+	// DisconnectWait is how long the peer's CM is given to answer one disconnect request.
+	DisconnectWait = time.Second
+	// OneRepeatWait also covers the answer to the first repeat.
+	OneRepeatWait = 7 * time.Second
+	// RepeatsWait covers several repeats.
+	RepeatsWait = 30 * time.Second
+)
 
-// Linger takes over the id of a connection that has ended before the peer's CM has answered. It
-// destroys the id at its next final event, or after limit. An InfiniBand or RoCE id that was
-// destroyed at once would not repeat a lost disconnect request, and its peer would never hear of
-// the end.
+// Linger takes over the id of a connection that has ended before the peer's CM has answered. An
+// InfiniBand or RoCE id that was destroyed at once would not repeat a lost disconnect request, and
+// its peer would never hear of the end.
+//
+// The id is destroyed at its next final event, or after limit. A shutdown lowers that limit to
+// inShutdown, and the end of the shutdown's context lowers it to DisconnectWait.
 //
 // Reactor only. The caller must be a member that has not left, so that the loop is still running.
-func (r *Reactor) Linger(id *cmevents.ID, limit time.Duration) {
-	lingering := &lingeringID{reactor: r, id: id}
+func (r *Reactor) Linger(id *cmevents.ID, limit, inShutdown time.Duration) {
+	lingering := &lingeringID{reactor: r, id: id, inShutdown: inShutdown, began: time.Now(), limit: limit}
 	// The id is added to the members directly, because Join would refuse it during a shutdown.
 	r.members.mu.Lock()
 	r.members.all[lingering] = struct{}{}
 	r.members.mu.Unlock()
 	lingering.timer = r.After(limit, lingering.end)
+	lingering.followShutdown()
 	r.RouteCM(id, lingering)
 }
 
-// lingeringID is the CMHandler and the Member that stands for such an id. Only the reactor touches
-// its timer, which is nil once the id is being destroyed.
+// lingeringID is the CMHandler and the Member that stands for such an id. Its fields belong to the
+// reactor.
 type lingeringID struct {
-	reactor *Reactor
-	id      *cmevents.ID
-	timer   *time.Timer
+	reactor    *Reactor
+	id         *cmevents.ID
+	inShutdown time.Duration
+
+	// timer fires when limit has passed since began. It is nil once the id is being destroyed.
+	timer *time.Timer
+	began time.Time
+	limit time.Duration
 }
 
 // CMEvent ends the wait, unless the event says that the connection has only now been established.
@@ -41,8 +57,26 @@ func (l *lingeringID) CMEvent(event cmevents.Event) {
 		return
 	}
 	if l.timer != nil {
-		l.timer.Reset(DisconnectWait)
+		l.began = time.Now()
+		l.limit = RepeatsWait
+		l.timer.Reset(l.limit)
+		l.followShutdown()
 		l.reactor.Lanes.Teardown.Go(func() { _ = l.id.BeginDisconnect() })
+	}
+}
+
+// followShutdown lowers the limit as far as the state of the loop's shutdown asks.
+func (l *lingeringID) followShutdown() {
+	limit := l.limit
+	switch {
+	case l.reactor.members.ranOutOfTime():
+		limit = min(limit, DisconnectWait)
+	case l.reactor.Closing():
+		limit = min(limit, l.inShutdown)
+	}
+	if l.timer != nil && limit < l.limit {
+		l.limit = limit
+		l.timer.Reset(limit - time.Since(l.began))
 	}
 }
 
@@ -58,8 +92,8 @@ func (l *lingeringID) end() {
 	})
 }
 
-// Shutdown does nothing, because the id ends by itself soon enough.
-func (*lingeringID) Shutdown() {}
+// Shutdown lowers the limit.
+func (l *lingeringID) Shutdown() { l.reactor.Post(l.followShutdown) }
 
-// Abort does nothing, because destroying the id early would be no faster.
-func (*lingeringID) Abort(error) {}
+// Abort lowers the limit further.
+func (l *lingeringID) Abort(error) { l.reactor.Post(l.followShutdown) }

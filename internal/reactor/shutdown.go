@@ -40,6 +40,8 @@ type members struct {
 	mu      sync.Mutex
 	all     map[Member]struct{}
 	closing bool
+	// timeIsUp is set once a shutdown's context has ended.
+	timeIsUp bool
 	// abortErr says how many members were aborted when a shutdown's context ended, if any were.
 	abortErr error
 
@@ -59,6 +61,12 @@ func (m *members) count() int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return len(m.all)
+}
+
+func (m *members) ranOutOfTime() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.timeIsUp
 }
 
 // Join keeps the reactor running until member leaves. It fails once a shutdown has begun.
@@ -117,14 +125,26 @@ func (r *Reactor) abortWhenDone(ctx context.Context) {
 	why := context.Cause(ctx)
 	cause := fmt.Errorf("%w, and its time to drain ran out: %w", ErrClosed, why)
 	r.members.mu.Lock()
+	r.members.timeIsUp = true
 	all := slices.Collect(maps.Keys(r.members.all))
-	if len(all) > 0 && r.members.abortErr == nil {
-		r.members.abortErr = fmt.Errorf("shut down loop: aborted %d that had not ended in time: %w", len(all), why)
+	unended := countUnended(all)
+	if unended > 0 && r.members.abortErr == nil {
+		r.members.abortErr = fmt.Errorf("shut down loop: aborted %d that had not ended in time: %w", unended, why)
 	}
 	r.members.mu.Unlock()
 	for _, member := range all {
 		member.Abort(cause)
 	}
+}
+
+// countUnended leaves out the lingering ids, because their connections have ended.
+func countUnended(all []Member) (count int) {
+	for _, member := range all {
+		if _, lingers := member.(*lingeringID); !lingers {
+			count++
+		}
+	}
+	return count
 }
 
 // Leave says that member holds nothing more, and has run its last callback. It may be called again

@@ -170,6 +170,22 @@ func TestShutdownTowardsStoppedPeerEndsAtItsDeadline(t *testing.T) {
 	})
 }
 
+func TestUnansweredDisconnectFailsNeitherTheCloseNorTheShutdown(t *testing.T) {
+	t.Parallel()
+	l := rig.NewTidyLoop(t, loop.Config{})
+	child, address := startServer(t, "-raw=true")
+	c := dial(t, l, address, qpactor.Config{Raw: true})
+	c.requireWorks(t)
+	freeze(t, child)
+	c.requireClosesCleanly(t)
+
+	// The connection has left the loop only once its OnClose has returned.
+	testenv.Eventually(t, func() bool { return l.Stats().Conns == 0 })
+	ctx, cancel := context.WithTimeout(t.Context(), disconnectWait)
+	defer cancel()
+	require.NoError(t, l.Shutdown(ctx))
+}
+
 // senderMain sends its messages, and then closes and exits or, with -linger, waits to be killed.
 func senderMain() {
 	flags := flag.NewFlagSet("sender", flag.ExitOnError)

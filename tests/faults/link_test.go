@@ -94,6 +94,7 @@ func TestBetweenTwoGuests(t *testing.T) {
 			requireTrafficIsIntact(t, far, fault.readSize)
 		})
 	}
+	t.Run("LostDisconnectIsRepeated", func(t *testing.T) { requireLostDisconnectIsRepeated(t, far) })
 	t.Run("PeerIsFoundDeadUnder/total_loss", func(t *testing.T) {
 		// The far side's answer comes only once the link is mended.
 		var farCut *rpc.Call
@@ -164,6 +165,25 @@ func mixMessagesAndReads(ctx context.Context, c *client, readSize int) error {
 		}
 	}
 	return c.settle(ctx)
+}
+
+// requireLostDisconnectIsRepeated uses raw connections, because their peer has no other way to
+// learn of the end.
+func requireLostDisconnectIsRepeated(t *testing.T, far *rpc.Client) {
+	// This loop stands for a program that exits as soon as it has shut its loop down.
+	exiting := rig.NewTidyLoop(t, loop.Config{})
+	closed := dial(t, exiting, farRaw, qpactor.Config{Raw: true})
+	aborted := dial(t, rig.NewTidyLoop(t, loop.Config{}), farRaw, qpactor.Config{Raw: true})
+
+	require.NoError(t, netem("loss 100%"))
+	assert.NoError(t, closed.Close())
+	aborted.Abort(nil)
+	assert.ErrorIs(t, aborted.ending(t), qpactor.ErrAborted)
+	require.NoError(t, netem(""))
+
+	require.NoError(t, closed.ending(t))
+	require.NoError(t, exiting.Shutdown(testenv.Context(t)))
+	farEndings(t, far)
 }
 
 func requireCutLinkIsFoundDead(t *testing.T, far *rpc.Client, cut, mend func() error) {

@@ -25,6 +25,8 @@ type CM struct {
 	peerLeft bool
 	// wasConnected is set if the peer knew of the connection when this side began to disconnect.
 	wasConnected bool
+	// closedRaw is set if the disconnect ends a raw connection's graceful close.
+	closedRaw bool
 	// keepsQP is set while the QP works on after this side's disconnect.
 	keepsQP bool
 }

@@ -94,6 +94,10 @@ const (
 	ForHandshake
 	// ForPeerCM waits for the peer's CM to answer a disconnect.
 	ForPeerCM
+	// ForOneRepeat waits for that answer until the CM has had time to repeat a lost disconnect.
+	ForOneRepeat
+	// ForRepeats waits for that answer while the CM repeats the disconnect several times.
+	ForRepeats
 	// ForLastBytes waits until the last bytes have left this process, which must not exit before.
 	ForLastBytes
 )
@@ -117,10 +121,11 @@ func (cm *CM) PlanDisconnect(life *Life, qp QP) DisconnectPlan {
 	life.Enter(Disconnecting)
 	graceful := life.endedWell
 	cm.wasConnected = life.opened || cm.state == Established || cm.state == Disconnected
+	cm.closedRaw = graceful && qp.Raw
 	// On this side a receive completes before it is acknowledged, and that acknowledgement is a raw
 	// peer's only proof that its message arrived. So the QP must be able to send the
 	// acknowledgement again.
-	cm.keepsQP = graceful && qp.Raw && qp.DisconnectsOutOfBand && cm.state == Established
+	cm.keepsQP = cm.closedRaw && qp.DisconnectsOutOfBand && cm.state == Established
 
 	plan := DisconnectPlan{
 		Reject:   cm.state == Requested,
@@ -189,15 +194,31 @@ func (cm *CM) DisposalOfID(qp QP) Disposal {
 	return CloseID
 }
 
-// PlanLinger says what a lingering id waits for. It sets tellPeer if the handshake has finished
-// since PlanDisconnect, so that the peer has yet to be sent a disconnect.
-func (cm *CM) PlanLinger(deviceIsGone bool) (wait Wait, tellPeer bool) {
-	tellPeer = cm.state == Established && !cm.wasConnected
+// LingerPlan is what becomes of a lingering id.
+type LingerPlan struct {
+	// TellPeer sends the CM's disconnect. It is set if the handshake has finished since
+	// PlanDisconnect.
+	TellPeer bool
+	// Wait is what the id waits for.
+	Wait Wait
+	// InShutdown is the most that it waits for once its loop is shutting down.
+	InShutdown Wait
+}
+
+// PlanLinger says what a lingering id waits for.
+func (cm *CM) PlanLinger(deviceIsGone bool) LingerPlan {
+	plan := LingerPlan{TellPeer: cm.state == Established && !cm.wasConnected, InShutdown: ForPeerCM}
+	if cm.closedRaw {
+		// Only the disconnect tells a raw peer of the end, and the process may be about to exit.
+		plan.InShutdown = ForOneRepeat
+	}
 	switch {
 	case cm.state >= Disconnected || deviceIsGone:
-		return NoWait, tellPeer
+		plan.Wait = NoWait
 	case cm.wasConnected || cm.state == Established:
-		return ForPeerCM, tellPeer
+		plan.Wait = ForRepeats
+	default:
+		plan.Wait = ForHandshake
 	}
-	return ForHandshake, tellPeer
+	return plan
 }

@@ -178,8 +178,8 @@ func TestWhatALingeringIDWaitsFor(t *testing.T) {
 		wait                   lifecycle.Wait
 	}{
 		"an unanswered request":    {lifecycle.Connecting, lifecycle.Connecting, false, false, lifecycle.ForHandshake},
-		"an acceptance came since": {lifecycle.Connecting, lifecycle.Established, false, true, lifecycle.ForPeerCM},
-		"an unanswered disconnect": {lifecycle.Established, lifecycle.Established, false, false, lifecycle.ForPeerCM},
+		"an acceptance came since": {lifecycle.Connecting, lifecycle.Established, false, true, lifecycle.ForRepeats},
+		"an unanswered disconnect": {lifecycle.Established, lifecycle.Established, false, false, lifecycle.ForRepeats},
 		"the answer came since":    {lifecycle.Established, lifecycle.Disconnected, false, false, lifecycle.NoWait},
 		"the device has gone":      {lifecycle.Established, lifecycle.Established, true, false, lifecycle.NoWait},
 	} {
@@ -187,9 +187,20 @@ func TestWhatALingeringIDWaitsFor(t *testing.T) {
 			cm := cmAt(test.atDisconnect)
 			cm.PlanDisconnect(lifeAfter(stops(errFailure)), roce)
 			cm.Advance(test.atLinger)
-			wait, tellPeer := cm.PlanLinger(test.deviceIsGone)
-			assert.Equal(t, test.wait, wait)
-			assert.Equal(t, test.tellPeer, tellPeer)
+			plan := cm.PlanLinger(test.deviceIsGone)
+			assert.Equal(t, test.wait, plan.Wait)
+			assert.Equal(t, test.tellPeer, plan.TellPeer)
 		})
 	}
+}
+
+func TestAShutdownWaitsForARepeatOnlyAfterARawClose(t *testing.T) {
+	waitAfter := func(qp lifecycle.QP, events ...event) lifecycle.Wait {
+		cm := cmAt(lifecycle.Established)
+		cm.PlanDisconnect(lifeAfter(events...), qp)
+		return cm.PlanLinger(false).InShutdown
+	}
+	assert.Equal(t, lifecycle.ForOneRepeat, waitAfter(rawRoCE, opens, endsWell, stops(nil)))
+	assert.Equal(t, lifecycle.ForPeerCM, waitAfter(rawRoCE, opens, stops(errFailure)))
+	assert.Equal(t, lifecycle.ForPeerCM, waitAfter(roce, opens, endsWell, stops(nil)))
 }
