@@ -24,6 +24,9 @@ const (
 	farControl = "192.0.2.2:7470"
 	farManaged = "192.0.2.2:7471"
 	farRaw     = "192.0.2.2:7472"
+	// farShortTimeout is for the tests that wait for a PeerTimeout. The others need the default one,
+	// because Soft-RoCE can stand still for several seconds while its packets are reordered.
+	farShortTimeout = "192.0.2.2:7473"
 )
 
 // netem sets the faults of what this guest sends. With none it mends the link.
@@ -49,7 +52,11 @@ func farSideMain() {
 	l, err := loop.New(loop.Config{})
 	must(err)
 	var s server
-	for address, config := range map[string]qpactor.Config{farManaged: {PeerTimeout: peerTimeout()}, farRaw: {Raw: true}} {
+	for address, config := range map[string]qpactor.Config{
+		farManaged:      {},
+		farRaw:          {Raw: true},
+		farShortTimeout: {PeerTimeout: peerTimeout()},
+	} {
 		_, err := qpactor.Listen(l, address, config, s.handler())
 		must(err)
 	}
@@ -195,7 +202,7 @@ func requireCutLinkIsFoundDead(t *testing.T, far *rpc.Client, cut, mend func() e
 				require.NoError(t, mend())
 			}
 		}()
-		requireFoundDead(t, l, farManaged, func() {
+		requireFoundDead(t, l, farShortTimeout, func() {
 			isCut = true
 			require.NoError(t, cut())
 		})
