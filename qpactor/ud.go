@@ -95,10 +95,11 @@ func (e *Endpoint) join() error {
 
 func (e *Endpoint) leaveLimits() {
 	e.settings.namespace.release()
-	e.reactor.Counters.Endpoints.Add(-1)
 	if e.listener != nil {
 		e.listener.actors.Add(-1)
 	}
+	// This comes last, so that whoever sees Stats fall finds room at the listener.
+	e.reactor.Counters.Endpoints.Add(-1)
 }
 
 func (e *Endpoint) onOpen()     { e.settings.OnOpen(e) }

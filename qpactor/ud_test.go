@@ -240,6 +240,8 @@ func TestEndpointListenerLimits(t *testing.T) {
 	assert.ErrorIs(t, err, cmevents.ErrRejected)
 	require.NoError(t, testenv.Receive(t, opened).Close())
 	require.NoError(t, testenv.Receive(t, server.Closed))
+	// An endpoint counts against the limit until its OnClose has returned.
+	testenv.Eventually(t, func() bool { return l.Stats().Endpoints == 1 })
 	rig.DialEndpoint(t, l, address, udConfig{}, udHandler{})
 
 	idle := newUDRecorder()
