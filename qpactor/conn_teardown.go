@@ -9,6 +9,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/timeouts"
 )
 
 // This file takes a connection that has stopped to the point where only callbacks are left, in the
@@ -173,9 +174,26 @@ func (c *Conn) awaitDisconnected(wait lifecycle.Wait) {
 		return
 	}
 	c.enter(lifecycle.AwaitingDisconnect)
-	c.handshake.alarm.set(c.reactor, teardownWaits[wait], c.destroy)
+	if wait == lifecycle.ForOneRepeat {
+		c.awaitRepeat(timeouts.Shortest(teardownWaits[wait], c.settings.CloseTimeout))
+	} else {
+		c.handshake.alarm.set(c.reactor, teardownWaits[wait], c.destroy)
+	}
 	// The event may have come already.
 	c.continueTeardown()
+}
+
+// awaitRepeat waits in steps, and stops early once the loop is shutting down. The shutdown's
+// deadline would otherwise abort a connection that has delivered everything.
+func (c *Conn) awaitRepeat(left time.Duration) {
+	step := min(left, reactor.DisconnectWait)
+	c.handshake.alarm.set(c.reactor, step, func() {
+		if left == step || c.reactor.Closing() {
+			c.destroy()
+			return
+		}
+		c.awaitRepeat(left - step)
+	})
 }
 
 // destroy destroys the QP, and then disposes of the id.

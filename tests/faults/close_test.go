@@ -186,6 +186,17 @@ func TestUnansweredDisconnectFailsNeitherTheCloseNorTheShutdown(t *testing.T) {
 	require.NoError(t, l.Shutdown(ctx))
 }
 
+func TestUnansweredDisconnectDoesNotFailTheLoopsClose(t *testing.T) {
+	t.Parallel()
+	l := rig.NewTidyLoop(t, loop.Config{})
+	child, address := startServer(t, "-raw=true")
+	c := dial(t, l, address, qpactor.Config{Raw: true})
+	c.requireWorks(t)
+	freeze(t, child)
+	require.NoError(t, l.Close())
+	require.NoError(t, c.ending(t))
+}
+
 // senderMain sends its messages, and then closes and exits or, with -linger, waits to be killed.
 func senderMain() {
 	flags := flag.NewFlagSet("sender", flag.ExitOnError)

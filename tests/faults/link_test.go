@@ -177,18 +177,25 @@ func mixMessagesAndReads(ctx context.Context, c *client, readSize int) error {
 // requireLostDisconnectIsRepeated uses raw connections, because their peer has no other way to
 // learn of the end.
 func requireLostDisconnectIsRepeated(t *testing.T, far *rpc.Client) {
-	// This loop stands for a program that exits as soon as it has shut its loop down.
-	exiting := rig.NewTidyLoop(t, loop.Config{})
-	closed := dial(t, exiting, farRaw, qpactor.Config{Raw: true})
-	aborted := dial(t, rig.NewTidyLoop(t, loop.Config{}), farRaw, qpactor.Config{Raw: true})
+	l, exiting := rig.NewTidyLoop(t, loop.Config{}), rig.NewTidyLoop(t, loop.Config{})
+	closed := dial(t, l, farRaw, qpactor.Config{Raw: true})
+	aborted := dial(t, l, farRaw, qpactor.Config{Raw: true})
+	shutDown := dial(t, exiting, farRaw, qpactor.Config{Raw: true})
 
 	require.NoError(t, netem("loss 100%"))
+	closeBegan := time.Now()
 	assert.NoError(t, closed.Close())
+	exiting.BeginShutdown(testenv.Context(t))
 	aborted.Abort(nil)
 	assert.ErrorIs(t, aborted.ending(t), qpactor.ErrAborted)
 	require.NoError(t, netem(""))
 
 	require.NoError(t, closed.ending(t))
+	if guestLink(t).driver == "rxe" {
+		// A program may exit after OnClose, so that must not come before the CM's first repeat.
+		assert.Greater(t, closed.closedAt.Sub(closeBegan), 4*time.Second)
+	}
+	require.NoError(t, shutDown.ending(t))
 	require.NoError(t, exiting.Shutdown(testenv.Context(t)))
 	farEndings(t, far)
 }

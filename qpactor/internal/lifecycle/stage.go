@@ -37,8 +37,9 @@ const (
 	Disconnecting
 
 	// AwaitingDisconnect waits up to a second for the CM's DISCONNECTED event. A connection that
-	// already knows why it failed skips it. On the embedded provider a graceful close waits here
-	// for up to a minute, while the peer takes the last bytes.
+	// already knows why it failed skips it. On InfiniBand and RoCE a raw connection's graceful close
+	// waits here for up to 7 s, so that a lost disconnect is repeated. On the embedded provider a
+	// graceful close waits here for up to a minute, while the peer takes the last bytes.
 	AwaitingDisconnect
 
 	// Draining waits up to 250 ms for flushed requests, and then for a lane to destroy the QP.

@@ -150,6 +150,9 @@ func (cm *CM) waitAfterDisconnect(life *Life, qp QP) Wait {
 	switch {
 	case life.endedWell && qp.BuffersInProcess:
 		return ForLastBytes
+	case cm.closedRaw && qp.DisconnectsOutOfBand:
+		// Only the disconnect tells a raw peer of the end, and the process may exit after OnClose.
+		return ForOneRepeat
 	case life.endedWell:
 		return ForPeerCM
 	case life.cause == nil && cm.state == Established:
@@ -209,7 +212,7 @@ type LingerPlan struct {
 func (cm *CM) PlanLinger(deviceIsGone bool) LingerPlan {
 	plan := LingerPlan{TellPeer: cm.state == Established && !cm.wasConnected, InShutdown: ForPeerCM}
 	if cm.closedRaw {
-		// Only the disconnect tells a raw peer of the end, and the process may be about to exit.
+		// A shutdown ends the connection's own wait for a repeat, and leaves that to the id.
 		plan.InShutdown = ForOneRepeat
 	}
 	switch {

@@ -71,7 +71,7 @@ func TestHowEachKindOfConnectionEnds(t *testing.T) {
 		},
 		"a raw close on RoCE keeps its QP, to acknowledge again": {
 			qp: rawRoCE, state: lifecycle.Established, events: graceful,
-			plan: plan{TellPeer: true, Then: lifecycle.ForPeerCM}, keepsQP: true, disposal: lifecycle.LingerID,
+			plan: plan{TellPeer: true, Then: lifecycle.ForOneRepeat}, keepsQP: true, disposal: lifecycle.LingerID,
 		},
 		"a failure on RoCE does not wait": {
 			qp: rawRoCE, state: lifecycle.Established, events: failed,
