@@ -70,22 +70,45 @@ func (link *Link) Revive(port uint8, qkey uint32, allAnswered bool) (wasReset bo
 	case allAnswered && current.State == verbs.StateSQE:
 		return false, link.QP.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState)
 	}
+	attr := verbs.QPAttr{PKeyIndex: current.PKeyIndex, Port: port, QKey: qkey}
+	for range maxResets {
+		if err := link.QP.Modify(verbs.QPAttr{State: verbs.StateReset}, verbs.AttrState); err != nil {
+			return true, err
+		}
+		err = link.moveToRTS(attr)
+		if err == nil || !link.isInError() {
+			break
+		}
+	}
+	return true, err
+}
+
+// maxResets is how often Revive resets a QP. Soft-RoCE can put a QP back into ERROR just after it
+// was reset.
+const maxResets = 3
+
+func (link *Link) isInError() bool {
+	current, err := link.QP.Query()
+	return err == nil && current.State == verbs.StateError
+}
+
+// moveToRTS takes a UD QP from RESET to RTS.
+func (link *Link) moveToRTS(attr verbs.QPAttr) error {
 	transitions := []struct {
 		state verbs.QPState
 		mask  verbs.QPAttrMask
 	}{
-		{state: verbs.StateReset},
 		{state: verbs.StateInit, mask: verbs.AttrPKeyIndex | verbs.AttrPort | verbs.AttrQKey},
 		{state: verbs.StateRTR},
 		{state: verbs.StateRTS, mask: verbs.AttrSendPSN},
 	}
 	for _, to := range transitions {
-		attr := verbs.QPAttr{State: to.state, PKeyIndex: current.PKeyIndex, Port: port, QKey: qkey}
+		attr.State = to.state
 		if err := link.QP.Modify(attr, verbs.AttrState|to.mask); err != nil {
-			return true, err
+			return err
 		}
 	}
-	return true, nil
+	return nil
 }
 
 // Resume undoes Suspend. Call it after Revive, with that call's wasReset, and from AfterPolling.
