@@ -72,13 +72,7 @@ func (link *Link) getReceives(spec LinkSpec) (err error) {
 	}
 	link.recv = newReceives(spec.RecvLead, spec.RecvSize)
 	link.recv.slots, err = d.getReceiveBuffers(spec.RecvDepth, spec.RecvSize)
-	if err != nil {
-		return err
-	}
-	if !d.Can(provider.CapWaitsForReceive) {
-		link.overrun = new(overrunDetector)
-	}
-	return nil
+	return err
 }
 
 // qpShape is all that a QP is made from. Two links of equal shape could take each other's QPs.

@@ -197,9 +197,9 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, b *bench) {
+				b.d.Info.Capabilities &^= provider.CapWaitsForReceive
 				o := b.newLink(t, 8, nil)
 				link := o.link
-				link.overrun = new(overrunDetector)
 				b.take(o)()
 				link.cq.timesEmptied++
 				o.repost()
@@ -223,10 +223,23 @@ func TestAnOverrunIsSeenThoughReceivesWerePostedJustTooLate(t *testing.T) {
 	}
 }
 
+func TestAMessageInALinksFirstPollIsNotTakenForAnOverrun(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *bench) {
+		b.d.Info.Capabilities &^= provider.CapWaitsForReceive
+		o := b.newLink(t, 8, nil)
+		b.take(o)()
+		assert.False(t, o.link.NoReceiveWasLeft())
+		for range 3 {
+			b.take(o)()
+		}
+		assert.True(t, o.link.NoReceiveWasLeft())
+	})
+}
+
 func TestAnOverrunIsSeenInTheMiddleOfARepost(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *bench) {
+		b.d.Info.Capabilities &^= provider.CapWaitsForReceive
 		o := b.newLink(t, 8, nil)
-		o.link.overrun = new(overrunDetector)
 		for range 2 {
 			b.take(o)()
 		}
