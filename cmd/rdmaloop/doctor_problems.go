@@ -181,7 +181,7 @@ func connectionProblem(c connectionReport, driver, netdev string, err error) pro
 	}
 	if driver == "rxe" {
 		fixes = append(fixes, fix{
-			When: "Soft-RoCE stays dead once its interface has been down",
+			When: "Soft-RoCE can stay dead once its interface has been down or has lost an address",
 			Command: fmt.Sprintf("sudo rdma link del %s && sudo rdma link add %[1]s type rxe netdev %s",
 				c.Device, cmp.Or(netdev, unknownInterface)),
 		})

@@ -8,6 +8,7 @@ import (
 	"log"
 	"net/netip"
 	"os"
+	"os/signal"
 	"syscall"
 	"testing"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/mcast"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 func TestMembersAreToldAndCarryOnWhenTheirInterfaceIsMadeAgain(t *testing.T) {
@@ -73,8 +75,12 @@ func TestListenersOnALinkLocalAddressCarryOnWhenItsInterfaceIsMadeAgain(t *testi
 	dial(t, l, s).requireServed(t, "hello")
 }
 
-// selfDiallerMain dials its own listener until it is killed, and prints which device has served it.
+// selfDiallerMain connects to its own listener, prints which device has served it, and does so
+// again at each SIGUSR1. It is silent in between, because Soft-RoCE's connection manager stops for
+// good if it has to send from an address that has just been removed.
 func selfDiallerMain() {
+	again := make(chan os.Signal, 1)
+	signal.Notify(again, syscall.SIGUSR1)
 	l, err := loop.New(loop.Config{})
 	if err != nil {
 		log.Fatal(err)
@@ -83,24 +89,39 @@ func selfDiallerMain() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	for range time.Tick(100 * time.Millisecond) {
-		config := qpactor.Config{HandshakeTimeout: testenv.Timeout() / 20}
+	for {
+		fmt.Println("served on", visit(l, ln))
+		<-again
+	}
+}
+
+// visit dials a listener of l until it answers, and returns the device once both ends have closed.
+func visit(l *loop.Loop, ln *qpactor.Listener) (device *verbs.Device) {
+	config := qpactor.Config{HandshakeTimeout: testenv.Timeout() / 20}
+	tick := time.Tick(100 * time.Millisecond)
+	for device == nil {
+		<-tick
 		if c, err := qpactor.Dial(context.Background(), l, ln.Addr().String(), config, qpactor.Handler{}); err == nil {
-			fmt.Println("served on", c.ID().Device())
-			c.Abort(nil)
+			device = c.ID().Device()
+			_ = c.Close() // The loop's count shows whether it has worked.
 		}
 	}
+	for l.Stats().Conns > 0 {
+		<-tick
+	}
+	return device
 }
 
 func TestAListenerFollowsItsAddressToAnotherDevice(t *testing.T) {
 	testenv.RequireGuest(t)
-	k := newLink(t, subnet4)
-	device, netdev, _ := testenv.AddDevice(t)
+	k, first := newLink(t, subnet4), testenv.Device(t).String()
+	second, netdev, _ := testenv.AddDevice(t)
 	child := testenv.Start(t, "self-dialler", k.addr.String())
-	child.WaitFor("served on " + testenv.Device(t).String())
+	child.WaitFor("served on " + first)
 	k.removeAddress()
 	run(t, "ip address add %s dev %s", k.prefix, netdev)
-	child.WaitFor("served on " + device)
+	require.NoError(t, child.Process.Signal(syscall.SIGUSR1))
+	child.WaitFor("served on " + second)
 }
 
 func TestAnEndpointOnALinkLocalAddressEndsWithItsInterface(t *testing.T) {
