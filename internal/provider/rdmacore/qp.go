@@ -168,11 +168,17 @@ func (q *qp) Query() (provider.QPAttr, error) {
 
 var errAttached = fmt.Errorf("leave its multicast groups first: %w", syscall.EBUSY)
 
-func (q *qp) Close() error {
-	return q.closeIf(q.prepareClose, func() error {
-		q.device.removeEventSource(address(q.raw))
-		return checkResult(C.rl_ibv_destroy_qp(q.raw))
-	})
+func (q *qp) Close() error { return q.closeIf(q.prepareClose, q.destroy) }
+
+// destroy keeps calls on the QP's id out while it runs. Linux's iWARP connection manager uses the
+// QP in a disconnect without holding a reference, so the kernel could otherwise touch a freed QP.
+func (q *qp) destroy() error {
+	q.device.removeEventSource(address(q.raw))
+	if q.id != nil {
+		q.id.mu.Lock()
+		defer q.id.mu.Unlock()
+	}
+	return checkResult(C.rl_ibv_destroy_qp(q.raw))
 }
 
 // prepareClose fails if the QP is in a multicast group, or if an event loop holds one of its queues
