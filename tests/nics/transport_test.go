@@ -125,10 +125,15 @@ func TestAnSRQOutlivesTheReceivesThatFailedQPsTakeWithThem(t *testing.T) {
 		ln, server := serveEcho(t, l, config)
 		keeper := must(dialEcho(t, l, ln, config))
 		keeper.echo(t, 1)
-		inject(faults{losesSharedReceive: true})
-		for range 4 {
+		// These have twice as many QPs as the SRQ has receives, since a loss can miss one that is on its way back.
+		var doomed []client
+		for range config.SharedRecvDepth {
 			c := must(dialEcho(t, l, ln, config))
 			c.echo(t, 1)
+			doomed = append(doomed, c)
+		}
+		inject(faults{losesSharedReceive: true})
+		for _, c := range doomed {
 			c.Abort(nil)
 			require.Error(t, c.end(t))
 			require.Error(t, server.end(t))
