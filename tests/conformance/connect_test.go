@@ -235,8 +235,9 @@ func TestStepsOutOfOrderSayWhatComesFirst(t *testing.T) {
 	assert.ErrorContains(t, errOf(e.events.NewID(7)), "unknown port space")
 }
 
-func TestAQPThatTheIDDoesNotOwn(t *testing.T) {
-	client, server := manualEnd(t), newEnd(t)
+// connectedWithoutOwning connects a client whose id is given its QP in ConnParam.
+func connectedWithoutOwning(t testing.TB) (client, server *end) {
+	client, server = manualEnd(t), newEnd(t)
 	step := func(state verbs.QPState) {
 		attr, mask, err := client.id.QPAttr(state)
 		require.NoError(t, err)
@@ -258,5 +259,10 @@ func TestAQPThatTheIDDoesNotOwn(t *testing.T) {
 		require.NoError(t, client.id.Establish())
 	}
 	server.expect(cmevents.EventEstablished)
+	return client, server
+}
+
+func TestAQPThatTheIDDoesNotOwn(t *testing.T) {
+	client, server := connectedWithoutOwning(t)
 	client.sendTo(server, "by hand")
 }

@@ -148,3 +148,21 @@ func TestCloseRacesWithEveryCall(t *testing.T) {
 		racers.Wait()
 	}
 }
+
+// Where the library fails to keep these two calls apart on iWARP, the kernel can hang or crash.
+func TestADisconnectRacesWithTheCloseOfItsQP(t *testing.T) {
+	for name, connect := range map[string]func(testing.TB) (client, server *end){
+		"the id's own": connected, "given in ConnParam": connectedWithoutOwning,
+	} {
+		for range 10 {
+			t.Run(name, func(t *testing.T) {
+				client, server := connect(t)
+				var racers sync.WaitGroup
+				racers.Go(func() { assert.NoError(t, client.qp.Close()) })
+				racers.Go(func() { _ = client.id.Disconnect() }) // It may find the connection gone.
+				racers.Wait()
+				server.expect(cmevents.EventDisconnected)
+			})
+		}
+	}
+}

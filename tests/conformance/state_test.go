@@ -20,7 +20,7 @@ const (
 		verbs.AttrRNRRetryCount | verbs.AttrInitiatorDepth
 )
 
-func manualEnd(t *testing.T) *end {
+func manualEnd(t testing.TB) *end {
 	e := newEnd(t)
 	e.qp = own(e.pd.NewQP(e.config)).in(t)
 	return e

@@ -63,6 +63,17 @@ func (i *id) toConnParam(d *device, param provider.ConnParam, dataLimit int) (C.
 	}, err
 }
 
+// recordIWARPQP sets i.iwarpQP after a connect or an accept. The caller holds i.mu.
+func (i *id) recordIWARPQP(d *device, param provider.ConnParam) {
+	if d.info.Transport != provider.TransportIWARP {
+		return
+	}
+	i.iwarpQP = i.qp.Load()
+	if i.iwarpQP == nil {
+		i.iwarpQP = d.findQP(param.QP)
+	}
+}
+
 func (i *id) Connect(param provider.ConnParam) error {
 	return i.useDevice(func(d *device) error {
 		if i.datagram {
@@ -76,6 +87,9 @@ func (i *id) Connect(param provider.ConnParam) error {
 		}
 		i.recordSettings(d, param)
 		result, errno := C.rl_connect(i.raw, to, dataPointer(param.PrivateData))
+		if result == 0 {
+			i.recordIWARPQP(d, param)
+		}
 		return checkErrno(result, errno)
 	})
 }
@@ -104,6 +118,9 @@ func (i *id) Accept(param provider.ConnParam) error {
 			}
 		}
 		result, errno := C.rl_accept(i.raw, to, dataPointer(param.PrivateData))
+		if result == 0 {
+			i.recordIWARPQP(d, param)
+		}
 		err = checkErrno(result, errno)
 		if err != nil && !i.datagram {
 			_ = i.failQP() // The accept's error is the one to report.
@@ -161,6 +178,10 @@ func (i *id) Disconnect() error {
 			if err := i.failQP(); err != nil {
 				return d.ignoreIfRemoved(err)
 			}
+		}
+		if q := i.iwarpQP; q != nil {
+			q.destroyMu.Lock()
+			defer q.destroyMu.Unlock()
 		}
 		result, errno := C.rl_rdma_disconnect(i.raw)
 		return d.ignoreIfRemoved(checkErrno(result, errno))

@@ -21,7 +21,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 )
 
-// id is an rdma_cm_id. Locks are taken in the order qp.mu, id.mu, eventChannel.mu.
+// id is an rdma_cm_id. Locks are taken in the order qp.mu, id.mu, and then either
+// eventChannel.mu or qp.destroyMu.
 type id struct {
 	raw *C.struct_rdma_cm_id
 	// handle is stored as the C id's context, which is how an event leads to this struct.
@@ -34,6 +35,9 @@ type id struct {
 	// mu is held across each call on the id, however slow. Next never takes it.
 	mu        sync.Mutex
 	listening bool
+	// iwarpQP is the QP of the id's connection on iWARP, whether or not it is the id's own. It stays
+	// set when the QP closes.
+	iwarpQP *qp
 
 	// qp and settings are set under mu alone, so that a handshake does not wait for the channel's
 	// fetches. Clearing qp needs channel.mu too. settings is nil until the connect or accept.

@@ -35,6 +35,10 @@ type qp struct {
 	// changedSinceInit is set if the QP has since been given ECE options, or been through Modify.
 	changedSinceInit atomic.Bool
 
+	// destroyMu keeps the QP's destruction and its disconnect apart on iWARP. There Linux's
+	// disconnect uses the QP without holding a reference, and could touch it after it was freed.
+	destroyMu sync.Mutex
+
 	groupsMu sync.Mutex
 	// groups holds the groups that AttachMulticast has attached. The groups that the CM id's Join
 	// has attached are in id.groups instead.
@@ -166,19 +170,28 @@ func (q *qp) Query() (provider.QPAttr, error) {
 	return fromQPAttr(&attr), err
 }
 
+// findQP returns the open QP that has the given number, or nil. It searches all of the device's
+// queues.
+func (d *device) findQP(number uint32) *qp {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, source := range d.eventSources {
+		if q, ok := source.event.QP.(*qp); ok && q.number == number {
+			return q
+		}
+	}
+	return nil
+}
+
 var errAttached = fmt.Errorf("leave its multicast groups first: %w", syscall.EBUSY)
 
-func (q *qp) Close() error { return q.closeIf(q.prepareClose, q.destroy) }
-
-// destroy keeps calls on the QP's id out while it runs. Linux's iWARP connection manager uses the
-// QP in a disconnect without holding a reference, so the kernel could otherwise touch a freed QP.
-func (q *qp) destroy() error {
-	q.device.removeEventSource(address(q.raw))
-	if q.id != nil {
-		q.id.mu.Lock()
-		defer q.id.mu.Unlock()
-	}
-	return checkResult(C.rl_ibv_destroy_qp(q.raw))
+func (q *qp) Close() error {
+	return q.closeIf(q.prepareClose, func() error {
+		q.device.removeEventSource(address(q.raw))
+		q.destroyMu.Lock()
+		defer q.destroyMu.Unlock()
+		return checkResult(C.rl_ibv_destroy_qp(q.raw))
+	})
 }
 
 // prepareClose fails if the QP is in a multicast group, or if an event loop holds one of its queues
