@@ -82,7 +82,21 @@ on_its_own() {
   check "$1" with_kernel_log "$2"
 }
 
-with_kernel_log() { "$1" || { dmesg >"$OUT/dmesg"; false; }; }
+with_kernel_log() { ${AROUND:-} "$1" || { dmesg >"$OUT/dmesg"; false; }; }
+
+# despite_a_stall FUNCTION: runs a check, and repeats it once if the host's Connect never reached the
+# target. A siw server can overlook a first message, and only the client could make up for that (see
+# docs/drivers.md). The host takes 60 s to give up.
+despite_a_stall() {
+  "$1" && return
+  grep -F "sent no Connect" "$OUT/server.err" && logged "Connect command failed" || return
+  nvme disconnect -n "$(nqn)"
+  kill -KILL "$SERVER"
+  wait "$SERVER"
+  PORT=$((PORT + 100))
+  dmesg -C
+  "$1"
+}
 
 checks() {
   on_its_own "$1: discovery, fio and a reset" from_memory
@@ -102,12 +116,16 @@ on_rxe() {
   on_its_own "Soft-RoCE: two files under one name are not taken for one disk" two_files_under_one_name
 }
 
-on_siw() { prepare; checks siw; RDMALOOP_PROVIDER=soft checks "embedded against siw"; }
+on_siw() {
+  prepare
+  AROUND=despite_a_stall LIMIT=180 checks siw
+  RDMALOOP_PROVIDER=soft checks "embedded against siw"
+}
 
 outside() {
   build nvmet
   GUEST_TIMEOUT=${GUEST_TIMEOUT:-200} guest on_rxe
-  GUEST_TIMEOUT=${GUEST_TIMEOUT:-300} guest --siw on_siw
+  GUEST_TIMEOUT=${GUEST_TIMEOUT:-450} guest --siw on_siw
 }
 
 main "$@"

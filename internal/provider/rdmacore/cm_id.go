@@ -35,8 +35,8 @@ type id struct {
 	// mu is held across each call on the id, however slow. Next never takes it.
 	mu        sync.Mutex
 	listening bool
-	// iwarpQP is the QP of the id's connection on iWARP, whether or not it is the id's own. It stays
-	// set when the QP closes.
+	// iwarpQP is the QP of the id's connection on iWARP, whether or not it is the id's own. It
+	// stays set when the QP closes.
 	iwarpQP *qp
 
 	// qp and settings are set under mu alone, so that a handshake does not wait for the channel's
