@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/examples/internal/ctool"
@@ -63,7 +64,12 @@ func (x *exchange) onClose(c *qpactor.Conn, err error) {
 		err = fmt.Errorf("%v disconnected early: of %d messages each way, %d were sent and %d received",
 			c.RemoteAddr(), x.Messages(), state.sent, state.received)
 	}
-	if err != nil {
+	switch {
+	case !x.IsServer() && !unfinished && errors.Is(err, qpactor.ErrReset):
+		// A server disconnects as soon as it has the last reply, which can be before its device has
+		// acknowledged that reply. ucmatose's client does not wait for the acknowledgement either.
+		fmt.Fprintln(os.Stderr, "cmatose: warning:", err)
+	case err != nil:
 		x.fail(err)
 	}
 	x.closed.Add()

@@ -136,7 +136,7 @@ func (x *exchange) runClient() error {
 	if err := x.migrateIDs(); err != nil {
 		return err
 	}
-	// The server disconnects once it has every reply. OnClose reports any send that failed.
+	// The server disconnects once it has every reply. OnClose reports unconfirmed replies.
 	return x.closed.Wait(x.ctx, x.Connections, x.Timeout)
 }
 
