@@ -170,13 +170,20 @@ func TestShutdownTowardsStoppedPeerEndsAtItsDeadline(t *testing.T) {
 	})
 }
 
-func TestUnansweredDisconnectFailsNeitherTheCloseNorTheShutdown(t *testing.T) {
-	t.Parallel()
+// rawClientOfAFrozenServer returns a connection that has worked, and its loop.
+func rawClientOfAFrozenServer(t *testing.T) (*loop.Loop, *client) {
+	t.Helper()
 	l := rig.NewTidyLoop(t, loop.Config{})
 	child, address := startServer(t, "-raw=true")
 	c := dial(t, l, address, qpactor.Config{Raw: true})
 	c.requireWorks(t)
 	freeze(t, child)
+	return l, c
+}
+
+func TestUnansweredDisconnectFailsNeitherTheCloseNorTheShutdown(t *testing.T) {
+	t.Parallel()
+	l, c := rawClientOfAFrozenServer(t)
 	c.requireClosesCleanly(t)
 
 	// The connection has left the loop only once its OnClose has returned.
@@ -188,11 +195,7 @@ func TestUnansweredDisconnectFailsNeitherTheCloseNorTheShutdown(t *testing.T) {
 
 func TestUnansweredDisconnectDoesNotFailTheLoopsClose(t *testing.T) {
 	t.Parallel()
-	l := rig.NewTidyLoop(t, loop.Config{})
-	child, address := startServer(t, "-raw=true")
-	c := dial(t, l, address, qpactor.Config{Raw: true})
-	c.requireWorks(t)
-	freeze(t, child)
+	l, c := rawClientOfAFrozenServer(t)
 	require.NoError(t, l.Close())
 	require.NoError(t, c.ending(t))
 }
