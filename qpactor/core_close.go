@@ -192,16 +192,12 @@ func (c *core) closeIfDueLocked() {
 	cause := c.life.Cause()
 	owesClose := c.life.OwesClose()
 	c.actor.BeginCallback()
-	c.runOnClose(owesClose, cause)
-	c.actor.EndCallback()
-}
-
-// runOnClose leaves the loop even if OnClose panics.
-func (c *core) runOnClose(owesClose bool, cause error) {
-	defer c.leaveLoop()
 	if owesClose {
 		c.transport.onClose(cause)
 	}
+	// If OnClose panics, Crashed does this.
+	c.leaveLoop()
+	c.actor.EndCallback()
 }
 
 func (c *core) leaveLoop() {

@@ -3,6 +3,7 @@ package qpactor
 import (
 	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/qpactor/internal/lifecycle"
 )
 
 // This file empties the inbox. A message that has nothing to wait for never enters it: the
@@ -159,8 +160,13 @@ func (v *coreActor) Crashed(value any, stack []byte) {
 	c.abortLocked(cause)
 	kept, _ := c.life.Cause().(*PanicError) //nolint:errorlint // Unwrapping could run the user's code.
 	onCloseWillReport := kept == cause && c.life.OwesClose() && c.hasOnClose
+	wasOnClose := c.life.Stage() == lifecycle.Closed
 	c.actor.Unlock()
 	c.reactor.ReportPanic(v, value, stack, onCloseWillReport)
+	if wasOnClose {
+		// This follows the report, because the program may exit as soon as its loop is empty.
+		c.leaveLoop()
+	}
 }
 
 // String names the actor in logs.

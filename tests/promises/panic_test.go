@@ -9,10 +9,12 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
@@ -121,9 +123,14 @@ func panickerMain() {
 	}
 }
 
-func TestAPanicThatNobodyTakesGoesToStandardError(t *testing.T) {
+// possibleCrashSites returns the sites for which the device has what they need.
+func possibleCrashSites(t *testing.T) []crashSite {
 	has := testenv.Device(t).Info().Capabilities
-	sites := slices.DeleteFunc(slices.Clone(crashSites), func(s crashSite) bool { return !has.Has(s.needs) })
+	return slices.DeleteFunc(slices.Clone(crashSites), func(s crashSite) bool { return !has.Has(s.needs) })
+}
+
+func TestAPanicThatNobodyTakesGoesToStandardError(t *testing.T) {
+	sites := possibleCrashSites(t)
 	for _, options := range testenv.Forms([][]string{{"pool"}, {"inline"}, {"pool", "Goexit"}, {"inline", "Goexit"}, {"pool", "logger"}}...) {
 		t.Run(strings.Join(options, " "), func(t *testing.T) {
 			args := slices.Clone(options)
@@ -145,5 +152,43 @@ func TestAPanicThatNobodyTakesGoesToStandardError(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+// A program exits when its loop is done, so a report that came later would be lost.
+func TestAShutdownWaitsUntilAPanicHasBeenReported(t *testing.T) {
+	for _, inline := range testenv.Forms(false, true) {
+		for _, site := range possibleCrashSites(t) {
+			t.Run(fmt.Sprintf("%s, inline %v", site.name, inline), func(t *testing.T) {
+				reporting := make(chan struct{})
+				mayFinish := make(chan struct{})
+				holdReport := zap.Hooks(func(entry zapcore.Entry) error {
+					if entry.Message == "a callback panicked" {
+						close(reporting)
+						<-mayFinish
+					}
+					return nil
+				})
+				core, _ := observer.New(zap.ErrorLevel)
+				l, err := loop.New(loop.Config{Inline: inline, Logger: zap.New(core, holdReport)})
+				require.NoError(t, err)
+				provoked := make(chan struct{})
+				go func() {
+					defer close(provoked)
+					site.provoke(l, func() { panic("boom") })
+				}()
+
+				testenv.Receive(t, reporting)
+				l.BeginShutdown(context.Background())
+				select {
+				case <-l.Done():
+					assert.Fail(t, "the loop was done before the report")
+				case <-time.After(50 * time.Millisecond):
+				}
+				close(mayFinish)
+				testenv.Receive(t, l.Done())
+				testenv.Receive(t, provoked)
+			})
+		}
 	}
 }
