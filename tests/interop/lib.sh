@@ -73,25 +73,54 @@ record() { printf '%-5s %s\n' "$1" "$2" | tee -a "$WORK/results/$HOST"; }
 # check NAME COMMAND...: runs one named check, which passes if COMMAND succeeds. COMMAND gets an
 # empty folder, $OUT, whose files are shown if it fails. COMMAND and all that it started are ended
 # after $LIMIT seconds. Write `LIMIT=60 check ...` to give it longer.
+#
+# A siw server can overlook a client's first message, and C clients do not make up for that (see
+# docs/drivers.md). So a check that fails is repeated once if, and only if, that was seen to happen.
 check() {
-  local name=$1 start=$SECONDS verdict=ok job timer first file
+  local name=$1 start=$SECONDS verdict=ok file
   shift
   [[ $name =~ ${ONLY:-.} ]] || return 0
-  OUT=$(mktemp -d)
-  set -m # Job control gives the check a process group of its own, so that all of it can be ended.
-  (set +m; "$@") </dev/null >"$OUT/check" 2>&1 &
-  job=$!
-  set +m
-  sleep "$LIMIT" >/dev/null 2>&1 &
-  timer=$!
-  wait -n -p first "$job" "$timer" || verdict=FAIL
-  [[ $first == "$job" ]] || { verdict=FAIL; echo "not finished after $LIMIT s" >>"$OUT/check"; }
-  { kill -KILL -- "-$job" "$timer"; wait "$job" "$timer"; } 2>/dev/null
+  attempt "$@" || verdict=FAIL
+  if [[ $verdict == FAIL && -e $OUT/overlooked ]]; then
+    echo "      $name: repeated, because siw left bytes unread: $(<"$OUT/overlooked")"
+    rm -rf "$OUT"
+    attempt "$@" && verdict=ok
+  fi
   record $verdict "$name ($((SECONDS - start)) s)"
   if [[ $verdict == FAIL || -n ${VERBOSE:-} ]]; then
     for file in "$OUT"/*; do tail -n 25 "$file" | cut -c-300 | sed "s|^|      ${file##*/}: |"; done
   fi
   rm -rf "$OUT"
+}
+
+# attempt COMMAND...: runs a check's COMMAND once, with a new $OUT. It fails if COMMAND fails or runs
+# out of time.
+attempt() {
+  local status=0 job timer first
+  OUT=$(mktemp -d)
+  set -m # Job control gives each job a process group of its own, so that all of it can be ended.
+  (set +m; "$@") </dev/null >"$OUT/check" 2>&1 &
+  job=$!
+  (set +m; watch_siw & sleep "$LIMIT") >/dev/null 2>&1 &
+  timer=$!
+  set +m
+  wait -n -p first "$job" "$timer" || status=1
+  [[ $first == "$job" ]] || { status=1; echo "not finished after $LIMIT s" >>"$OUT/check"; }
+  { kill -KILL -- "-$job" "-$timer"; wait "$job" "$timer"; } 2>/dev/null
+  return $status
+}
+
+# watch_siw: writes $OUT/overlooked once a socket that belongs to no process has held the same unread
+# bytes for two seconds. Such a socket is siw's, which otherwise reads bytes as they arrive.
+watch_siw() {
+  [[ -d /sys/module/siw ]] || return 0
+  local before='' now
+  while sleep 2; do
+    now=$(ss -Htnp state established | awk '$1 > 0 && !/users:/')
+    [[ -n $now && $now == "$before" ]] && break
+    before=$now
+  done
+  echo "$now" >"$OUT/overlooked"
 }
 
 # fail TEXT: prints TEXT and returns 1, as in `COMMAND || fail "why" || return`.

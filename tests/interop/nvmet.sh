@@ -74,28 +74,18 @@ two_files_under_one_name() {
 
 logged() { dmesg | grep -F "$1"; }
 
-# on_its_own NAME FUNCTION: runs a check with a new port and an empty kernel log, so that an earlier
-# failure cannot affect it.
+# on_its_own NAME FUNCTION: runs a check with a new port, so that an earlier failure cannot affect it.
 on_its_own() {
   PORT=$((PORT + 1))
-  dmesg -C
   check "$1" with_kernel_log "$2"
 }
 
-with_kernel_log() { ${AROUND:-} "$1" || { dmesg >"$OUT/dmesg"; false; }; }
-
-# despite_a_stall FUNCTION: runs a check, and repeats it once if the host's Connect never reached the
-# target. A siw server can overlook a first message, and only the client could make up for that (see
-# docs/drivers.md). The host takes 60 s to give up.
-despite_a_stall() {
-  "$1" && return
-  grep -F "sent no Connect" "$OUT/server.err" && logged "Connect command failed" || return
-  nvme disconnect -n "$(nqn)"
-  kill -KILL "$SERVER"
-  wait "$SERVER"
-  PORT=$((PORT + 100))
+# with_kernel_log FUNCTION: runs FUNCTION with an empty kernel log, and keeps the log if it fails.
+with_kernel_log() {
+  # The first attempt of a repeated check may have left a controller.
+  nvme disconnect -n "$(nqn)" >/dev/null
   dmesg -C
-  "$1"
+  "$1" || { dmesg >"$OUT/dmesg"; false; }
 }
 
 checks() {
@@ -118,7 +108,7 @@ on_rxe() {
 
 on_siw() {
   prepare
-  AROUND=despite_a_stall LIMIT=180 checks siw
+  checks siw
   RDMALOOP_PROVIDER=soft checks "embedded against siw"
 }
 
