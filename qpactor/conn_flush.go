@@ -113,6 +113,7 @@ func (c *Conn) postOutboxLocked() {
 	outbox := &c.outbox
 	for outbox.entries.Len() > 0 && c.link.HasRoom() {
 		entry := outbox.first()
+		isData := entry.isData()
 		result := c.postEntryLocked(entry)
 		if result == mustWait {
 			break
@@ -123,7 +124,9 @@ func (c *Conn) postOutboxLocked() {
 			}
 			outbox.entries.Drop()
 		}
-		outbox.lastData = c.link.Sends()
+		if isData {
+			outbox.lastData = c.link.Sends()
+		}
 		if !outbox.readIsNext() {
 			c.link.EndReads()
 		}

@@ -16,8 +16,8 @@ type outbox struct {
 	// next.
 	posted uint32
 	next   cursor
-	// lastData is the number of the link's latest request that was the user's, and not a ping or
-	// another control frame.
+	// lastData is the number of the link's latest request that was the user's data, and not a
+	// flush, a ping or another control frame.
 	lastData uint32
 	// reads counts the READs and atomics that the device has, and readDepth is their limit.
 	reads     uint8
@@ -62,6 +62,10 @@ type outboxEntry struct {
 
 func (e *outboxEntry) isWithdrawn() bool { return e.op != nil && !e.op.queued }
 
+// isData reports whether the peer misses something if the entry never leaves. A flush only waits
+// for the entries before it.
+func (e *outboxEntry) isData() bool { return e.op == nil || (e.op.queued && e.op.kind != opFlush) }
+
 // resources returns the memory that a message holds, for a work request to take over.
 func (e *outboxEntry) resources() queues.Resources {
 	if e.pack != nil {
@@ -75,6 +79,16 @@ func (o *outbox) last() *outboxEntry  { return o.entries.At(o.entries.Len() - 1)
 
 // queued returns how many messages and operations wait.
 func (o *outbox) queued() int { return o.entries.Len() - o.withdrawn + o.packed }
+
+// holdsData reports whether any entry is data.
+func (o *outbox) holdsData() bool {
+	for i := range o.entries.Len() {
+		if o.entries.At(i).isData() {
+			return true
+		}
+	}
+	return false
+}
 
 func (o *outbox) readIsNext() bool {
 	return o.entries.Len() > 0 && o.first().op != nil && o.first().op.kind == opRead

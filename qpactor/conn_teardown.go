@@ -89,7 +89,7 @@ func (c *Conn) describeQPLocked() lifecycle.QP {
 		DisconnectsOutOfBand: c.device.Info.Transport == provider.TransportIB,
 		IsTheConnection:      c.device.Has(provider.QuirkConnectionIsQP),
 		BuffersInProcess:     c.device.Has(provider.QuirkBuffersSends),
-		Unacknowledged:       c.outbox.entries.Len() == 0 && !c.link.Confirmed(c.outbox.lastData),
+		Unacknowledged:       !c.outbox.holdsData() && !c.link.Confirmed(c.outbox.lastData),
 	}
 }
 
@@ -272,7 +272,7 @@ func (c *Conn) findCauseLocked() error {
 	if !c.life.HasOpened() {
 		return fmt.Errorf("%w before the connection opened", ErrReset)
 	}
-	lostData := c.outbox.entries.Len() > 0 || !c.link.Succeeded(c.outbox.lastData)
+	lostData := c.outbox.holdsData() || !c.link.Succeeded(c.outbox.lastData)
 	switch {
 	case c.session.Complete() || (c.session.PeerLeaving() && !lostData):
 		return nil

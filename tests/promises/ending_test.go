@@ -230,3 +230,21 @@ func TestALoopEndsThoughItsOwnFuncsAndTimersRenewThemselves(t *testing.T) {
 		assert.Zero(t, w.owed.Load())
 	})
 }
+
+// A flush carries nothing, so nothing is lost if one is still queued when the peer closes.
+func TestAQueuedFlushDoesNotSpoilThePeersClose(t *testing.T) {
+	peerCloses := ending{end: func(_ *loop.Loop, s subject) { _ = s.peer.Close() }}
+	for _, k := range kinds[:2] {
+		t.Run(k.name, func(t *testing.T) {
+			eachDispatch(t, func(t *testing.T, config loop.Config) {
+				l := rig.NewLoop(t, config)
+				for range testenv.Scale(20, 4) {
+					requireEndsUnder(t, l, k, peerCloses, func(w *work) {
+						flush := func(callback func()) error { return w.FlushFunc(func(error) { callback() }) }
+						w.flood(func() error { return w.offer(flush, linger) })
+					})
+				}
+			})
+		})
+	}
+}
