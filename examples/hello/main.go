@@ -125,8 +125,15 @@ func show(c *qpactor.Conn, m qpactor.Message) {
 // outcome says how the exchange went, given the error that OnClose got. That error is nil after a
 // graceful close, even if the peer never sent its message.
 func outcome(c *qpactor.Conn, err error) error {
-	if err == nil && c.Stats().MessagesReceived == 0 {
+	heardPeer := c.Stats().MessagesReceived > 0
+	if err == nil && !heardPeer {
 		return errors.New("the peer left without a word")
+	}
+	if heardPeer && errors.Is(err, qpactor.ErrReset) {
+		// rdma_client disconnects as soon as it has the answer, which can be before its device has
+		// acknowledged the answer.
+		fmt.Fprintln(os.Stderr, "hello: warning:", err)
+		return nil
 	}
 	return err
 }

@@ -76,10 +76,17 @@ func (s *server) onMessage(c *qpactor.Conn, m qpactor.Message) {
 }
 
 func (s *server) onClose(c *qpactor.Conn, err error) {
+	sess := qpactor.State[session](c)
 	// A connection that ends during a round still holds its buffer. Releasing the zero Buffer does
 	// nothing.
-	qpactor.State[session](c).ping.Release()
+	sess.ping.Release()
 	fmt.Fprintln(os.Stderr, "server DISCONNECT EVENT...")
+	if sess.phase == awaitingSource && errors.Is(err, qpactor.ErrReset) {
+		// The C client disconnects as soon as it has the last go-ahead, which can be before its
+		// device has acknowledged that message.
+		fmt.Fprintln(os.Stderr, "rping: warning:", err)
+		err = nil
+	}
 	if s.persistent {
 		if err != nil {
 			fmt.Fprintln(os.Stderr, "rping:", err)

@@ -79,6 +79,17 @@ echo_takes_cmtime() {
   stop_echo
 }
 
+# hasty_clients: the C clients disconnect before their device has acknowledged the last message. That
+# is otherwise rare, but is the rule if they can preempt Soft-RoCE's work queue. The guest keeps these
+# settings, so this check comes last.
+hasty_clients() {
+  local hasty="taskset 1 chrt --fifo 1"
+  mount -t debugfs none /sys/kernel/debug && echo full >/sys/kernel/debug/sched/preempt &&
+    echo 1 >/sys/devices/virtual/workqueue/cpumask &&
+    pair 7471 "$(ours hello) -listen :7471" "$hasty rdma_client -s $HOST" &&
+    pair 7174 "$(ours rping) -s" "$hasty rping -c -a $HOST -C 2"
+}
+
 on_rxe() {
   check "rxe: echo with no arguments" echo_alone rdmacore
   LIMIT=60 check "rxe: cmatose and ucmatose, both roles, -c 200" cmatose_roles "$HOST" -c 200
@@ -92,6 +103,7 @@ on_rxe() {
   check "rxe: echo -raw answers rdma_client" echo_answers
   check "rxe: echo -raw -inline answers rdma_client" echo_answers -inline -size 64
   LIMIT=60 check "rxe: echo -raw takes cmtime -c 1000, and keeps no QP" echo_takes_cmtime
+  check "rxe: hello and rping end well if the client leaves before it acknowledges" hasty_clients
 }
 
 on_siw() {
