@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs the RC examples against librdmacm's C tools, in one guest on Soft-RoCE and in another on siw.
-# In the second, the embedded provider also meets the kernel's iWARP. With DRIVER=rxe or DRIVER=siw
-# it boots only that guest.
+# Runs the RC examples against librdmacm's C tools, in guests on Soft-RoCE and on siw. In the siw
+# guest, the embedded provider also meets the kernel's iWARP. With DRIVER=rxe or DRIVER=siw it tests
+# only that driver.
 source "$(dirname "$0")/lib.sh"
 
 # pair PORT SERVER CLIENT: runs a server and then a client, each given as one string of words. Both
@@ -80,13 +80,10 @@ echo_takes_cmtime() {
 }
 
 # hasty_clients: the C clients disconnect before their device has acknowledged the last message. That
-# is otherwise rare, but is the rule if they can preempt Soft-RoCE's work queue. The guest keeps these
-# settings, so this check comes last.
+# is otherwise rare, but is the rule if they can preempt Soft-RoCE's work queue on its CPU.
 hasty_clients() {
   local hasty="taskset 1 chrt --fifo 1"
-  mount -t debugfs none /sys/kernel/debug && echo full >/sys/kernel/debug/sched/preempt &&
-    echo 1 >/sys/devices/virtual/workqueue/cpumask &&
-    pair 7471 "$(ours hello) -listen :7471" "$hasty rdma_client -s $HOST" &&
+  pair 7471 "$(ours hello) -listen :7471" "$hasty rdma_client -s $HOST" &&
     pair 7174 "$(ours rping) -s" "$hasty rping -c -a $HOST -C 2"
 }
 
@@ -103,6 +100,9 @@ on_rxe() {
   check "rxe: echo -raw answers rdma_client" echo_answers
   check "rxe: echo -raw -inline answers rdma_client" echo_answers -inline -size 64
   LIMIT=60 check "rxe: echo -raw takes cmtime -c 1000, and keeps no QP" echo_takes_cmtime
+}
+
+on_preemptible_rxe() {
   check "rxe: hello and rping end well if the client leaves before it acknowledges" hasty_clients
 }
 
@@ -123,6 +123,7 @@ on_siw() {
 outside() {
   build echo cmatose rping hello
   [[ ${DRIVER:-rxe} != rxe ]] || guest on_rxe
+  [[ ${DRIVER:-rxe} != rxe ]] || GUEST_BOOT="preempt=full workqueue.unbound_cpus=0" guest on_preemptible_rxe
   [[ ${DRIVER:-siw} != siw ]] || guest --siw on_siw
 }
 
