@@ -81,7 +81,8 @@ func (s *server) onClose(c *qpactor.Conn, err error) {
 	// nothing.
 	sess.ping.Release()
 	fmt.Fprintln(os.Stderr, "server DISCONNECT EVENT...")
-	if sess.phase == awaitingSource && errors.Is(err, qpactor.ErrReset) {
+	isAfterRound := sess.phase == awaitingSource && c.Stats().MessagesReceived > 0
+	if isAfterRound && errors.Is(err, qpactor.ErrReset) {
 		// The C client disconnects as soon as it has the last go-ahead, which can be before its
 		// device has acknowledged that message.
 		fmt.Fprintln(os.Stderr, "rping: warning:", err)

@@ -113,7 +113,7 @@ attempt() {
 # watch_siw: writes $OUT/overlooked once a socket that belongs to no process has held the same unread
 # bytes for two seconds. Such a socket is siw's, which otherwise reads bytes as they arrive.
 watch_siw() {
-  [[ -d /sys/module/siw ]] || return 0
+  [[ -d /sys/class/infiniband/siw0 ]] || return 0
   local before='' now
   while sleep 2; do
     now=$(ss -Htnp state established | awk '$1 > 0 && !/users:/')

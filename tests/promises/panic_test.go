@@ -157,7 +157,7 @@ func TestAPanicThatNobodyTakesGoesToStandardError(t *testing.T) {
 
 // A program exits when its loop is done, so a report that came later would be lost.
 func TestAShutdownWaitsUntilAPanicHasBeenReported(t *testing.T) {
-	for _, inline := range testenv.Forms(false, true) {
+	for _, inline := range testenv.Forms(true, false) {
 		for _, site := range possibleCrashSites(t) {
 			t.Run(fmt.Sprintf("%s, inline %v", site.name, inline), func(t *testing.T) {
 				reporting := make(chan struct{})
