@@ -55,6 +55,9 @@ func (w *work) renew(submit func(callback func()) error) {
 	_ = w.offer(submit, func() { w.renew(submit) })
 }
 
+// flush asks for a flush, whose result calls callback.
+func (w *work) flush(callback func()) error { return w.FlushFunc(func(error) { callback() }) }
+
 // flood calls step from a goroutine for as long as that succeeds or would block.
 func (w *work) flood(step func() error) {
 	w.senders.Go(func() {
@@ -77,12 +80,10 @@ func linger() {
 
 var endlessWork = map[string]func(w *work){
 	"a func that hands itself to Do": func(w *work) { w.renew(w.Do) },
-	"a result that flushes again": func(w *work) {
-		w.renew(func(callback func()) error { return w.FlushFunc(func(error) { callback() }) })
-	},
+	"a result that flushes again":    func(w *work) { w.renew(w.flush) },
 	"a result that falls back on Do": func(w *work) {
 		w.renew(func(callback func()) error {
-			if w.FlushFunc(func(error) { callback() }) == nil {
+			if w.flush(callback) == nil {
 				return nil
 			}
 			return w.Do(callback)
@@ -240,8 +241,7 @@ func TestAQueuedFlushDoesNotSpoilThePeersClose(t *testing.T) {
 				l := rig.NewLoop(t, config)
 				for range testenv.Scale(20, 4) {
 					requireEndsUnder(t, l, k, peerCloses, func(w *work) {
-						flush := func(callback func()) error { return w.FlushFunc(func(error) { callback() }) }
-						w.flood(func() error { return w.offer(flush, linger) })
+						w.flood(func() error { return w.offer(w.flush, linger) })
 					})
 				}
 			})
