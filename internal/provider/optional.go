@@ -34,3 +34,10 @@ type DatagramKeeper interface {
 	// function may run on any goroutine, and must not call the provider.
 	KeepDatagrams(lost func(count uint64))
 }
+
+// CarrierReporter is an RC QP that chooses how its bytes travel.
+type CarrierReporter interface {
+	// Carrier returns what moves the bytes now or, after the connection has ended, what moved them
+	// last. It is fast, and takes no lock.
+	Carrier() Carrier
+}
