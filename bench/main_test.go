@@ -67,7 +67,7 @@ func TestNullDeviceWakesAnArmedLoop(t *testing.T) {
 }
 
 func TestEmbeddedProvider(t *testing.T) {
-	for _, part := range []string{"c", "bulk", "rpc", "scale-soft"} {
+	for _, part := range []string{"c", "bulk", "rpc", "tcp", "scale-soft"} {
 		t.Run(part, func(t *testing.T) { assertEveryRowHasARatio(t, "-parts", part) })
 	}
 }

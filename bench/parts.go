@@ -56,6 +56,7 @@ func (s *settings) allParts() []part {
 			rows: device.LargeRows(), needsDevice: true,
 		},
 		{name: "rpc", title: "The embedded provider: package rpc", rows: soft.CallRows()},
+		{name: "tcp", title: "The embedded provider over TCP", rows: soft.TCPRows()},
 		{name: "rpc-kernel", title: "The kernel's stack: package rpc", rows: device.CallRows(), needsDevice: true},
 		{
 			name: "scale", title: "The kernel's stack: many connections",

@@ -39,7 +39,7 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	flags.SetOutput(stderr)
 	parts := flags.String("parts", "a,b,c,d",
 		"what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), "+
-			"d (against UCX on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, scale, scale-soft")
+			"d (against UCX on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, tcp, scale, scale-soft")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	quiet := flags.Bool("quiet", false, "do not report each turn on standard error")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")

@@ -127,12 +127,15 @@ func (p Pair[J]) PlayIfAsked() {
 	p.Client.PlayIfAsked()
 }
 
-// Run starts both children, calls use once the client's load runs, and then closes both.
-func (p Pair[J]) Run(ctx context.Context, job J, at Placement, use func(server, client *Process) error) (err error) {
+// Run starts both children, calls use once the client's load runs, and then closes both. It adds env
+// to the environment of each.
+func (p Pair[J]) Run(
+	ctx context.Context, job J, at Placement, use func(server, client *Process) error, env ...string,
+) (err error) {
 	if err := at.PlaceDevice(); err != nil {
 		return err
 	}
-	server, err := p.Server.Under(at.Server()).Start(ctx, job)
+	server, err := p.Server.Under(at.Server()).Start(ctx, job, env...)
 	if err != nil {
 		return err
 	}
@@ -142,7 +145,7 @@ func (p Pair[J]) Run(ctx context.Context, job J, at Placement, use func(server, 
 		return err
 	}
 
-	client, err := p.Client.Under(at.Client()).Start(ctx, job)
+	client, err := p.Client.Under(at.Client()).Start(ctx, job, env...)
 	if err != nil {
 		return err
 	}

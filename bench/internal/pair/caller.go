@@ -58,10 +58,18 @@ func (c *caller) keepDoing(transfer func()) {
 	c.Sent.Add(1)
 	for c.Received.Load() != c.Sent.Load() {
 		transfer()
-		c.timeRoundTrip()
-		if !c.stopping.Load() {
-			c.Sent.Add(1)
-		}
-		c.Received.Add(1)
+		c.finishOne()
 	}
+}
+
+// finishOne counts a transfer as done. Unless the turn is ending it first counts the next one as
+// sent, and the caller must then start that one.
+func (c *caller) finishOne() (again bool) {
+	c.timeRoundTrip()
+	again = !c.stopping.Load()
+	if again {
+		c.Sent.Add(1)
+	}
+	c.Received.Add(1)
+	return again
 }

@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+	"net"
+	"slices"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -57,34 +59,64 @@ func (c *caller) keepSending(size int, send func([]byte) error) (acknowledged fu
 	}
 }
 
+// keepFetching repeats a fetch that must fill data with the server's block.
+func (c *caller) keepFetching(data block, fetch func() error) {
+	c.keepDoing(func() {
+		data.stamp(0)
+		child.Check(fetch())
+		data.check(len(data), serversStamp)
+	})
+}
+
 // largeWrites writes blocks to a net.Conn. The server answers each block with a byte.
 type largeWrites struct {
 	job
 	transport netStack
+	write     func(conn net.Conn, data []byte) error
+}
+
+func writeWhole(conn net.Conn, data []byte) error {
+	_, err := conn.Write(data)
+	return err
+}
+
+const pieces, pieceSize = 64, 512
+
+// pieceWriter writes a block as one net.Buffers after another. A TCP connection takes each with one
+// writev.
+type pieceWriter struct {
+	room    [pieces][]byte
+	buffers net.Buffers
+}
+
+func (w *pieceWriter) write(conn net.Conn, data []byte) error {
+	for group := range slices.Chunk(data, pieces*pieceSize) {
+		w.buffers = slices.AppendSeq(w.room[:0], slices.Chunk(group, pieceSize))
+		if _, err := w.buffers.WriteTo(conn); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (w largeWrites) listen(on string) string {
-	listener := child.Must(w.transport.Listen("tcp", on))
-	go func() {
-		conn := child.Must(listener.Accept())
+	return w.transport.serve(on, func(conn net.Conn) error {
 		data := make(block, w.Size)
 		for number := uint32(1); ; number++ {
 			if _, err := io.ReadFull(conn, data); err != nil {
-				return // The client reports failures.
+				return err
 			}
 			data.check(w.Size, number)
-			_, _ = conn.Write(data[:1])
+			if _, err := conn.Write(data[:1]); err != nil {
+				return err
+			}
 		}
-	}()
-	return listener.Addr().String()
+	})
 }
 
 func (w largeWrites) dial(address string, callers []*caller) {
-	conn := child.Must(w.transport.Dial("tcp", address))
-	acknowledged := callers[0].keepSending(w.Size, func(data []byte) error {
-		_, err := conn.Write(data)
-		return err
-	})
+	conn := w.transport.connect(address)
+	acknowledged := callers[0].keepSending(w.Size, func(data []byte) error { return w.write(conn, data) })
 	go func() {
 		ack := make([]byte, 1)
 		for {
@@ -122,29 +154,35 @@ func (l largeMessages) dial(address string, callers []*caller) {
 type oneSided struct{ job }
 
 func (o oneSided) listen(on string) string {
-	return o.listenWith(on, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
-		data := newBlock(o.Size, serversStamp)
-		region := child.Must(r.Memory().Register(data, qpactor.AllowRead|qpactor.AllowWrite))
-		child.Must(r.Accept(child.Must(region.Remote().MarshalBinary())))
-	}})
+	return o.share(on, newBlock(o.Size, serversStamp), qpactor.AllowRead|qpactor.AllowWrite)
 }
 
 func (o oneSided) dial(address string, callers []*caller) {
 	ctx := context.Background()
-	c := dialWith(o.newLoop(), address, qpactor.Handler{})
-	var remote qpactor.Remote
-	child.Check(remote.UnmarshalBinary(c.PrivateData()))
+	c, remote := o.dialShared(address)
 	for _, caller := range callers {
 		data := newBlock(o.Size, 0)
 		local := child.Must(c.Memory().Register(data, qpactor.AllowWrite)).Buffer(0, o.Size)
-		go caller.keepDoing(func() {
-			if o.Stack == writes {
-				child.Check(c.Write(ctx, remote, 0, local))
-				return
-			}
-			data.stamp(0)
-			child.Check(c.Read(ctx, local, remote, 0))
-			data.check(o.Size, serversStamp)
-		})
+		if o.Stack == writes {
+			go caller.keepDoing(func() { child.Check(c.Write(ctx, remote, 0, local)) })
+		} else {
+			go caller.keepFetching(data, func() error { return c.Read(ctx, local, remote, 0) })
+		}
 	}
+}
+
+// share starts a server that gives its client the rights to memory.
+func (j job) share(on string, memory []byte, rights qpactor.Rights) (address string) {
+	return j.listenWith(on, qpactor.Handler{OnRequest: func(r *qpactor.Request) {
+		region := child.Must(r.Memory().Register(memory, rights))
+		child.Must(r.Accept(child.Must(region.Remote().MarshalBinary())))
+	}})
+}
+
+// dialShared connects to a server that share started.
+func (j job) dialShared(address string) (*qpactor.Conn, qpactor.Remote) {
+	c := dialWith(j.newLoop(), address, qpactor.Handler{})
+	var remote qpactor.Remote
+	child.Check(remote.UnmarshalBinary(c.PrivateData()))
+	return c, remote
 }

@@ -27,12 +27,14 @@ type Options struct {
 	Host     string
 	// Polling is for the rows that name no mode.
 	Polling echo.Polling
+	// Env is added to the environment of every server and client.
+	Env []string
 }
 
 // load returns a job on which each caller keeps inFlight messages of size bytes in flight.
 func (o Options) load(callers, inFlight, size int) job {
 	return job{
-		Provider: o.Provider, Host: o.Host, Mode: echo.Mode{Polling: o.Polling},
+		Provider: o.Provider, Host: o.Host, Env: o.Env, Mode: echo.Mode{Polling: o.Polling},
 		Callers: callers, InFlight: inFlight, Size: size,
 	}
 }
@@ -162,4 +164,43 @@ func (o Options) CallRows() []measure.Row {
 		measure.BandwidthRow("An rpc fetch of 1 MiB into the caller's region",
 			large.side("fetch", fetches), large.baseline("read", "a bare READ", reads)),
 	)
+}
+
+// TCPRows compares the embedded provider on its TCP socket with plain TCP.
+func (o Options) TCPRows() []measure.Row {
+	o.Env = []string{"RDMALOOP_SOFT_SHM=0"}
+	lone := o.lone()
+	loaded := o.load(64, 8, echo.MessageSize)
+	messages := o.load(1, 2, mib)
+	batch := o.load(1, 1, batchSize)
+	adds := o.load(1, 64, wordSize)
+	netConn := lone.baseline("net", "`net.Conn`", overTCP)
+	tcp := messages.baseline("tcp-1m", "TCP", blocksOverTCP)
+	buffersRow := func(what, name string, j job) measure.Row {
+		return measure.BandwidthRow(what,
+			j.side(name, piecesOverRdmanet), j.baseline("tcp-"+name, "TCP's `writev`", piecesOverTCP))
+	}
+	cpuRow := func(what string, ours, baseline *measure.Side) measure.Row {
+		return measure.NewRow(what, ours, baseline, measure.CPU, measure.Rate)
+	}
+	return []measure.Row{
+		measure.LatencyRow("A request over rdmanet", lone.side("request-rdmanet", overRdmanet), netConn),
+		measure.LatencyRow("An rpc call", lone.side("call", calls), netConn),
+		measure.LatencyRow("A round trip between callbacks",
+			lone.side("rtt-pool", callbacks), lone.baseline("gnet-rtt", "gnet", gnetOverTCP)),
+		measure.RateRow("Echoes, 64 × 8",
+			loaded.side("rate-pool", callbacks), loaded.baseline("gnet-rate", "gnet", gnetOverTCP)),
+		measure.BandwidthRow("READ of 1 MiB", o.load(2, 1, mib).side("read-1m", reads), tcp),
+		measure.BandwidthRow("`Send` of 1 MiB", messages.side("send-1m", sends), tcp),
+		measure.BandwidthRow("Writes of 1 MiB over rdmanet", messages.side("rdmanet-1m", blocksOverRdmanet), tcp),
+		buffersRow("`net.Buffers` of 64 × 512 bytes over rdmanet, each awaiting a reply",
+			"buffers", o.load(1, 1, pieces*pieceSize)),
+		buffersRow("`net.Buffers` of 64 × 512 bytes over rdmanet, in a stream", "buffers-stream", messages),
+		cpuRow("`ReadBatch` of 1,024 blocks of 64 bytes",
+			batch.side("read-batch", batches), batch.baseline("tcp-batch", "one TCP request", batchesOverTCP)),
+		cpuRow("Atomics, 64 in flight",
+			adds.side("atomics", atomics), adds.baseline("tcp-adds", "pipelined TCP requests", atomicsOverTCP)),
+		cpuRow("A connect and a close",
+			lone.side("connect", connects), lone.baseline("tcp-connect", "TCP", connectsOverTCP)),
+	}
 }

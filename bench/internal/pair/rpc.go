@@ -49,10 +49,9 @@ func (r rpcCalls) dial(address string, callers []*caller) {
 		data := newBlock(r.Size, 0)
 		offer := child.Must(qpactor.Register(data, qpactor.AllowWrite, l)).Buffer(0, r.Size)
 		request := rpc.Request{Method: method, Offer: []qpactor.Buffer{offer}}
-		go c.keepDoing(func() {
-			data.stamp(0)
-			child.Must(client.Do(ctx, request))
-			data.check(r.Size, serversStamp)
+		go c.keepFetching(data, func() error {
+			_, err := client.Do(ctx, request)
+			return err
 		})
 	}
 }

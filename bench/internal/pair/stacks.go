@@ -31,6 +31,18 @@ const (
 	reads             stack = "reads"
 	writes            stack = "writes"
 
+	// These write large blocks as net.Buffers.
+	piecesOverTCP     stack = "pieces over net"
+	piecesOverRdmanet stack = "pieces over rdmanet"
+
+	// Each of these does one of rdmaloop's operations, or the same work over plain TCP.
+	batches         stack = "batches"
+	batchesOverTCP  stack = "batches over net"
+	atomics         stack = "atomics"
+	atomicsOverTCP  stack = "atomics over net"
+	connects        stack = "connects"
+	connectsOverTCP stack = "connects over net"
+
 	// These use package rpc.
 	calls       stack = "calls"
 	inlineCalls stack = "inline calls"
@@ -58,13 +70,29 @@ func (j job) contender() contender {
 	case grpcOverRdmanet:
 		return grpcStack{transport: rdmanetStack}
 	case blocksOverTCP:
-		return largeWrites{job: j, transport: tcpStack}
+		return largeWrites{job: j, transport: tcpStack, write: writeWhole}
 	case blocksOverRdmanet:
-		return largeWrites{job: j, transport: rdmanetStack}
+		return largeWrites{job: j, transport: rdmanetStack, write: writeWhole}
+	case piecesOverTCP:
+		return largeWrites{job: j, transport: tcpStack, write: new(pieceWriter).write}
+	case piecesOverRdmanet:
+		return largeWrites{job: j, transport: rdmanetStack, write: new(pieceWriter).write}
 	case sends:
 		return largeMessages{job: j}
 	case reads, writes:
 		return oneSided{job: j}
+	case batches:
+		return batchReads{job: j}
+	case batchesOverTCP:
+		return batchRequests{}
+	case atomics:
+		return atomicAdds{job: j}
+	case atomicsOverTCP:
+		return addRequests{}
+	case connects:
+		return managedConnects{job: j}
+	case connectsOverTCP:
+		return tcpConnects{}
 	case calls, inlineCalls, fetches:
 		return rpcCalls{job: j}
 	default:

@@ -69,26 +69,35 @@ var (
 	rdmanetStack = netStack{Listen: rdmanet.Listen, Dial: rdmanet.Dial}
 )
 
-func (s netStack) listen(on string) string {
+// serve gives each connection a goroutine, which calls handle and then closes the connection.
+func (s netStack) serve(on string, handle func(net.Conn) error) (address string) {
 	listener := child.Must(s.Listen("tcp", on))
 	go func() {
 		for {
 			conn := child.Must(listener.Accept())
-			go func() { _ = converse(conn, newServerFramer()) }() // The client reports failures.
+			go func() {
+				_ = handle(conn) // The client reports failures.
+				_ = conn.Close()
+			}()
 		}
 	}()
 	return listener.Addr().String()
 }
 
+func (s netStack) connect(address string) net.Conn { return child.Must(s.Dial("tcp", address)) }
+
+func (s netStack) listen(on string) string {
+	return s.serve(on, func(conn net.Conn) error { return converse(conn, newServerFramer()) })
+}
+
 func (s netStack) dial(address string, callers []*caller) {
 	for _, c := range callers {
-		conn := child.Must(s.Dial("tcp", address))
+		conn := s.connect(address)
 		go func() { child.Check(converse(conn, newClientFramer(c))) }()
 	}
 }
 
 func converse(conn net.Conn, f *framer) error {
-	defer conn.Close()
 	in := make([]byte, readBuffer)
 	filled := 0
 	for filled < len(in) {

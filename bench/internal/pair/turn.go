@@ -18,6 +18,8 @@ type job struct {
 	Stack    stack
 	Provider verbs.ProviderName
 	Host     string
+	// Env is added to the environment of both children.
+	Env []string
 	// Each caller keeps InFlight messages of Size bytes in flight.
 	Callers, InFlight, Size int
 }
@@ -45,10 +47,11 @@ type report struct {
 
 func (j job) turn(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
 	j.Window = w
-	err = Roles.Run(ctx, j, j.Placement, func(server, client *child.Process) (err error) {
+	use := func(server, client *child.Process) (err error) {
 		sample, err = j.measureWindow(server, client)
 		return err
-	})
+	}
+	err = Roles.Run(ctx, j, j.Placement, use, j.Env...)
 	return sample, err
 }
 
