@@ -86,15 +86,16 @@ type Config struct {
 	// device has no shared queues, or if the device does not make a sender wait for a receive, as
 	// on kernel iWARP.
 	SharedRecvDepth int
-	// SendDepth is how many requests the device holds at once. The default is 32. Further requests
-	// wait in the connection's send queue, which HighWater bounds.
+	// SendDepth is how many requests the device holds at once. The default is 32, or 128 for a
+	// managed connection on the embedded provider. Further requests wait in the connection's send
+	// queue, which HighWater bounds.
 	SendDepth int
 	// InlineSize is the size of the largest request that is sent without a buffer. The default is
 	// 80 bytes.
 	InlineSize int
 	// ReadDepth is how many READs and atomics each side serves, and issues, at once. The default is
-	// 16. This side issues fewer if the peer serves fewer. Further READs and atomics wait in the
-	// send queue.
+	// 16, or 128 for a managed connection on the embedded provider. This side issues fewer if the
+	// peer serves fewer. Further READs and atomics wait in the send queue.
 	ReadDepth int
 	// HighWater is the number of bytes in the send queue at which Send gives [ErrWouldBlock]. The
 	// default is 1 MiB. A message counts as its bytes and 64 more. An operation counts as 64 for

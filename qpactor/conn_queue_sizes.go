@@ -20,6 +20,10 @@ const (
 	defaultRawRecvSize  = 4 << 10
 )
 
+// deepQueues is a managed connection's default SendDepth and ReadDepth on a device that pins
+// nothing. A queue there takes memory only as it fills, and each wait for room costs system calls.
+const deepQueues = 128
+
 // A managed connection's defaults depend on how much memory the process can register.
 const (
 	// Below tightBudget, connections with receive queues of their own take small ones, so that
@@ -49,10 +53,11 @@ func (s *settings) fitTo(device *queues.Traits) (queues.LinkSpec, depths, error)
 	f := fitter{device: info.Name}
 	spec := queues.LinkSpec{Type: verbs.RC, SendSGE: min(mostSGEs, info.MaxSGE)}
 	spec.Inline = f.fit("Config.InlineSize", s.InlineSize, defaultInlineSize, info.MaxInline)
-	spec.SendDepth = f.fit("Config.SendDepth", s.SendDepth, defaultSendDepth, deepestSendQueue(info, spec))
+	sendDepth, readDepth := s.defaultDepths(device)
+	spec.SendDepth = f.fit("Config.SendDepth", s.SendDepth, sendDepth, deepestSendQueue(info, spec))
 
 	var d depths
-	d.serves = f.fit("Config.ReadDepth", s.ReadDepth, defaultReadDepth, info.MaxResponderResources)
+	d.serves = f.fit("Config.ReadDepth", s.ReadDepth, readDepth, info.MaxResponderResources)
 	d.issues = min(d.serves, info.MaxInitiatorDepth)
 	if s.Raw {
 		d.window = s.fitRawReceives(&f, device, &spec)
@@ -60,6 +65,15 @@ func (s *settings) fitTo(device *queues.Traits) (queues.LinkSpec, depths, error)
 		d.window = s.fitManagedReceives(&f, device, &spec)
 	}
 	return spec, d, f.err
+}
+
+// defaultDepths returns the default SendDepth and ReadDepth. A raw connection's are the same on all
+// devices, because its peer may be a program that accepts with whatever depths it is offered.
+func (s *settings) defaultDepths(device *queues.Traits) (send, read int) {
+	if s.Raw || device.Can(provider.CapPinsMemory) {
+		return defaultSendDepth, defaultReadDepth
+	}
+	return deepQueues, deepQueues
 }
 
 // fitRawReceives fills in the receive side of spec, and returns the window.
