@@ -4,6 +4,7 @@ import (
 	"strconv"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // Wait is what a connection's sending or receiving is waiting for.
@@ -64,6 +65,9 @@ type ConnStats struct {
 
 	// Stage says how far the connection has got, and so what its OnClose waits for.
 	Stage Stage
+	// Carrier says what moves the bytes: a device, shared memory or TCP. It is valid once the
+	// connection has opened. After the end it is what moved them last.
+	Carrier verbs.Carrier
 	// Sending and Receiving say what each direction is waiting for, if anything.
 	Sending, Receiving Wait
 
@@ -91,8 +95,10 @@ func (c *Conn) Stats() ConnStats {
 	c.actor.Lock()
 	defer c.actor.Unlock()
 	inFlight := 0
+	var carrier verbs.Carrier
 	if c.link != nil {
 		inFlight = c.link.InFlight()
+		carrier = c.link.QP.Carrier()
 	}
 	return ConnStats{
 		MessagesSent:     c.outbox.messages,
@@ -100,6 +106,7 @@ func (c *Conn) Stats() ConnStats {
 		MessagesReceived: c.inbox.messages,
 		BytesReceived:    c.inbox.bytes,
 		Stage:            Stage(c.life.Stage()),
+		Carrier:          carrier,
 		Sending:          c.sendWaitLocked(inFlight),
 		Receiving:        c.receiveWaitLocked(),
 		Queued:           c.outbox.queued(),

@@ -1,6 +1,11 @@
 package rpc
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
 
 // ClientStats holds a client's counters, which only rise, and its present levels.
 type ClientStats struct {
@@ -49,4 +54,22 @@ func (c *Client) Stats() ClientStats {
 		}
 	}
 	return stats
+}
+
+// Carriers says what moves the bytes of each connection that ClientStats.Conns counts: first the
+// main one, and then the one for bulk data. The slice is the caller's.
+func (c *Client) Carriers() []verbs.Carrier {
+	var conns [roles]*qpactor.Conn
+	c.mu.Lock()
+	if c.current != nil {
+		conns = c.current.conns
+	}
+	c.mu.Unlock()
+	var carriers []verbs.Carrier
+	for _, conn := range conns {
+		if conn != nil {
+			carriers = append(carriers, conn.QP().Carrier())
+		}
+	}
+	return carriers
 }

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // smallRequestSize is the largest request whose bytes are kept inside its Call, which saves an
@@ -89,6 +90,9 @@ func newCall(conn *serverConn, m qpactor.Message, f *frame) (*Call, error) {
 // Peer returns the client's address, and the provider through which it came. The result is the same
 // for every call of a session.
 func (c *Call) Peer() Peer { return c.conn.session.peer }
+
+// Carrier says what moves the bytes of the connection on which the call came.
+func (c *Call) Carrier() verbs.Carrier { return c.conn.actor.QP().Carrier() }
 
 // Memory returns the memory from which to take buffers for this call's reply and transfers.
 func (c *Call) Memory() qpactor.Memory { return c.conn.actor.Memory() }

@@ -13,7 +13,8 @@ const doctorHelp = `Usage: rdmaloop doctor [--json] [--timeout D]
 
 Lists the RDMA libraries, devices, drivers and their quirks, ports, addresses and
 the locked-memory limit, says which provider programs get and why, and connects
-to itself on each active port. Each problem comes with the commands that fix it.
+to itself on each active port. On the embedded provider it also tries shared
+memory. Each problem comes with the commands that fix it.
 It changes nothing, and sends nothing to another machine. Run it as the user, and
 in the container, that your program will run as and in.
 

@@ -199,7 +199,7 @@ func transportName(transport verbs.Transport, link verbs.LinkLayer) string {
 }
 
 // measure listens at c.Address, dials it with the defaults that a program gets, and checks a few
-// echoes. It records how long the dial and a round trip took.
+// echoes. It records how long the dial and a round trip took, and what carries a busy connection.
 func (c *connectionReport) measure(ctx context.Context, timeout time.Duration) (err error) {
 	l, err := loop.New(loop.Config{})
 	if err != nil {
@@ -216,6 +216,10 @@ func (c *connectionReport) measure(ctx context.Context, timeout time.Duration) (
 		return err
 	}
 	dialTime := time.Since(began)
+	carrier, err := client.FindCarrier(ctx)
+	if err != nil {
+		return err
+	}
 	// A message of this size is too large to go inline, so it needs registered memory both ways.
 	const size, count = 1024, 5
 	latency, err := client.RoundTrips(ctx, size, count, timeout, ping.NoProgress)
@@ -223,6 +227,7 @@ func (c *connectionReport) measure(ctx context.Context, timeout time.Duration) (
 		return err
 	}
 	c.Connect = dialTime
+	c.Carrier = carrier
 	c.RoundTrip = latency.P50
 	return client.Close()
 }

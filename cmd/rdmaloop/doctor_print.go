@@ -116,6 +116,9 @@ func (r *doctorReport) connectionLines() (lines []string) {
 			result = "FAILED"
 		}
 		lines = append(lines, fmt.Sprintf("%s to %s: %s", c.Device, c.Address, result))
+		if c.Carrier != nil {
+			lines = append(lines, "a busy connection on this host uses "+c.Carrier.Description)
+		}
 	}
 	return lines
 }

@@ -172,6 +172,9 @@ func connectionProblem(c connectionReport, driver, netdev string, err error) pro
 	if errors.Is(err, syscall.ENOMEM) || strings.Contains(what, "registered memory") {
 		return lockedMemoryProblem(what)
 	}
+	if strings.Contains(what, "RDMALOOP_SOFT_SHM") {
+		return newProblem("shm-unknown", what, fix{Command: "unset RDMALOOP_SOFT_SHM"})
+	}
 	fixes := []fix{
 		{
 			When:    "check that the address belongs to the link",

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rdmaloop/rdmaloop/cmd/rdmaloop/internal/ping"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -67,7 +68,9 @@ type connectionReport struct {
 	Address   netip.Addr    `json:"address"`
 	Connect   time.Duration `json:"connect_ns,omitempty"`
 	RoundTrip time.Duration `json:"round_trip_ns,omitempty"`
-	Error     string        `json:"error,omitempty"`
+	// Carrier is nil on a device.
+	Carrier *ping.Carrier `json:"carrier,omitempty"`
+	Error   string        `json:"error,omitempty"`
 }
 
 // problem is something that is wrong with the machine, and the commands that may fix it.

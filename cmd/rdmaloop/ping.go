@@ -20,7 +20,8 @@ const pingHelp = `Usage: rdmaloop ping --listen [ADDRESS]     at one end
        rdmaloop ping [OPTIONS] HOST[:PORT]  at the other
 
 Times each step of a connection, then round trips, then a one-way stream. If a
-step fails, it says which and why. The port is ` + defaultPort + ` unless given.
+step fails, it says which and why. The port is ` + defaultPort + ` unless given. On the
+embedded provider it says whether a busy connection uses shared memory or TCP.
 
   --listen        answer pings until interrupted, on every device or at ADDRESS
   --size N        bytes in a round trip (64)

@@ -5,6 +5,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // sample is the present value of one series.
@@ -77,12 +78,16 @@ func loopMetrics(s loop.Stats) []sample {
 }
 
 func connMetrics(s qpactor.ConnStats) []sample {
-	waiting := func(direction, cause string, isWaiting bool) sample {
-		g := gauge("waiting", 0, "1 while that direction is held up by that cause.")
-		g.labels = prometheus.Labels{"direction": direction, "cause": cause}
-		if isWaiting {
+	flag := func(name string, holds bool, help string) sample {
+		g := gauge(name, 0, help)
+		if holds {
 			g.value = 1
 		}
+		return g
+	}
+	waiting := func(direction, cause string, isWaiting bool) sample {
+		g := flag("waiting", isWaiting, "1 while that direction is held up by that cause.")
+		g.labels = prometheus.Labels{"direction": direction, "cause": cause}
 		return g
 	}
 	return []sample{
@@ -98,6 +103,7 @@ func connMetrics(s qpactor.ConnStats) []sample {
 		gauge("waiting_callbacks", s.Callbacks, "Timers, funcs and results that wait to run."),
 		gauge("send_credits", s.SendCredits, "Frames that the peer will take."),
 		gauge("receive_credits", s.RecvCredits, "Frames that the peer may send."),
+		flag("shared_memory", s.Carrier == verbs.CarrierSharedMemory, "1 while shared memory moves the bytes."),
 		waiting("send", "open", s.Sending == qpactor.WaitOpen),
 		waiting("send", "credits", s.Sending == qpactor.WaitCredits),
 		waiting("send", "device", s.Sending == qpactor.WaitDevice),

@@ -41,3 +41,11 @@ type CarrierReporter interface {
 	// last. It is fast, and takes no lock.
 	Carrier() Carrier
 }
+
+// CarrierOf returns the QP's carrier, which is the device unless the QP is a [CarrierReporter].
+func CarrierOf(qp QP) Carrier {
+	if reporter, ok := qp.(CarrierReporter); ok {
+		return reporter.Carrier()
+	}
+	return CarrierDevice
+}

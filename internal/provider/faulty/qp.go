@@ -120,6 +120,9 @@ func (q *qp) KeepDatagrams(lost func(count uint64)) {
 	}
 }
 
+// Carrier implements provider.CarrierReporter.
+func (q *qp) Carrier() provider.Carrier { return provider.CarrierOf(q.inner) }
+
 func (q *qp) Close() error {
 	return q.close(q.inner.Close, func() {
 		q.endDelay()

@@ -34,6 +34,7 @@ type Report struct {
 	Provider   verbs.ProviderName `json:"provider,omitempty"`
 	Device     string             `json:"device,omitempty"`
 	Steps      []Step             `json:"steps"`
+	Carrier    *Carrier           `json:"carrier,omitempty"`
 	Latency    *Latency           `json:"latency,omitempty"`
 	Throughput *Throughput        `json:"throughput,omitempty"`
 	FailedStep string             `json:"failed_step,omitempty"`
@@ -77,6 +78,9 @@ func Run(ctx context.Context, config Config, con console.Console) Report {
 	p.step(ctx, "open device", p.openDevice)
 	p.step(ctx, "connect", p.connect)
 	p.step(ctx, "first message", p.firstMessage)
+	if !p.failed() {
+		p.findCarrier(ctx)
+	}
 	if !p.failed() {
 		p.measureLatency(ctx)
 	}
@@ -153,6 +157,19 @@ func (p *pinger) firstMessage(ctx context.Context) (string, error) {
 	const size, count, noLimit = 1, 1, math.MaxInt64
 	_, err := p.client.RoundTrips(ctx, size, count, noLimit, NoProgress)
 	return "", err
+}
+
+// findCarrier comes before the measurements, so that each of them times one carrier alone.
+func (p *pinger) findCarrier(ctx context.Context) {
+	carrier, err := p.client.FindCarrier(ctx)
+	if err != nil {
+		p.fail("carrier", err)
+		return
+	}
+	if carrier != nil {
+		p.report.Carrier = carrier
+		p.printRow("carrier", "", carrier.Description)
+	}
 }
 
 func (p *pinger) measureLatency(ctx context.Context) {
