@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -30,8 +31,11 @@ type compChannel struct {
 	closed bool
 	// holds counts the unreleased calls of HoldEvents, and the calls of Next that are driving the
 	// engine. Those callers are sure to look for new events, so no signal is raised while holds is
-	// above zero.
-	holds int
+	// above zero. It may be read, and raised, without mu.
+	holds atomic.Int32
+
+	// armedCQs counts the channel's CQs that are armed.
+	armedCQs atomic.Int32
 
 	dev *Device
 }
@@ -57,14 +61,15 @@ func (c *compChannel) FD() int { return c.engine.FD() }
 // Next returns the oldest event. If none waits, it first has the engine read the sockets, which may
 // raise one.
 func (c *compChannel) Next() (provider.CQ, bool, error) {
+	defer c.prepareForSleep()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.events.Len() == 0 && !c.closed {
-		c.holds++
+		c.holds.Add(1)
 		c.mu.Unlock()
-		c.engine.Drive()
+		c.engine.Drive(engine.Woken)
 		c.mu.Lock()
-		c.holds--
+		c.holds.Add(-1)
 	}
 	if c.closed {
 		return nil, false, net.ErrClosed
@@ -78,17 +83,24 @@ func (c *compChannel) Next() (provider.CQ, bool, error) {
 	return queue, true, nil
 }
 
-func (c *compChannel) HoldEvents() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.holds++
-}
+func (c *compChannel) HoldEvents() { c.holds.Add(1) }
 
 func (c *compChannel) ReleaseEvents() (waiting bool) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.holds--
-	return c.events.Len() > 0
+	c.holds.Add(-1)
+	waiting = c.events.Len() > 0
+	c.mu.Unlock()
+	c.prepareForSleep()
+	return waiting
+}
+
+// prepareForSleep makes the descriptor announce whatever shared rings bring for an armed CQ. Each
+// call ends with it if the owner may sleep next. It does nothing for a nil channel. The caller must
+// hold no lock.
+func (c *compChannel) prepareForSleep() {
+	if c != nil && c.armedCQs.Load() > 0 && c.holds.Load() == 0 {
+		c.engine.RestAwaited()
+	}
 }
 
 // notify adds an event for queue.
@@ -96,7 +108,7 @@ func (c *compChannel) notify(queue *cq) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.events.Push(queue)
-	if c.holds == 0 {
+	if c.holds.Load() == 0 {
 		c.updateSignalLocked()
 	}
 }

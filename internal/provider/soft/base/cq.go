@@ -42,9 +42,11 @@ type cq struct {
 	skipDrive atomic.Bool
 
 	// mu guards the fields from entries to undrivenPolls.
-	mu                     sync.Mutex
-	entries                fifo.Queue[cqEntry]
-	armed, overrun, closed bool
+	mu              sync.Mutex
+	entries         fifo.Queue[cqEntry]
+	overrun, closed bool
+	// armed may also be read without mu.
+	armed atomic.Bool
 	// undrivenPolls counts the polls since one drove the engine.
 	undrivenPolls int
 
@@ -77,16 +79,34 @@ func (c *cq) Entries() int { return c.capacity }
 
 func (c *cq) Arm() error {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
-		return net.ErrClosed
-	}
-	if c.channel != nil && !c.armed {
-		c.armed = true
+	closed := c.closed
+	if !closed && c.channel != nil && !c.armed.Load() {
+		c.armed.Store(true)
+		c.channel.armedCQs.Add(1)
 		c.undrivenPolls = 0
 		c.skipDrive.Store(true)
 	}
+	c.mu.Unlock()
+	if closed {
+		return net.ErrClosed
+	}
+	c.channel.prepareForSleep()
 	return nil
+}
+
+// awaited reports whether the CQ is on e, and its owner may be asleep until it gets an entry.
+func (c *cq) awaited(e *engine.Engine) bool {
+	return c.engine == e && c.armed.Load() && c.channel.holds.Load() == 0
+}
+
+// disarmLocked reports whether the CQ was armed.
+func (c *cq) disarmLocked() bool {
+	if !c.armed.Load() {
+		return false
+	}
+	c.armed.Store(false)
+	c.channel.armedCQs.Add(-1)
+	return true
 }
 
 // Poll returns the oldest entries. If there are none, it first drives the engine, so messages are
@@ -101,7 +121,8 @@ func (c *cq) Poll(into []provider.Completion) (int, error) {
 	if driveDue && !skipDrive && !c.closed {
 		c.undrivenPolls = 0
 		c.mu.Unlock()
-		c.engine.Drive()
+		c.engine.Drive(engine.Polling)
+		c.channel.prepareForSleep()
 		c.mu.Lock()
 	}
 	switch {
@@ -144,8 +165,7 @@ func (c *cq) push(entry cqEntry) bool {
 	} else {
 		c.entries.Push(entry)
 	}
-	if c.armed {
-		c.armed = false
+	if c.disarmLocked() {
 		c.channel.notify(c)
 	}
 	return !c.overrun
@@ -157,6 +177,7 @@ func (c *cq) Close() error {
 	}
 	c.mu.Lock()
 	c.closed = true
+	c.disarmLocked()
 	// Unpolled entries may hold slots of an SRQ, which can outlive this CQ.
 	c.takeLocked(make([]provider.Completion, c.entries.Len()))
 	c.entries.Trim()

@@ -162,6 +162,10 @@ func (q *QP) SendEngine() *engine.Engine { return q.sendCQ.engine }
 // RecvEngine returns the engine of the receive CQ. Any goroutine may call it.
 func (q *QP) RecvEngine() *engine.Engine { return q.recvCQ.engine }
 
+// Awaited reports whether e's owner may be asleep until the QP has a completion. Any goroutine may
+// call it.
+func (q *QP) Awaited(e *engine.Engine) bool { return q.recvCQ.awaited(e) || q.sendCQ.awaited(e) }
+
 // Closed reports whether the QP has been closed. Any goroutine may call it, but must not hold the
 // Mutex.
 func (q *QP) Closed() bool {

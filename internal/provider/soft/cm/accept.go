@@ -27,14 +27,14 @@ func (h *handshake) clientDepths() (ird, ord uint8) {
 // MPA's peer-to-peer mode offers kinds of empty opening message (RTR), and the reply chooses one.
 // Even a rejection must choose, because Intel's NICs discard a reply that does not, before they
 // look at its verdict.
-func (h *handshake) newReply(privateData []byte) iwarp.Handshake {
-	request := &h.request
+func (i *id) newReply(privateData []byte) iwarp.Handshake {
+	request := &i.handshake.request
 	reply := iwarp.Handshake{
 		Reply:       true,
 		Revision:    request.Revision,
 		Enhanced:    request.Enhanced,
 		CRC:         request.CRC || wantCRC(),
-		Extension:   min(request.Extension, iwarp.ExtensionVersion),
+		Extension:   min(request.Extension, i.newestExtension()),
 		PrivateData: privateData,
 	}
 	if request.PeerToPeer && reply.Extension == 0 {
@@ -72,7 +72,7 @@ func (i *id) sendAcceptance(param provider.ConnParam) error {
 	if peerHasLeft(i.fd) {
 		return fmt.Errorf("the client has given up: %w", unix.ECONNRESET)
 	}
-	reply := i.handshake.newReply(param.PrivateData)
+	reply := i.newReply(param.PrivateData)
 	terms := i.serverTerms(param, &reply)
 	reply.IRD, reply.ORD = uint16(terms.IRD), uint16(terms.ORD)
 	i.applyTOS()
@@ -96,6 +96,8 @@ func (i *id) serverTerms(param provider.ConnParam, reply *iwarp.Handshake) rc.Te
 	terms.ORD = min(terms.ORD, clientIRD)
 	terms.CRC = reply.CRC
 	terms.SoftPeer = reply.Extension != 0
+	terms.Rings = i.agreedRings(reply)
+	terms.IsServer = true
 	switch {
 	case terms.SoftPeer:
 		// Either side may send first.
@@ -114,7 +116,7 @@ func (i *id) serverTerms(param provider.ConnParam, reply *iwarp.Handshake) rc.Te
 }
 
 func (i *id) rejectHandshake(privateData []byte) {
-	reply := i.handshake.newReply(privateData)
+	reply := i.newReply(privateData)
 	reply.Reject = true
 	if reply.PeerToPeer {
 		// The opening message that the reply chose may be a READ.

@@ -37,7 +37,7 @@ func (i *id) dial(param provider.ConnParam) error {
 		Revision:    iwarp.Revision,
 		Enhanced:    true,
 		CRC:         wantCRC(),
-		Extension:   iwarp.ExtensionVersion,
+		Extension:   i.newestExtension(),
 		IRD:         uint16(param.ResponderResources),
 		ORD:         uint16(param.InitiatorDepth),
 		PrivateData: slices.Clone(param.PrivateData),
@@ -155,7 +155,8 @@ func (i *id) finishDial(reply *iwarp.Handshake) error {
 	}
 	terms := proposedTerms(i.handshake.param)
 	terms.CRC = reply.CRC
-	terms.SoftPeer = reply.Extension == iwarp.ExtensionVersion
+	terms.SoftPeer = reply.Extension != 0 && reply.Extension <= i.handshake.request.Extension
+	terms.Rings = i.agreedRings(reply)
 	terms.SendRTR = !terms.SoftPeer
 	if reply.Enhanced {
 		terms.ORD = uint8(min(reply.IRD, uint16(terms.ORD)))

@@ -40,11 +40,10 @@ func (i *id) endStream() {
 // and need not hold the manager's lock.
 func (i *id) StreamEnded(fd int, cause error) {
 	i.mu.Lock()
-	local, remote := i.route.Local.Addr(), i.route.Remote.Addr()
+	sameHost := i.ends().SameHost()
 	orderly := i.disconnecting
 	i.mu.Unlock()
 
-	sameHost := local == remote || remote.IsLoopback()
 	event := provider.Event{Type: provider.EventDisconnected, Cause: cause}
 	var onDelivered func()
 	if orderly {

@@ -107,12 +107,35 @@ func (i *id) prepareHandshake(param *provider.ConnParam) error {
 	if err := checkPrivateData(param.PrivateData, iwarp.MaxPrivateData); err != nil {
 		return err
 	}
+	rings, err := rc.RingPolicyFromEnvironment()
+	if err != nil {
+		return err
+	}
+	i.rings = rings
 	q, err := i.qpToConnect(param.QP)
 	if err != nil {
 		return err
 	}
 	i.streamQP = q
 	return nil
+}
+
+func (i *id) ends() rc.Ends { return rc.Ends{Local: i.route.Local, Remote: i.route.Remote} }
+
+// newestExtension returns the newest version of the extensions that this side will agree on.
+func (i *id) newestExtension() uint8 {
+	if i.rings != rc.RingsNever && i.ends().SameHost() {
+		return iwarp.ExtensionRings
+	}
+	return iwarp.ExtensionVersion
+}
+
+// agreedRings returns this side's policy for rings, if both sides can have them.
+func (i *id) agreedRings(reply *iwarp.Handshake) rc.RingPolicy {
+	if reply.Extension != iwarp.ExtensionRings {
+		return rc.RingsNever
+	}
+	return i.rings
 }
 
 // proposedTerms returns the terms that this side asks for, before the peer has had its say.
@@ -129,6 +152,7 @@ func proposedTerms(param provider.ConnParam) rc.Terms {
 // server's reply. A server passes nil, because its connect request has reported the client's data.
 func (i *id) establish(terms rc.Terms, privateData []byte) error {
 	i.pump.Forget(i.fd)
+	terms.Ends = i.ends()
 	connection := rc.Connection{
 		Owner:      i,
 		FD:         i.fd,

@@ -64,6 +64,8 @@ type id struct {
 	// streamQP is the QP that the id connects. It is madeQP, or else the QP whose number Connect or
 	// Accept was given.
 	streamQP *rc.QP
+	// rings is the policy that was in force when the handshake began.
+	rings rc.RingPolicy
 
 	tos, ackTimeout     uint8
 	reuseAddr, ipv6Only bool

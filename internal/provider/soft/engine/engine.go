@@ -5,6 +5,7 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -26,6 +27,13 @@ const (
 	bytesPerDrive = 128 << 10
 	// maxEvents is how many ready sockets one call to epoll can report.
 	maxEvents = 64
+	// While rings are listed and the sockets are quiet, only some Drives ask epoll, because that
+	// takes longer than a message does. Each Drive counts 1 towards epollEvery, and 1 more for
+	// each ring that it polls and for every bytesPerCount that it reads.
+	epollEvery    = 512
+	bytesPerCount = 256
+	// After epoll has reported a socket, eagerEpolls Drives in a row ask it again.
+	eagerEpolls = 64
 )
 
 // Source is the owner of a watched socket.
@@ -58,6 +66,15 @@ type Engine struct {
 	bytesRead int
 	scratch   []byte
 	messages  *sock.Messages
+	// listed holds the rings that are polled (rings.go), and lastPolled is an index into it. Any
+	// goroutine may read hasListed.
+	listed     []*listing
+	lastPolled int
+	hasListed  atomic.Bool
+	// sinceEpoll counts towards epollEvery, and eager counts down from eagerEpolls.
+	sinceEpoll, eager int
+	// supervised means that the pump will check on the engine, even if no descriptor is ready.
+	supervised bool
 
 	// Bursts is for the QPs whose send CQ is on this engine. Each engine has its own pool, so that
 	// loops share no lock.
@@ -94,7 +111,7 @@ func (h *Host) NewEngine() (*Engine, error) {
 	e := &Engine{host: h, pump: pump, fd: fd, members: map[int32]member{}}
 	// The pump watches for edges, because an event that the owner never fetches keeps the engine
 	// readable.
-	if err := pump.Watch(fd, sys.Readable|edgeTriggered, func() { pump.schedule(e) }); err != nil {
+	if err := pump.Watch(fd, sys.Readable|EdgeTriggered, func() { pump.schedule(e) }); err != nil {
 		return nil, errors.Join(err, unix.Close(fd), h.ReleasePump())
 	}
 	return e, nil
@@ -119,18 +136,45 @@ func (e *Engine) AddSignal(signal sys.EventFD) error {
 	return e.control(unix.EPOLL_CTL_ADD, int(signal), sys.Readable)
 }
 
-// Drive serves ready sockets on the owner's behalf, until it has read bytesPerDrive. The sockets
-// that it does not reach stay readable, and come first in the next call. The caller must hold no
-// QP's or CQ's lock.
-func (e *Engine) Drive() {
+// Cause says why the owner drives an engine.
+type Cause uint8
+
+// The owner is polling for completions, or may have been woken by FD.
+const (
+	Polling Cause = iota
+	Woken
+)
+
+// Drive serves ready sockets on the owner's behalf, until it has read bytesPerDrive, and then does
+// the same for rings. Those that it does not reach come first in the next call. The caller must
+// hold no QP's or CQ's lock.
+func (e *Engine) Drive(cause Cause) {
 	e.drives.Add(1)
 	e.serving.Lock()
 	defer e.serving.Unlock()
 	if e.closed {
 		return
 	}
+	if len(e.listed) == 0 || cause == Woken || e.eager > 0 || e.sinceEpoll >= epollEvery {
+		e.driveSockets()
+	}
+	if len(e.listed) == 0 {
+		return
+	}
+	e.pollRings()
+	e.sinceEpoll += 1 + len(e.listed) + e.bytesRead/bytesPerCount
+	if !e.supervised {
+		// Listed rings announce nothing, so the pump must notice if the owner stops driving.
+		e.supervised = true
+		e.pump.request(e)
+	}
+}
+
+func (e *Engine) driveSockets() {
+	e.sinceEpoll = 0
+	e.eager = max(e.eager-1, 0)
 	if only := e.only.Load(); only != nil {
-		e.serve(only.Source, sys.Readable)
+		only.Source.Ready(sys.Readable, e)
 		return
 	}
 	if len(e.unserved) == 0 {
@@ -140,10 +184,13 @@ func (e *Engine) Drive() {
 	for len(e.unserved) > 0 && e.bytesRead < bytesPerDrive {
 		e.serveNext()
 	}
+	// A doorbell is reported only once, so none may be left behind.
+	e.unserved = slices.DeleteFunc(e.unserved, e.listIfDoorbell)
 }
 
-// ServeReady serves each ready socket once, and reports whether there was any. Unlike Drive, it
-// does not tell the pump that the owner is active. The caller must hold no QP's or CQ's lock.
+// ServeReady serves each ready socket and the listed rings once, and reports whether there was any
+// work. If there was none, all rings rest. Unlike Drive, it does not tell the pump that the owner is
+// active. The caller must hold no QP's or CQ's lock.
 func (e *Engine) ServeReady() (served bool) {
 	e.serving.Lock()
 	defer e.serving.Unlock()
@@ -156,7 +203,13 @@ func (e *Engine) ServeReady() (served bool) {
 			served = true
 		}
 	}
-	return served
+	if e.pollRings() || served {
+		e.restAwaited()
+		return true
+	}
+	e.restAll()
+	e.supervised = false
+	return false
 }
 
 // findReady asks epoll for the ready sockets, without waiting.
@@ -174,25 +227,42 @@ func (e *Engine) findReady() {
 func (e *Engine) serveNext() bool {
 	event := e.unserved[0]
 	e.unserved = e.unserved[1:]
-	e.mu.Lock()
-	watch := e.members[event.Fd].watch
-	e.mu.Unlock()
-	if watch == nil {
+	watch := e.watchOf(event)
+	switch {
+	case watch == nil:
 		return false
+	case watch.Rings != nil:
+		e.list(watch)
+	default:
+		e.eager = eagerEpolls
+		watch.Source.Ready(sys.Readiness(event.Events), e)
 	}
-	e.serve(watch.Source, sys.Readiness(event.Events))
 	return true
 }
 
-func (e *Engine) serve(source Source, events sys.Readiness) {
+func (e *Engine) listIfDoorbell(event unix.EpollEvent) bool {
+	watch := e.watchOf(event)
+	if watch == nil || watch.Rings == nil {
+		return false
+	}
+	e.list(watch)
+	return true
+}
+
+func (e *Engine) watchOf(event unix.EpollEvent) *Watch {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.members[event.Fd].watch
+}
+
+// Scratch returns a buffer of ScratchSize bytes to read into. Only [Source.Ready] and [Rings.Poll]
+// may use it.
+func (e *Engine) Scratch() []byte {
 	if e.scratch == nil {
 		e.scratch = make([]byte, ScratchSize)
 	}
-	source.Ready(events, e)
+	return e.scratch
 }
-
-// Scratch returns a buffer of ScratchSize bytes to read into. Only [Source.Ready] may use it.
-func (e *Engine) Scratch() []byte { return e.scratch }
 
 // Messages returns the argument for a recvmmsg. Only [Source.Ready] may use it.
 func (e *Engine) Messages() *sock.Messages {
@@ -202,5 +272,6 @@ func (e *Engine) Messages() *sock.Messages {
 	return e.messages
 }
 
-// CountRead charges n bytes to the present Drive. Only [Source.Ready] may call it.
+// CountRead charges n bytes to the present Drive. Only [Source.Ready] and [Rings.Poll] may call
+// it.
 func (e *Engine) CountRead(n int) { e.bytesRead += n }

@@ -36,7 +36,7 @@ func TestDrivesAreShortAndFloodedSocketsTakeTurns(t *testing.T) {
 	}
 	const rounds = 3
 	for range rounds * len(floods) / 2 {
-		e.Drive()
+		e.Drive(Polling)
 	}
 	for i := range floods {
 		assert.Equal(t, rounds, floods[i].served, "socket %d", i)

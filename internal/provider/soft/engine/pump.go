@@ -17,7 +17,8 @@ import (
 )
 
 const (
-	edgeTriggered sys.Readiness = unix.EPOLLET
+	// EdgeTriggered has epoll report each change of a descriptor once.
+	EdgeTriggered sys.Readiness = unix.EPOLLET
 
 	// While an engine's owner is active, the pump checks on it at intervals that double from
 	// minCheckInterval to maxCheckInterval.
@@ -33,9 +34,11 @@ type Pump struct {
 	done     chan struct{}
 	stopping atomic.Bool
 
-	// mu guards handlers, which is keyed by descriptor.
+	// mu guards handlers, which is keyed by descriptor, and requested.
 	mu       sync.Mutex
 	handlers map[int]func()
+	// requested lists the engines that other goroutines want scheduled.
+	requested []*Engine
 
 	// scheduled lists the engines that are to be checked again. The pump's goroutine owns it.
 	scheduled []*Engine
@@ -53,10 +56,32 @@ func startPump() (*Pump, error) {
 
 func (p *Pump) stop() error {
 	p.stopping.Store(true)
-	// A deadline in the past ends the goroutine's wait.
-	err := p.epoll.SetDeadline(time.Unix(1, 0))
+	err := p.interrupt()
 	<-p.done
 	return errors.Join(err, p.epoll.Close())
+}
+
+// interrupt ends the goroutine's wait, by a deadline in the past.
+func (p *Pump) interrupt() error { return p.epoll.SetDeadline(time.Unix(1, 0)) }
+
+// request has the pump's goroutine schedule e.
+func (p *Pump) request(e *Engine) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.requested = append(p.requested, e)
+	_ = p.interrupt() // It fails only once the pump has stopped, which an open engine prevents.
+}
+
+// scheduleRequested reports whether any engine had been requested.
+func (p *Pump) scheduleRequested() bool {
+	p.mu.Lock()
+	requested := p.requested
+	p.requested = nil
+	p.mu.Unlock()
+	for _, e := range requested {
+		p.schedule(e)
+	}
+	return len(requested) > 0
 }
 
 // Watch has the pump's goroutine call handler while fd is ready. The handler may be called once
@@ -94,19 +119,25 @@ func (p *Pump) run() {
 			return
 		}
 		p.dispatch(ready)
-		next, busy := p.checkEngines()
-		for busy {
-			p.dispatch(p.epoll.Poll())
-			next, busy = p.checkEngines()
-		}
-		if err := p.epoll.SetDeadline(next); err != nil {
-			return
-		}
-		// This test comes after SetDeadline, which may have replaced the deadline that stop set.
-		if p.stopping.Load() {
-			return
+		// These tests come after each SetDeadline, which may have undone an interrupt.
+		for again := true; again; again = p.scheduleRequested() {
+			if err := p.epoll.SetDeadline(p.serveEngines()); err != nil || p.stopping.Load() {
+				return
+			}
 		}
 	}
+}
+
+// serveEngines checks the engines until none that the pump is serving has work. It returns the time
+// of the next check, which is zero if none is planned.
+func (p *Pump) serveEngines() time.Time {
+	next, busy := p.checkEngines()
+	for busy {
+		p.dispatch(p.epoll.Poll())
+		p.scheduleRequested()
+		next, busy = p.checkEngines()
+	}
+	return next
 }
 
 func (p *Pump) dispatch(ready []sys.Ready) {
@@ -171,7 +202,7 @@ func (p *Pump) check(e *Engine, now time.Time) (again bool) {
 func (p *Pump) setOwnerActive(e *Engine, active bool) {
 	e.ownerActive = active
 	e.checkInterval = 0
-	interest := edgeTriggered
+	interest := EdgeTriggered
 	if !active {
 		interest |= sys.Readable
 	}

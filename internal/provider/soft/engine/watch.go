@@ -19,8 +19,20 @@ type Watch struct {
 	// IsConnection lets an engine that has no other socket call Source without asking epoll.
 	IsConnection bool
 	Source       Source
+	// Rings takes the place of Source if the descriptor is a doorbell.
+	Rings Rings
 	// RecvEngine and SendEngine may be the same engine.
 	RecvEngine, SendEngine *Engine
+	// listings is indexed by Side. The serving lock of each engine guards its own element.
+	listings [2]listing
+}
+
+// Side returns 0 if e is the RecvEngine, and otherwise 1. It needs no lock.
+func (w *Watch) Side(e *Engine) int {
+	if e == w.RecvEngine {
+		return 0
+	}
+	return 1
 }
 
 // Interest returns what the socket is watched for. It is 0 if the socket is not watched.

@@ -4,5 +4,6 @@
 //
 // A connection opens with the [Handshake] of handshake.go. All that follows is frames, or FPDUs,
 // each of which holds one [Segment] of a message (segment.go). sequence.go checks their order, and
-// bodies.go and terminate.go have the payloads that the protocol itself defines.
+// bodies.go and terminate.go have the payloads that the protocol itself defines. rings.go has the
+// message that rdmaloop adds.
 package iwarp

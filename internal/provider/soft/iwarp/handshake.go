@@ -12,8 +12,10 @@ const (
 	Revision = 2
 	// MaxPrivateData is the most application data that Linux's siw takes in a handshake.
 	MaxPrivateData = 251
-	// ExtensionVersion is the newest version of rdmaloop's extensions.
+	// ExtensionVersion is the first version of rdmaloop's extensions, which every embedded provider
+	// has. ExtensionRings adds OpRingStep to it.
 	ExtensionVersion = 1
+	ExtensionRings   = 2
 	// DepthNotNegotiated is the IRD or ORD that leaves the depth to the applications.
 	DepthNotNegotiated = depthMask
 	// RequestKey is how every request begins.

@@ -50,6 +50,8 @@ const (
 	OpImmediateSolicited
 	OpAtomicRequest
 	OpAtomicResponse
+	// OpRingStep is rdmaloop's extension, for peers that have agreed on ExtensionRings.
+	OpRingStep
 )
 
 // The queues of untagged messages. Each queue numbers its messages separately.
@@ -58,6 +60,7 @@ const (
 	queueRequest
 	queueTerminate
 	queueAtomicResponse
+	queueRingStep
 	queueCount
 )
 
@@ -69,6 +72,7 @@ var forms = [...]struct{ queue, size uint8 }{
 	OpImmediateSolicited: {queue: queueSend, size: immediateSize},
 	OpAtomicRequest:      {queue: queueRequest, size: atomicRequestSize},
 	OpAtomicResponse:     {queue: queueAtomicResponse, size: atomicResponseSize},
+	OpRingStep:           {queue: queueRingStep, size: ringStepSize},
 }
 
 // Tagged reports whether the message names its place in the receiver's memory.
@@ -193,7 +197,7 @@ func (s *Segment) parse(b []byte) error {
 		return FaultUntaggedVersion
 	case rdmapControl&rdmapVersionMask != rdmapVersion:
 		return FaultVersion
-	case op > OpAtomicResponse || tagged != op.Tagged():
+	case op > OpRingStep || tagged != op.Tagged():
 		return FaultOpcode
 	case len(b) < op.headerSize():
 		return FaultMalformed

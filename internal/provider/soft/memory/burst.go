@@ -108,7 +108,7 @@ func (b *Burst) Vector() []unix.Iovec {
 // CopyRest adds to rest all but the first sent bytes of what Vector returned. It reports false if
 // a page is gone.
 func (b *Burst) CopyRest(sent int, rest *Spool) bool {
-	return catchFault(func() {
+	return CatchFault(func() {
 		for _, piece := range b.vector {
 			skip := min(sent, int(piece.Len))
 			rest.Add(unsafe.Slice(piece.Base, piece.Len)[skip:])

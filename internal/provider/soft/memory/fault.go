@@ -63,8 +63,8 @@ func unreadable(offset int) error {
 		offset, syscall.EFAULT)
 }
 
-// catchFault runs access, and reports false if a page fault stopped it. Other panics pass through.
-func catchFault(access func()) (ok bool) {
+// CatchFault runs access, and reports false if a page fault stopped it. Other panics pass through.
+func CatchFault(access func()) (ok bool) {
 	before := debug.SetPanicOnFault(true)
 	defer func() {
 		debug.SetPanicOnFault(before)
@@ -83,14 +83,14 @@ func catchFault(access func()) (ok bool) {
 // Copy copies to or from registered memory, and reports false if a page is gone. It does nothing
 // if both slices start at the same byte, as they do for a payload that was read into its place.
 func Copy(to, from []byte) bool {
-	return unsafe.SliceData(to) == unsafe.SliceData(from) || catchFault(func() { copy(to, from) })
+	return unsafe.SliceData(to) == unsafe.SliceData(from) || CatchFault(func() { copy(to, from) })
 }
 
 // UpdateWord atomically applies change to the 64-bit word at the start of mem, and returns what
 // the word held before. It reports false if the page is gone.
 func UpdateWord(mem []byte, change func(uint64) uint64) (old uint64, ok bool) {
 	word := (*atomic.Uint64)(unsafe.Pointer(&mem[0]))
-	ok = catchFault(func() {
+	ok = CatchFault(func() {
 		old = word.Load()
 		for !word.CompareAndSwap(old, change(old)) {
 			old = word.Load()

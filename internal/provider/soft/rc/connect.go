@@ -3,6 +3,7 @@
 package rc
 
 import (
+	"net/netip"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/errs"
@@ -44,6 +45,20 @@ type Terms struct {
 	// SkipRTR means that the peer's RTR message is an empty SEND. It is skipped, and takes no
 	// receive.
 	SkipRTR bool
+	// Rings is RingsNever unless both sides can have shared rings.
+	Rings RingPolicy
+	// IsServer means that this side accepted the connection.
+	IsServer bool
+	Ends     Ends
+}
+
+// Ends are the addresses of a TCP connection, as this side sees them.
+type Ends struct{ Local, Remote netip.AddrPort }
+
+// SameHost reports whether the addresses show that the connection does not leave its network
+// namespace.
+func (e Ends) SameHost() bool {
+	return e.Local.Addr() == e.Remote.Addr() || e.Remote.Addr().IsLoopback()
 }
 
 // Owner is the CM id behind a stream. Its methods are called with the QP's Mutex held.
@@ -106,6 +121,7 @@ func (q *QP) Connect(c Connection, established func()) error {
 	q.stream = s
 	q.ForeignPeer.Store(!c.Terms.SoftPeer)
 	setConnectedAttrs(&q.Attr, &c)
+	s.beginPairing()
 	established()
 
 	switch {

@@ -7,7 +7,9 @@
 //   - transmit.go decides when to write, and transmit_frames.go turns requests into frames.
 //   - receive.go cuts the peer's bytes into frames, and execute.go acts on them. receive_direct.go
 //     reads large payloads straight into place.
-//   - socket.go moves the bytes. No other file makes a system call.
+//   - socket.go moves the bytes, through TCP or through shared rings. No other file does.
+//   - rings_pairing.go moves a stream to rings and back, when rings_policy.go says so. rings.go
+//     serves the rings meanwhile.
 //
 // The QP's Mutex guards all of a stream's state.
 package rc

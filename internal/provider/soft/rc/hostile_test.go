@@ -226,7 +226,7 @@ func FuzzStream(f *testing.F) {
 		cut := min(int(split), len(data))
 		for _, part := range [][]byte{data[:cut], data[cut:]} {
 			_, _ = unix.Write(fds[1], part) // It fails once the QP has hung up.
-			q.RecvEngine().Drive()
+			q.RecvEngine().Drive(engine.Polling)
 		}
 		e.Receive(32, 32)
 		require.NoError(t, q.Modify(provider.QPAttr{State: provider.StateError}, provider.AttrState))

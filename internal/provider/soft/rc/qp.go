@@ -4,6 +4,7 @@ package rc
 
 import (
 	"net"
+	"sync/atomic"
 
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -17,6 +18,8 @@ type QP struct {
 	service *Service
 	// stream is nil unless the QP is connected.
 	stream *stream
+	// carrier holds a provider.Carrier.
+	carrier atomic.Uint32
 }
 
 // NewQP makes an RC QP in the RESET state.
@@ -93,6 +96,11 @@ func (q *QP) Halt(cause error) {
 		q.stream = nil
 	}
 }
+
+// Carrier returns what moves the connection's bytes, or what moved them last.
+func (q *QP) Carrier() provider.Carrier { return provider.Carrier(q.carrier.Load()) }
+
+func (q *QP) setCarrier(c provider.Carrier) { q.carrier.Store(uint32(c)) }
 
 // BeginReceiving does nothing, because an RC QP receives from the moment that it is connected.
 func (*QP) BeginReceiving() {}

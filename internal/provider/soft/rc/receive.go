@@ -84,6 +84,9 @@ func (s *stream) read(scratch []byte) (total int) {
 			break
 		}
 	}
+	if total > 0 {
+		s.pairing.traffic.count(total)
+	}
 	return total
 }
 
@@ -92,6 +95,9 @@ func (s *stream) read(scratch []byte) (total int) {
 func (s *stream) readFrames(scratch []byte, limit int) (n, asked int, errno syscall.Errno) {
 	kept := s.partial.Len()
 	asked = min(limit, len(scratch)-kept)
+	if s.socket.in != nil {
+		asked = min(asked, ringRead)
+	}
 	if s.shortReads > 0 {
 		restOfFrame := max(iwarp.FrameSize(s.partial.Bytes())-kept, 0)
 		asked = min(asked, restOfFrame+lookAhead)
@@ -122,6 +128,10 @@ func (s *stream) consume(data []byte) {
 		}
 		if err == nil {
 			err = s.handleSegment(&segment, frame)
+		}
+		if err == nil && len(data) > 0 && segment.IsRingSwitch() {
+			// The next byte is in the ring, and the peer may not leave that before it is read.
+			err = iwarp.FaultMalformed
 		}
 		if err != nil {
 			s.abortForFrame(err, frame)
@@ -155,6 +165,8 @@ func (s *stream) handleSegment(segment *iwarp.Segment, frame []byte) error {
 		return nil
 	case iwarp.OpReadResponse, iwarp.OpAtomicResponse:
 		return s.placeResponse(segment)
+	case iwarp.OpRingStep:
+		return s.handleRingStep(segment.RingStep())
 	}
 	if s.held.Len() == 0 {
 		if err := s.execute(segment); !errors.Is(err, errNoReceive) {

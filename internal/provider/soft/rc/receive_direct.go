@@ -14,6 +14,10 @@ const (
 	// largePayload is the size from which a separate system call for a payload costs less than
 	// copying it.
 	largePayload = 40 << 10
+	// largeRingPayload is that size for a ring, from which a read is only a copy. ringRead bounds
+	// the reads that go through scratch, and so how much of a first large frame is copied twice.
+	largeRingPayload = 1 << 10
+	ringRead         = 4 << 10
 	// lookAhead is how far a read among large frames goes past the present frame. That is enough to
 	// reach the next large frame's header, even behind a segment of leadSize.
 	lookAhead = 2 * leadSize
@@ -30,9 +34,17 @@ type directRead struct {
 	payloadLeft, trailerLeft int
 }
 
+// directFrom returns the least payload that is worth a direct read.
+func (s *stream) directFrom() int {
+	if s.socket.in != nil {
+		return largeRingPayload
+	}
+	return largePayload
+}
+
 // noteFrameSize keeps track of whether large frames are arriving.
 func (s *stream) noteFrameSize(size int) {
-	if size > largePayload && !s.terms.CRC {
+	if size > s.directFrom() && !s.terms.CRC {
 		s.shortReads = smallFrameRun
 	} else {
 		s.shortReads = max(s.shortReads-1, 0)
@@ -43,12 +55,17 @@ func (s *stream) noteFrameSize(size int) {
 // Much of the payload must be missing, and all of it must have one place to go. A frame with a CRC
 // never qualifies, because it must be checked before any of it is placed.
 func (s *stream) beginDirect(start []byte) bool {
-	if s.terms.CRC || s.held.Len() > 0 {
+	if len(start) == 0 || s.terms.CRC || s.held.Len() > 0 {
 		return false
 	}
 	var segment iwarp.Segment
 	missing, trailer := segment.ParseStart(start)
-	if missing < largePayload {
+	if missing < s.directFrom() {
+		return false
+	}
+	isSend := segment.Opcode == iwarp.OpSend || segment.Opcode == iwarp.OpSendSolicited
+	// A header alone may not take a receive, but the start of a payload may.
+	if isSend && len(segment.Payload) > 0 && !s.qp.TakeReceive() {
 		return false
 	}
 	size := len(segment.Payload) + missing
@@ -82,7 +99,6 @@ func (s *stream) borrowPlace(h iwarp.Header, size int) ([]byte, *memory.Region) 
 			buffers = &w.Buffers
 		}
 	case iwarp.OpSend, iwarp.OpSendSolicited:
-		// A header alone may not take a receive, so an earlier segment must have taken one.
 		buffers = s.qp.CurrentReceive()
 		domain = s.qp.ReceiveDomain()
 	}

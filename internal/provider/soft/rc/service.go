@@ -5,12 +5,17 @@ package rc
 import (
 	"sync/atomic"
 	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 // Service is what the RC QPs of one device share. Any goroutine may use it.
 type Service struct {
-	// Timeouts may be changed only before the first QP is made.
+	// Timeouts and Rings may be changed only before the first QP is made.
 	Timeouts Timeouts
+	Rings    RingLimits
+	// RingSlots counts the streams that have rings, or are getting them.
+	RingSlots atomic.Int64
 	// HeldBytes is how much all the streams together hold for want of receives.
 	HeldBytes atomic.Int64
 }
@@ -26,11 +31,32 @@ type Timeouts struct {
 	RNR time.Duration
 }
 
-// NewService returns a service with the default timeouts.
+// NewService returns a service with the default timeouts and limits.
 func NewService() *Service {
-	return &Service{Timeouts: Timeouts{
-		Stall:     30 * time.Second,
-		RepeatRTR: 200 * time.Millisecond,
-		RNR:       655 * time.Millisecond,
-	}}
+	return &Service{
+		Timeouts: Timeouts{
+			Stall:     30 * time.Second,
+			RepeatRTR: 200 * time.Millisecond,
+			RNR:       655 * time.Millisecond,
+		},
+		Rings: RingLimits{
+			Max:           500,
+			BusyTransfers: 128,
+			BusyTime:      time.Second,
+			IdleTransfers: 16,
+			IdleTime:      2 * time.Second,
+		},
+	}
 }
+
+// takeRingSlot counts one more stream with rings, and reports false if that would be too many.
+func (s *Service) takeRingSlot() bool {
+	limit := min(s.Rings.Max, sys.DescriptorLimit()/descriptorShare)
+	if s.RingSlots.Add(1) > int64(limit) {
+		s.freeRingSlot()
+		return false
+	}
+	return true
+}
+
+func (s *Service) freeRingSlot() { s.RingSlots.Add(-1) }

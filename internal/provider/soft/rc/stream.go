@@ -18,6 +18,7 @@ type stream struct {
 	terms  Terms
 	transmitter
 	receiver
+	pairing pairing
 	// openingAlarm times Terms.SendDelay, or the repeats of the empty WRITE that Terms.SendRTR asks
 	// for.
 	openingAlarm engine.Alarm
@@ -34,6 +35,9 @@ func (s *stream) Ready(events sys.Readiness, e *engine.Engine) {
 	defer s.qp.Mutex.Unlock()
 	if !s.open() {
 		return
+	}
+	if s.socket.usesRings() {
+		s.socket.checkTCP()
 	}
 	// An error or a hang-up counts as both writable and readable, so that the next write or read
 	// finds out what has happened.
@@ -56,6 +60,7 @@ func (s *stream) advance() {
 		return
 	}
 	if s.canWrite() {
+		s.advancePairing()
 		s.transmit()
 	}
 	s.completeWritten()
@@ -79,6 +84,12 @@ func (s *stream) advance() {
 	if s.awaitsRestOfMessage() && !s.stallAlarm.Running() {
 		s.watchForStall()
 	}
+	if server := s.pairing.server; server != nil {
+		server.askForDoorbell()
+		if server.rings.Corrupt() {
+			s.abort(errCorruptRings)
+		}
+	}
 }
 
 // canWrite reports whether bytes can still reach the peer.
@@ -92,7 +103,11 @@ func (s *stream) interest() (interest sys.Readiness) {
 	if !s.peerEnded && !s.holdsEnough() {
 		interest = sys.Readable
 	}
-	if s.blocked && s.canWrite() {
+	switch {
+	case s.socket.out != nil:
+		// A stream that is not reading must still learn that nobody will make room in its ring.
+		interest |= peerShutDown
+	case s.blocked && s.canWrite():
 		interest |= sys.Writable
 	}
 	return interest
@@ -126,6 +141,7 @@ func (s *stream) close(cause error) {
 	s.stallAlarm.Stop()
 	s.rnrAlarm.Stop()
 	s.socket.Stop()
+	s.endPairing()
 	s.qp.service.HeldBytes.Add(-int64(s.held.Len()))
 	s.held.Clear()
 	s.partial.Clear()

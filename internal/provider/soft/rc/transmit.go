@@ -20,6 +20,12 @@ const (
 	// maxTransmit bounds the work of one call to transmit. The socket is then watched for room,
 	// which brings the next call.
 	maxTransmit = 1 << 20
+
+	// ringPayload is the most payload in a frame that goes through a ring. The peer can start to
+	// copy a write only when it is whole, so a write to a ring stops growing at that size too.
+	ringPayload = 32 << 10
+	// ringWrite is the most that such a write can come to.
+	ringWrite = 2*ringPayload + 1<<10
 )
 
 // transmitter is the sending half of a stream.
@@ -70,7 +76,16 @@ func (s *stream) transmit() {
 	if s.unsent.Len() > 0 {
 		s.writeUnsent()
 	}
-	if s.unsent.Len() > 0 || !s.hasWork() {
+	if s.unsent.Len() == 0 && s.pairing.due != nil {
+		s.writeRingStep()
+	}
+	if s.unsent.Len() > 0 {
+		return
+	}
+	if s.pairing.switchUnsent {
+		s.switchWrites()
+	}
+	if !s.hasWork() {
 		return
 	}
 	bursts := &s.qp.SendEngine().Bursts
@@ -86,12 +101,16 @@ func (s *stream) transmit() {
 	}
 	budget := maxTransmit
 	for s.hasWork() && !s.blocked && !s.writeFailed {
-		if budget <= 0 {
+		ringIsFull := s.socket.out != nil && s.socket.out.Room(ringWrite) < ringWrite
+		if budget <= 0 || ringIsFull {
 			s.blocked = true
 			return
 		}
 		s.frameNext(b)
-		if !framePerSegment {
+		switch {
+		case s.socket.out != nil:
+			s.fill(b, ringPayload)
+		case !framePerSegment:
 			more := s.fill(b, usualWrite)
 			if more {
 				s.fill(b, min(s.socket.sendRoom(), budget))
@@ -99,6 +118,7 @@ func (s *stream) transmit() {
 		}
 		if b.Size() > 0 {
 			budget -= b.Size()
+			s.pairing.traffic.count(b.Size())
 			s.noteWrite(s.socket.writeBurst(b, mode, &s.unsent))
 		}
 		b.Reset()
@@ -114,6 +134,15 @@ func (s *stream) fill(b *memory.Burst, limit int) (more bool) {
 		s.frameNext(b)
 	}
 	return false
+}
+
+// writeRingStep sends the pairing's next step, which may come between any two frames.
+func (s *stream) writeRingStep() {
+	header := iwarp.Header{Opcode: iwarp.OpRingStep, Last: true}
+	s.outgoing.Number(&header)
+	s.unsent.Add(iwarp.AppendFrame(nil, header, s.pairing.due.Append(nil), s.terms.CRC))
+	s.pairing.due = nil
+	s.writeUnsent()
 }
 
 func (s *stream) writeUnsent() {

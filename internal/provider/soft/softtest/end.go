@@ -49,6 +49,8 @@ func NewDevice(t testing.TB) *soft.Device {
 	d := soft.NewDevice()
 	before := count()
 	t.Cleanup(func() {
+		// A goroutine that is making rings outlives their connection for a moment.
+		assert.Eventually(t, func() bool { return d.RC.RingSlots.Load() == 0 }, Timeout, time.Millisecond)
 		assert.LessOrEqual(t, count(), before, "open descriptors")
 		assert.Zero(t, d.RC.HeldBytes.Load())
 	})
