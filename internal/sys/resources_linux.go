@@ -22,12 +22,13 @@ func DescriptorLimit() int {
 // LowestFreeDescriptor returns the number that the next descriptor would get, or the limit if no
 // number is free. It finds out by duplicating open, which may be any open descriptor.
 func LowestFreeDescriptor(open int) int {
-	fd, err := unix.FcntlInt(uintptr(open), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
+	// Neither call blocks, and telling Go's scheduler of them would wake its monitor thread.
+	fd, _, errno := unix.RawSyscall(unix.SYS_FCNTL, uintptr(open), unix.F_DUPFD_CLOEXEC, 0)
+	if errno != 0 {
 		return DescriptorLimit()
 	}
-	_ = unix.Close(fd) // Linux releases it whatever close returns.
-	return fd
+	_, _, _ = unix.RawSyscall(unix.SYS_CLOSE, fd, 0, 0) // Linux releases it whatever close returns.
+	return int(fd)
 }
 
 // UsableMemory returns the machine's memory in bytes, or the limit of this process's control group

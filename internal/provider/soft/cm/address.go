@@ -107,7 +107,7 @@ func (i *id) openSocket(addr netip.AddrPort, choice portChoice) error {
 	if i.reliable() {
 		err = i.bindTCP(fd, addr, choice)
 	} else {
-		err = unix.Bind(fd, sock.Sockaddr(addr))
+		err = sock.Bind(fd, sock.NewAddress(addr))
 	}
 	if err != nil {
 		sock.Close(fd)
@@ -120,17 +120,19 @@ func (i *id) openSocket(addr netip.AddrPort, choice portChoice) error {
 // bindTCP binds fd by the rule of the RDMA CM: another id keeps its port, but the connections that
 // an earlier listener left behind do not.
 func (i *id) bindTCP(fd int, addr netip.AddrPort, choice portChoice) error {
-	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, i.reuseAddr)
+	if i.reuseAddr {
+		sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, true)
+	}
 	sock.SetFlag(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, true)
 	sock.SetFlag(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, choice == portAtConnect)
-	err := unix.Bind(fd, sock.Sockaddr(addr))
+	err := sock.Bind(fd, sock.NewAddress(addr))
 	if !errors.Is(err, unix.EADDRINUSE) || i.manager.heldByReuser(addr) {
 		return err
 	}
 	// Past connections may be all that holds the port. SO_REUSEADDR gets past them, and is then
 	// restored, so that it does not let other ids share the port.
 	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, true)
-	err = unix.Bind(fd, sock.Sockaddr(addr))
+	err = sock.Bind(fd, sock.NewAddress(addr))
 	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, i.reuseAddr)
 	return err
 }
@@ -176,10 +178,14 @@ func (i *id) resolve(src, dst netip.AddrPort) error {
 	case local.IsValid() && local.Addr().Is4() != dst.Addr().Is4():
 		return errs.Invalid("the source %v and the destination %v are of different families", local.Addr(), dst.Addr())
 	}
-	source, err := findSource(local.Addr(), dst.Addr())
-	if err != nil {
-		i.report(provider.Event{Type: provider.EventAddrError, Status: eventStatus(err), Cause: err})
-		return nil
+	source := dst.Addr()
+	if opened := i.openOnLoopback(dst.Addr()); !opened {
+		var err error
+		source, err = findSource(local.Addr(), dst.Addr())
+		if err != nil {
+			i.report(provider.Event{Type: provider.EventAddrError, Status: eventStatus(err), Cause: err})
+			return nil
+		}
 	}
 	// The socket is made now, so that it is in the network namespace where the route was found.
 	if i.fd == sock.None && !dst.Addr().IsMulticast() {
@@ -188,10 +194,26 @@ func (i *id) resolve(src, dst netip.AddrPort) error {
 		}
 	}
 	i.state = addrResolved
-	i.peer = sock.Sockaddr(dst)
+	i.peer = sock.NewAddress(dst)
 	i.setRoute(netip.AddrPortFrom(source, local.Port()), dst)
 	i.report(provider.Event{Type: provider.EventAddrResolved})
 	return nil
+}
+
+// openOnLoopback gives an unbound id a socket on dest, if that is the loopback interface's own
+// address and the interface is up. Such an address is its own source, so the dial does without the
+// extra socket of findSource. It reports whether it opened the socket.
+func (i *id) openOnLoopback(dest netip.Addr) (opened bool) {
+	if i.fd != sock.None || (dest != sock.Loopback4() && dest != netip.IPv6Loopback()) {
+		return false
+	}
+	if err := i.openSocket(netip.AddrPortFrom(dest, 0), portAtConnect); err != nil {
+		return false
+	}
+	if !sock.LoopbackIsUp(i.fd) {
+		i.closeSocket()
+	}
+	return i.fd != sock.None
 }
 
 // findSource asks the routing table which local address reaches dest, and sends nothing. from is
@@ -204,16 +226,16 @@ func findSource(from, dest netip.Addr) (netip.Addr, error) {
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	defer sock.Close(fd)
+	defer sock.CloseUnicast(fd)
 	if from.IsValid() && !from.IsUnspecified() {
 		if dest.IsMulticast() {
 			return from, nil
 		}
-		if err := unix.Bind(fd, sock.Sockaddr(netip.AddrPortFrom(from, 0))); err != nil {
+		if err := sock.Bind(fd, sock.NewAddress(netip.AddrPortFrom(from, 0))); err != nil {
 			return netip.Addr{}, err
 		}
 	}
-	err = unix.Connect(fd, sock.Sockaddr(netip.AddrPortFrom(dest, discardPort)))
+	err = sock.Connect(fd, sock.NewAddress(netip.AddrPortFrom(dest, discardPort)))
 	if err == nil {
 		return sock.BoundAddr(fd).Addr(), nil
 	}

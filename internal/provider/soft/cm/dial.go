@@ -10,7 +10,6 @@ import (
 	"os"
 	"slices"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -61,40 +60,47 @@ func (i *id) dialTimedOut() {
 
 // connectTCP starts the TCP connection, on which the request leaves as soon as it can.
 func (i *id) connectTCP() {
-	err := unix.Connect(i.fd, i.peer)
+	err := sock.Connect(i.fd, i.peer)
 	if err != nil && !errors.Is(err, unix.EINPROGRESS) {
 		i.dialFailed(err)
 		return
 	}
 	// The kernel may have chosen the port only now.
 	i.setRoute(netip.AddrPortFrom(i.route.Local.Addr(), sock.BoundAddr(i.fd).Port()), i.route.Remote)
-	if err := i.watchAttempt(sys.Writable, i.continueDial); err != nil {
-		i.dialFailed(err)
-		return
+	// On one host TCP has connected already, and the request can leave at once.
+	interest, err := i.sendRequest()
+	if err == nil {
+		err = i.watchAttempt(interest, i.continueDial)
 	}
-	i.continueDial()
+	if err != nil {
+		i.dialFailed(err)
+	}
 }
 
 // continueDial takes the handshake as far as the socket allows.
 func (i *id) continueDial() {
-	if i.handshake.sent.IsZero() {
-		i.sendRequest()
-	} else {
+	if !i.handshake.sent.IsZero() {
 		i.readReply()
+		return
 	}
+	interest, err := i.sendRequest()
+	if err != nil {
+		i.dialFailed(err)
+		return
+	}
+	i.pump.SetInterest(i.fd, interest)
 }
 
-func (i *id) sendRequest() {
+// sendRequest sends the request if TCP has connected, and returns what to wait for next.
+func (i *id) sendRequest() (sys.Readiness, error) {
 	err := sendHandshake(i.fd, &i.handshake.request)
-	switch {
-	case err == nil:
-		i.handshake.sent = time.Now()
-		i.pump.SetInterest(i.fd, sys.Readable)
-	case errors.Is(err, unix.EAGAIN):
-		// TCP has not connected yet.
-	default:
-		i.dialFailed(err)
+	if errors.Is(err, unix.EAGAIN) {
+		return sys.Writable, nil
 	}
+	if err == nil {
+		i.handshake.sent = time.Now()
+	}
+	return sys.Readable, err
 }
 
 func (i *id) readReply() {
@@ -130,10 +136,7 @@ func (i *id) redialPeerToPeer() {
 	h.sent = time.Time{}
 	i.pump.Forget(i.fd)
 	// Connecting a TCP socket to no address at all disconnects it.
-	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
-	_, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(i.fd),
-		uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
-	if errno != 0 {
+	if err := sock.Connect(i.fd, sock.Address{}); err != nil {
 		// The second dial cannot start, so the hang-up that ended the first is reported.
 		i.dialFailed(io.EOF)
 		return

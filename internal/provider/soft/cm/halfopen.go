@@ -6,6 +6,7 @@ import (
 	"container/list"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -32,8 +33,8 @@ func (a *tcpAcceptor) oldestHalfOpen() *halfOpenConn {
 
 // addHalfOpen takes over a new client's socket, and reads its request. A client that sends
 // something else, or takes too long, is dropped.
-func (l *listener) addHalfOpen(fd int, peer unix.Sockaddr) {
-	client := l.newRequestID(sock.BoundAddr(fd), sock.AddrPort(peer))
+func (l *listener) addHalfOpen(fd int, peer netip.AddrPort) {
+	client := l.newRequestID(sock.BoundAddr(fd), peer)
 	client.fd = fd
 	client.handshake = &handshake{}
 	conn := &halfOpenConn{client: client, connectedAt: time.Now()}

@@ -96,7 +96,7 @@ func runOutOfDescriptors(t *testing.T) *shortage {
 func (s *shortage) stop() { require.NoError(s.test, unix.Setrlimit(unix.RLIMIT_NOFILE, &s.limit)) }
 
 func (s *shortage) knock(addr netip.AddrPort) {
-	require.NoError(s.test, unix.Connect(s.client, sock.Sockaddr(addr)))
+	require.NoError(s.test, sock.Connect(s.client, sock.NewAddress(addr)))
 	request := softtest.SiwRequest()
 	_, _ = sock.Send(s.client, request.Append(nil), 0) // It may have been turned away already.
 }

@@ -26,6 +26,8 @@ const (
 	crcVariable = "RDMALOOP_SOFT_CRC"
 	// deviceDepth is the value with which a ConnParam asks for the device's largest READ depth.
 	deviceDepth = 0xff
+	// usualFrameSize is room for a request or a reply that has little private data.
+	usualFrameSize = 96
 )
 
 // These tell a parser of handshakes or lookups which of the two messages to expect.
@@ -61,7 +63,7 @@ func (h *handshake) read(fd int, isReply bool) (frame iwarp.Handshake, whole boo
 			return frame, err == nil, err
 		}
 		have := len(h.received)
-		h.received = slices.Grow(h.received, missing)
+		h.received = slices.Grow(h.received, max(missing, usualFrameSize-have))
 		n, errno := sock.Recv(fd, h.received[have:have+missing], 0)
 		h.received = h.received[:have+n]
 		switch {
@@ -77,7 +79,8 @@ func (h *handshake) read(fd int, isReply bool) (frame iwarp.Handshake, whole boo
 
 // sendHandshake sends frame with one write, since a new socket has room for any handshake.
 func sendHandshake(fd int, frame *iwarp.Handshake) error {
-	data := frame.Append(nil)
+	var room [usualFrameSize]byte
+	data := frame.Append(room[:0])
 	n, errno := sock.Send(fd, data, unix.MSG_EOR)
 	if errno != 0 {
 		return errno

@@ -10,8 +10,6 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/base"
@@ -48,7 +46,7 @@ const (
 	defaultHopLimit   = 64
 )
 
-// id implements provider.ID. The manager's lock guards it.
+// id implements provider.ID and provider.QuickID. The manager's lock guards it.
 type id struct {
 	manager *Manager
 	pump    *engine.Pump
@@ -58,7 +56,7 @@ type id struct {
 	fd int
 	// peer is the resolved address. Its zone is numbered as in the network namespace of the thread
 	// that resolved it.
-	peer unix.Sockaddr
+	peer sock.Address
 	// madeQP is the QP that NewQP made, which may have been closed since. Use ownQP to read it.
 	madeQP base.Transport
 	// streamQP is the QP that the id connects. It is madeQP, or else the QP whose number Connect or
@@ -93,6 +91,9 @@ type id struct {
 	lingerer *lingerer
 	// disconnecting means that Disconnect has been called.
 	disconnecting bool
+	// catching is set while the next event is to go to caught, and not to the channel.
+	catching bool
+	caught   *provider.Event
 }
 
 func (c *eventChannel) NewID(space provider.PortSpace) (provider.ID, error) {

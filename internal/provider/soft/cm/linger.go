@@ -79,7 +79,7 @@ func (s *lingerers) start(fd int, sameHost bool, timeouts *Timeouts, onDelivered
 		// bytes that are unsent count.
 		l.backlogRequest = unix.SIOCOUTQNSD
 	}
-	_ = unix.Shutdown(fd, unix.SHUT_WR) // It fails if the peer has reset, which the first check finds.
+	sock.CloseWrite(fd)
 	s.add(l)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -151,7 +151,7 @@ func discardInput(fd int) (peerClosed bool) {
 
 // backlogIsGoneLocked measures the backlog, and reports whether no bytes are left to wait for.
 func (l *lingerer) backlogIsGoneLocked() bool {
-	backlog, err := unix.IoctlGetInt(l.fd, l.backlogRequest)
+	backlog, err := sock.Count(l.fd, l.backlogRequest)
 	if backlog != l.backlog {
 		l.backlog = backlog
 		l.lastProgress = time.Now()
@@ -194,7 +194,7 @@ func ignoreInput(fd int) {
 
 func (l *lingerer) endLocked() {
 	l.alarm.Stop()
-	sock.Close(l.fd)
+	sock.CloseUnicast(l.fd)
 	l.fd = sock.None
 	l.reportLocked()
 	l.set.remove(l)

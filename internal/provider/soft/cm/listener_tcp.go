@@ -100,7 +100,7 @@ func (l *listener) acceptClients() {
 				return
 			}
 		}
-		fd, peer, err := unix.Accept4(l.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+		fd, peer, err := sock.Accept(l.fd)
 		switch {
 		case errors.Is(err, unix.EAGAIN):
 			return
@@ -157,7 +157,7 @@ func (l *listener) acceptFailed(err error) {
 func (l *listener) turnAwayOne() bool {
 	l.tcp.closeSpare()
 	defer l.tcp.openSpare()
-	fd, _, err := unix.Accept4(l.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	fd, _, err := sock.Accept(l.fd)
 	if err != nil {
 		return false
 	}

@@ -61,7 +61,7 @@ func (i *id) startLookup(param provider.ConnParam) error {
 func (i *id) connectUDP() error {
 	// A socket that the user bound has been refusing lookups until now.
 	i.pump.Forget(i.fd)
-	if err := unix.Connect(i.fd, i.peer); err != nil {
+	if err := sock.Connect(i.fd, i.peer); err != nil {
 		return err
 	}
 	i.setRoute(sock.BoundAddr(i.fd), i.route.Remote)

@@ -162,7 +162,7 @@ func (p *sharedPort) passToRC(conn *net.TCPConn) {
 			if err != nil {
 				return err
 			}
-			p.rcListener.addHalfOpen(fd, peer)
+			p.rcListener.addHalfOpen(fd, sock.AddrPort(peer))
 			return nil
 		})
 	})

@@ -13,17 +13,6 @@ import (
 // Loopback4 returns 127.0.0.1.
 func Loopback4() netip.Addr { return netip.AddrFrom4([4]byte{127, 0, 0, 1}) }
 
-// Sockaddr converts addr for a system call. It looks up a zone in the calling thread's network
-// namespace.
-func Sockaddr(addr netip.AddrPort) unix.Sockaddr {
-	ip := addr.Addr()
-	port := int(addr.Port())
-	if ip.Is4() {
-		return &unix.SockaddrInet4{Port: port, Addr: ip.As4()}
-	}
-	return &unix.SockaddrInet6{Port: port, Addr: ip.As16(), ZoneId: zoneIndex(ip.Zone())}
-}
-
 // AddrPort converts an address that a system call returned. It unmaps IPv4 addresses, and returns
 // zero for an address that is not IP.
 func AddrPort(sa unix.Sockaddr) netip.AddrPort {
@@ -38,12 +27,6 @@ func AddrPort(sa unix.Sockaddr) netip.AddrPort {
 		return netip.AddrPortFrom(addr, uint16(sa.Port))
 	}
 	return netip.AddrPort{}
-}
-
-// BoundAddr returns the address to which fd is bound.
-func BoundAddr(fd int) netip.AddrPort {
-	sa, _ := unix.Getsockname(fd) // It fails only for a bad descriptor.
-	return AddrPort(sa)
 }
 
 // NeedsZone reports whether addr has meaning only together with an interface.

@@ -40,7 +40,11 @@ func New(addr netip.Addr, kind int) (int, error) {
 func Close(fd int) { _ = unix.Close(fd) }
 
 // SetOption sets an option that the socket can work without, and so ignores a failure.
-func SetOption(fd, level, option, value int) { _ = unix.SetsockoptInt(fd, level, option, value) }
+func SetOption(fd, level, option, value int) {
+	raw := int32(value)
+	_, _, _ = syscall.RawSyscall6(unix.SYS_SETSOCKOPT, uintptr(fd), uintptr(level), uintptr(option),
+		uintptr(unsafe.Pointer(&raw)), unsafe.Sizeof(raw), 0)
+}
 
 // SetFlag turns on or off an option that the socket can work without, and ignores a failure.
 func SetFlag(fd, level, option int, on bool) {

@@ -36,7 +36,7 @@ func openUDP(addr netip.AddrPort, use portUse) (int, error) {
 	sock.SetFlag(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, false)
 	sock.SetFlag(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, use == sharedPort)
 	sock.SetOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, sock.UDPReceiveBuffer)
-	if err := unix.Bind(fd, sock.Sockaddr(addr)); err != nil {
+	if err := sock.Bind(fd, sock.NewAddress(addr)); err != nil {
 		sock.Close(fd)
 		return sock.None, err
 	}
