@@ -112,10 +112,15 @@ func (c *Conn) runOnWriteImmediateLocked(a *arrival) {
 	c.actor.EndCallback()
 }
 
-// runOnEOFLocked closes the connection if the handler has no OnEOF. It also skips OnEOF after this
-// side's own Close, since the peer's end is then only the answer to that.
+// wantsEOFLocked reports whether the peer's end is to run OnEOF. It is not after this side's own
+// Close, since the peer's end is then only the answer to that.
+func (c *Conn) wantsEOFLocked() bool {
+	return c.settings.OnEOF != nil && c.life.Intent() < lifecycle.Close
+}
+
+// runOnEOFLocked closes the connection if OnEOF is not wanted.
 func (c *Conn) runOnEOFLocked() {
-	if c.settings.OnEOF == nil || c.life.Intent() >= lifecycle.Close {
+	if !c.wantsEOFLocked() {
 		c.askLocked(lifecycle.Close, errPeerClosed)
 		return
 	}
