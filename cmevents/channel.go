@@ -77,12 +77,14 @@ func (c *Channel) NewID(space PortSpace) (*ID, error) {
 // register completes a new ID, and lets events find it. The caller has set inner and space. For an
 // id that came with a connect request, the caller has set request too, and holds c.fetchMu.
 func (c *Channel) register(id *ID) *ID {
-	id.dual = new(dualStack)
 	if id.request != nil {
 		id.zone = c.zoneOf(id.inner.Route())
 	}
-	if _, adopts := id.inner.(provider.QPAdopter); adopts {
-		id.idHandle = handle.To[qpAdopter]((*adoptingID)(id))
+	switch id.inner.(type) {
+	case provider.QPAdopter:
+		id.idHandle = handle.To[any]((*adoptingID)(id))
+	case provider.QuickID:
+		id.idHandle = handle.To[any]((*quickID)(id))
 	}
 	id.channel.Store(c)
 	openIDs.Store(id.inner, id)

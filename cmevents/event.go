@@ -124,7 +124,7 @@ func (e Event) String() string {
 }
 
 // decode turns a provider's event into an Event. The result has no ID if the id, or the listener of
-// a request, has been closed. The caller holds c.fetchMu.
+// a request, has been closed. For a request, the caller holds c.fetchMu.
 func (c *Channel) decode(raw *provider.Event) Event {
 	event := Event{Type: EventType(raw.Type), Status: raw.Status, PrivateData: raw.Conn.PrivateData, Group: raw.Group}
 	if event.Type == EventConnectRequest {

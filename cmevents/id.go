@@ -12,12 +12,10 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// An ID's handle (see package handle) lets this module's higher layers give the id a QP that was
-// made ahead of time. The handle is nil on a provider that gains nothing from that.
-type (
-	qpAdopter = interface{ AdoptQP(*verbs.QP) error }
-	idHandle  = handle.Of[qpAdopter]
-)
+// An ID's handle (see package handle) offers this module's higher layers the shortcut that suits
+// its provider. It holds an *adoptingID where QPs are slow to make, a *quickID where no call is
+// slow, and otherwise nil.
+type idHandle = handle.Of[any]
 
 // ID is a listener, one end of a connection, or a member of multicast groups. All its events name
 // it by the same pointer, so it can be a map key.
@@ -34,7 +32,7 @@ type ID struct {
 	// zone names the interface by which that request came, if its addresses are link-local.
 	zone  string
 	hasQP atomic.Bool
-	dual  *dualStack
+	dual  dualStack
 	space PortSpace
 }
 

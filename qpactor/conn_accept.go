@@ -107,14 +107,14 @@ func (c *Conn) considerRequest(request cmevents.Event, moveErr error) {
 		return
 	}
 	if c.settings.OnRequest == nil {
-		c.runStep(c.reactor.Lanes.Setup, c.prepare, c.sendAcceptance)
+		c.runSetupStep(c.prepare, c.sendAcceptance)
 		return
 	}
 	// Only this copy escapes to the heap, so a listener with no OnRequest pays nothing for it.
 	event := request
 	r := &Request{conn: c, event: &event}
 	// The device is opened first, so that OnRequest can use Request.Memory.
-	c.runStep(c.reactor.Lanes.Setup, c.fitToDevice, func() {
+	c.runSetupStep(c.fitToDevice, func() {
 		c.actor.Lock()
 		defer c.actor.Unlock()
 		c.actor.Post(func() { c.runOnRequest(r) })
@@ -140,7 +140,7 @@ func (c *Conn) runOnRequest(r *Request) {
 
 // prepareAcceptance makes the QP for a request that OnRequest has accepted.
 func (c *Conn) prepareAcceptance() {
-	c.runStep(c.reactor.Lanes.Setup, func() error {
+	c.runSetupStep(func() error {
 		// After AcceptWith, the new loop may not have opened the device yet.
 		if err := c.device.Open(); err != nil {
 			return err
@@ -159,7 +159,7 @@ func (c *Conn) sendAcceptance() {
 	}
 	param := c.connParam(privateData)
 	c.handshake.cm.Advance(lifecycle.Connecting)
-	c.runStep(c.reactor.Lanes.Setup, func() error { return c.id.Accept(param) }, c.orderSpareQP)
+	c.runCMStep(c.reactor.Lanes.Setup, func() error { return c.id.Accept(param) }, c.orderSpareQP)
 }
 
 // orderSpareQP lets the listener make a QP ahead for its next request. That comes after the

@@ -94,7 +94,7 @@ func (s *settings) dialOnce(ctx context.Context, d *dialer, remote netip.AddrPor
 
 // finishDial makes the QP, and then sends the request. From here on, the dial runs on the reactor.
 func (c *Conn) finishDial() {
-	c.runStep(c.reactor.Lanes.Setup, c.prepare, func() {
+	c.runSetupStep(c.prepare, func() {
 		if c.device.Has(provider.QuirkDialNeedsProbe) {
 			c.runStep(c.reactor.Lanes.Blocking, c.probePort, c.sendRequest)
 		} else {
@@ -130,7 +130,7 @@ func (c *Conn) sendRequest() {
 	}
 	param := c.connParam(privateData)
 	c.handshake.cm.Advance(lifecycle.Connecting)
-	c.runStep(c.laneFor(c.reactor.Lanes.Setup), func() error { return explainRejection(c.id.Connect(param)) }, nil)
+	c.runCMStep(c.laneFor(c.reactor.Lanes.Setup), func() error { return explainRejection(c.id.Connect(param)) }, nil)
 }
 
 // dialEstablished takes the server's acceptance, and opens the connection.

@@ -124,7 +124,7 @@ func (c *Conn) awaitEstablished() {
 	})
 }
 
-// disconnect ends the connection with the peer, on a lane.
+// disconnect ends the connection with the peer.
 func (c *Conn) disconnect() {
 	c.handshake.alarm.stop()
 	c.actor.Lock()
@@ -139,12 +139,10 @@ func (c *Conn) disconnect() {
 	if c.link != nil {
 		c.link.Stop()
 	}
-	c.laneFor(c.reactor.Lanes.Teardown).Go(func() {
-		packets := c.carryOut(plan, rejection)
-		c.reactor.Post(func() {
-			c.teardown.packets = packets
-			c.awaitDisconnected(plan.Then)
-		})
+	var packets packetSizes
+	c.runTeardownCall(func() { packets = c.carryOut(plan, rejection) }, func() {
+		c.teardown.packets = packets
+		c.awaitDisconnected(plan.Then)
 	})
 }
 
@@ -169,7 +167,8 @@ func (c *Conn) carryOut(plan lifecycle.DisconnectPlan, rejection []byte) (packet
 }
 
 func (c *Conn) awaitDisconnected(wait lifecycle.Wait) {
-	if wait == lifecycle.NoWait {
+	// The event may have come already.
+	if wait == lifecycle.NoWait || c.handshake.cm.State() >= lifecycle.Disconnected {
 		c.destroy()
 		return
 	}
@@ -179,7 +178,7 @@ func (c *Conn) awaitDisconnected(wait lifecycle.Wait) {
 	} else {
 		c.handshake.alarm.set(c.reactor, teardownWaits[wait], c.destroy)
 	}
-	// The event may have come already.
+	// An abort may have come already.
 	c.continueTeardown()
 }
 

@@ -118,8 +118,8 @@ func (c *core) flushQP() {
 	_ = c.link.QP.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState)
 }
 
-// destroyQP destroys the QP, if there is one. It then runs closeRest on a lane, where that may
-// block, unless closeRest is nil. Last it runs reclaim on the reactor. Reactor only.
+// destroyQP destroys the QP, if there is one. It then runs closeRest, unless that is nil, on a
+// lane if the id's calls may block. Last it runs reclaim on the reactor. Reactor only.
 func (c *core) destroyQP(closeRest, reclaim func()) {
 	c.enter(lifecycle.Draining)
 	if c.link != nil {

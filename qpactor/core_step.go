@@ -22,6 +22,19 @@ func (c *core) runStep(l *lane.Lane, call func() error, next func()) {
 	c.startStep(l, &step{owner: c, call: call, next: next})
 }
 
+// runQuickStep is runStep for a call that cannot block, which the reactor makes itself at once.
+func (c *core) runQuickStep(call func() error, next func()) {
+	if c.life.HasStopped() {
+		return
+	}
+	c.steps++
+	var err error
+	if !c.isDoomed() {
+		err = call()
+	}
+	c.finishStep(err, next)
+}
+
 // runOnLane runs a slow call whose failure the actor survives, and then done on the reactor. Once
 // the actor has stopped, it does nothing. Reactor only.
 func (c *core) runOnLane(l *lane.Lane, call func() error, done func(error)) {
@@ -55,14 +68,21 @@ func (s *step) Run() {
 func (s *step) Finish() { s.owner.reactor.RunOrPost(s.finishOnReactor) }
 
 func (s *step) finishOnReactor() {
-	c := s.owner
+	if s.done == nil {
+		s.owner.finishStep(s.err, s.next)
+		return
+	}
+	s.done(s.err)
+	s.owner.stepDone(nil)
+}
+
+// finishStep takes the result of a call that the actor cannot do without.
+func (c *core) finishStep(err error, next func()) {
 	switch {
-	case s.done != nil:
-		s.done(s.err)
-	case s.err != nil || c.isDoomed():
-		c.stop(s.err)
-	case s.next != nil:
-		s.next()
+	case err != nil || c.isDoomed():
+		c.stop(err)
+	case next != nil:
+		next()
 	}
 	c.stepDone(nil)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/lane"
 	"github.com/rdmaloop/rdmaloop/internal/netns"
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
@@ -76,7 +77,7 @@ type attempt struct {
 	// cancel lets the loop's shutdown end the attempt.
 	cancel context.CancelCauseFunc
 	// pending holds the events that the goroutine has yet to read, and seen those that it has read.
-	pending chan cmevents.Event
+	pending chan *cmevents.Event
 	seen    []cmevents.Event
 	// failed has room for the error of a call on a lane. A call that fails gets no answer, so the
 	// attempt ends there, and there is at most one such error.
@@ -89,7 +90,7 @@ func (d *dialer) attempt(ctx context.Context, steps func(context.Context, *attem
 	a := &attempt{
 		dialer:  d,
 		reactor: reactorOf(d.loop),
-		pending: make(chan cmevents.Event, mostPendingEvents),
+		pending: make(chan *cmevents.Event, mostPendingEvents),
 		failed:  make(chan error, 1),
 	}
 	ctx, a.cancel = context.WithCancelCause(ctx)
@@ -131,8 +132,10 @@ func (a *attempt) findRoute(ctx context.Context, remote netip.AddrPort) error {
 	}
 	// This call makes the id's socket, on a provider that has one. It stays on this goroutine,
 	// whose thread may be in a network namespace of its own.
-	err := a.namespace.Do(func() error {
-		return a.id.ResolveAddr(netip.AddrPortFrom(a.from, 0), remote, defaultResolveTimeout)
+	err := a.call(func(id *cmevents.ID) error {
+		return a.namespace.Do(func() error {
+			return id.ResolveAddr(netip.AddrPortFrom(a.from, 0), remote, defaultResolveTimeout)
+		})
 	})
 	if err != nil {
 		return err
@@ -141,15 +144,28 @@ func (a *attempt) findRoute(ctx context.Context, remote netip.AddrPort) error {
 		return err
 	}
 
-	a.startCall(func(id *cmevents.ID) error {
+	resolveRoute := func(id *cmevents.ID) error {
 		// The ACK timeout travels with the request only if it is set before the route is resolved.
 		if err := setACKTimeout(id, a.ackTimeout); err != nil {
 			return err
 		}
 		return id.ResolveRoute(defaultResolveTimeout)
-	})
+	}
+	if queues.AsQuick(a.id) == nil {
+		a.startCall(resolveRoute)
+	} else if err := a.call(resolveRoute); err != nil {
+		return err
+	}
 	_, err = a.await(ctx, "resolve route", cmevents.EventRouteResolved)
 	return err
+}
+
+// call makes a call to the CM on the dialling goroutine.
+func (a *attempt) call(call func(*cmevents.ID) error) error {
+	if queues.AsQuick(a.id) == nil {
+		return call(a.id)
+	}
+	return callQuickly(a.reactor, a.id, a, func() error { return call(a.id) })
 }
 
 // startCall makes a call to the CM on a lane, so that the dial can be given up while the call
@@ -168,9 +184,9 @@ func (a *attempt) await(ctx context.Context, step string, answer cmevents.EventT
 	for ctx.Err() == nil {
 		select {
 		case event := <-a.pending:
-			a.seen = append(a.seen, event)
+			a.seen = append(a.seen, *event)
 			if event.Err != nil || event.Type == answer {
-				return event, event.Err
+				return *event, event.Err
 			}
 		case err := <-a.failed:
 			return cmevents.Event{}, err
@@ -201,20 +217,20 @@ func (a *attempt) handOver(ctx context.Context, actor dialledActor, handler reac
 		return err
 	}
 	a.id = nil
-	a.reactor.Post(func() {
+	a.reactor.RunOrPost(func() {
 		// An event such as the device's removal may have come since the last step.
 		for len(a.pending) > 0 {
-			handler.CMEvent(<-a.pending)
+			handler.CMEvent(*<-a.pending)
 		}
 		actor.finishDial()
 	})
 	return actor.awaitDial(ctx)
 }
 
-// CMEvent passes an event from the reactor to the dialling goroutine.
+// CMEvent passes an event to the dialling goroutine.
 func (a *attempt) CMEvent(event cmevents.Event) {
 	select {
-	case a.pending <- event:
+	case a.pending <- &event:
 	default:
 	}
 }
@@ -241,6 +257,11 @@ func gaveUp(ctx context.Context, step string, id *cmevents.ID) error {
 }
 
 // handshakeLimitError is the cause of a handshake that has had all of its HandshakeTimeout.
-func handshakeLimitError(limit time.Duration) error {
-	return errs.Worded(os.ErrDeadlineExceeded, "Config.HandshakeTimeout is %v", limit)
+// Every dial makes one, so the text is left until somebody asks for it.
+type handshakeLimitError time.Duration
+
+func (e handshakeLimitError) Error() string {
+	return fmt.Sprintf("Config.HandshakeTimeout is %v", time.Duration(e))
 }
+
+func (handshakeLimitError) Unwrap() error { return os.ErrDeadlineExceeded }

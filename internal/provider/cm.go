@@ -76,6 +76,18 @@ type QPAdopter interface {
 	AdoptQP(qp QP) error
 }
 
+// QuickID is an ID whose calls for an RC connection wait for nothing, and take about as long as a
+// post. The same holds for its QP's Modify and Close. A reactor may therefore make them itself.
+type QuickID interface {
+	// CatchEvent keeps the id's next event off its channel until CaughtEvent is called, which
+	// spares the channel's reader a wake-up. It catches no event that has to follow an unfetched
+	// one.
+	CatchEvent()
+	// CaughtEvent ends a CatchEvent, and returns the event that was caught, or nil. The caller must
+	// handle it before any event of the id that the channel gives later.
+	CaughtEvent() *Event
+}
+
 // Route holds an id's addresses and device. Device is nil until the id is tied to one. IPv4
 // addresses are never in their IPv6-mapped form.
 type Route struct {

@@ -6,6 +6,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 // This file ends a link. The steps are Stop, Drain, destroy and Reclaim.
@@ -16,9 +17,18 @@ const drainLimit = 250 * time.Millisecond
 // Stop makes the link post no more receives. The owner must add no more sends.
 func (link *Link) Stop() { link.stopped = true }
 
+// FetchEvents routes the asynchronous events that the link's device has at present. If the reactor
+// itself has just stopped the QP, that spares Drain a wait for them.
+func (link *Link) FetchEvents() {
+	if link.started && link.Device.Err() == nil {
+		link.Device.readAsync(sys.Readable)
+	}
+}
+
 // Drain waits for the outstanding requests of a QP that is in the error state, and destroys the QP.
-// It then calls afterDestroy on the Blocking lane, unless that is nil. Last it calls done on the
-// reactor, and done must call Reclaim. Drain itself returns at once.
+// It then calls afterDestroy, unless that is nil: on the reactor if the link's id is a QuickID, and
+// otherwise on the Blocking lane. Last it calls done on the reactor, and done must call Reclaim.
+// Drain itself returns at once.
 func (link *Link) Drain(afterDestroy, done func()) {
 	link.stopped = true
 	link.endSuspension()
@@ -29,35 +39,39 @@ func (link *Link) Drain(afterDestroy, done func()) {
 		// such failures, so its completion shows that no more are to come.
 		link.AddEmptyWrite()
 	}
+	destroy := func() { link.destroy(afterDestroy, done) }
+	if link.isDrained() {
+		link.cq.afterPolling(destroy)
+		return
+	}
 	timeout := link.Device.set.host.After(drainLimit, func() {
 		link.lostRequests = true
 		link.checkDrained()
 	})
 	link.onDrained = func() {
 		timeout.Stop()
-		link.cq.afterPolling(func() { link.destroy(afterDestroy, done) })
+		link.cq.afterPolling(destroy)
 	}
-	link.checkDrained()
 }
 
 // checkDrained moves a drain on, if one is under way and has no more completions to wait for.
 func (link *Link) checkDrained() {
-	if link.onDrained == nil {
-		return
-	}
-	receivesAreOver := link.recv.posted == 0
-	if link.shared != nil {
-		receivesAreOver = link.sawLastWQE || !link.Device.Can(provider.CapLastWQEEvent)
-	}
-	allCompleted := receivesAreOver && link.allAnswered()
-	if allCompleted || !link.started || link.lostRequests {
-		onDrained := link.onDrained
+	if onDrained := link.onDrained; onDrained != nil && link.isDrained() {
 		link.onDrained = nil
 		onDrained()
 	}
 }
 
-// destroy takes a drained link off the reactor, and has its QP destroyed on a lane.
+func (link *Link) isDrained() bool {
+	receivesAreOver := link.recv.posted == 0
+	if link.shared != nil {
+		receivesAreOver = link.sawLastWQE || !link.Device.Can(provider.CapLastWQEEvent)
+	}
+	allCompleted := receivesAreOver && link.allAnswered()
+	return allCompleted || !link.started || link.lostRequests
+}
+
+// destroy takes a drained link off the reactor, and has its QP destroyed.
 func (link *Link) destroy(afterDestroy, done func()) {
 	s := link.Device.set
 	// A chain that is still in the batch needs the link and its queues, so it is posted first.
@@ -66,25 +80,37 @@ func (link *Link) destroy(afterDestroy, done func()) {
 	link.giveBackQueues()
 
 	// The QP's reservation in the CQ is free only once its last flushes have been polled.
-	finish := func() { link.cq.afterPolling(done) }
+	finish := func() {
+		if afterDestroy != nil {
+			afterDestroy()
+		}
+		link.cq.afterPolling(done)
+	}
+	if link.endsQuickly {
+		link.closeQP()
+		finish()
+		return
+	}
 	destroyLane := s.lanes.Teardown
 	if link.Device.Has(provider.QuirkCMCallsWaitForPeer) {
 		destroyLane = s.lanes.Blocking
 	}
 	destroyLane.Go(func() {
-		if err := link.QP.Close(); err != nil {
-			s.log.Warn("could not destroy a QP", zap.Uint32("qp", link.number), zap.Error(err))
-		}
-		link.closeSink()
+		link.closeQP()
 		if afterDestroy == nil {
 			finish()
-			return
+		} else {
+			s.lanes.Blocking.Go(finish)
 		}
-		s.lanes.Blocking.Go(func() {
-			afterDestroy()
-			finish()
-		})
 	})
+}
+
+// closeQP destroys the QP. It is slow, unless the link ends quickly.
+func (link *Link) closeQP() {
+	if err := link.QP.Close(); err != nil {
+		link.Device.set.log.Warn("could not destroy a QP", zap.Uint32("qp", link.number), zap.Error(err))
+	}
+	link.closeSink()
 }
 
 // unroute makes the link's later completions and events lead nowhere.

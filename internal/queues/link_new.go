@@ -9,6 +9,38 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
+// QuickID is a CM id whose calls for an RC connection never wait, so that the reactor may make them
+// itself, and take the event that a call raises straight from the id. See provider.QuickID.
+type QuickID interface {
+	CatchEvent()
+	CaughtEvent() (cmevents.Event, bool)
+}
+
+// AsQuick returns id as a QuickID, or nil if its calls may be slow. Any goroutine may call it.
+func AsQuick(id *cmevents.ID) QuickID {
+	quick, _ := handle.Get[any](id).(QuickID)
+	return quick
+}
+
+// HasQueuesFor reports whether dev is open, and has the SRQ for a link of that spec. Such a link
+// needs no new buffers, so on a QuickID neither Device nor NewLink is slow. Any goroutine may call
+// it.
+func (s *Set) HasQueuesFor(dev *verbs.Device, spec LinkSpec) bool {
+	s.mu.Lock()
+	d := s.devices[dev]
+	s.mu.Unlock()
+	if d == nil || !spec.Shared {
+		return false
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.failure == nil && d.shared[spec.sharedSpec()] != nil
+}
+
+func (spec LinkSpec) sharedSpec() sharedSpec {
+	return sharedSpec{depth: spec.RecvDepth, lead: spec.RecvLead, size: spec.RecvSize}
+}
+
 // NewLink gives id a QP, and returns its link. The link must be given to Drain in the end, whether
 // or not it has been started. NewLink is slow.
 func (d *Device) NewLink(id *cmevents.ID, spec LinkSpec, owner LinkOwner) (*Link, error) {
@@ -16,6 +48,7 @@ func (d *Device) NewLink(id *cmevents.ID, spec LinkSpec, owner LinkOwner) (*Link
 		return nil, err
 	}
 	link := &Link{owner: owner, Device: d}
+	link.endsQuickly = spec.Type == verbs.RC && AsQuick(id) != nil
 	if err := link.build(id, spec); err != nil {
 		link.release()
 		return nil, err
@@ -67,7 +100,7 @@ func (d *Device) sendSlots(spec LinkSpec) (all, kept int) {
 func (link *Link) getReceives(spec LinkSpec) (err error) {
 	d := link.Device
 	if spec.Shared {
-		link.shared, err = d.useShared(sharedSpec{depth: spec.RecvDepth, lead: spec.RecvLead, size: spec.RecvSize})
+		link.shared, err = d.useShared(spec.sharedSpec())
 		return err
 	}
 	link.recv = newReceives(spec.RecvLead, spec.RecvSize)
@@ -103,7 +136,7 @@ func (link *Link) shapeFor(spec LinkSpec) qpShape {
 // the budgets. It is slow.
 func (shape qpShape) qpFor(id *cmevents.ID) (*verbs.QP, error) {
 	if qp := takeSpare(shape); qp != nil {
-		if err := handle.Get[qpAdopter](id).AdoptQP(qp); err != nil {
+		if err := handle.Get[any](id).(qpAdopter).AdoptQP(qp); err != nil {
 			shape.destroyUnused(qp)
 			return nil, err
 		}

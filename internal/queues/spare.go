@@ -35,9 +35,9 @@ type Demand struct {
 	ended      bool
 }
 
-// qpAdopter is what the handle of a CM id holds. It is nil where QPs are so cheap that spares would
-// gain nothing.
-type qpAdopter = interface{ AdoptQP(*verbs.QP) error }
+// qpAdopter is what the handle of a CM id holds, unless QPs are so cheap that spares would gain
+// nothing.
+type qpAdopter interface{ AdoptQP(*verbs.QP) error }
 
 // spare is a QP that was made ahead of its request. The lock spares.mu guards qp and expiry, which
 // are nil while the QP is being made.
@@ -66,7 +66,7 @@ var spares struct {
 // Accepted notes that one of the listener's requests has been accepted, with a link that was made
 // for id from spec. If more requests are likely, it has a spare made. It never waits.
 func (demand *Demand) Accepted(id *cmevents.ID, spec LinkSpec, link *Link) {
-	if handle.Get[qpAdopter](id) == nil {
+	if _, adopts := handle.Get[any](id).(qpAdopter); !adopts {
 		return
 	}
 	now := time.Now()

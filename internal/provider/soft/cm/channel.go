@@ -83,10 +83,31 @@ func (i *id) report(event provider.Event) {
 	}
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	if !i.closed {
+	switch {
+	case i.closed:
+	case i.catching && i.unfetched.Load() == 0:
+		i.catching = false
+		i.caught = new(event)
+	default:
+		i.catching = false
 		i.unfetched.Add(1)
 		i.channel.events.Push(event)
 	}
+}
+
+func (i *id) CatchEvent() {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	i.catching = true
+}
+
+func (i *id) CaughtEvent() *provider.Event {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	event := i.caught
+	i.catching = false
+	i.caught = nil
+	return event
 }
 
 // takeUnfetched removes i's events from its channel, and returns them. The caller holds i.mu as
