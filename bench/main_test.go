@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime/debug"
 	"slices"
@@ -20,12 +21,15 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+func tiny(args ...string) []string {
+	return append([]string{"-turns", "1", "-time", "20ms", "-many", "20"}, args...)
+}
+
 // smoke runs tiny turns. A turn fails if any echo is wrong or missing; its speed is not judged.
 func smoke(t *testing.T, args ...string) string {
 	t.Helper()
 	var table bytes.Buffer
-	args = append([]string{"-turns", "1", "-time", "20ms", "-many", "20"}, args...)
-	require.NoError(t, run(t.Context(), args, &table, io.Discard))
+	require.NoError(t, run(t.Context(), tiny(args...), &table, io.Discard))
 	return table.String()
 }
 
@@ -70,6 +74,21 @@ func TestEmbeddedProvider(t *testing.T) {
 	for _, part := range []string{"c", "bulk", "rpc", "tcp", "scale-soft"} {
 		t.Run(part, func(t *testing.T) { assertEveryRowHasARatio(t, "-parts", part) })
 	}
+}
+
+func TestSharedMemoryAgainstUCX(t *testing.T) {
+	if _, err := exec.LookPath("ucx_perftest"); err != nil {
+		t.Skip("needs ucx-utils")
+	}
+	assertEveryRowHasARatio(t, "-parts", "ucx")
+}
+
+func TestNoRowOfSharedMemoryGivesAFigureForTCP(t *testing.T) {
+	t.Setenv("RDMALOOP_SOFT_SHM", "0")
+	var measured bytes.Buffer
+	err := run(t.Context(), tiny("-parts", "c,bulk,rpc", "-json"), &measured, io.Discard)
+	assert.ErrorContains(t, err, "the row is for shared memory, but a connection uses TCP")
+	assert.Empty(t, measured.String())
 }
 
 func TestALatencyHasItsTailAndCPUTimeBesideIt(t *testing.T) {

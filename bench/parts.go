@@ -37,7 +37,10 @@ func (s *settings) allParts() []part {
 	buildNull := func(ctx context.Context) error { return imitation.Null.Build(ctx, null.Dir) }
 	againstC := &kernel.Options{Host: cmp.Or(s.remote, s.host), Accepts: s.many / 10, Polling: s.polling}
 	prepareC := func(ctx context.Context) error { return s.prepareKernel(ctx, againstC) }
-	soft := pair.Options{Provider: verbs.Soft, Host: "127.0.0.1", Polling: s.polling}
+	shared := pair.Options{Provider: verbs.Soft, Host: "127.0.0.1", Polling: s.polling}
+	shared.Carrier = verbs.CarrierSharedMemory
+	tcp := shared
+	tcp.Carrier = verbs.CarrierTCPOff
 	device := pair.Options{Provider: verbs.RDMACore, Host: s.host, Polling: s.polling}
 	return []part{
 		{name: "a", title: "The null device: time for an echo", rows: null.Rows(), prepare: buildNull},
@@ -45,26 +48,30 @@ func (s *settings) allParts() []part {
 			name: "b", title: "The kernel's stack: raw servers under one C client",
 			rows: againstC.Rows(), needsDevice: true, twoHosts: true, prepare: prepareC,
 		},
-		{name: "c", title: "The embedded provider: small messages", rows: soft.MessageRows()},
+		{name: "c", title: "Shared memory: small messages", rows: shared.MessageRows(s.many)},
 		{
 			name: "d", title: "The kernel's stack: small messages",
 			rows: device.DeviceRows(againstC.Datagrams()), needsDevice: true, prepare: prepareC,
 		},
-		{name: "bulk", title: "The embedded provider: large transfers", rows: soft.LargeRows()},
+		{name: "bulk", title: "Shared memory: large transfers", rows: shared.LargeRows()},
 		{
 			name: "bulk-kernel", title: "The kernel's stack: large transfers",
 			rows: device.LargeRows(), needsDevice: true,
 		},
-		{name: "rpc", title: "The embedded provider: package rpc", rows: soft.CallRows()},
-		{name: "tcp", title: "The embedded provider over TCP", rows: soft.TCPRows()},
-		{name: "rpc-kernel", title: "The kernel's stack: package rpc", rows: device.CallRows(), needsDevice: true},
+		{name: "rpc", title: "Shared memory: package rpc", rows: shared.CallRows()},
+		{
+			name: "rpc-kernel", title: "The kernel's stack: package rpc",
+			rows: device.DeviceCallRows(), needsDevice: true,
+		},
+		{name: "ucx", title: "Shared memory: against UCX's", rows: shared.SpinningRows()},
+		{name: "tcp", title: "The embedded provider over TCP", rows: tcp.TCPRows()},
 		{
 			name: "scale", title: "The kernel's stack: many connections",
 			rows: scale.Rows(device.Provider, device.Host, s.many), needsDevice: true, once: true,
 		},
 		{
 			name: "scale-soft", title: "The embedded provider: many connections",
-			rows: scale.Rows(soft.Provider, soft.Host, s.many), once: true,
+			rows: scale.Rows(shared.Provider, shared.Host, s.many), once: true,
 		},
 	}
 }

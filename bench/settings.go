@@ -38,8 +38,8 @@ func parse(args []string, stderr io.Writer) (*settings, error) {
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(stderr)
 	parts := flags.String("parts", "a,b,c,d",
-		"what to run: a (null device), b (against C on the kernel's stack), c (soft against TCP), "+
-			"d (against UCX on the kernel's stack), bulk, bulk-kernel, rpc, rpc-kernel, tcp, scale, scale-soft")
+		"what to run: a (null device); c, bulk, rpc, ucx (shared memory); tcp, scale-soft (embedded, over TCP); "+
+			"b, d, bulk-kernel, rpc-kernel, scale (the kernel's stack)")
 	rows := flags.String("rows", ".*", "run only the rows whose whole name matches this `regexp`")
 	quiet := flags.Bool("quiet", false, "do not report each turn on standard error")
 	flags.BoolVar(&s.list, "list", false, "list the rows and run nothing")

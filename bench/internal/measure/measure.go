@@ -84,6 +84,9 @@ type Row struct {
 	Metric         Metric
 	Beside         []Metric
 	Ours, Baseline *Side
+	// Rival, if set, is a second baseline. The ratio is then taken with the one whose Metric, which
+	// must be a time, is lower.
+	Rival *Side
 }
 
 // NewRow compares the sides by metric. The row takes the name of ours.
@@ -94,6 +97,19 @@ func NewRow(what string, ours, baseline *Side, metric Metric, beside ...Metric) 
 // LatencyRow compares median round trips.
 func LatencyRow(what string, ours, baseline *Side) Row {
 	return NewRow(what, ours, baseline, Median, Tail, CPU)
+}
+
+// OrIfFaster returns the row with a second baseline.
+func (r Row) OrIfFaster(rival *Side) Row {
+	r.Rival = rival
+	return r
+}
+
+func (r Row) sides() []*Side {
+	if r.Rival == nil {
+		return []*Side{r.Ours, r.Baseline}
+	}
+	return []*Side{r.Ours, r.Baseline, r.Rival}
 }
 
 // RateRow compares how many things are done in a second.

@@ -6,6 +6,7 @@ import (
 	"io"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -62,4 +63,30 @@ func TestAFailedSideSpoilsOnlyItsRows(t *testing.T) {
 	assert.Regexp(t, `spared.*1\.00`, table)
 	assert.NotContains(t, lines, "spoilt")
 	assert.Contains(t, lines, "spared")
+}
+
+func TestTheFasterOfTwoBaselinesCountsAndBothAreShown(t *testing.T) {
+	var order []string
+	ours := scripted("ours", &order, 5, 5, 5)
+	fast := scripted("fast", &order, 10, 10, 50)
+	slow := scripted("slow", &order, 20, 20, 20)
+	table, _, err := outputs(t,
+		measure.NewRow("", ours, fast, "ns").OrIfFaster(slow),
+		measure.NewRow("", ours, slow, "ns").OrIfFaster(fast),
+	)
+	require.NoError(t, err)
+	assert.Equal(t, 2, strings.Count(table, "| 5 ns | fast: 10 ns; slow: 20 ns | **0.50** (0.10 to 0.50) |"), table)
+}
+
+func TestAHistogramIsPreciseAtEveryScale(t *testing.T) {
+	assert.Empty(t, new(measure.Histogram).Sample())
+	for _, unit := range []time.Duration{1, 3, time.Microsecond, time.Millisecond, time.Hour} {
+		h := new(measure.Histogram)
+		for i := range time.Duration(2000) {
+			h.Add(i * unit)
+		}
+		micros := measure.Micros(unit.Seconds())
+		assert.InEpsilon(t, 1000*micros, h.Sample()[measure.Median], 0.002)
+		assert.InEpsilon(t, 1998*micros, h.Sample()[measure.Tail], 0.002)
+	}
 }

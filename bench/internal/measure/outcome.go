@@ -24,6 +24,9 @@ type Outcome struct {
 	// Ours and Baseline hold the median of each metric.
 	Ours     Sample `json:"ours"`
 	Baseline Sample `json:"baseline"`
+	// SlowerLabel and Slower describe the slower baseline of a row that has two.
+	SlowerLabel string `json:"slower_label,omitempty"`
+	Slower      Sample `json:"slower,omitempty"`
 }
 
 // Results holds each side's samples, in the order of the rounds.
@@ -31,9 +34,23 @@ type Results map[*Side][]Sample
 
 // outcome reports false if a side of the row has failed.
 func (r Results) outcome(row Row) (Outcome, bool) {
-	if r[row.Ours] == nil || r[row.Baseline] == nil {
+	if slices.ContainsFunc(row.sides(), func(side *Side) bool { return r[side] == nil }) {
 		return Outcome{}, false
 	}
+	if row.Rival == nil {
+		return r.compare(row), true
+	}
+	if r.medians(row.Rival)[row.Metric] < r.medians(row.Baseline)[row.Metric] {
+		row.Baseline, row.Rival = row.Rival, row.Baseline
+	}
+	outcome := r.compare(row)
+	outcome.SlowerLabel = row.Rival.Label
+	outcome.Slower = r.medians(row.Rival)
+	return outcome, true
+}
+
+// compare sets ours beside the row's Baseline.
+func (r Results) compare(row Row) Outcome {
 	ratios := r.values(row.Ours, row.Metric)
 	for round, theirs := range r.values(row.Baseline, row.Metric) {
 		ratios[round] /= theirs
@@ -49,7 +66,7 @@ func (r Results) outcome(row Row) (Outcome, bool) {
 		Beside:   row.Beside,
 		Ours:     r.medians(row.Ours),
 		Baseline: r.medians(row.Baseline),
-	}, true
+	}
 }
 
 // PrintJSON writes one [Outcome] a line. It leaves out the rows that failed.

@@ -59,7 +59,7 @@ func (p Plan) Run(ctx context.Context, rows []Row) (Results, error) {
 func sidesOf(rows []Row) []*Side {
 	var sides []*Side
 	for _, row := range rows {
-		for _, side := range []*Side{row.Ours, row.Baseline} {
+		for _, side := range row.sides() {
 			if !slices.Contains(sides, side) {
 				sides = append(sides, side)
 			}

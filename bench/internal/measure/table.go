@@ -28,8 +28,12 @@ func (r Results) PrintTable(w io.Writer, rows []Row) {
 // TableLine returns the outcome as a line of a Markdown table.
 func (o Outcome) TableLine() string {
 	shown := append([]Metric{o.Metric}, o.Beside...)
-	return fmt.Sprintf("| `%s` | %s | %s | %s: %s | %s |\n", o.Name, o.Case,
-		o.Ours.Text(shown...), o.Label, o.Baseline.Text(shown...), RatioText(o.Ratio, o.Least, o.Greatest))
+	baselines := o.Label + ": " + o.Baseline.Text(shown...)
+	if o.Slower != nil {
+		baselines += "; " + o.SlowerLabel + ": " + o.Slower.Text(shown...)
+	}
+	return fmt.Sprintf("| `%s` | %s | %s | %s | %s |\n",
+		o.Name, o.Case, o.Ours.Text(shown...), baselines, RatioText(o.Ratio, o.Least, o.Greatest))
 }
 
 // RatioText returns a ratio in bold, followed by its range unless all rounds agreed.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
+	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 )
 
 // phase tells all the callers of a process how far the turn has come.
@@ -18,9 +19,13 @@ type caller struct {
 	*phase
 	inFlight int
 	// roundTrips is nil unless the caller times its messages.
-	roundTrips []time.Duration
-	lastAnswer time.Time
+	roundTrips *measure.Histogram
+	// lastAnswer counts from started.
+	lastAnswer time.Duration
 }
+
+// started lets a caller read the monotonic clock alone, which takes half as long as time.Now.
+var started = time.Now()
 
 // answer returns the message to send for an echo, or nil once the turn is ending.
 func (c *caller) answer(data []byte) (next []byte) {
@@ -37,9 +42,9 @@ func (c *caller) timeRoundTrip() {
 	if c.roundTrips == nil {
 		return
 	}
-	now := time.Now()
+	now := time.Since(started)
 	if c.measuring.Load() {
-		c.roundTrips = append(c.roundTrips, now.Sub(c.lastAnswer))
+		c.roundTrips.Add(now - c.lastAnswer)
 	}
 	c.lastAnswer = now
 }

@@ -2,7 +2,6 @@ package pair
 
 import (
 	"net"
-	"slices"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
@@ -41,6 +40,7 @@ func drive(j job, parent child.Pipe) error {
 	for _, c := range callers {
 		child.Check(child.Await("a first answer", func() bool { return c.Received.Load() > 0 }))
 	}
+	child.Check(carriers.await(j.Carrier))
 	time.Sleep(j.WarmUp())
 	child.Check(parent.Write(true))
 
@@ -51,13 +51,17 @@ func drive(j job, parent child.Pipe) error {
 		return total
 	}
 	j.watchWindow(parent, "-client", answered, &current)
+	child.Check(carriers.check(j.Carrier))
 
 	awaitStep(parent)
 	current.stopping.Store(true)
 	for _, c := range callers {
 		child.Check(child.Await("the last answers", func() bool { return c.Received.Load() == c.Sent.Load() }))
 	}
-	return parent.Write(percentiles(callers[0].roundTrips))
+	if callers[0].roundTrips == nil {
+		return parent.Write(measure.Sample{})
+	}
+	return parent.Write(callers[0].roundTrips.Sample())
 }
 
 func (j job) newCallers(current *phase) []*caller {
@@ -66,24 +70,11 @@ func (j job) newCallers(current *phase) []*caller {
 		callers[i] = &caller{phase: current, inFlight: j.InFlight}
 		callers[i].ID = uint32(i)
 	}
-	// Only a lone message that gets an answer is timed. The room for its times is made beforehand.
+	// Only a lone message that gets an answer is timed.
 	if j.Callers*j.InFlight == 1 && j.Stack != stream {
-		const shortestRoundTrip = 2 * time.Microsecond
-		callers[0].roundTrips = make([]time.Duration, 0, j.Length/shortestRoundTrip)
+		callers[0].roundTrips = new(measure.Histogram)
 	}
 	return callers
-}
-
-// percentiles sorts the round trips. The sample is empty if there are none.
-func percentiles(roundTrips []time.Duration) measure.Sample {
-	if len(roundTrips) == 0 {
-		return measure.Sample{}
-	}
-	slices.Sort(roundTrips)
-	return measure.Sample{
-		measure.Median: measure.Micros(roundTrips[len(roundTrips)/2].Seconds()),
-		measure.Tail:   measure.Micros(roundTrips[len(roundTrips)*999/1000].Seconds()),
-	}
 }
 
 // watchWindow reports to the parent what this process does in the window. count returns the

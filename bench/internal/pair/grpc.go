@@ -44,7 +44,7 @@ func (s grpcStack) listen(on string) string {
 }
 
 func (s grpcStack) dial(address string, callers []*caller) {
-	dial := func(context.Context, string) (net.Conn, error) { return s.transport.Dial("tcp", address) }
+	dial := func(context.Context, string) (net.Conn, error) { return s.transport.connect(address), nil }
 	conn := child.Must(grpc.NewClient("passthrough:///"+address,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(bytesCodec{})),

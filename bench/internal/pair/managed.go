@@ -21,7 +21,9 @@ func (j job) listenWith(on string, handler qpactor.Handler) (address string) {
 
 func dialWith(l *loop.Loop, address string, handler qpactor.Handler) *qpactor.Conn {
 	handler.OnClose = func(_ *qpactor.Conn, err error) { child.Exit(child.Ended("a connection", err)) }
-	return child.Must(qpactor.Dial(context.Background(), l, address, qpactor.Config{}, handler))
+	c := child.Must(qpactor.Dial(context.Background(), l, address, qpactor.Config{}, handler))
+	carriers.watch(c.QP().Carrier)
+	return c
 }
 
 // managed is an echo server, and a connection for each caller, on one loop at each end.
@@ -31,6 +33,7 @@ func (m managed) listen(on string) string { return m.listenWith(on, echo.Handler
 
 func (m managed) dial(address string, callers []*caller) {
 	l := m.newLoop()
+	echo.OpenIdle(l, address, m.Idle)
 	for _, c := range callers {
 		if m.Stack == callbacks {
 			sendFromCallbacks(l, address, c)

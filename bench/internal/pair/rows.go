@@ -6,6 +6,8 @@
 package pair
 
 import (
+	"fmt"
+
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
@@ -27,14 +29,14 @@ type Options struct {
 	Host     string
 	// Polling is for the rows that name no mode.
 	Polling echo.Polling
-	// Env is added to the environment of every server and client.
-	Env []string
+	// Carrier is what must carry the busy connections. verbs.CarrierTCPOff turns shared memory off.
+	Carrier verbs.Carrier
 }
 
 // load returns a job on which each caller keeps inFlight messages of size bytes in flight.
 func (o Options) load(callers, inFlight, size int) job {
 	return job{
-		Provider: o.Provider, Host: o.Host, Env: o.Env, Mode: echo.Mode{Polling: o.Polling},
+		Provider: o.Provider, Host: o.Host, Carrier: o.Carrier, Mode: echo.Mode{Polling: o.Polling},
 		Callers: callers, InFlight: inFlight, Size: size,
 	}
 }
@@ -64,21 +66,41 @@ func (j job) baseline(name, label string, s stack) *measure.Side {
 	return &measure.Side{Name: name, Label: label, Turn: j.turn}
 }
 
-// MessageRows compares small messages with TCP's.
-func (o Options) MessageRows() []measure.Row {
+// againstSockets returns a func that makes a row. It compares a round trip with the faster of TCP's
+// and a Unix socket's under this job.
+func (j job) againstSockets(suffix string) func(what string, ours *measure.Side) measure.Row {
+	tcp := j.baseline("net"+suffix, "TCP", overTCP)
+	unix := j.baseline("unix"+suffix, "a Unix socket", overUnix)
+	return func(what string, ours *measure.Side) measure.Row {
+		return measure.LatencyRow(what, ours, tcp).OrIfFaster(unix)
+	}
+}
+
+// MessageRows compares small messages with those of sockets. One row has idle connections too.
+func (o Options) MessageRows(idle int) []measure.Row {
 	lone := o.lone()
 	oneCPU := lone.placed(child.Placement{OneCPU: true})
 	loaded := o.load(64, 8, echo.MessageSize)
-	netConn := lone.baseline("net", "`net.Conn`", overTCP)
+	few := o.load(4, 1, echo.MessageSize)
+	crowded := few
+	crowded.Idle = idle
+	socketRow := lone.againstSockets("")
+	oneCPURow := oneCPU.againstSockets("-1cpu")
 	gnetLoaded := loaded.baseline("gnet-rate", "gnet", gnetOverTCP)
+	callsRow := func(what, name string, ours, baseline stack) measure.Row {
+		return measure.NewRow(what, lone.side(name, ours), lone.baseline(name+"-tcp", "over TCP", baseline),
+			measure.Rate, measure.Median, measure.CPU)
+	}
 	return []measure.Row{
-		measure.LatencyRow("A request that waits on a channel", lone.side("request", requests), netConn),
-		measure.LatencyRow("A request with `Conn.Poll`", lone.side("request-poll", polled), netConn),
-		measure.LatencyRow("A request over rdmanet", lone.side("request-rdmanet", overRdmanet), netConn),
-		measure.LatencyRow("A request that waits on a channel, on one CPU",
-			oneCPU.side("request-1cpu", requests), oneCPU.baseline("net-1cpu", "`net.Conn`", overTCP)),
-		measure.LatencyRow("A unary gRPC call over rdmanet",
-			lone.side("grpc", grpcOverRdmanet), lone.baseline("grpc-tcp", "over TCP", grpcOverTCP)),
+		socketRow("A request over rdmanet", lone.side("request-rdmanet", overRdmanet)),
+		socketRow("A request over rdmanet, with `PollEvents`",
+			lone.polling(loop.PollEvents).side("rdmanet-events", overRdmanet)),
+		oneCPURow("A request over rdmanet, on one CPU", oneCPU.side("rdmanet-1cpu", overRdmanet)),
+		socketRow("A request that waits on a channel", lone.side("request", requests)),
+		oneCPURow("A request that waits on a channel, on one CPU", oneCPU.side("request-1cpu", requests)),
+		socketRow("A request with `Conn.Poll`", lone.side("request-poll", polled)),
+		callsRow("Unary gRPC calls over rdmanet, one at a time", "grpc", grpcOverRdmanet, grpcOverTCP),
+		callsRow("net/http requests over rdmanet, one at a time", "http", httpOverRdmanet, httpOverTCP),
 		measure.LatencyRow("A round trip between callbacks",
 			lone.side("rtt-pool", callbacks), lone.baseline("gnet-rtt", "gnet", gnetOverTCP)),
 		measure.LatencyRow("A round trip between callbacks, on one CPU",
@@ -90,6 +112,17 @@ func (o Options) MessageRows() []measure.Row {
 			measure.Tail, measure.Median, measure.CPU),
 		measure.RateRow("Echoes, 64 × 8", loaded.side("rate-pool", callbacks), gnetLoaded),
 		measure.RateRow("Echoes, 64 × 8, `Inline`", loaded.inline().side("rate-inline", callbacks), gnetLoaded),
+		measure.RateRow(fmt.Sprintf("Echoes, 4 × 1, beside %d idle connections", idle),
+			crowded.side("beside-idle", callbacks), few.baseline("no-idle", "with none", callbacks)),
+	}
+}
+
+// SpinningRows compares the shortest round trip with that of UCX's shared memory.
+func (o Options) SpinningRows() []measure.Row {
+	busy := o.lone().inline().polling(loop.PollBusy)
+	return []measure.Row{
+		measure.LatencyRow("A round trip, `Inline`, `PollBusy`",
+			busy.side("ucx", callbacks), ucx.Latency(o.Host, ucx.SharedMemory, echo.MessageSize)),
 	}
 }
 
@@ -105,7 +138,7 @@ func (o Options) DeviceRows(cDatagrams *measure.Side) []measure.Row {
 		measure.RateRow("A stream of messages from a goroutine",
 			lone.side("stream", stream), ucx.Bandwidth(o.Host, ucx.Send, echo.MessageSize, 0)),
 		measure.LatencyRow("A round trip, `Inline`, `PollBusy`, pinned",
-			busy.side("ucx", callbacks), ucx.Latency(o.Host, echo.MessageSize)),
+			busy.side("ucx", callbacks), ucx.Latency(o.Host, ucx.Verbs, echo.MessageSize)),
 		measure.LatencyRow("A round trip of datagrams, `Inline`, `PollBusy`, pinned",
 			busy.side("ud", datagrams), cDatagrams),
 		sleepsRow("A request that waits on a channel", lone.side("sleeps", requests)),
@@ -145,30 +178,38 @@ func (o Options) LargeRows() []measure.Row {
 	}
 }
 
-// CallRows compares package rpc with bare connections and, on the embedded provider, with gRPC.
-func (o Options) CallRows() []measure.Row {
+// DeviceCallRows compares package rpc with bare connections.
+func (o Options) DeviceCallRows() []measure.Row {
 	lone := o.lone()
 	bare := lone.baseline("bare", "a request with `Conn.Poll`", polled)
-	rows := []measure.Row{
+	return []measure.Row{
 		measure.LatencyRow("An rpc call, with `Handle`", lone.side("call", calls), bare),
 		measure.LatencyRow("An rpc call, with `HandleInline`", lone.side("call-inline", inlineCalls), bare),
 	}
-	if o.Provider != verbs.Soft {
-		return rows
-	}
+}
+
+// CallRows compares package rpc with bare requests over sockets, with gRPC and with a bare READ.
+func (o Options) CallRows() []measure.Row {
+	lone := o.lone()
+	oneCPU := lone.placed(child.Placement{OneCPU: true})
 	crowd := o.load(64, 1, echo.MessageSize)
 	large := o.load(1, 1, mib)
-	return append(rows,
+	socketRow := lone.againstSockets("")
+	oneCPURow := oneCPU.againstSockets("-1cpu")
+	return []measure.Row{
+		socketRow("An rpc call, with `Handle`", lone.side("call", calls)),
+		socketRow("An rpc call, with `HandleInline`", lone.side("call-inline", inlineCalls)),
+		socketRow("An rpc call, with `PollEvents`", lone.polling(loop.PollEvents).side("call-events", calls)),
+		oneCPURow("An rpc call, on one CPU", oneCPU.side("call-1cpu", calls)),
 		measure.RateRow("rpc calls from 64 goroutines",
 			crowd.side("rate", calls), crowd.baseline("grpc-rate", "grpc-go over TCP", grpcOverTCP)),
 		measure.BandwidthRow("An rpc fetch of 1 MiB into the caller's region",
 			large.side("fetch", fetches), large.baseline("read", "a bare READ", reads)),
-	)
+	}
 }
 
 // TCPRows compares the embedded provider on its TCP socket with plain TCP.
 func (o Options) TCPRows() []measure.Row {
-	o.Env = []string{"RDMALOOP_SOFT_SHM=0"}
 	lone := o.lone()
 	loaded := o.load(64, 8, echo.MessageSize)
 	messages := o.load(1, 2, mib)

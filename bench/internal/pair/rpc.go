@@ -6,6 +6,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rpc"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const method rpc.Method = 1
@@ -41,6 +42,11 @@ func (r rpcCalls) dial(address string, callers []*caller) {
 	ctx := context.Background()
 	l := r.newLoop()
 	client := child.Must(rpc.NewClient(l, rpc.ClientConfig{}, address))
+	carriers.watch(func() verbs.Carrier {
+		// Once bulk data has a connection of its own, that one is the last, and the only busy one.
+		all := client.Carriers()
+		return all[len(all)-1]
+	})
 	for _, c := range callers {
 		if r.Stack != fetches {
 			go c.keepCalling(func(body []byte) []byte { return child.Must(client.Call(ctx, method, body)) })

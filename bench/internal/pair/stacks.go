@@ -19,10 +19,13 @@ const (
 	datagrams stack = "datagrams"
 
 	overTCP         stack = "net"
+	overUnix        stack = "unix"
 	overRdmanet     stack = "rdmanet"
 	gnetOverTCP     stack = "gnet"
 	grpcOverTCP     stack = "grpc"
 	grpcOverRdmanet stack = "grpc over rdmanet"
+	httpOverTCP     stack = "http"
+	httpOverRdmanet stack = "http over rdmanet"
 
 	// These move large blocks.
 	blocksOverTCP     stack = "blocks over net"
@@ -61,22 +64,28 @@ func (j job) contender() contender {
 		return endpoints{job: j}
 	case overTCP:
 		return tcpStack
+	case overUnix:
+		return unixStack
 	case overRdmanet:
-		return rdmanetStack
+		return j.rdmanetStack()
 	case gnetOverTCP:
 		return gnetStack{}
 	case grpcOverTCP:
 		return grpcStack{transport: tcpStack}
 	case grpcOverRdmanet:
-		return grpcStack{transport: rdmanetStack}
+		return grpcStack{transport: j.rdmanetStack()}
+	case httpOverTCP:
+		return httpStack{transport: tcpStack}
+	case httpOverRdmanet:
+		return httpStack{transport: j.rdmanetStack()}
 	case blocksOverTCP:
 		return largeWrites{job: j, transport: tcpStack, write: writeWhole}
 	case blocksOverRdmanet:
-		return largeWrites{job: j, transport: rdmanetStack, write: writeWhole}
+		return largeWrites{job: j, transport: j.rdmanetStack(), write: writeWhole}
 	case piecesOverTCP:
 		return largeWrites{job: j, transport: tcpStack, write: new(pieceWriter).write}
 	case piecesOverRdmanet:
-		return largeWrites{job: j, transport: rdmanetStack, write: new(pieceWriter).write}
+		return largeWrites{job: j, transport: j.rdmanetStack(), write: new(pieceWriter).write}
 	case sends:
 		return largeMessages{job: j}
 	case reads, writes:

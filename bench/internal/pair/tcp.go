@@ -1,12 +1,16 @@
 package pair
 
 import (
+	"context"
 	"encoding/binary"
 	"fmt"
 	"net"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
+	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
+	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/rdmanet"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
@@ -64,10 +68,25 @@ type netStack struct {
 	Dial   func(network, address string) (net.Conn, error)
 }
 
-var (
-	tcpStack     = netStack{Listen: net.Listen, Dial: net.Dial}
-	rdmanetStack = netStack{Listen: rdmanet.Listen, Dial: rdmanet.Dial}
-)
+var tcpStack = netStack{Listen: net.Listen, Dial: net.Dial}
+
+// unixStack listens at an abstract address that the kernel chooses, so it leaves no file.
+var unixStack = netStack{
+	Listen: func(_, _ string) (net.Listener, error) { return net.Listen("unix", "") },
+	Dial:   func(_, address string) (net.Conn, error) { return net.Dial("unix", address) },
+}
+
+// rdmanetStack runs on that package's shared loop, unless the job needs another mode.
+func (j job) rdmanetStack() netStack {
+	var l *loop.Loop
+	if j.Mode != (echo.Mode{}) {
+		l = j.newLoop()
+	}
+	listen := func(network, address string) (net.Listener, error) {
+		return (&rdmanet.ListenConfig{Loop: l}).Listen(context.Background(), network, address)
+	}
+	return netStack{Listen: listen, Dial: (&rdmanet.Dialer{Loop: l}).Dial}
+}
 
 // serve gives each connection a goroutine, which calls handle and then closes the connection.
 func (s netStack) serve(on string, handle func(net.Conn) error) (address string) {
@@ -84,7 +103,13 @@ func (s netStack) serve(on string, handle func(net.Conn) error) (address string)
 	return listener.Addr().String()
 }
 
-func (s netStack) connect(address string) net.Conn { return child.Must(s.Dial("tcp", address)) }
+func (s netStack) connect(address string) net.Conn {
+	conn := child.Must(s.Dial("tcp", address))
+	if ours, ok := conn.(*rdmanet.Conn); ok {
+		carriers.watch(func() verbs.Carrier { return ours.Stats().Carrier })
+	}
+	return conn
+}
 
 func (s netStack) listen(on string) string {
 	return s.serve(on, func(conn net.Conn) error { return converse(conn, newServerFramer()) })

@@ -18,10 +18,12 @@ type job struct {
 	Stack    stack
 	Provider verbs.ProviderName
 	Host     string
-	// Env is added to the environment of both children.
-	Env []string
+	// Carrier is what must carry the busy connections.
+	Carrier verbs.Carrier
 	// Each caller keeps InFlight messages of Size bytes in flight.
 	Callers, InFlight, Size int
+	// Idle is how many more connections the client opens, and leaves idle.
+	Idle int
 }
 
 // Roles are the children in which a turn runs.
@@ -51,8 +53,16 @@ func (j job) turn(ctx context.Context, w measure.Window) (sample measure.Sample,
 		sample, err = j.measureWindow(server, client)
 		return err
 	}
-	err = Roles.Run(ctx, j, j.Placement, use, j.Env...)
+	err = Roles.Run(ctx, j, j.Placement, use, j.environment()...)
 	return sample, err
+}
+
+// environment returns the variables to set in both children.
+func (j job) environment() []string {
+	if j.Carrier == verbs.CarrierTCPOff {
+		return []string{"RDMALOOP_SOFT_SHM=0"}
+	}
+	return nil
 }
 
 func (j job) measureWindow(server, client *child.Process) (measure.Sample, error) {

@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"runtime"
-	"sync"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
@@ -24,8 +23,6 @@ const (
 	goroutines  measure.Metric = "goroutines"
 	registered  measure.Metric = "KiB registered"
 	idleCPU     measure.Metric = "% of a CPU"
-
-	concurrentDials = 32
 )
 
 type job struct {
@@ -109,28 +106,8 @@ func drive(j job, parent child.Pipe) error {
 	var address string
 	child.Check(parent.Read(&address))
 	l := child.Must(loop.New(loop.Config{Provider: j.Provider}))
-	var dialers sync.WaitGroup
-	for first := range concurrentDials {
-		dialers.Go(func() {
-			for id := first; id < j.Conns; id += concurrentDials {
-				echoOnce(l, address, id)
-			}
-		})
-	}
-	dialers.Wait()
+	echo.OpenIdle(l, address, j.Conns)
 	child.Check(parent.Write(true))
 	parent.AwaitEnd()
 	return nil
-}
-
-// echoOnce dials a connection, checks an echo on it and leaves it open.
-func echoOnce(l *loop.Loop, address string, id int) {
-	messages := &echo.Stream{ID: uint32(id)}
-	echoed := make(chan error, 1)
-	child.Must(qpactor.Dial(context.Background(), l, address, qpactor.Config{}, qpactor.Handler{
-		OnOpen:    func(c *qpactor.Conn) { child.Check(c.Send(messages.Next())) },
-		OnMessage: func(_ *qpactor.Conn, m qpactor.Message) { echoed <- messages.Check(m.Data) },
-		OnClose:   func(_ *qpactor.Conn, err error) { child.Exit(child.Ended(fmt.Sprint("connection ", id), err)) },
-	}))
-	child.Check(<-echoed)
 }

@@ -29,10 +29,19 @@ const (
 	Get  Test = "ucp_get"
 )
 
+// Transport names the transports that UCX may use.
+type Transport string
+
+// Verbs is the RDMA device that has the host's address, and SharedMemory needs no device.
+const (
+	Verbs        Transport = "rc_verbs,ud_verbs"
+	SharedMemory Transport = "sm"
+)
+
 // Bandwidth returns a side that streams on the device whose address is host. If inFlight is 0, UCX
 // chooses how many messages to keep in flight.
 func Bandwidth(host string, test Test, size, inFlight int) *measure.Side {
-	p := perftest{host: host, Placement: child.Placement{Spins: true}}
+	p := perftest{host: host, transport: Verbs, Placement: child.Placement{Spins: true}}
 	turn := func(ctx context.Context, w measure.Window) (measure.Sample, error) {
 		seen, err := p.run(ctx, w.Length, "-t", test, "-s", size, "-O", inFlight)
 		if err != nil {
@@ -45,10 +54,10 @@ func Bandwidth(host string, test Test, size, inFlight int) *measure.Side {
 	return &measure.Side{Name: "ucx-" + string(test), Label: fmt.Sprintf("UCX's `%s`", test), Turn: turn}
 }
 
-// Latency returns a side that times a pinned round trip. ucx_perftest reports half of a round trip,
-// and only one percentile in each run.
-func Latency(host string, size int) *measure.Side {
-	p := perftest{host: host, Placement: child.Placement{Pinned: true, Spins: true}}
+// Latency returns a side that times a round trip, which is pinned in the guest. ucx_perftest
+// reports half of a round trip, and only one percentile in each run.
+func Latency(host string, transport Transport, size int) *measure.Side {
+	p := perftest{host: host, transport: transport, Placement: child.Placement{Pinned: true, Spins: true}}
 	turn := func(ctx context.Context, w measure.Window) (measure.Sample, error) {
 		median, err := p.run(ctx, w.Length, "-t", "tag_lat", "-s", size, "-R", "50")
 		if err != nil {
@@ -69,7 +78,8 @@ func Latency(host string, size int) *measure.Side {
 
 // perftest says where ucx_perftest's server and client run.
 type perftest struct {
-	host string
+	host      string
+	transport Transport
 	child.Placement
 }
 
@@ -116,10 +126,6 @@ func (p perftest) run(ctx context.Context, length time.Duration, flags ...any) (
 
 // prepare readies the host for a run, and returns the environment for both ends.
 func (p perftest) prepare() (env []string, err error) {
-	device, err := deviceOf(p.host)
-	if err != nil {
-		return nil, err
-	}
 	if _, err := exec.LookPath(program); err != nil {
 		return nil, fmt.Errorf("%w (apt install ucx-utils)", err)
 	}
@@ -130,8 +136,15 @@ func (p perftest) prepare() (env []string, err error) {
 	if err := p.PlaceDevice(); err != nil {
 		return nil, err
 	}
-	return append(os.Environ(),
-		"UCX_TLS=rc_verbs,ud_verbs",
+	env = append(os.Environ(), "UCX_TLS="+string(p.transport))
+	if p.transport == SharedMemory {
+		return env, nil
+	}
+	device, err := deviceOf(p.host)
+	if err != nil {
+		return nil, err
+	}
+	return append(env,
 		"UCX_NET_DEVICES="+device+":1",
 		// With this check on, UCX's tag tests hang on Soft-RoCE.
 		"UCX_UD_VERBS_ETH_DGID_CHECK=n",
