@@ -48,13 +48,13 @@ func (c *Conn) ReadFunc(dst Buffer, src Remote, offset uint64, done func(error))
 // any block is out of bounds, none is read. After any other error, some may have been. The slice of
 // segments is the caller's again when the call returns.
 func (c *Conn) ReadBatch(ctx context.Context, segments []Segment) error {
-	_, err := c.await(ctx, newOperation(opRead, segments...))
+	_, err := c.await(ctx, newBatch(opRead, segments))
 	return err
 }
 
 // ReadBatchFunc starts the READs of [Conn.ReadBatch], returns at once, and gives done the result.
 func (c *Conn) ReadBatchFunc(segments []Segment, done func(error)) error {
-	return c.start(newOperation(opRead, segments...), done)
+	return c.start(newBatch(opRead, segments), done)
 }
 
 // Write copies all of src into the peer's region dst, at offset, and waits for the result. The peer
@@ -77,14 +77,14 @@ func (c *Conn) WriteFunc(dst Remote, offset uint64, src Buffer, done func(error)
 // WriteBatch writes up to [MaxParts] blocks, each as [Conn.Write] would, and waits for one result.
 // If any block is out of bounds, none is written. After any other error, some may have been.
 func (c *Conn) WriteBatch(ctx context.Context, segments []Segment) error {
-	_, err := c.await(ctx, newOperation(opWrite, segments...))
+	_, err := c.await(ctx, newBatch(opWrite, segments))
 	return err
 }
 
 // WriteBatchFunc starts the WRITEs of [Conn.WriteBatch], returns at once, and gives done the
 // result.
 func (c *Conn) WriteBatchFunc(segments []Segment, done func(error)) error {
-	return c.start(newOperation(opWrite, segments...), done)
+	return c.start(newBatch(opWrite, segments), done)
 }
 
 // WriteImmediate writes as [Conn.Write] does, and then has the peer's OnWriteImmediate run with 32
@@ -139,7 +139,16 @@ func (c *Conn) FlushFunc(done func(error)) error {
 }
 
 func newTransfer(kind opKind, local Buffer, remote Remote, offset uint64) *operation {
-	return newOperation(kind, Segment{Local: local, Remote: remote, Offset: offset})
+	op := newOperation(kind)
+	op.segments = append(op.segments, Segment{Local: local, Remote: remote, Offset: offset})
+	return op
+}
+
+func newBatch(kind opKind, segments []Segment) *operation {
+	op := newOperation(kind)
+	// One segment beyond the limit is enough to fail the check, so no more are copied.
+	op.segments = append(op.segments, segments[:min(len(segments), MaxParts+1)]...)
+	return op
 }
 
 func newWriteImmediate(src Buffer, dst Remote, offset uint64, immediate uint32) *operation {

@@ -50,9 +50,10 @@ func (k opKind) opcode() provider.Opcode { return opKinds[k].opcode }
 type operation struct {
 	conn *Conn
 	kind opKind
-	// The operation holds its segments' buffers until it has its result. An atomic has one segment,
-	// with no local bytes.
-	segments   []Segment
+	// An atomic has one segment, with no local bytes.
+	segments []Segment
+	// holds keeps the segments' buffers until the operation has its result.
+	holds      []holder
 	immediate  uint32
 	compareAdd uint64
 	swap       uint64
@@ -86,15 +87,13 @@ type operation struct {
 
 var operations sync.Pool
 
-func newOperation(kind opKind, segments ...Segment) *operation {
+func newOperation(kind opKind) *operation {
 	op, ok := operations.Get().(*operation)
 	if !ok {
 		op = &operation{finished: make(chan struct{}, 1)}
 		op.task = op.callBack
 	}
 	op.kind = kind
-	// One segment beyond the limit is enough to fail the check, so no more are copied.
-	op.segments = append(op.segments, segments[:min(len(segments), MaxParts+1)]...)
 	return op
 }
 
@@ -129,7 +128,7 @@ func (op *operation) finishLocked(err error) {
 		return
 	}
 	// The buffers are let go first, since their owner may reuse them as soon as it has the result.
-	dropSegments(op.segments)
+	op.dropBuffers()
 	switch {
 	case op.hasCallback():
 		op.conn.postResultLocked(op.task)
@@ -159,7 +158,7 @@ func (op *operation) recycle() (uint64, error) {
 	value := op.value
 	err := op.err
 	clear(op.segments)
-	*op = operation{segments: op.segments[:0], finished: op.finished, task: op.task}
+	*op = operation{segments: op.segments[:0], holds: op.holds, finished: op.finished, task: op.task}
 	operations.Put(op)
 	return value, err
 }
@@ -185,20 +184,29 @@ func (op *operation) abandonLocked() {
 	}
 }
 
-// holdSegments holds every segment's buffer. If one has been released it holds none, and reports
-// false.
-func holdSegments(segments []Segment) bool {
-	for i := range segments {
-		if !segments[i].Local.hold() {
-			dropSegments(segments[:i])
+// holdBuffers holds every segment's buffer. If one has been released it holds none, and reports
+// false. Neighbours that are slices of one buffer share a hold.
+func (op *operation) holdBuffers() bool {
+	for i := range op.segments {
+		local := &op.segments[i].Local
+		if i > 0 && local.sharesHoldWith(&op.segments[i-1].Local) {
+			continue
+		}
+		if !local.hold() {
+			op.dropBuffers()
 			return false
+		}
+		if held := local.holder(); held != nil {
+			op.holds = append(op.holds, held)
 		}
 	}
 	return true
 }
 
-func dropSegments(segments []Segment) {
-	for i := range segments {
-		segments[i].Local.drop()
+func (op *operation) dropBuffers() {
+	for _, held := range op.holds {
+		held.Drop()
 	}
+	clear(op.holds)
+	op.holds = op.holds[:0]
 }

@@ -250,5 +250,22 @@ func (v *oldestSlice) Finish(err error) {
 		}
 	}
 	c.session.SetTransferring(transfers.slices.Len() > 0 || s.op.unfinished > 1)
+	if err == nil && s.op.unfinished == 1 && s.op.hasCallback() {
+		c.expectResultLocked()
+	}
 	s.op.finishLocked(err)
+}
+
+// expectResultLocked lets the reactor run the func of an operation that has just succeeded, as it
+// would run OnMessage. Where several results come together, the work that their funcs start is
+// posted together too.
+func (c *Conn) expectResultLocked() {
+	if !c.reactor.Scheduler.InPass() {
+		// The next pass would count the woken actor as a message, and take a lone message for load.
+		return
+	}
+	if c.actor.Tasks() > 0 {
+		c.reactor.ExpectMore()
+	}
+	c.actor.WakeInPass()
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
@@ -121,11 +122,13 @@ func (c *Conn) checkSegmentLocked(kind opKind, s *Segment) error {
 		return s.Remote.check(right, s.Offset, atomicSize)
 	}
 
-	size := s.Local.Len()
+	size := len(s.Local.data)
 	limit := c.device.MaxTransfer
-	if _, isRegistered := s.Local.asSource(c.device); !isRegistered && !c.canSlice(kind) {
-		// The bytes must be copied into registered memory in one piece.
-		limit = int(min(int64(limit), c.device.Budgets.Limit()/2))
+	if !c.canSlice(kind) {
+		if _, isRegistered := s.Local.asSource(c.device); !isRegistered {
+			// The bytes must be copied into registered memory in one piece.
+			limit = int(min(int64(limit), c.device.Budgets.Limit()/2))
+		}
 	}
 	if size > limit {
 		return fmt.Errorf("%w: %d bytes, and the limit for this buffer on this connection is %d",
@@ -142,7 +145,7 @@ func (c *Conn) checkSegmentLocked(kind opKind, s *Segment) error {
 // reserveForLocked holds the operation's buffers, and a place among the tasks if its result goes to
 // a func. After an error it holds neither.
 func (c *Conn) reserveForLocked(op *operation) error {
-	if !holdSegments(op.segments) {
+	if !op.holdBuffers() {
 		return op.errorOf(ErrReleased)
 	}
 	if !op.hasCallback() {
@@ -150,7 +153,7 @@ func (c *Conn) reserveForLocked(op *operation) error {
 	}
 	err := c.reserveResultLocked()
 	if err != nil {
-		dropSegments(op.segments)
+		op.dropBuffers()
 	}
 	return err
 }
@@ -159,21 +162,21 @@ func (c *Conn) reserveForLocked(op *operation) error {
 // peer's region. If that region is empty the READ is left out, and an operation with no READ left
 // becomes a flush.
 func (op *operation) avoidEmptyReads() {
-	kept := op.segments[:0]
-	for _, s := range op.segments {
-		if s.Local.Len() == 0 {
-			s.Local.drop()
-			if s.Remote.Length == 0 {
-				continue
-			}
+	hasEmptyRegion := false
+	for i := range op.segments {
+		s := &op.segments[i]
+		if s.Remote.Length == 0 {
+			hasEmptyRegion = true
+		} else if len(s.Local.data) == 0 {
 			s.Local = Bytes(op.discarded[:])
 			s.Offset = min(s.Offset, s.Remote.Length-1)
 		}
-		kept = append(kept, s)
 	}
-	if len(kept) == 0 && len(op.segments) > 0 {
+	if !hasEmptyRegion {
+		return
+	}
+	op.segments = slices.DeleteFunc(op.segments, func(s Segment) bool { return s.Remote.Length == 0 })
+	if len(op.segments) == 0 {
 		op.kind = opFlush
 	}
-	clear(op.segments[len(kept):])
-	op.segments = kept
 }

@@ -154,6 +154,11 @@ func (b *Buffer) hold() bool {
 	return b.ordinary
 }
 
+// sharesHoldWith reports whether a hold on other keeps b too.
+func (b *Buffer) sharesHoldWith(other *Buffer) bool {
+	return b.raw == other.raw && b.ticket == other.ticket && b.region == other.region && b.ordinary == other.ordinary
+}
+
 // holder returns what a hold on b is counted in. It returns nil for ordinary bytes, which need
 // none.
 func (b *Buffer) holder() holder {

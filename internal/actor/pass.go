@@ -55,6 +55,9 @@ func (s *Scheduler) EndPass() (hasTurn bool) {
 	return true
 }
 
+// InPass reports whether a pass is under way, so that EndPass will follow. Reactor only.
+func (s *Scheduler) InPass() bool { return s.inPass }
+
 // Pending reports whether EndPass has actors to run. Reactor only.
 func (s *Scheduler) Pending() bool { return s.woken.Len() > 0 || s.hasForReactor.Load() }
 
