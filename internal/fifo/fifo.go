@@ -29,13 +29,13 @@ func (q *Queue[T]) Add() *T {
 // Push appends item.
 func (q *Queue[T]) Push(item T) { *q.Add() = item }
 
-// PushFront adds item before all others.
-func (q *Queue[T]) PushFront(item T) {
+// AddFront adds a zero item before all others, and returns it as Add does.
+func (q *Queue[T]) AddFront() *T {
 	if q.Len() == len(q.ring) {
 		q.grow()
 	}
 	q.head--
-	*q.At(0) = item
+	return q.At(0)
 }
 
 // At returns the item i places from the front, which must exist.

@@ -58,7 +58,12 @@ func (b *Batch) AddChain(from *Batch, first uint32, queue List) {
 		queue.First = int32(len(b.Recvs))
 		for at := first; ; {
 			wr := &from.Recvs[at]
-			b.Recvs = append(b.Recvs, RecvWR{ID: wr.ID, First: uint32(len(from.SGEs)), Count: 1})
+			// The request is filled in place, since a copy of it would stall on its fresh stores.
+			b.Recvs = append(b.Recvs, RecvWR{})
+			added := &b.Recvs[len(b.Recvs)-1]
+			added.ID = wr.ID
+			added.First = uint32(len(from.SGEs))
+			added.Count = 1
 			from.SGEs = append(from.SGEs, wr.Only)
 			if wr.Next == 0 {
 				break

@@ -4,7 +4,6 @@ package base
 
 import (
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -23,10 +22,13 @@ type receive struct {
 	buffers memory.Buffers
 }
 
-// postedReceive is a receive request on its queue. Its buffers are in receiveQueue.sges.
+// postedReceive is a receive request on its queue.
 type postedReceive struct {
 	wrID     uint64
 	sgeCount int
+	// first is the first buffer, which is usually the only one. The rest are in
+	// receiveQueue.laterSGEs.
+	first provider.SGE
 }
 
 // receiveQueue holds the posted receives of a QP or an SRQ, whose lock guards it.
@@ -36,17 +38,22 @@ type receiveQueue struct {
 	// usedSlots counts the receives whose completions have not been polled.
 	usedSlots *atomic.Int32
 	posted    fifo.Queue[postedReceive]
-	sges      fifo.Queue[provider.SGE]
+	laterSGEs fifo.Queue[provider.SGE]
 	// graceStart is when the queue last became empty, unless expectsRepost has put it later.
 	graceStart time.Time
 }
 
 // post adds the receives of list, up to the first that is refused.
 func (r *receiveQueue) post(b *provider.Batch, list *provider.List) error {
+	err := r.addList(b, list)
+	r.usedSlots.Add(list.Posted)
+	return err
+}
+
+func (r *receiveQueue) addList(b *provider.Batch, list *provider.List) error {
 	room := int32(r.depth) - r.usedSlots.Load()
-	// One atomic addition covers all the receives that are posted, however the loop ends.
-	defer func() { r.usedSlots.Add(list.Posted) }()
-	for _, wr := range b.Recvs[list.First:][:list.Count] {
+	for i := range list.Count {
+		wr := &b.Recvs[list.First+i]
 		switch {
 		case int(wr.Count) > r.maxSGE:
 			return errs.Invalid("the receive has %d buffers, and its queue allows %d", wr.Count, r.maxSGE)
@@ -62,17 +69,23 @@ func (r *receiveQueue) post(b *provider.Batch, list *provider.List) error {
 }
 
 func (r *receiveQueue) add(wrID uint64, sges []provider.SGE) {
-	posted := postedReceive{wrID: wrID, sgeCount: len(sges)}
+	var posted *postedReceive
 	if r.newestFirst {
-		r.posted.PushFront(posted)
-		for _, sge := range slices.Backward(sges) {
-			r.sges.PushFront(sge)
-		}
-		return
+		posted = r.posted.AddFront()
+	} else {
+		posted = r.posted.Add()
 	}
-	r.posted.Push(posted)
-	for _, sge := range sges {
-		r.sges.Push(sge)
+	posted.wrID = wrID
+	posted.sgeCount = len(sges)
+	if len(sges) > 0 {
+		posted.first = sges[0]
+	}
+	for i := 1; i < len(sges); i++ {
+		if r.newestFirst {
+			*r.laterSGEs.AddFront() = sges[len(sges)-i]
+		} else {
+			r.laterSGEs.Push(sges[i])
+		}
 	}
 }
 
@@ -81,12 +94,16 @@ func (r *receiveQueue) take(into *receive) bool {
 	if r.posted.Len() == 0 {
 		return false
 	}
-	next := r.posted.Pop()
+	next := r.posted.At(0)
 	into.wrID = next.wrID
 	into.buffers.Reset()
-	for range next.sgeCount {
-		into.buffers.Add(r.sges.Pop())
+	if next.sgeCount > 0 {
+		into.buffers.Add(next.first)
 	}
+	for range next.sgeCount - 1 {
+		into.buffers.Add(r.laterSGEs.Pop())
+	}
+	r.posted.Drop()
 	if r.posted.Len() == 0 {
 		r.graceStart = time.Now()
 	}

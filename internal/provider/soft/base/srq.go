@@ -78,8 +78,11 @@ func (s *SRQ) Post(b *provider.Batch, list *provider.List) error {
 	if !s.closed {
 		err = s.queue.post(b, list)
 	}
+	hasWaiters := len(s.waiting) > 0
 	s.mu.Unlock()
-	s.wake()
+	if hasWaiters {
+		s.wake()
+	}
 	return err
 }
 
@@ -125,16 +128,15 @@ func (s *SRQ) waitIfEmptyLocked(q *QP) {
 // list.
 func (s *SRQ) take(q *QP, into *receive) bool {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.waitIfEmptyLocked(q)
-	if !s.queue.take(into) {
-		return false
-	}
-	if s.queue.posted.Len() < s.limit {
+	taken := s.queue.take(into)
+	if !taken {
+		s.waitIfEmptyLocked(q)
+	} else if s.queue.posted.Len() < s.limit {
 		s.limit = 0
 		s.domain.dev.raise(provider.AsyncEvent{Type: provider.AsyncSRQLimitReached, SRQ: s})
 	}
-	return true
+	s.mu.Unlock()
+	return taken
 }
 
 // putBack returns to the queue a receive that was taken and will get no completion.

@@ -76,10 +76,11 @@ func (b *Burst) Gather(
 // once after a copy, and otherwise at Reset. It reports false if a page is gone.
 func (b *Burst) add(mem []byte, region *Region, mustCopy bool) bool {
 	if mustCopy || len(mem) <= CopyLimit {
-		defer region.Return()
 		start := len(b.Staged)
 		b.Staged = b.Staged[:start+len(mem)]
-		return Copy(b.Staged[start:], mem)
+		copied := Copy(b.Staged[start:], mem)
+		region.Return()
+		return copied
 	}
 	b.addStagedToVector()
 	b.vector = append(b.vector, sock.Iovec(mem))
@@ -119,12 +120,15 @@ func (b *Burst) CopyRest(sent int, rest *Spool) bool {
 
 // Reset empties the burst, and ends its Borrow of each region that it pointed into.
 func (b *Burst) Reset() {
+	b.Staged = b.Staged[:0]
+	if len(b.regions) == 0 && b.AllStaged() {
+		return
+	}
 	for _, region := range b.regions {
 		region.Return()
 	}
 	clear(b.regions)
 	clear(b.vector)
-	b.Staged = b.Staged[:0]
 	b.vector = b.vector[:0]
 	b.regions = b.regions[:0]
 	b.vectored, b.borrowed = 0, 0

@@ -40,17 +40,13 @@ type KeyTable struct {
 
 func (t *KeyTable) cacheSlot(key uint32) *atomic.Pointer[Region] { return &t.cache[key%cacheSize] }
 
-// find returns the region that has key, or nil.
-func (t *KeyTable) find(key uint32) *Region {
-	slot := t.cacheSlot(key)
-	if r := slot.Load(); r != nil && r.key == key {
-		return r
-	}
+// findUncached returns the region that has key, or nil. It puts the region in the cache.
+func (t *KeyTable) findUncached(key uint32) *Region {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	r := t.regions[key]
 	if r != nil {
-		slot.Store(r)
+		t.cacheSlot(key).Store(r)
 	}
 	return r
 }
@@ -123,7 +119,10 @@ func (d *Domain) Register(mem []byte, access provider.Access) (*Region, error) {
 // find returns the region that holds all of sge and grants the rights in need. Its errors are of
 // type iwarp.Fault.
 func (d *Domain) find(sge provider.SGE, need provider.Access) (*Region, error) {
-	r := d.Keys.find(sge.LKey)
+	r := d.Keys.cacheSlot(sge.LKey).Load()
+	if r == nil || r.key != sge.LKey {
+		r = d.Keys.findUncached(sge.LKey)
+	}
 	if r == nil || r.domain != d {
 		return nil, iwarp.FaultSTag
 	}

@@ -56,7 +56,7 @@ func (s *stream) frameNext(b *memory.Burst) {
 	if s.offset == 0 {
 		if s.rtrDue {
 			s.rtrDue = false
-			s.frameShort(b, iwarp.Header{Opcode: iwarp.OpWrite, STag: sinkSTag}, nil)
+			s.frameShort(b, &iwarp.Header{Opcode: iwarp.OpWrite, STag: sinkSTag}, nil)
 			return
 		}
 		requestIsDue := s.responding && s.canFrameRequest()
@@ -70,10 +70,12 @@ func (s *stream) frameNext(b *memory.Burst) {
 }
 
 // frameShort adds a whole message that fits in one small segment.
-func (s *stream) frameShort(b *memory.Burst, h iwarp.Header, body []byte) {
+func (s *stream) frameShort(b *memory.Burst, h *iwarp.Header, body []byte) {
 	h.Last = true
-	s.outgoing.Number(&h)
-	b.Staged = iwarp.AppendFrame(b.Staged, h, body, s.terms.CRC)
+	s.outgoing.Number(h)
+	start := len(b.Staged)
+	frame := append(h.Append(b.Staged, len(body)), body...)
+	b.Staged = iwarp.AppendTrailer(frame, start, s.terms.CRC)
 }
 
 // frameData adds the next segment of a message. The payload comes from inline if that is not nil,
@@ -81,7 +83,7 @@ func (s *stream) frameShort(b *memory.Burst, h iwarp.Header, body []byte) {
 // is the message's size. It reports whether the message is now wholly framed, and whether its
 // memory was still there.
 func (s *stream) frameData(
-	b *memory.Burst, h iwarp.Header, source *memory.Buffers, inline []byte, need provider.Access,
+	b *memory.Burst, h *iwarp.Header, source *memory.Buffers, inline []byte, need provider.Access,
 ) (whole, ok bool) {
 	size := int(min(source.Size-s.offset, uint64(s.segmentSize)))
 	if b.Size() == 0 && size > leadThreshold && s.terms.SoftPeer {
@@ -89,7 +91,7 @@ func (s *stream) frameData(
 	}
 	h.Offset += s.offset
 	h.Last = s.offset+uint64(size) == source.Size
-	s.outgoing.Number(&h)
+	s.outgoing.Number(h)
 
 	start := len(b.Staged)
 	b.Staged = h.Append(b.Staged, size)
@@ -116,7 +118,7 @@ func (s *stream) frameResponse(b *memory.Burst) {
 	r := s.responses.At(0)
 	if r.isAtomic {
 		var body [iwarp.MaxBodySize]byte
-		s.frameShort(b, iwarp.Header{Opcode: iwarp.OpAtomicResponse}, r.atomic.Append(body[:0]))
+		s.frameShort(b, &iwarp.Header{Opcode: iwarp.OpAtomicResponse}, r.atomic.Append(body[:0]))
 		s.responses.Drop()
 		return
 	}
@@ -124,7 +126,7 @@ func (s *stream) frameResponse(b *memory.Burst) {
 	source.Add(readSource(r.read))
 	h := iwarp.Header{Opcode: iwarp.OpReadResponse, STag: r.read.SinkSTag, Offset: r.read.SinkOffset}
 	var noInline []byte
-	whole, ok := s.frameData(b, h, &source, noInline, provider.AccessRemoteRead)
+	whole, ok := s.frameData(b, &h, &source, noInline, provider.AccessRemoteRead)
 	s.regionLost = !ok
 	if whole {
 		s.responses.Drop()
@@ -140,7 +142,7 @@ func readSource(r iwarp.ReadRequest) provider.SGE {
 // and sets w.Status.
 func (s *stream) frameRequest(b *memory.Burst, w *base.Send) {
 	starting := s.offset == 0
-	if starting {
+	if starting && !w.IsInline() {
 		w.Status = s.qp.CheckBuffers(w, base.MaxMessageSize)
 		if w.Status != provider.StatusSuccess {
 			return
@@ -160,7 +162,9 @@ func (s *stream) frameRequest(b *memory.Burst, w *base.Send) {
 	if w.IsInline() {
 		inline = s.qp.Inline.Bytes()
 	}
-	whole, ok := s.frameData(b, dataHeader(w), &w.Buffers, inline, memory.LocalRead)
+	var h iwarp.Header
+	setDataHeader(&h, w)
+	whole, ok := s.frameData(b, &h, &w.Buffers, inline, memory.LocalRead)
 	if !ok {
 		w.Status = provider.StatusLocalProtection
 		s.regionLost = true
@@ -181,12 +185,16 @@ func isWrite(op provider.Opcode) bool {
 	return op == provider.OpWrite || op == provider.OpWriteImmediate
 }
 
-// dataHeader returns the header with which the payload of a SEND or a WRITE starts.
-func dataHeader(w *base.Send) iwarp.Header {
+// setDataHeader makes h, which is zero, the header with which the payload of a SEND or a WRITE
+// starts. A header that was returned would be copied, and the copy would stall on its fresh stores.
+func setDataHeader(h *iwarp.Header, w *base.Send) {
 	if isWrite(w.Opcode) {
-		return iwarp.Header{Opcode: iwarp.OpWrite, STag: w.RemoteKey, Offset: w.RemoteAddr}
+		h.Opcode = iwarp.OpWrite
+		h.STag = w.RemoteKey
+		h.Offset = w.RemoteAddr
+		return
 	}
-	h := iwarp.Header{Opcode: iwarp.OpSend}
+	h.Opcode = iwarp.OpSend
 	if w.Flags&provider.SendSolicited != 0 {
 		h.Opcode = iwarp.OpSendSolicited
 	}
@@ -195,7 +203,6 @@ func dataHeader(w *base.Send) iwarp.Header {
 		h.Opcode++
 		h.STag = w.RemoteKey
 	}
-	return h
 }
 
 func (s *stream) frameImmediate(b *memory.Burst, w *base.Send) {
@@ -205,7 +212,7 @@ func (s *stream) frameImmediate(b *memory.Burst, w *base.Send) {
 	}
 	immediate := iwarp.Immediate{Value: w.Immediate, ForNextSend: w.Opcode == provider.OpSendImmediate}
 	var body [iwarp.MaxBodySize]byte
-	s.frameShort(b, h, immediate.Append(body[:0]))
+	s.frameShort(b, &h, immediate.Append(body[:0]))
 }
 
 // frameReadOrAtomic adds the request that starts a READ or an atomic.
@@ -218,7 +225,7 @@ func (s *stream) frameReadOrAtomic(b *memory.Burst, w *base.Send) {
 			SourceSTag:   w.RemoteKey,
 			SourceOffset: w.RemoteAddr,
 		}
-		s.frameShort(b, iwarp.Header{Opcode: iwarp.OpReadRequest}, r.Append(body[:0]))
+		s.frameShort(b, &iwarp.Header{Opcode: iwarp.OpReadRequest}, r.Append(body[:0]))
 		return
 	}
 	r := iwarp.AtomicRequest{
@@ -236,5 +243,5 @@ func (s *stream) frameReadOrAtomic(b *memory.Burst, w *base.Send) {
 		r.DataMask = math.MaxUint64
 		r.Compare = w.CompareAdd
 	}
-	s.frameShort(b, iwarp.Header{Opcode: iwarp.OpAtomicRequest}, r.Append(body[:0]))
+	s.frameShort(b, &iwarp.Header{Opcode: iwarp.OpAtomicRequest}, r.Append(body[:0]))
 }
