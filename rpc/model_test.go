@@ -91,6 +91,8 @@ type world struct {
 	records      []record
 
 	finished, replied atomic.Int32
+	// carried counts the calls that came over the carrier under test.
+	carried atomic.Int32
 	// late counts the goroutines that answer after the library has.
 	late sync.WaitGroup
 }
@@ -100,12 +102,16 @@ func TestEveryCallGetsExactlyOneResultAndItsOwn(t *testing.T) {
 	if count == 0 {
 		count = uint64(testenv.Scale(6, 1))
 	}
-	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
-		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			testenv.CheckLeaks(t)
-			newWorld(t, seed).run(seed)
-		})
-	}
+	testenv.EachCarrier(t, func(t *testing.T) {
+		for seed := *firstSeed; seed < *firstSeed+count; seed++ {
+			t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+				testenv.CheckLeaks(t)
+				w := newWorld(t, seed)
+				w.run(seed)
+				assert.Positive(t, w.carried.Load(), "no call came over %v", testenv.Carrier())
+			})
+		}
+	})
 }
 
 func anySize(dice *rand.Rand) int { return []int{0, 60, 600, 9000, 70 << 10}[dice.IntN(5)] }
@@ -161,6 +167,9 @@ func (w *world) startServer(i int, address string) {
 func (w *world) handle(ctx context.Context, call *rpc.Call) {
 	r := &w.records[binary.BigEndian.Uint32(call.Body)]
 	r.runs.Add(1)
+	if call.Carrier() == testenv.Carrier() {
+		w.carried.Add(1)
+	}
 	w.checkBody(r, call)
 	if giveUp := r.onStart.Load(); giveUp != nil {
 		(*giveUp)()

@@ -17,16 +17,16 @@ import (
 // Main is a package's TestMain. It points verbs.Auto at the provider under
 // test, runs the tests, and fails if goroutines or descriptors are left. In a
 // process started by [Start] it runs one of the roles instead.
-func Main(m *testing.M, roles ...Role) {
+func Main(m *testing.M, roles ...Role) { runMain(roles, m.Run) }
+
+func runMain(roles []Role, runTests func() (status int)) {
 	if name := os.Getenv(roleVariable); name != "" {
 		os.Exit(runRole(name, roles))
 	}
 	// Child processes inherit this setting, unless their wrapper changes it.
-	if err := os.Setenv("RDMALOOP_PROVIDER", string(ProviderName())); err != nil {
-		panic(err)
-	}
+	setenv("RDMALOOP_PROVIDER", string(ProviderName()))
 	leaks := watchLeaks()
-	status := m.Run()
+	status := runTests()
 	if status == 0 {
 		if err := leaks(); err != nil {
 			fmt.Fprintln(os.Stderr, "FAIL: after all tests:", err)
@@ -34,6 +34,12 @@ func Main(m *testing.M, roles ...Role) {
 		}
 	}
 	os.Exit(status)
+}
+
+func setenv(name, value string) {
+	if err := os.Setenv(name, value); err != nil {
+		panic(err)
+	}
 }
 
 // CheckLeaks fails the test if it leaves goroutines or descriptors. Call it
@@ -61,7 +67,7 @@ func watchLeaks() (check func() error) {
 		if err := goleak.Find(goroutines, goleak.IgnoreAnyFunction("os/signal.loop")); err != nil {
 			return err
 		}
-		if left := added(before, Descriptors()); len(left) > 0 {
+		if left := slices.DeleteFunc(added(before, Descriptors()), isTestLog); len(left) > 0 {
 			return fmt.Errorf("descriptors left open: %s", strings.Join(left, ", "))
 		}
 		return nil
@@ -76,6 +82,9 @@ func watchLeaks() (check func() error) {
 		}
 	}
 }
+
+// isTestLog recognizes the log for go test's cache, which a second m.Run opens and never closes.
+func isTestLog(descriptor string) bool { return strings.HasSuffix(descriptor, "/testlog.txt") }
 
 // added returns the descriptors in after that are not in before. It compares their targets and not
 // their numbers, because a device that was deleted and added again is opened under new numbers.

@@ -15,7 +15,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m, memlockRole) }
+func TestMain(m *testing.M) { testenv.MainOnEachCarrier(m, memlockRole) }
 
 const (
 	allRights  = verbs.AccessLocalWrite | verbs.AccessRemoteWrite | verbs.AccessRemoteRead | verbs.AccessRemoteAtomic
@@ -157,8 +157,17 @@ func (e *end) accept(client *end) cmevents.Event {
 	established := client.expect(cmevents.EventEstablished)
 	if e.id.Space() == cmevents.SpaceTCP {
 		require.Same(e.t, e.id, e.expect(cmevents.EventEstablished).ID)
+		e.awaitCarrier()
+		client.awaitCarrier()
 	}
 	return established
+}
+
+// awaitCarrier makes sure that what follows tests the carrier of this run.
+func (e *end) awaitCarrier() {
+	e.t.Helper()
+	want := testenv.Carrier()
+	testenv.Eventually(e.t, func() bool { return e.qp.Carrier() == want }, "the QP never used %v", want)
 }
 
 func connect(client, server *end) {

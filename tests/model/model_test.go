@@ -26,7 +26,7 @@ func TestMain(m *testing.M) {
 			panic(err)
 		}
 	}
-	testenv.Main(m)
+	testenv.MainOnEachCarrier(m)
 }
 
 var (

@@ -159,7 +159,20 @@ func (w *world) dialBy(config qpactor.Config, r route) *pair {
 	if p.err != nil {
 		w.check(isolated, p.harmed.Load(), "a dial failed for no reason: %v", p.err)
 	}
+	// The other half of the connections have traffic and faults while they move to shared memory.
+	// Later ones may find the device at its limit of rings.
+	const early = 32
+	if len(w.pairs)%2 == 1 && len(w.pairs) < early && p.healthy() && !r.relayed {
+		p.awaitCarrier()
+	}
 	return p
+}
+
+// awaitCarrier makes sure that what follows tests the carrier of this run.
+func (p *pair) awaitCarrier() {
+	c := p.client.conn.Load()
+	want := testenv.Carrier()
+	p.w.await(isolated, func() bool { return c.Stats().Carrier == want }, "%v never used %v", p.client, want)
 }
 
 func (w *world) newEnd(p *pair, h *host, role string) *end {

@@ -5,6 +5,9 @@
 // With no arguments it runs both ends on the embedded provider, and injects
 // faults. With -listen or -dial it is one end, on the machine's own provider,
 // and injects none. tests/soak/roce runs two such ends over a lossy link.
+//
+// On the embedded provider the busy connections move to shared memory. Set RDMALOOP_SOFT_SHM to 0
+// or to always for none of them or for all.
 package main
 
 import (
@@ -85,7 +88,9 @@ type soak struct {
 	// These count the messages that were checked, those of them with several frames, and the bytes.
 	checked, multiFrame, bytes atomic.Uint64
 	// ended counts the connections by how they were planned to end.
-	ended                 [endings]atomic.Uint64
+	ended [endings]atomic.Uint64
+	// shared counts those of them that ended on shared memory.
+	shared                atomic.Uint64
 	injected, failedDials atomic.Uint64
 }
 
@@ -255,5 +260,6 @@ func (s *soak) report() {
 	for e, name := range endingNames {
 		fmt.Fprintf(s.out, "  %9d %s\n", s.ended[e].Load(), name)
 	}
+	fmt.Fprintf(s.out, "  %9d of these ended on shared memory\n", s.shared.Load())
 	fmt.Fprintf(s.out, "  %9d dials failed besides, from %d injected errors\n", s.failedDials.Load(), s.injected.Load())
 }

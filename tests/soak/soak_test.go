@@ -15,11 +15,30 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func TestSmoke(t *testing.T) {
+// smoke runs a short soak, and returns its report.
+func smoke(t *testing.T) string {
 	var out strings.Builder
 	err := run(options{cycles: 200, messages: 20_000, churners: 4, streams: 1, seed: 1}, &out)
 	require.NoError(t, err, out.String())
 	assert.Regexp(t, `[1-9]\d* broken by a QP error`, out.String())
+	t.Log("\n" + out.String())
+	return out.String()
+}
+
+func TestSmoke(t *testing.T) {
+	t.Setenv(testenv.CarrierVariable, "")
+	smoke(t)
+}
+
+func TestSmokeOverTCP(t *testing.T) {
+	t.Setenv(testenv.CarrierVariable, "0")
+	assert.Contains(t, smoke(t), " 0 of these ended on shared memory")
+}
+
+func TestSmokeOverSharedMemory(t *testing.T) {
+	t.Setenv(testenv.CarrierVariable, "always")
+	// A short connection may end before it has moved.
+	assert.Regexp(t, `[1-9]\d+ of these ended on shared memory`, smoke(t))
 }
 
 func TestWrongMessagesAreCaught(t *testing.T) {

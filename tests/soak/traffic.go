@@ -141,13 +141,20 @@ func (s *soak) serverHandler() qpactor.Handler {
 				s.fail(fmt.Errorf("server: %w", err))
 			}
 			if s.faults == nil {
-				s.ended[v.ending].Add(1)
+				s.countEnd(c, v.ending)
 			}
 			if v.ending == goodbye {
 				s.stopping.Store(true)
 			}
 		},
 	})
+}
+
+func (s *soak) countEnd(c *qpactor.Conn, e ending) {
+	s.ended[e].Add(1)
+	if c.Stats().Carrier == verbs.CarrierSharedMemory {
+		s.shared.Add(1)
+	}
 }
 
 // clientShouldClose reports whether the plan has reached the point where the client closes.
@@ -251,7 +258,7 @@ func (s *soak) converse(l *loop.Loop, p plan) error {
 	for {
 		select {
 		case err := <-done:
-			s.ended[p.ending].Add(1)
+			s.countEnd(c, p.ending)
 			return err
 		case <-s.ctx.Done():
 			return nil
