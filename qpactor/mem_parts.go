@@ -43,10 +43,22 @@ func releaseAll(parts []Buffer) {
 	}
 }
 
+// copyCached copies bytes that are soon read again, and returns their number. into must have room.
+// On amd64 a plain copy of 1 MiB or more writes past the cache, so that the next copy, the
+// device's, takes twice as long.
+func copyCached(into, from []byte) (n int) {
+	const longestCachedCopy = 512 << 10
+	for len(from)-n > longestCachedCopy {
+		copy(into[n:], from[n:n+longestCachedCopy])
+		n += longestCachedCopy
+	}
+	return n + copy(into[n:], from[n:])
+}
+
 // copyParts copies held parts, one after another.
 func copyParts(into []byte, parts []Buffer) {
 	for i := range parts {
-		n := copy(into, parts[i].data)
+		n := copyCached(into, parts[i].data)
 		into = into[n:]
 	}
 }
