@@ -137,6 +137,7 @@ func (c *Conn) postOutboxLocked() {
 // postEntryLocked posts the next request of the outbox's first entry.
 func (c *Conn) postEntryLocked(entry *outboxEntry) progress {
 	c.outbox.lastWasBatched = entry.claim.Packed > 0 || c.link.HasStagedSends()
+	c.outbox.lastWasLongRun = entry.streamWrites > longestShortRun
 	size := int(entry.claim.Size)
 	switch {
 	case entry.op != nil:

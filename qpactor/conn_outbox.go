@@ -31,6 +31,8 @@ type outbox struct {
 	// lastWasBatched is set if the latest message to leave the queue was posted together with
 	// others.
 	lastWasBatched bool
+	// lastWasLongRun is set if that message joined a long run of a stream's writes.
+	lastWasLongRun bool
 	// hasGrown is set while the queue has memory to give back once it falls idle.
 	hasGrown bool
 
@@ -56,7 +58,10 @@ type outboxEntry struct {
 	// content. The buffer can take packRoom bytes.
 	pack     *bufpool.Buffer
 	packRoom uint32
-	extra    sendExtra
+	// streamWrites counts the calls of SendStream whose bytes the message has, up to its type's
+	// limit.
+	streamWrites uint8
+	extra        sendExtra
 	content
 }
 

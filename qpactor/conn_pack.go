@@ -45,11 +45,7 @@ func (c *Conn) joinPackLocked(size int) []byte {
 	if size > largestPacked || size > c.outbox.largestMessage {
 		return nil
 	}
-	if c.room.Refusal() != nil || !c.room.Fits(claim) {
-		return nil
-	}
-	// An entry is refunded as one claim, so it cannot mix replies with other sends.
-	if entry.claim.IsReply != claim.IsReply || entry.claim.Messages() == wire.MaxPacked {
+	if !c.mayJoinLocked(entry, claim) || entry.claim.Messages() == wire.MaxPacked {
 		return nil
 	}
 	oldSize := entry.claim.Size
@@ -63,6 +59,12 @@ func (c *Conn) joinPackLocked(size int) []byte {
 	entry.claim.Packed++
 	c.outbox.packed++
 	return wire.PutLength(entry.pack.Mem[bufpool.Headroom+oldSize : bufpool.Headroom+newSize])
+}
+
+// mayJoinLocked reports whether a claim may become part of an entry's, without waiting for room.
+func (c *Conn) mayJoinLocked(entry *outboxEntry, claim flow.Claim) bool {
+	// An entry is refunded as one claim, so it cannot mix replies with other sends.
+	return entry.claim.IsReply == claim.IsReply && c.room.Refusal() == nil && c.room.Fits(claim)
 }
 
 // joinPackWithPartsLocked copies a gathered message into the outbox's last entry, which must exist.

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -74,6 +75,33 @@ func TestWritesOfAnySizeFormOneStream(t *testing.T) {
 		}
 	})
 	assert.NoError(t, readPattern(server, size))
+	assert.NoError(t, wrote())
+}
+
+func TestReadsThatDeadlinesCutOffLoseNoByteAndLeaveTheirBuffersAlone(t *testing.T) {
+	client, server := pair(t, rdmanet.Dialer{})
+	size := int64(testenv.Scale(8<<20, 1<<20))
+	want := must(io.ReadAll(pattern(size)))
+	wrote := inBackground(func() error {
+		pieces := net.Buffers(slices.Collect(slices.Chunk(want, 5000)))
+		_, err := pieces.WriteTo(client)
+		return err
+	})
+
+	var got []byte
+	sizes := []int{1, 100, 8 << 10, 30000, 100000}
+	for i := 0; len(got) < len(want); i++ {
+		buffer := make([]byte, sizes[i%len(sizes)])
+		require.NoError(t, server.SetReadDeadline(time.Now().Add(time.Duration(i%97)*time.Microsecond)))
+		n, err := server.Read(buffer)
+		if err != nil {
+			require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+		}
+		got = append(got, buffer[:n]...)
+		// The race detector objects to this if bytes can still arrive in the buffer.
+		clear(buffer)
+	}
+	assert.True(t, bytes.Equal(want, got))
 	assert.NoError(t, wrote())
 }
 

@@ -9,20 +9,12 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// Write sends its bytes in chunks, each of which is one message.
-const (
-	// A chunk fills one of the peer's receive buffers, so that it needs no reassembly. If those
-	// buffers are smaller than minChunkSize, the chunk has minChunkSize bytes and spans several
-	// buffers.
-	minChunkSize = 8 << 10
-	// maxChunkSize is also the connection's MaxMessageSize, and so bounds how much memory one of
-	// the peer's messages can take.
-	maxChunkSize = 64 << 10
-)
-
 // Write copies p to the send queue piece by piece, and waits whenever that queue holds
 // Config.HighWater bytes. Concurrent Writes do not interleave. After a timeout, n says how much was
 // accepted, and the stream can go on from there.
+//
+// Short Writes that follow each other closely, such as those of a [net.Buffers], leave together.
+// None waits for the next.
 //
 // In a callback of an Inline loop, Write fails where it would have to wait.
 func (c *Conn) Write(p []byte) (n int, err error) {
@@ -31,33 +23,26 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	}
 	defer c.writeMu.Unlock()
 	ctx := c.writeDeadline.current()
-	chunkSize := minChunkSize
-	if len(p) > minChunkSize {
-		chunkSize = min(max(c.actor.FrameSize(), minChunkSize), maxChunkSize)
+	err = ctx.Err()
+	if err == nil {
+		n, err = c.actor.SendStream(ctx, p)
+		c.bytesWritten += uint64(n)
 	}
-	for ctx.Err() == nil {
-		if len(p) == 0 {
-			return 0, nil
-		}
-		chunk := p[n:min(n+chunkSize, len(p))]
-		if err := c.actor.SendContext(ctx, chunk); err != nil {
-			if ctx.Err() != nil {
-				break
-			}
-			return n, c.opError("write", withEPIPE(c.whySendFailed(err)))
-		}
-		c.bytesWritten += uint64(len(chunk))
-		n += len(chunk)
-		if n == len(p) {
+	switch {
+	case err == nil:
+		// An atomic store costs far more than a load.
+		if c.writeInterrupted.Load() && n > 0 {
 			c.writeInterrupted.Store(false)
-			// Code written for net.Conn expects its bytes to leave, even if it runs in a callback
-			// and next waits for something that the loop knows nothing of.
-			c.actor.Loop().SendNow()
-			return n, nil
 		}
+		// Code written for net.Conn expects its bytes to leave, even if it runs in a callback and
+		// next waits for something that the loop knows nothing of.
+		c.actor.Loop().SendNow()
+		return n, nil
+	case ctx.Err() != nil:
+		c.writeInterrupted.Store(true)
+		return n, c.opError("write", c.interruption(ctx))
 	}
-	c.writeInterrupted.Store(true)
-	return n, c.interruptedError(ctx, "write")
+	return n, c.opError("write", withEPIPE(c.whySendFailed(err)))
 }
 
 // CloseWrite ends this side's stream, and returns at once. The peer reads all that was written and

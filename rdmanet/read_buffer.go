@@ -7,7 +7,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-const pageSize = minChunkSize
+const pageSize = 8 << 10
 
 // page holds copies of messages that are smaller than pageSize. Retaining such a message would keep
 // a whole receive buffer for a few bytes.
@@ -28,15 +28,16 @@ type readBuffer struct {
 	size     int
 }
 
-// add appends the bytes of a message. It retains a large message, and copies a small one.
-func (b *readBuffer) add(m qpactor.Message) {
-	b.size += len(m.Data)
-	if len(m.Data) >= pageSize {
+// add appends the bytes of a message, from offset on. If they are many it retains the message, and
+// otherwise it copies them.
+func (b *readBuffer) add(m qpactor.Message, offset int) {
+	rest := m.Data[offset:]
+	b.size += len(rest)
+	if len(rest) >= pageSize {
 		retained := m.Retain()
-		*b.segments.Add() = segment{data: retained.Bytes(), retained: retained}
+		*b.segments.Add() = segment{data: retained.Bytes()[offset:], retained: retained}
 		return
 	}
-	rest := m.Data
 	if n := b.segments.Len(); n > 0 {
 		if last := b.segments.At(n - 1); last.page != nil {
 			fits := min(len(rest), cap(last.data)-len(last.data))

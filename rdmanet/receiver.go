@@ -32,13 +32,18 @@ type receiver struct {
 	mu     sync.Mutex
 	unread readBuffer
 	paused bool
+	// destination is the buffer of the Read that is under way, of which filled bytes are in use.
+	// Bytes that arrive meanwhile go straight there, while they are still in the cache. It has room
+	// only while unread is empty.
+	destination []byte
+	filled      int
 	// eof is set once the peer has ended its stream.
 	eof bool
 	// stopped is set once this side has closed the stream. What arrives after that is dropped.
 	stopped bool
 	// readerWaits is set while a Read needs a signal on readable.
 	readerWaits bool
-	// bytesRead counts the bytes that Read has returned.
+	// bytesRead counts the bytes that have gone to a Read.
 	bytesRead uint64
 	// failure is set if the connection has ended with an error.
 	failure error
@@ -59,7 +64,10 @@ func (r *receiver) onMessage(actor *qpactor.Conn, m qpactor.Message) {
 			loop.ErrClosed, r.unread.size))
 		return
 	}
-	r.unread.add(m)
+	copied := copy(r.destination[r.filled:], m.Data)
+	r.filled += copied
+	r.bytesRead += uint64(copied)
+	r.unread.add(m, copied)
 	if r.unread.size >= pauseAt && !r.paused {
 		r.paused = true
 		actor.Pause()
@@ -111,27 +119,53 @@ func (r *receiver) wakeReaderLocked() {
 	}
 }
 
-// tryRead copies unread bytes into p, and never waits. It returns 0 and nil if there is nothing
-// yet. If willWait is set, readable is then signalled as soon as there is something to return.
-func (r *receiver) tryRead(actor *qpactor.Conn, p []byte, willWait bool) (int, error) {
+// beginRead moves unread bytes into p, and has later ones put there until endRead, which must
+// follow. It reports whether the Read has a result already.
+func (r *receiver) beginRead(actor *qpactor.Conn, p []byte) (hasResult bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.destination = p
+	r.filled = r.unread.read(p)
+	r.bytesRead += uint64(r.filled)
+	if r.paused && r.unread.size <= resumeAt {
+		r.paused = false
+		actor.Resume()
+	}
+	return len(p) == 0 || r.hasResultLocked()
+}
+
+func (r *receiver) hasResultLocked() bool { return r.filled > 0 || r.endLocked() != nil }
+
+// prepareToWait reports whether the Read still has no result. If so, readable is signalled when it
+// gets one.
+func (r *receiver) prepareToWait() (mustWait bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.readerWaits = !r.hasResultLocked()
+	return r.readerWaits
+}
+
+// endRead gives the Read's buffer back. It returns how many bytes are in it, and why no more will
+// arrive, if that is so.
+func (r *receiver) endRead() (n int, end error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	n = r.filled
+	r.destination = nil
+	r.filled = 0
+	r.readerWaits = false
+	return n, r.endLocked()
+}
+
+// endLocked returns why no more bytes will arrive, or nil if some may.
+func (r *receiver) endLocked() error {
 	switch {
 	case r.stopped:
-		return 0, net.ErrClosed
-	case r.unread.size > 0 || len(p) == 0:
-		n := r.unread.read(p)
-		r.bytesRead += uint64(n)
-		if r.paused && r.unread.size <= resumeAt {
-			r.paused = false
-			actor.Resume()
-		}
-		return n, nil
+		return net.ErrClosed
 	case r.eof:
-		return 0, io.EOF
+		return io.EOF
 	}
-	r.readerWaits = willWait
-	return 0, r.failure
+	return r.failure
 }
 
 // connFailure returns the error that the connection has ended with, if any.
@@ -155,8 +189,11 @@ func (r *receiver) stop() (first bool) {
 // bytes that have arrived were not read. It may be called more than once.
 func (r *receiver) closeActor(actor *qpactor.Conn) {
 	r.stop()
-	// After stop nothing changes bytesRead, so it needs no lock. Neither way of closing can fail.
-	if actor.Stats().BytesReceived > r.bytesRead {
+	r.mu.Lock()
+	bytesRead := r.bytesRead
+	r.mu.Unlock()
+	// Neither way of closing can fail.
+	if actor.Stats().BytesReceived > bytesRead {
 		_ = actor.CloseWithReset()
 	} else {
 		_ = actor.Close()

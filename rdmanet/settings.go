@@ -17,6 +17,8 @@ const (
 	defaultLinger           = 3 * time.Second
 	// defaultCloseTimeout replaces qpactor's 10 s, since a stream's reader may rest for longer.
 	defaultCloseTimeout = 2 * time.Minute
+	// maxMessageSize bounds how much memory one of the peer's messages can take.
+	maxMessageSize = 64 << 10
 )
 
 // settings is what a Dialer and a ListenConfig have in common, with the defaults filled in.
@@ -38,7 +40,7 @@ func newSettings(network string, config qpactor.Config, linger time.Duration, tc
 		return nil, err
 	}
 	config.Family = cmp.Or(family, config.Family)
-	config.MaxMessageSize = maxChunkSize
+	config.MaxMessageSize = maxMessageSize
 	config.CloseTimeout = cmp.Or(config.CloseTimeout, defaultCloseTimeout)
 	// A stream must not need a worker, because every worker may be in a callback that waits for it.
 	config.Inline = true

@@ -142,6 +142,16 @@ func (r *Room) Charge(c Claim) {
 	}
 }
 
+// Extend adds size bytes to a claim that is charged, whether or not they fit.
+func (r *Room) Extend(c *Claim, size uint32) {
+	c.Size += size
+	r.queued += int(size)
+	if c.IsReply {
+		r.replies += int(size)
+		r.repliedNow += int(size)
+	}
+}
+
 // Refund gives a claim back. Offer must follow, though one call will do for many refunds.
 func (r *Room) Refund(c Claim) {
 	r.queued -= c.Cost()
