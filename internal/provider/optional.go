@@ -25,6 +25,9 @@ type EventHolder interface {
 	// ReleaseEvents ends a hold. If it reports true, an event is waiting, and the caller must call
 	// Next.
 	ReleaseEvents() (waiting bool)
+	// InMemory reports whether all recent traffic has come through shared memory. While events are
+	// held, such traffic does not make the descriptor readable either.
+	InMemory() bool
 }
 
 // DatagramKeeper is a UD QP that has a buffer in front of its receives, as a socket has.

@@ -10,6 +10,16 @@ import (
 // This file moves CQs between being polled and being armed, and serves the completion channel on
 // which an armed CQ announces its next completion. All of it runs on the reactor.
 
+// channelState says whether a completion channel can wake the loop's worker.
+type channelState uint8
+
+const (
+	channelWatched channelState = iota
+	// channelHeld means that the channel is still watched, but that its events are held back.
+	channelHeld
+	channelUnwatched
+)
+
 // Arm arms the active CQs, so that the reactor may sleep, and routes the completions that came
 // before the arming. It gives up once it has routed more than limit, so Armed tells whether it
 // succeeded.
@@ -81,17 +91,40 @@ func (s *Set) ActivateAll() {
 // WatchChannels must come before the reactor relies on the channels again. Reactor only.
 func (s *Set) UnwatchChannels() {
 	for _, d := range s.attached {
-		if d.channelUnwatched || d.channelSource == nil || !d.allCQsAreActive() {
-			continue
-		}
-		if err := d.channelSource.Want(d.unwatchedReadiness()); err != nil {
-			continue
-		}
-		d.channelUnwatched = true
-		if d.eventHolder != nil {
-			d.eventHolder.HoldEvents()
+		if d.channelSource != nil && d.allCQsAreActive() {
+			d.unwatchChannel()
 		}
 	}
+}
+
+// SilenceChannels keeps the completions that the caller is about to poll for from waking the
+// worker. It does what UnwatchChannels does, but with no system call for a device whose traffic is
+// all in memory. ActivateAll must come first. Reactor only.
+func (s *Set) SilenceChannels() {
+	for _, d := range s.attached {
+		if d.channelSource == nil || d.channelState != channelWatched {
+			continue
+		}
+		if d.eventHolder != nil && d.eventHolder.InMemory() {
+			d.eventHolder.HoldEvents()
+			d.channelState = channelHeld
+		} else if d.allCQsAreActive() {
+			d.unwatchChannel()
+		}
+	}
+}
+
+func (d *Device) unwatchChannel() {
+	if d.channelState == channelUnwatched {
+		return
+	}
+	if err := d.channelSource.Want(d.unwatchedReadiness()); err != nil {
+		return
+	}
+	if d.eventHolder != nil && d.channelState == channelWatched {
+		d.eventHolder.HoldEvents()
+	}
+	d.channelState = channelUnwatched
 }
 
 func (d *Device) allCQsAreActive() bool {
@@ -119,9 +152,10 @@ func (d *Device) unwatchedReadiness() sys.Readiness {
 // or limit has passed. It appends the channels to readers, and fetches their events. Reactor only.
 func (s *Set) BlockOnUnwatched(readers *sys.Readers, limit time.Duration) {
 	for _, d := range s.attached {
-		if !d.channelUnwatched {
+		if d.channelState == channelWatched {
 			continue
 		}
+		d.unwatchChannel()
 		readers.Add(d.channel.FD())
 		if d.eventHolder != nil && d.eventHolder.ReleaseEvents() {
 			// An event is already waiting.
@@ -130,7 +164,7 @@ func (s *Set) BlockOnUnwatched(readers *sys.Readers, limit time.Duration) {
 	}
 	readers.Block(limit)
 	for _, d := range s.attached {
-		if !d.channelUnwatched {
+		if d.channelState == channelWatched {
 			continue
 		}
 		if d.eventHolder != nil {
@@ -140,19 +174,20 @@ func (s *Set) BlockOnUnwatched(readers *sys.Readers, limit time.Duration) {
 	}
 }
 
-// WatchChannels undoes UnwatchChannels. It first fetches the events that came meanwhile, which
+// WatchChannels undoes UnwatchChannels and SilenceChannels. It first fetches the events that came meanwhile, which
 // would otherwise end the next sleep at once. Reactor only.
 func (s *Set) WatchChannels() {
 	for _, d := range s.attached {
-		if !d.channelUnwatched {
+		state := d.channelState
+		if state == channelWatched {
 			continue
 		}
-		d.channelUnwatched = false
+		d.channelState = channelWatched
 		if d.eventHolder == nil || d.eventHolder.ReleaseEvents() {
 			d.readChannel(sys.Readable)
 		}
 		// readChannel may have found that the device has failed.
-		if d.channelSource == nil {
+		if state == channelHeld || d.channelSource == nil {
 			continue
 		}
 		if err := d.channelSource.Want(sys.Readable); err != nil {

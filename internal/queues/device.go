@@ -79,10 +79,9 @@ type Device struct {
 	bufferWait bufferWait
 	// The two sources are nil before attach, and after the device has failed.
 	channelSource, asyncSource Source
-	// channelUnwatched is set from UnwatchChannels until WatchChannels.
-	channelUnwatched bool
-	tails            tailWatch
-	trimTimer        *time.Timer
+	channelState               channelState
+	tails                      tailWatch
+	trimTimer                  *time.Timer
 }
 
 // Err returns why the device can no longer be used, or nil. Any goroutine may call it.

@@ -52,7 +52,7 @@ func (d *Device) removeSources() {
 	}
 	d.channelSource = nil
 	d.asyncSource = nil
-	d.channelUnwatched = false
+	d.channelState = channelWatched
 }
 
 func (d *Device) retireIfUnused() {

@@ -24,6 +24,12 @@ const (
 	// longestParking caps that time.
 	longestParking = time.Second
 
+	// offerEvery is how often a spin offers its CPU to other threads while none has been taking it.
+	// An offer takes longer than a message through memory does. One that lasts takenOffer has let
+	// another thread run.
+	offerEvery = 5 * time.Microsecond
+	takenOffer = 1500 * time.Nanosecond
+
 	// maxPenalty caps boundedWait.penalty.
 	maxPenalty = 255
 	// maxWasted caps the time that one failed wait counts as having wasted, in multiples of its
@@ -42,6 +48,7 @@ const (
 // messages. The policy reads no clock, and belongs to the reactor.
 type idlePolicy struct {
 	spin boundedWait
+	cpu  cpuOffers
 	// messagesIn and messagesOut are the counts of Traffic that have been accounted for.
 	messagesIn, messagesOut uint64
 	// othersSent is set when another goroutine has sent, and so may be waiting for an answer. The
@@ -123,6 +130,23 @@ func (p *idlePolicy) othersNeedThread(handedOff bool) bool {
 
 // wantsToBlock reports whether a sleep that begins now should block in the kernel.
 func (p *idlePolicy) wantsToBlock(now time.Duration) bool { return p.blocks && now >= p.parksUntil }
+
+// cpuOffers decides when a spin offers its CPU to other threads. It reads no clock, and belongs to
+// the reactor.
+type cpuOffers struct {
+	// last is when the last offer ended, and taken says whether another thread ran during it.
+	last  time.Duration
+	taken bool
+}
+
+func (o *cpuOffers) shouldOffer(spinBegan, now time.Duration) bool {
+	return o.taken || now-max(spinBegan, o.last) >= offerEvery
+}
+
+func (o *cpuOffers) noteOffer(began, ended time.Duration) {
+	o.last = ended
+	o.taken = ended-began >= takenOffer
+}
 
 // boundedWait is a way of waiting, such as a spin, that pays only if the next message comes within
 // its limit. Each wait that fails doubles the number of waits that are then skipped, and each that

@@ -141,7 +141,7 @@ func (r *Reactor) makeWaiterPasses(holder *actor.Holder, answered func() bool) (
 	r.early.bySenders = 0
 	// The sleeping worker must not be woken by the completions that the waiter is polling for.
 	r.Queues.ActivateAll()
-	r.Queues.UnwatchChannels()
+	r.Queues.SilenceChannels()
 	receivedBefore := r.Traffic.MessagesIn
 	for w.spin.active || w.block.active {
 		_, hasTurn = r.pass(holder)
@@ -158,9 +158,7 @@ func (r *Reactor) makeWaiterPasses(holder *actor.Holder, answered func() bool) (
 			w.spin.giveUp()
 			w.block.giveUp()
 		case w.spin.active:
-			r.flush()
-			sys.YieldCPU()
-			w.spin.failIfExpired(r.now())
+			r.pauseSpin(&w.spin)
 		default:
 			r.blockAsWaiter()
 		}

@@ -110,7 +110,7 @@ func (r *Reactor) afterPass(polled int) {
 	spunInVain := outOfWork && !shouldSleep && polled == 0
 	switch {
 	case spunInVain && r.idle.spin.limit != Forever:
-		now := r.offerCPU()
+		now := r.pauseSpin(&r.idle.spin)
 		r.doPeriodicWork(now, 0)
 	case r.Scheduler.HasTimed() || r.periodic.sinceClock >= clockEvery:
 		r.doPeriodicWork(r.now(), polled)
@@ -142,16 +142,22 @@ func (r *Reactor) shouldSpin(handedOff bool) bool {
 	return r.idle.spin.allows(r.Traffic.MessagesIn)
 }
 
-// offerCPU lets other threads run after a spin's pass has found nothing, because the peer, or the
-// kernel's thread for the device, may be waiting for this very CPU. It returns the time afterwards.
-func (r *Reactor) offerCPU() (now time.Duration) {
+// pauseSpin follows a spin's pass that has found nothing, and begins the spin if need be. It may
+// let other threads run, because the peer, or the kernel's thread for the device, may be waiting for
+// this very CPU. It returns the time afterwards.
+func (r *Reactor) pauseSpin(spin *boundedWait) (now time.Duration) {
 	r.flush()
-	if !r.idle.spin.active {
-		r.idle.spin.begin(r.now())
-	}
-	sys.YieldCPU()
 	now = r.now()
-	r.idle.spin.failIfExpired(now)
+	if !spin.active {
+		spin.begin(now)
+	}
+	if r.idle.cpu.shouldOffer(spin.began, now) {
+		began := now
+		sys.YieldCPU()
+		now = r.now()
+		r.idle.cpu.noteOffer(began, now)
+	}
+	spin.failIfExpired(now)
 	return now
 }
 

@@ -94,6 +94,8 @@ func (c *compChannel) ReleaseEvents() (waiting bool) {
 	return waiting
 }
 
+func (c *compChannel) InMemory() bool { return c.engine.InMemory() }
+
 // prepareForSleep makes the descriptor announce whatever shared rings bring for an armed CQ. Each
 // call ends with it if the owner may sleep next. It does nothing for a nil channel. The caller must
 // hold no lock.

@@ -72,7 +72,9 @@ type Engine struct {
 	lastPolled int
 	hasListed  atomic.Bool
 	// sinceEpoll counts towards epollEvery, and eager counts down from eagerEpolls.
-	sinceEpoll, eager int
+	// Any goroutine may read eager.
+	sinceEpoll int
+	eager      atomic.Int32
 	// supervised means that the pump will check on the engine, even if no descriptor is ready.
 	supervised bool
 
@@ -131,6 +133,9 @@ func (e *Engine) Close() error {
 // FD returns the epoll descriptor, which is readable while any socket is ready. The engine owns it.
 func (e *Engine) FD() int { return e.fd }
 
+// InMemory reports whether rings have had work lately, and no socket has.
+func (e *Engine) InMemory() bool { return e.hasListed.Load() && e.eager.Load() == 0 }
+
 // AddSignal makes FD readable whenever signal is raised.
 func (e *Engine) AddSignal(signal sys.EventFD) error {
 	return e.control(unix.EPOLL_CTL_ADD, int(signal), sys.Readable)
@@ -155,7 +160,7 @@ func (e *Engine) Drive(cause Cause) {
 	if e.closed {
 		return
 	}
-	if len(e.listed) == 0 || cause == Woken || e.eager > 0 || e.sinceEpoll >= epollEvery {
+	if len(e.listed) == 0 || cause == Woken || e.eager.Load() > 0 || e.sinceEpoll >= epollEvery {
 		e.driveSockets()
 	}
 	if len(e.listed) == 0 {
@@ -172,7 +177,9 @@ func (e *Engine) Drive(cause Cause) {
 
 func (e *Engine) driveSockets() {
 	e.sinceEpoll = 0
-	e.eager = max(e.eager-1, 0)
+	if e.eager.Load() > 0 {
+		e.eager.Add(-1)
+	}
 	if only := e.only.Load(); only != nil {
 		only.Source.Ready(sys.Readable, e)
 		return
@@ -234,7 +241,7 @@ func (e *Engine) serveNext() bool {
 	case watch.Rings != nil:
 		e.list(watch)
 	default:
-		e.eager = eagerEpolls
+		e.eager.Store(eagerEpolls)
 		watch.Source.Ready(sys.Readiness(event.Events), e)
 	}
 	return true
