@@ -1,5 +1,7 @@
 package provider
 
+import "time"
+
 // The interfaces in this file are optional. They offer what a provider in software can do and a NIC
 // cannot, and callers find them by a type assertion.
 
@@ -28,6 +30,10 @@ type EventHolder interface {
 	// InMemory reports whether all recent traffic has come through shared memory. While events are
 	// held, such traffic does not make the descriptor readable either.
 	InMemory() bool
+	// Wait blocks its thread until the channel's descriptor or the eventfd wake is readable, or
+	// until about limit has passed. The caller must call Next afterwards, and pass the same wake
+	// each time. Only one goroutine may wait, and the channel must stay open meanwhile.
+	Wait(wake int, limit time.Duration) error
 }
 
 // DatagramKeeper is a UD QP that has a buffer in front of its receives, as a socket has.

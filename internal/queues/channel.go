@@ -148,21 +148,26 @@ func (d *Device) unwatchedReadiness() sys.Readiness {
 	return 0
 }
 
-// BlockOnUnwatched blocks until an unwatched channel has an event, or one of readers is readable,
-// or limit has passed. It appends the channels to readers, and fetches their events. Reactor only.
-func (s *Set) BlockOnUnwatched(readers *sys.Readers, limit time.Duration) {
+// BlockOnUnwatched blocks until a channel that is not watched has an event, or wake is raised, or
+// limit has passed. It then fetches the channels' events. wake must be the same in every call.
+// Reactor only.
+func (s *Set) BlockOnUnwatched(wake sys.EventFD, limit time.Duration) {
+	s.readers.Reset()
+	s.readers.Add(int(wake))
 	for _, d := range s.attached {
 		if d.channelState == channelWatched {
 			continue
 		}
 		d.unwatchChannel()
-		readers.Add(d.channel.FD())
+		s.readers.Add(d.channel.FD())
 		if d.eventHolder != nil && d.eventHolder.ReleaseEvents() {
 			// An event is already waiting.
 			limit = 0
 		}
 	}
-	readers.Block(limit)
+	if !s.waitInChannel(wake, limit) {
+		s.readers.Block(limit)
+	}
 	for _, d := range s.attached {
 		if d.channelState == channelWatched {
 			continue
@@ -172,6 +177,19 @@ func (s *Set) BlockOnUnwatched(readers *sys.Readers, limit time.Duration) {
 		}
 		d.readChannel(sys.Readable)
 	}
+}
+
+// waitInChannel leaves the wait to the channel, if there is only one and it can wait. That takes a
+// quarter less time than a poll(2) of its descriptor, and then a look at its sockets.
+func (s *Set) waitInChannel(wake sys.EventFD, limit time.Duration) (waited bool) {
+	if len(s.attached) != 1 {
+		return false
+	}
+	d := s.attached[0]
+	if d.eventHolder == nil || d.channelState == channelWatched {
+		return false
+	}
+	return d.eventHolder.Wait(int(wake), limit) == nil
 }
 
 // WatchChannels undoes UnwatchChannels and SilenceChannels. It first fetches the events that came meanwhile, which

@@ -87,7 +87,9 @@ type Set struct {
 	fullPolls int
 	// sweptSince is the start of the period that Link.RanDry speaks of.
 	sweptSince time.Time
-	fetched    fetched
+	// readers is the list of descriptors on which BlockOnUnwatched blocks.
+	readers sys.Readers
+	fetched fetched
 }
 
 // NewSet makes a set that registers at most memoryLimit bytes.

@@ -7,7 +7,6 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/actor"
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
-	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 // A waiter is a goroutine of the user's that has sent something and waits for the answer. If the
@@ -37,15 +36,11 @@ type waiters struct {
 	// holder is kept for the next waiter, so that a wait allocates nothing. It is nil while it is
 	// in use, and after a waiter has lost the turn.
 	holder *actor.Holder
-	// readers is the list of descriptors on which a waiter blocks.
-	readers sys.Readers
 }
 
 func (w *waiters) init(spin time.Duration) {
 	w.spin.limit = min(spin, longestWaiterSpin)
-	if spin > 0 {
-		w.block.limit = longestWaiterTurn
-	}
+	w.block.limit = longestWaiterTurn
 }
 
 // MayWait must be called before any wait for the loop, with no actor's lock held. If the caller is
@@ -186,19 +181,16 @@ func (r *Reactor) blockAsWaiter() {
 	defer blockers.Add(-1)
 	r.yieldIfDue(r.now())
 
-	const wakeFDIndex = 0
-	w.readers.Reset()
-	w.readers.Add(int(r.sleeper.wakeFD))
 	// The flag is set before the look for work. So work that is queued later raises wakeFD.
 	r.waiterBlocked.Store(true)
 	othersHaveWork := r.pending() || r.turn.isWanted()
 	if !othersHaveWork && r.Queues.Armed() {
 		timeLeft := max(w.block.began+w.block.limit-r.now(), 0)
-		r.Queues.BlockOnUnwatched(&w.readers, timeLeft)
+		r.Queues.BlockOnUnwatched(r.sleeper.wakeFD, timeLeft)
 	}
-	r.waiterBlocked.Store(false)
+	wasWoken := !r.waiterBlocked.Swap(false)
 
-	if othersHaveWork || w.readers.Ready(wakeFDIndex) {
+	if othersHaveWork || wasWoken {
 		w.block.giveUp()
 	} else {
 		w.block.failIfExpired(r.now())

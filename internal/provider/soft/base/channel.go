@@ -7,6 +7,7 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
@@ -36,6 +37,8 @@ type compChannel struct {
 
 	// armedCQs counts the channel's CQs that are armed.
 	armedCQs atomic.Int32
+	// hasWake is set once Wait has added its eventfd to the engine. Only Wait touches it.
+	hasWake bool
 
 	dev *Device
 }
@@ -95,6 +98,17 @@ func (c *compChannel) ReleaseEvents() (waiting bool) {
 }
 
 func (c *compChannel) InMemory() bool { return c.engine.InMemory() }
+
+func (c *compChannel) Wait(wake int, limit time.Duration) error {
+	if !c.hasWake {
+		if err := c.engine.AddSignal(sys.EventFD(wake)); err != nil {
+			return err
+		}
+		c.hasWake = true
+	}
+	c.engine.Wait(limit)
+	return nil
+}
 
 // prepareForSleep makes the descriptor announce whatever shared rings bring for an armed CQ. Each
 // call ends with it if the owner may sleep next. It does nothing for a nil channel. The caller must

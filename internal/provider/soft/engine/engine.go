@@ -27,6 +27,8 @@ const (
 	bytesPerDrive = 128 << 10
 	// maxEvents is how many ready sockets one call to epoll can report.
 	maxEvents = 64
+	// waitEvents is that number for a Wait, after which few are ready.
+	waitEvents = 8
 	// While rings are listed and the sockets are quiet, only some Drives ask epoll, because that
 	// takes longer than a message does. Each Drive counts 1 towards epollEvery, and 1 more for
 	// each ring that it polls and for every bytesPerCount that it reads.
@@ -217,6 +219,24 @@ func (e *Engine) ServeReady() (served bool) {
 	e.restAll()
 	e.supervised = false
 	return false
+}
+
+// Wait blocks its thread until FD is readable, a signal has come, or limit has passed, rounded up
+// to a millisecond. It keeps what epoll has reported for the Drive that must follow. The engine must
+// stay open meanwhile.
+func (e *Engine) Wait(limit time.Duration) {
+	var events [waitEvents]unix.EpollEvent
+	n, err := unix.EpollWait(e.fd, events[:], int((limit+time.Millisecond-1)/time.Millisecond))
+	if err != nil {
+		return
+	}
+	e.serving.Lock()
+	defer e.serving.Unlock()
+	e.unserved = append(e.events[:0], events[:n]...)
+	// The pump may drop these events, and a doorbell is reported only once.
+	for _, event := range e.unserved {
+		e.listIfDoorbell(event)
+	}
 }
 
 // findReady asks epoll for the ready sockets, without waiting.
