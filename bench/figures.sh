@@ -4,6 +4,8 @@
 #
 #   figures.sh [null] [embedded] [kernel]     all three devices by default
 #
+# The embedded provider is measured in two ways, which can also be named alone: shared and tcp.
+#
 # Each device's rows are kept in figures/measured, so a device can be measured on its own. If a row
 # fails, the script stops, and that device keeps its earlier figures.
 set -euo pipefail
@@ -11,7 +13,8 @@ cd "$(dirname "$0")"
 
 declare -A FLAGS=(
   [null]='-parts a -turns 7 -time 200ms'
-  [embedded]='-parts c,bulk,rpc -turns 5 -time 400ms'
+  [shared]='-parts c,bulk,rpc,ucx -turns 5 -time 400ms'
+  [tcp]='-parts tcp -turns 5 -time 400ms'
   [kernel]='-parts b,d,bulk-kernel,rpc-kernel,scale -turns 3 -time 1s'
 )
 
@@ -46,9 +49,14 @@ measure() {
 if (($# == 0)); then
   set -- null embedded kernel
 fi
+devices=()
 for device; do
-  if [[ ! -v FLAGS[$device] ]]; then
-    echo "figures.sh: there is no device $device; choose from null, embedded and kernel" >&2
+  if [[ $device == embedded ]]; then
+    devices+=(shared tcp)
+  elif [[ -v FLAGS[$device] ]]; then
+    devices+=("$device")
+  else
+    echo "figures.sh: there is no device $device; choose from null, embedded, shared, tcp and kernel" >&2
     exit 2
   fi
 done
@@ -57,7 +65,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 go build -o "$work/bench" .
 go build -o "$work/figures" ./figures
-for device; do
+for device in "${devices[@]}"; do
   measure "$device" >"$work/measured"
   cp "$work/measured" "figures/measured/$device.jsonl"
   "$work/figures"

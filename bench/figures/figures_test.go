@@ -123,7 +123,7 @@ func TestUpdateWritesEveryFileOrNone(t *testing.T) {
 	require.NoError(t, os.CopyFS(filepath.Join(bench, measuredDir), os.DirFS("measured")))
 	require.NoError(t, os.Mkdir(filepath.Join(root, "docs"), 0o755))
 	var marks strings.Builder
-	for _, name := range []string{"machine", "null", "embedded", "kernel"} {
+	for _, name := range []string{"machine", "null", "shared", "tcp", "kernel"} {
 		marks.WriteString("<!-- " + name + " -->\n<!-- end of " + name + " -->\n")
 	}
 	require.NoError(t, os.WriteFile(filepath.Join(bench, performancePage), []byte(marks.String()), 0o600))

@@ -1,6 +1,7 @@
 package main
 
-// device is one of the software devices on which figures.sh measures.
+// device is one of the software devices on which figures.sh measures. The embedded provider counts
+// as two, one for each way in which it carries a connection.
 type device struct {
 	// name is that of its file in measuredDir, and of its section in each page.
 	name string
@@ -18,14 +19,24 @@ type headline struct {
 
 // The headlines compare like with like. They include losses as well as wins.
 var devices = []device{
-	{name: "embedded", title: "The embedded provider, on loopback", headlines: []headline{
+	{name: "shared", title: "No device: shared memory on one host (not RDMA)", headlines: []headline{
+		{part: "c", row: "request-rdmanet", load: "A request over `rdmanet`", baseline: "the faster socket"},
+		{part: "rpc", row: "call", load: "An `rpc` call", baseline: "the faster socket"},
+		{part: "rpc", row: "call-events", load: "The same with `PollEvents`", baseline: "the faster socket"},
+		{part: "c", row: "request", load: "A request via a channel", baseline: "the faster socket"},
 		{part: "c", row: "rtt-pool", load: "A round trip between callbacks", baseline: "gnet"},
-		{part: "c", row: "request", load: "A request that waits on a channel", baseline: "`net.Conn`"},
-		{part: "c", row: "request-poll", load: "A request with `Conn.Poll`", baseline: "`net.Conn`"},
+		{part: "ucx", row: "ucx", load: "The same, `Inline` and `PollBusy`", baseline: "UCX"},
 		{part: "c", row: "rate-pool", load: "Echoes on 64 connections", baseline: "gnet"},
 		{part: "rpc", row: "rate", load: "`rpc` calls from 64 goroutines", baseline: "grpc-go"},
-		{part: "bulk", row: "send-1m", load: "Messages of 1 MiB", baseline: "`net.Conn`"},
-		{part: "bulk", row: "read-1m", load: "READs of 1 MiB", baseline: "`net.Conn`"},
+		{part: "c", row: "grpc", load: "gRPC calls over `rdmanet`", baseline: "TCP"},
+		{part: "bulk", row: "send-1m", load: "Messages of 1 MiB", baseline: "TCP"},
+		{part: "bulk", row: "read-1m", load: "READs of 1 MiB", baseline: "TCP"},
+	}},
+	{name: "tcp", title: "No device: over TCP", headlines: []headline{
+		{part: "tcp", row: "request-rdmanet", load: "A request over `rdmanet`", baseline: "`net.Conn`"},
+		{part: "tcp", row: "rate-pool", load: "Echoes on 64 connections", baseline: "gnet"},
+		{part: "tcp", row: "send-1m", load: "Messages of 1 MiB", baseline: "`net.Conn`"},
+		{part: "tcp", row: "read-1m", load: "READs of 1 MiB", baseline: "`net.Conn`"},
 	}},
 	{name: "kernel", title: "Soft-RoCE, in an emulated guest", headlines: []headline{
 		{part: "b", row: "rtt-pool", load: "A round trip to a raw server", baseline: "C"},
