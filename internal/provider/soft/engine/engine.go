@@ -57,6 +57,8 @@ type Engine struct {
 	fd int
 	// drives counts the calls of Drive, from which the pump learns that the owner is active.
 	drives atomic.Uint32
+	// ownerIsSlow is the pump's finding that Drives come too seldom for any to leave epoll out.
+	ownerIsSlow atomic.Bool
 
 	// serving is held by the goroutine that is serving the sockets. It guards the fields below it.
 	serving sync.Mutex
@@ -162,7 +164,8 @@ func (e *Engine) Drive(cause Cause) {
 	if e.closed {
 		return
 	}
-	if len(e.listed) == 0 || cause == Woken || e.eager.Load() > 0 || e.sinceEpoll >= epollEvery {
+	epollIsDue := cause == Woken || e.eager.Load() > 0 || e.sinceEpoll >= epollEvery || e.ownerIsSlow.Load()
+	if len(e.listed) == 0 || epollIsDue {
 		e.driveSockets()
 	}
 	if len(e.listed) == 0 {

@@ -24,6 +24,8 @@ const (
 	// minCheckInterval to maxCheckInterval.
 	minCheckInterval = time.Millisecond
 	maxCheckInterval = 16 * time.Millisecond
+	// An owner is slow if its Drives are further apart than slowDrive on average.
+	slowDrive = 20 * time.Microsecond
 )
 
 // Pump is the provider's one lasting goroutine. It serves the connection manager's sockets, and any
@@ -186,6 +188,10 @@ func (p *Pump) checkEngines() (next time.Time, busy bool) {
 func (p *Pump) check(e *Engine, now time.Time) (again bool) {
 	drives := e.drives.Load()
 	active := drives != e.seenDrives
+	if active && e.ownerActive {
+		sinceCheck := e.checkInterval + now.Sub(e.nextCheck)
+		e.ownerIsSlow.Store(sinceCheck > time.Duration(drives-e.seenDrives)*slowDrive)
+	}
 	e.seenDrives = drives
 	if active != e.ownerActive {
 		p.setOwnerActive(e, active)
