@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/engine"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/rc"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
@@ -65,6 +66,10 @@ func (l *listener) start() error {
 		// The socket has been refusing lookups since it was bound.
 		l.owner.pump.Forget(l.fd)
 		return l.watch(l.readLookups)
+	}
+	// A bad setting would otherwise fail each Accept, far from whoever can mend it.
+	if _, err := rc.RingPolicyFromEnvironment(); err != nil {
+		return err
 	}
 	sock.SetFlag(l.fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, true)
 	if err := unix.Listen(l.fd, kernelBacklog); err != nil {
