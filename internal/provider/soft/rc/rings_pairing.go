@@ -78,7 +78,9 @@ func (s *stream) advancePairing() {
 	p := &s.pairing
 	switch p.stage {
 	case unpaired:
-		if s.terms.IsServer && p.traffic.transfers >= s.qp.service.Rings.BusyTransfers {
+		// An invitation would replace a step that is still due, and the client may need that one.
+		mayInvite := s.terms.IsServer && p.due == nil
+		if mayInvite && p.traffic.transfers >= s.qp.service.Rings.BusyTransfers {
 			s.inviteIfBusy()
 		}
 	case paired:
@@ -140,7 +142,8 @@ func (s *stream) handleRingStep(step iwarp.RingStep) error {
 		s.unpair(reason)
 	case step.Kind == iwarp.RingSwitch && (stage == offered || s.pairing.switchUnread):
 		return s.switchReads()
-	case step.Kind == iwarp.RingLeave && stage != unpairable:
+	case step.Kind == iwarp.RingLeave && s.terms.Rings != RingsNever:
+		// Earlier bytes may have ended that pairing long ago, so this step suits any stage.
 	default:
 		return iwarp.FaultOpcode
 	}

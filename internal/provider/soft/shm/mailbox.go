@@ -15,8 +15,9 @@ import (
 const (
 	// descriptorCount is how many descriptors make up a connection's rings.
 	descriptorCount = 3
-	// maxStrangers is how many datagrams from other senders Join looks past.
-	maxStrangers = 64
+	// maxStrangers is how many datagrams from other senders Join looks past. That is more than a
+	// mailbox holds: net.unix.max_dgram_qlen is 10 by default, and 512 under systemd.
+	maxStrangers = 1024
 )
 
 var errNoRings = errors.New("the peer's rings did not arrive")
