@@ -35,7 +35,8 @@ func Generous() provider.ConnParam {
 	return provider.ConnParam{ResponderResources: 4, InitiatorDepth: 4, RetryCount: 7, RNRRetryCount: 7}
 }
 
-// NewDevice makes a device of the test's own. The test fails if it leaves a descriptor open.
+// NewDevice makes a device of the test's own. The test fails if it leaves a descriptor open, or
+// rings mapped.
 func NewDevice(t testing.TB) *soft.Device {
 	count := func() int {
 		fds, err := os.ReadDir("/proc/self/fd")
@@ -48,10 +49,12 @@ func NewDevice(t testing.TB) *soft.Device {
 	require.NoError(t, epoll.Close())
 	d := soft.NewDevice()
 	before := count()
+	mappedBefore := MappedRings(t, os.Getpid())
 	t.Cleanup(func() {
 		// A goroutine that is making rings outlives their connection for a moment.
 		assert.Eventually(t, func() bool { return d.RC.RingSlots.Load() == 0 }, Timeout, time.Millisecond)
 		assert.LessOrEqual(t, count(), before, "open descriptors")
+		assert.LessOrEqual(t, MappedRings(t, os.Getpid()), mappedBefore, "mapped rings")
 		assert.Zero(t, d.RC.HeldBytes.Load())
 	})
 	return d

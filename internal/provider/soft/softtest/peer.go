@@ -95,13 +95,18 @@ func (p *Peer) Handshake(reply bool) iwarp.Handshake {
 // Segment reads the next frame, which must have the opcode want.
 func (p *Peer) Segment(want iwarp.Opcode) *iwarp.Segment {
 	p.T.Helper()
+	s := p.AnySegment()
+	require.Equal(p.T, want, s.Opcode)
+	return s
+}
+
+// AnySegment reads the next frame.
+func (p *Peer) AnySegment() *iwarp.Segment {
+	p.T.Helper()
 	data := p.read(4)
-	for iwarp.NextFrame(data) == nil {
-		data = append(data, p.read(4)...)
-	}
+	data = append(data, p.read(iwarp.FrameSize(data)-len(data))...)
 	s := new(iwarp.Segment)
 	require.NoError(p.T, s.Parse(data, p.CRC))
-	require.Equal(p.T, want, s.Opcode)
 	return s
 }
 
