@@ -124,11 +124,10 @@ func checkLimits(l provider.QPLimits) error {
 }
 
 func (q *QP) dependencies() []*Lifetime {
-	all := []*Lifetime{&q.Domain.life, &q.sendCQ.life, &q.recvCQ.life}
-	if q.srq != nil {
-		all = append(all, &q.srq.life)
+	if q.srq == nil {
+		return []*Lifetime{&q.Domain.life, &q.sendCQ.life, &q.recvCQ.life}
 	}
-	return all
+	return []*Lifetime{&q.Domain.life, &q.sendCQ.life, &q.recvCQ.life, &q.srq.life}
 }
 
 // Number returns the QP's number, which no other open QP of the device has.

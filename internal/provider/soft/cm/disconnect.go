@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
 )
 
 func (i *id) Disconnect() error {
@@ -35,22 +36,28 @@ func (i *id) endStream() {
 	}
 }
 
-// StreamEnded takes back the socket of a stream that has ended, and reports the disconnection. It
-// gives the socket to a lingerer, which delivers the last bytes. The caller holds the QP's lock,
+// StreamEnded takes back the socket of a stream that has ended, and reports the disconnection. If
+// bytes are still on their way, it gives the socket to a lingerer. The caller holds the QP's lock,
 // and need not hold the manager's lock.
 func (i *id) StreamEnded(fd int, cause error) {
 	i.mu.Lock()
-	sameHost := i.ends().SameHost()
+	backlogRequest := backlogRequestFor(i.ends())
 	orderly := i.disconnecting
 	i.mu.Unlock()
 
 	event := provider.Event{Type: provider.EventDisconnected, Cause: cause}
+	sock.CloseWrite(fd)
+	if _, delivered := checkDelivery(fd, backlogRequest); delivered {
+		sock.CloseUnicast(fd)
+		i.report(event)
+		return
+	}
 	var onDelivered func()
 	if orderly {
 		// After a Disconnect, the event waits until the last bytes are out.
-		onDelivered = func() { i.report(event) }
+		onDelivered = func() { i.report(provider.Event{Type: provider.EventDisconnected, Cause: cause}) }
 	}
-	l := i.manager.lingerers.start(fd, sameHost, &i.manager.Timeouts, onDelivered)
+	l := i.manager.lingerers.start(fd, backlogRequest, &i.manager.Timeouts, onDelivered)
 	i.mu.Lock()
 	i.lingerer = l
 	i.mu.Unlock()
@@ -59,7 +66,8 @@ func (i *id) StreamEnded(fd int, cause error) {
 	}
 }
 
-// currentLingerer returns nil until the id's stream has ended. It does not need the manager's lock.
+// currentLingerer returns nil unless the id's stream has ended with bytes on their way. It does not
+// need the manager's lock.
 func (i *id) currentLingerer() *lingerer {
 	i.mu.Lock()
 	defer i.mu.Unlock()

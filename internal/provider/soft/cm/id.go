@@ -87,7 +87,8 @@ type id struct {
 	channel *eventChannel
 	closed  bool
 	route   provider.Route
-	// lingerer delivers the last bytes of a connection that has ended. It is nil until then.
+	// lingerer delivers the last bytes of a connection that has ended. It is nil if there
+	// are none.
 	lingerer *lingerer
 	// disconnecting means that Disconnect has been called.
 	disconnecting bool

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/engine"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/rc"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
 )
 
@@ -58,14 +59,14 @@ type lingerers struct {
 	active map[*lingerer]struct{}
 }
 
-// start takes over fd. The caller passes an onDelivered if Disconnect ended the connection, and nil
-// after any other end, so the func also decides whether the lingerer is orderly. It may be called
-// before start returns.
-func (s *lingerers) start(fd int, sameHost bool, timeouts *Timeouts, onDelivered func()) *lingerer {
+// start takes over fd, which has been closed for writing. The caller passes an onDelivered if
+// Disconnect ended the connection, and nil after any other end, so the func also decides whether
+// the lingerer is orderly. It may be called before start returns.
+func (s *lingerers) start(fd int, backlogRequest uint, timeouts *Timeouts, onDelivered func()) *lingerer {
 	now := time.Now()
 	l := &lingerer{
 		set:            s,
-		backlogRequest: unix.SIOCOUTQ,
+		backlogRequest: backlogRequest,
 		deadline:       now.Add(timeouts.Linger),
 		stallLimit:     timeouts.LingerStall,
 		orderly:        onDelivered != nil,
@@ -74,12 +75,6 @@ func (s *lingerers) start(fd int, sameHost bool, timeouts *Timeouts, onDelivered
 		lastProgress:   now,
 		onDelivered:    onDelivered,
 	}
-	if sameHost {
-		// Whatever was sent has arrived, though its acknowledgement may be 40 ms away. So only the
-		// bytes that are unsent count.
-		l.backlogRequest = unix.SIOCOUTQNSD
-	}
-	sock.CloseWrite(fd)
 	s.add(l)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -122,10 +117,14 @@ func (s *lingerers) endAll() {
 //
 // A stall while the id is open only calls onDelivered early.
 func (l *lingerer) checkLocked(interval time.Duration) {
-	peerClosed := discardInput(l.fd)
-	if peerClosed || l.backlogIsGoneLocked() {
+	backlog, delivered := checkDelivery(l.fd, l.backlogRequest)
+	if delivered {
 		l.endLocked()
 		return
+	}
+	if backlog != l.backlog {
+		l.backlog = backlog
+		l.lastProgress = time.Now()
 	}
 	stalled := l.stalledLocked()
 	if (stalled && l.orphaned) || time.Now().After(l.deadline) {
@@ -149,14 +148,24 @@ func discardInput(fd int) (peerClosed bool) {
 	return n == 0
 }
 
-// backlogIsGoneLocked measures the backlog, and reports whether no bytes are left to wait for.
-func (l *lingerer) backlogIsGoneLocked() bool {
-	backlog, err := sock.Count(l.fd, l.backlogRequest)
-	if backlog != l.backlog {
-		l.backlog = backlog
-		l.lastProgress = time.Now()
+// backlogRequestFor returns the ioctl that counts the bytes which a reset would lose.
+func backlogRequestFor(ends rc.Ends) uint {
+	if ends.SameHost() {
+		// Whatever was sent has arrived, though its acknowledgement may be 40 ms away. So only the
+		// bytes that are unsent count.
+		return unix.SIOCOUTQNSD
 	}
-	return err != nil || backlog <= 1 // The FIN counts as a byte.
+	return unix.SIOCOUTQ
+}
+
+// checkDelivery drops fd's input and measures its backlog. It reports whether no bytes are left to
+// wait for, because the peer has them all or has closed its socket.
+func checkDelivery(fd int, backlogRequest uint) (backlog int, delivered bool) {
+	if peerClosed := discardInput(fd); peerClosed {
+		return 0, true
+	}
+	backlog, err := sock.Count(fd, backlogRequest)
+	return backlog, err != nil || backlog <= 1 // The FIN counts as a byte.
 }
 
 func (l *lingerer) stalledLocked() bool { return time.Since(l.lastProgress) >= l.stallLimit }

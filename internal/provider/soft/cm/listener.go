@@ -75,7 +75,7 @@ func (l *listener) start() error {
 	if err := unix.Listen(l.fd, kernelBacklog); err != nil {
 		return err
 	}
-	if err := l.watch(l.acceptClients); err != nil {
+	if err := l.watch(l.acceptClient); err != nil {
 		return err
 	}
 	l.tcp.open()

@@ -31,8 +31,6 @@ const (
 	maxScarce   = 512
 	scarcePause = 10 * time.Millisecond
 
-	// maxAcceptsAtOnce is how many clients are accepted before the pump serves other sockets.
-	maxAcceptsAtOnce = 16
 	// failurePause is the pause after an accept has failed.
 	failurePause = 100 * time.Millisecond
 )
@@ -92,34 +90,31 @@ func (l *listener) pauseFor(pause time.Duration) {
 	l.pauseAlarm.Set(pause, &l.owner.manager.mu, l.throttle)
 }
 
-// acceptClients takes TCP connections from the kernel's queue, and starts to read their requests.
-func (l *listener) acceptClients() {
-	for n := 0; n < maxAcceptsAtOnce && !l.mustPause(); n++ {
-		if l.tcp.halfOpen.Len() >= l.tcp.halfOpenLimit {
-			if evicted := l.evictOldest(); !evicted {
-				return
-			}
-		}
-		fd, peer, err := sock.Accept(l.fd)
-		switch {
-		case errors.Is(err, unix.EAGAIN):
-			return
-		case errors.Is(err, unix.ECONNABORTED), errors.Is(err, unix.EINTR):
-			continue
-		case err != nil:
-			// Linux looks for a descriptor before it looks for a client, so only a failure of the
-			// first try shows that a client is waiting.
-			if n == 0 {
-				l.acceptFailed(err)
-			}
+// acceptClient takes a TCP connection from the kernel's queue, and starts to read its request. It
+// leaves any others to the pump's next call, because an accept that finds nobody costs more than
+// asking epoll.
+func (l *listener) acceptClient() {
+	if l.mustPause() {
+		return
+	}
+	if l.tcp.halfOpen.Len() >= l.tcp.halfOpenLimit {
+		if evicted := l.evictOldest(); !evicted {
 			return
 		}
-		l.tcp.failingSince = time.Time{}
-		l.tcp.openSpare()
-		l.addHalfOpen(fd, peer)
-		if fd >= l.tcp.firstScarce {
-			l.pauseFor(scarcePause)
-		}
+	}
+	fd, peer, err := sock.Accept(l.fd)
+	switch {
+	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.ECONNABORTED), errors.Is(err, unix.EINTR):
+		return
+	case err != nil:
+		l.acceptFailed(err)
+		return
+	}
+	l.tcp.failingSince = time.Time{}
+	l.tcp.openSpare()
+	l.addHalfOpen(fd, peer)
+	if fd >= l.tcp.firstScarce {
+		l.pauseFor(scarcePause)
 	}
 }
 
