@@ -158,46 +158,57 @@ func (c *core) finishTeardown() {
 	c.life.Enter(lifecycle.Delivering)
 	if c.life.OwesClose() {
 		c.releaseEarlyTasksLocked()
-		c.actor.Wake()
-		return
 	}
-
 	c.tasks.beforeOpen = nil
-	if !c.actor.Idle() || c.inbox.waiting() > 0 {
+	runsOnClose := c.life.OwesClose() && c.hasOnClose
+	if runsOnClose || !c.actor.Idle() || !c.allDeliveredLocked() {
 		c.actor.Wake()
 		return
 	}
-	// No user has this actor and nothing is left to run, so it needs no worker to end.
-	c.actor.Seal()
+	// None of the user's code is left to run, so the actor needs no worker to end.
+	c.sealLocked()
 	c.life.Enter(lifecycle.Closed)
-	c.leaveLoop()
+	c.inbox.shrink()
+	c.unlocked(c.reportAndLeave)
+}
+
+func (c *core) allDeliveredLocked() bool { return c.inbox.waiting() == 0 && c.tasks.results == 0 }
+
+func (c *core) sealLocked() {
+	c.life.Enter(lifecycle.Sealed)
+	c.actor.Seal()
+	c.timers.StopAll()
 }
 
 // closeIfDueLocked ends each run of an actor that is torn down. It runs OnClose once no message
 // and no task is left.
 func (c *core) closeIfDueLocked() {
-	allDelivered := c.inbox.waiting() == 0 && c.tasks.results == 0
-	if c.life.Stage() == lifecycle.Delivering && allDelivered {
+	if c.life.Stage() == lifecycle.Delivering && c.allDeliveredLocked() {
 		// Sealing earlier could refuse the task with which a paused handler resumes. Sealing only
 		// when no task is left might never happen, since a task can queue another for ever.
-		c.life.Enter(lifecycle.Sealed)
-		c.actor.Seal()
-		c.timers.StopAll()
+		c.sealLocked()
 	}
 	if c.life.Stage() != lifecycle.Sealed || c.actor.Tasks() > 0 {
 		return
 	}
 	c.life.Enter(lifecycle.Closed)
 	c.inbox.shrink()
+	c.actor.BeginCallback()
+	c.reportAndLeave()
+	c.actor.EndCallback()
+}
+
+// reportAndLeave reports the end of an actor that has closed, and takes it off its loop.
+func (c *core) reportAndLeave() {
+	c.actor.Lock()
 	cause := c.life.Cause()
 	owesClose := c.life.OwesClose()
-	c.actor.BeginCallback()
+	c.actor.Unlock()
 	if owesClose {
 		c.transport.onClose(cause)
 	}
 	// If OnClose panics, Crashed does this.
 	c.leaveLoop()
-	c.actor.EndCallback()
 }
 
 func (c *core) leaveLoop() {
