@@ -146,8 +146,15 @@ func (c *Conn) dialEstablished(event cmevents.Event) {
 	c.local = c.id.LocalAddr()
 	c.peerData = agreement.UserData
 	c.agreeWithPeerLocked()
-	if c.managed {
-		// The server opens when this first frame arrives. On kernel iWARP it may not send before.
+	// Of the stacks that run on the host's TCP, only siw overlooks a first frame, and a server that
+	// is known to wait for receives is not siw.
+	firstFrameIsSafe := c.device.Has(provider.QuirkHostTCP) && c.link.Can(provider.CapWaitsForReceive)
+	// The server opens when the first frame arrives. On kernel iWARP it may not send before.
+	switch {
+	case !c.managed:
+	case firstFrameIsSafe:
+		c.session.Greet()
+	default:
 		c.session.Ping()
 	}
 	c.actor.Unlock()
@@ -156,7 +163,8 @@ func (c *Conn) dialEstablished(event cmevents.Event) {
 	// On most iWARP devices the CM sends a raw connection's first frame. Where it does not, that is
 	// the user's first message, which can stall as a managed connection's first frame can.
 	mayFollowUp := c.managed || c.device.Has(provider.QuirkSendsNoRTR)
-	if mayFollowUp && c.life.IsOpen() && c.device.Has(provider.QuirkFirstFrameCanStall) {
+	mayStall := c.device.Has(provider.QuirkFirstFrameCanStall) && !firstFrameIsSafe
+	if mayFollowUp && mayStall && c.life.IsOpen() {
 		c.handshake.alarm.set(c.reactor, firstFrameTimeout, c.followFirstFrame)
 	}
 }

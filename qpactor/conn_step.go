@@ -50,7 +50,6 @@ func (c *Conn) runTeardownCall(call, next func()) {
 	}
 	// The caller may be in the middle of a pass, whose sends must be posted first.
 	c.reactor.Post(func() {
-		c.reactor.Queues.Submit()
 		_ = callQuickly(c.reactor, c.id, (*connEvents)(c), func() error {
 			call()
 			return nil

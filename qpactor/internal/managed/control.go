@@ -66,6 +66,9 @@ func (s *Session) StampControl(header []byte) {
 // Ping asks the peer for any frame.
 func (s *Session) Ping() { s.pending |= wire.Ping }
 
+// Greet has a frame sent even if there is nothing to say. Unlike a ping, it asks for no answer.
+func (s *Session) Greet() { s.owesAnswer = true }
+
 // Heard reports whether any frame has arrived since the last call of TakeHeard.
 func (s *Session) Heard() bool { return s.heard }
 

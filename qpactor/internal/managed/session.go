@@ -38,7 +38,7 @@ type Session struct {
 	controlCredits uint8
 	controlOwed    uint8
 
-	// owesAnswer is set from a ping of the peer's until any frame has been sent to it.
+	// owesAnswer is set from a ping of the peer's, or from Greet, until any frame has been sent.
 	owesAnswer bool
 	// heard is set by every frame that arrives, and cleared by TakeHeard.
 	heard bool
