@@ -30,6 +30,9 @@ type EventHolder interface {
 	// InMemory reports whether all recent traffic has come through shared memory. While events are
 	// held, such traffic does not make the descriptor readable either.
 	InMemory() bool
+	// Progress returns a count that rises whenever bytes move through shared memory, whether or not
+	// they complete anything.
+	Progress() uint32
 	// Wait blocks its thread until the channel's descriptor or the eventfd wake is readable, or
 	// until about limit has passed. The caller must call Next afterwards, and pass the same wake
 	// each time. Only one goroutine may wait, and the channel must stay open meanwhile.

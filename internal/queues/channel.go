@@ -77,6 +77,20 @@ func (d *Device) readChannel(sys.Readiness) {
 	}
 }
 
+// Progressed reports whether bytes have moved through shared memory since the last call. Reactor
+// only.
+func (s *Set) Progressed() bool {
+	var progress uint32
+	for _, d := range s.attached {
+		if d.eventHolder != nil {
+			progress += d.eventHolder.Progress()
+		}
+	}
+	changed := progress != s.progress
+	s.progress = progress
+	return changed
+}
+
 // ActivateAll has every CQ polled, whether it is armed or not. Reactor only.
 func (s *Set) ActivateAll() {
 	for _, d := range s.attached {

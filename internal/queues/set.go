@@ -87,6 +87,8 @@ type Set struct {
 	fullPolls int
 	// sweptSince is the start of the period that Link.RanDry speaks of.
 	sweptSince time.Time
+	// progress is what the last call of Progressed found.
+	progress uint32
 	// readers is the list of descriptors on which BlockOnUnwatched blocks.
 	readers sys.Readers
 	fetched fetched

@@ -55,6 +55,10 @@ type idlePolicy struct {
 	// runtime does not say whether a callback has readied a goroutine, so the policy guesses from
 	// this.
 	othersSent bool
+	// streaming is set by a pass that moves bytes through memory and completes nothing, and cleared
+	// by the next completion. streamedPasses counts such passes.
+	streaming      bool
+	streamedPasses uint64
 	// score rises with each pass that answers its messages, and falls with each that does not. It
 	// stays between 0 and steadyPasses.
 	score int
@@ -85,6 +89,16 @@ func (p *idlePolicy) notePass(traffic *Traffic, loadedWorkers bool) (handedOff b
 	p.othersSent = false
 	p.addScore(-1)
 	return handedOff
+}
+
+// noteStream accounts for whether a pass moved bytes through memory with no completion, and for how
+// many completions it had.
+func (p *idlePolicy) noteStream(streamed bool, polled int) {
+	if streamed {
+		p.streamedPasses++
+		p.spin.succeed()
+	}
+	p.streaming = streamed || (p.streaming && polled == 0)
 }
 
 // noteSenderPost accounts for the messages that another goroutine has posted itself, so that the
@@ -125,7 +139,7 @@ func (p *idlePolicy) keepsThread() bool { return p.blocks || p.spin.limit == For
 // othersNeedThread reports whether other goroutines need the worker's thread, or are about to, so
 // that it should park without spinning.
 func (p *idlePolicy) othersNeedThread(handedOff bool) bool {
-	return (handedOff || p.othersSent) && !p.keepsThread()
+	return (handedOff || p.othersSent) && !p.keepsThread() && !p.streaming
 }
 
 // wantsToBlock reports whether a sleep that begins now should block in the kernel.

@@ -31,6 +31,8 @@ var errInlineWait = errors.New(
 type waiters struct {
 	// spin and block are the two ways of waiting. Each is used for as long as it brings answers.
 	spin, block boundedWait
+	// began is when the present wait began.
+	began time.Duration
 	// awaits counts the calls of Await that have taken the turn.
 	awaits uint64
 	// holder is kept for the next waiter, so that a wait allocates nothing. It is nil while it is
@@ -103,6 +105,7 @@ func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
 func (r *Reactor) beginWait() bool {
 	w := &r.waiters
 	now := r.now()
+	w.began = now
 	if w.spin.allows(w.awaits) {
 		w.spin.begin(now)
 	}
@@ -152,6 +155,9 @@ func (r *Reactor) makeWaiterPasses(holder *actor.Holder, answered func() bool) (
 			// The worker would have served that work better, so this wait counts as a failure.
 			w.spin.giveUp()
 			w.block.giveUp()
+		case w.spin.active && r.Queues.Progressed():
+			// A long transfer is under way, so the spin's time starts again.
+			r.extendWaiterSpin()
 		case w.spin.active:
 			r.pauseSpin(&w.spin)
 		default:
@@ -160,6 +166,18 @@ func (r *Reactor) makeWaiterPasses(holder *actor.Holder, answered func() bool) (
 	}
 	r.idle.noteWaiterPasses(&r.Traffic)
 	return true
+}
+
+// extendWaiterSpin starts the spin's time again, or ends the wait if it has lasted too long.
+func (r *Reactor) extendWaiterSpin() {
+	w := &r.waiters
+	now := r.now()
+	if now-w.began < longestWaiterSpin {
+		w.spin.begin(now)
+		return
+	}
+	w.spin.giveUp()
+	w.block.giveUp()
 }
 
 // blockAsWaiter puts the waiter's own thread to sleep until the next completion. That costs one

@@ -100,7 +100,16 @@ func (r *Reactor) afterPass(polled int) {
 		r.yield()
 	}
 
-	outOfWork := !heavy && !r.pending()
+	streamed := r.Queues.Progressed() && polled == 0
+	r.idle.noteStream(streamed, polled)
+	if streamed {
+		// The rest of a long transfer, or the peer's next READ, is about to follow.
+		r.Queues.ActivateAll()
+		r.Queues.SilenceChannels()
+		r.periodic.sinceClock += clockEvery
+	}
+
+	outOfWork := !heavy && !streamed && !r.pending()
 	shouldSleep := outOfWork && (starved() || !r.shouldSpin(handedOff))
 	r.periodic.sinceClock += 1 + polled
 	if shouldSleep && r.sleep() {
@@ -139,7 +148,7 @@ func (r *Reactor) shouldSpin(handedOff bool) bool {
 	if r.idle.othersNeedThread(handedOff) || r.Queues.Armed() {
 		return false
 	}
-	return r.idle.spin.allows(r.Traffic.MessagesIn)
+	return r.idle.spin.allows(r.Traffic.MessagesIn + r.idle.streamedPasses)
 }
 
 // pauseSpin follows a spin's pass that has found nothing, and begins the spin if need be. It may

@@ -99,6 +99,8 @@ func (c *compChannel) ReleaseEvents() (waiting bool) {
 
 func (c *compChannel) InMemory() bool { return c.engine.InMemory() }
 
+func (c *compChannel) Progress() uint32 { return c.engine.Progress() }
+
 func (c *compChannel) Wait(wake int, limit time.Duration) error {
 	if !c.hasWake {
 		if err := c.engine.AddSignal(sys.EventFD(wake)); err != nil {

@@ -71,10 +71,11 @@ type Engine struct {
 	scratch   []byte
 	messages  *sock.Messages
 	// listed holds the rings that are polled (rings.go), and lastPolled is an index into it. Any
-	// goroutine may read hasListed.
+	// goroutine may read hasListed and progress.
 	listed     []*listing
 	lastPolled int
 	hasListed  atomic.Bool
+	progress   atomic.Uint32
 	// sinceEpoll counts towards epollEvery, and eager counts down from eagerEpolls.
 	// Any goroutine may read eager.
 	sinceEpoll int
@@ -139,6 +140,9 @@ func (e *Engine) FD() int { return e.fd }
 
 // InMemory reports whether rings have had work lately, and no socket has.
 func (e *Engine) InMemory() bool { return e.hasListed.Load() && e.eager.Load() == 0 }
+
+// Progress returns a count that rises whenever rings have had work.
+func (e *Engine) Progress() uint32 { return e.progress.Load() }
 
 // AddSignal makes FD readable whenever signal is raised.
 func (e *Engine) AddSignal(signal sys.EventFD) error {

@@ -83,6 +83,9 @@ func (e *Engine) pollRings() (worked bool) {
 	if anyLeft {
 		e.dropUnlisted()
 	}
+	if worked {
+		e.progress.Add(1)
+	}
 	return worked
 }
 
