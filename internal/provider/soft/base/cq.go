@@ -30,6 +30,22 @@ type cqEntry struct {
 	frees     int32
 }
 
+// set copies the fields that this provider uses one by one. A copy of the whole completion would
+// stall on the narrow stores that have just built it.
+func (e *cqEntry) set(c *provider.Completion, usedSlots *atomic.Int32, frees int32) {
+	e.ID = c.ID
+	e.Status = c.Status
+	e.Opcode = c.Opcode
+	e.VendorError = c.VendorError
+	e.Length = c.Length
+	e.Immediate = c.Immediate
+	e.QPNumber = c.QPNumber
+	e.SourceQP = c.SourceQP
+	e.Flags = c.Flags
+	e.usedSlots = usedSlots
+	e.frees = frees
+}
+
 // cq implements provider.CQ.
 type cq struct {
 	engine *engine.Engine
@@ -152,23 +168,25 @@ func (c *cq) takeLocked(into []provider.Completion) {
 	}
 }
 
-// push adds an entry. Once the CQ has overrun, it drops the entry instead and reports false.
-func (c *cq) push(entry cqEntry) bool {
+// push adds a completion, whose poll takes frees from usedSlots. Once the CQ has overrun, it drops
+// the completion instead and reports false.
+func (c *cq) push(completion *provider.Completion, usedSlots *atomic.Int32, frees int32) bool {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	if !c.overrun && c.entries.Len() == c.capacity {
 		c.overrun = true
 		c.dev.raise(provider.AsyncEvent{Type: provider.AsyncCQError, CQ: c})
 	}
-	if c.overrun {
-		entry.usedSlots.Add(-entry.frees)
+	added := !c.overrun
+	if added {
+		c.entries.Add().set(completion, usedSlots, frees)
 	} else {
-		c.entries.Push(entry)
+		usedSlots.Add(-frees)
 	}
 	if c.disarmLocked() {
 		c.channel.notify(c)
 	}
-	return !c.overrun
+	c.mu.Unlock()
+	return added
 }
 
 func (c *cq) Close() error {

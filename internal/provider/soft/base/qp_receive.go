@@ -103,11 +103,11 @@ func (q *QP) FillReceive(offset uint64, data []byte) provider.Status {
 }
 
 // CompleteReceive ends the current receive with c, whose ID and QPNumber it fills in.
-func (q *QP) CompleteReceive(c provider.Completion) {
+func (q *QP) CompleteReceive(c *provider.Completion) {
 	c.ID = q.current.wrID
 	c.QPNumber = q.number
 	q.receiving = false
-	if !q.recvCQ.push(cqEntry{Completion: c, usedSlots: q.usedReceiveSlots(), frees: 1}) {
+	if !q.recvCQ.push(c, q.usedReceiveSlots(), 1) {
 		q.overrun = true
 	}
 }
@@ -121,7 +121,7 @@ func (q *QP) usedReceiveSlots() *atomic.Int32 {
 
 // flushReceives ends the current receive, and all those on the QP's own queue.
 func (q *QP) flushReceives() {
-	flushed := provider.Completion{Status: provider.StatusFlushed}
+	flushed := &provider.Completion{Status: provider.StatusFlushed}
 	if q.receiving {
 		q.CompleteReceive(flushed)
 	}

@@ -142,7 +142,7 @@ func (q *QP) CompleteSend(status provider.Status) {
 			c.Opcode = completionOpcodes[w.Opcode]
 			c.Length = uint32(w.Buffers.Size)
 		}
-		if !q.sendCQ.push(cqEntry{Completion: c, usedSlots: q.usedSendSlots, frees: q.unsignalled}) {
+		if !q.sendCQ.push(&c, q.usedSendSlots, q.unsignalled) {
 			q.overrun = true
 		}
 		q.unsignalled = 0
@@ -159,7 +159,7 @@ func (q *QP) RefuseSend(errno syscall.Errno) {
 		VendorError: uint32(errno),
 		QPNumber:    q.number,
 	}
-	if !q.sendCQ.push(cqEntry{Completion: c, usedSlots: q.usedSendSlots, frees: q.unsignalled + 1}) {
+	if !q.sendCQ.push(&c, q.usedSendSlots, q.unsignalled+1) {
 		q.overrun = true
 	}
 	q.unsignalled = 0

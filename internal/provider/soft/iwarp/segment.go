@@ -3,6 +3,7 @@ package iwarp
 import (
 	"encoding/binary"
 	"hash/crc32"
+	"slices"
 )
 
 // An FPDU is a length, a header, a payload, padding to a multiple of four bytes, and a CRC. The
@@ -99,25 +100,32 @@ type Header struct {
 }
 
 // Append starts an FPDU for a payload of that size. The payload and a trailer must follow.
-func (h Header) Append(b []byte, payloadSize int) []byte {
-	b = binary.BigEndian.AppendUint16(b, uint16(h.Opcode.headerSize()+payloadSize))
-	ddpControl := bitIf[byte](h.Opcode.Tagged(), flagTagged) | bitIf[byte](h.Last, flagLast) | ddpVersion
-	b = append(b, ddpControl, rdmapVersion|byte(h.Opcode))
-	b = binary.BigEndian.AppendUint32(b, h.STag)
+func (h *Header) Append(b []byte, payloadSize int) []byte {
+	start := len(b)
+	b = slices.Grow(b, lengthSize+untaggedSize)
+	to := b[start:][:lengthSize+untaggedSize]
+	size := h.Opcode.headerSize()
+	binary.BigEndian.PutUint16(to, uint16(size+payloadSize))
+	to[2] = bitIf[byte](h.Opcode.Tagged(), flagTagged) | bitIf[byte](h.Last, flagLast) | ddpVersion
+	to[3] = rdmapVersion | byte(h.Opcode)
+	binary.BigEndian.PutUint32(to[4:], h.STag)
 	if h.Opcode.Tagged() {
-		return binary.BigEndian.AppendUint64(b, h.Offset)
+		binary.BigEndian.PutUint64(to[8:], h.Offset)
+	} else {
+		binary.BigEndian.PutUint32(to[8:], uint32(forms[h.Opcode].queue))
+		binary.BigEndian.PutUint32(to[12:], h.MSN)
+		binary.BigEndian.PutUint32(to[16:], uint32(h.Offset))
 	}
-	b = binary.BigEndian.AppendUint32(b, uint32(forms[h.Opcode].queue))
-	b = binary.BigEndian.AppendUint32(b, h.MSN)
-	return binary.BigEndian.AppendUint32(b, uint32(h.Offset))
+	return b[:start+lengthSize+size]
 }
 
 // AppendTrailer ends the FPDU that starts at b[start], with its padding and CRC. Unless crc is set,
 // the payload need not be in b.
 func AppendTrailer(b []byte, start int, crc bool) []byte {
-	var zeros [maxPadding]byte
 	unpadded := lengthSize + int(binary.BigEndian.Uint16(b[start:]))
-	b = append(b, zeros[:-unpadded&maxPadding]...)
+	for range -unpadded & maxPadding {
+		b = append(b, 0)
+	}
 	var sum uint32
 	if crc {
 		sum = checksum(b[start:])

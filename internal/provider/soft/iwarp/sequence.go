@@ -5,8 +5,8 @@ package iwarp
 type Sequence struct {
 	// finished counts each queue's whole messages.
 	finished [queueCount]uint32
-	// send is the header that must continue the present Send, while inSend is set. write and
-	// inWrite do the same for a Write.
+	// While inSend is set, send has the opcode and offset that must continue the present Send.
+	// While inWrite is set, write has the STag and offset that must continue the present Write.
 	send, write     Header
 	inSend, inWrite bool
 }
@@ -26,21 +26,21 @@ func (q *Sequence) Number(h *Header) {
 // Check records the next incoming segment, or returns a [Fault] if it is out of order. It accepts
 // every Read Response, because only the requester knows what it asked for.
 func (q *Sequence) Check(s *Segment) error {
-	next := s.Header
-	next.Offset += uint64(len(s.Payload))
+	end := s.Offset + uint64(len(s.Payload))
 	switch s.Opcode {
 	case OpReadResponse, OpTerminate:
 		return nil
 	case OpWrite:
 		switch {
-		case next.Offset < s.Offset:
+		case end < s.Offset:
 			return FaultTaggedWrap
 		case q.inWrite && s.STag != q.write.STag:
 			return FaultTaggedSTag
 		case q.inWrite && s.Offset != q.write.Offset:
 			return FaultTaggedBounds
 		}
-		q.write = next
+		q.write.STag = s.STag
+		q.write.Offset = end
 		q.inWrite = !s.Last
 		return nil
 	}
@@ -55,7 +55,8 @@ func (q *Sequence) Check(s *Segment) error {
 		case q.inSend && s.Offset != q.send.Offset, !q.inSend && s.Offset != 0:
 			return FaultOffset
 		}
-		q.send = next
+		q.send.Opcode = s.Opcode
+		q.send.Offset = end
 		q.inSend = !s.Last
 	}
 	if s.Last {

@@ -44,7 +44,7 @@ func (s *stream) placeSend(segment *iwarp.Segment) error {
 		status = q.FillReceive(segment.Offset, segment.Payload)
 	}
 	if status != provider.StatusSuccess {
-		q.CompleteReceive(provider.Completion{Status: status})
+		q.CompleteReceive(&provider.Completion{Status: status})
 		if status == provider.StatusLocalLength {
 			return iwarp.FaultTooLong
 		}
@@ -57,7 +57,7 @@ func (s *stream) placeSend(segment *iwarp.Segment) error {
 			c.Immediate = s.immediate
 			s.hasImmediate = false
 		}
-		q.CompleteReceive(c)
+		q.CompleteReceive(&c)
 	}
 	return nil
 }
@@ -111,7 +111,7 @@ func (s *stream) takeImmediate(immediate iwarp.Immediate) error {
 	if !s.qp.TakeReceive() {
 		return errNoReceive
 	}
-	s.qp.CompleteReceive(provider.Completion{
+	s.qp.CompleteReceive(&provider.Completion{
 		Opcode:    provider.CompletedWriteImmediate,
 		Length:    s.writeSize,
 		Flags:     provider.WithImmediate,

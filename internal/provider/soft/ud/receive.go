@@ -173,7 +173,7 @@ func (s *receiveSocket) deliver(packet []byte, source netip.Addr) {
 			c.Flags |= provider.WithImmediate
 		}
 	}
-	q.CompleteReceive(c)
+	q.CompleteReceive(&c)
 }
 
 // isDestination reports whether h is meant for this socket. For a group's socket, h must name the
