@@ -120,8 +120,8 @@ func (op *operation) Finish(err error) {
 // finishLocked ends one of the things that unfinished counts. When the count reaches 0 it hands
 // over the result, which is the first error that any call was given.
 func (op *operation) finishLocked(err error) {
-	if err != nil && op.err == nil {
-		op.err = op.errorOf(err)
+	if err != nil {
+		op.failLocked(err)
 	}
 	op.unfinished--
 	if op.unfinished > 0 {
@@ -138,6 +138,13 @@ func (op *operation) finishLocked(err error) {
 		op.segments = nil
 	default:
 		op.finished <- struct{}{}
+	}
+}
+
+// failLocked makes err the result, unless the operation has failed already.
+func (op *operation) failLocked(err error) {
+	if op.err == nil {
+		op.err = op.errorOf(err)
 	}
 }
 

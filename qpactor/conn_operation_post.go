@@ -35,6 +35,8 @@ type slice struct {
 	// an atomic's result, or a READ's bytes, which are then copied to destination.
 	staging     *bufpool.Buffer
 	destination []byte
+	// blocks takes the place of destination if the request moves several segments together.
+	blocks []Segment
 }
 
 // readOperations counts the READs and atomics that have slices with the device.
@@ -82,11 +84,14 @@ func (c *Conn) postSegmentsLocked(op *operation) progress {
 	if opcode.IsAtomic() {
 		return c.postAtomicLocked(op)
 	}
+	if blocks, size := c.nextBlocksOf(op); blocks != nil {
+		return c.postBlocksLocked(op, blocks, size)
+	}
 	return c.postSliceLocked(op)
 }
 
 func (c *Conn) postAtomicLocked(op *operation) progress {
-	staging := c.link.Buffer(c.link.ReadPool(), atomicSize)
+	staging := c.stagingFor(op.kind, atomicSize)
 	if staging == nil {
 		return mustWait
 	}
@@ -140,6 +145,11 @@ func (c *Conn) postSliceLocked(op *operation) progress {
 	if endsSegment {
 		op.next = cursor{part: op.next.part + 1}
 	}
+	return op.progress()
+}
+
+// progress tells whether any of the operation's segments have yet to be posted.
+func (op *operation) progress() progress {
 	if int(op.next.part) < len(op.segments) {
 		return postedSome
 	}
@@ -190,11 +200,7 @@ func (c *Conn) addSlice(
 		return c.link.AddInline(opcode, noHeader, data)
 	}
 	if !inPlace {
-		pool := c.device.Sends
-		if isRead {
-			pool = c.link.ReadPool()
-		}
-		s.staging = c.link.Buffer(pool, s.size)
+		s.staging = c.stagingFor(s.op.kind, s.size)
 		if s.staging == nil {
 			return nil
 		}
@@ -208,6 +214,14 @@ func (c *Conn) addSlice(
 	wr := c.link.AddSend(opcode)
 	c.link.Gather(wr, span)
 	return wr
+}
+
+// stagingFor returns a staging buffer for an operation of that kind, or nil if there is none now.
+func (c *Conn) stagingFor(kind opKind, size int) *bufpool.Buffer {
+	if kind.opcode().AwaitsAnswer() {
+		return c.link.Buffer(c.link.ReadPool(), size)
+	}
+	return c.link.Buffer(c.device.Sends, size)
 }
 
 // trackSliceLocked aims a request at the operation's next remote bytes, and counts it until it has
@@ -242,18 +256,28 @@ func (v *oldestSlice) Finish(err error) {
 	if opcode.AwaitsAnswer() {
 		c.outbox.reads--
 	}
-	if err == nil && s.staging != nil && !s.op.abandoned {
-		if opcode.IsAtomic() {
-			s.op.value = binary.NativeEndian.Uint64(s.staging.Payload(atomicSize))
-		} else {
-			copy(s.destination, s.staging.Payload(s.size))
-		}
+	if err == nil && opcode.AwaitsAnswer() && s.staging != nil && !s.op.abandoned {
+		err = s.takeAnswer()
 	}
 	c.session.SetTransferring(transfers.slices.Len() > 0 || s.op.unfinished > 1)
 	if err == nil && s.op.unfinished == 1 && s.op.hasCallback() {
 		c.expectResultLocked()
 	}
 	s.op.finishLocked(err)
+}
+
+// takeAnswer moves the answer to a READ or an atomic out of the slice's staging buffer.
+func (s *slice) takeAnswer() error {
+	answer := s.staging.Payload(s.size)
+	switch {
+	case s.op.kind.opcode().IsAtomic():
+		s.op.value = binary.NativeEndian.Uint64(answer)
+	case s.blocks != nil:
+		return scatterBlocks(s.blocks, answer)
+	default:
+		copy(s.destination, answer)
+	}
+	return nil
 }
 
 // expectResultLocked lets the reactor run the func of an operation that has just succeeded, as it

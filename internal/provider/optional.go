@@ -47,6 +47,18 @@ type DatagramKeeper interface {
 	KeepDatagrams(lost func(count uint64))
 }
 
+// The most blocks, and the most bytes in all, of one request with SendBlocks.
+const (
+	MaxBlocks     = 256
+	MaxBlockBytes = 28 << 10
+)
+
+// BlockMover is an RC QP that may take requests with SendBlocks.
+type BlockMover interface {
+	// MovesBlocks reports whether it does, which depends on its peer. It is fast.
+	MovesBlocks() bool
+}
+
 // CarrierReporter is an RC QP that chooses how its bytes travel.
 type CarrierReporter interface {
 	// Carrier returns what moves the bytes now or, after the connection has ended, what moved them

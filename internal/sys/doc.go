@@ -1,5 +1,5 @@
 // Package sys wraps the Linux system calls that the portable packages need: epoll, eventfd and
-// poll, memory mappings, and the limits of the process.
+// poll, memory mappings and their faults, and the limits of the process.
 //
 // On other systems the stubs in other.go take their place, so that importers still compile there.
 package sys

@@ -68,8 +68,8 @@ type QP struct {
 
 	// Sends holds the send requests that have not completed, the oldest first.
 	Sends fifo.Queue[Send]
-	// Inline holds the bytes of the inline requests in Sends, in order, until the transport drops
-	// them.
+	// Inline holds the bytes of the inline requests in Sends, and the lists of those with
+	// SendBlocks, in order, until the transport drops them.
 	Inline memory.Spool
 	// usedSendSlots counts the send requests that no polled completion has covered yet.
 	usedSendSlots *atomic.Int32

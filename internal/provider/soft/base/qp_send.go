@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/errs"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/memory"
 )
 
@@ -32,6 +33,10 @@ type Send struct {
 
 // IsInline reports whether the request's bytes were copied when it was posted.
 func (w *Send) IsInline() bool { return w.Flags&provider.SendInline != 0 }
+
+// MovesBlocks reports whether the request has a list of the peer's blocks, which is in the QP's
+// Inline.
+func (w *Send) MovesBlocks() bool { return w.Flags&provider.SendBlocks != 0 }
 
 // AwaitsResponse reports whether the request is a READ or an atomic that is not yet answered.
 func (w *Send) AwaitsResponse() bool { return w.Opcode.AwaitsAnswer() && !w.Answered }
@@ -77,6 +82,8 @@ func (q *QP) CheckSend(b *provider.Batch, wr *provider.SendWR) error {
 		return errForeignPeer
 	case inline && end > len(b.Inline), !inline && end > len(b.SGEs):
 		return errs.Invalid("the request's data lies outside its batch")
+	case wr.Flags&provider.SendBlocks != 0:
+		return checkBlocks(b, wr)
 	case inline && wr.Opcode.AwaitsAnswer():
 		return errs.Invalid("a READ or an atomic cannot be inline")
 	case inline && int(wr.Count) > q.limits.Inline:
@@ -85,6 +92,23 @@ func (q *QP) CheckSend(b *provider.Batch, wr *provider.SendWR) error {
 		return errs.Invalid("the request has %d buffers, and the QP allows %d", wr.Count, q.limits.SendSGE)
 	case wr.Opcode.IsAtomic() && !namesOneWord(b, wr):
 		return errs.Invalid("an atomic needs one buffer of 8 bytes, and a remote address that is a multiple of 8")
+	}
+	return nil
+}
+
+// checkBlocks fails if wr, a request with SendBlocks, is malformed.
+func checkBlocks(b *provider.Batch, wr *provider.SendWR) error {
+	isTransfer := wr.Opcode == provider.OpRead || wr.Opcode == provider.OpWrite
+	if !isTransfer || wr.Flags&provider.SendInline != 0 || wr.Count < 2 || wr.Count-1 > provider.MaxBlocks {
+		return errs.Invalid("only a READ or a WRITE moves blocks, with a buffer and 1 to %d blocks", provider.MaxBlocks)
+	}
+	sges := b.SGEs[wr.First:][:wr.Count]
+	var size uint64
+	for _, block := range sges[1:] {
+		size += uint64(block.Length)
+	}
+	if size != uint64(sges[0].Length) || size > provider.MaxBlockBytes {
+		return errs.Invalid("the blocks must fill their buffer, which has at most %d bytes", provider.MaxBlockBytes)
 	}
 	return nil
 }
@@ -108,7 +132,13 @@ func (q *QP) EnqueueSend(b *provider.Batch, wr *provider.SendWR, path *AH) error
 		q.Inline.Add(b.Inline[wr.First:][:wr.Count])
 		return nil
 	}
-	for _, sge := range b.SGEs[wr.First:][:wr.Count] {
+	sges := b.SGEs[wr.First:][:wr.Count]
+	if w.MovesBlocks() {
+		blocks := sges[1:]
+		iwarp.BlockList(q.Inline.Extend(iwarp.BlockListSize(len(blocks)))).Encode(blocks)
+		sges = sges[:1]
+	}
+	for _, sge := range sges {
 		w.Buffers.Add(sge)
 	}
 	return nil

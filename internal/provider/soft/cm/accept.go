@@ -96,6 +96,7 @@ func (i *id) serverTerms(param provider.ConnParam, reply *iwarp.Handshake) rc.Te
 	terms.ORD = min(terms.ORD, clientIRD)
 	terms.CRC = reply.CRC
 	terms.SoftPeer = reply.Extension != 0
+	terms.Blocks = reply.Extension >= iwarp.ExtensionBlocks
 	terms.Rings = i.agreedRings(reply)
 	terms.IsServer = true
 	switch {

@@ -159,6 +159,7 @@ func (i *id) finishDial(reply *iwarp.Handshake) error {
 	terms := proposedTerms(i.handshake.param)
 	terms.CRC = reply.CRC
 	terms.SoftPeer = reply.Extension != 0 && reply.Extension <= i.handshake.request.Extension
+	terms.Blocks = terms.SoftPeer && reply.Extension >= iwarp.ExtensionBlocks
 	terms.Rings = i.agreedRings(reply)
 	terms.SendRTR = !terms.SoftPeer
 	if reply.Enhanced {

@@ -130,7 +130,7 @@ func (i *id) newestExtension() uint8 {
 	if i.rings != rc.RingsNever && i.ends().SameHost() {
 		return iwarp.ExtensionRings
 	}
-	return iwarp.ExtensionVersion
+	return iwarp.ExtensionBlocks
 }
 
 // agreedRings returns this side's policy for rings, if both sides can have them.

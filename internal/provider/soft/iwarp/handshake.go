@@ -13,9 +13,11 @@ const (
 	// MaxPrivateData is the most application data that Linux's siw takes in a handshake.
 	MaxPrivateData = 251
 	// ExtensionVersion is the first version of rdmaloop's extensions, which every embedded provider
-	// has. ExtensionRings adds OpRingStep to it.
+	// has. ExtensionBlocks adds OpReadBlocks and OpWriteBlocks to it, and ExtensionRings adds
+	// OpRingStep to that.
 	ExtensionVersion = 1
-	ExtensionRings   = 2
+	ExtensionBlocks  = 2
+	ExtensionRings   = 3
 	// DepthNotNegotiated is the IRD or ORD that leaves the depth to the applications.
 	DepthNotNegotiated = depthMask
 	// RequestKey is how every request begins.

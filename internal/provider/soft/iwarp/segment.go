@@ -53,6 +53,10 @@ const (
 	OpAtomicResponse
 	// OpRingStep is rdmaloop's extension, for peers that have agreed on ExtensionRings.
 	OpRingStep
+	// OpReadBlocks and OpWriteBlocks are rdmaloop's too, for peers that have agreed on
+	// ExtensionBlocks or later.
+	OpReadBlocks
+	OpWriteBlocks
 )
 
 // The queues of untagged messages. Each queue numbers its messages separately.
@@ -74,6 +78,8 @@ var forms = [...]struct{ queue, size uint8 }{
 	OpAtomicRequest:      {queue: queueRequest, size: atomicRequestSize},
 	OpAtomicResponse:     {queue: queueAtomicResponse, size: atomicResponseSize},
 	OpRingStep:           {queue: queueRingStep, size: ringStepSize},
+	OpReadBlocks:         {queue: queueRequest},
+	OpWriteBlocks:        {queue: queueRequest},
 }
 
 // Tagged reports whether the message names its place in the receiver's memory.
@@ -205,7 +211,7 @@ func (s *Segment) parse(b []byte) error {
 		return FaultUntaggedVersion
 	case rdmapControl&rdmapVersionMask != rdmapVersion:
 		return FaultVersion
-	case op > OpRingStep || tagged != op.Tagged():
+	case op > OpWriteBlocks || tagged != op.Tagged():
 		return FaultOpcode
 	case len(b) < op.headerSize():
 		return FaultMalformed

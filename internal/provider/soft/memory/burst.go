@@ -11,6 +11,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/iwarp"
 	"github.com/rdmaloop/rdmaloop/internal/provider/soft/sock"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 const (
@@ -109,7 +110,7 @@ func (b *Burst) Vector() []unix.Iovec {
 // CopyRest adds to rest all but the first sent bytes of what Vector returned. It reports false if
 // a page is gone.
 func (b *Burst) CopyRest(sent int, rest *Spool) bool {
-	return CatchFault(func() {
+	return sys.CatchFault(func() {
 		for _, piece := range b.vector {
 			skip := min(sent, int(piece.Len))
 			rest.Add(unsafe.Slice(piece.Base, piece.Len)[skip:])

@@ -4,12 +4,12 @@ package memory
 
 import (
 	"fmt"
-	"runtime/debug"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/memmap"
+	"github.com/rdmaloop/rdmaloop/internal/sys"
 )
 
 // A kernel pins the pages of a region, and this provider cannot. So the provider checks the pages
@@ -63,34 +63,17 @@ func unreadable(offset int) error {
 		offset, syscall.EFAULT)
 }
 
-// CatchFault runs access, and reports false if a page fault stopped it. Other panics pass through.
-func CatchFault(access func()) (ok bool) {
-	before := debug.SetPanicOnFault(true)
-	defer func() {
-		debug.SetPanicOnFault(before)
-		if ok {
-			return
-		}
-		failure := recover()
-		if _, isFault := failure.(interface{ Addr() uintptr }); !isFault {
-			panic(failure)
-		}
-	}()
-	access()
-	return true
-}
-
 // Copy copies to or from registered memory, and reports false if a page is gone. It does nothing
 // if both slices start at the same byte, as they do for a payload that was read into its place.
 func Copy(to, from []byte) bool {
-	return unsafe.SliceData(to) == unsafe.SliceData(from) || CatchFault(func() { copy(to, from) })
+	return unsafe.SliceData(to) == unsafe.SliceData(from) || sys.CatchFault(func() { copy(to, from) })
 }
 
 // UpdateWord atomically applies change to the 64-bit word at the start of mem, and returns what
 // the word held before. It reports false if the page is gone.
 func UpdateWord(mem []byte, change func(uint64) uint64) (old uint64, ok bool) {
 	word := (*atomic.Uint64)(unsafe.Pointer(&mem[0]))
-	ok = CatchFault(func() {
+	ok = sys.CatchFault(func() {
 		old = word.Load()
 		for !word.CompareAndSwap(old, change(old)) {
 			old = word.Load()

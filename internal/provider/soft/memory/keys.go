@@ -126,13 +126,10 @@ func (d *Domain) find(sge provider.SGE, need provider.Access) (*Region, error) {
 	if r == nil || r.domain != d {
 		return nil, iwarp.FaultSTag
 	}
-	// An address below the region wraps round to an offset far above it.
-	offset := sge.Addr - r.addr
-	size := uint64(len(r.mem))
 	switch {
 	case r.access&need != need:
 		return nil, iwarp.FaultAccess
-	case offset > size || uint64(sge.Length) > size-offset:
+	case !r.holds(sge):
 		return nil, iwarp.FaultBounds
 	}
 	return r, nil
@@ -150,7 +147,7 @@ func (d *Domain) Borrow(sge provider.SGE, need provider.Access) ([]byte, *Region
 		// The region is being deregistered.
 		return nil, nil, iwarp.FaultSTag
 	}
-	return r.mem[sge.Addr-r.addr:][:sge.Length], r, nil
+	return r.bytesOf(sge), r, nil
 }
 
 // Region is registered memory. Any goroutine may use it.
@@ -163,6 +160,16 @@ type Region struct {
 	// inUse is read-locked from Borrow to Return. Deregister locks it and never unlocks it.
 	inUse sync.RWMutex
 }
+
+// holds reports whether all of sge lies in the region.
+func (r *Region) holds(sge provider.SGE) bool {
+	// An address below the region wraps round to an offset far above it.
+	offset := sge.Addr - r.addr
+	size := uint64(len(r.mem))
+	return offset <= size && uint64(sge.Length) <= size-offset
+}
+
+func (r *Region) bytesOf(sge provider.SGE) []byte { return r.mem[sge.Addr-r.addr:][:sge.Length] }
 
 // Addr returns the address of the region's first byte.
 func (r *Region) Addr() uint64 { return r.addr }

@@ -49,13 +49,18 @@ func (s *Spool) Bytes() []byte {
 
 // Add appends a copy of data.
 func (s *Spool) Add(data []byte) {
-	if len(data) == 0 {
-		return
+	if len(data) > 0 {
+		copy(s.Extend(len(data)), data)
 	}
-	if s.block == nil || s.tail+len(data) > len(*s.block) {
-		s.makeRoom(len(data))
+}
+
+// Extend appends size bytes, and returns them for the caller to fill in.
+func (s *Spool) Extend(size int) []byte {
+	if s.block == nil || s.tail+size > len(*s.block) {
+		s.makeRoom(size)
 	}
-	s.tail += copy((*s.block)[s.tail:], data)
+	s.tail += size
+	return (*s.block)[s.tail-size : s.tail]
 }
 
 // makeRoom moves the queued bytes to the front of a block that has room for extra more.

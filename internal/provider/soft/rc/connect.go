@@ -45,6 +45,8 @@ type Terms struct {
 	// SkipRTR means that the peer's RTR message is an empty SEND. It is skipped, and takes no
 	// receive.
 	SkipRTR bool
+	// Blocks means that both sides take lists of blocks.
+	Blocks bool
 	// Rings is RingsNever unless both sides can have shared rings.
 	Rings RingPolicy
 	// IsServer means that this side accepted the connection.

@@ -40,7 +40,7 @@ func newFed(t *testing.T) *fed {
 // connectSocket starts a stream on e's QP with no handshake, as if the peer were soft too.
 func connectSocket(e *softtest.End, fd int) *rc.QP {
 	q := e.QP.(*rc.QP)
-	terms := rc.Terms{SoftPeer: true, IRD: 2, ORD: 2, RNRRetries: rc.UnlimitedRetries}
+	terms := rc.Terms{SoftPeer: true, Blocks: true, IRD: 2, ORD: 2, RNRRetries: rc.UnlimitedRetries}
 	established := false
 	require.NoError(e.T, q.Connect(rc.Connection{Owner: e.ID.(rc.Owner), FD: fd, Terms: terms}, func() { established = true }))
 	require.True(e.T, established)

@@ -7,6 +7,7 @@
 //   - transmit.go decides when to write, and transmit_frames.go turns requests into frames.
 //   - receive.go cuts the peer's bytes into frames, and execute.go acts on them. receive_direct.go
 //     reads large payloads straight into place.
+//   - blocks.go moves many small blocks with one frame each way.
 //   - socket.go moves the bytes, through TCP or through shared rings. No other file does.
 //   - rings_pairing.go moves a stream to rings and back, when rings_policy.go says so. rings.go
 //     serves the rings meanwhile.

@@ -25,6 +25,8 @@ func (s *stream) execute(segment *iwarp.Segment) error {
 		return s.takeImmediate(segment.Immediate())
 	case iwarp.OpReadRequest, iwarp.OpAtomicRequest:
 		return s.queueResponse(segment)
+	case iwarp.OpReadBlocks, iwarp.OpWriteBlocks:
+		return s.executeBlocks(segment)
 	default:
 		// Only the Sends with invalidate are left, and no key here can be invalidated.
 		return iwarp.FaultInvalidate
@@ -75,17 +77,25 @@ func (s *stream) placeWrite(segment *iwarp.Segment) error {
 	}
 	target := provider.SGE{Addr: segment.Offset, Length: size, LKey: segment.STag}
 	mem, region, err := s.borrowForPeer(target, provider.AccessRemoteWrite)
-	if errors.Is(err, iwarp.FaultBounds) {
-		return iwarp.FaultTaggedBounds
-	}
 	if err != nil {
-		return iwarp.FaultTaggedSTag
+		return asWriteFault(err)
 	}
 	defer region.Return()
 	if !memory.Copy(mem, segment.Payload) {
-		return fmt.Errorf("%w: %w", iwarp.FaultTaggedSTag, memory.ErrGone)
+		return asWriteFault(memory.ErrGone)
 	}
 	return nil
+}
+
+// asWriteFault turns a failure to reach a WRITE's memory into the fault that DDP has for it.
+func asWriteFault(err error) error {
+	switch {
+	case errors.Is(err, memory.ErrGone):
+		return fmt.Errorf("%w: %w", iwarp.FaultTaggedSTag, memory.ErrGone)
+	case errors.Is(err, iwarp.FaultBounds):
+		return iwarp.FaultTaggedBounds
+	}
+	return iwarp.FaultTaggedSTag
 }
 
 // borrowForPeer returns the memory that the peer names, and its region, which stays registered

@@ -199,6 +199,9 @@ func FuzzStream(f *testing.F) {
 	f.Add(softtest.Untagged(iwarp.OpReadRequest, 1, iwarp.ReadRequest{SourceSTag: key, SourceOffset: base, Size: window}.Append(nil)), uint16(1))
 	f.Add(softtest.Untagged(iwarp.OpAtomicRequest, 1, iwarp.AtomicRequest{STag: key, Offset: base + 56, Data: 1}.Append(nil)), uint16(2))
 	f.Add(softtest.Untagged(iwarp.OpTerminate, 1, iwarp.AppendTerminate(nil, iwarp.FaultBounds, nil)), uint16(3))
+	blocks := blockList(provider.SGE{Addr: base, Length: 1, LKey: key}, provider.SGE{Addr: base + 62, Length: 2, LKey: key})
+	f.Add(softtest.Untagged(iwarp.OpReadBlocks, 1, blocks), uint16(25))
+	f.Add(softtest.Untagged(iwarp.OpWriteBlocks, 1, append(blocks, "abc"...)), uint16(25))
 	d := soft.NewDevice()
 	shared := softtest.NewEnd(f, d)
 	// The window's address ends in the same byte as base, since the memory starts at a page.

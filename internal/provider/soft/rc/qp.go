@@ -54,6 +54,10 @@ func (q *QP) PostSends(b *provider.Batch, list *provider.List) (err error) {
 			err = errs.Invalid("READs and atomics need an initiator depth, and the connection agreed on 0")
 			break
 		}
+		if wr.Flags&provider.SendBlocks != 0 && q.stream != nil && !q.stream.terms.Blocks {
+			err = errs.Invalid("the peer takes no lists of blocks")
+			break
+		}
 		// An RC request has no address handle.
 		if err = q.EnqueueSend(b, wr, nil); err != nil {
 			break

@@ -83,7 +83,7 @@ func (s *socket) read(buffer []byte) (int, syscall.Errno) {
 // readPair fills first and then second. It fails with EFAULT if a page of first is gone.
 func (s *socket) readPair(first, second []byte) (n int, errno syscall.Errno) {
 	if s.in != nil {
-		if !memory.CatchFault(func() { n = s.in.Take(first) }) {
+		if !sys.CatchFault(func() { n = s.in.Take(first) }) {
 			return 0, unix.EFAULT
 		}
 		if n == len(first) {
@@ -166,7 +166,7 @@ func (s *socket) writeVector(vector []unix.Iovec) (n int, errno syscall.Errno) {
 	if s.out == nil {
 		return sock.SendVector(s.FD, vector)
 	}
-	ok := memory.CatchFault(func() {
+	ok := sys.CatchFault(func() {
 		for _, piece := range vector {
 			copied := s.out.Put(unsafe.Slice(piece.Base, piece.Len))
 			n += copied

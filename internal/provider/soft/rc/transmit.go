@@ -56,6 +56,8 @@ type transmitter struct {
 	outstanding int
 	// responses holds what this side owes the peer for its READs and atomics.
 	responses fifo.Queue[response]
+	// blockLists holds the lists of those responses that are for READs of blocks, in their order.
+	blockLists memory.Spool
 	// regionLost means that a region went away while the present message was being framed.
 	regionLost bool
 	// pageFaulted means that a region's pages went away in the middle of writing a frame.

@@ -33,6 +33,9 @@ type response struct {
 	read     iwarp.ReadRequest
 	atomic   iwarp.AtomicResponse
 	isAtomic bool
+	// listSize is 0 unless the response is for a READ of blocks. The list then has that many bytes
+	// in the stream's blockLists, and only the Size of read is set.
+	listSize uint16
 }
 
 // chooseSegmentSize returns the most payload for a frame. A peer that runs another iWARP stack gets
@@ -122,6 +125,11 @@ func (s *stream) frameResponse(b *memory.Burst) {
 		s.responses.Drop()
 		return
 	}
+	if r.listSize > 0 {
+		s.regionLost = !s.frameBlocksResponse(b, r)
+		s.responses.Drop()
+		return
+	}
 	var source memory.Buffers
 	source.Add(readSource(r.read))
 	h := iwarp.Header{Opcode: iwarp.OpReadResponse, STag: r.read.SinkSTag, Offset: r.read.SinkOffset}
@@ -158,13 +166,7 @@ func (s *stream) frameRequest(b *memory.Burst, w *base.Send) {
 	if starting && w.Opcode == provider.OpSendImmediate {
 		s.frameImmediate(b, w)
 	}
-	var inline []byte
-	if w.IsInline() {
-		inline = s.qp.Inline.Bytes()
-	}
-	var h iwarp.Header
-	setDataHeader(&h, w)
-	whole, ok := s.frameData(b, &h, &w.Buffers, inline, memory.LocalRead)
+	whole, ok := s.frameSendOrWrite(b, w)
 	if !ok {
 		w.Status = provider.StatusLocalProtection
 		s.regionLost = true
@@ -179,6 +181,21 @@ func (s *stream) frameRequest(b *memory.Burst, w *base.Send) {
 		s.frameImmediate(b, w)
 	}
 	s.framed++
+}
+
+// frameSendOrWrite adds the next segment of w's payload, and has the results of frameData.
+func (s *stream) frameSendOrWrite(b *memory.Burst, w *base.Send) (whole, ok bool) {
+	if w.MovesBlocks() {
+		ok = s.frameBlocks(b, w)
+		return ok, ok
+	}
+	var inline []byte
+	if w.IsInline() {
+		inline = s.qp.Inline.Bytes()
+	}
+	var h iwarp.Header
+	setDataHeader(&h, w)
+	return s.frameData(b, &h, &w.Buffers, inline, memory.LocalRead)
 }
 
 func isWrite(op provider.Opcode) bool {
@@ -217,6 +234,11 @@ func (s *stream) frameImmediate(b *memory.Burst, w *base.Send) {
 
 // frameReadOrAtomic adds the request that starts a READ or an atomic.
 func (s *stream) frameReadOrAtomic(b *memory.Burst, w *base.Send) {
+	if w.MovesBlocks() {
+		// A READ sends none of this side's memory, so it cannot fail.
+		_ = s.frameBlocks(b, w)
+		return
+	}
 	var body [iwarp.MaxBodySize]byte
 	if w.Opcode == provider.OpRead {
 		r := iwarp.ReadRequest{
