@@ -49,11 +49,12 @@ type ChainPoster interface {
 }
 
 // AddChain turns a chain into a list, for a device that is not a ChainPoster. The chain starts at
-// index first of the batch from, and is copied to b as a list for the given queue.
+// index first of the batch from. It is copied to b, and queue, which is one of b's lists, is set to
+// select the copies.
 //
 // The copies still refer to from.SGEs, from.Inline and from.AHs, so the caller must give b those
 // arrays before it posts. For that reason the SGE of each receive is appended to from.SGEs.
-func (b *Batch) AddChain(from *Batch, first uint32, queue List) {
+func (b *Batch) AddChain(from *Batch, first uint32, queue *List) {
 	if queue.Recv {
 		queue.First = int32(len(b.Recvs))
 		for at := first; ; {
@@ -89,5 +90,4 @@ func (b *Batch) AddChain(from *Batch, first uint32, queue List) {
 		}
 		queue.Count = int32(len(b.Sends)) - queue.First
 	}
-	b.Lists = append(b.Lists, queue)
 }

@@ -3,7 +3,6 @@ package queues
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
@@ -95,7 +94,12 @@ func (d *Device) postChains(cq *completionQueue) (refusals []func()) {
 func (d *Device) postLists() (refusals []func()) {
 	batch := &d.batch
 	lists := &d.lists
-	d.eachChain(func(id uint64, first uint32) { lists.AddChain(batch, first, d.queueOf(id)) })
+	d.eachChain(func(id uint64, first uint32) {
+		// Reset has left the list empty.
+		list := extend(&lists.Lists)
+		d.nameQueue(list, id)
+		lists.AddChain(batch, first, list)
+	})
 	// The lists share the batch's payloads. As one statement, this pays for one write barrier.
 	lists.SGEs, lists.Inline, lists.AHs = batch.SGEs, batch.Inline, batch.AHs
 
@@ -109,8 +113,11 @@ func (d *Device) postLists() (refusals []func()) {
 		d.postRaisedEvents = d.eventHolder.ReleaseEvents()
 	}
 
-	if slices.ContainsFunc(lists.Lists, func(list provider.List) bool { return list.Err != nil }) {
-		refusals = d.findRefusedLists()
+	for i := range lists.Lists {
+		if lists.Lists[i].Err != nil {
+			refusals = d.findRefusedLists()
+			break
+		}
 	}
 	lists.Reset()
 	return refusals
@@ -130,22 +137,26 @@ func (d *Device) eachChain(visit func(id uint64, first uint32)) {
 	}
 }
 
-// queueOf returns an empty list that names the queue of the request with that id.
-func (d *Device) queueOf(id uint64) provider.List {
+// nameQueue makes an empty list name the queue of the request with that id.
+func (d *Device) nameQueue(list *provider.List, id uint64) {
 	key := slots.Key(id >> keyShift)
+	list.Recv = id&queueMask != fromSendQueue
 	if id&queueMask == fromSharedQueue {
 		srq, _ := d.set.shared.Get(key)
-		return provider.List{SRQ: srq.raw, Recv: true}
+		list.SRQ = srq.raw
+		return
 	}
 	link, _ := d.set.links.Get(key)
-	return provider.List{QP: link.raw, Recv: id&queueMask == fromRecvQueue}
+	list.QP = link.raw
 }
 
 // findRefusedChains notes each request at which postChains stopped.
 func (d *Device) findRefusedChains() (refusals []func()) {
 	batch := &d.batch
 	note := func(id uint64, index int) {
-		err := d.chainPoster.Refusal(batch, index, d.queueOf(id))
+		var queue provider.List
+		d.nameQueue(&queue, id)
+		err := d.chainPoster.Refusal(batch, index, queue)
 		refusals = append(refusals, d.noteRefusal(id, uint32(index), err))
 	}
 	for i := range batch.Recvs {

@@ -4,6 +4,7 @@ package memory
 
 import (
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -138,12 +139,18 @@ func (b *Burst) Reset() {
 // BurstPool keeps as many bursts as were ever in use at once. The zero value is empty, and any
 // goroutine may use it.
 type BurstPool struct {
+	// ready spares the lock to a pool that has one user at a time.
+	ready atomic.Pointer[Burst]
+
 	mu   sync.Mutex
 	free []*Burst
 }
 
 // Get returns an empty burst.
 func (p *BurstPool) Get() *Burst {
+	if b := p.ready.Swap(nil); b != nil {
+		return b
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if last := len(p.free) - 1; last >= 0 {
@@ -157,6 +164,9 @@ func (p *BurstPool) Get() *Burst {
 
 // Put takes back a burst, which must be empty.
 func (p *BurstPool) Put(b *Burst) {
+	if p.ready.CompareAndSwap(nil, b) {
+		return
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.free = append(p.free, b)
