@@ -127,8 +127,8 @@ func (p Pair[J]) PlayIfAsked() {
 	p.Client.PlayIfAsked()
 }
 
-// Run starts both children, calls use once the client's load runs, and then closes both. It adds env
-// to the environment of each.
+// Run starts both children, calls use once the client's load runs, and then closes both. It adds
+// env to the environment of each.
 func (p Pair[J]) Run(
 	ctx context.Context, job J, at Placement, use func(server, client *Process) error, env ...string,
 ) (err error) {

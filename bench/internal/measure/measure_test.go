@@ -82,8 +82,8 @@ func TestAHistogramIsPreciseAtEveryScale(t *testing.T) {
 	assert.Empty(t, new(measure.Histogram).Sample())
 	for _, unit := range []time.Duration{1, 3, time.Microsecond, time.Millisecond, time.Hour} {
 		h := new(measure.Histogram)
-		for i := range time.Duration(2000) {
-			h.Add(i * unit)
+		for i := range 2000 {
+			h.Add(time.Duration(i) * unit)
 		}
 		micros := measure.Micros(unit.Seconds())
 		assert.InEpsilon(t, 1000*micros, h.Sample()[measure.Median], 0.002)

@@ -2,6 +2,7 @@ package pair
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
 	"strings"
@@ -67,7 +68,7 @@ func (tcpConnects) dial(addresses string, callers []*caller) {
 
 func awaitEOF(conn net.Conn) error {
 	_, err := conn.Read(make([]byte, 1))
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		return nil
 	}
 	return child.Ended("the wait for a close", err)

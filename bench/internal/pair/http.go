@@ -36,7 +36,8 @@ func (s httpStack) dial(address string, callers []*caller) {
 		client := &http.Client{Transport: &http.Transport{DialContext: dial, MaxConnsPerHost: 1}}
 		var reply bytes.Buffer
 		go c.keepCalling(func(body []byte) []byte {
-			response := child.Must(client.Post(url, contentType, bytes.NewReader(body)))
+			response, err := client.Post(url, contentType, bytes.NewReader(body))
+			child.Check(err)
 			reply.Reset()
 			child.Must(reply.ReadFrom(response.Body))
 			child.Check(response.Body.Close())
