@@ -67,7 +67,8 @@ type Config struct {
 	//
 	// Spin also applies to a goroutine of yours that waits in the library for an answer. That
 	// goroutine may poll in the loop's place for Spin or 1 ms, whichever is less. It may then sleep
-	// on the loop's completion channels, until 2 ms after its wait began.
+	// on the loop's completion channels, until 2 ms after its wait began. With PollEvents it only
+	// sleeps.
 	Spin time.Duration
 
 	// MemoryLimit caps the loop's registered memory, in bytes. By default the loop has no limit of
