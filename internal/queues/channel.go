@@ -206,8 +206,8 @@ func (s *Set) waitInChannel(wake sys.EventFD, limit time.Duration) (waited bool)
 	return d.eventHolder.Wait(int(wake), limit) == nil
 }
 
-// WatchChannels undoes UnwatchChannels and SilenceChannels. It first fetches the events that came meanwhile, which
-// would otherwise end the next sleep at once. Reactor only.
+// WatchChannels undoes UnwatchChannels and SilenceChannels. It first fetches the events that came
+// meanwhile, which would otherwise end the next sleep at once. Reactor only.
 func (s *Set) WatchChannels() {
 	for _, d := range s.attached {
 		state := d.channelState

@@ -45,7 +45,9 @@ const (
 //     kernel.
 //
 // Except under the first rule, it spins before it sleeps, for as long as spinning has been finding
-// messages. The policy reads no clock, and belongs to the reactor.
+// messages. It also spins in the middle of a transfer through shared memory, whose next bytes come
+// sooner than a doorbell could announce them. The policy reads no clock, and belongs to the
+// reactor.
 type idlePolicy struct {
 	spin boundedWait
 	cpu  cpuOffers
@@ -55,8 +57,8 @@ type idlePolicy struct {
 	// runtime does not say whether a callback has readied a goroutine, so the policy guesses from
 	// this.
 	othersSent bool
-	// streaming is set by a pass that moves bytes through memory and completes nothing, and cleared
-	// by the next completion. streamedPasses counts such passes.
+	// streaming is set by a pass that has streamed, and cleared by the next completion or sleep.
+	// streamedPasses counts such passes.
 	streaming      bool
 	streamedPasses uint64
 	// score rises with each pass that answers its messages, and falls with each that does not. It
@@ -91,14 +93,27 @@ func (p *idlePolicy) notePass(traffic *Traffic, loadedWorkers bool) (handedOff b
 	return handedOff
 }
 
-// noteStream accounts for whether a pass moved bytes through memory with no completion, and for how
-// many completions it had.
-func (p *idlePolicy) noteStream(streamed bool, polled int) {
-	if streamed {
+// passOutcome says what a pass has done.
+type passOutcome uint8
+
+const (
+	foundNothing passOutcome = iota
+	// streamed means that bytes moved through shared memory, and completed nothing.
+	streamed
+	completed
+)
+
+// noteStream accounts for what a pass means for a transfer through shared memory.
+func (p *idlePolicy) noteStream(outcome passOutcome) {
+	switch outcome {
+	case streamed:
+		p.streaming = true
 		p.streamedPasses++
 		p.spin.succeed()
+	case completed:
+		p.streaming = false
+	case foundNothing:
 	}
-	p.streaming = streamed || (p.streaming && polled == 0)
 }
 
 // noteSenderPost accounts for the messages that another goroutine has posted itself, so that the
@@ -117,6 +132,7 @@ func (p *idlePolicy) noteWaiterPasses(traffic *Traffic) {
 
 // noteSleep accounts for a sleep of that length.
 func (p *idlePolicy) noteSleep(length time.Duration) {
+	p.streaming = false
 	if length > longSleep {
 		p.addScore(-steadyPasses)
 	}

@@ -90,3 +90,30 @@ func TestSpinningBacksOffWhileItFailsAndComesBack(t *testing.T) {
 	spins(s, maxPenalty*maxWasted, s.limit/2)
 	assert.Equal(t, 1000, spins(s, 1000, s.limit/2))
 }
+
+func TestASpinOffersItsCPUAtOnceOnlyWhileOffersAreTaken(t *testing.T) {
+	var offers cpuOffers
+	const began = time.Second
+	assert.False(t, offers.shouldOffer(began, began+offerEvery-1))
+	now := began + offerEvery
+	require.True(t, offers.shouldOffer(began, now))
+
+	offers.noteOffer(now, now+takenOffer-1)
+	now += takenOffer
+	assert.False(t, offers.shouldOffer(began, now))
+
+	offers.noteOffer(now, now+takenOffer)
+	now += takenOffer
+	assert.True(t, offers.shouldOffer(now, now), "even a new spin offers at once")
+}
+
+func TestAWorkerKeepsItsThreadForAStreamUntilItsCompletion(t *testing.T) {
+	p := idlePolicy{othersSent: true}
+	const handedOff = false
+	require.True(t, p.othersNeedThread(handedOff))
+	p.noteStream(streamed)
+	p.noteStream(foundNothing)
+	assert.False(t, p.othersNeedThread(handedOff))
+	p.noteStream(completed)
+	assert.True(t, p.othersNeedThread(handedOff))
+}

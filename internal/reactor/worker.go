@@ -100,16 +100,8 @@ func (r *Reactor) afterPass(polled int) {
 		r.yield()
 	}
 
-	streamed := r.Queues.Progressed() && polled == 0
-	r.idle.noteStream(streamed, polled)
-	if streamed {
-		// The rest of a long transfer, or the peer's next READ, is about to follow.
-		r.Queues.ActivateAll()
-		r.Queues.SilenceChannels()
-		r.periodic.sinceClock += clockEvery
-	}
-
-	outOfWork := !heavy && !streamed && !r.pending()
+	outcome := r.followStream(polled)
+	outOfWork := !heavy && outcome != streamed && !r.pending()
 	shouldSleep := outOfWork && (starved() || !r.shouldSpin(handedOff))
 	r.periodic.sinceClock += 1 + polled
 	if shouldSleep && r.sleep() {
@@ -124,6 +116,26 @@ func (r *Reactor) afterPass(polled int) {
 	case r.Scheduler.HasTimed() || r.periodic.sinceClock >= clockEvery:
 		r.doPeriodicWork(r.now(), polled)
 	}
+}
+
+// followStream finds the outcome of a pass that polled that many completions. If the pass has
+// streamed, the CQs are polled from then on, because the rest of a long transfer, or the peer's
+// next READ, is about to follow.
+func (r *Reactor) followStream(polled int) passOutcome {
+	progressed := r.Queues.Progressed()
+	outcome := foundNothing
+	switch {
+	case polled > 0:
+		outcome = completed
+	case progressed:
+		outcome = streamed
+		r.Queues.ActivateAll()
+		r.Queues.SilenceChannels()
+		// Such a pass can be long, so the periodic work is looked at after it.
+		r.periodic.sinceClock += clockEvery
+	}
+	r.idle.noteStream(outcome)
+	return outcome
 }
 
 // yield lets the goroutines on the worker's P run. It then posts their replies, which are likely to
@@ -152,8 +164,8 @@ func (r *Reactor) shouldSpin(handedOff bool) bool {
 }
 
 // pauseSpin follows a spin's pass that has found nothing, and begins the spin if need be. It may
-// let other threads run, because the peer, or the kernel's thread for the device, may be waiting for
-// this very CPU. It returns the time afterwards.
+// let other threads run, because the peer, or the kernel's thread for the device, may be waiting
+// for this very CPU. It returns the time afterwards.
 func (r *Reactor) pauseSpin(spin *boundedWait) (now time.Duration) {
 	r.flush()
 	now = r.now()

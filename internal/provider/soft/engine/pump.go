@@ -190,7 +190,7 @@ func (p *Pump) check(e *Engine, now time.Time) (again bool) {
 	active := drives != e.seenDrives
 	if active && e.ownerActive {
 		sinceCheck := e.checkInterval + now.Sub(e.nextCheck)
-		e.ownerIsSlow.Store(sinceCheck > time.Duration(drives-e.seenDrives)*slowDrive)
+		e.pace.ownerIsSlow.Store(sinceCheck > time.Duration(drives-e.seenDrives)*slowDrive)
 	}
 	e.seenDrives = drives
 	if active != e.ownerActive {

@@ -2,12 +2,10 @@
 
 package engine
 
-import "slices"
-
-// Work in shared rings shows in memory, and in no descriptor. So an engine keeps a list of the
-// rings that have been busy lately, and looks at those itself. All other rings rest: their peers
-// ring a doorbell, which is in the epoll set and puts the rings back in the list. The engine's
-// serving lock guards all that is in this file.
+import (
+	"slices"
+	"sync/atomic"
+)
 
 const (
 	// maxIdlePolls is how many times in a row rings may be polled in vain before they leave the
@@ -46,50 +44,73 @@ type listing struct {
 	idlePolls       int
 }
 
-// list has the rings behind a doorbell polled, because it has rung.
-func (e *Engine) list(doorbell *Watch) {
+func (l *listing) rest(e *Engine) {
+	if !l.resting {
+		l.resting = true
+		l.rings.Rest(e)
+	}
+}
+
+// ringList holds the rings that an engine polls. Work in rings shows in memory, and in no
+// descriptor, so the engine looks at those that have been busy lately. All other rings rest: their
+// peers ring a doorbell, which is in the epoll set and puts the rings back in the list.
+//
+// The engine's serving lock guards the list, but any goroutine may read its atomic fields.
+type ringList struct {
+	listed []*listing
+	// lastPolled is an index into listed.
+	lastPolled int
+	notEmpty   atomic.Bool
+	// progress counts the polls that found work.
+	progress atomic.Uint32
+}
+
+func (r *ringList) isEmpty() bool { return len(r.listed) == 0 }
+
+// add lists the rings behind a doorbell, because it has rung.
+func (r *ringList) add(e *Engine, doorbell *Watch) {
 	l := &doorbell.listings[doorbell.Side(e)]
 	l.idlePolls = 0
 	l.resting = false
 	if !l.listed {
 		l.rings = doorbell.Rings
 		l.listed = true
-		e.listed = append(e.listed, l)
-		e.hasListed.Store(true)
+		r.listed = append(r.listed, l)
+		r.notEmpty.Store(true)
 	}
 }
 
-// pollRings polls the listed rings in rotation, until each has been polled once or bytesPerDrive
-// have been read. It reports whether any had work.
-func (e *Engine) pollRings() (worked bool) {
+// poll polls the rings in rotation, until each has been polled once or bytesPerDrive have been
+// read. It reports whether any had work.
+func (r *ringList) poll(e *Engine) (worked bool) {
 	e.bytesRead = 0
-	anyLeft := false
-	for range e.listed {
-		e.lastPolled++
-		if e.lastPolled >= len(e.listed) {
-			e.lastPolled = 0
+	anyUnlisted := false
+	for range r.listed {
+		r.lastPolled++
+		if r.lastPolled >= len(r.listed) {
+			r.lastPolled = 0
 		}
-		l := e.listed[e.lastPolled]
-		if e.poll(l) {
+		l := r.listed[r.lastPolled]
+		if r.pollOne(e, l) {
 			worked = true
 		}
 		if !l.listed {
-			anyLeft = true
+			anyUnlisted = true
 		}
 		if e.bytesRead >= bytesPerDrive {
 			break
 		}
 	}
-	if anyLeft {
-		e.dropUnlisted()
+	if anyUnlisted {
+		r.dropUnlisted()
 	}
 	if worked {
-		e.progress.Add(1)
+		r.progress.Add(1)
 	}
 	return worked
 }
 
-func (e *Engine) poll(l *listing) (worked bool) {
+func (r *ringList) pollOne(e *Engine, l *listing) (worked bool) {
 	l.resting = false
 	switch l.rings.Poll(e) {
 	case RingsWorked:
@@ -99,55 +120,37 @@ func (e *Engine) poll(l *listing) (worked bool) {
 		l.listed = false
 	case RingsIdle:
 		l.idlePolls++
-		if l.idlePolls >= maxIdlePolls && len(e.listed) > shortList {
-			e.rest(l)
+		if l.idlePolls >= maxIdlePolls && len(r.listed) > shortList {
+			l.rest(e)
 			l.listed = false
 		}
 	}
 	return false
 }
 
-func (e *Engine) rest(l *listing) {
-	if !l.resting {
-		l.resting = true
-		l.rings.Rest(e)
-	}
-}
-
-// RestAwaited makes FD announce the work of each connection that the owner may be about to sleep
-// for. It must follow whatever can make [Rings.Awaited] true, and each Drive while that can be so.
-// The caller must hold no QP's or CQ's lock.
-func (e *Engine) RestAwaited() {
-	if !e.hasListed.Load() {
-		return
-	}
-	e.serving.Lock()
-	defer e.serving.Unlock()
-	e.restAwaited()
-}
-
-func (e *Engine) restAwaited() {
-	for _, l := range e.listed {
+// restAwaited rests the rings that e's owner may be about to sleep for.
+func (r *ringList) restAwaited(e *Engine) {
+	for _, l := range r.listed {
 		if l.rings.Awaited(e) {
-			e.rest(l)
-			l.listed = len(e.listed) <= shortList
+			l.rest(e)
+			l.listed = len(r.listed) <= shortList
 		}
 	}
-	e.dropUnlisted()
+	r.dropUnlisted()
 }
 
 // restAll empties the list.
-func (e *Engine) restAll() {
-	for _, l := range e.listed {
-		e.rest(l)
+func (r *ringList) restAll(e *Engine) {
+	for _, l := range r.listed {
+		l.rest(e)
 		l.listed = false
 	}
-	e.dropUnlisted()
+	r.dropUnlisted()
 }
 
-func (e *Engine) dropUnlisted() {
-	e.listed = slices.DeleteFunc(e.listed, func(l *listing) bool { return !l.listed })
-	if len(e.listed) == 0 {
-		e.hasListed.Store(false)
+func (r *ringList) dropUnlisted() {
+	r.listed = slices.DeleteFunc(r.listed, func(l *listing) bool { return !l.listed })
+	if r.isEmpty() {
+		r.notEmpty.Store(false)
 	}
 }

@@ -16,7 +16,8 @@ const (
 	// ampleRoom is how much of a ring must be free before a writer that found it full goes on.
 	// Waking the writer for less would cost a system call for every few bytes.
 	ampleRoom = RingSize / 2
-	// lineSize keeps the words apart. It is two cache lines, because processors fetch them in pairs.
+	// lineSize keeps the words apart. It is two cache lines, because processors fetch them in
+	// pairs.
 	lineSize    = 128
 	controlSize = 4096
 )
