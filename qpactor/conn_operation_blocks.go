@@ -40,7 +40,8 @@ func (c *Conn) nextBlocksOf(op *operation) (blocks []Segment, size int) {
 	return rest[:count], size
 }
 
-// isListable is false for an empty segment, because that needs no valid key and a listed block does.
+// isListable is false for an empty segment, because that needs no valid key and a listed block
+// does.
 func isListable(s *Segment) bool {
 	return len(s.Local.data) > 0 && len(s.Local.data) <= largestListedBlock
 }
