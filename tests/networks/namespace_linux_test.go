@@ -9,7 +9,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
+	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -35,6 +37,16 @@ func TestADialAndAListenerAreInTheCallersNamespace(t *testing.T) {
 		return must(qpactor.Listen(l, address, qpactor.Config{PrivateData: []byte(name)}, qpactor.Handler{})).Addr()
 	})
 	assert.Equal(t, "inside", string(rig.Dial(t, l, address, qpactor.Config{}, qpactor.Handler{}).PrivateData()))
+}
+
+func TestADialToLoopbackFindsNoRouteWhileThatIsDown(t *testing.T) {
+	l := rig.NewLoop(t, loop.Config{})
+	requireSockets(t)
+	testenv.EnterNetworkNamespace(t)
+	// Loopback is down in a namespace that is new.
+	require.NoError(t, unix.Unshare(unix.CLONE_NEWNET))
+	_, err := qpactor.Dial(testenv.Context(t), l, "127.0.0.1:7471", qpactor.Config{}, qpactor.Handler{})
+	assert.ErrorIs(t, err, cmevents.ErrAddrNotResolved)
 }
 
 func TestAStreamIsDialledInTheCallersNamespace(t *testing.T) {
