@@ -458,3 +458,38 @@ func TestTrafficArrivesWholeAndInOrderOnRingsAndAcrossMoves(t *testing.T) {
 		}
 	}
 }
+
+// On TCP either channel announces the peer's bytes, whichever CQ they are for.
+func TestEitherChannelAloneWakesItsOwner(t *testing.T) {
+	for armed, name := range []string{"receive", "send"} {
+		t.Run(name, func(t *testing.T) {
+			d := softtest.NewDevice(t)
+			random := rand.New(rand.NewPCG(0, 0))
+			split, other := newSide(t, d, splitSleeper, random), newSide(t, d, sleeper, random)
+			fds := newSocketPair(t)
+			split.addLink(1, fds[0], asClient, rc.Terms{Rings: rc.RingsAlways})
+			peer := other.addLink(1, fds[1], asServer, rc.Terms{Rings: rc.RingsAlways})
+			peer.AwaitCarrier(provider.CarrierSharedMemory)
+			blockPump(t, d)
+			// After this both engines look at the rings themselves, and ask for no doorbell. They have
+			// also seen every ring of it so far.
+			peer.Send(0, 8)
+			for range 2 {
+				for _, channel := range split.channels {
+					_, _, err := channel.Next()
+					require.NoError(t, err)
+				}
+			}
+
+			require.NoError(t, split.cqs[armed].Arm())
+			require.False(t, isReadable(split.channels[armed]))
+			peer.Send(0, 8)
+			require.True(t, isReadable(split.channels[armed]))
+		})
+	}
+}
+
+func isReadable(channel provider.CompChannel) bool {
+	n, _ := unix.Poll([]unix.PollFd{{Fd: int32(channel.FD()), Events: unix.POLLIN}}, 0)
+	return n > 0
+}
