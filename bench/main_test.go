@@ -71,6 +71,8 @@ func TestNullDeviceWakesAnArmedLoop(t *testing.T) {
 }
 
 func TestEmbeddedProvider(t *testing.T) {
+	// On a loaded machine, 64 connections may each be too slow to count as busy.
+	t.Setenv("RDMALOOP_SOFT_SHM", "always")
 	for _, part := range []string{"c", "bulk", "rpc", "tcp", "scale-soft"} {
 		t.Run(part, func(t *testing.T) { assertEveryRowHasARatio(t, "-parts", part) })
 	}

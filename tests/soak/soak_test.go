@@ -11,6 +11,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -30,15 +31,18 @@ func TestSmoke(t *testing.T) {
 	smoke(t)
 }
 
-func TestSmokeOverTCP(t *testing.T) {
-	t.Setenv(testenv.CarrierVariable, "0")
-	assert.Contains(t, smoke(t), " 0 of these ended on shared memory")
-}
-
-func TestSmokeOverSharedMemory(t *testing.T) {
-	t.Setenv(testenv.CarrierVariable, "always")
-	// A short connection may end before it has moved.
-	assert.Regexp(t, `[1-9]\d+ of these ended on shared memory`, smoke(t))
+func TestSmokeOnEachCarrier(t *testing.T) {
+	if testenv.InGuest() {
+		t.Skip("the soak uses the embedded provider, which the host tests")
+	}
+	testenv.EachCarrier(t, func(t *testing.T) {
+		shared := "0"
+		if testenv.Carrier() == verbs.CarrierSharedMemory {
+			// A short connection may end before it has moved.
+			shared = `[1-9]\d+`
+		}
+		assert.Regexp(t, " "+shared+" of these ended on shared memory", smoke(t))
+	})
 }
 
 func TestWrongMessagesAreCaught(t *testing.T) {
