@@ -331,7 +331,8 @@ func (s *stream) unpair(reason provider.Carrier) {
 func (s *stream) freePairing() {
 	p := &s.pairing
 	p.idleAlarm.Stop()
-	s.socket.in, s.socket.out = nil, nil
+	s.socket.in = nil
+	s.socket.out = nil
 	s.socket.inEnds = false
 	if p.server != nil {
 		p.server.close()
