@@ -44,13 +44,12 @@ func releaseAll(parts []Buffer) {
 }
 
 // copyCached copies bytes that are soon read again, and returns their number. into must have room.
-// On amd64 a plain copy of 1 MiB or more writes past the cache, so that the next copy, the
-// device's, takes twice as long.
+// On amd64 a plain copy of 1 MiB or more writes past the cache, so that the device's own copy takes
+// twice as long. That pays only for more bytes than the cache would keep.
 func copyCached(into, from []byte) (n int) {
-	const longestCachedCopy = 512 << 10
-	for len(from)-n > longestCachedCopy {
-		copy(into[n:], from[n:n+longestCachedCopy])
-		n += longestCachedCopy
+	const piece, mostCached = 512 << 10, 4 << 20
+	for len(from)-n > piece && len(from) < mostCached {
+		n += copy(into[n:], from[n:n+piece])
 	}
 	return n + copy(into[n:], from[n:])
 }
