@@ -13,11 +13,12 @@ const (
 	// MaxPrivateData is the most application data that Linux's siw takes in a handshake.
 	MaxPrivateData = 251
 	// ExtensionVersion is the first version of rdmaloop's extensions, which every embedded provider
-	// has. ExtensionBlocks adds OpReadBlocks and OpWriteBlocks to it, and ExtensionRings adds
-	// OpRingStep to that.
+	// has.
 	ExtensionVersion = 1
-	ExtensionBlocks  = 2
-	ExtensionRings   = 3
+	// ExtensionBlocks is the version that adds OpReadBlocks and OpWriteBlocks.
+	ExtensionBlocks = 2
+	// ExtensionRings is the version that adds OpRingStep.
+	ExtensionRings = 3
 	// DepthNotNegotiated is the IRD or ORD that leaves the depth to the applications.
 	DepthNotNegotiated = depthMask
 	// RequestKey is how every request begins.

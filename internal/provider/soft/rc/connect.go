@@ -60,7 +60,8 @@ type Ends struct{ Local, Remote netip.AddrPort }
 // SameHost reports whether the addresses show that the connection does not leave its network
 // namespace.
 func (e Ends) SameHost() bool {
-	return e.Local.Addr() == e.Remote.Addr() || e.Remote.Addr().IsLoopback()
+	local, remote := e.Local.Addr(), e.Remote.Addr()
+	return local == remote || local.IsLoopback() || remote.IsLoopback()
 }
 
 // Owner is the CM id behind a stream. Its methods are called with the QP's Mutex held.

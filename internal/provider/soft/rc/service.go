@@ -40,7 +40,7 @@ func NewService() *Service {
 			RNR:       655 * time.Millisecond,
 		},
 		Rings: RingLimits{
-			Max:           500,
+			Max:           250,
 			BusyTransfers: 128,
 			BusyTime:      time.Second,
 			IdleTransfers: 16,

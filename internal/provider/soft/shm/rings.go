@@ -8,8 +8,9 @@ import (
 )
 
 const (
-	// RingSize is how many bytes each direction holds.
-	RingSize = 256 << 10
+	// RingSize is how many bytes each direction holds. With half as many, a writer of large messages
+	// keeps running out of room, and they move a third slower.
+	RingSize = 512 << 10
 	// SegmentSize is the size of one connection's shared memory.
 	SegmentSize = int(unsafe.Sizeof(layout{}))
 
