@@ -82,9 +82,9 @@ func (c *Channel) register(id *ID) *ID {
 	}
 	switch id.inner.(type) {
 	case provider.QPAdopter:
-		id.idHandle = handle.To[any]((*adoptingID)(id))
+		id.idHandle = handle.To(idShortcuts{Adopter: (*adoptingID)(id)})
 	case provider.QuickID:
-		id.idHandle = handle.To[any]((*quickID)(id))
+		id.idHandle = handle.To(idShortcuts{Quick: (*quickID)(id)})
 	}
 	id.channel.Store(c)
 	openIDs.Store(id.inner, id)

@@ -12,10 +12,18 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// An ID's handle (see package handle) offers this module's higher layers the shortcut that suits
-// its provider. It holds an *adoptingID where QPs are slow to make, a *quickID where no call is
-// slow, and otherwise nil.
-type idHandle = handle.Of[any]
+// An ID's handle (see package handle) offers this module's higher layers the shortcuts that suit
+// its provider. Adopter is set where QPs are slow to make, and Quick where no call is slow.
+type (
+	idHandle    = handle.Of[idShortcuts]
+	idShortcuts = struct {
+		Adopter interface{ AdoptQP(*verbs.QP) error }
+		Quick   interface {
+			CatchEvent()
+			CaughtEvent() (Event, bool)
+		}
+	}
+)
 
 // ID is a listener, one end of a connection, or a member of multicast groups. All its events name
 // it by the same pointer, so it can be a map key.

@@ -9,19 +9,6 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// QuickID is a CM id whose calls for an RC connection never wait, so that the reactor may make them
-// itself, and take the event that a call raises straight from the id. See provider.QuickID.
-type QuickID interface {
-	CatchEvent()
-	CaughtEvent() (cmevents.Event, bool)
-}
-
-// AsQuick returns id as a QuickID, or nil if its calls may be slow. Any goroutine may call it.
-func AsQuick(id *cmevents.ID) QuickID {
-	quick, _ := handle.Get[any](id).(QuickID)
-	return quick
-}
-
 // HasQueuesFor reports whether dev is open, and has the SRQ for a link of that spec. Such a link
 // needs no new buffers, so on a QuickID neither Device nor NewLink is slow. Any goroutine may call
 // it.
@@ -136,7 +123,7 @@ func (link *Link) shapeFor(spec LinkSpec) qpShape {
 // the budgets. It is slow.
 func (shape qpShape) qpFor(id *cmevents.ID) (*verbs.QP, error) {
 	if qp := takeSpare(shape); qp != nil {
-		if err := handle.Get[any](id).(qpAdopter).AdoptQP(qp); err != nil {
+		if err := shortcutsOf(id).Adopter.AdoptQP(qp); err != nil {
 			shape.destroyUnused(qp)
 			return nil, err
 		}

@@ -8,7 +8,6 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
-	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -34,10 +33,6 @@ type Demand struct {
 	lastAccept time.Time
 	ended      bool
 }
-
-// qpAdopter is what the handle of a CM id holds, unless QPs are so cheap that spares would gain
-// nothing.
-type qpAdopter interface{ AdoptQP(*verbs.QP) error }
 
 // spare is a QP that was made ahead of its request. The lock spares.mu guards qp and expiry, which
 // are nil while the QP is being made.
@@ -66,7 +61,7 @@ var spares struct {
 // Accepted notes that one of the listener's requests has been accepted, with a link that was made
 // for id from spec. If more requests are likely, it has a spare made. It never waits.
 func (demand *Demand) Accepted(id *cmevents.ID, spec LinkSpec, link *Link) {
-	if _, adopts := handle.Get[any](id).(qpAdopter); !adopts {
+	if shortcutsOf(id).Adopter == nil {
 		return
 	}
 	now := time.Now()

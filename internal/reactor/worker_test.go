@@ -3,6 +3,7 @@ package reactor
 import (
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -32,4 +33,23 @@ func TestADeviceMayFailWhileItsChannelIsUnwatched(t *testing.T) {
 	})
 	turns(t, r)
 	assert.ErrorIs(t, d.Err(), syscall.EIO)
+}
+
+func TestSlowPostedFuncsGiveWayToAPass(t *testing.T) {
+	const posted = 100
+	r := &Reactor{epoch: time.Now()}
+	ran := 0
+	for range posted {
+		r.Post(func() {
+			ran++
+			// Each func moves the reactor's clock on by a millisecond.
+			r.epoch = r.epoch.Add(-time.Millisecond)
+		})
+	}
+	r.runPosted()
+	require.Less(t, ran, posted)
+	for r.hasPosted.Load() {
+		r.runPosted()
+	}
+	require.Equal(t, posted, ran)
 }

@@ -16,7 +16,7 @@ var errCorruptRings = errors.New("the peer has corrupted the shared memory")
 // QP's Mutex guards it.
 type ringServer struct {
 	stream *stream
-	// rings is nil once they have been closed.
+	// rings is nil once stop has been called.
 	rings    *shm.Rings
 	doorbell engine.Watch
 	// polled says, for each side of the watch, whether that engine looks at the rings itself. An
@@ -95,10 +95,13 @@ func (r *ringServer) askForDoorbell() {
 	}
 }
 
-func (r *ringServer) close() {
+// stop takes the rings from the engines, and returns them for the caller to close.
+func (r *ringServer) stop() *shm.Rings {
 	r.doorbell.Stop()
-	r.rings.Close()
+	rings := r.rings
 	r.rings = nil
+	rings.MarkClosed()
+	return rings
 }
 
 // ringWants returns what the stream is waiting for from its rings.

@@ -191,15 +191,16 @@ func (s *stream) join() {
 
 // prepare runs create on a goroutine of its own, and then gives its result to use, under the QP's
 // Mutex. If create fails, the stream declines instead.
-func prepare[T interface{ Close() }](s *stream, create func() (T, error), use func(T)) {
+func prepare[T slotHolder](s *stream, create func() (T, error), use func(T)) {
 	s.pairing.stage = preparing
 	go func() {
 		result, err := create()
 		isUsed := s.finishPreparing(err, func() { use(result) })
-		if !isUsed {
-			if err == nil {
-				result.Close()
-			}
+		switch {
+		case isUsed:
+		case err == nil:
+			s.qp.service.closeAndFreeSlot(result)
+		default:
 			s.qp.service.freeRingSlot()
 		}
 	}()
@@ -334,17 +335,13 @@ func (s *stream) freePairing() {
 	s.socket.in = nil
 	s.socket.out = nil
 	s.socket.inEnds = false
-	if p.server != nil {
-		p.server.close()
-		p.server = nil
-	}
 	service := s.qp.service
 	switch {
+	case p.server != nil:
+		go service.closeAndFreeSlot(p.server.stop())
+		p.server = nil
 	case p.mailbox != nil:
-		go func(mailbox *shm.Mailbox) {
-			mailbox.Close()
-			service.freeRingSlot()
-		}(p.mailbox)
+		go service.closeAndFreeSlot(p.mailbox)
 		p.mailbox = nil
 	case p.hasSlot:
 		service.freeRingSlot()

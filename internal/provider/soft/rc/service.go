@@ -60,3 +60,11 @@ func (s *Service) takeRingSlot() bool {
 }
 
 func (s *Service) freeRingSlot() { s.RingSlots.Add(-1) }
+
+// slotHolder is a mailbox or a pair of rings. Its Close is slow.
+type slotHolder interface{ Close() }
+
+func (s *Service) closeAndFreeSlot(held slotHolder) {
+	held.Close()
+	s.freeRingSlot()
+}

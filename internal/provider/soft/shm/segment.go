@@ -175,12 +175,16 @@ func (r *Rings) Confirm() error {
 	return nil
 }
 
-// Close lets go of the rings. The peer can still read all that was published.
-func (r *Rings) Close() {
+// MarkClosed tells the peer that this end has stopped by choice, and has not crashed. It is fast.
+func (r *Rings) MarkClosed() {
 	// Until the segment has been confirmed, a store to it could fault.
 	if r.unchecked == noFD {
 		r.own.closed.Store(1)
 	}
+}
+
+// Close frees the rings. The peer can still read all that was published. It is slow.
+func (r *Rings) Close() {
 	_ = unix.Munmap(r.mapping) // It cannot fail for a whole mapping.
 	closeAll(r.unchecked, int(r.Doorbell), int(r.peerDoorbell))
 }
