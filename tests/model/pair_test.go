@@ -15,6 +15,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
+	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 const (
@@ -160,9 +161,7 @@ func (w *world) dialBy(config qpactor.Config, r route) *pair {
 		w.check(isolated, p.harmed.Load(), "a dial failed for no reason: %v", p.err)
 	}
 	// The other half of the connections have traffic and faults while they move to shared memory.
-	// Later ones may find the device at its limit of rings.
-	const early = 32
-	if len(w.pairs)%2 == 1 && len(w.pairs) < early && p.healthy() && !r.relayed {
+	if len(w.pairs)%2 == 1 && p.healthy() && !r.relayed {
 		p.awaitCarrier()
 	}
 	return p
@@ -172,7 +171,12 @@ func (w *world) dialBy(config qpactor.Config, r route) *pair {
 func (p *pair) awaitCarrier() {
 	c := p.client.conn.Load()
 	want := testenv.Carrier()
-	p.w.await(isolated, func() bool { return c.Stats().Carrier == want }, "%v never used %v", p.client, want)
+	isSettled := func() bool {
+		// Worlds that run side by side can take the device to its limit of rings.
+		carrier := c.Stats().Carrier
+		return carrier == want || carrier == verbs.CarrierTCPAtLimit
+	}
+	p.w.await(isolated, isSettled, "%v never used %v", p.client, want)
 }
 
 func (w *world) newEnd(p *pair, h *host, role string) *end {

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/netip"
 	"os"
+	"sync/atomic"
 	"testing"
 	"time"
 	"unsafe"
@@ -35,6 +36,9 @@ func Generous() provider.ConnParam {
 	return provider.ConnParam{ResponderResources: 4, InitiatorDepth: 4, RetryCount: 7, RNRRetryCount: 7}
 }
 
+// openDevices counts the devices whose tests have not ended.
+var openDevices atomic.Int32
+
 // NewDevice makes a device of the test's own. The test fails if it leaves a descriptor open, or
 // rings mapped.
 func NewDevice(t testing.TB) *soft.Device {
@@ -48,14 +52,18 @@ func NewDevice(t testing.TB) *soft.Device {
 	require.NoError(t, err)
 	require.NoError(t, epoll.Close())
 	d := soft.NewDevice()
+	openDevices.Add(1)
 	before := count()
 	mappedBefore := MappedRings(t, os.Getpid())
 	t.Cleanup(func() {
-		// A goroutine that is making rings outlives their connection for a moment.
+		// A goroutine that is making or freeing rings outlives their connection for a moment.
 		assert.Eventually(t, func() bool { return d.RC.RingSlots.Load() == 0 }, Timeout, time.Millisecond)
-		assert.LessOrEqual(t, count(), before, "open descriptors")
-		assert.LessOrEqual(t, MappedRings(t, os.Getpid()), mappedBefore, "mapped rings")
 		assert.Zero(t, d.RC.HeldBytes.Load())
+		// An earlier device's connections can get rings at any time. That device checks for both.
+		if openDevices.Add(-1) == 0 {
+			assert.LessOrEqual(t, count(), before, "open descriptors")
+			assert.LessOrEqual(t, MappedRings(t, os.Getpid()), mappedBefore, "mapped rings")
+		}
 	})
 	return d
 }
