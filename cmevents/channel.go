@@ -77,6 +77,7 @@ func (c *Channel) NewID(space PortSpace) (*ID, error) {
 // register completes a new ID, and lets events find it. The caller has set inner and space. For an
 // id that came with a connect request, the caller has set request too, and holds c.fetchMu.
 func (c *Channel) register(id *ID) *ID {
+	id.dual = new(dualStack)
 	if id.request != nil {
 		id.zone = c.zoneOf(id.inner.Route())
 	}

@@ -40,7 +40,7 @@ type ID struct {
 	// zone names the interface by which that request came, if its addresses are link-local.
 	zone  string
 	hasQP atomic.Bool
-	dual  dualStack
+	dual  *dualStack
 	space PortSpace
 }
 
