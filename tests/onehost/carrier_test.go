@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -60,6 +61,20 @@ func TestAConnectionHasRingsOnlyWhileItIsBusy(t *testing.T) {
 		assert.ElementsMatch(t, before, s.peersDescriptors())
 
 		s.keepBusyUntil(verbs.CarrierSharedMemory)
+	})
+}
+
+// The receiver has no bytes of its own for its steps to go with.
+func TestAOneWayStreamGetsRings(t *testing.T) {
+	t.Parallel()
+	eachRole(t, setup{config: qpactor.Config{Raw: true}}, func(t *testing.T, setup setup) {
+		s := setup.connect(t)
+		deadline := time.Now().Add(testenv.Timeout())
+		for s.Stats().Carrier != verbs.CarrierSharedMemory {
+			require.True(t, time.Now().Before(deadline), "the carrier is still %q", s.Stats().Carrier)
+			s.tell("a message that the peer ignores")
+			require.NoError(t, s.Flush(t.Context()))
+		}
 	})
 }
 

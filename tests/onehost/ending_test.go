@@ -5,6 +5,7 @@ package onehost
 import (
 	"context"
 	"errors"
+	"strconv"
 	"testing"
 	"time"
 
@@ -145,6 +146,22 @@ func TestAPeersEndLooksTheSameOnRingsAsOnTCP(t *testing.T) {
 				})
 			})
 		})
+	}
+}
+
+// Any byte that reached the exited peer's kernel would make it reset the connection.
+func TestWhatAnExitedSenderLeftInItsKernelStillArrives(t *testing.T) {
+	t.Parallel()
+	s := setup{peerDials: true, config: qpactor.Config{Raw: true}}.connect(t)
+	s.Pause()
+	s.tell(floodAndExit)
+	sent, err := strconv.Atoi(s.peer.WaitFor("sent"))
+	require.NoError(t, err)
+	require.Zero(t, s.peer.Wait())
+
+	s.Resume()
+	for i := range sent {
+		require.Equal(t, burstMessage(i), testenv.Receive(t, s.Messages, "message %d of %d", i, sent))
 	}
 }
 

@@ -32,6 +32,9 @@ const (
 	burstAndStay  = "burst"
 	burstAndClose = "burst and close"
 	burstAndExit  = "burst and exit"
+	// floodAndExit has the peer send until nothing more is taken, say how many messages have left,
+	// and exit.
+	floodAndExit = "flood and exit"
 	// pauseAndAwaitSignal has the peer take no more messages, and abort at SIGUSR1.
 	pauseAndAwaitSignal = "pause"
 )
@@ -106,6 +109,8 @@ func obey(c *qpactor.Conn, m qpactor.Message) {
 		check(c.Send([]byte{byte(c.Stats().Carrier)}))
 	case burstAndStay, burstAndClose, burstAndExit:
 		go burst(c, command)
+	case floodAndExit:
+		go flood(c)
 	case pauseAndAwaitSignal:
 		c.Pause()
 		fmt.Println("paused")
@@ -128,6 +133,19 @@ func burst(c *qpactor.Conn, command string) {
 	fmt.Println("flushed")
 	if command == burstAndExit {
 		os.Exit(0)
+	}
+}
+
+func flood(c *qpactor.Conn) {
+	for sent := 0; ; sent++ {
+		check(c.SendContext(context.Background(), burstMessage(sent)))
+		ctx, cancel := context.WithTimeout(context.Background(), 200*time.Millisecond)
+		err := c.Flush(ctx)
+		cancel()
+		if err != nil {
+			fmt.Println("sent", sent)
+			os.Exit(0)
+		}
 	}
 }
 

@@ -59,9 +59,17 @@ type receiver struct {
 	responseOffset uint64
 }
 
+// midFrame reports whether a frame has begun to arrive and has not ended.
+func (s *stream) midFrame() bool { return s.partial.Len() > 0 || s.direct.payloadLeft > 0 }
+
 // midMessage reports whether a frame or a message has begun to arrive and has not ended.
 func (s *stream) midMessage() bool {
-	return s.partial.Len() > 0 || s.direct.payloadLeft > 0 || s.incoming.MidMessage() || s.responseOffset > 0
+	return s.midFrame() || s.incoming.MidMessage() || s.responseOffset > 0
+}
+
+// isBehindTCP reports whether the peer has given TCP bytes that this side has not read.
+func (s *stream) isBehindTCP() bool {
+	return s.socket.in == nil && s.midFrame() || s.socket.tcpHasUnread()
 }
 
 // read takes up to a scratch buffer's worth of bytes from the socket, acts on them, and returns how

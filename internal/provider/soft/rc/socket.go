@@ -120,10 +120,9 @@ func (s *socket) withReset(n int, errno syscall.Errno) (int, syscall.Errno) {
 }
 
 // hasUnread reports whether bytes have arrived that have not been read.
-func (s *socket) hasUnread() bool {
-	if s.in != nil && s.in.HasBytes() {
-		return true
-	}
+func (s *socket) hasUnread() bool { return s.in != nil && s.in.HasBytes() || s.tcpHasUnread() }
+
+func (s *socket) tcpHasUnread() bool {
 	unread, _ := unix.IoctlGetInt(s.FD, unix.SIOCINQ)
 	return unread > 0
 }

@@ -79,6 +79,11 @@ func (s *stream) transmit() {
 		s.writeUnsent()
 	}
 	if s.unsent.Len() == 0 && s.pairing.due != nil {
+		// If the peer has exited, any byte makes its kernel reset the connection, and drop what it
+		// has not delivered yet. A step must not be the only cause of that.
+		if !s.hasWork() && s.isBehindTCP() {
+			return
+		}
 		s.writeRingStep()
 	}
 	if s.unsent.Len() > 0 {
