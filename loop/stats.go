@@ -59,6 +59,10 @@ type Stats struct {
 	// SendShortages counts the times that sends had to wait because no more memory could be
 	// registered.
 	SendShortages uint64
+	// UnexpectedCopyBytes counts the bytes of pooled buffers and regions that a send, a READ or a
+	// WRITE copied because they were not registered with its device. It leaves out what is copied
+	// in any case, such as ordinary bytes and small messages.
+	UnexpectedCopyBytes uint64
 	// ReassemblyBytes is the memory set aside for messages that arrive in several pieces, under
 	// Config.ReassemblyLimit.
 	ReassemblyBytes int64
@@ -118,6 +122,7 @@ func (l *Loop) Stats() Stats {
 		SharedReceivesLow:   shortages.SharedLow.Load(),
 		SilentPeersEnded:    shortages.SilentPeersEnded.Load(),
 		SendShortages:       shortages.Sends.Load(),
+		UnexpectedCopyBytes: counters.UnexpectedCopyBytes.Load(),
 		ReassemblyBytes:     r.Reassembly.Used(),
 		ReassemblyShortages: r.Reassembly.Waits(),
 	}

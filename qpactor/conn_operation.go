@@ -186,7 +186,7 @@ func (op *operation) abandonLocked() {
 	for i := int(op.next.part); i < len(op.segments); i++ {
 		local := &op.segments[i].Local
 		if local.ordinary {
-			*local = Bytes(bytes.Clone(local.data))
+			*local = Bytes(bytes.Clone(local.bytes()))
 		}
 	}
 }

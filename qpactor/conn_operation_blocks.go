@@ -28,10 +28,10 @@ func (c *Conn) nextBlocksOf(op *operation) (blocks []Segment, size int) {
 	count := 0
 	for count < min(len(rest), provider.MaxBlocks) {
 		block := &rest[count]
-		if !isListable(block) || size+len(block.Local.data) > provider.MaxBlockBytes {
+		if !isListable(block) || size+block.Local.Len() > provider.MaxBlockBytes {
 			break
 		}
-		size += len(block.Local.data)
+		size += block.Local.Len()
 		count++
 	}
 	if count < 2 {
@@ -43,7 +43,7 @@ func (c *Conn) nextBlocksOf(op *operation) (blocks []Segment, size int) {
 // isListable is false for an empty segment, because that needs no valid key and a listed block
 // does.
 func isListable(s *Segment) bool {
-	return len(s.Local.data) > 0 && len(s.Local.data) <= largestListedBlock
+	return s.Local.Len() > 0 && s.Local.Len() <= largestListedBlock
 }
 
 // postBlocksLocked posts one request for the operation's next segments, which are blocks.
@@ -65,7 +65,7 @@ func (c *Conn) postBlocksLocked(op *operation, blocks []Segment, size int) progr
 	for i := range blocks {
 		block := &blocks[i]
 		addr := block.Remote.Addr + block.Offset
-		c.link.Gather(wr, queues.Span{Addr: addr, Length: uint32(len(block.Local.data)), Key: block.Remote.Key})
+		c.link.Gather(wr, queues.Span{Addr: addr, Length: uint32(block.Local.Len()), Key: block.Remote.Key})
 	}
 	c.trackSliceLocked(wr, slice{op: op, size: size, staging: staging, blocks: blocks})
 	op.next.part += uint32(len(blocks))
@@ -87,7 +87,7 @@ func scatterBlocks(blocks []Segment, from []byte) error {
 func visitBlocks(blocks []Segment, visit func(local []byte)) error {
 	ok := sys.CatchFault(func() {
 		for i := range blocks {
-			visit(blocks[i].Local.data)
+			visit(blocks[i].Local.bytes())
 		}
 	})
 	if !ok {

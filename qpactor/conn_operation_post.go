@@ -165,7 +165,7 @@ func (c *Conn) nextSliceOf(op *operation) (data []byte, span queues.Span, inPlac
 	} else {
 		span, inPlace = local.asSource(c.device)
 	}
-	data = local.data[op.next.offset:]
+	data = local.bytes()[op.next.offset:]
 	switch {
 	case !c.canSlice(op.kind):
 	case inPlace:

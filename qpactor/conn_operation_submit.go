@@ -122,7 +122,7 @@ func (c *Conn) checkSegmentLocked(kind opKind, s *Segment) error {
 		return s.Remote.check(right, s.Offset, atomicSize)
 	}
 
-	size := len(s.Local.data)
+	size := s.Local.Len()
 	limit := c.device.MaxTransfer
 	if !c.canSlice(kind) {
 		if _, isRegistered := s.Local.asSource(c.device); !isRegistered {
@@ -167,7 +167,7 @@ func (op *operation) avoidEmptyReads() {
 		s := &op.segments[i]
 		if s.Remote.Length == 0 {
 			hasEmptyRegion = true
-		} else if len(s.Local.data) == 0 {
+		} else if s.Local.Len() == 0 {
 			s.Local = Bytes(op.discarded[:])
 			s.Offset = min(s.Offset, s.Remote.Length-1)
 		}

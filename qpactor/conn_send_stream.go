@@ -102,10 +102,10 @@ func (c *Conn) joinStreamLocked(data []byte) int {
 		c.growStreamLocked(entry, min(streamGrowth*newSize, c.fullMessageLocked()))
 	}
 	message := &entry.one[0]
-	message.data = message.raw.Payload(newSize)
+	message.length = newSize
 	entry.streamWrites = min(entry.streamWrites, math.MaxUint8-1) + 1
 	c.room.Extend(&entry.claim, claim.Size)
-	return copy(message.data[oldSize:], data)
+	return copy(message.bytes()[oldSize:], data)
 }
 
 // growStreamLocked moves an entry's message into a buffer that can take room bytes.

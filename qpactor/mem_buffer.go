@@ -3,7 +3,6 @@ package qpactor
 import (
 	"fmt"
 	"os"
-	"slices"
 	"unsafe"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
@@ -35,8 +34,14 @@ import (
 // The zero Buffer is no memory at all, and a send or an operation refuses it with [ErrReleased].
 // For an empty buffer, use Bytes(nil).
 type Buffer struct {
-	// data has no spare capacity, since the bytes beyond it may belong to another buffer.
-	data []byte
+	// This field keeps == from compiling, which would not mean what Equal does.
+	_ [0]func()
+	// first points to the first byte. It is nil for device memory, so that no code can reach those
+	// bytes, and an attempt is a plain panic.
+	first  *byte
+	length int
+	// offset is where the bytes begin in their region or pooled buffer.
+	offset int
 	// raw is set for pooled memory, and region for part of a region.
 	raw    *bufpool.Buffer
 	region *Region
@@ -49,21 +54,36 @@ type Buffer struct {
 // Bytes returns ordinary memory as a Buffer. A send copies the bytes before it returns. A READ or
 // WRITE copies them by way of pooled buffers, and uses p until it has its result or its context
 // ends.
-func Bytes(p []byte) Buffer { return Buffer{data: slices.Clip(p), ordinary: true} }
+func Bytes(p []byte) Buffer {
+	return Buffer{first: unsafe.SliceData(p), length: len(p), ordinary: true}
+}
 
 // lend returns the first size bytes of raw's payload as pooled memory that the caller owns.
 func lend(raw *bufpool.Buffer, size int) Buffer {
-	return Buffer{data: raw.Payload(size), raw: raw, ticket: raw.Lend()}
+	return Buffer{first: unsafe.SliceData(raw.Payload(size)), length: size, raw: raw, ticket: raw.Lend()}
 }
 
 // Bytes returns the memory. It returns nil once a pooled buffer has been released or sent, or once
 // the buffer's region is closed. Do not use the slice after that point: race builds overwrite
-// released memory with 0xDB to show the mistake.
+// released memory with 0xDB to show the mistake. For device memory it always returns nil.
 func (b Buffer) Bytes() []byte {
-	if !b.isUsable() {
+	if b.first == nil || !b.isUsable() {
 		return nil
 	}
-	return b.data
+	return b.bytes()
+}
+
+// Equal reports whether b and other are the same bytes of the same pooled buffer, region or
+// ordinary memory. It does not look at the contents, so it works after a release too. A part of a
+// grant does not equal the buffer that was granted. Any goroutine may call it.
+func (b Buffer) Equal(other Buffer) bool {
+	if !b.sharesHoldWith(&other) || b.length != other.length {
+		return false
+	}
+	if b.ordinary {
+		return b.first == other.first
+	}
+	return b.offset == other.offset
 }
 
 // isUsable reports whether the user may still touch the memory.
@@ -77,14 +97,16 @@ func (b *Buffer) isUsable() bool {
 	return b.ordinary
 }
 
-// bytes returns the memory without asking who owns it. The caller must have called hold.
-func (b *Buffer) bytes() []byte { return b.data }
+// bytes returns the memory without asking who owns it. The caller must have called hold. The
+// slice has no spare capacity, since the bytes beyond it may belong to another buffer. bytes panics
+// if b has device bytes.
+func (b *Buffer) bytes() []byte { return unsafe.Slice(b.first, b.length) }
 
 // isZero reports whether b is the zero Buffer, which stands for no memory at all.
 func (b *Buffer) isZero() bool { return !b.ordinary && b.holder() == nil }
 
 // Len returns the number of bytes.
-func (b Buffer) Len() int { return len(b.data) }
+func (b Buffer) Len() int { return b.length }
 
 // Slice returns the bytes from start up to end, as the expression b[start:end] would. The second
 // argument is an end, whereas that of [Region.Buffer] and [Remote.Slice] is a length. Slice panics
@@ -92,11 +114,16 @@ func (b Buffer) Len() int { return len(b.data) }
 //
 // A slice of pooled memory is still the same buffer, so releasing or sending it gives up the whole.
 func (b Buffer) Slice(start, end int) Buffer {
-	if start < 0 || end < start || end > len(b.data) {
+	if start < 0 || end < start || end > b.length {
 		panic(fmt.Sprintf("qpactor: Buffer.Slice(%d, %d) is out of range for %d bytes; "+
-			"it takes a start and an end, as b[start:end] does", start, end, len(b.data)))
+			"it takes a start and an end, as b[start:end] does", start, end, b.length))
 	}
-	b.data = b.data[start:end:end]
+	// A pointer to the end of the bytes would keep whatever follows them alive.
+	if b.first != nil && start < b.length {
+		b.first = (*byte)(unsafe.Add(unsafe.Pointer(b.first), start))
+	}
+	b.offset += start
+	b.length = end - start
 	return b
 }
 
@@ -112,7 +139,7 @@ func (b Buffer) Rights() Rights {
 	switch {
 	case b.region == nil:
 		return 0
-	case b.region.readOnly.Load():
+	case b.isReadOnly():
 		return b.region.rights | AllowRead
 	}
 	return b.region.rights
@@ -130,14 +157,28 @@ func (b Buffer) RemoteOn(m Memory) (Remote, error) {
 	if err != nil {
 		return Remote{}, err
 	}
-	return whole.Slice(b.offsetInRegion(), uint64(b.Len()))
+	return whole.Slice(uint64(b.offset), uint64(b.Len()))
 }
 
 func addressOf(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
 
-func (b *Buffer) addr() uint64 { return addressOf(b.data) }
+func (b *Buffer) addr() uint64 { return uint64(uintptr(unsafe.Pointer(b.first))) }
 
-func (b *Buffer) offsetInRegion() uint64 { return b.addr() - addressOf(b.region.mem) }
+// owner returns the buffer that b's memory belongs to. That is b itself, unless b is part of a
+// grant.
+func (b *Buffer) owner() *Buffer {
+	for b.region != nil && b.region.origin.IsGrant() {
+		b = &b.region.source
+	}
+	return b
+}
+
+// expectsNoCopy reports whether b's memory is of a kind that a device uses in place. Ordinary bytes
+// are not, and nor is a copy on the heap that the library has made.
+func (b *Buffer) expectsNoCopy() bool {
+	owner := b.owner()
+	return owner.region != nil || (owner.raw != nil && owner.raw.Pool() != nil)
+}
 
 // holder keeps memory from being reused or deregistered until its Drop is called.
 type holder interface{ Drop() }
@@ -184,31 +225,55 @@ func (b *Buffer) asSource(d *queues.Device) (queues.Span, bool) { return b.spanO
 
 // asDestination returns the span by which a READ on d can land in a held buffer, or false if the
 // bytes must be copied. Some devices give the peer a key with which to write a READ's answer. On
-// those, a READ never lands directly in the user's memory.
+// those, a READ never lands directly in the user's host memory. Device memory has no other way, so
+// there it may land in a grant that the user has opened to the peer's WRITEs.
 func (b *Buffer) asDestination(d *queues.Device) (queues.Span, bool) {
-	span, ok := b.spanOn(d, verbs.AccessLocalWrite)
-	return span, ok && !d.Has(provider.QuirkReadNeedsRemoteWrite)
-}
-
-// spanOn returns the buffer's address and key on d, if it is registered there with at least the
-// access flags in need. Reading needs no flag.
-func (b *Buffer) spanOn(d *queues.Device, need verbs.Access) (queues.Span, bool) {
-	switch {
-	case b.raw != nil:
-		return queues.Span{Addr: b.addr(), Length: uint32(b.Len()), Key: b.raw.Key}, d.Owns(b.raw)
-	case b.region != nil:
-		reg := b.region.registrationOn(d)
-		if reg != nil && reg.mr.Access()&need == need {
-			addr := reg.remote.Addr + b.offsetInRegion()
-			return queues.Span{Addr: addr, Length: uint32(b.Len()), Key: reg.mr.LKey()}, true
-		}
+	if !d.Has(provider.QuirkReadNeedsRemoteWrite) {
+		return b.spanOn(d, verbs.AccessLocalWrite)
+	}
+	if b.OnDevice() && b.isInWritableGrantOn(d) {
+		return b.spanOn(d, verbs.AccessRemoteWrite)
 	}
 	return queues.Span{}, false
 }
 
+// isInWritableGrantOn reports whether b lies in a grant that lets the peers on d WRITE.
+func (b *Buffer) isInWritableGrantOn(d *queues.Device) bool {
+	for r := b.region; r != nil && r.origin.IsGrant(); r = r.source.region {
+		if r.rights&AllowWrite != 0 && r.registrationOn(d) != nil {
+			return true
+		}
+	}
+	return false
+}
+
+// spanOn returns the buffer's address and key on d, if it is registered there with at least the
+// access flags in need. Reading needs no flag. A grant holds its source, so where the grant has no
+// such registration, that of the source serves.
+func (b *Buffer) spanOn(d *queues.Device, need verbs.Access) (queues.Span, bool) {
+	offset := 0
+	in := b
+	for in.region != nil {
+		offset += in.offset
+		if reg := in.region.registrationOn(d); reg != nil && reg.access&need == need {
+			return queues.Span{Addr: reg.remote.Addr + uint64(offset), Length: uint32(b.length), Key: reg.lkey}, true
+		}
+		in = &in.region.source
+	}
+	if in.raw == nil {
+		return queues.Span{}, false
+	}
+	return queues.Span{Addr: b.addr(), Length: uint32(b.length), Key: in.raw.Key}, d.Owns(in.raw)
+}
+
+func (b *Buffer) isReadOnly() bool {
+	region := b.owner().region
+	return region != nil && region.readOnly.Load()
+}
+
 // checkWritable returns an error if b is part of a region that a device cannot write to.
 func (b *Buffer) checkWritable() error {
-	if b.region != nil && b.region.readOnly.Load() {
+	if b.isReadOnly() {
 		return errs.Worded(os.ErrPermission, "the region could be registered only for reading; "+
 			"if the program can write to it, as to a mapped file, pass that part through qpactor.Bytes")
 	}

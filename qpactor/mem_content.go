@@ -142,7 +142,7 @@ func (c *core) listParts(parts []Buffer, toCopy int, registered bool) *partList 
 			continue
 		}
 		if part.ordinary {
-			n := copyCached(unused.data, part.data)
+			n := copyCached(unused.bytes(), part.bytes())
 			part = unused.Slice(0, n)
 			part.hold()
 			unused = unused.Slice(n, unused.Len())

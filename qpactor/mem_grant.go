@@ -16,7 +16,8 @@ import (
 // The grant's Bytes stay valid even if b is released or its region is closed.
 //
 // With no rights, a grant does nothing but keep b in use. It then needs no device, so the zero
-// Memory will do, and its parts are copied when they are sent.
+// Memory will do. The parts of any grant are sent, written from and read into in place wherever b
+// would be.
 //
 // On the embedded provider a grant is cheap, and does not count against the memory limit. A kernel
 // device pins the pages again, which counts against the limit, and both Grant and Close then make
@@ -30,15 +31,16 @@ func (m Memory) Grant(b Buffer, rights Rights) (*Region, error) {
 }
 
 func (m Memory) grant(b Buffer, rights Rights) (*Region, error) {
-	errReadOnly := b.checkWritable()
-	if errReadOnly != nil && rights&(AllowWrite|AllowAtomic) != 0 {
-		return nil, errReadOnly
+	if err := b.checkWritable(); err != nil && rights&(AllowWrite|AllowAtomic) != 0 {
+		return nil, err
 	}
 	if !b.hold() {
 		return nil, ErrReleased
 	}
-	r := &Region{mem: b.data, rights: rights, origin: grantOrigin(&b), source: b}
-	r.readOnly.Store(errReadOnly != nil)
+	r := &Region{size: b.length, onDevice: b.deviceRange(), rights: rights, origin: grantOrigin(&b), source: b}
+	if r.onDevice == nil {
+		r.mem = b.bytes()
+	}
 	if rights == 0 || b.Len() == 0 {
 		// A peer can reach no byte, so there is nothing to register.
 		r.remote.Rights = rights & remoteRights

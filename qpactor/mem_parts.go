@@ -57,7 +57,7 @@ func copyCached(into, from []byte) (n int) {
 // copyParts copies held parts, one after another.
 func copyParts(into []byte, parts []Buffer) {
 	for i := range parts {
-		n := copyCached(into, parts[i].data)
+		n := copyCached(into, parts[i].bytes())
 		into = into[n:]
 	}
 }
@@ -89,6 +89,6 @@ func (cur *cursor) next(parts []Buffer, most int) Buffer {
 func (cur *cursor) read(parts []Buffer, into []byte) {
 	for len(into) > 0 {
 		piece := cur.next(parts, len(into))
-		into = into[copy(into, piece.data):]
+		into = into[copy(into, piece.bytes()):]
 	}
 }

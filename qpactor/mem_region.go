@@ -5,15 +5,17 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 
+	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/memory"
 )
 
 // Region is memory with a registration of its own. [Memory.Expose] makes one of new memory,
-// [Memory.Register] and [Register] of the caller's memory, and [Memory.Grant] of one buffer. Its
-// parts are sent, read into and written from with no copy.
+// [Memory.Register] and [Register] of the caller's memory, [RegisterDevice] of a GPU's, and
+// [Memory.Grant] of one buffer. Its parts are sent, read into and written from with no copy.
 //
 // If a region has [Rights], peers reach it without any callback running on this side. Until it is
 // revoked, it is open to every peer of its [Memory] that has or guesses its key, and not only to
@@ -23,14 +25,19 @@ import (
 // methods.
 type Region struct {
 	// These fields do not change once the region has been made.
-	mem    []byte
-	rights Rights
-	origin memory.Origin
-	// loops is set for a region from Register, which may be registered with any of their devices.
-	loops []*loop.Loop
+	size int
+	// mem is set for host memory, and onDevice for device memory.
+	mem      []byte
+	onDevice *deviceRange
+	rights   Rights
+	origin   memory.Origin
+	// loops is set for a region from Register or RegisterDevice, which may be registered with any
+	// of their devices. hasSeveralDevices is set if one of them had several at the time.
+	loops             []*loop.Loop
+	hasSeveralDevices bool
 	// source is the buffer that a grant holds.
 	source Buffer
-	// remote is the descriptor of any region that is not from Register.
+	// remote is the descriptor of any region that has no loops.
 	remote Remote
 
 	// readOnly is set once a device has been found unable to write to the memory.
@@ -40,15 +47,17 @@ type Region struct {
 	// reactor never waits for it. It is taken before mu.
 	changing sync.Mutex
 
-	// mu guards state and done.
+	// mu guards the remaining fields.
 	mu    sync.Mutex
 	state memory.State[*registration]
+	// pinFailures has why the region could not be pinned, for each device where that is so.
+	pinFailures map[*queues.Device]error
 	// done is made by the first call of Done, since most grants never have one.
 	done chan struct{}
 }
 
-// Bytes returns the memory, or nil after Close. Peers that have the right can change it at any
-// moment.
+// Bytes returns the memory, or nil after Close and for device memory. Peers that have the right can
+// change it at any moment.
 func (r *Region) Bytes() []byte {
 	if !r.isOpen() {
 		return nil
@@ -62,21 +71,20 @@ func (r *Region) Bytes() []byte {
 //
 // The part belongs to the region: sending or releasing it never frees anything.
 func (r *Region) Buffer(offset, length int) Buffer {
-	if offset < 0 || length < 0 || length > len(r.mem)-offset {
+	if offset < 0 || length < 0 || length > r.size-offset {
 		panic(fmt.Sprintf("qpactor: Region.Buffer(%d, %d) is out of range for %d bytes; "+
-			"it takes an offset and a length", offset, length, len(r.mem)))
+			"it takes an offset and a length", offset, length, r.size))
 	}
-	end := offset + length
-	return Buffer{data: r.mem[offset:end:end], region: r}
+	whole := Buffer{first: unsafe.SliceData(r.mem), length: r.size, region: r}
+	return whole.Slice(offset, offset+length)
 }
 
 // Remote returns the descriptor to send to a peer of the region's [Memory].
 //
-// A region from the function [Register] has one descriptor for each loop and device, so call
-// [Region.RemoteOn] for it. For such a region Remote works only if Register was given one loop, and
-// the region is at present registered with one device. Otherwise the result opens nothing:
-// marshalling it, slicing it, or using it in an operation fails with an error that says to call
-// RemoteOn.
+// A region from the function [Register] or [RegisterDevice] has one descriptor for each loop and
+// device, so call [Region.RemoteOn] for it. For such a region Remote works only if it was given one
+// loop, which has one device. Otherwise the result opens nothing: marshalling it, slicing it, or
+// using it in an operation fails with an error that says to call RemoteOn.
 func (r *Region) Remote() Remote {
 	if r.loops == nil {
 		return r.remote
@@ -89,7 +97,7 @@ func (r *Region) Remote() Remote {
 func (r *Region) soleRemote() Remote {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if all := r.state.Registrations(); len(r.loops) == 1 && len(all) == 1 {
+	if all := r.state.Registrations(); len(r.loops) == 1 && len(all) == 1 && !r.hasSeveralDevices {
 		return all[0].remote
 	}
 	return Remote{Addr: ambiguousAddr}
@@ -97,10 +105,14 @@ func (r *Region) soleRemote() Remote {
 
 // RemoteOn returns the descriptor to send to a peer of m, such as that of a connection whose Memory
 // is m. It fails unless m is the region's own Memory, or belongs to a loop that was given to
-// [Register]. It is slow if it has to register the region with a device that is new.
+// [Register] or [RegisterDevice]. It is slow if the region has yet to be pinned for m, which it
+// tries even if that has failed before.
 func (r *Region) RemoteOn(m Memory) (Remote, error) {
 	if reg := r.registrationOn(m.device); reg != nil {
 		return reg.remote, nil
+	}
+	if !r.isOpen() {
+		return Remote{}, fmt.Errorf("describe a region to a peer: %w", errRevoked)
 	}
 	reg, err := r.ensureRegistered(m)
 	if err != nil {
@@ -138,7 +150,8 @@ func (h *regionHold) Drop() {
 
 // Revoke ends all remote access, and keeps the bytes. A peer that uses the descriptor afterwards
 // fails, and loses its connection. Parts of a revoked region can still be sent, read into and
-// written from, by way of a copy. The end of a loop or a device also revokes its registration.
+// written from, by way of a copy, unless they are device memory. The end of a loop or a device also
+// revokes its registration.
 //
 // While sends, operations or grants use the region, Revoke does nothing and returns [ErrInUse].
 func (r *Region) Revoke() error {
@@ -204,8 +217,11 @@ func (r *Region) free() (err error) {
 		return nil
 	}
 
-	if r.origin == memory.Mapped {
+	switch {
+	case r.origin == memory.Mapped:
 		err = sys.Unmap(r.mem)
+	case r.origin == memory.Supplied && r.onDevice != nil && r.onDevice.Dmabuf != nil:
+		err = r.onDevice.Dmabuf.Close()
 	}
 	r.source.drop()
 

@@ -24,7 +24,10 @@ func (m Memory) Expose(size int, rights Rights) (*Region, error) {
 }
 
 func (m Memory) expose(size int, rights Rights) (*Region, error) {
-	if err := checkRegion(m.device, size, rights); err != nil {
+	if m.device == nil {
+		return nil, errNoDevice
+	}
+	if err := checkRegion(&m.device.Traits, size, rights); err != nil {
 		return nil, err
 	}
 	if rights&remoteRights == 0 {
@@ -36,7 +39,7 @@ func (m Memory) expose(size int, rights Rights) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	return m.registerNew(&Region{mem: mem, rights: rights, origin: memory.Mapped})
+	return m.registerNew(newHostRegion(mem, rights, memory.Mapped))
 }
 
 // Register makes a region of the caller's own memory: a mapping, huge pages or a Go slice. With
@@ -46,7 +49,7 @@ func (m Memory) expose(size int, rights Rights) (*Region, error) {
 // Memory that a device cannot write to, such as a read-only file, is registered for reading only.
 // If the rights need more than that, Register fails.
 func (m Memory) Register(mem []byte, rights Rights) (*Region, error) {
-	r, err := m.registerNew(&Region{mem: slices.Clip(mem), rights: rights, origin: memory.Supplied})
+	r, err := m.registerNew(newHostRegion(mem, rights, memory.Supplied))
 	if err != nil {
 		return nil, fmt.Errorf("register %d bytes: %w", len(mem), err)
 	}
@@ -71,34 +74,19 @@ func (m Memory) registerNew(r *Region) (*Region, error) {
 // and device, and each such pair has its own descriptor, so describe the region to a peer with
 // [Region.RemoteOn].
 //
-// A device that appears later gets the region at the first RemoteOn for it. Until then its
-// connections copy the region's parts.
+// On a host with one device, the pages are pinned at once. With several, and on a device that
+// appears later, they are pinned at their first use on each loop and device: RemoteOn, a send, a
+// READ or a WRITE. That connection's later sends wait meanwhile, but no call blocks except
+// RemoteOn. If the pinning fails, the bytes are copied, which loop.Stats.UnexpectedCopyBytes shows.
 func Register(mem []byte, rights Rights, loops ...*loop.Loop) (*Region, error) {
-	r := &Region{mem: slices.Clip(mem), rights: rights, origin: memory.Supplied, loops: slices.Clone(loops)}
-	if err := r.registerEverywhere(); err != nil {
+	r := newHostRegion(mem, rights, memory.Supplied)
+	r.loops = slices.Clone(loops)
+	if err := r.serveLoops(); err != nil {
 		return nil, fmt.Errorf("register %d bytes: %w", len(mem), errors.Join(err, r.Close()))
 	}
 	return r, nil
 }
 
-func (r *Region) registerEverywhere() error {
-	if len(r.loops) == 0 {
-		return errors.New("give at least one loop")
-	}
-	for _, l := range r.loops {
-		devices, err := l.Provider().Devices()
-		if err != nil {
-			return err
-		}
-		for _, device := range devices {
-			m, err := MemoryOn(l, device)
-			if err != nil {
-				return err
-			}
-			if _, err := r.ensureRegistered(m); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+func newHostRegion(mem []byte, rights Rights, origin memory.Origin) *Region {
+	return &Region{size: len(mem), mem: slices.Clip(mem), rights: rights, origin: origin}
 }

@@ -3,10 +3,11 @@ package qpactor
 import (
 	"errors"
 	"fmt"
-	"slices"
+	"io"
 	"syscall"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
+	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
 	"github.com/rdmaloop/rdmaloop/verbs"
@@ -19,7 +20,9 @@ const maxRegionSize = 1 << 56
 type registration struct {
 	region *Region
 	device *queues.Device
-	mr     *verbs.MR
+	mr     io.Closer
+	access verbs.Access
+	lkey   uint32
 	remote Remote
 
 	// The region's changing lock guards these. charged is what the registration counts against the
@@ -40,31 +43,8 @@ func (r *Region) registrationOn(d *queues.Device) *registration {
 	return nil
 }
 
-// ensureRegistered returns the region's registration with m's device. A region from Register gets
-// one if it has none, which happens when a device appears, or is removed and comes back.
-func (r *Region) ensureRegistered(m Memory) (*registration, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if reg := r.registrationOn(m.device); reg != nil {
-		return reg, nil
-	}
-	r.mu.Lock()
-	canRegister := r.state.CanRegister()
-	r.mu.Unlock()
-	if !canRegister {
-		return nil, fmt.Errorf("it is revoked: %w", ErrReleased)
-	}
-	if !slices.Contains(r.loops, m.loop) {
-		return nil, errors.New("it is not registered with that Memory; give its loop to qpactor.Register")
-	}
-	return r.registerOn(m.device)
-}
-
 // checkRegion returns an error unless d can register size bytes with the given rights.
-func checkRegion(d *queues.Device, size int, rights Rights) error {
-	if d == nil {
-		return errNoDevice
-	}
+func checkRegion(d *queues.Traits, size int, rights Rights) error {
 	limit := min(d.Info.MaxMRSize, maxRegionSize)
 	switch {
 	case size <= 0 || uint64(size) > limit:
@@ -78,9 +58,30 @@ func checkRegion(d *queues.Device, size int, rights Rights) error {
 	return nil
 }
 
+// checkOn returns an error unless d can register a region like this one.
+func (r *Region) checkOn(d *queues.Traits) error {
+	if r.onDevice != nil && !d.Can(provider.CapPinsMemory) {
+		return cannotCopy("%s is the embedded provider, which moves every byte with the CPU; "+
+			"use a kernel RDMA device, or copy the bytes to host memory yourself", d.Info.Name)
+	}
+	return checkRegion(d, r.size, r.rights)
+}
+
+// chargeOn returns what a registration with d counts against the memory limit. Device memory locks
+// none of the host's pages.
+func (r *Region) chargeOn(d *queues.Traits) int {
+	if r.onDevice != nil {
+		return 0
+	}
+	return r.origin.Charge(addressOf(r.mem), r.size, d.Can(provider.CapPinsMemory))
+}
+
 // registerOn charges d's budgets and registers the region with d. The caller holds r.changing.
 func (r *Region) registerOn(d *queues.Device) (*registration, error) {
-	if err := checkRegion(d, len(r.mem), r.rights); err != nil {
+	if d == nil {
+		return nil, errNoDevice
+	}
+	if err := r.checkOn(&d.Traits); err != nil {
 		return nil, err
 	}
 	if err := d.Acquire(); err != nil {
@@ -88,31 +89,59 @@ func (r *Region) registerOn(d *queues.Device) (*registration, error) {
 	}
 	defer d.Release()
 
-	charge := r.origin.Charge(addressOf(r.mem), len(r.mem), d.Can(provider.CapPinsMemory))
-	if charge > 0 {
-		if err := d.Budgets.Charge(charge, bufpool.Newcomer); err != nil {
+	reg := &registration{region: r, device: d, charged: r.chargeOn(&d.Traits)}
+	reg.remote = Remote{Length: uint64(r.size), Rights: r.rights & remoteRights}
+	if reg.charged > 0 {
+		if err := d.Budgets.Charge(reg.charged, bufpool.Newcomer); err != nil {
 			return nil, err
 		}
 	}
-	mr, err := r.newMR(d.PD)
-	if err != nil {
-		d.Budgets.Refund(charge)
-		return nil, err
+	open := reg.openHostMR
+	if r.onDevice != nil {
+		open = reg.openDeviceMR
 	}
-
-	at := mr.Remote()
-	reg := &registration{
-		region:  r,
-		device:  d,
-		mr:      mr,
-		remote:  Remote{Addr: at.Addr, Length: uint64(len(r.mem)), Key: at.Key, Rights: r.rights & remoteRights},
-		charged: charge,
+	if err := open(); err != nil {
+		d.Budgets.Refund(reg.charged)
+		return nil, err
 	}
 	if err := d.AddRegion(reg); err != nil {
 		return nil, errors.Join(err, reg.deregister())
 	}
 	r.add(reg)
 	return reg, nil
+}
+
+func (reg *registration) openHostMR() error {
+	mr, err := reg.region.newMR(reg.device.PD)
+	if err != nil {
+		return err
+	}
+	reg.mr = mr
+	reg.access = mr.Access()
+	reg.lkey = mr.LKey()
+	reg.remote.Addr = mr.Remote().Addr
+	reg.remote.Key = mr.Remote().Key
+	return nil
+}
+
+// openDeviceMR goes straight to the provider, because a verbs.MR stands for bytes that the CPU can
+// reach.
+func (reg *registration) openDeviceMR() error {
+	r := reg.region
+	registrar, ok := handle.Get[provider.PD](reg.device.PD).(provider.DeviceRegistrar)
+	if !ok {
+		return fmt.Errorf("%s cannot register device memory: %w", reg.device.Info.Name, errors.ErrUnsupported)
+	}
+	reg.access = r.origin.Plan(r.rights.access()).Access
+	mr, err := registrar.RegisterDevice(r.onDevice.DeviceMemory, provider.Access(reg.access))
+	if err != nil {
+		return fmt.Errorf("pin it on %s: %w", reg.device.Info.Name, err)
+	}
+	reg.mr = mr
+	reg.lkey = mr.LKey()
+	reg.remote.Addr = mr.Addr()
+	reg.remote.Key = mr.RKey()
+	return nil
 }
 
 func (r *Region) add(reg *registration) {
@@ -131,11 +160,15 @@ func (r *Region) newMR(pd *verbs.PD) (*verbs.MR, error) {
 		return mr, err
 	}
 	if !plan.MayBeReadOnly {
-		return nil, fmt.Errorf("%w. Nor can a device write to a mapped file on ext4, XFS or the like: "+
-			"put the file on tmpfs or hugetlbfs, or register it with at most AllowRead and copy what is written", err)
+		return nil, explainNotWritable(err)
 	}
 	r.readOnly.Store(true)
 	return pd.Register(r.mem, plan.Access&^verbs.AccessLocalWrite)
+}
+
+func explainNotWritable(err error) error {
+	return fmt.Errorf("%w. Nor can a device write to a mapped file on ext4, XFS or the like: "+
+		"put the file on tmpfs or hugetlbfs, or register it with at most AllowRead and copy what is written", err)
 }
 
 // deregister closes the MR. After a failure its key still works, and the call can be repeated.

@@ -92,7 +92,7 @@ func (pd *PD) createAH(attr AHAttr) (provider.AH, error) {
 			return nil, err
 		}
 	}
-	inner, err := pd.inner.NewAH(attr.raw())
+	inner, err := pd.raw().NewAH(attr.raw())
 	if err != nil && !errors.Is(err, net.ErrClosed) {
 		return nil, fmt.Errorf("%w; %s", err, pathAdvice)
 	}

@@ -124,7 +124,7 @@ func (pd *PD) register(mem []byte, access Access) (*MR, error) {
 	mr := &MR{pd: pd, mem: mem, access: access &^ accessVetted, users: 1}
 	// C may keep the address of Go memory only while it is pinned. Pinning a mapping does nothing.
 	mr.pinner.Pin(&mem[0])
-	inner, err := pd.inner.Register(mem, provider.Access(access))
+	inner, err := pd.raw().Register(mem, provider.Access(access))
 	if err != nil {
 		mr.pinner.Unpin()
 		return nil, pd.registerFailed(len(mem), err)

@@ -1,11 +1,16 @@
 package verbs
 
-import "github.com/rdmaloop/rdmaloop/internal/provider"
+import (
+	"github.com/rdmaloop/rdmaloop/internal/handle"
+	"github.com/rdmaloop/rdmaloop/internal/provider"
+)
+
+type pdHandle = handle.Of[provider.PD]
 
 // PD is a protection domain. A QP can use only the MRs, AHs and SRQs that were made from its own
 // PD.
 type PD struct {
-	inner  provider.PD
+	pdHandle
 	device *Device
 }
 
@@ -15,13 +20,15 @@ func (d *Device) NewPD() (*PD, error) {
 	if err != nil {
 		return nil, d.createFailed("PD", err)
 	}
-	return &PD{inner: inner, device: d}, nil
+	return &PD{pdHandle: handle.To(inner), device: d}, nil
 }
+
+func (pd *PD) raw() provider.PD { return handle.Get[provider.PD](pd) }
 
 // Device returns the PD's device.
 func (pd *PD) Device() *Device { return pd.device }
 
 // Close releases the PD. It fails while anything made from it is open.
 func (pd *PD) Close() error {
-	return closeFailed("PD", "close its QPs, SRQs, AHs and MRs", pd.inner.Close())
+	return closeFailed("PD", "close its QPs, SRQs, AHs and MRs", pd.raw().Close())
 }

@@ -105,7 +105,7 @@ func (mr *MR) useAtVirtualAddress() (provider.SGE, error) {
 	if mr.addr != first.Addr {
 		if mr.local == nil {
 			access := provider.Access(mr.access|accessVetted) &^ provider.AccessRemote
-			local, err := mr.pd.inner.Register(mr.mem, access)
+			local, err := mr.pd.raw().Register(mr.mem, access)
 			if err != nil {
 				return provider.SGE{}, errors.Join(errRegisteredTwice, mr.pd.registerFailed(len(mr.mem), err))
 			}

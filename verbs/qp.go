@@ -82,7 +82,7 @@ func (pd *PD) newQP(config QPConfig, create createQP) (*QP, error) {
 	if config.SRQ != nil {
 		raw.SRQ = config.SRQ.raw()
 	}
-	inner, err := create(pd.inner, raw)
+	inner, err := create(pd.raw(), raw)
 	if err != nil {
 		return nil, pd.device.createFailed("QP", err)
 	}

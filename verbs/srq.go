@@ -39,7 +39,7 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	); err != nil {
 		return nil, d.createFailed("SRQ", err)
 	}
-	inner, err := pd.inner.NewSRQ(depth, maxSGE)
+	inner, err := pd.raw().NewSRQ(depth, maxSGE)
 	if err != nil {
 		return nil, d.createFailed("SRQ", err)
 	}

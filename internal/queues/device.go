@@ -8,17 +8,19 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/topology"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // Device is what one loop's QPs share on one RDMA device. It is made and opened in device_open.go,
 // and ends in device_close.go. Each group of its fields says who may touch it.
 type Device struct {
-	// The exported fields never change, and any goroutine may use them. PD is set by Open, and the
-	// other fields from the start.
+	// The exported fields never change, and any goroutine may use them. PD and Place are set by
+	// Open, and the other fields from the start.
 	Traits
 	Verbs *verbs.Device
 	PD    *verbs.PD
+	Place topology.Place
 	// Sends, Receives and Reads are separate pools, so that no use can starve another. Peers have
 	// no access to any of them.
 	Sends, Receives, Reads *bufpool.Pool

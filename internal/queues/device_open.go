@@ -12,6 +12,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/handle"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/sys"
+	"github.com/rdmaloop/rdmaloop/internal/topology"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
@@ -180,6 +181,7 @@ func (d *Device) Open() error {
 }
 
 func (d *Device) open() (err error) {
+	d.Place = topology.System.NIC(d.Info.Name)
 	d.PD, err = d.Verbs.NewPD()
 	if err != nil {
 		return err

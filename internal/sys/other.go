@@ -5,6 +5,7 @@ package sys
 import (
 	"math"
 	"net/netip"
+	"os"
 	"time"
 )
 
@@ -112,3 +113,9 @@ func TCPPortIsFree(netip.AddrPort, string) bool { return false }
 
 // YieldCPU does nothing.
 func YieldCPU() {}
+
+// Duplicate fails.
+func Duplicate(*os.File) (*os.File, error) { return nil, ErrNotLinux }
+
+// NodeOf reports that the node is unknown.
+func NodeOf(uintptr) int { return -1 }

@@ -115,10 +115,22 @@ type mr struct {
 }
 
 func (o *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
+	return o.newMR(func() (provider.MR, error) { return o.inner.Register(mem, access) })
+}
+
+func (o *pd) RegisterDevice(mem provider.DeviceMemory, access provider.Access) (provider.MR, error) {
+	registrar, ok := o.inner.(provider.DeviceRegistrar)
+	if !ok {
+		return nil, errors.ErrUnsupported
+	}
+	return o.newMR(func() (provider.MR, error) { return registrar.RegisterDevice(mem, access) })
+}
+
+func (o *pd) newMR(register func() (provider.MR, error)) (provider.MR, error) {
 	if err := o.device.check(Register); err != nil {
 		return nil, err
 	}
-	inner, err := o.inner.Register(mem, access)
+	inner, err := register()
 	if err != nil {
 		return nil, err
 	}

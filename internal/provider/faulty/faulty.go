@@ -44,6 +44,8 @@ type Config struct {
 	NoInline bool
 	// MaxSGE and MaxQP, if set, lower the device's limits.
 	MaxSGE, MaxQP int
+	// SpareDevice lists one more device, last. It takes memory, but no address leads to it.
+	SpareDevice bool
 }
 
 // Provider is the wrapper. Any goroutine may call any method.
@@ -104,6 +106,9 @@ func (p *Provider) Devices() ([]provider.Device, error) {
 		return nil, err
 	}
 	found, err := p.inner.Devices()
+	if p.config.SpareDevice && len(found) > 0 {
+		found = append(found, spareDevice{Device: found[0]})
+	}
 	var present []provider.Device
 	for _, inner := range found {
 		if d := p.deviceFor(inner); !d.gone() {
@@ -111,6 +116,15 @@ func (p *Provider) Devices() ([]provider.Device, error) {
 		}
 	}
 	return present, err
+}
+
+// spareDevice is a device under a second identity.
+type spareDevice struct{ provider.Device }
+
+func (d spareDevice) Info() provider.DeviceInfo {
+	info := d.Device.Info()
+	info.Name += "-spare"
+	return info
 }
 
 // Open counts, by kind, the objects that have been made and not closed.

@@ -58,6 +58,7 @@ bool rl_has_ece(void) { return ibv_query_ece && ibv_set_ece && rdma_set_local_ec
 
 static long (*query_gid_table)(struct ibv_context *, struct ibv_gid_entry *, size_t, uint32_t, size_t);
 static struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *, uintptr_t, size_t, uint64_t, unsigned);
+static struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *, uint64_t, size_t, uint64_t, int, int);
 
 // dlsym picks each symbol's default version, which is the one that abi.h describes.
 #define RL_FIND(result, name, parameters, arguments) \
@@ -77,6 +78,7 @@ int rl_load(int library, const char *name, char *text, size_t size)
 	if (library == RL_LIBIBVERBS) {
 		query_gid_table = dlsym(handle, "_ibv_query_gid_table");
 		reg_mr_iova2 = dlsym(handle, "ibv_reg_mr_iova2");
+		reg_dmabuf_mr = dlsym(handle, "ibv_reg_dmabuf_mr");
 		RL_VERBS_ECE(RL_FIND_OPTIONAL)
 		RL_VERBS(RL_FIND)
 		RL_VERBS_QUICK(RL_FIND)
@@ -112,6 +114,15 @@ struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length,
 		return reg_mr_iova2(pd, start, length, *iova, access | optional);
 	*iova = start;
 	return ibv_reg_mr(pd, start, length, access);
+}
+
+bool rl_has_dmabuf(void) { return reg_dmabuf_mr; }
+
+struct ibv_mr *rl_register_dmabuf(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
+{
+	UNINTERRUPTED;
+
+	return reg_dmabuf_mr(pd, offset, length, iova, fd, access);
 }
 
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data)

@@ -105,6 +105,11 @@ long rl_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entri
 struct ibv_mr *rl_register_at(struct ibv_pd *pd, uintptr_t start, size_t length, uint64_t *iova, unsigned access,
 			      unsigned optional);
 
+// rl_register_dmabuf is ibv_reg_dmabuf_mr. That came with rdma-core 34, so call it only if
+// rl_has_dmabuf returns true.
+bool rl_has_dmabuf(void);
+struct ibv_mr *rl_register_dmabuf(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access);
+
 // These three take as an argument a pointer that the library wants inside a struct, because cgo
 // forbids passing a struct that holds a Go pointer.
 int rl_connect(struct rdma_cm_id *id, struct rdma_conn_param param, const void *data);

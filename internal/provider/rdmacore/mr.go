@@ -27,20 +27,29 @@ type mr struct {
 }
 
 func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
-	m := &mr{}
-	create := func() (errno error) {
-		if err := checkRegion(mem, access); err != nil {
-			return err
-		}
-		start := address(&mem[0])
-		addr := uint64(start)
-		if access&provider.AccessRemote != 0 && p.device.quirks.Has(provider.QuirkReusesKeys) {
-			addr = freshAddress(addr, len(mem))
-		}
+	if err := checkRegion(mem, access); err != nil {
+		return nil, err
+	}
+	return p.registerAddress(uint64(address(&mem[0])), len(mem), access)
+}
+
+// registerAddress registers size bytes at a virtual address, without touching them.
+func (p *pd) registerAddress(start uint64, size int, access provider.Access) (provider.MR, error) {
+	return p.newMR(func(m *mr) (errno error) {
+		addr := C.uint64_t(p.deviceAddress(start, size, access))
 		rights := C.uint(access &^ (provider.AccessRelaxedOrdering | provider.AccessVetted))
 		optional := C.uint(access & provider.AccessRelaxedOrdering)
-		m.raw, errno = C.rl_register_at(p.raw, start, C.size_t(len(mem)), (*C.uint64_t)(&addr), rights, optional)
-		m.addr = addr
+		m.raw, errno = C.rl_register_at(p.raw, C.uintptr_t(start), C.size_t(size), &addr, rights, optional)
+		m.addr = uint64(addr)
+		return errno
+	})
+}
+
+// newMR makes an MR with register, which sets its fields raw and addr.
+func (p *pd) newMR(register func(*mr) (errno error)) (provider.MR, error) {
+	m := &mr{}
+	create := func() error {
+		errno := register(m)
 		return checkPointer(m.raw, errno)
 	}
 	if err := m.open(p.device, create, &p.object); err != nil {
@@ -49,6 +58,14 @@ func (p *pd) Register(mem []byte, access provider.Access) (provider.MR, error) {
 	m.lkey = uint32(m.raw.lkey)
 	m.rkey = uint32(m.raw.rkey)
 	return m, nil
+}
+
+// deviceAddress returns the address by which the device is to know the size bytes at start.
+func (p *pd) deviceAddress(start uint64, size int, access provider.Access) uint64 {
+	if access&provider.AccessRemote != 0 && p.device.quirks.Has(provider.QuirkReusesKeys) {
+		return freshAddress(start, size)
+	}
+	return start
 }
 
 func checkRegion(mem []byte, access provider.Access) error {

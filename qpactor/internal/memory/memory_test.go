@@ -72,7 +72,8 @@ func TestState(t *testing.T) {
 			add("a"), hold, hold, closeAndWait, drop, closeAndWait, isInUse, dropToFree, revokes("a"), frees,
 		},
 		"a closed region takes no hold and no registration": {
-			hold, closeAndWait, holdRefused, is((*state).CanRegister, false), dropToFree,
+			hold, closeAndWait, holdRefused, is((*state).CanRegister, true), dropToFree,
+			is((*state).CanRegister, false),
 		},
 		"a hold keeps a region that has no registration": {hold, closeAndWait, revokes(), cannotFree},
 		"a region is freed once":                         {closeToFree, frees, closeToFree, revokes(), cannotFree},

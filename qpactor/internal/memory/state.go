@@ -19,8 +19,9 @@ type State[R comparable] struct {
 	holds         int
 	closed        bool
 	// revoked means that the region gets no further registration.
-	revoked bool
-	freed   bool
+	revoked  bool
+	promised bool
+	freed    bool
 }
 
 // IsOpen reports whether the owner has yet to close the region.
@@ -52,8 +53,13 @@ func (s *State[R]) Close() (mustFree bool) {
 // isAbandoned reports whether both the owner and all users have finished with the region.
 func (s *State[R]) isAbandoned() bool { return s.closed && s.holds == 0 }
 
-// CanRegister reports whether the region may be registered with another device.
-func (s *State[R]) CanRegister() bool { return !s.closed && !s.revoked }
+// CanRegister reports whether the region may be registered with another device. A closed region
+// may be while it is held, since its holder may be its first user on that device.
+func (s *State[R]) CanRegister() bool { return !s.isAbandoned() && !s.revoked }
+
+// Promise says that the region's holders can have it registered when they need that. From then on
+// they keep it from being revoked even while it has no registration.
+func (s *State[R]) Promise() { s.promised = true }
 
 // Registrations returns the region's registrations. The slice is valid until the State changes.
 func (s *State[R]) Registrations() []R { return s.registrations }
@@ -71,14 +77,16 @@ func (s *State[R]) Remove(registration R) (mustFree bool) {
 }
 
 // Revoke takes the registrations away from the region, and returns them for the caller to
-// deregister. If a holder may be using one of their keys, it changes nothing and returns false.
+// deregister. If a holder may be using one of their keys, or has been promised one, it changes
+// nothing and returns false.
 func (s *State[R]) Revoke() (registrations []R, ok bool) {
-	if s.holds > 0 && len(s.registrations) > 0 {
+	if s.holds > 0 && (len(s.registrations) > 0 || s.promised) {
 		return nil, false
 	}
 	registrations = s.registrations
 	s.registrations = nil
 	s.revoked = true
+	s.promised = false
 	return registrations, true
 }
 
