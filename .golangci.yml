@@ -161,7 +161,10 @@ linters:
           allow:
             - github.com/rdmaloop/rdmaloop/internal/errs
             - github.com/rdmaloop/rdmaloop/internal/fallback
+            - github.com/rdmaloop/rdmaloop/internal/fifo
+            - github.com/rdmaloop/rdmaloop/internal/goroutine
             - github.com/rdmaloop/rdmaloop/internal/netns
+            - github.com/rdmaloop/rdmaloop/internal/window
           deny:
             - { pkg: github.com/rdmaloop/rdmaloop/internal, desc: rpc proves that the public API is enough }
         programs:

@@ -97,6 +97,11 @@ type Config struct {
 	// 16, or 128 for a managed connection on the embedded provider. This side issues fewer if the
 	// peer serves fewer. Further READs and atomics wait in the send queue.
 	ReadDepth int
+	// TransferWindow is how many bytes of READs and WRITEs the device has at once. Pings and later
+	// messages wait behind those. By default it follows the path: it is what the path delivers in two
+	// round trips, from 2 MiB to 256 MiB. SendDepth and ReadDepth apply too, so raise those for small
+	// blocks on a long path.
+	TransferWindow int
 	// HighWater is the number of bytes in the send queue at which Send gives [ErrWouldBlock]. The
 	// default is 1 MiB. A message counts as its bytes and 64 more. An operation counts as 64 for
 	// each segment, whatever its length. See [Conn.Send] for a handler's replies.
@@ -188,6 +193,7 @@ func (c *Config) check() error {
 		within("Config.RecvSize", c.RecvSize, 0, bufpool.MaxSize),
 		within("Config.RecvDepth", c.RecvDepth, 0, wire.MaxWindow),
 		within("Config.SendDepth", c.SendDepth, 0, math.MaxInt32),
+		within("Config.TransferWindow", c.TransferWindow, 0, math.MaxInt32),
 		within("Config.HighWater", c.HighWater, 0, math.MaxInt/8),
 		within("Config.ReadDepth", c.ReadDepth, math.MinInt, math.MaxUint8-1),
 		within("Config.RetryCount", c.RetryCount, math.MinInt, 7),

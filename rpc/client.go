@@ -16,8 +16,9 @@ import (
 // closeGrace is how long Close lets a connection end gracefully before it aborts it.
 const closeGrace = time.Second
 
-// Client makes calls to one server at a time. It dials in the background, and when that server
-// leaves or fails it goes on to the next of its addresses. Any goroutine may call any method.
+// Client makes calls to one server at a time, or with ClientConfig.Spread to all of them. It dials
+// in the background, and when its server leaves or fails it goes on to the next of its addresses.
+// Any goroutine may call any method.
 type Client struct {
 	config    ClientConfig
 	loop      *loop.Loop
@@ -37,18 +38,20 @@ type Client struct {
 	// one. client_queue.go says what a slot is.
 	mu       sync.Mutex
 	sessions map[*clientSession]struct{}
-	// current is the session that takes new calls. It is nil between connections.
-	current *clientSession
+	// active holds the sessions that take new calls, oldest first. Each dialer has at most one.
+	active  []*clientSession
+	dialers map[*dialer]struct{}
 	waiting waitQueue
-	// dialErr says why there is no current session.
+	// dialErr says why there is no active session.
 	dialErr error
 	// fatalErr says why there will never be a session again. Once set, it does not change.
 	fatalErr error
 }
 
-// NewClient returns at once, and begins to dial the addresses one after another. Each is a
-// "host:port". Calls wait for a connection until their context ends. Every dial is made in the
-// network namespace of the calling thread. Close the client before you shut down its loop.
+// NewClient returns at once, and begins to dial the addresses: one after another or, with
+// ClientConfig.Spread, all together. Each is a "host:port". Calls wait for a connection until their
+// context ends. Every dial is made in the network namespace of the calling thread. Close the client
+// before you shut down its loop.
 func NewClient(l *loop.Loop, config ClientConfig, addresses ...string) (*Client, error) {
 	configErr := config.normalize()
 	if err := errors.Join(configErr, checkAddresses(addresses)); err != nil {
@@ -64,10 +67,22 @@ func NewClient(l *loop.Loop, config ClientConfig, addresses ...string) (*Client,
 		addresses: slices.Clone(addresses),
 		namespace: namespace,
 		sessions:  map[*clientSession]struct{}{},
+		dialers:   map[*dialer]struct{}{},
 	}
 	c.lifetime, c.endLifetime = context.WithCancel(context.Background())
-	c.running.Go(c.stayConnected)
+	c.running.Go(c.dialUntilClosed)
 	return c, nil
+}
+
+func (c *Client) dialUntilClosed() {
+	// The dials end only when the client will open no more sessions, so the namespace in which they
+	// are made can be let go then.
+	defer c.namespace.Close()
+	if c.config.Spread {
+		c.spreadOverAll()
+	} else {
+		c.newDialer(c.lifetime).stayConnected(c.addresses...)
+	}
 }
 
 func checkAddresses(addresses []string) error {
@@ -83,14 +98,26 @@ func checkAddresses(addresses []string) error {
 	return errors.Join(malformed...)
 }
 
-// Peer returns the server that new calls go to. It reports false between connections.
+// Peer returns the server that new calls go to or, with ClientConfig.Spread, the one that has been
+// connected for longest. It reports false while no server is connected.
 func (c *Client) Peer() (_ Peer, connected bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.current == nil {
+	if len(c.active) == 0 {
 		return Peer{}, false
 	}
-	return peerOf(c.current.conns[roleMain], c.config.Fallback), true
+	return c.active[0].peer, true
+}
+
+// Peers returns all the servers that new calls go to, in the order in which they were connected.
+// The slice is the caller's.
+func (c *Client) Peers() (peers []Peer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range c.active {
+		peers = append(peers, s.peer)
+	}
+	return peers
 }
 
 // Close fails the unfinished calls with [ErrClosed], and waits until the connections have ended.
@@ -117,7 +144,7 @@ func (c *Client) fail(cause error) {
 		c.fatalErr = cause
 	}
 	c.endLifetime()
-	c.waiting.wakeAll()
+	c.dismissWaitingLocked()
 }
 
 // closeSessions aborts the sessions that have unanswered calls, and closes the others gracefully.

@@ -59,10 +59,16 @@ type result struct {
 // other goroutine ever reads the caller's bytes.
 type attempt struct {
 	// bulkBytes is what the request counts against the session's byte budget.
-	bulkBytes     int
-	wantsBulkConn bool
-	// dequeued is signalled when the attempt leaves the wait queue.
-	dequeued chan struct{}
+	bulkBytes int
+	offered   int
+	failsFast bool
+	// dequeued is signalled when the attempt leaves the wait queue: with a slot, or else with a
+	// dismissal.
+	dequeued  chan struct{}
+	dismissal error
+	// newDevices is signalled when a session with rails has gained or lost a connection, so that
+	// the offer may need other keys.
+	newDevices chan struct{}
 	// answered is signalled when result has been set.
 	answered chan struct{}
 	result   result
@@ -73,30 +79,43 @@ type attempt struct {
 	queueEntry *list.Element
 	queueOrder uint64
 	session    *clientSession
-	conn       *qpactor.Conn
 	id         uint32
+	// conn carries the request, and never changes. via carries the later messages about it, and is
+	// the same until that is lost.
+	conn, via *clientConn
 	// abandoned is set once the caller has stopped waiting. The attempt keeps its slot until the
 	// server answers. Then offer is released, and returned, which is Request.Returned, runs.
 	abandoned bool
 	offer     *heldOffer
 	returned  func()
+	// cancelKind is kindCancel or kindRecall, and returnLimit runs for Request.ReturnWithin.
+	cancelKind  kind
+	returnLimit *time.Timer
 }
 
 var attemptPool = sync.Pool{New: func() any {
-	return &attempt{dequeued: make(chan struct{}, 1), answered: make(chan struct{}, 1)}
+	return &attempt{
+		dequeued:   make(chan struct{}, 1),
+		answered:   make(chan struct{}, 1),
+		newDevices: make(chan struct{}, 1),
+	}
 }}
 
-func newAttempt(request *Request) *attempt {
+func (c *Client) newAttempt(request *Request) *attempt {
 	a := attemptPool.Get().(*attempt)
 	// The offer's bounce buffers count as bytes of the request, so that one limit bounds both.
-	a.bulkBytes = bulkBytesOf(requestSize(request) + maxBounceBytes(request.Offer))
-	a.wantsBulkConn = a.bulkBytes > 0 || lengthOf(request.Offer) > bulkSize
+	a.bulkBytes = bulkBytesOf(requestSize(request, c.config.Rails) + maxBounceBytes(request.Offer))
+	a.offered = lengthOf(request.Offer)
+	a.failsFast = request.FailFast
 	return a
 }
 
 func (a *attempt) recycle() {
 	a.largeReply.Release()
-	*a = attempt{dequeued: a.dequeued, answered: a.answered}
+	if len(a.newDevices) > 0 {
+		<-a.newDevices
+	}
+	*a = attempt{dequeued: a.dequeued, answered: a.answered, newDevices: a.newDevices}
 	attemptPool.Put(a)
 }
 
@@ -107,8 +126,7 @@ func (a *attempt) send(ctx context.Context, request *Request, offer *heldOffer, 
 	if r.outcome == pending {
 		return r
 	}
-	connEnded := r.outcome == sessionEnding
-	if !a.session.withdraw(a, connEnded) {
+	if !a.session.withdraw(a, r.outcome) {
 		// The session is about to deliver a result, which is not needed. The signal must still be
 		// received, or the next user of the recycled attempt would find it.
 		<-a.answered
@@ -119,9 +137,7 @@ func (a *attempt) send(ctx context.Context, request *Request, offer *heldOffer, 
 func (a *attempt) sendRequest(ctx context.Context, request *Request, offer *heldOffer, via sender) result {
 	f := frame{kind: kindRequest, method: request.Method, id: a.id, meta: request.Meta, body: request.Body}
 	if offer != nil {
-		var failure result
-		f.offer, failure = offer.expose(a.session, a.conn.Memory())
-		if failure.err != nil {
+		if failure := offer.expose(a, &f); failure.err != nil {
 			return failure
 		}
 	}
@@ -149,56 +165,115 @@ func (a *attempt) sendRequest(ctx context.Context, request *Request, offer *held
 
 // awaitResult waits for the answer to a request that has been sent. If ctx ends first, it abandons
 // the attempt and has the server cancel the call.
-func (a *attempt) awaitResult(ctx context.Context, offer *heldOffer, returned func()) result {
+func (a *attempt) awaitResult(ctx context.Context, request *Request, offer *heldOffer) result {
 	if len(a.answered) == 0 {
 		// Polling may bring the answer in on this goroutine, which is quicker than being woken.
-		a.conn.Poll()
+		a.conn.actor.Poll()
 	}
-	if await(ctx, a.answered) {
+	err := a.awaitAnswer(ctx, offer)
+	if err == nil {
 		return a.session.checkLateness(ctx, a.result)
 	}
-	if !a.session.abandon(a, offer, returned) {
+	if !a.session.abandon(a, request, offer) {
 		// The result came just as ctx ended.
 		<-a.answered
 		return a.result
 	}
 	_, hasDeadline := ctx.Deadline()
 	if hasDeadline && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		time.AfterFunc(cancelGrace, a.sendCancel)
+		grace := cancelGrace
+		if offer != nil && request.ReturnWithin > 0 {
+			grace = min(grace, request.ReturnWithin/4)
+		}
+		time.AfterFunc(grace, a.sendCancel)
 	} else {
 		a.sendCancel()
 	}
-	return result{outcome: abandoned, err: whyEnded(ctx)}
+	return result{outcome: abandoned, err: err}
 }
 
-// sendCancel tells the server that the attempt has been abandoned. It never waits. The send fails
-// only if the connection has ended, which cancels the call too.
-func (a *attempt) sendCancel() {
-	if !a.session.isUnanswered(a) {
-		return
+// awaitAnswer returns nil once the attempt has its result, or else why it must be abandoned.
+// Meanwhile it keeps the offer open on devices that the session still has.
+func (a *attempt) awaitAnswer(ctx context.Context, offer *heldOffer) error {
+	if a.offered == 0 || !a.session.hasRails() {
+		if await(ctx, a.answered) {
+			return nil
+		}
+		return whyEnded(ctx)
 	}
-	f := frame{kind: kindCancel, id: a.id}
-	err := sender{conn: a.conn}.send(&f)
-	if errors.Is(err, qpactor.ErrWouldBlock) {
-		go func() { _ = waitingSender(a.conn).send(&f) }()
+	for {
+		select {
+		case <-a.answered:
+			return nil
+		case <-ctx.Done():
+			return whyEnded(ctx)
+		case <-a.newDevices:
+		}
+		if err := a.sendKeys(ctx, offer); err != nil {
+			return err
+		}
+	}
+}
+
+// sendKeys opens the offer on the devices that are now the best, and tells the server.
+func (a *attempt) sendKeys(ctx context.Context, offer *heldOffer) error {
+	via := a.session.connOf(a)
+	if via == nil {
+		return nil
+	}
+	keys, err := offer.keysForRails(a)
+	if err != nil && !a.session.isRetired() {
+		return fmt.Errorf("move the offer to another rail: %w", err)
+	}
+	if err == nil {
+		// If the connection has ended, newDevices is signalled again. If ctx has, the caller sees it.
+		_ = sender{conn: via.actor, wait: ctx}.send(&frame{kind: kindKeys, id: a.id, keys: keys})
+	}
+	return nil
+}
+
+func (a *attempt) noteNewDevices() {
+	select {
+	case a.newDevices <- struct{}{}:
+	default:
+	}
+}
+
+// sendCancel tells the server that the attempt has been abandoned. It never waits.
+func (a *attempt) sendCancel() {
+	if via := a.session.connOf(a); via != nil {
+		signal(via.actor, a.cancelKind, a.id)
 	}
 }
 
 // deliver hands the result to the caller or, if the caller has gone, releases the offer. Whoever
 // has taken the attempt out of its session calls it, once.
 func (a *attempt) deliver(r result) {
-	if !a.abandoned {
-		a.result = r
-		a.answered <- struct{}{}
-	} else if a.offer != nil || a.returned != nil {
+	if a.abandoned {
+		a.returnOffer()
+		return
+	}
+	a.result = r
+	a.answered <- struct{}{}
+}
+
+// returnOffer gives an abandoned attempt's offer back, unless that has been done. While the attempt
+// is in its session, the caller must hold the client's lock.
+func (a *attempt) returnOffer() {
+	if a.returnLimit != nil {
+		a.returnLimit.Stop()
+	}
+	if a.offer != nil || a.returned != nil {
 		go a.offer.release(a.returned)
 	}
+	a.offer = nil
+	a.returned = nil
 }
 
 // end completes the result of an attempt that has had a slot. The caller must not use the attempt
 // afterwards: it has been recycled or, if abandoned, belongs to its session.
 func (a *attempt) end(r result) result {
-	r.server = a.conn.RemoteAddr()
+	r.server = a.session.peer.Addr
 	if r.outcome == abandoned {
 		return r
 	}

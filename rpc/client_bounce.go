@@ -30,6 +30,8 @@ const (
 type bounceBuffer struct {
 	class  bounceClass
 	region *qpactor.Region
+	// grants open the region on the devices of other rails than its class's.
+	grants map[qpactor.Memory]*qpactor.Region
 	data   []byte
 	// original is a copy of what the server was given, and is nil if the server may not write. The
 	// server's writes are found by comparing data with it.
@@ -44,17 +46,33 @@ type bounceClass struct {
 	rights qpactor.Rights
 }
 
-// fill copies a part in at offset, which must lie after all earlier parts. It returns the part's
-// descriptor.
-func (b *bounceBuffer) fill(offset int, part []byte) qpactor.Remote {
+// fill copies a part in at offset, which must lie after all earlier parts.
+func (b *bounceBuffer) fill(offset int, part []byte) {
 	copied := copy(b.data[offset:], part)
 	b.used = offset + copied
 	if b.original != nil {
 		// This copies from data and not from part, which another call's server may be changing.
 		copy(b.original[offset:], b.data[offset:b.used])
 	}
-	remote, _ := b.region.Remote().Slice(uint64(offset), uint64(len(part))) // The buffer has room for every part.
-	return remote
+}
+
+// remoteOn returns the whole buffer's descriptor for a device.
+func (b *bounceBuffer) remoteOn(memory qpactor.Memory) (qpactor.Remote, error) {
+	if memory == b.class.memory {
+		return b.region.Remote(), nil
+	}
+	if grant := b.grants[memory]; grant != nil {
+		return grant.Remote(), nil
+	}
+	grant, err := memory.Grant(b.region.Buffer(0, len(b.data)), b.class.rights)
+	if err != nil {
+		return qpactor.Remote{}, err
+	}
+	if b.grants == nil {
+		b.grants = map[qpactor.Memory]*qpactor.Region{}
+	}
+	b.grants[memory] = grant
+	return grant.Remote(), nil
 }
 
 // copyChanges stores in part only the bytes that the server has changed. The other bytes of part
@@ -98,6 +116,9 @@ func (b *bounceBuffer) copyChanges(part []byte, offset int) (err error) {
 func (b *bounceBuffer) close() {
 	// A failure does no harm: the buffer holds nothing of the caller's, and the end of the loop
 	// tries again.
+	for _, grant := range b.grants {
+		_ = grant.Close()
+	}
 	_ = b.region.Close()
 }
 

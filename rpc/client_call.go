@@ -45,6 +45,16 @@ type Request struct {
 	// revoke a key, Returned runs later on a goroutine of its own, once the server has answered
 	// after all or the connection is gone.
 	Returned func()
+	// ReturnWithin, if set, bounds how long the server keeps the offer once the context has ended
+	// the call. A server that runs gives it back as soon as its slices under way are done, even if
+	// the handler has yet to answer. If it has not done so in time, the client ends the session, and
+	// that session's other calls fail with [ErrOfferOverdue]. Without it, a frozen server keeps the
+	// offer for up to Conn.PeerTimeout.
+	ReturnWithin time.Duration
+
+	// FailFast makes the call fail with [ErrNotConnected] while no server is connected, instead of
+	// waiting for one. That includes the time before a new client's first dial has succeeded.
+	FailFast bool
 }
 
 // Call sends body to method and waits for the reply, which is the caller's to keep. It is short
@@ -101,14 +111,14 @@ func (c *Client) Go(ctx context.Context, request Request, done func(reply []byte
 // It returns nil, having sent nothing, if it would have to wait, to make a long copy, or to run the
 // user's hook.
 func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
-	isSmall := len(request.Offer) == 0 && len(request.Meta) <= MaxMeta && requestSize(request) <= bulkSize
+	isSmall := len(request.Offer) == 0 && len(request.Meta) <= MaxMeta && requestSize(request, 1) <= bulkSize
 	if !isSmall || c.config.Hook != nil || ctx.Err() != nil {
 		return nil
 	}
-	a := newAttempt(request)
+	a := c.newAttempt(request)
 	if c.tryAcquireSlot(a) {
 		var noOffer *heldOffer
-		r := a.send(ctx, request, noOffer, sender{conn: a.conn})
+		r := a.send(ctx, request, noOffer, sender{conn: a.conn.actor})
 		if r.outcome == pending {
 			c.counts.calls.Add(1)
 			return a
@@ -121,7 +131,7 @@ func (c *Client) sendAtOnce(ctx context.Context, request *Request) *attempt {
 // finishSent completes a call whose first attempt sendAtOnce has sent. Such a call has no offer.
 func (c *Client) finishSent(ctx context.Context, request *Request, first *attempt) ([]byte, error) {
 	var noOffer *heldOffer
-	r := first.awaitResult(ctx, noOffer, request.Returned)
+	r := first.awaitResult(ctx, request, noOffer)
 	r = first.end(r)
 	r = c.retry(ctx, request, noOffer, r)
 	return c.conclude(r, request, noOffer)
@@ -182,6 +192,9 @@ func (c *Client) prepare(request *Request, offer *heldOffer) error {
 	if size := len(request.Meta); size > MaxMeta {
 		return fmt.Errorf("%w: it has %d bytes of Meta, and the limit is %d", qpactor.ErrTooLarge, size, MaxMeta)
 	}
+	if request.ReturnWithin < 0 {
+		return fmt.Errorf("Request.ReturnWithin is %v; give a positive time, or 0 for no limit", request.ReturnWithin)
+	}
 	return offer.prepare(request.OfferRights)
 }
 
@@ -190,14 +203,14 @@ func (c *Client) try(ctx context.Context, request *Request, offer *heldOffer) re
 	if ctx.Err() != nil {
 		return result{outcome: failedNotRun, err: whyEnded(ctx)}
 	}
-	a := newAttempt(request)
+	a := c.newAttempt(request)
 	if err := c.acquireSlot(ctx, a); err != nil {
 		a.recycle()
 		return result{outcome: failedNotRun, err: err}
 	}
-	r := a.send(ctx, request, offer, sender{conn: a.conn, wait: ctx})
+	r := a.send(ctx, request, offer, sender{conn: a.conn.actor, wait: ctx})
 	if r.outcome == pending {
-		r = a.awaitResult(ctx, offer, request.Returned)
+		r = a.awaitResult(ctx, request, offer)
 	}
 	r = a.end(r)
 	if offer == nil || r.outcome == abandoned {
@@ -219,7 +232,7 @@ func (c *Client) retry(ctx context.Context, request *Request, offer *heldOffer, 
 			noMemorySince = time.Time{}
 		case noMemorySince.IsZero():
 			noMemorySince = time.Now()
-		case time.Since(noMemorySince) > stallTimeout(&c.config.Conn):
+		case time.Since(noMemorySince) > inEffect(c.config.Conn.StallTimeout):
 			// The offer may be too large ever to fit. A busy process always has other offers to
 			// wait for, so only a time limit can end this wait.
 			r.outcome = failedNotRun

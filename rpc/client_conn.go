@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/cmevents"
@@ -12,83 +13,131 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// This file opens the two connections of a session. The main connection comes first, and the bulk
-// connection is added when large messages or offers need it. client_dial.go decides where and when
-// a session is opened.
+// This file opens and ends the connections of a session. The main connection comes first. Without
+// rails, a bulk connection is added when large messages or offers need it. client_rails.go decides
+// which connections a session with rails has, and client_dial.go where and when a session is
+// opened.
 
 // bulkRedialDelay is how long a session does without a bulk connection after it failed to get one.
 const bulkRedialDelay = 10 * time.Second
 
-// openSession dials a main connection, and returns its session once the server has accepted it with
-// a valid hello (see wire_hello.go).
+// clientConn is one connection of a session, from its dial until its QP is gone. The client's lock
+// guards it.
+type clientConn struct {
+	role   role
+	number connNumber
+	// actor and device are set when the connection has opened, and never change afterwards.
+	actor  *qpactor.Conn
+	device device
+	// isEnding is set once the connection is known to take no more sends.
+	isEnding bool
+}
+
+// device is a session's name for one of the client's devices, and the memory that it reaches.
+type device struct {
+	number deviceNumber
+	memory qpactor.Memory
+}
+
+func (c *clientConn) isUsable() bool { return c.actor != nil && !c.isEnding }
+
+// openSession dials a main connection, and returns its session once the server has admitted it.
 func (c *Client) openSession(ctx context.Context, l *loop.Loop, address string) (*clientSession, error) {
 	s := newClientSession(c, l)
 	c.mu.Lock()
 	c.sessions[s] = struct{}{}
 	c.running.Add(1)
+	conn := s.addConnLocked(roleMain)
 	c.mu.Unlock()
 
-	conn, err := s.dial(ctx, address, roleMain)
-	if err != nil {
+	if err := s.dial(ctx, conn, address, c.config.Conn); err != nil {
 		return nil, err
 	}
-	server, err := parseHello(conn.PrivateData())
-	if err == nil && (server.maxCalls == 0 || server.token != s.token) {
-		err = errNotRPC
+	if err := s.presentCredential(ctx, conn.actor); err != nil {
+		s.end(err)
+		return nil, &qpactor.Error{Op: "dial", Addr: s.peer.Addr, Err: err}
 	}
-	if err != nil {
-		conn.Abort(err)
-		return nil, &qpactor.Error{Op: "dial", Addr: conn.RemoteAddr(), Err: err}
-	}
-
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	s.conns[roleMain] = conn
-	s.maxCalls = int(server.maxCalls)
-	s.bulkBytes.limit = int(server.maxBytes)
-	s.features = server.features
 	return s, nil
+}
+
+// addConnLocked adds a connection that the caller must go on to dial.
+func (s *clientSession) addConnLocked(as role) *clientConn {
+	conn := &clientConn{role: as, number: s.dials}
+	s.dials++
+	s.conns = append(s.conns, conn)
+	return conn
+}
+
+// connLocked returns a usable connection, with the given role if there is one, or else nil.
+func (s *clientSession) connLocked(as role) (found *clientConn) {
+	for _, conn := range s.conns {
+		if !conn.isUsable() {
+			continue
+		}
+		if conn.role == as {
+			return conn
+		}
+		found = cmp.Or(found, conn)
+	}
+	return found
+}
+
+// usableLocked returns all the usable connections that have a role.
+func (s *clientSession) usableLocked(as role) (conns []*clientConn) {
+	for _, conn := range s.conns {
+		if conn.isUsable() && conn.role == as {
+			conns = append(conns, conn)
+		}
+	}
+	return conns
 }
 
 // dialBulkLocked begins to dial the bulk connection, unless that has been done or is not yet due.
 // Until the bulk connection is open, the main one carries everything.
 func (s *clientSession) dialBulkLocked() {
-	if s.bulkDialed || s != s.client.current || time.Now().Before(s.nextBulkDial) {
+	if len(s.conns) > 1 || s.hasRails() || !s.isActive || time.Now().Before(s.nextBulkDial) {
 		return
 	}
-	s.bulkDialed = true
-	s.connRefs++
-	address := s.conns[roleMain].RemoteAddr().String()
+	conn := s.addConnLocked(roleBulk)
 	s.client.running.Go(func() {
-		if _, err := s.dial(s.dialCtx, address, roleBulk); err != nil {
-			s.bulkDialFailed()
+		if err := s.dial(s.dialCtx, conn, s.peer.Addr.String(), s.client.config.Conn); err != nil {
+			s.client.counts.failedDials.Add(1)
 		}
 	})
 }
 
-func (s *clientSession) bulkDialFailed() {
-	s.client.counts.failedDials.Add(1)
-	s.client.mu.Lock()
-	defer s.client.mu.Unlock()
-	s.bulkDialed = false
-	s.nextBulkDial = time.Now().Add(bulkRedialDelay)
-}
-
-// dial opens one connection. The caller must have counted it in connRefs, and that count is dropped
-// when the dial fails or the connection ends.
-func (s *clientSession) dial(ctx context.Context, address string, as role) (*qpactor.Conn, error) {
-	config := s.client.config.Conn
-	config.PrivateData = hello{oldest: version, newest: version, role: as, token: s.token}.encode()
-	var conn *qpactor.Conn
+// dial opens a connection, or else removes it from the session.
+func (s *clientSession) dial(ctx context.Context, conn *clientConn, address string, config qpactor.Config) error {
+	config.PrivateData = hello{
+		oldest: version, newest: version, role: conn.role, token: s.token,
+		features: s.client.features(), number: conn.number,
+	}.encode()
+	var actor *qpactor.Conn
 	err := s.client.namespace.Do(func() (err error) {
-		conn, err = qpactor.Dial(ctx, s.loop, address, config, s.connHandler(as))
+		actor, err = qpactor.Dial(ctx, s.loop, address, config, s.connHandler(conn))
 		return err
 	})
 	if err != nil {
-		s.dropConnRef()
-		return nil, explainRejection(err)
+		s.removeConn(conn, err)
+		return explainRejection(err)
 	}
-	return conn, nil
+	// The dial can return before OnOpen has run, so both of them open the connection.
+	if err := s.open(conn, actor); err != nil {
+		return &qpactor.Error{Op: "dial", Addr: actor.RemoteAddr(), Err: err}
+	}
+	return nil
+}
+
+// features returns what the client's hellos announce.
+func (c *Client) features() features {
+	wanted := featureSessions
+	if c.config.OnNotice != nil {
+		wanted |= featureNotices
+	}
+	if c.config.Rails > 1 {
+		wanted |= featureRails
+	}
+	return wanted
 }
 
 // explainRejection adds the reason to the error of a dial that the server has rejected. An rpc
@@ -103,29 +152,78 @@ func explainRejection(err error) error {
 	return fmt.Errorf("%w: %w", err, cmp.Or(helloErr, qpactor.ErrOverloaded))
 }
 
-func (s *clientSession) connHandler(as role) qpactor.Handler {
+func (s *clientSession) connHandler(conn *clientConn) qpactor.Handler {
 	return qpactor.Handler{
-		OnOpen: func(conn *qpactor.Conn) { s.onOpen(conn, as) },
-		OnMessage: func(conn *qpactor.Conn, m qpactor.Message) {
-			if err := s.onMessage(m); err != nil {
+		OnOpen: func(actor *qpactor.Conn) { _ = s.open(conn, actor) }, // The dial reports the error.
+		OnMessage: func(actor *qpactor.Conn, m qpactor.Message) {
+			if err := s.onMessage(actor, m); err != nil {
 				s.end(err)
-				conn.Abort(err)
 			}
 		},
-		OnClose: func(_ *qpactor.Conn, err error) {
-			s.end(err)
-			s.dropConnRef()
-		},
+		OnClose: func(_ *qpactor.Conn, err error) { s.removeConn(conn, err) },
 	}
 }
 
-func (s *clientSession) onOpen(conn *qpactor.Conn, as role) {
+// open checks the server's hello, and makes the connection usable. After an error it has aborted
+// the connection. It may be repeated.
+func (s *clientSession) open(conn *clientConn, actor *qpactor.Conn) error {
+	server, err := parseHello(actor.PrivateData())
+	isFirst := conn.number == 0
+	if err == nil && (server.maxCalls == 0 || server.token != s.token) {
+		err = errNotRPC
+	}
+	if err == nil && !isFirst && s.hasRails() && !server.features.has(featureRails) {
+		err = violation("another server than the session's has answered")
+	}
+	if err != nil {
+		actor.Abort(err)
+		return err
+	}
+	memory := actor.Memory()
+
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
-	s.conns[as] = conn
+	if conn.actor != nil {
+		return nil
+	}
+	if isFirst {
+		s.peer = peerOf(actor, s.client.config.Fallback)
+		s.maxCalls = int(server.maxCalls)
+		s.bulkBytes.limit = int(server.maxBytes)
+		s.features = server.features &^ (featureRails &^ s.client.features())
+	}
+	conn.actor = actor
+	conn.device = s.deviceForLocked(conn, memory)
 	s.goodbyesDue++
-	if s.ended {
+	switch {
+	case s.ended:
 		// The session ended while this connection was being dialled.
-		closeOrAbort(conn, s.cause)
+		closeOrAbort(actor, s.cause)
+	case s.hasRails() && !isFirst:
+		s.announceLocked(conn)
+	}
+	return nil
+}
+
+// removeConn records that a dial has failed or a connection has ended.
+func (s *clientSession) removeConn(conn *clientConn, cause error) {
+	s.client.mu.Lock()
+	defer s.client.mu.Unlock()
+	s.conns = slices.DeleteFunc(s.conns, func(other *clientConn) bool { return other == conn })
+	conn.isEnding = true
+	survivor := s.connLocked(roleMain)
+	switch {
+	case s.ended && conn.actor == nil:
+	case s.ended || survivor == nil:
+		s.endLocked(cause)
+	case conn.actor == nil && !s.hasRails():
+		s.nextBulkDial = time.Now().Add(bulkRedialDelay)
+	case s.hasRails() && cause != nil:
+		s.recoverLocked(conn, survivor)
+	default:
+		s.endLocked(cause)
+	}
+	if len(s.conns) == 0 {
+		s.finishLocked()
 	}
 }

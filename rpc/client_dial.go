@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -11,7 +12,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// This file is the goroutine that keeps a client connected. It picks the server, backs off after
+// This file is a dialer, the goroutine that keeps a session open. It picks the server, backs off after
 // failures, and moves between RDMA and the loop in ClientConfig.Fallback. A session is called
 // retired once it takes no new calls, because it has failed, its server is leaving, or another
 // session has replaced it.
@@ -37,65 +38,117 @@ type dialTarget struct {
 	addr netip.AddrPort
 }
 
-// stayConnected goes round the client's addresses until the client is closed. It backs off whenever
-// it has tried all the addresses without finding a useful server. useServer says what counts as
-// useful.
-func (c *Client) stayConnected() {
-	// c.namespace holds open the network namespace in which dials are made. This goroutine ends
-	// only when the client will open no more sessions, so the namespace can be let go then.
-	defer c.namespace.Close()
-	names := make([]serverName, len(c.addresses))
-	for i, address := range c.addresses {
+// dialer keeps one session to one of some servers.
+type dialer struct {
+	client *Client
+	// ctx ends when the session is no longer wanted.
+	ctx context.Context
+
+	// The client's lock guards the remaining fields. hasFailed is set once all the servers have been
+	// tried in vain since the last session. refusal is then the error of one that gave ErrRefused in
+	// the latest round, if any did, and newRefusal is that of the present round.
+	hasFailed           bool
+	refusal, newRefusal error
+}
+
+// newDialer returns a dialer, on which the caller must call stayConnected.
+func (c *Client) newDialer(ctx context.Context) *dialer {
+	d := &dialer{client: c, ctx: ctx}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.dialers[d] = struct{}{}
+	return d
+}
+
+// stayConnected goes round the addresses until the dialer's context ends. It backs off whenever it
+// has tried them all without finding a useful server. useServer says what counts as useful.
+func (d *dialer) stayConnected(addresses ...string) {
+	defer d.leave()
+	names := make([]serverName, len(addresses))
+	for i, address := range addresses {
 		names[i].address = address
 		defer names[i].awaitLookup()
 	}
 	backoff := minBackoff
 	failures := 0
-	for i := 0; c.lifetime.Err() == nil; i++ {
-		if c.useServer(&names[i%len(names)]) {
+	for i := 0; d.ctx.Err() == nil; i++ {
+		if d.useServer(&names[i%len(names)]) {
 			backoff = minBackoff
 			failures = 0
 			continue
 		}
 		failures++
 		if failures%len(names) == 0 {
-			backoff = min(backoff, c.config.MaxBackoff)
-			sleepWithJitter(c.lifetime, backoff)
+			d.endFailedRound()
+			backoff = min(backoff, d.client.config.MaxBackoff)
+			sleepWithJitter(d.ctx, backoff)
 			backoff *= 2
 		}
 	}
 }
 
+func (d *dialer) leave() {
+	d.client.mu.Lock()
+	defer d.client.mu.Unlock()
+	delete(d.client.dialers, d)
+}
+
+// endFailedRound lets calls fail if a server has refused the client, and no other is left to try.
+func (d *dialer) endFailedRound() {
+	d.client.mu.Lock()
+	defer d.client.mu.Unlock()
+	d.hasFailed = true
+	d.refusal = d.newRefusal
+	d.newRefusal = nil
+	if d.client.refusalLocked() != nil {
+		d.client.dismissWaitingLocked()
+	}
+}
+
+// refusalLocked returns a server's refusal, if every server has been tried in vain.
+func (c *Client) refusalLocked() (refusal error) {
+	for d := range c.dialers {
+		if !d.hasFailed {
+			return nil
+		}
+		refusal = cmp.Or(refusal, d.refusal)
+	}
+	return refusal
+}
+
 // useServer connects to one of the servers behind a name, and waits until that session retires. It
 // reports whether the server was useful, which means that it answered a call, or that the session
 // lasted longer than MaxBackoff.
-func (c *Client) useServer(name *serverName) (useful bool) {
-	addrs, err := name.resolve(c.lifetime, &c.config.Conn)
+func (d *dialer) useServer(name *serverName) (useful bool) {
+	c := d.client
+	addrs, err := name.resolve(d.ctx, &c.config.Conn)
 	if err != nil {
 		c.dialFailed(c.loop, err, err) // The look-up's error is the only error so far.
 		return false
 	}
-	race, targets := c.startRace(addrs)
-	session, addr := c.awaitFirstSession(race, targets)
+	race, targets := d.startRace(addrs)
+	session, addr := d.awaitFirstSession(race, targets)
 	if session == nil {
 		race.End()
 		return false
 	}
 	began := time.Now()
-	c.makeCurrent(session)
+	d.use(session)
 	if session.loop != c.loop {
-		session = c.returnToRDMA(session, race, addr)
+		session = d.returnToRDMA(session, race, addr)
 	}
 	race.End() // The dials that lost must not go on for as long as the session lasts.
 	<-session.retired
 	useful = session.hasServed() || time.Since(began) > c.config.MaxBackoff
 	name.recordUse(addr, useful)
+	name.alternates = session.otherAddresses()
 	return useful
 }
 
 // startRace begins to dial the addresses in order, each first by RDMA and then on the fallback
 // loop. It also returns the target of each of the race's candidates, by the candidate's index.
-func (c *Client) startRace(addrs []netip.AddrPort) (*sessionRace, []dialTarget) {
+func (d *dialer) startRace(addrs []netip.AddrPort) (*sessionRace, []dialTarget) {
+	c := d.client
 	var candidates []sessionCandidate
 	var targets []dialTarget
 	add := func(target dialTarget, delayAfterPrevious time.Duration) {
@@ -112,7 +165,7 @@ func (c *Client) startRace(addrs []netip.AddrPort) (*sessionRace, []dialTarget) 
 	}
 	// The race dials its first candidate at once, whatever that candidate's delay. It retires any
 	// session that opens when it is no longer wanted.
-	return fallback.Start(c.lifetime, (*clientSession).retire, candidates...), targets
+	return fallback.Start(d.ctx, (*clientSession).retire, candidates...), targets
 }
 
 func (c *Client) candidateFor(target dialTarget) sessionCandidate {
@@ -126,7 +179,8 @@ func (c *Client) candidateFor(target dialTarget) sessionCandidate {
 }
 
 // awaitFirstSession returns the race's winner and its address, or nil if every dial fails.
-func (c *Client) awaitFirstSession(race *sessionRace, targets []dialTarget) (*clientSession, netip.AddrPort) {
+func (d *dialer) awaitFirstSession(race *sessionRace, targets []dialTarget) (*clientSession, netip.AddrPort) {
+	c := d.client
 	remedies := fallback.Remedies{ClientLacksDevice: "set ServerConfig.Fallback on the server"}
 	if c.config.Fallback == nil {
 		remedies.ServerLacksDevice = "set ClientConfig.Fallback"
@@ -143,16 +197,25 @@ func (c *Client) awaitFirstSession(race *sessionRace, targets []dialTarget) (*cl
 		}
 		failures = errors.Join(failures, remedies.Suggest(c.loop.Provider(), dial.Err))
 		c.dialFailed(target.loop, dial.Err, failures)
+		if errors.Is(dial.Err, ErrRefused) {
+			c.mu.Lock()
+			d.newRefusal = dial.Err
+			c.mu.Unlock()
+		}
 	}
 }
 
 // returnToRDMA keeps dialling addr by RDMA for as long as current, a session on the fallback loop,
 // takes calls. It begins with the dials that race still has under way. It returns the RDMA session
 // that took over, or current if that retired first.
-func (c *Client) returnToRDMA(current *clientSession, race *sessionRace, addr netip.AddrPort) *clientSession {
+func (d *dialer) returnToRDMA(current *clientSession, race *sessionRace, addr netip.AddrPort) *clientSession {
+	c := d.client
 	for backoff := minBackoff; ; backoff *= 2 {
 		if next := c.awaitRDMASession(race, current.retired); next != nil {
-			c.makeCurrent(next)
+			d.use(next)
+			// The old session is retired even if the new one has failed meanwhile. useServer
+			// watches only the new one from here on, and will then dial afresh.
+			current.retire()
 			return next
 		}
 		backoff = min(backoff, rdmaBackoffFactor*c.config.MaxBackoff)
@@ -162,7 +225,7 @@ func (c *Client) returnToRDMA(current *clientSession, race *sessionRace, addr ne
 		case <-time.After(backoff):
 		}
 		overRDMA := c.candidateFor(dialTarget{loop: c.loop, addr: addr})
-		race = fallback.Start(c.lifetime, (*clientSession).retire, overRDMA)
+		race = fallback.Start(d.ctx, (*clientSession).retire, overRDMA)
 	}
 }
 
@@ -187,29 +250,29 @@ func (c *Client) awaitRDMASession(race *sessionRace, stop <-chan struct{}) *clie
 	}
 }
 
-// makeCurrent retires the current session, and sends new calls to s instead. If s has already
-// retired, or the client has been closed, the client is left with no current session.
-func (c *Client) makeCurrent(s *clientSession) {
+// use sends new calls to s, unless it has already retired or is no longer wanted.
+func (d *dialer) use(s *clientSession) {
+	c := d.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.fatalErr != nil || s.isRetired() {
+	if s.notices.waiting != nil {
+		go s.deliverNotices()
+	}
+	if d.ctx.Err() != nil || s.isRetired() {
 		s.retireLocked()
-	}
-	// The old session is retired even if s cannot replace it. useServer watches only s from here
-	// on, so it will see that s has retired, and the client will dial afresh.
-	if c.current != nil {
-		c.current.retireLocked()
-	}
-	if s.isRetired() {
 		return
 	}
 	c.counts.sessions.Add(1)
 	if s.loop != c.loop {
 		c.counts.fallbacks.Add(1)
 	}
-	c.current = s
-	c.dialErr = nil
-	c.admitWaitingLocked()
+	d.hasFailed = false
+	d.newRefusal = nil
+	s.stopWatching = context.AfterFunc(d.ctx, s.retire)
+	if s.hasRails() {
+		c.running.Go(s.keepRails)
+	}
+	c.activateLocked(s)
 }
 
 // dialFailed records that a dial from the given loop has failed with err. allErrs joins the errors

@@ -24,12 +24,7 @@ func (c *Client) acquireSlot(ctx context.Context, a *attempt) error {
 		// The attempt was woken just as ctx ended.
 		<-a.dequeued
 	}
-	if a.session == nil {
-		// Only Client.fail wakes an attempt without a slot. It has set fatalErr, which never
-		// changes again and so needs no lock.
-		return c.fatalErr
-	}
-	return nil
+	return a.dismissal
 }
 
 // tryAcquireSlot gives the attempt a slot if that takes no wait, and reports whether it did.
@@ -42,8 +37,8 @@ func (c *Client) tryAcquireSlot(a *attempt) bool {
 func (c *Client) takeSlotOrEnqueue(a *attempt) (queued bool, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.fatalErr != nil {
-		return false, c.fatalErr
+	if err := c.whyNotWaitLocked(a); err != nil {
+		return false, err
 	}
 	if c.takeFreeSlotLocked(a) {
 		return false, nil
@@ -54,10 +49,36 @@ func (c *Client) takeSlotOrEnqueue(a *attempt) (queued bool, _ error) {
 
 // takeFreeSlotLocked gives the attempt a slot, if there is one that no earlier attempt waits for.
 func (c *Client) takeFreeSlotLocked(a *attempt) bool {
-	if c.current == nil || c.waiting.listFor(a).Len() > 0 {
-		return false
+	return c.waiting.listFor(a).Len() == 0 && c.takeSlotLocked(a)
+}
+
+// whyNotWaitLocked returns the error with which an attempt must fail now, or nil if it may wait for
+// a slot.
+func (c *Client) whyNotWaitLocked(a *attempt) error {
+	switch {
+	case c.fatalErr != nil || len(c.active) > 0:
+		return c.fatalErr
+	case !a.failsFast:
+		return c.refusalLocked()
+	case c.dialErr != nil:
+		return fmt.Errorf("%w: %w", ErrNotConnected, c.dialErr)
+	default:
+		return fmt.Errorf("%w: the client is dialling %q", ErrNotConnected, c.addresses)
 	}
-	return c.current.takeSlotLocked(a)
+}
+
+// dismissWaitingLocked wakes, without a slot, the attempts that may wait no longer.
+func (c *Client) dismissWaitingLocked() {
+	if c.fatalErr == nil && len(c.active) > 0 {
+		return
+	}
+	for _, a := range c.waiting.all() {
+		a.dismissal = c.whyNotWaitLocked(a)
+		if a.dismissal != nil {
+			c.waiting.remove(a)
+			a.dequeued <- struct{}{}
+		}
+	}
 }
 
 // stopWaiting takes an attempt whose context has ended out of the queue, and returns an error that
@@ -68,7 +89,7 @@ func (c *Client) stopWaiting(ctx context.Context, a *attempt) error {
 		c.mu.Unlock()
 		return nil
 	}
-	connected := c.current != nil
+	connected := len(c.active) > 0
 	dialErr := c.dialErr
 	c.waiting.remove(a)
 	c.admitWaitingLocked()
@@ -87,12 +108,8 @@ func (c *Client) stopWaiting(ctx context.Context, a *attempt) error {
 	}
 }
 
-// admitWaitingLocked gives the current session's free slots to the attempts that wait.
-func (c *Client) admitWaitingLocked() {
-	if c.current != nil {
-		c.waiting.wake(c.current.takeSlotLocked)
-	}
-}
+// admitWaitingLocked gives the active sessions' free slots to the attempts that wait.
+func (c *Client) admitWaitingLocked() { c.waiting.wake(c.takeSlotLocked) }
 
 // waitQueue holds the attempts that wait for a slot. The oldest goes first, except that small
 // requests overtake a bulk request that does not fit yet. Each kind has a list of its own, so that
@@ -149,9 +166,13 @@ func (q *waitQueue) wakeFirst(from *list.List, takeSlot func(*attempt) bool) (ne
 	return firstOf(from)
 }
 
-// wakeAll wakes every attempt without giving it a slot.
-func (q *waitQueue) wakeAll() {
-	q.wake(func(*attempt) bool { return true })
+func (q *waitQueue) all() (attempts []*attempt) {
+	for _, from := range [...]*list.List{&q.small, &q.bulk} {
+		for entry := from.Front(); entry != nil; entry = entry.Next() {
+			attempts = append(attempts, entry.Value.(*attempt))
+		}
+	}
+	return attempts
 }
 
 func firstOf(attempts *list.List) *attempt {

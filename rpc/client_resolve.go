@@ -21,6 +21,8 @@ type serverName struct {
 	address string
 	// known is the answer of the last look-up that succeeded.
 	known []netip.AddrPort
+	// alternates is where else the last session's server listened, if that session had rails.
+	alternates []netip.AddrPort
 	// lastUsed is the address of the last session. Dials begin with it if lastWasUseful is set, and
 	// otherwise with the address after it.
 	lastUsed      netip.AddrPort
@@ -92,7 +94,8 @@ func (n *serverName) awaitLookup() {
 	}
 }
 
-// dialOrder returns the known addresses, rotated so that the one to dial first is in front.
+// dialOrder returns the known addresses, rotated so that the one to dial first is in front. The
+// alternates follow them.
 func (n *serverName) dialOrder() []netip.AddrPort {
 	first := slices.Index(n.known, n.lastUsed)
 	if first < 0 {
@@ -100,10 +103,16 @@ func (n *serverName) dialOrder() []netip.AddrPort {
 	} else if !n.lastWasUseful {
 		first++
 	}
-	return slices.Concat(n.known[first:], n.known[:first])
+	order := slices.Concat(n.known[first:], n.known[:first])
+	for _, addr := range n.alternates {
+		if !slices.Contains(order, addr) {
+			order = append(order, addr)
+		}
+	}
+	return order
 }
 
-// recordUse notes where the last session went, and whether Client.useServer found that server
+// recordUse notes where the last session went, and whether dialer.useServer found that server
 // useful.
 func (n *serverName) recordUse(addr netip.AddrPort, useful bool) {
 	n.lastUsed = addr

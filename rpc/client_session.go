@@ -1,27 +1,26 @@
 package rpc
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
-	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
 var errServerClosed = errors.New(
 	"the server's end closed the connection; was its loop shut down before the rpc.Server?")
 
 // clientSession is a client's connections to one server, and the calls on them. A connection
-// delivers in order, so bulk data gets a second connection, which is dialled when it is first
-// needed. When either connection ends, the session ends the other.
+// delivers in order, so bulk data gets connections of its own. Without rails, the end of either
+// connection ends the session.
 //
-// A session is retired when it takes no new calls, and ends once its last call is answered. The
-// client's lock guards the fields that change.
+// A session is active while it takes new calls, and retired from then on. It ends once its last
+// call is answered. The client's lock guards the fields that change.
 type clientSession struct {
 	client *Client
 	loop   *loop.Loop
@@ -32,32 +31,38 @@ type clientSession struct {
 	// with a deadline clears it, and tells the server to forget the client's clock.
 	clockNeedsReset atomic.Bool
 	bouncePool      bouncePool
-	// dialCtx ends with the session, and so stops a dial of the bulk connection.
+	// dialCtx ends with the session, and so stops the dials of its later connections.
 	dialCtx   context.Context
 	stopDials context.CancelFunc
-	// retired is closed once the session takes no new calls.
-	retired chan struct{}
+	// admitted is closed when the server accepts the credential, and retired once the session takes
+	// no new calls.
+	admitted, retired chan struct{}
+	isActive          bool
+	// stopWatching is set while the session is active. It undoes the watch on its dialer's context.
+	stopWatching func() bool
 
-	conns [roles]*qpactor.Conn
-	// connRefs counts the dials under way and the connections that have not ended.
-	connRefs int
+	// peer, maxCalls, features and the limit of bulkBytes are set when the first connection opens.
+	peer      Peer
+	maxCalls  int
+	features  features
+	bulkBytes budget
+
+	// conns holds the dials under way and the connections that have not ended. dials counts all
+	// that there have been.
+	conns []*clientConn
+	dials connNumber
 	// goodbyesDue counts the connections that have opened and have not had a kindGoodbye. A server
 	// that shuts down sends that message after its last answer on each connection.
 	goodbyesDue int
 	// nextBulkDial is the earliest time for another dial of the bulk connection, after one failed.
 	nextBulkDial time.Time
-	// bulkDialed is set while the bulk connection is being dialled, and once it has opened.
-	bulkDialed bool
+	rails        railState
+	notices      noticeInbox
 
 	// calls holds the attempts that have a slot, by id.
 	calls  map[uint32]*attempt
 	lastID uint32
-	// maxCalls, features and the limit of bulkBytes come from the server's hello. They are set
-	// before the session takes calls.
-	maxCalls  int
-	features  features
-	bulkBytes budget
-	// served is set by the first reply or failure, which shows Client.useServer that the server is
+	// served is set by the first reply or failure, which shows dialer.useServer that the server is
 	// useful.
 	served bool
 
@@ -67,20 +72,23 @@ type clientSession struct {
 	cause error
 }
 
-// newClientSession returns a session whose main connection is about to be dialled.
 func newClientSession(c *Client, l *loop.Loop) *clientSession {
 	s := &clientSession{
 		client:   c,
 		loop:     l,
 		epoch:    time.Now(),
+		admitted: make(chan struct{}),
 		retired:  make(chan struct{}),
-		connRefs: 1,
 		calls:    map[uint32]*attempt{},
+		rails:    railState{changed: make(chan struct{}, 1)},
+		notices:  newNoticeInbox(&c.config),
 	}
 	_, _ = rand.Read(s.token[:]) // It never fails.
 	s.dialCtx, s.stopDials = context.WithCancel(c.lifetime)
 	return s
 }
+
+func (s *clientSession) hasRails() bool { return s.features.has(featureRails) }
 
 // takeSlotLocked gives the attempt a slot, an id and a connection, if the server's limits allow.
 func (s *clientSession) takeSlotLocked(a *attempt) bool {
@@ -97,18 +105,21 @@ func (s *clientSession) takeSlotLocked(a *attempt) bool {
 	s.calls[s.lastID] = a
 	a.session = s
 	a.id = s.lastID
-	a.conn = s.conns[roleMain]
-	if a.wantsBulkConn {
+	as := roleMain
+	// Without rails, an offer's bytes take the connection of its request.
+	if a.bulkBytes > 0 || (a.offered > bulkSize && !s.hasRails()) {
 		s.dialBulkLocked()
-		a.conn = cmp.Or(s.conns[roleBulk], a.conn)
+		as = roleBulk
 	}
+	a.conn = s.connLocked(as)
+	a.via = a.conn
 	return true
 }
 
 func (s *clientSession) freeSlotLocked(a *attempt) {
 	delete(s.calls, a.id)
 	s.bulkBytes.giveBack(a.bulkBytes)
-	if s == s.client.current {
+	if s.isActive {
 		s.client.admitWaitingLocked()
 	} else {
 		// This ends a retired session whose last call has gone.
@@ -116,14 +127,14 @@ func (s *clientSession) freeSlotLocked(a *attempt) {
 	}
 }
 
-// withdraw frees the slot of a request that could not be sent, and retires the session if the
-// reason was that the connection has ended. It reports false if the attempt has already left the
-// session, in which case a result is about to be delivered to it.
-func (s *clientSession) withdraw(a *attempt, connEnded bool) bool {
+// withdraw frees the slot of a request that could not be sent. If the reason was that its
+// connection has ended, later calls keep off that. It reports false if the attempt has already left
+// the session, in which case a result is about to be delivered to it.
+func (s *clientSession) withdraw(a *attempt, why outcome) bool {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
-	if connEnded {
-		s.retireLocked()
+	if why == sessionEnding {
+		s.avoidLocked(a.conn)
 	}
 	if s.calls[a.id] != a {
 		return false
@@ -132,10 +143,19 @@ func (s *clientSession) withdraw(a *attempt, connEnded bool) bool {
 	return true
 }
 
+// avoidLocked keeps new calls off a connection that is ending, and off the session unless that can
+// go on without it.
+func (s *clientSession) avoidLocked(conn *clientConn) {
+	conn.isEnding = true
+	if !s.hasRails() || s.connLocked(roleMain) == nil {
+		s.retireLocked()
+	}
+}
+
 // abandon hands the attempt and its offer over to the session, because the caller has given up. It
 // reports false if the attempt has already left the session, in which case a result is about to be
 // delivered to it.
-func (s *clientSession) abandon(a *attempt, offer *heldOffer, returned func()) bool {
+func (s *clientSession) abandon(a *attempt, request *Request, offer *heldOffer) bool {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
 	if s.calls[a.id] != a {
@@ -143,89 +163,38 @@ func (s *clientSession) abandon(a *attempt, offer *heldOffer, returned func()) b
 	}
 	a.abandoned = true
 	a.offer = offer
-	a.returned = returned
+	a.returned = request.Returned
+	a.cancelKind = kindCancel
+	limit := request.ReturnWithin
+	if offer == nil || limit == 0 {
+		return true
+	}
+	if s.features.has(featureSessions) {
+		a.cancelKind = kindRecall
+	}
+	a.returnLimit = time.AfterFunc(limit, func() { s.reclaim(a, limit) })
 	return true
 }
 
-// isUnanswered reports whether an abandoned attempt still has its slot.
-func (s *clientSession) isUnanswered(a *attempt) bool {
+// reclaim ends the session if the server still has the offer of an abandoned attempt. Revoking the
+// keys would not be enough, since a device may finish a WRITE that it has begun.
+func (s *clientSession) reclaim(a *attempt, limit time.Duration) {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
-	return s.calls[a.id] == a
+	if s.calls[a.id] == a && a.offer != nil {
+		s.endLocked(fmt.Errorf("%w: a call's context ended %v ago (Request.ReturnWithin); "+
+			"is the server's process stopped, or the link down?", ErrOfferOverdue, limit))
+	}
 }
 
-// onMessage delivers a message from the server to the attempt that it answers. It returns an error
-// if the server has broken the protocol.
-func (s *clientSession) onMessage(m qpactor.Message) error {
-	var f frame
-	if err := f.parse(m.Data); err != nil {
-		return err
-	}
-	a, err := s.applyFrame(&f)
-	if a == nil {
-		return err
-	}
-	var r result
-	switch {
-	case a.abandoned:
-		// Nobody waits for the result.
-	case f.kind == kindReply && len(f.body) > bulkSize:
-		// A long copy would hold up the loop, so the caller's goroutine makes it, in attempt.end.
-		r.outcome = replied
-		a.largeReply = m.Retain()
-	case f.kind == kindReply:
-		r.outcome = replied
-		r.reply = bytes.Clone(f.body)
-	case f.kind == kindBusy:
-		r.outcome = serverBusy
-	case f.kind == kindLeaving:
-		r.outcome = sessionEnding
-	default:
-		r = resultOfFailure(&f)
-	}
-	a.deliver(r)
-	return nil
-}
-
-func resultOfFailure(f *frame) result {
-	message := f.body[:min(len(f.body), maxFailureMessage)]
-	r := result{outcome: failedMayHaveRun, err: &StatusError{Code: f.code, Message: string(message)}, late: f.late}
-	if f.notRun {
-		r.outcome = failedNotRun
-	}
-	return r
-}
-
-// applyFrame updates the session for a frame from the server. If the frame answers a request, it
-// frees that attempt's slot and returns the attempt.
-func (s *clientSession) applyFrame(f *frame) (*attempt, error) {
+// connOf returns the connection for a message about an attempt, or nil if that has its answer.
+func (s *clientSession) connOf(a *attempt) *clientConn {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()
-	switch {
-	case f.kind == kindRequest || f.kind == kindCancel:
-		return nil, violation("a server sent a message of kind %d", f.kind)
-	case f.kind == kindGoodbye:
-		s.goodbyesDue--
-		s.retireLocked()
-		return nil, nil
-	case f.kind == kindLeaving:
-		s.retireLocked()
-		if f.id == 0 {
-			return nil, nil
-		}
-	case len(f.body) > bulkSize:
-		// The server cannot dial, so the client opens the connection for its later large replies.
-		s.dialBulkLocked()
+	if s.calls[a.id] != a {
+		return nil
 	}
-	a := s.calls[f.id]
-	if a == nil {
-		return nil, violation("an answer to the request %d, which is not outstanding", f.id)
-	}
-	if f.kind == kindReply || f.kind == kindFailure {
-		s.served = true
-	}
-	s.freeSlotLocked(a)
-	return a, nil
+	return a.via
 }
 
 func (s *clientSession) hasServed() bool {
@@ -234,9 +203,11 @@ func (s *clientSession) hasServed() bool {
 	return s.served
 }
 
-func (s *clientSession) isRetired() bool {
+func (s *clientSession) isRetired() bool { return isClosed(s.retired) }
+
+func isClosed(channel <-chan struct{}) bool {
 	select {
-	case <-s.retired:
+	case <-channel:
 		return true
 	default:
 		return false
@@ -254,8 +225,8 @@ func (s *clientSession) retireLocked() {
 	if !s.isRetired() {
 		close(s.retired)
 	}
-	if s.client.current == s {
-		s.client.current = nil
+	if s.isActive {
+		s.client.deactivateLocked(s)
 	}
 	if len(s.calls) == 0 && !s.ended {
 		s.endLocked(nil) // With no cause, the connections close gracefully.
@@ -270,7 +241,7 @@ func (s *clientSession) end(cause error) {
 
 // endLocked ends the connections, gracefully if cause is nil. The session keeps its first cause.
 func (s *clientSession) endLocked(cause error) {
-	if s == s.client.current {
+	if s.isActive {
 		s.client.dialErr = cause
 	}
 	s.ended = true
@@ -280,24 +251,17 @@ func (s *clientSession) endLocked(cause error) {
 	s.retireLocked()
 	s.stopDials()
 	for _, conn := range s.conns {
-		if conn != nil {
-			closeOrAbort(conn, cause)
+		if conn.actor != nil {
+			closeOrAbort(conn.actor, cause)
 		}
 	}
 }
 
-// dropConnRef records that a dial has failed or a connection has ended. Once no dial or connection
-// is left, it ends the unanswered calls. It cannot do so sooner, because the server can reach those
-// calls' offers until every QP is gone.
-func (s *clientSession) dropConnRef() {
+// finishLocked ends the unanswered calls, once no dial or connection is left. It cannot be done
+// sooner, because the server can reach those calls' offers until every QP is gone.
+func (s *clientSession) finishLocked() {
 	c := s.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	s.connRefs--
-	if s.connRefs > 0 {
-		return
-	}
-	s.endLocked(nil) // A session whose first dial failed has not been ended yet.
+	s.endLocked(nil)
 	r := result{outcome: failedMayHaveRun, err: cmp.Or(s.cause, errServerClosed)}
 	if s.goodbyesDue == 0 {
 		// A goodbye on every connection promises that no unanswered request has started.
@@ -307,6 +271,7 @@ func (s *clientSession) dropConnRef() {
 		a.deliver(r)
 	}
 	clear(s.calls)
+	s.notices.close()
 	delete(c.sessions, s)
 	c.running.Go(s.bouncePool.close)
 	c.running.Done()

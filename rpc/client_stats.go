@@ -3,15 +3,19 @@ package rpc
 import (
 	"sync/atomic"
 
-	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // ClientStats holds a client's counters, which only rise, and its present levels.
 type ClientStats struct {
-	// Conns is the number of connections that new calls use: none between sessions, normally one,
-	// and two once bulk data has its own.
-	Conns int
+	// Conns is the number of connections that new calls use. A session has one, and two once bulk
+	// data has its own, or else one more than it has rails. Rails counts those rails.
+	Conns, Rails int
+	// ConnsLost counts the connections that failed while their session went on by its rails.
+	ConnsLost uint64
+	// CopiedBytes counts the bytes of offers that were copied although their parts were large
+	// enough for a key, because the device would not register them.
+	CopiedBytes uint64
 	// Sessions counts the times that the client got a server, and Fallbacks counts the times that
 	// the session was on ClientConfig.Fallback. FailedDials counts the dials that gave an error.
 	Sessions, Fallbacks, FailedDials uint64
@@ -27,6 +31,7 @@ type ClientStats struct {
 
 type clientCounts struct {
 	sessions, fallbacks, failedDials, calls, failed, resent atomic.Uint64
+	connsLost, copiedBytes                                  atomic.Uint64
 	// async is the number of unfinished calls of Client.Go.
 	async atomic.Int64
 }
@@ -36,6 +41,8 @@ func (c *Client) Stats() ClientStats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	stats := ClientStats{
+		ConnsLost:   c.counts.connsLost.Load(),
+		CopiedBytes: c.counts.copiedBytes.Load(),
 		Sessions:    c.counts.sessions.Load(),
 		Fallbacks:   c.counts.fallbacks.Load(),
 		FailedDials: c.counts.failedDials.Load(),
@@ -47,29 +54,31 @@ func (c *Client) Stats() ClientStats {
 	for s := range c.sessions {
 		stats.InFlight += len(s.calls)
 	}
-	if c.current != nil {
-		stats.Conns = 1
-		if c.current.conns[roleBulk] != nil {
-			stats.Conns = 2
+	stats.Conns = len(c.connsLocked(roleMain)) + len(c.connsLocked(roleBulk))
+	for _, s := range c.active {
+		if s.hasRails() {
+			stats.Rails += len(s.usableLocked(roleBulk))
 		}
 	}
 	return stats
 }
 
-// Carriers says what moves the bytes of each connection that ClientStats.Conns counts: first the
-// main one, and then the one for bulk data. The slice is the caller's.
-func (c *Client) Carriers() []verbs.Carrier {
-	var conns [roles]*qpactor.Conn
-	c.mu.Lock()
-	if c.current != nil {
-		conns = c.current.conns
+// connsLocked returns the usable connections of the active sessions that have a role.
+func (c *Client) connsLocked(as role) (conns []*clientConn) {
+	for _, s := range c.active {
+		conns = append(conns, s.usableLocked(as)...)
 	}
+	return conns
+}
+
+// Carriers says what moves the bytes of each connection that ClientStats.Conns counts: first the
+// main ones, and then those for bulk data. The slice is the caller's.
+func (c *Client) Carriers() (carriers []verbs.Carrier) {
+	c.mu.Lock()
+	conns := append(c.connsLocked(roleMain), c.connsLocked(roleBulk)...)
 	c.mu.Unlock()
-	var carriers []verbs.Carrier
 	for _, conn := range conns {
-		if conn != nil {
-			carriers = append(carriers, conn.QP().Carrier())
-		}
+		carriers = append(carriers, conn.actor.QP().Carrier())
 	}
 	return carriers
 }

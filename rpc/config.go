@@ -18,7 +18,8 @@ import (
 
 // ServerConfig describes a [Server]. The zero value works.
 type ServerConfig struct {
-	// Conn describes the connections, of which each client has up to two.
+	// Conn describes the connections. Each client has up to two or, if it has rails, one more than
+	// ClientConfig.Rails.
 	//
 	// This package manages its connections itself, so setting Raw, PrivateData or IdleTimeout is an
 	// error, as is a MaxMessageSize under 32. Conn.Inline is always on, so that the connections
@@ -51,6 +52,13 @@ type ServerConfig struct {
 	// that have no reply waiting can start requests.
 	MaxBytes int
 
+	// Admit, if set, decides once for each session whether it may make calls. It runs on a
+	// goroutine of its own, before any handler of that session, and may block. credential is what
+	// ClientConfig.Credential gave, or is empty, and is Admit's to keep. An error refuses the
+	// session, and reaches the client as that of [Call.Fail] would. So does a panic, as CodePanic.
+	//
+	// A session that has not been admitted within Conn.HandshakeTimeout is refused.
+	Admit func(session *Session, credential []byte) error
 	// Hook, if set, runs before each handler, on the handler's goroutine, and returns the handler's
 	// context. If the hook answers the call, the handler does not run.
 	//
@@ -78,6 +86,14 @@ type ClientConfig struct {
 	// MaxBackoff is the longest pause that the client makes after all its addresses have failed: 1
 	// s by default. The pause starts at 10 ms, and doubles each time.
 	MaxBackoff time.Duration
+	// Spread keeps a session to every address, and to every IP address of a name, and gives each
+	// call to a session that has few unanswered calls. Without it the client uses one server at a
+	// time.
+	Spread bool
+	// Rails is the most pairs of ports over which a session moves its offers, up to [MaxRails].
+	// From 2 on, the client asks the server for its addresses and dials them, and the session
+	// outlives the failure of any connection but its last. No two rails share a port at either end.
+	Rails int
 	// MaxAsync is the most calls of [Client.Go] that may be unfinished: 16,384 by default.
 	MaxAsync int
 	// ShareRegionKeys applies when a call offers part of a region that has remote rights. The
@@ -85,6 +101,20 @@ type ClientConfig struct {
 	// That key opens the whole region, with all its rights, to every peer of the client's loop for
 	// as long as the region is registered. Set this only if you trust all those peers.
 	ShareRegionKeys bool
+
+	// Credential, if set, is called for each new session with a server that has
+	// ServerConfig.Admit, and returns up to [MaxCredential] bytes for it. They are not encrypted.
+	// An error fails that dial. It may run on several goroutines at once, and must return when ctx
+	// ends.
+	Credential func(ctx context.Context, server Peer) ([]byte, error)
+	// OnNotice, if set, gets what a server gives to [Session.Notify]. The bytes are its to keep.
+	// Each session calls it on a goroutine of its own, once for each notice and in their order. It
+	// may block and make calls, and meanwhile only that session's later notices wait.
+	OnNotice func(server Peer, notice []byte)
+	// OnSessionEnd, if set, runs after a session's last OnNotice, on the same goroutine. Notices
+	// that were still on their way are lost. cause is nil if the session ended gracefully.
+	// [Client.Close] waits for neither of these two callbacks.
+	OnSessionEnd func(server Peer, cause error)
 
 	// Hook, if set, runs once before each call, however often the request is then sent. It may
 	// change the request, for example by setting its Meta. finish may be nil. Otherwise it gets the
@@ -101,8 +131,8 @@ const (
 	defaultHandshakeTimeout = 5 * time.Second
 	defaultFallbackDelay    = 200 * time.Millisecond
 	defaultMaxBackoff       = time.Second
-	// defaultStallTimeout repeats the default of qpactor.Config.StallTimeout.
-	defaultStallTimeout = 30 * time.Second
+	// defaultConnTimeout repeats the default of qpactor.Config's StallTimeout and HandshakeTimeout.
+	defaultConnTimeout = 30 * time.Second
 
 	largestMaxClientCalls = 1 << 20
 	longestDelay          = 24 * time.Hour
@@ -138,7 +168,20 @@ func (c *ClientConfig) normalize() error {
 		checkRange("ClientConfig.FallbackDelay", c.FallbackDelay, 1, longestDelay),
 		checkRange("ClientConfig.MaxBackoff", c.MaxBackoff, 1, longestDelay),
 		checkRange("ClientConfig.MaxAsync", c.MaxAsync, 1, math.MaxInt),
+		c.checkRails(),
 	)
+}
+
+func (c *ClientConfig) checkRails() error {
+	if c.Rails > 1 && !canHaveRails(&c.Conn) {
+		return checkRange("Conn.MaxMessageSize, with Rails,", c.Conn.MaxMessageSize, railsMessageLimit, math.MaxInt)
+	}
+	return checkRange("ClientConfig.Rails", c.Rails, 0, MaxRails)
+}
+
+// canHaveRails reports whether the connections take the messages that rails need.
+func canHaveRails(config *qpactor.Config) bool {
+	return config.MaxMessageSize == 0 || config.MaxMessageSize >= railsMessageLimit
 }
 
 func checkConn(config qpactor.Config) error {
@@ -167,13 +210,13 @@ func checkRange[N int | time.Duration](field string, value, least, most N) error
 	return errs.WithinAs[verbs.LimitError](field, value, least, most, "package rpc")
 }
 
-// stallTimeout returns the StallTimeout that is in effect. A negative value, which means no
-// timeout, becomes the longest duration.
-func stallTimeout(config *qpactor.Config) time.Duration {
-	if config.StallTimeout < 0 {
+// inEffect returns the limit that a StallTimeout or a HandshakeTimeout stands for. A negative
+// value, which means no timeout, becomes the longest duration.
+func inEffect(timeout time.Duration) time.Duration {
+	if timeout < 0 {
 		return math.MaxInt64
 	}
-	return cmp.Or(config.StallTimeout, defaultStallTimeout)
+	return cmp.Or(timeout, defaultConnTimeout)
 }
 
 // usesFallback reports whether there is a fallback loop, on another provider than the main loop

@@ -42,6 +42,17 @@ var (
 	// ErrClosed is the error of a client that was closed, or of a server whose shutdown has begun.
 	// It matches [net.ErrClosed].
 	ErrClosed = fmt.Errorf("rpc: %w", net.ErrClosed)
+	// ErrNotConnected is the error of a call with Request.FailFast while the client has no server.
+	ErrNotConnected = errors.New("no server is connected")
+	// ErrRefused means that ServerConfig.Admit has refused the client. The error also holds the
+	// server's reason, as a [*StatusError].
+	ErrRefused = errors.New("the server has refused the session")
+	// ErrSessionEnded means that the server has called [Session.End]. The error also holds the
+	// server's reason, as a [*StatusError].
+	ErrSessionEnded = errors.New("the server has ended the session")
+	// ErrOfferOverdue means that the client ended the session to get an offer back, because
+	// Request.ReturnWithin had passed.
+	ErrOfferOverdue = errors.New("the server did not give an offer back in time")
 	// ErrAnswered means that the [Call] has already had its reply.
 	ErrAnswered = errors.New("the call has already been answered; reply once")
 )
@@ -102,6 +113,12 @@ func failureOf(err error) frame {
 	}
 	message := status.Message[:min(len(status.Message), maxFailureMessage)]
 	return frame{kind: kindFailure, code: status.Code, body: []byte(message)}
+}
+
+// statusOf returns the error that a failure or a kindEnd reports.
+func statusOf(f *frame) *StatusError {
+	message := f.body[:min(len(f.body), maxFailureMessage)]
+	return &StatusError{Code: f.code, Message: string(message)}
 }
 
 // Error is the type of a call's error.

@@ -16,5 +16,27 @@ func BufferOf(c *Call) qpactor.Buffer { return c.retained }
 func AgeSession(c *Client, d time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.current.epoch = c.current.epoch.Add(-d)
+	c.active[0].epoch = c.active[0].epoch.Add(-d)
+}
+
+// ConnsOf returns the connections that new calls of c use: first the main ones, and then the others.
+func ConnsOf(c *Client) (conns []*qpactor.Conn) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, conn := range append(c.connsLocked(roleMain), c.connsLocked(roleBulk)...) {
+		conns = append(conns, conn.actor)
+	}
+	return conns
+}
+
+// ServerConnsOf returns the server's ends of a session's usable connections, oldest first.
+func ServerConnsOf(s *Session) (conns []*qpactor.Conn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, conn := range s.conns {
+		if conn.isUsableLocked() {
+			conns = append(conns, conn.actor)
+		}
+	}
+	return conns
 }

@@ -76,19 +76,26 @@ func (r *record) reply() []byte {
 	return append(binary.BigEndian.AppendUint32(nil, uint32(r.number)), testenv.Pattern(r.number, r.replySize)...)
 }
 
-// world is two servers and two clients, on stacks that reorder events and fail.
+// world is two servers and some clients, on stacks that reorder events and fail.
 type world struct {
 	t       *testing.T
 	stacks  [2]*faulty.Provider
 	serving *loop.Loop
 	servers [2]*service
-	clients [2]*rpc.Client
+	clients []*modelClient
+	// losesOnlyRails is set if the only trouble is the loss of single connections, which all its
+	// clients must hide.
+	losesOnlyRails bool
+	sessions       sessionLog
 	// keeper is a third server, which uses its descriptors after it has answered. It has a client of its own.
 	keeper       *keeper
 	keeperClient *rpc.Client
 	offers       *qpactor.Region
 	offered      []byte
 	records      []record
+
+	// rails is how many rails a session can have.
+	rails int
 
 	finished, replied atomic.Int32
 	// carried counts the calls that came over the carrier under test.
@@ -100,7 +107,7 @@ type world struct {
 func TestEveryCallGetsExactlyOneResultAndItsOwn(t *testing.T) {
 	count := *seeds
 	if count == 0 {
-		count = uint64(testenv.Scale(6, 1))
+		count = uint64(testenv.Scale(6, 2))
 	}
 	testenv.EachCarrier(t, func(t *testing.T) {
 		for seed := *firstSeed; seed < *firstSeed+count; seed++ {
@@ -117,7 +124,7 @@ func TestEveryCallGetsExactlyOneResultAndItsOwn(t *testing.T) {
 func anySize(dice *rand.Rand) int { return []int{0, 60, 600, 9000, 70 << 10}[dice.IntN(5)] }
 
 func newWorld(t *testing.T, seed uint64) *world {
-	w := &world{t: t, records: make([]record, callers*testenv.Scale(60, 20))}
+	w := &world{t: t, records: make([]record, callers*testenv.Scale(60, 20)), losesOnlyRails: seed%3 == 2}
 	dice := rand.New(rand.NewPCG(seed, callers+1))
 	for i := range w.records {
 		r := &w.records[i]
@@ -141,8 +148,14 @@ func newWorld(t *testing.T, seed uint64) *world {
 	w.offered, w.offers = ownMemory(t, (callers+1)*slotSize, []qpactor.Rights{0, readWrite}[seed/2%2], loops[1])
 	copy(w.offered, bytes.Repeat([]byte{reclaimed}, len(w.offered)))
 	config := rpc.ClientConfig{MaxBackoff: 20 * time.Millisecond}
-	w.clients[0] = connect(t, loops[1], config, w.servers[0].address, w.servers[1].address)
-	w.clients[1] = connect(t, loops[1], config, w.servers[1].address, w.servers[0].address)
+	for i := range 4 {
+		own := config
+		own.Spread = i&1 == 1
+		if i >= 2 || w.losesOnlyRails {
+			own.Rails = 2
+		}
+		w.connect(loops[1], own, w.servers[i/2].address, w.servers[1-i/2].address)
+	}
 	w.keeper = newKeeper(t, loops[1])
 	w.keeperClient = connect(t, loops[1], config, w.keeper.address)
 	return w
@@ -150,7 +163,9 @@ func newWorld(t *testing.T, seed uint64) *world {
 
 func (w *world) startServer(i int, address string) {
 	s := newService(w.t, rpc.ServerConfig{
-		MaxClientCalls: 3, MaxCalls: 4, MaxClientBytes: 256 << 10, Conn: qpactor.Config{HighWater: 64 << 10}, Logger: zap.NewNop(),
+		MaxClientCalls: 3, MaxCalls: 4, MaxClientBytes: 256 << 10, Logger: zap.NewNop(), Admit: w.admit,
+		// The small window cuts even these offers into several slices.
+		Conn: qpactor.Config{HighWater: 64 << 10, TransferWindow: 32 << 10},
 	})
 	s.Handle(opOther, w.handle)
 	// The kernel's stacks keep a port for a moment after its connections have gone.
@@ -162,6 +177,7 @@ func (w *world) startServer(i int, address string) {
 	})
 	require.NoError(w.t, err)
 	s.address, w.servers[i] = ln.Addr().String(), s
+	w.rails = listenOnMorePorts(w.t, s, w.serving)
 }
 
 func (w *world) handle(ctx context.Context, call *rpc.Call) {
@@ -171,6 +187,7 @@ func (w *world) handle(ctx context.Context, call *rpc.Call) {
 		w.carried.Add(1)
 	}
 	w.checkBody(r, call)
+	w.checkSession(r, call.Session())
 	if giveUp := r.onStart.Load(); giveUp != nil {
 		(*giveUp)()
 	}
@@ -275,8 +292,18 @@ func (w *world) run(seed uint64) {
 }
 
 func (w *world) trouble(dice *rand.Rand) {
+	if w.losesOnlyRails {
+		for range 8 {
+			w.breakOneOfSeveralConns(dice)
+		}
+		return
+	}
 	i := dice.IntN(2)
-	switch dice.IntN(5) {
+	switch dice.IntN(7) {
+	case 5:
+		w.breakAnyConn(dice)
+	case 6:
+		w.endAnySession(dice)
 	case 0:
 		assert.NoError(w.t, w.servers[i].Shutdown(testenv.Context(w.t)))
 		w.startServer(i, w.servers[i].address)
@@ -312,7 +339,7 @@ func (w *world) call(dice *rand.Rand, caller, number int) {
 	ctx, cancel := r.context(limit, dice)
 	defer cancel()
 
-	result, client := make(chan outcome, 2), w.clients[caller%2]
+	result, client := make(chan outcome, 2), w.clientOf(number)
 	done := func(reply []byte, err error) { r.results.Add(1); result <- outcome{reply, err} }
 	if dice.IntN(2) == 0 {
 		done(client.Do(ctx, request))
@@ -381,6 +408,8 @@ func (w *world) judge(ctx context.Context, r *record, got outcome) {
 	r.declaredUnrun.Store(!rpc.MayHaveRun(got.err))
 	assert.NotErrorIs(w.t, got.err, qpactor.ErrProtocol)
 	deadline, _ := ctx.Deadline()
+	gaveUp := ctx.Err() != nil || errors.Is(got.err, context.DeadlineExceeded)
+	assert.False(w.t, w.losesOnlyRails && r.manner <= fillOffer && !gaveUp, "call %d failed with a rail: %v", r.number, got.err)
 	assert.False(w.t, !rpc.MayHaveRun(got.err) && ctx.Err() == nil && time.Now().Before(deadline),
 		"call %d was unstarted, and not sent again: %v", r.number, got.err)
 	if status, ok := errors.AsType[*rpc.StatusError](got.err); ok && status.Code > 0 && status.Code < rpc.CodeNoMethod {
@@ -396,8 +425,11 @@ func (w *world) settle() {
 	for _, client := range w.clients {
 		testenv.Eventually(w.t, func() bool {
 			_, err := client.Call(testenv.Context(w.t), opEcho, nil)
-			return err == nil && client.Stats().InFlight == 0
+			return err == nil && client.Stats().InFlight == 0 && w.isWhole(client)
 		})
+	}
+	if w.losesOnlyRails {
+		w.checkSessionsHaveLasted()
 	}
 	for _, server := range w.servers {
 		require.NoError(w.t, server.Shutdown(testenv.Context(w.t)))
@@ -405,6 +437,7 @@ func (w *world) settle() {
 		assert.Zero(w.t, int64(stats.Clients+stats.InFlight)+stats.RequestBytes+stats.ReplyBytes, "%+v", stats)
 	}
 	w.late.Wait()
+	w.checkSessionsHaveEnded()
 	w.checkReclaimed(w.offered)
 	for i := range w.records {
 		r := &w.records[i]
@@ -417,5 +450,8 @@ func (w *world) settle() {
 		}
 	}
 	assert.Positive(w.t, w.replied.Load())
-	w.t.Logf("%d of %d calls had replies; clients: %+v, %+v", w.replied.Load(), len(w.records), w.clients[0].Stats(), w.clients[1].Stats())
+	w.t.Logf("%d of %d calls had replies", w.replied.Load(), len(w.records))
+	for _, client := range w.clients {
+		w.t.Logf("%+v, %d notices", client.Stats(), client.notices.Load())
+	}
 }

@@ -26,12 +26,23 @@ type sender struct {
 // waitingSender returns a sender that waits for room for as long as the connection lasts.
 func waitingSender(conn *qpactor.Conn) sender { return sender{conn: conn, wait: context.Background()} }
 
+// signal sends a frame that is only a header. It never waits: if the send queue is full, a
+// goroutine waits in its place. The send fails only if the connection has ended, which both sides
+// learn anyway.
+func signal(conn *qpactor.Conn, what kind, id uint32) {
+	err := sender{conn: conn}.send(&frame{kind: what, id: id})
+	if errors.Is(err, qpactor.ErrWouldBlock) {
+		go func() { _ = waitingSender(conn).send(&frame{kind: what, id: id}) }()
+	}
+}
+
 // send sends a frame, followed by any parts, as one message. It has copied the frame when it
 // returns. After an error nothing was sent, and the parts are still the caller's.
 func (s sender) send(f *frame, parts ...qpactor.Buffer) error {
 	err := s.sendUncut(f, parts)
 	// A failure is the answer of last resort, so its text is cut until the connection takes it.
-	for f.kind == kindFailure && len(f.body) > 0 && errors.Is(err, qpactor.ErrTooLarge) {
+	hasText := f.kind == kindFailure || f.kind == kindEnd
+	for hasText && len(f.body) > 0 && errors.Is(err, qpactor.ErrTooLarge) {
 		f.body = f.body[:len(f.body)/2]
 		err = s.sendUncut(f, parts)
 	}
@@ -65,4 +76,11 @@ func lengthOf(buffers []qpactor.Buffer) (n int) {
 		n += buffer.Len()
 	}
 	return n
+}
+
+// holdBuffer keeps a buffer's memory from being reused until the result is closed, even if its
+// owner releases it. It registers nothing, and never waits.
+func holdBuffer(buffer qpactor.Buffer) (*qpactor.Region, error) {
+	const noRights = 0
+	return qpactor.Memory{}.Grant(buffer, noRights)
 }

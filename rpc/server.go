@@ -4,9 +4,13 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"os"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -22,12 +26,12 @@ type Server struct {
 	counts  serverCounts
 	// reservedReplyBytes is the sum of the sessions' backlog.reserved.
 	reservedReplyBytes atomic.Int64
-	// done is closed once a shutdown has ended every session.
-	done chan struct{}
+	// closing is closed when a shutdown begins, and done once it has ended every session.
+	closing, done chan struct{}
 
 	mu           sync.Mutex
-	listeners    []*qpactor.Listener
-	sessions     map[token]*serverSession
+	listeners    []*listener
+	sessions     map[token]*Session
 	shuttingDown bool
 }
 
@@ -36,15 +40,21 @@ func NewServer(config ServerConfig) (*Server, error) {
 	if err := config.normalize(); err != nil {
 		return nil, fmt.Errorf("make rpc server: %w", err)
 	}
-	s := &Server{config: config, done: make(chan struct{}), sessions: map[token]*serverSession{}}
+	s := &Server{
+		config:   config,
+		closing:  make(chan struct{}),
+		done:     make(chan struct{}),
+		sessions: map[token]*Session{},
+	}
 	s.routes.Store(&map[Method]*route{})
 	return s, nil
 }
 
 // Shutdown stops listening, tells clients to go elsewhere, and waits until the requests that have
 // started are answered and their handlers have returned. Clients send again the requests that had
-// not started. If ctx ends first, Shutdown aborts the rest as [Server.Close] does, and returns
-// ctx's error. The loops stay yours to shut down.
+// not started, and handlers learn of the shutdown from [Session.ShuttingDown]. If ctx ends first,
+// Shutdown aborts the rest as [Server.Close] does, and returns ctx's error. The loops stay yours to
+// shut down.
 //
 // A callback of an Inline loop cannot wait, so there Shutdown returns an error at once. The
 // shutdown goes on in the background and still obeys ctx, so a deferred cancel in the callback
@@ -92,10 +102,13 @@ func (s *Server) abort() (aborted int) {
 }
 
 // stopListening closes the listeners, and returns the sessions that are left. It may be repeated.
-func (s *Server) stopListening() []*serverSession {
+func (s *Server) stopListening() []*Session {
 	s.mu.Lock()
-	if !s.shuttingDown && len(s.sessions) == 0 {
-		close(s.done)
+	if !s.shuttingDown {
+		close(s.closing)
+		if len(s.sessions) == 0 {
+			close(s.done)
+		}
 	}
 	s.shuttingDown = true
 	listeners := s.listeners
@@ -103,17 +116,31 @@ func (s *Server) stopListening() []*serverSession {
 	s.mu.Unlock()
 	// Closing a listener can wait for the kernel. It is done without the lock, because an Inline
 	// loop would otherwise wait too, in onRequest.
-	closeAll(listeners)
+	for _, ln := range listeners {
+		_ = ln.Close() // It cannot fail.
+	}
 	return sessions
 }
 
 // removeSession forgets a session that has ended and has no work left.
-func (s *Server) removeSession(session *serverSession) {
+func (s *Server) removeSession(session *Session) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.sessions, session.token)
 	if s.shuttingDown && len(s.sessions) == 0 {
 		close(s.done)
+	}
+}
+
+// reportPanic counts and logs a panic of the user's code, which where names. A nil value stands for
+// a call of runtime.Goexit.
+func (s *Server) reportPanic(where string, value any, peer Peer, detail zap.Field) {
+	s.counts.panics.Add(1)
+	cause := &qpactor.PanicError{Value: value, Stack: debug.Stack()}
+	if log := s.config.Logger; log != nil {
+		log.Error("an rpc handler panicked", detail, zap.Stringer("peer", peer.Addr), zap.Error(cause))
+	} else {
+		fmt.Fprintf(os.Stderr, "rpc: %s, called from %s: %v\n", where, peer.Addr, cause)
 	}
 }
 

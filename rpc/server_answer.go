@@ -85,7 +85,7 @@ func (c *Call) answer(f *frame, parts replyParts, failure error) error {
 // have begun, because the client takes its offer back when the answer arrives. It never waits: if a
 // transfer is under way, a goroutine waits in its place.
 func (c *Call) sendAfterTransfers(f *frame, parts replyParts, failure error) error {
-	if c.offer == nil || !c.isTransferring() {
+	if !c.hasOffer || !c.isTransferring() {
 		return c.sendAnswer(f, parts, failure)
 	}
 	later := f.cloneAnswer()
@@ -113,7 +113,7 @@ func (c *Call) sendAnswer(f *frame, parts replyParts, failure error) error {
 	if err != nil {
 		session.server.counts.canceled.Add(1)
 	} else {
-		err = c.connFor(len(f.body)+lengthOf(parts.buffers)).send(f, parts)
+		err = c.send(f, parts)
 		if err != nil || failure != nil {
 			session.server.counts.failed.Add(1)
 		}
@@ -122,29 +122,46 @@ func (c *Call) sendAnswer(f *frame, parts replyParts, failure error) error {
 	if failure == nil {
 		c.finalErr = err
 	}
-	if err != nil {
-		c.sendFailure(err, f.notRun)
-		parts.discard()
+	if err == nil {
+		return nil
 	}
+	if !session.sendsEnd() {
+		instead := c.failureFor(err)
+		instead.notRun = f.notRun
+		_ = c.send(&instead, replyParts{}) // If the connection has ended, the client knows.
+	}
+	parts.discard()
 	return err
 }
 
-// sendFailure sends a failure of the library's own making.
-func (c *Call) sendFailure(err error, notRun bool) {
+// failureFor returns a failure of the library's own making.
+func (c *Call) failureFor(err error) frame {
 	f := failureOf(err)
 	f.id = c.id
-	f.notRun = notRun
 	f.late = c.hasSendTime && c.ctx.isOverdue()
+	return f
+}
+
+// failUnadmitted fails a request that never had a slot.
+func (c *Call) failUnadmitted(err error) {
+	f := c.failureFor(err)
+	f.notRun = true
 	_ = c.conn.send(&f, replyParts{}) // If the connection has ended, the client knows.
 }
 
-// connFor returns the connection for an answer of the given size. A large answer takes the bulk
-// connection, unless the call has an offer: then the answer must stay behind the call's WRITEs.
-func (c *Call) connFor(size int) *serverConn {
-	if bulk := c.conn.session.bulkConn.Load(); bulk != nil && size > bulkSize && c.offer == nil {
-		return bulk
+// send sends the answer of a call whose slot has been freed, by the rules of serverConn.send.
+// Without rails, a large answer takes the bulk connection, unless the call has an offer: then the
+// answer must stay behind the call's WRITEs.
+func (c *Call) send(f *frame, parts replyParts) error {
+	session := c.conn.session
+	if session.hasRails() {
+		return c.sendKept(f, parts)
 	}
-	return c.conn
+	size := len(f.body) + lengthOf(parts.buffers)
+	if size <= bulkSize || c.hasOffer {
+		return c.conn.send(f, parts)
+	}
+	return session.connForAnswer(c.conn, size).send(f, parts)
 }
 
 // replyParts holds the arguments of ReplyParts. It is empty for every other kind of answer.

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -46,19 +47,19 @@ func (b *backlog) noteDeparture() {
 	}
 }
 
-func (s *serverSession) growBacklog(size int) {
+func (s *Session) growBacklog(size int) {
 	s.backlog.bytes.Add(int64(size))
 	s.server.counts.replyBytes.Add(int64(size))
 }
 
-func (s *serverSession) shrinkBacklog(size int) {
+func (s *Session) shrinkBacklog(size int) {
 	s.growBacklog(-size)
 	s.backlog.noteDeparture()
 }
 
 // isBacklogged reports whether the client must receive some replies before more of its requests
 // start. The server's overall limit holds back only clients that have replies waiting.
-func (s *serverSession) isBacklogged() bool {
+func (s *Session) isBacklogged() bool {
 	config := &s.server.config
 	own := s.backlog.bytes.Load()
 	if own >= int64(config.MaxClientBytes) {
@@ -69,7 +70,7 @@ func (s *serverSession) isBacklogged() bool {
 
 // reserveReply reserves room for a copy of a reply, and reports whether the limits left any. A
 // reply always fits if no other reply to this client is waiting.
-func (s *serverSession) reserveReply(size int) bool {
+func (s *Session) reserveReply(size int) bool {
 	b := &s.backlog
 	server := s.server
 	b.mu.Lock()
@@ -89,7 +90,7 @@ func (s *serverSession) reserveReply(size int) bool {
 	return true
 }
 
-func (s *serverSession) unreserveReply(size int) {
+func (s *Session) unreserveReply(size int) {
 	b := &s.backlog
 	s.server.reservedReplyBytes.Add(-int64(size))
 	b.mu.Lock()
@@ -99,16 +100,16 @@ func (s *serverSession) unreserveReply(size int) {
 }
 
 // stalledFor returns a lower bound for how long the client has received nothing of its backlog.
-func (s *serverSession) stalledFor() time.Duration {
+func (s *Session) stalledFor() time.Duration {
 	b := &s.backlog
 	progress := b.departures.Load()
 	s.mu.Lock()
-	conns := s.conns
+	conns := slices.Clone(s.conns)
 	s.mu.Unlock()
 	for _, conn := range conns {
 		// Only a connection with blocked answers counts. What the client receives on its other
-		// connection makes no room for those answers.
-		if conn != nil && conn.blockedAnswers.Load() > 0 {
+		// connections makes no room for those answers.
+		if conn.blockedAnswers.Load() > 0 {
 			progress += conn.actor.Stats().BytesSent
 		}
 	}
@@ -167,7 +168,7 @@ func (c *Call) awaitReplyRoom(size int) error {
 
 // stallLimit returns how long the call's reply waits for a client that receives nothing.
 func (c *Call) stallLimit() time.Duration {
-	limit := stallTimeout(&c.conn.session.server.config.Conn)
+	limit := inEffect(c.conn.session.server.config.Conn.StallTimeout)
 	// halvesDone counts the answer and the handler's return. The answer has not been sent yet, so a
 	// count above 0 means that the handler has returned.
 	handlerHasReturned := c.halvesDone.Load() > 0

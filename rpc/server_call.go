@@ -3,8 +3,6 @@ package rpc
 import (
 	"context"
 	"fmt"
-	"os"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
@@ -36,7 +34,12 @@ type Call struct {
 	// bulkBytes is what the request counts against the byte limits.
 	bulkBytes int
 	ctx       callContext
-	offer     []qpactor.Remote
+	hasOffer  bool
+	offered   int
+	// keys describes the offer for each device of the client. The scheduler's lock guards it.
+	keys []offerKeys
+	// isFreeingOffer is set while freeOffer has a goroutine.
+	isFreeingOffer atomic.Bool
 	// transfers is held for reading by each ReadOffer and WriteOffer under way.
 	transfers sync.RWMutex
 
@@ -74,7 +77,12 @@ func newCall(conn *serverConn, m qpactor.Message, f *frame) (*Call, error) {
 		c.retained = m.Retain()
 		data = c.retained.Bytes()
 	}
-	if err := f.parse(data); err != nil {
+	err := f.parse(data)
+	hasRails := conn.session.hasRails()
+	if (hasRails && f.offer != nil) || (!hasRails && f.keys != nil) {
+		err = violation("an offer in a form that the hellos did not agree on")
+	}
+	if err != nil {
 		c.retained.Release()
 		return nil, err
 	}
@@ -82,10 +90,23 @@ func newCall(conn *serverConn, m qpactor.Message, f *frame) (*Call, error) {
 	c.Body = f.body
 	c.Meta = f.meta
 	c.id = f.id
-	c.offer = f.offer
 	c.hasSendTime = f.sendTime > 0
+	if f.offer != nil {
+		c.keys = []offerKeys{newOfferKeys(keySet{parts: f.offer})}
+	}
+	for _, set := range f.keys {
+		c.keys = append(c.keys, newOfferKeys(set))
+	}
+	c.hasOffer = c.keys != nil
+	if c.hasOffer {
+		c.offered = c.keys[0].size()
+	}
 	return c, nil
 }
+
+// Session returns the session that has made the call. It is the same for all of a client's calls,
+// whichever connection they take, until the client dials afresh.
+func (c *Call) Session() *Session { return c.conn.session }
 
 // Peer returns the client's address, and the provider through which it came. The result is the same
 // for every call of a session.
@@ -123,7 +144,8 @@ func (c *Call) run() {
 func (c *Call) refuseAsBusy() {
 	c.answeredBy.Store(byUser) // No handler will see the call, so no late answer can come.
 	c.conn.session.freeSlot(c)
-	c.conn.refuse(kindBusy, c.id)
+	c.conn.session.server.counts.refused.Add(1)
+	_ = c.send(&frame{kind: kindBusy, id: c.id}, replyParts{}) // If the connection has ended, the client knows.
 	c.halfDone()
 }
 
@@ -150,18 +172,9 @@ func (c *Call) serve() {
 	}
 }
 
-// reportPanic counts and logs a panic of the handler or the hook. A nil value stands for a call of
-// runtime.Goexit.
 func (c *Call) reportPanic(value any) {
-	server := c.conn.session.server
-	server.counts.panics.Add(1)
-	cause := &qpactor.PanicError{Value: value, Stack: debug.Stack()}
-	if log := server.config.Logger; log != nil {
-		log.Error("an rpc handler panicked",
-			zap.Uint16("method", uint16(c.Method)), zap.Stringer("peer", c.Peer().Addr), zap.Error(cause))
-	} else {
-		fmt.Fprintf(os.Stderr, "rpc: method %d, called from %s: %v\n", c.Method, c.Peer().Addr, cause)
-	}
+	method := zap.Uint16("method", uint16(c.Method))
+	c.conn.session.server.reportPanic(fmt.Sprintf("method %d", c.Method), value, c.Peer(), method)
 }
 
 // halfDone is called twice: when the call has been answered, and when its handler has returned. The

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/rdmaloop/rdmaloop/internal/window"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
@@ -13,13 +14,28 @@ var errExpired = fmt.Errorf("%w while the request was on its way", context.Deadl
 
 // serverConn is the server's end of one connection. It receives requests, and sends answers.
 type serverConn struct {
-	session *serverSession
+	session *Session
 	actor   *qpactor.Conn
 	role    role
+	number  connNumber
+	// isFirst is set for the connection that began the session.
+	isFirst bool
 	// closed is closed by OnClose.
 	closed chan struct{}
 	// blockedAnswers counts the answers that wait for room in the send queue.
 	blockedAnswers atomic.Int32
+	receipts       receipts
+	// inlineHandler is the goroutine on which a handler runs within OnMessage, or 0.
+	inlineHandler atomic.Uint64
+
+	// The session's lock guards these three. used is set once the session may send on the
+	// connection, and server_session_conns.go explains the other two.
+	used, isClosed, fenced bool
+
+	// The scheduler's lock guards the remaining fields.
+	device     deviceNumber
+	window     window.Window
+	bytesMoved uint64
 }
 
 func (s *Server) connHandler(loops *roundRobin) qpactor.Handler {
@@ -31,8 +47,9 @@ func (s *Server) connHandler(loops *roundRobin) qpactor.Handler {
 			conn.session.onOpen(conn)
 		},
 		OnMessage: func(actor *qpactor.Conn, m qpactor.Message) {
-			if err := connOf(actor).onMessage(m); err != nil {
-				actor.Abort(err)
+			conn := connOf(actor)
+			if err := conn.onMessage(m); err != nil {
+				conn.session.end(err)
 			}
 		},
 		OnClose: func(actor *qpactor.Conn, err error) {
@@ -42,7 +59,7 @@ func (s *Server) connHandler(loops *roundRobin) qpactor.Handler {
 	}
 }
 
-// onMessage takes a request or a cancel. It returns an error if the client has broken the protocol.
+// onMessage takes a message from the client. It returns an error if the client has broken the protocol.
 func (c *serverConn) onMessage(m qpactor.Message) error {
 	if len(m.Data) > 0 && kind(m.Data[0]) == kindRequest {
 		return c.receiveRequest(m)
@@ -51,10 +68,42 @@ func (c *serverConn) onMessage(m qpactor.Message) error {
 	if err := f.parse(m.Data); err != nil {
 		return err
 	}
-	if f.kind != kindCancel {
+	s := c.session
+	if !s.features.has(f.kind.needs()) {
+		return errUnagreed(f.kind)
+	}
+	switch f.kind {
+	case kindCancel, kindRecall:
+		c.onCancel(&f)
+	case kindCredential:
+		return s.onCredential(f.body)
+	case kindNoticed:
+		return s.notices.onNoticed(f.id)
+	case kindAddresses:
+		c.onAddresses()
+	case kindConns:
+		return s.onConns(&f)
+	case kindQuery:
+		return c.onQuery(f.id)
+	case kindKeys:
+		return c.onKeys(&f)
+	case kindEcho:
+		return c.receipts.onEcho(f.id)
+	default:
 		return violation("a client sent a message of kind %d", f.kind)
 	}
-	c.session.cancel(f.id)
+	return nil
+}
+
+func (c *serverConn) onKeys(f *frame) error {
+	call := c.session.callWith(f.id)
+	if call == nil {
+		return nil
+	}
+	if f.keys[0].size() != call.offered {
+		return errUnequalKeys
+	}
+	c.session.scheduler.addKeys(call, f.keys)
 	return nil
 }
 
@@ -75,8 +124,10 @@ func (c *serverConn) receiveRequest(m qpactor.Message) error {
 		c.refuse(kindLeaving, call.id)
 	case verdictExpired:
 		c.session.server.counts.expired.Add(1)
-		const notRun = true
-		call.sendFailure(errExpired, notRun)
+		call.failUnadmitted(errExpired)
+	case verdictDismissed:
+		// The cause never changes once it is set, so it needs no lock.
+		call.failUnadmitted(c.session.dismissal)
 	case verdictIgnore:
 	}
 	call.retained.Release()
@@ -89,12 +140,13 @@ func (c *serverConn) refuse(why kind, id uint32) {
 	_ = c.send(&frame{kind: why, id: id}, replyParts{}) // If the connection has ended, the client knows.
 }
 
+// floodSlack is for answers that have left, and that the server still counts.
+const floodSlack = 1024
+
 // isFlooded reports whether the client has gone on sending requests without receiving their
 // answers, beyond what MaxClientCalls allows.
 func (c *serverConn) isFlooded() bool {
-	// The slack is for answers that have left, and whose goroutines have yet to lower the count.
-	const slack = 1024
-	return int(c.blockedAnswers.Load()) > c.session.server.config.MaxClientCalls+slack
+	return int(c.blockedAnswers.Load()) > c.session.server.config.MaxClientCalls+floodSlack
 }
 
 // send sends an answer. It never waits: if the send queue is full, a goroutine waits in its place.

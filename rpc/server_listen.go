@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/rdmaloop/rdmaloop/internal/fallback"
+	"github.com/rdmaloop/rdmaloop/internal/netns"
 	"github.com/rdmaloop/rdmaloop/loop"
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -16,7 +17,7 @@ func (s *Server) Listen(l *loop.Loop, address string) (*qpactor.Listener, error)
 	return s.listen(address, l)
 }
 
-// ListenGroup serves clients at "host:port", and gives them to the group's loops in rotation. Both
+// ListenGroup serves clients at "host:port", and gives them to the group's loops in rotation. All
 // connections of one client run on the same loop. The address and the listener are as for
 // [Server.Listen].
 func (s *Server) ListenGroup(g *loop.Group, address string) (*qpactor.Listener, error) {
@@ -31,28 +32,30 @@ func (s *Server) listen(address string, loops ...*loop.Loop) (*qpactor.Listener,
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.shuttingDown {
-		closeAll(listeners)
+		for _, ln := range listeners {
+			_ = ln.Close() // It cannot fail.
+		}
 		return nil, &qpactor.Error{Op: "listen", Addr: listeners[0].Addr(), Err: ErrClosed}
 	}
 	s.listeners = append(s.listeners, listeners...)
-	return listeners[0], nil
+	return listeners[0].Listener, nil
 }
 
 // listenWithFallback listens on the given loops and, if need be, on the fallback loop. It returns
 // one or two listeners, with the RDMA listener first.
-func (s *Server) listenWithFallback(address string, loops []*loop.Loop) ([]*qpactor.Listener, error) {
-	listenRDMA := func() (*qpactor.Listener, error) { return s.listenOn(address, loops...) }
+func (s *Server) listenWithFallback(address string, loops []*loop.Loop) ([]*listener, error) {
+	listenRDMA := func() (*listener, error) { return s.listenOn(address, loops...) }
 	if !usesFallback(loops[0], s.config.Fallback) {
 		ln, err := listenRDMA()
-		return []*qpactor.Listener{ln}, err
+		return []*listener{ln}, err
 	}
-	var embedded *qpactor.Listener
-	listenEmbedded := func(rdma *qpactor.Listener) (err error) {
+	var embedded *listener
+	listenEmbedded := func(rdma *listener) (err error) {
 		switch {
 		case rdma == nil:
 			// No device has the address, so the fallback loop serves it alone.
 			embedded, err = s.listenOn(address, s.config.Fallback)
-		case fallback.OwnsTCPPort(loops[0].Provider(), rdma):
+		case fallback.OwnsTCPPort(loops[0].Provider(), rdma.Listener):
 			// An iWARP listener serves the embedded provider's clients itself.
 		default:
 			embedded, err = s.listenOn(rdma.Addr().String(), s.config.Fallback)
@@ -63,22 +66,25 @@ func (s *Server) listenWithFallback(address string, loops []*loop.Loop) ([]*qpac
 		return nil
 	}
 	rdma, err := fallback.Listen(address, listenRDMA, listenEmbedded)
-	isAbsent := func(ln *qpactor.Listener) bool { return ln == nil }
-	return slices.DeleteFunc([]*qpactor.Listener{rdma, embedded}, isAbsent), err
+	isAbsent := func(ln *listener) bool { return ln == nil }
+	return slices.DeleteFunc([]*listener{rdma, embedded}, isAbsent), err
 }
 
-func (s *Server) listenOn(address string, loops ...*loop.Loop) (*qpactor.Listener, error) {
-	return qpactor.Listen(loops[0], address, s.config.Conn, s.connHandler(&roundRobin{loops: loops}))
-}
-
-func closeAll(listeners []*qpactor.Listener) {
-	for _, ln := range listeners {
-		_ = ln.Close() // It cannot fail.
+func (s *Server) listenOn(address string, loops ...*loop.Loop) (*listener, error) {
+	namespace, err := netns.OfCaller()
+	if err != nil {
+		return nil, &qpactor.Error{Op: "listen", Err: err}
 	}
+	ln, err := qpactor.Listen(loops[0], address, s.config.Conn, s.connHandler(&roundRobin{loops: loops}))
+	if err != nil {
+		namespace.Close()
+		return nil, err
+	}
+	return &listener{Listener: ln, provider: loops[0].Provider(), namespace: namespace}, nil
 }
 
 // roundRobin spreads a listener's clients over its loops. qpactor.ListenGroup would not do, since
-// it spreads connections, and a client can have two. The server's lock guards it.
+// it spreads connections, and a client can have several. The server's lock guards it.
 type roundRobin struct {
 	loops []*loop.Loop
 	index int
@@ -90,10 +96,13 @@ func (r *roundRobin) next() *loop.Loop {
 	return l
 }
 
-// onRequest decides on a connect request. A client's main connection begins a session, and its bulk
-// connection joins that session. Accepted or rejected, the client gets the server's hello.
+// onRequest decides on a connect request. A client's first connection begins a session, and its
+// later ones join that session. Accepted or rejected, the client gets the server's hello.
 func (s *Server) onRequest(r *qpactor.Request, loops *roundRobin) {
 	client, err := parseHello(r.PrivateData())
+	if !canHaveRails(&s.config.Conn) {
+		client.features &^= featureRails
+	}
 	answer := hello{
 		oldest:   version,
 		newest:   version,
@@ -101,14 +110,17 @@ func (s *Server) onRequest(r *qpactor.Request, loops *roundRobin) {
 		token:    client.token,
 		maxCalls: uint32(s.config.MaxClientCalls),
 		maxBytes: uint32(s.config.MaxClientBytes),
-		features: featureSendTime,
-	}.encode()
+		features: featureSendTime | featureSessions | client.features&featureRails,
+	}
+	if s.config.Admit != nil {
+		answer.features |= featureCredential
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err == nil && s.acceptLocked(r, client, answer, loops) {
+	if err == nil && s.acceptLocked(r, client, answer.encode(), loops) {
 		return
 	}
-	_ = r.Reject(answer) // It fails only if the peer has given up.
+	_ = r.Reject(answer.encode()) // It fails only if the peer has given up.
 }
 
 // acceptLocked accepts a request that came with the client's hello, and reports whether it did.
@@ -117,15 +129,16 @@ func (s *Server) acceptLocked(r *qpactor.Request, client hello, answer []byte, l
 		return false
 	}
 	session := s.sessions[client.token]
-	switch {
-	case client.role == roleMain && session == nil:
-		session = newServerSession(s, client.token)
-	case client.role == roleBulk && session != nil:
-		// The bulk connection joins the session that its token names.
-	default:
-		return false
+	if session == nil {
+		// A later connection must not begin a session: its client has had calls in an earlier one,
+		// which this server would know nothing of.
+		isLater := client.features.has(featureRails) && client.number != 0
+		if client.role != roleMain || isLater {
+			return false
+		}
+		session = newSession(s, client)
 	}
-	if !session.accept(r, client.role, answer, loops) {
+	if !session.accept(r, client, answer, loops) {
 		return false
 	}
 	s.sessions[client.token] = session

@@ -1,49 +1,87 @@
 package rpc
 
 import (
-	"context"
 	"fmt"
-	"slices"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// maxSegmentSize is a length that the ports of all known devices take in one READ or WRITE.
-const maxSegmentSize = 1 << 30
+// This file is the handler's view of an offer. server_scheduler.go moves the bytes.
+
+// Place pairs all of Buffer with as many bytes of an offer, from Offset.
+type Place struct {
+	Offset int
+	Buffer qpactor.Buffer
+}
 
 // Offered returns how many bytes the client has offered, in all the parts of [Request.Offer].
-func (c *Call) Offered() (size int) {
-	for _, part := range c.offer {
-		size += int(part.Length)
-	}
-	return size
-}
+func (c *Call) Offered() int { return c.offered }
 
 // ReadOffer fills dst, one buffer after another, from the client's offer. The parts of the offer
 // count as one range, and reading begins offset bytes into it. dst may hold any buffers that
-// [qpactor.Conn.ReadBatch] takes, and the handler still owns them afterwards.
+// [qpactor.Conn.ReadBatch] takes. Keep them until ReadOffer returns; the handler still owns them
+// afterwards.
 //
-// ReadOffer waits until the device is done with dst, even if the call's context ends meanwhile. A
-// callback of an Inline loop cannot wait, so there ReadOffer returns an error at once.
+// The bytes move in slices, which take turns with those of the session's other calls. If the call's
+// context ends, ReadOffer starts no further slice, and returns the context's error once the device
+// is done with dst. A callback of an Inline loop cannot wait, so there ReadOffer returns an error at
+// once.
 func (c *Call) ReadOffer(offset int, dst ...qpactor.Buffer) error {
-	return c.transfer((*qpactor.Conn).ReadBatch, offset, dst)
+	return c.transferInRow(reading, offset, dst)
 }
 
 // WriteOffer writes src, one buffer after another, into the client's offer, beginning offset bytes
 // into it. The client has the bytes once it has the answer. The handler still owns the buffers
-// afterwards, and WriteOffer waits for the device in the same way as [Call.ReadOffer].
+// afterwards, and WriteOffer waits and gives up in the same way as [Call.ReadOffer].
 func (c *Call) WriteOffer(offset int, src ...qpactor.Buffer) error {
-	return c.transfer((*qpactor.Conn).WriteBatch, offset, src)
+	return c.transferInRow(writing, offset, src)
 }
 
-// batchFunc is ReadBatch or WriteBatch of qpactor.Conn.
-type batchFunc func(*qpactor.Conn, context.Context, []qpactor.Segment) error
+// ReadOfferBatch fills the buffers of any number of places, each as [Call.ReadOffer] would, and
+// waits for one result. If any place is out of bounds, none is read.
+func (c *Call) ReadOfferBatch(places []Place) error { return c.transferPlaces(reading, places) }
 
-func (c *Call) transfer(move batchFunc, offset int, local []qpactor.Buffer) error {
-	if size := lengthOf(local); offset < 0 || size > c.Offered()-offset {
-		return fmt.Errorf("%w: %d bytes at offset %d, and the caller has offered %d",
-			qpactor.ErrOutOfBounds, size, offset, c.Offered())
+// WriteOfferBatch writes the buffers of any number of places, each as [Call.WriteOffer] would, and
+// waits for one result. If any place is out of bounds, none is written. Where places overlap, a
+// byte may come from either.
+func (c *Call) WriteOfferBatch(places []Place) error { return c.transferPlaces(writing, places) }
+
+func (c *Call) transferInRow(way direction, offset int, buffers []qpactor.Buffer) error {
+	if err := c.checkBounds(offset, lengthOf(buffers)); err != nil {
+		return err
 	}
+	t := newTransfer(c, way)
+	for _, buffer := range buffers {
+		t.add(Place{Offset: offset, Buffer: buffer})
+		offset += buffer.Len()
+	}
+	return c.carryOut(t)
+}
+
+func (c *Call) transferPlaces(way direction, places []Place) error {
+	for i, place := range places {
+		if err := c.checkBounds(place.Offset, place.Buffer.Len()); err != nil {
+			return fmt.Errorf("place %d: %w", i, err)
+		}
+	}
+	t := newTransfer(c, way)
+	for _, place := range places {
+		t.add(place)
+	}
+	return c.carryOut(t)
+}
+
+func (c *Call) checkBounds(offset, size int) error {
+	if offset < 0 || size > c.offered-offset {
+		return fmt.Errorf("%w: %d bytes at offset %d, and the caller has offered %d",
+			qpactor.ErrOutOfBounds, size, offset, c.offered)
+	}
+	return nil
+}
+
+// carryOut gives a transfer to the session's scheduler, waits for it, and recycles it.
+func (c *Call) carryOut(t *transfer) error {
+	defer t.recycle()
 	// This check comes before the lock, because taking the lock can also mean waiting for the loop:
 	// awaitTransfers may already be waiting for the lock, behind the transfers under way.
 	if err := c.conn.actor.Loop().MayWait(); err != nil {
@@ -60,13 +98,13 @@ func (c *Call) transfer(move batchFunc, offset int, local []qpactor.Buffer) erro
 	if c.ctx.Err() != nil {
 		return whyEnded(&c.ctx)
 	}
-	segments := segmentsOf(c.offer, uint64(offset), local)
-	for batch := range slices.Chunk(segments, qpactor.MaxParts) {
-		if err := move(c.conn.actor, context.Background(), batch); err != nil {
-			return err
-		}
+	scheduler := &c.conn.session.scheduler
+	scheduler.begin(t)
+	if !await(&c.ctx, t.done) {
+		scheduler.stop(t, whyEnded(&c.ctx))
+		<-t.done
 	}
-	return nil
+	return t.err
 }
 
 // isTransferring reports whether a ReadOffer or a WriteOffer has begun and has not returned.
@@ -78,27 +116,24 @@ func (c *Call) isTransferring() bool {
 	return false
 }
 
-// awaitTransfers waits for the transfers under way. The call must have been answered, so that no
-// other transfer can begin.
+// awaitTransfers waits for the transfers under way. The call must have been answered, or its
+// context must have ended, so that no other transfer can begin.
 func (c *Call) awaitTransfers() {
 	c.transfers.Lock()
 	c.transfers.Unlock() //nolint:staticcheck // The lock is taken only to wait for its readers.
 }
 
-// segmentsOf pairs the local buffers with the offer's bytes from offset on. A new segment begins
-// wherever either side has a boundary. The offer must be long enough for all of local.
-func segmentsOf(offer []qpactor.Remote, offset uint64, local []qpactor.Buffer) (segments []qpactor.Segment) {
-	for _, rest := range local {
-		for rest.Len() > 0 {
-			for offset >= offer[0].Length {
-				offset -= offer[0].Length
-				offer = offer[1:]
-			}
-			n := int(min(uint64(rest.Len()), offer[0].Length-offset, maxSegmentSize))
-			segments = append(segments, qpactor.Segment{Local: rest.Slice(0, n), Remote: offer[0], Offset: offset})
-			rest = rest.Slice(n, rest.Len())
-			offset += uint64(n)
-		}
+// freeOffer tells the client when the offer of a cancelled call is no longer used, so that it need
+// not wait for a handler that is slow to answer. via is the connection on which the client asked,
+// which without rails is also the one that the message must follow the call's WRITEs on.
+func (c *Call) freeOffer(via *serverConn) {
+	if c.isFreeingOffer.Swap(true) {
+		return
 	}
-	return segments
+	go func() {
+		defer c.isFreeingOffer.Store(false)
+		c.awaitTransfers()
+		// If the connection has ended, the client has its offer back, or asks again.
+		_ = waitingSender(via.actor).send(&frame{kind: kindOfferFree, id: c.id})
+	}()
 }

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"sync"
 
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
@@ -26,7 +27,8 @@ func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, &ro
 // HandleInline makes handler serve method from now on, as a callback of the client's connection.
 // The handler must never block, because that client's other requests wait until it returns. It may
 // still answer later, from another goroutine. It takes none of the loop's Workers, so their number
-// does not limit how many clients it serves at once.
+// does not limit how many clients it serves at once. If the client has rails, a request with an
+// offer gets a goroutine all the same, because its transfers need the connection's callbacks.
 //
 // HandleInline neither needs nor sets loop.Config.Inline or qpactor.Config.Inline. It matters most
 // on an Inline loop, where [Server.Handle] starts a goroutine for every request. On other loops
@@ -63,15 +65,24 @@ func (s *Server) routeOf(method Method) *route {
 // call's connection.
 func (r *route) start(call *Call) {
 	call.handler = r.handler
+	needsReceipts := call.hasOffer && call.conn.session.hasRails()
 	switch {
-	case r.inline:
-		call.run()
-	case call.bulkBytes > 0 || call.offer != nil:
+	case r.inline && !needsReceipts:
+		call.runInline()
+	case call.bulkBytes > 0 || call.hasOffer:
 		// A bulk request takes long, however quick the method's small requests are.
 		go call.run()
 	default:
 		r.spawnerOn(call.conn.actor.Loop()).Go((*callJob)(call))
 	}
+}
+
+// runInline runs the handler within OnMessage, and so in the way of the connection's other
+// callbacks. It notes that, in case the handler begins a transfer.
+func (c *Call) runInline() {
+	c.conn.inlineHandler.Store(uint64(goroutine.Current()))
+	defer c.conn.inlineHandler.Store(0)
+	c.run()
 }
 
 func (r *route) spawnerOn(l *loop.Loop) *loop.Spawner {

@@ -9,6 +9,10 @@ type ServerStats struct {
 	// Sessions counts the sessions that ever opened, and Fallbacks counts the sessions that opened
 	// on ServerConfig.Fallback.
 	Sessions, Fallbacks uint64
+	// RefusedSessions counts the sessions that ServerConfig.Admit refused, or did not admit in time.
+	RefusedSessions uint64
+	// SlicesResent counts the slices of offers that went by another rail, after theirs was lost.
+	SlicesResent uint64
 
 	// Calls counts the requests that started. Refused counts those that a limit or a shutdown
 	// turned away before they started.
@@ -25,12 +29,13 @@ type ServerStats struct {
 	// RequestBytes is the total size of the unanswered requests that exceed 64 KiB.
 	RequestBytes int64
 	// ReplyBytes is the total size of the answers that wait for their clients to receive earlier
-	// answers.
+	// answers or, with rails, to confirm them.
 	ReplyBytes int64
 }
 
 type serverCounts struct {
 	sessions, fallbacks, calls, refused, expired, canceled, failed, panics atomic.Uint64
+	refusedSessions, slicesResent                                          atomic.Uint64
 	inFlight, requestBytes, replyBytes                                     atomic.Int64
 }
 
@@ -39,17 +44,19 @@ func (s *Server) Stats() ServerStats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return ServerStats{
-		Clients:      len(s.sessions),
-		Sessions:     s.counts.sessions.Load(),
-		Fallbacks:    s.counts.fallbacks.Load(),
-		Calls:        s.counts.calls.Load(),
-		Refused:      s.counts.refused.Load(),
-		Expired:      s.counts.expired.Load(),
-		Canceled:     s.counts.canceled.Load(),
-		Failed:       s.counts.failed.Load(),
-		Panics:       s.counts.panics.Load(),
-		InFlight:     int(s.counts.inFlight.Load()),
-		RequestBytes: s.counts.requestBytes.Load(),
-		ReplyBytes:   s.counts.replyBytes.Load(),
+		Clients:         len(s.sessions),
+		Sessions:        s.counts.sessions.Load(),
+		Fallbacks:       s.counts.fallbacks.Load(),
+		RefusedSessions: s.counts.refusedSessions.Load(),
+		SlicesResent:    s.counts.slicesResent.Load(),
+		Calls:           s.counts.calls.Load(),
+		Refused:         s.counts.refused.Load(),
+		Expired:         s.counts.expired.Load(),
+		Canceled:        s.counts.canceled.Load(),
+		Failed:          s.counts.failed.Load(),
+		Panics:          s.counts.panics.Load(),
+		InFlight:        int(s.counts.inFlight.Load()),
+		RequestBytes:    s.counts.requestBytes.Load(),
+		ReplyBytes:      s.counts.replyBytes.Load(),
 	}
 }

@@ -8,12 +8,12 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// A session is one client's use of one server: a main connection, and at most one more for bulk
-// data. This file has what clientSession and serverSession share.
+// A session is one client's use of one server. It has a main connection, and for bulk data either
+// at most one more connection or some rails. This file has what its two ends share.
 
 // Peer describes the other end of a session, and the provider through which it is reached.
 type Peer struct {
-	// Addr is the address of the session's main connection, whichever connection a call takes.
+	// Addr is the address of the session's first connection, whichever connection a call takes.
 	Addr netip.AddrPort
 	// Provider is this end's RDMA stack.
 	Provider verbs.ProviderName

@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"math"
 	"time"
@@ -10,7 +9,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
-// This file encodes and parses messages, and wire_hello.go does the same for the handshake.
+// This file encodes and parses messages. wire_hello.go does the same for the handshake,
+// wire_offer.go for an offer's descriptors, and wire_rails.go for the lists that rails need.
 //
 // A message is a header, then the optional fields of a request, and then the body. The header has a
 // kind (1 byte), flags (1), a method or a code (2), and an id (4). Everything before the body is
@@ -24,6 +24,12 @@ const (
 	// MaxReplyParts is the most parts in [Call.ReplyParts]. The library adds two parts of its own
 	// to each message.
 	MaxReplyParts = qpactor.MaxParts - 2
+	// MaxNotice is the most bytes in a notice of [Session.Notify].
+	MaxNotice = 64 << 10
+	// MaxCredential is the most bytes that ClientConfig.Credential may return.
+	MaxCredential = 64 << 10
+	// MaxRails is the highest ClientConfig.Rails.
+	MaxRails = 16
 )
 
 const (
@@ -32,6 +38,8 @@ const (
 	durationSize = 8
 	// countSize is the size of the count in front of the metadata, and in front of the offer.
 	countSize = 2
+	// numberSize is the size of a connection's number, and of a device's.
+	numberSize = 4
 	// maxPartSize bounds each part of an offer, so that the sum of their lengths cannot overflow.
 	maxPartSize = math.MaxUint32
 	// minMessageLimit is the least Conn.MaxMessageSize. It leaves room for a header, a timeout, a
@@ -55,7 +63,52 @@ const (
 	kindLeaving
 	// kindGoodbye follows the last answer on a connection.
 	kindGoodbye
+
+	// The next kinds need featureSessions.
+
+	// kindCredential is a client's first message to a server that asks for one.
+	kindCredential
+	// kindAdmitted accepts the credential.
+	kindAdmitted
+	// kindEnd refuses the credential or ends the session, with a code and a text.
+	kindEnd
+	// kindNotice has a notice, whose id counts from 1.
+	kindNotice
+	// kindNoticed says that the client has handled the notices up to the id.
+	kindNoticed
+	// kindRecall is a cancel that also asks for kindOfferFree.
+	kindRecall
+	// kindOfferFree says that the server is done with an offer, though its answer is still due.
+	kindOfferFree
+
+	// The remaining kinds need featureRails.
+
+	// kindAddresses asks for the server's addresses, and lists them in the answer.
+	kindAddresses
+	// kindConns lists the client's connections. It has ended all others, up to the id.
+	kindConns
+	// kindLost asks the client to end the connection with that number.
+	kindLost
+	// kindQuery asks for kindBusy if the request, whose connection has ended, never arrived.
+	kindQuery
+	// kindKeys opens a request's offer on more devices.
+	kindKeys
+	// kindProbe asks for a kindEcho with its id, which shows that all before it has arrived.
+	kindProbe
+	kindEcho
 )
+
+// needs returns the feature without which a session has no message of this kind.
+func (k kind) needs() features {
+	switch {
+	case k >= kindAddresses:
+		return featureRails
+	case k >= kindCredential:
+		return featureSessions
+	default:
+		return 0
+	}
+}
 
 type flags uint8
 
@@ -71,8 +124,10 @@ const (
 	// flagLate marks a failure that came after the deadline that the server worked out from the
 	// request's send time. The client uses it to notice a wrong estimate: see checkLateness.
 	flagLate
+	// flagKeys takes the place of flagOffer in a session with rails.
+	flagKeys
 
-	requestFlags = flagTimeout | flagSendTime | flagMeta | flagOffer
+	requestFlags = flagTimeout | flagSendTime | flagMeta | flagOffer | flagKeys
 	failureFlags = flagNotRun | flagLate
 )
 
@@ -91,7 +146,9 @@ type frame struct {
 	sendTime time.Duration
 	meta     []byte
 	offer    []qpactor.Remote
-	body     []byte
+	// keys is the offer in a session with rails, in a request or a kindKeys.
+	keys []keySet
+	body []byte
 }
 
 // cloneAnswer returns a copy of an answer that shares no memory with f.
@@ -130,19 +187,25 @@ func (f *frame) appendHead(b []byte) []byte {
 	}
 	if len(f.offer) > 0 {
 		set |= flagOffer
-		b = binary.BigEndian.AppendUint16(b, uint16(len(f.offer)))
-		for _, part := range f.offer {
-			b, _ = part.AppendBinary(b) // It never fails.
-		}
+		b = appendParts(b, f.offer)
+	}
+	if len(f.keys) > 0 {
+		set |= flagKeys
+		b = appendKeySets(b, f.keys)
 	}
 	b[flagsAt] = byte(set)
 	return b
 }
 
-// requestSize returns an upper bound for the size of a request's message.
-func requestSize(r *Request) int {
+// requestSize returns an upper bound for the size of a request's message, given the client's
+// ClientConfig.Rails.
+func requestSize(r *Request, rails int) int {
 	const fixed = headerSize + 2*durationSize + 2*countSize
-	return fixed + len(r.Meta) + len(r.Offer)*qpactor.RemoteSize + len(r.Body)
+	offer := len(r.Offer) * qpactor.RemoteSize
+	if rails > 1 && offer > 0 {
+		offer = rails * (numberSize + countSize + offer)
+	}
+	return fixed + len(r.Meta) + offer + len(r.Body)
 }
 
 var errShortRequest = violation("a request ends inside its head")
@@ -161,18 +224,23 @@ func (f *frame) parse(b []byte) error {
 			f.method = Method(methodOrCode)
 			return f.parseOptions(set)
 		}
-	case kindFailure:
+	case kindKeys:
+		if set == flagKeys && methodOrCode == 0 {
+			return f.parseKeySets()
+		}
+	case kindFailure, kindEnd:
 		if set&^failureFlags == 0 {
 			f.code = Code(methodOrCode)
 			f.notRun = set&flagNotRun != 0
 			f.late = set&flagLate != 0
 			return nil
 		}
-	case kindReply:
+	case kindReply, kindCredential, kindNotice, kindAddresses, kindConns:
 		if set == 0 && methodOrCode == 0 {
 			return nil
 		}
-	case kindCancel, kindBusy, kindLeaving, kindGoodbye:
+	case kindCancel, kindBusy, kindLeaving, kindGoodbye, kindAdmitted, kindNoticed, kindRecall, kindOfferFree,
+		kindLost, kindQuery, kindProbe, kindEcho:
 		if set == 0 && methodOrCode == 0 && len(f.body) == 0 {
 			return nil
 		}
@@ -203,10 +271,16 @@ func (f *frame) parseOptions(set flags) (err error) {
 			return err
 		}
 	}
-	if set&flagOffer != 0 {
-		return f.parseOffer()
+	switch set & (flagOffer | flagKeys) {
+	case 0:
+	case flagOffer:
+		f.offer, err = f.takeParts()
+	case flagKeys:
+		err = f.parseKeySets()
+	default:
+		err = violation("a request with an offer in both its forms")
 	}
-	return nil
+	return err
 }
 
 // takeDuration takes a positive number of nanoseconds off the front of the body.
@@ -240,23 +314,8 @@ func (f *frame) takeList(itemSize, maxCount int) ([]byte, error) {
 	return items, nil
 }
 
-func (f *frame) parseOffer() error {
-	list, err := f.takeList(qpactor.RemoteSize, MaxOffer)
-	if err != nil {
-		return err
-	}
-	f.offer = make([]qpactor.Remote, len(list)/qpactor.RemoteSize)
-	for i := range f.offer {
-		part := &f.offer[i]
-		err := part.UnmarshalBinary(list[i*qpactor.RemoteSize:][:qpactor.RemoteSize])
-		if err == nil && part.Length > maxPartSize {
-			err = errors.New("it is 4 GiB or more")
-		}
-		if err != nil {
-			return violation("part %d of an offer: %w", i, err)
-		}
-	}
-	return nil
+func errUnagreed(k kind) error {
+	return violation("a message of kind %d, which the hellos did not agree on", k)
 }
 
 // violation returns an error for a peer that has broken the protocol. It matches

@@ -20,6 +20,8 @@ const (
 	helloFeaturesAt = 7
 	helloTokenAt    = 8
 	helloMaxCallsAt = 24
+	// A client has no limits to tell, so its connection's number takes the place of the first.
+	helloNumberAt   = helloMaxCallsAt
 	helloMaxBytesAt = 28
 	helloSize       = 32
 )
@@ -27,7 +29,7 @@ const (
 var errNotRPC = fmt.Errorf("%w: the peer does not speak package rpc's protocol; is that the right port?",
 	qpactor.ErrProtocol)
 
-// role tells a session's two connections apart.
+// role says what a connection is for. A rail has roleBulk.
 type role uint8
 
 const (
@@ -37,15 +39,27 @@ const (
 	roles
 )
 
-// token is a client's random name for a session. The bulk connection finds its session by it.
+// token is a client's random name for a session. Its later connections find the session by it.
 type token [16]byte
 
-// features has a bit for each thing that this version leaves optional, and that the server accepts.
-// A client ignores the bits that it does not know.
+// features has a bit for each thing that this version leaves optional. Each side ignores the bits
+// that it does not know.
 type features uint8
 
-// featureSendTime lets a request say when it was sent.
-const featureSendTime features = 1
+const (
+	// featureSendTime, from a server, lets a request say when it was sent.
+	featureSendTime features = 1 << iota
+	// featureSessions says that the sender knows the kinds from kindCredential to kindOfferFree.
+	featureSessions
+	// featureCredential, from a server, asks for a kindCredential.
+	featureCredential
+	// featureNotices, from a client, says that it takes notices.
+	featureNotices
+	// featureRails is a client's wish for rails, and the server's consent.
+	featureRails
+)
+
+func (f features) has(want features) bool { return f&want == want }
 
 // hello is the private data of a connect request, of its acceptance, and of its rejection.
 type hello struct {
@@ -53,9 +67,12 @@ type hello struct {
 	oldest, newest uint8
 	role           role
 	token          token
-	// maxCalls and maxBytes are the server's limits for one session. A client sends zeros.
+	// maxCalls and maxBytes are the server's limits for one session.
 	maxCalls, maxBytes uint32
 	features           features
+	// number is the client's for this connection. It shares its bytes with maxCalls, so parseHello
+	// sets both.
+	number connNumber
 }
 
 func (h hello) encode() []byte {
@@ -66,7 +83,7 @@ func (h hello) encode() []byte {
 	b[helloRoleAt] = byte(h.role)
 	b[helloFeaturesAt] = byte(h.features)
 	copy(b[helloTokenAt:], h.token[:])
-	binary.BigEndian.PutUint32(b[helloMaxCallsAt:], h.maxCalls)
+	binary.BigEndian.PutUint32(b[helloMaxCallsAt:], h.maxCalls|uint32(h.number))
 	binary.BigEndian.PutUint32(b[helloMaxBytesAt:], h.maxBytes)
 	return b
 }
@@ -84,6 +101,7 @@ func parseHello(b []byte) (hello, error) {
 		token:    token(b[helloTokenAt:]),
 		maxCalls: binary.BigEndian.Uint32(b[helloMaxCallsAt:]),
 		maxBytes: binary.BigEndian.Uint32(b[helloMaxBytesAt:]),
+		number:   connNumber(binary.BigEndian.Uint32(b[helloNumberAt:])),
 	}
 	switch {
 	case h.oldest > version || h.newest < version:

@@ -47,6 +47,10 @@ type Relay struct {
 	// silences counts the calls of Silence. A stream passes data only while this has the value that
 	// it had when the stream began.
 	silences atomic.Int64
+
+	// gates has a lock for each stream, in the order in which they began. Hold takes it.
+	mu    sync.Mutex
+	gates []*sync.RWMutex
 }
 
 // CanRelay reports whether the device's traffic is TCP, as it is for siw and the embedded provider.
@@ -90,8 +94,12 @@ func (r *Relay) accept(target string) {
 		}
 		sockets = append(sockets, near, far)
 		silencesAtStart := r.silences.Load()
-		r.running.Go(func() { r.forward(near, far, silencesAtStart) })
-		r.running.Go(func() { r.forward(far, near, silencesAtStart) })
+		gate := new(sync.RWMutex)
+		r.mu.Lock()
+		r.gates = append(r.gates, gate)
+		r.mu.Unlock()
+		r.running.Go(func() { r.forward(near, far, gate, silencesAtStart) })
+		r.running.Go(func() { r.forward(far, near, gate, silencesAtStart) })
 	}
 	for _, socket := range sockets {
 		_ = socket.Close()
@@ -111,17 +119,29 @@ func (r *Relay) SilenceAfter(bytes int) { r.quota.Store(int64(bytes)) }
 // Silence makes the present streams pass nothing more, not even their end. Later streams work.
 func (r *Relay) Silence() { r.silences.Add(1) }
 
+// Hold keeps back what one stream carries, its end too, until the caller releases it. Streams count
+// from 0, in the order in which they began. release may be repeated.
+func (r *Relay) Hold(stream int) (release func()) {
+	r.mu.Lock()
+	gate := r.gates[stream]
+	r.mu.Unlock()
+	gate.Lock()
+	return sync.OnceFunc(gate.Unlock)
+}
+
 // Throttle limits each direction of each stream to so many bytes a second.
 func (r *Relay) Throttle(rate int) { r.rate.Store(int64(rate)) }
 
 // forward copies one direction of a stream, until the stream ends or is silenced.
-func (r *Relay) forward(from, to net.Conn, silencesAtStart int64) {
+func (r *Relay) forward(from, to net.Conn, gate *sync.RWMutex, silencesAtStart int64) {
 	// Left to itself the kernel would queue megabytes here, which no link does.
 	_ = from.(*net.TCPConn).SetReadBuffer(4 * relayChunk)
 	buffer := make([]byte, relayChunk)
 	var due time.Time
 	for {
 		n, err := from.Read(buffer)
+		gate.RLock()
+		gate.RUnlock() //nolint:staticcheck // The lock is taken only to wait while the stream is held.
 		if r.silences.Load() != silencesAtStart {
 			return
 		}

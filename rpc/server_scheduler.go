@@ -1,0 +1,246 @@
+package rpc
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/fifo"
+	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
+
+// leastWindow is the fewest bytes that a connection may have under way for transfers: a slice that
+// moves, and one that waits to follow it.
+const leastWindow = 512 << 10
+
+var errInlineWithRails = errors.New("use an offer: a handler from HandleInline cannot wait for a client with rails " +
+	"while it serves that client; use Handle, or a goroutine")
+
+// scheduler deals the slices of a session's transfers to its connections. That one mechanism gives
+// fairness, cancelling, striping and failover. It has two rules:
+//
+//   - Every transfer may have one slice under way. A connection serves those in order, so the
+//     transfers take turns.
+//   - Further slices go only to a connection whose window has room. So a newcomer finds a short
+//     queue, and a quicker rail gets more slices.
+//
+// It has no goroutine. Whoever brings a transfer or a result starts the next slices. Its lock is
+// taken after the session's, and is never held while a slice is started.
+type scheduler struct {
+	mu sync.Mutex
+	// waiting holds, in turn, the transfers that have bytes yet to start.
+	waiting fifo.Queue[*transfer]
+	conns   []*serverConn
+}
+
+// add lets a connection, which is on that device of the client, carry slices.
+func (s *scheduler) add(conn *serverConn, device deviceNumber) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	conn.device = device
+	s.conns = append(s.conns, conn)
+}
+
+func (s *scheduler) remove(conn *serverConn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.conns = slices.DeleteFunc(s.conns, func(other *serverConn) bool { return other == conn })
+}
+
+// addKeys lets a call's transfers use more of the client's devices.
+func (s *scheduler) addKeys(call *Call, sets []keySet) {
+	s.mu.Lock()
+	for _, set := range sets {
+		if call.keysFor(set.device) == nil {
+			call.keys = append(call.keys, newOfferKeys(set))
+		}
+	}
+	// The oldest sets are for devices that have gone.
+	call.keys = slices.Delete(call.keys, 0, max(len(call.keys)-2*maxKeySets, 0))
+	s.runAndUnlock()
+}
+
+// keysFor returns the call's keys for a device of the client, or nil. It needs the scheduler's
+// lock.
+func (c *Call) keysFor(device deviceNumber) *offerKeys {
+	for i := range c.keys {
+		if c.keys[i].device == device {
+			return &c.keys[i]
+		}
+	}
+	return nil
+}
+
+// begin starts a transfer, whose done is signalled when it is over.
+func (s *scheduler) begin(t *transfer) {
+	if t.rest.Len() == 0 {
+		t.done <- struct{}{}
+		return
+	}
+	caller := uint64(goroutine.Current())
+	s.mu.Lock()
+	t.holdsUpCallbacks = slices.ContainsFunc(s.conns, func(c *serverConn) bool { return c.inlineHandler.Load() == caller })
+	if t.holdsUpCallbacks && t.call.conn.session.hasRails() {
+		t.fail(errInlineWithRails)
+		t.signalIfOver()
+	} else {
+		*s.waiting.AddFront() = t
+	}
+	s.runAndUnlock()
+}
+
+// stop starts no more slices of a transfer. It does nothing if all have been started.
+func (s *scheduler) stop(t *transfer, cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if t.rest.Len() > 0 {
+		t.fail(cause)
+		s.dropLocked(t)
+		t.signalIfOver()
+	} else {
+		t.stopped = cause
+	}
+}
+
+func (s *scheduler) dropLocked(t *transfer) {
+	s.waiting.DeleteFunc(func(other **transfer) bool { return *other == t })
+}
+
+func (t *transfer) signalIfOver() {
+	if t.out == 0 && t.rest.Len() == 0 {
+		t.done <- struct{}{}
+	}
+}
+
+// advanceAndUnlock counts one of the things that a slice is due. After the last it ends the slice,
+// and starts others in its place.
+func (s *scheduler) advanceAndUnlock(sl *slice) {
+	sl.due--
+	if sl.due > 0 {
+		s.mu.Unlock()
+		return
+	}
+	t := sl.transfer
+	sl.conn.window.Finish(sl.size, time.Now)
+	wasWaiting := t.rest.Len() > 0
+	if sl.end() {
+		sl.conn.session.server.counts.slicesResent.Add(1)
+	}
+	sl.recycle()
+	switch isWaiting := t.rest.Len() > 0; {
+	case isWaiting && !wasWaiting:
+		*s.waiting.AddFront() = t
+	case wasWaiting && !isWaiting:
+		s.dropLocked(t)
+	}
+	t.signalIfOver()
+	s.runAndUnlock()
+}
+
+// run starts all the slices that the rules allow.
+func (s *scheduler) run() {
+	s.mu.Lock()
+	s.runAndUnlock()
+}
+
+func (s *scheduler) runAndUnlock() {
+	for {
+		next := s.nextSliceLocked()
+		s.mu.Unlock()
+		if next == nil {
+			return
+		}
+		next.start()
+		s.mu.Lock()
+	}
+}
+
+// nextSliceLocked cuts a slice from the first transfer that may start one, and sends that transfer
+// to the back of the line. It returns nil if none may.
+func (s *scheduler) nextSliceLocked() *slice {
+	for range s.waiting.Len() {
+		t := s.waiting.Pop()
+		conn := s.pickConnLocked(t)
+		if conn == nil {
+			s.waiting.Push(t)
+			continue
+		}
+		next := t.cut(conn, t.call.keysFor(conn.device), conn.window.SliceSize())
+		conn.window.Start(next.size, time.Now)
+		if t.rest.Len() > 0 {
+			s.waiting.Push(t)
+		}
+		return next
+	}
+	return nil
+}
+
+// pickConnLocked returns the connection for a transfer's next slice, or nil if that must wait.
+func (s *scheduler) pickConnLocked(t *transfer) (best *serverConn) {
+	for _, conn := range s.conns {
+		mayStart := t.out == 0 || conn.window.HasRoom()
+		if mayStart && s.mayCarryLocked(conn, t.call) && (best == nil || t.prefers(conn, best)) {
+			best = conn
+		}
+	}
+	return best
+}
+
+// mayCarryLocked reports whether a call's slices may go on a connection. Bulk data keeps off the
+// main connection, unless no rail can take it.
+func (s *scheduler) mayCarryLocked(conn *serverConn, call *Call) bool {
+	if !call.conn.session.hasRails() {
+		return conn == call.conn
+	}
+	if call.keysFor(conn.device) == nil {
+		return false
+	}
+	if conn.role == roleBulk || call.offered <= bulkSize {
+		return true
+	}
+	canTakeIt := func(other *serverConn) bool { return other.role == roleBulk && call.keysFor(other.device) != nil }
+	return !slices.ContainsFunc(s.conns, canTakeIt)
+}
+
+// prefers reports whether a is better than b for the transfer's next slice. A connection with room
+// is best, then one that is nearer to the handler's memory, and then one with less under way.
+func (t *transfer) prefers(a, b *serverConn) bool {
+	if a.window.HasRoom() != b.window.HasRoom() {
+		return a.window.HasRoom()
+	}
+	buffer := t.rest.At(0).Buffer
+	return cmp.Or(
+		cmp.Compare(a.actor.Memory().DistanceTo(buffer), b.actor.Memory().DistanceTo(buffer)),
+		cmp.Compare(a.window.InFlight(), b.window.InFlight()),
+	) < 0
+}
+
+// Rail describes one of a session's connections for bulk data.
+type Rail struct {
+	// Local is the server's end, and Remote the client's.
+	Local, Remote netip.AddrPort
+	// Device is the server's device.
+	Device *verbs.Device
+	// Bytes counts what has been read from offers and written to them over this connection.
+	Bytes uint64
+}
+
+// Rails lists the session's connections for bulk data, oldest first. The slice is the caller's.
+func (s *Session) Rails() (rails []Rail) {
+	s.scheduler.mu.Lock()
+	defer s.scheduler.mu.Unlock()
+	for _, conn := range s.scheduler.conns {
+		if conn.role != roleBulk {
+			continue
+		}
+		actor := conn.actor
+		rails = append(rails, Rail{
+			Local: actor.LocalAddr(), Remote: actor.RemoteAddr(), Device: actor.Memory().Device(), Bytes: conn.bytesMoved,
+		})
+	}
+	return rails
+}

@@ -1,0 +1,127 @@
+package rpc
+
+import (
+	"context"
+	"time"
+)
+
+// This file admits a session's requests, and finds them again for the client's later messages.
+
+// verdict is what becomes of a request that has arrived.
+type verdict uint8
+
+const (
+	verdictStart verdict = iota
+	// verdictBusy refuses the request because the server is at one of its limits, or the session
+	// is not admitted.
+	verdictBusy
+	// verdictLeaving refuses the request because the server is shutting down.
+	verdictLeaving
+	// verdictExpired fails the request because its deadline passed on the way.
+	verdictExpired
+	// verdictDismissed fails the request because the session has been refused or ended, and its
+	// client knows no kindEnd.
+	verdictDismissed
+	// verdictIgnore gives no answer, because the session or the connection is ending.
+	verdictIgnore
+)
+
+// admit sets a call's deadline, and decides whether it may start. With verdictStart the call has a
+// slot, and counts as work until it has finished. An error means that the client has broken the
+// protocol.
+func (s *Session) admit(call *Call, request *frame) (verdict, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	expired := false
+	if request.timeout > 0 {
+		now := time.Now()
+		left := request.timeout - s.clock.delayOf(request.sendTime, now)
+		call.ctx.deadline = now.Add(left)
+		expired = left <= 0
+	}
+	maxCalls := s.server.config.MaxClientCalls
+	switch {
+	case s.ignoresRequests || call.conn.fenced:
+		return verdictIgnore, nil
+	case s.knowsLocked(call.id):
+		return verdictIgnore, violation("a second request with the id %d", call.id)
+	case len(s.calls) >= maxCalls || call.conn.isFlooded():
+		return verdictIgnore, violation("more than the %d requests at once that it was allowed", maxCalls)
+	case s.sendsEndLocked():
+		return verdictBusy, nil
+	case s.dismissal != nil:
+		return verdictDismissed, nil
+	case expired:
+		return verdictExpired, nil
+	case s.shuttingDown:
+		return verdictLeaving, nil
+	case s.admission != admitted || len(s.unconfirmed) > maxCalls+floodSlack:
+		return verdictBusy, nil
+	}
+	if !s.bulkBytes.take(call.bulkBytes) {
+		err := violation("more than the %d bytes of requests at once that it was allowed", s.bulkBytes.limit)
+		return verdictIgnore, err
+	}
+	if !s.server.reserve(call.bulkBytes) {
+		s.bulkBytes.giveBack(call.bulkBytes)
+		return verdictBusy, nil
+	}
+	s.calls[call.id] = call
+	s.work++
+	return verdictStart, nil
+}
+
+// knowsLocked reports whether the client is sure to get an answer to the request with that id.
+func (s *Session) knowsLocked(id uint32) bool {
+	_, isKept := s.unconfirmed[id]
+	return isKept || s.calls[id] != nil
+}
+
+// freeSlot takes a call out of the session's and the server's limits. It must come before the
+// answer is sent, because the client may use the slot again as soon as it has the answer.
+func (s *Session) freeSlot(call *Call) {
+	s.server.unreserve(call.bulkBytes)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.calls, call.id)
+	s.bulkBytes.giveBack(call.bulkBytes)
+	if s.hasRails() {
+		s.unconfirmed[call.id] = struct{}{}
+	}
+}
+
+// callWith returns an unanswered call, or nil. An unknown id is no error, since the answer may have
+// crossed the client's message on the wire.
+func (s *Session) callWith(id uint32) *Call {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.calls[id]
+}
+
+// onCancel takes a kindCancel or a kindRecall.
+func (c *serverConn) onCancel(f *frame) {
+	call := c.session.callWith(f.id)
+	if call == nil {
+		return
+	}
+	_ = call.ctx.end(context.Canceled)
+	if f.kind == kindRecall {
+		call.freeOffer(c)
+	}
+}
+
+// onQuery refuses a request that went on a connection which has since been fenced, unless it had
+// arrived by then.
+func (c *serverConn) onQuery(id uint32) error {
+	s := c.session
+	s.mu.Lock()
+	known := s.knowsLocked(id)
+	s.mu.Unlock()
+	if c.isFlooded() {
+		return violation("more queries at once than it may have requests")
+	}
+	if !known {
+		_ = c.send(&frame{kind: kindBusy, id: id}, replyParts{}) // If the connection has ended, the client asks again.
+	}
+	return nil
+}
