@@ -32,25 +32,29 @@ type checker struct {
 	cutShort int
 }
 
-// check works the server at address for the given duration, and prints the figures.
-func check(ctx context.Context, l *loop.Loop, address string, blockSize int, duration time.Duration) error {
-	memory, err := mapMemory(l, 2*blockCount*blockSize)
+// check works the server at address as the options say, and prints the figures.
+func check(ctx context.Context, l *loop.Loop, address string, o options) error {
+	memory, err := mapMemory(l, 2*blockCount*o.blockSize)
 	if err != nil {
 		return err
 	}
 	defer memory.Close()
-	calls, err := rpc.NewClient(l, rpc.ClientConfig{}, address)
+	calls, err := rpc.NewClient(l, rpc.ClientConfig{Rails: o.rails}, address)
 	if err != nil {
 		return err
 	}
 	defer calls.Close()
 
-	c := newChecker(client{calls: calls, memory: memory}, blockSize)
+	c := newChecker(client{calls: calls, memory: memory}, o.blockSize)
 	start := time.Now()
-	err = c.run(ctx, duration)
+	err = c.run(ctx, o.duration)
+	if o.rails > 1 {
+		stats := calls.Stats()
+		fmt.Printf("%d rails at the end; %d connections lost\n", stats.Rails, stats.ConnsLost)
+	}
 	rate := float64(c.bytesMoved) / 1e6 / time.Since(start).Seconds()
 	fmt.Printf("%d puts and %d gets of %d bytes: %.1f MB/s; %d calls cut short, %d lost blocks put again\n",
-		c.puts, c.gets, blockSize, rate, c.cutShort, c.lost)
+		c.puts, c.gets, o.blockSize, rate, c.cutShort, c.lost)
 	return err
 }
 

@@ -27,20 +27,23 @@ func TestItRunsBothSides(t *testing.T) {
 	}
 }
 
+func briefly(blockSize int) options { return options{blockSize: blockSize, duration: time.Millisecond} }
+
 func TestAClientThatEndsUnconnectedFails(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
 	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(testenv.Scale(500, 3000))*time.Millisecond)
 	defer cancel()
-	assert.ErrorContains(t, check(ctx, l, testenv.ClosedAddr(t).String(), minBlockSize, time.Millisecond), "while waiting for a")
+	assert.ErrorContains(t, check(ctx, l, testenv.ClosedAddr(t).String(), briefly(minBlockSize)), "while waiting for a")
 }
 
 func TestBadUsageExitsWith2(t *testing.T) {
 	assert.Equal(t, 2, testenv.Start(t, "blobstore", "-size", "4095").Wait())
+	assert.Equal(t, 2, testenv.Start(t, "blobstore", "-rails", "17").Wait())
 }
 
 func TestAServerStopsCleanlyOnASignal(t *testing.T) {
 	server := testenv.Start(t, "blobstore", "-listen", testenv.ListenAddr(), "-capacity", "1048576")
-	assert.NoError(t, check(testenv.Context(t), rig.NewLoop(t, loop.Config{}), server.WaitFor("listening on"), 20000, time.Millisecond))
+	assert.NoError(t, check(testenv.Context(t), rig.NewLoop(t, loop.Config{}), server.WaitFor("listening on"), briefly(20000)))
 	require.NoError(t, server.Process.Signal(syscall.SIGTERM))
 	assert.Zero(t, server.Wait())
 }
@@ -79,7 +82,7 @@ func TestOneWrongByteFailsTheClient(t *testing.T) {
 					s.memory.at(s.index[keyAt(call.Body[3*keySize:])].extent)[size-1]++
 				}
 			})
-			assert.ErrorIs(t, check(testenv.Context(t), l, address, size, time.Millisecond), errWrong)
+			assert.ErrorIs(t, check(testenv.Context(t), l, address, briefly(size)), errWrong)
 		})
 	}
 }
@@ -87,7 +90,7 @@ func TestOneWrongByteFailsTheClient(t *testing.T) {
 func TestAFullStoreSaysSo(t *testing.T) {
 	l := rig.NewLoop(t, loop.Config{})
 	_, address := serveStore(t, l, 3*minBlockSize, func(*store, *rpc.Call) {})
-	assert.ErrorIs(t, check(testenv.Context(t), l, address, minBlockSize, time.Millisecond), errFull)
+	assert.ErrorIs(t, check(testenv.Context(t), l, address, briefly(minBlockSize)), errFull)
 }
 
 func TestSpaceIsFreeOnlyOnceNobodyHoldsItsBlock(t *testing.T) {

@@ -36,6 +36,36 @@ restart() {
   kill "$SERVER" && served
 }
 
+# add_device NUMBER: adds the Soft-RoCE device of that number. rxe0 is on eth0, and rxe1 on eth1.
+add_device() { rdma link add "rxe$1" type rxe netdev "eth$1"; }
+
+# carries DEVICE: waits until DEVICE has received 2 MiB more, which only blocks amount to.
+carries() {
+  local counter=/sys/class/infiniband/$1/ports/1/hw_counters/rcvd_pkts before
+  before=$(<"$counter") || return
+  until (($(<"$counter") > before + 2048)); do sleep 0.1; done
+}
+
+# loses_device NUMBER: deletes that device while a client stripes over both, and adds it again. The
+# client dials rxe0's address, so its main connection begins there. No call may be cut short.
+loses_device() {
+  serve "$BIN/blobstore" -listen :7492 -capacity $((8 << 20)) && await grep -q listening "$OUT/server"
+  "$BIN/blobstore" -dial "$HOST:7492" -rails 2 -size 1048576 -for 12s >"$OUT/client" 2>"$OUT/client.err" &
+  local client_pid=$!
+  await grep -qs stored "$OUT/client"
+  carries rxe0 && carries rxe1 && rdma link delete "rxe$1" || return
+  carries "rxe$((1 - $1))" && add_device "$1" && carries "rxe$1" || return
+  wait $client_pid || fail "the client exited with status $?" || return
+  says client "2 rails at the end; $((2 - $1)) connections lost" && says client " 0 calls cut short, 0 lost" || return
+  kill "$SERVER" && served
+}
+
+two_devices() {
+  ip link add eth1 up type dummy && ip address add 198.51.100.1/24 dev eth1 && add_device 1
+  LIMIT=60 check "Soft-RoCE: two rails, and the second device is deleted and comes back" loses_device 1
+  LIMIT=60 check "Soft-RoCE: two rails, and the first device is deleted and comes back" loses_device 0
+}
+
 # checks STACK MIB: runs all checks, with blocks of up to MIB MiB. A guest is slow, and gets smaller
 # blocks.
 checks() {
@@ -45,7 +75,7 @@ checks() {
   LIMIT=60 check "$1: a crash and a restart" restart KILL
 }
 
-on_rxe() { checks Soft-RoCE 4; }
+on_rxe() { checks Soft-RoCE 4; two_devices; }
 on_siw() { checks siw 4; }
 
 outside() {

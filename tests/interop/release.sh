@@ -27,8 +27,8 @@ store() {
   serve "$BIN/$server" -listen "$HOST:0" -capacity $((8 * ${*: -1}))
   await grep -q '^listening ' "$OUT/server"
   for size; do
-    client "$BIN/$client" -dial "$(sed -n 's/^listening on //p' "$OUT/server")" -size "$size" -for 100ms &&
-      says client "0 calls cut short, 0 lost" || return
+    client "$BIN/$client" -dial "$(sed -n 's/^listening on //p' "$OUT/server")" -size "$size" -for 100ms \
+      ${RAILS:+-rails "$RAILS"} && says client "0 calls cut short, 0 lost" || return
   done
   kill "$SERVER" && served
 }
@@ -43,6 +43,7 @@ both_roles() {
   check "$stack: present raw client, released server" pair released-echo echo -raw 4096
   check "$stack: released rpc client, present server" store blobstore released-blobstore 4096 32768 1048576
   check "$stack: present rpc client, released server" store released-blobstore blobstore 4096 32768 1048576
+  RAILS=2 check "$stack: present rpc client that wants rails, released server" store released-blobstore blobstore 1048576
 }
 
 on_rxe() { both_roles Soft-RoCE 20000; }
