@@ -14,7 +14,8 @@ func Duplicate(file *os.File) (*os.File, error) {
 	}
 	var second int
 	var dupErr error
-	if err := raw.Control(func(fd uintptr) { second, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }); err != nil {
+	duplicate := func(fd uintptr) { second, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }
+	if err := raw.Control(duplicate); err != nil {
 		return nil, err
 	}
 	if dupErr != nil {
