@@ -43,7 +43,7 @@ func (c *Conn) nextBlocksOf(op *operation) (blocks []Segment, size int) {
 // isListable is false for an empty segment, because that needs no valid key and a listed block
 // does.
 func isListable(s *Segment) bool {
-	return s.Local.Len() > 0 && s.Local.Len() <= largestListedBlock
+	return s.Local.Len() > 0 && s.Local.Len() <= largestListedBlock && !s.Local.hasDeviceBytes()
 }
 
 // postBlocksLocked posts one request for the operation's next segments, which are blocks.

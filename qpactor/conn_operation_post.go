@@ -109,9 +109,19 @@ func (c *Conn) canSlice(kind opKind) bool { return kind != opWriteImmediate || c
 
 // postSliceLocked posts the next slice of a READ or a WRITE.
 func (c *Conn) postSliceLocked(op *operation) progress {
-	data, span, inPlace := c.nextSliceOf(op)
+	piece, span, inPlace := c.nextSliceOf(op)
+	if !inPlace && !c.goesInline(op.kind, &piece) {
+		isPinning, err := c.pinSliceLocked(op.kind, &piece)
+		if err != nil {
+			op.failLocked(err)
+			return postedAll
+		}
+		if isPinning {
+			return mustWait
+		}
+	}
 	offset := int(op.next.offset)
-	endsSegment := offset+len(data) == op.segments[op.next.part].Local.Len()
+	endsSegment := offset+piece.Len() == op.segments[op.next.part].Local.Len()
 
 	opcode := op.kind.opcode()
 	if op.kind == opWriteImmediate {
@@ -126,8 +136,8 @@ func (c *Conn) postSliceLocked(op *operation) progress {
 		}
 	}
 
-	s := slice{op: op, size: len(data)}
-	wr := c.addSlice(&s, opcode, data, span, inPlace)
+	s := slice{op: op, size: piece.Len()}
+	wr := c.addSlice(&s, opcode, &piece, span, inPlace)
 	if wr == nil {
 		return mustWait
 	}
@@ -158,24 +168,56 @@ func (op *operation) progress() progress {
 
 // nextSliceOf returns the local bytes of an operation's next slice. If the device can use them in
 // place, span is their SGE.
-func (c *Conn) nextSliceOf(op *operation) (data []byte, span queues.Span, inPlace bool) {
+func (c *Conn) nextSliceOf(op *operation) (piece Buffer, span queues.Span, inPlace bool) {
 	local := &op.segments[op.next.part].Local
 	if op.kind == opRead {
 		span, inPlace = local.asDestination(c.device)
 	} else {
 		span, inPlace = local.asSource(c.device)
 	}
-	data = local.bytes()[op.next.offset:]
+	start := int(op.next.offset)
+	size := local.Len() - start
 	switch {
 	case !c.canSlice(op.kind):
 	case inPlace:
-		data = data[:min(len(data), sliceSize)]
+		size = min(size, sliceSize)
 	default:
-		data = data[:min(len(data), copiedSliceSize)]
+		size = min(size, copiedSliceSize)
 	}
 	span.Addr += uint64(op.next.offset)
-	span.Length = uint32(len(data))
-	return data, span, inPlace
+	span.Length = uint32(size)
+	return local.Slice(start, start+size), span, inPlace
+}
+
+func (c *Conn) goesInline(kind opKind, piece *Buffer) bool {
+	return kind != opRead && c.link.FitsInline(piece.Len()) &&
+		!c.device.Has(provider.QuirkNoInlineWrite) && !piece.hasDeviceBytes()
+}
+
+// alwaysCopies reports whether no registration spares host memory a copy in such an operation.
+func (c *Conn) alwaysCopies(kind opKind) bool {
+	return kind == opRead && c.device.Has(provider.QuirkReadNeedsRemoteWrite)
+}
+
+// pinSliceLocked is pinLocked for a slice that the device cannot use in place. It repeats those of
+// the submission's checks whose answer an attempt to pin can change.
+func (c *Conn) pinSliceLocked(kind opKind, piece *Buffer) (isPinning bool, err error) {
+	if kind == opRead {
+		if err := piece.checkWritable(); err != nil {
+			return false, err
+		}
+	}
+	if c.alwaysCopies(kind) {
+		if piece.hasDeviceBytes() {
+			return false, c.readNeedsGrant()
+		}
+		return false, nil
+	}
+	isPinning, err = c.pinLocked(piece)
+	if !isPinning && err == nil && !c.canSlice(kind) && piece.Len() > c.largestWholeCopy() {
+		err = transferTooLarge(piece.Len(), c.largestWholeCopy())
+	}
+	return isPinning, err
 }
 
 // postWritePrefixLocked tells a managed peer how many bytes the earlier slices of a WRITE with
@@ -193,11 +235,10 @@ func (c *Conn) postWritePrefixLocked(op *operation) progress {
 // addSlice adds the request for a slice: inline if it fits, in place if the device can use the
 // memory, and otherwise through a staging buffer. It returns nil if there is no such buffer now.
 func (c *Conn) addSlice(
-	s *slice, opcode provider.Opcode, data []byte, span queues.Span, inPlace bool,
+	s *slice, opcode provider.Opcode, piece *Buffer, span queues.Span, inPlace bool,
 ) *provider.SendWR {
-	isRead := s.op.kind == opRead
-	if !isRead && c.link.FitsInline(s.size) && !c.device.Has(provider.QuirkNoInlineWrite) {
-		return c.link.AddInline(opcode, noHeader, data)
+	if c.goesInline(s.op.kind, piece) {
+		return c.link.AddInline(opcode, noHeader, piece.bytes())
 	}
 	if !inPlace {
 		s.staging = c.stagingFor(s.op.kind, s.size)
@@ -205,10 +246,13 @@ func (c *Conn) addSlice(
 			return nil
 		}
 		span = queues.SpanOf(s.staging, bufpool.Headroom, s.size)
-		if isRead {
-			s.destination = data
+		if s.op.kind == opRead {
+			s.destination = piece.bytes()
 		} else {
-			copy(s.staging.Payload(s.size), data)
+			copy(s.staging.Payload(s.size), piece.bytes())
+		}
+		if !c.alwaysCopies(s.op.kind) {
+			c.countUnexpectedCopy(unexpectedIn(piece))
 		}
 	}
 	wr := c.link.AddSend(opcode)

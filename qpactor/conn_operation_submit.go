@@ -123,16 +123,17 @@ func (c *Conn) checkSegmentLocked(kind opKind, s *Segment) error {
 	}
 
 	size := s.Local.Len()
-	limit := c.device.MaxTransfer
-	if !c.canSlice(kind) {
-		if _, isRegistered := s.Local.asSource(c.device); !isRegistered {
-			// The bytes must be copied into registered memory in one piece.
-			limit = int(min(int64(limit), c.device.Budgets.Limit()/2))
+	if s.Local.hasDeviceBytes() {
+		if err := c.checkDeviceSegment(kind, &s.Local); err != nil {
+			return err
 		}
 	}
+	limit := c.device.MaxTransfer
+	if !c.canSlice(kind) && !s.Local.isOrWillBeOn(c.memory()) {
+		limit = c.largestWholeCopy()
+	}
 	if size > limit {
-		return fmt.Errorf("%w: %d bytes, and the limit for this buffer on this connection is %d",
-			ErrTooLarge, size, limit)
+		return transferTooLarge(size, limit)
 	}
 	if kind == opRead {
 		if err := s.Local.checkWritable(); err != nil {
@@ -140,6 +141,37 @@ func (c *Conn) checkSegmentLocked(kind opKind, s *Segment) error {
 		}
 	}
 	return s.Remote.check(right, s.Offset, size)
+}
+
+// largestWholeCopy returns the most bytes that can be copied into registered memory in one piece.
+func (c *Conn) largestWholeCopy() int {
+	return int(min(int64(c.device.MaxTransfer), c.device.Budgets.Limit()/2))
+}
+
+func transferTooLarge(size, limit int) error {
+	return fmt.Errorf("%w: %d bytes, and the limit for this buffer on this connection is %d", ErrTooLarge, size, limit)
+}
+
+// checkDeviceSegment returns an error unless the device will be able to use local in place.
+func (c *Conn) checkDeviceSegment(kind opKind, local *Buffer) error {
+	if !local.isUsable() {
+		return ErrReleased
+	}
+	if kind != opRead {
+		return c.checkReadable(local)
+	}
+	if _, inPlace := local.asDestination(c.device); inPlace {
+		return nil
+	}
+	if c.alwaysCopies(kind) {
+		return c.readNeedsGrant()
+	}
+	return c.checkPinnable(local)
+}
+
+func (c *Conn) readNeedsGrant() error {
+	return cannotCopy("on %s a READ tells the peer a key that can write to its destination; "+
+		"to allow that, READ into a grant with AllowWrite", c.device.Info.Name)
 }
 
 // reserveForLocked holds the operation's buffers, and a place among the tasks if its result goes to

@@ -117,7 +117,7 @@ func (c *Conn) growPackLocked(entry *outboxEntry, size int) bool {
 
 // canBePack reports whether the entry is a pack, or a plain message that is small enough for one.
 func (e *outboxEntry) canBePack() bool {
-	if e.op != nil || e.extra.kind != noExtra {
+	if e.op != nil || e.extra.kind != noExtra || e.onDevice {
 		return false
 	}
 	return e.pack != nil || e.claim.Size <= largestPacked

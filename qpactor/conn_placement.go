@@ -60,6 +60,9 @@ func holdForMessage(b Buffer, size int) error {
 	if b.Len() < size {
 		return fmt.Errorf("it has %d bytes, and the message %d", b.Len(), size)
 	}
+	if b.OnDevice() {
+		return cannotCopy("a message is copied out of its frames; READ the bytes, or let the peer WRITE them")
+	}
 	if err := b.checkWritable(); err != nil {
 		return err
 	}

@@ -15,6 +15,8 @@ type frameRequest struct {
 	header []byte
 	// staging is the send buffer that was taken for the header and any copied bytes, or nil.
 	staging *bufpool.Buffer
+	// leftOver is how many of the bytes that were asked for must go in the next frame instead.
+	leftOver int
 }
 
 // postFrameLocked posts a raw message, or the next frame of a managed one.
@@ -39,10 +41,16 @@ func (c *Conn) postFrameLocked(entry *outboxEntry) progress {
 	if request.wr == nil {
 		return mustWait
 	}
+	size -= request.leftOver
+	isLast = isLast && request.leftOver == 0
 	// The opcode decides which of these two fields the device reads.
 	request.wr.Immediate = entry.extra.value
 	request.wr.RemoteKey = entry.extra.value
-	if c.managed {
+	switch {
+	case !c.managed:
+	case offset == 0 && request.leftOver > 0:
+		c.session.StampShortStart(request.header, total)
+	default:
 		c.session.StampMessage(request.header, total, offset)
 	}
 	resources := queues.Resources{Own: request.staging}
@@ -65,10 +73,13 @@ func (c *Conn) postFrameLocked(entry *outboxEntry) progress {
 }
 
 // addFrameLocked adds a request for the next size bytes of a message, in the cheapest way that the
-// device allows. The result has no request if the frame must wait for a send buffer.
+// device allows. The result has no request if the frame must wait for memory.
 func (c *Conn) addFrameLocked(entry *outboxEntry, opcode provider.Opcode, size int) frameRequest {
 	headerSize := c.headerSize()
 	parts := entry.parts(entry.claim.Size)
+	if entry.onDevice {
+		return c.addDeviceFrameLocked(parts, size)
+	}
 	if c.mayGoInline(opcode, headerSize+size) {
 		wr := c.link.AddInline(opcode, headerSize+size, nil)
 		frame := c.link.Payload(wr)
@@ -99,7 +110,7 @@ func (c *Conn) mayGoInline(opcode provider.Opcode, size int) bool {
 func (c *Conn) addGatheredFrameLocked(opcode provider.Opcode, parts []Buffer, size int) frameRequest {
 	headerSize := c.headerSize()
 	var inPlace [mostSGEs]queues.Span
-	spans, copied := 0, 0
+	var spans, copied, unexpected int
 	end := c.outbox.next
 	for seen := 0; seen < size; {
 		piece := end.next(parts, size-seen)
@@ -109,6 +120,12 @@ func (c *Conn) addGatheredFrameLocked(opcode provider.Opcode, parts []Buffer, si
 			sgesUsed++
 		}
 		span, isRegistered := piece.asSource(c.device)
+		if !isRegistered {
+			if !c.mayCopyLocked(&piece) {
+				return frameRequest{}
+			}
+			unexpected += unexpectedIn(&piece)
+		}
 		if isRegistered && sgesUsed < c.spec.SendSGE {
 			inPlace[spans] = span
 			spans++
@@ -129,6 +146,7 @@ func (c *Conn) addGatheredFrameLocked(opcode provider.Opcode, parts []Buffer, si
 		c.outbox.next.read(parts, request.staging.Payload(copied))
 	}
 	c.outbox.next = end
+	c.countUnexpectedCopy(unexpected)
 	request.wr = c.link.AddSend(opcode)
 	if request.staging != nil {
 		c.link.Gather(request.wr, spanWithHeader(request.staging, headerSize, copied))
@@ -137,4 +155,15 @@ func (c *Conn) addGatheredFrameLocked(opcode provider.Opcode, parts []Buffer, si
 		c.link.Gather(request.wr, span)
 	}
 	return request
+}
+
+// mayCopyLocked reports whether to copy a piece that is not registered with the device. Otherwise
+// the message must wait. If it can never leave, the connection ends, since later messages must not
+// overtake it.
+func (c *Conn) mayCopyLocked(piece *Buffer) bool {
+	isPinning, err := c.pinLocked(piece)
+	if err != nil {
+		c.abortLocked(c.errorOf("send to", err))
+	}
+	return !isPinning && err == nil
 }

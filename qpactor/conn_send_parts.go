@@ -17,7 +17,8 @@ func (c *Conn) SendBuffer(b Buffer) error { return c.sendParts(dontWait, []Buffe
 //     succeeded, or else until OnClose.
 //
 // Parts that are registered with the connection's device are not copied, unless the message is
-// small enough to be sent inline or to share a frame with others.
+// small enough to be sent inline or to share a frame with others. Device memory is never copied,
+// and [RegisterDevice] says what follows from that.
 func (c *Conn) SendParts(parts ...Buffer) error { return c.sendParts(dontWait, parts) }
 
 // SendPartsContext sends a message as [Conn.SendParts] does, but waits for room until ctx ends.
@@ -32,7 +33,14 @@ func (c *Conn) sendParts(ctx context.Context, parts []Buffer) error {
 	}
 	c.actor.Lock()
 	defer c.unlockAndPush()
-	if c.outbox.entries.Len() > 0 && c.joinPackWithPartsLocked(parts, size) {
+	if anyHasDeviceBytes(parts) {
+		if err := c.room.Refusal(); err != nil {
+			return err
+		}
+		if err := c.checkDeviceMessage(parts); err != nil {
+			return c.errorOf("send to", err)
+		}
+	} else if c.outbox.entries.Len() > 0 && c.joinPackWithPartsLocked(parts, size) {
 		return nil
 	}
 	claim, err := c.admitLocked(ctx, size)

@@ -64,10 +64,11 @@ type core struct {
 	hasOnClose bool
 
 	// These fields belong to the reactor. steps counts the unfinished steps, which are slow calls
-	// that run off the reactor (core_step.go).
-	steps   int
-	opening opening
-	sweep   reactor.SweepEntry
+	// that run off the reactor (core_step.go). isPinning is set while one pins a region.
+	steps     int
+	isPinning bool
+	opening   opening
+	sweep     reactor.SweepEntry
 
 	userState atomic.Pointer[stateEntry]
 }

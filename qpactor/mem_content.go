@@ -20,6 +20,8 @@ type content struct {
 	// own means that the single buffer is the library's own copy, so a header may go in its
 	// headroom.
 	own bool
+	// onDevice means that some of the bytes are device memory, which must not be copied.
+	onDevice bool
 	// small comes early, so that it shares cache lines with the other fields of the outbox entry.
 	small [smallMessage]byte
 	// one is an array so that parts can return it as a slice without allocating.
@@ -96,7 +98,7 @@ type copyOptions struct {
 
 // gather fills ct from parts, which have size bytes in all. It reports false if a part has been
 // released. It copies the ordinary bytes and holds the other parts, except that it copies
-// everything if the message is small or the options ask for that.
+// everything if the options ask for that, or if the message is small and all in host memory.
 //
 // The caller still owns the pooled parts, and releases them once ct has been queued.
 func (c *core) gather(ct *content, parts []Buffer, size int, copying copyOptions) bool {
@@ -105,12 +107,13 @@ func (c *core) gather(ct *content, parts []Buffer, size int, copying copyOptions
 	}
 	toCopy := 0
 	for i := range parts {
+		ct.onDevice = ct.onDevice || parts[i].hasDeviceBytes()
 		if parts[i].ordinary || copying.allParts {
 			toCopy += parts[i].Len()
 		}
 	}
 	switch {
-	case size <= smallMessage:
+	case size <= smallMessage && !ct.onDevice:
 		copyOut(ct.small[:], parts)
 	case toCopy == size:
 		buf := c.copyBuffer(size, copying.registered)

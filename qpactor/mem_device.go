@@ -56,7 +56,8 @@ func registerDevice(mem DeviceMemory, rights Rights, loops []*loop.Loop) (*Regio
 	if err != nil {
 		return nil, err
 	}
-	r := &Region{size: mem.Length, onDevice: onDevice, rights: rights, origin: memory.Supplied, loops: slices.Clone(loops)}
+	r := &Region{size: mem.Length, onDevice: onDevice, rights: rights, origin: memory.Supplied}
+	r.loops = slices.Clone(loops)
 	if err := r.serveLoops(); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}

@@ -18,7 +18,7 @@ func (m Memory) DistanceTo(b Buffer) int {
 		return copyDistance
 	}
 	distance := 0
-	if b.isForeignTo(m) {
+	if b.expectsNoCopy() && !b.isOrWillBeOn(m) {
 		distance = copyDistance
 	}
 	place := &m.device.Place
@@ -29,13 +29,4 @@ func (m Memory) DistanceTo(b Buffer) int {
 		distance += place.DistanceToNode(sys.NodeOf(uintptr(b.addr())))
 	}
 	return distance
-}
-
-// isForeignTo reports whether b is registered memory that m's device cannot use, now or later.
-func (b *Buffer) isForeignTo(m Memory) bool {
-	if _, inPlace := b.asSource(m.device); inPlace {
-		return false
-	}
-	owner := b.owner()
-	return b.expectsNoCopy() && (owner.region == nil || owner.region.checkPinnable(m) != nil)
 }

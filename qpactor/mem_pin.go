@@ -18,7 +18,8 @@ import (
 
 var (
 	errRevoked     = fmt.Errorf("it is revoked: %w", ErrReleased)
-	errOtherMemory = errors.New("it is not registered with that Memory; give its loop to qpactor.Register or RegisterDevice")
+	errOtherMemory = errors.New(
+		"it is not registered with that Memory; give its loop to qpactor.Register or RegisterDevice")
 )
 
 // serveLoops prepares a new region for the devices of its loops.
@@ -123,17 +124,22 @@ func (r *Region) ensureRegistered(m Memory) (*registration, error) {
 		return nil, err
 	}
 	reg, err := r.registerOn(m.device)
+	r.notePinning(m.device, err)
+	return reg, err
+}
 
+// notePinning records the result of an attempt to pin the region for d.
+func (r *Region) notePinning(d *queues.Device, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if err == nil {
+		delete(r.pinFailures, d)
+		return
+	}
 	if r.pinFailures == nil {
 		r.pinFailures = map[*queues.Device]error{}
 	}
-	r.pinFailures[m.device] = err
-	if err == nil {
-		delete(r.pinFailures, m.device)
-	}
-	return reg, err
+	r.pinFailures[d] = err
 }
 
 // checkServes returns an error unless the region may be pinned for m.
@@ -158,4 +164,13 @@ func (r *Region) checkPinnable(m Memory) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.pinFailures[m.device]
+}
+
+// isOrWillBeOn reports whether b is registered with m's device, or is to be at its first use there.
+func (b *Buffer) isOrWillBeOn(m Memory) bool {
+	if _, inPlace := b.asSource(m.device); inPlace {
+		return true
+	}
+	region := b.owner().region
+	return region != nil && region.checkPinnable(m) == nil
 }

@@ -153,7 +153,7 @@ func (e *Endpoint) PrivateData() []byte { return e.peerData }
 func (e *Endpoint) Loop() *loop.Loop { return e.loop }
 
 // Memory returns the source of buffers for [Endpoint.SendBuffer] and [Endpoint.SendParts].
-func (e *Endpoint) Memory() Memory { return Memory{device: e.device, loop: e.loop} }
+func (e *Endpoint) Memory() Memory { return e.memory() }
 
 // ID returns the endpoint's CM id. The endpoint closes it.
 func (e *Endpoint) ID() *cmevents.ID { return e.id }

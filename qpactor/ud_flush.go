@@ -51,6 +51,12 @@ func (e *Endpoint) postOutboxLocked() {
 			return
 		}
 		d := queue.At(0)
+		if err := e.checkReadable(&d.one[0]); err != nil {
+			e.settleLocked(d, err)
+			queue.Drop()
+			e.outboxChangedLocked()
+			continue
+		}
 		if d.handle == nil && !e.findHandleLocked(d) {
 			return
 		}

@@ -20,7 +20,7 @@ func (e *Endpoint) postDatagramLocked(d *outgoingDatagram) bool {
 		return false
 	}
 	var wr *provider.SendWR
-	if link.FitsInline(int(d.claim.Size)) {
+	if link.FitsInline(int(d.claim.Size)) && !d.onDevice {
 		wr = link.AddInline(d.extra.opcode(), noHeader, d.payload())
 	} else {
 		span, ok := e.registeredSpanLocked(d)
@@ -39,10 +39,18 @@ func (e *Endpoint) postDatagramLocked(d *outgoingDatagram) bool {
 
 // registeredSpanLocked returns a datagram's bytes as one SGE. If they are not in registered memory,
 // it first moves them to a send buffer. It reports false if there is no such buffer now, and
-// BufferAvailable then says when to try again.
+// BufferAvailable then says when to try again. It also reports false until their region is pinned.
 func (e *Endpoint) registeredSpanLocked(d *outgoingDatagram) (queues.Span, bool) {
 	if span, registered := d.one[0].asSource(e.device); registered {
 		return span, true
+	}
+	isPinning, err := e.pinLocked(&d.one[0])
+	if err != nil {
+		// The flush fails the datagram.
+		e.scheduleFlushLocked()
+	}
+	if isPinning || err != nil {
+		return queues.Span{}, false
 	}
 	size := int(d.claim.Size)
 	buf := e.link.Buffer(e.device.Sends, size)
@@ -50,6 +58,7 @@ func (e *Endpoint) registeredSpanLocked(d *outgoingDatagram) (queues.Span, bool)
 		return queues.Span{}, false
 	}
 	copy(buf.Payload(size), d.payload())
+	e.countUnexpectedCopy(unexpectedIn(&d.one[0]))
 	d.discardContent()
 	d.adopt(buf, size)
 	return queues.SpanOf(buf, bufpool.Headroom, size), true

@@ -99,6 +99,10 @@ func (e *Endpoint) sendParts(ctx context.Context, to *Peer, parts []Buffer) erro
 	if err != nil {
 		return err
 	}
+	if err := e.checkDeviceDatagram(parts); err != nil {
+		e.unclaimLocked(claim)
+		return sendError(*to, err)
+	}
 	// An endpoint's requests have only one SGE, so several parts must become one.
 	copying := copyOptions{allParts: len(parts) > 1, registered: e.deservesRegisteredCopyLocked()}
 	var gathered content
@@ -111,6 +115,17 @@ func (e *Endpoint) sendParts(ctx context.Context, to *Peer, parts []Buffer) erro
 	e.dispatchLocked(d, direct)
 	releaseAll(parts)
 	return nil
+}
+
+// checkDeviceDatagram returns an error if the parts have device bytes that cannot go in place.
+func (e *Endpoint) checkDeviceDatagram(parts []Buffer) error {
+	switch {
+	case !anyHasDeviceBytes(parts):
+		return nil
+	case len(parts) > 1:
+		return cannotCopy("a datagram's parts are joined by a copy; send it as a datagram's only part")
+	}
+	return e.checkDeviceParts(parts)
 }
 
 // admitLocked checks a datagram's size and its destination, and claims room for it.

@@ -19,6 +19,15 @@ func (s *Session) StampMessage(header []byte, total, offset uint32) {
 	s.putHeader(header, wire.Begin, total)
 }
 
+// StampShortStart stamps the first frame of a message of total bytes, when that frame has less than
+// it could. The message then has several frames even if one could hold it.
+func (s *Session) StampShortStart(header []byte, total uint32) {
+	if total > largestUnpaced && total <= s.frameSize {
+		s.marks.sentEnd += position(total)
+	}
+	s.StampMessage(header, total, 0)
+}
+
 // StampPack stamps a frame that count messages share.
 func (s *Session) StampPack(header []byte, messages wire.Packed, count int) {
 	s.credits--
