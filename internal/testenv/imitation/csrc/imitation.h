@@ -40,7 +40,7 @@ struct personality {
 
 	int depth, sges, read_sges, cq_entries, srq_depth;
 	int responder_resources, initiator_depth;
-	bool has_atomics, has_datagrams;
+	bool has_atomics, has_datagrams, has_dmabuf;
 	// ece_options is what a new QP offers, or 0 if the driver has no ECE.
 	uint32_t ece_options;
 	// grant_inline returns the inline size of a QP that asks for cap, or -1 if the driver refuses

@@ -1,13 +1,20 @@
 // Every verbs object but the QP: PDs, MRs, completion channels, CQs, SRQs and address handles.
 //
 // No kernel stands behind these objects, so the handle field is free for other uses. A PD's handle
-// is its number. The handle of a CQ or an SRQ is the bytes that its ring pins.
+// is its number. The handle of a CQ or an SRQ is the bytes that its ring pins. That of an MR is
+// DMABUF_HANDLE if it pins none of the process's pages.
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "imitation.h"
 
 #undef ibv_reg_mr
+
+enum { DMABUF_HANDLE = 1 };
 
 struct comp_channel {
 	struct ibv_comp_channel verbs;
@@ -60,7 +67,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
 	mr->pd = pd;
 	mr->addr = start;
 	mr->length = length;
-	mr->handle = mr->rkey = mr->lkey;
+	mr->rkey = mr->lkey;
 	if (access & IBV_ACCESS_RELAXED_ORDERING)
 		seen.relaxed_regions++;
 	return mr;
@@ -74,10 +81,46 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int acc
 	return ibv_reg_mr_iova2(pd, start, length, (uintptr_t)start, access);
 }
 
+// A memfd stands in for a dmabuf. The device reaches it through a mapping whose address nobody else
+// learns, and which stays until the process ends. The checks are those of
+// core/uverbs_std_types_mr.c and core/umem_dmabuf.c.
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
+{
+	LOCKED;
+	const int known = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+		IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_RELAXED_ORDERING;
+	bool peers_write = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
+	struct stat file;
+
+	if (!nic->has_dmabuf)
+		return refuse(EOPNOTSUPP);
+	if (iova % getpagesize() != offset % getpagesize())
+		return refuse(EINVAL);
+	if (access & ~known || (peers_write && !(access & IBV_ACCESS_LOCAL_WRITE)))
+		return refuse(EINVAL);
+	if (fstat(fd, &file))
+		return refuse(EBADF);
+	bool is_dmabuf = fcntl(fd, F_GET_SEALS) >= 0;
+	if (!is_dmabuf || !length || offset + length < offset || offset + length > (uint64_t)file.st_size)
+		return refuse(EINVAL);
+	uint8_t *bytes = mmap(NULL, file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	struct ibv_mr *mr = bytes == MAP_FAILED ? NULL : new_mr(bytes + offset, length, iova, access);
+	if (!mr)
+		return refuse(ENOMEM);
+	mr->context = pd->context;
+	mr->pd = pd;
+	mr->addr = (void *)offset;
+	mr->length = length;
+	mr->rkey = mr->lkey;
+	mr->handle = DMABUF_HANDLE;
+	return mr;
+}
+
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
 	LOCKED;
-	seen.pinned -= pinned_by(mr->addr, mr->length);
+	if (mr->handle != DMABUF_HANDLE)
+		seen.pinned -= pinned_by(mr->addr, mr->length);
 	revoke_key(mr->lkey);
 	return 0;
 }

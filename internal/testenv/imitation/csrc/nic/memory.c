@@ -8,6 +8,8 @@ struct region {
 	struct ibv_mr verbs;
 	unsigned access;
 	uint64_t iova;
+	// start is where the device finds the bytes. For a dmabuf, verbs.addr is only an offset.
+	uint8_t *start;
 };
 
 static struct region *regions[MAX_REGIONS];
@@ -15,14 +17,14 @@ static uint32_t region_count;
 // freed is a stack of the indexes that are given out again, as by hw/mlx5/mr.c: pop_mkey_locked.
 static uint32_t freed[MAX_REGIONS], freed_count;
 
-struct ibv_mr *new_mr(void *, size_t, uint64_t iova, unsigned access)
+struct ibv_mr *new_mr(void *start, size_t, uint64_t iova, unsigned access)
 {
 	if (region_count + 1 == MAX_REGIONS)
 		return NULL;
 	uint32_t index = freed_count ? freed[--freed_count] : ++region_count;
 	struct region *region = zeroed(sizeof *region);
 
-	*region = (struct region){.verbs.lkey = index << KEY_SHIFT, .access = access, .iova = iova};
+	*region = (struct region){.verbs.lkey = index << KEY_SHIFT, .access = access, .iova = iova, .start = start};
 	regions[index] = region;
 	return &region->verbs;
 }
@@ -46,5 +48,5 @@ uint8_t *reach(struct ibv_pd *pd, uint32_t key, uint64_t address, uint64_t lengt
 	uint64_t offset = address - region->iova;
 	if (offset > region->verbs.length || length > region->verbs.length - offset)
 		return NULL;
-	return (uint8_t *)region->verbs.addr + offset;
+	return region->start + offset;
 }

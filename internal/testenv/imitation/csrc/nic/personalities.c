@@ -102,11 +102,12 @@ static int any_inline(const struct ibv_qp_cap *cap) { return cap->max_inline_dat
 #define MLX5 \
 	.vendor = 0x02c9, .sges = 30, .read_sges = 30, .cq_entries = 4194303, .srq_depth = 32767, READ_DEPTHS(16), \
 	.grant_inline = mlx5_inline, .qp_ring = mlx5_qp, .cq_ring = mlx5_cq, .srq_ring = mlx5_srq, \
-	.has_atomics = true, .reuses_keys = true, .poll_writes_buffers = true, .obeys_single_threaded = true
+	.has_atomics = true, .has_dmabuf = true, \
+	.reuses_keys = true, .poll_writes_buffers = true, .obeys_single_threaded = true
 // irdma/uk.c: irdma_uk_rdma_read and irdma_uk_rdma_write take the first SGE even of an empty list.
 #define IRDMA \
 	.vendor = 0x8086, .depth = 4063, .sges = 13, .read_sges = 13, .cq_entries = 1048575, \
-	.responder_resources = 127, .initiator_depth = 255, \
+	.responder_resources = 127, .initiator_depth = 255, .has_dmabuf = true, \
 	.grant_inline = irdma_inline, .qp_ring = irdma_qp, .cq_ring = irdma_cq, .reads_first_sge = true
 // A driver of which only a habit or two is imitated gets the limits of a plain RoCE device.
 #define PLAIN_ROCE \
@@ -118,7 +119,7 @@ static const struct personality personalities[] = {
 	// This depth counts the smallest requests (hw/mlx5/main.c: mlx5_ib_calc_max_qp_wr).
 	{.name = "mlx5-roce", MLX5, ROCE, .depth = 8192, .ece_options = 0x10000003},
 	{
-		.name = "bnxt_re", .vendor = 0x14e4, ROCE,
+		.name = "bnxt_re", .vendor = 0x14e4, ROCE, .has_dmabuf = true,
 		.depth = 65407, .sges = 6, .read_sges = 6, .cq_entries = 1048575, .srq_depth = 65534, READ_DEPTHS(126),
 		.grant_inline = inline_96, .qp_ring = bnxt_qp, .cq_ring = small_cq, .srq_ring = bnxt_srq,
 		// bnxt_re/verbs.c: bnxt_re_poll_flush_wqes follows the null receive queue of a QP on an
