@@ -257,6 +257,9 @@ func (c *Conn) addSlice(
 	}
 	wr := c.link.AddSend(opcode)
 	c.link.Gather(wr, span)
+	if s.op.kind != opRead && piece.hasDeviceBytes() {
+		c.link.KeepFromCPU(wr)
+	}
 	return wr
 }
 

@@ -141,6 +141,7 @@ func (c *Conn) addDeviceFrameLocked(parts []Buffer, size int) frameRequest {
 		}
 		c.link.Gather(request.wr, sge.span)
 	}
+	c.link.KeepFromCPU(request.wr)
 	c.outbox.next = plan.end
 	c.countUnexpectedCopy(plan.unexpected)
 	return request

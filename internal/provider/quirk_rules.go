@@ -122,6 +122,12 @@ var quirkRules = []QuirkRule{
 		applies: drivenBy(DriverSIW),
 	},
 	{
+		Quirk:   QuirkShortSendUsesAddress,
+		Name:    "short-send-uses-address",
+		Reason:  "the CPU copies a short request that has one SGE, so one of device memory is given a second",
+		applies: drivenBy(DriverSIW),
+	},
+	{
 		Quirk:   QuirkNoInlineInvalidate,
 		Name:    "no-inline-invalidate",
 		Reason:  "an inline SEND with invalidate fails its QP, so it goes from a buffer",

@@ -105,6 +105,11 @@ const (
 	// the provider refuses it, and connections send such a message from a buffer.
 	QuirkNoInlineInvalidate
 
+	// QuirkShortSendUsesAddress means that siw copies a short SEND or WRITE that has one SGE from
+	// the process's own address, and not from the pinned pages. So a request whose only SGE is
+	// device memory gets an empty second one.
+	QuirkShortSendUsesAddress
+
 	// QuirkSendsNoRTR means that siw sends no ready-to-receive (RTR) message after it dials. A raw
 	// dialler's own message is then the first frame, and can stall as QuirkFirstFrameCanStall
 	// describes. So if that message gets no answer, an empty WRITE follows it.
