@@ -72,6 +72,8 @@ func loopMetrics(s loop.Stats) []sample {
 		counter("silent_peers_ended", s.SilentPeersEnded,
 			"Connections ended early because half-arrived messages held every receive."),
 		counter("send_shortages", s.SendShortages, "Times that sends waited for registered memory."),
+		counter("unexpected_copy_bytes", s.UnexpectedCopyBytes,
+			"Bytes of buffers and regions copied because they were not registered with the device."),
 		gauge("reassembly_bytes", s.ReassemblyBytes, "Bytes set aside for messages of several frames."),
 		counter("reassembly_shortages", s.ReassemblyShortages, "Times that a message waited at the reassembly limit."),
 	}
