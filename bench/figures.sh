@@ -14,7 +14,7 @@ cd "$(dirname "$0")"
 declare -A FLAGS=(
   [null]='-parts a -turns 7 -time 200ms'
   [shared]='-parts c,bulk,rpc,ucx -turns 5 -time 400ms'
-  [tcp]='-parts tcp -turns 5 -time 400ms'
+  [tcp]='-parts tcp,links -turns 5 -time 400ms'
   [kernel]='-parts b,d,bulk-kernel,rpc-kernel,scale -turns 3 -time 1s'
 )
 

@@ -14,6 +14,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaloop/rdmaloop/bench/internal/link"
 )
 
 func TestMain(m *testing.M) {
@@ -76,6 +78,15 @@ func TestEmbeddedProvider(t *testing.T) {
 	for _, part := range []string{"c", "bulk", "rpc", "tcp", "scale-soft"} {
 		t.Run(part, func(t *testing.T) { assertEveryRowHasARatio(t, "-parts", part) })
 	}
+}
+
+func TestEmulatedLinks(t *testing.T) {
+	network, err := link.New(t.Context(), link.Shape{Count: 1})
+	if err != nil {
+		t.Skip(err)
+	}
+	network.Close()
+	assertEveryRowHasARatio(t, "-parts", "links")
 }
 
 func TestSharedMemoryAgainstUCX(t *testing.T) {

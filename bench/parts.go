@@ -11,6 +11,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/kernel"
+	"github.com/rdmaloop/rdmaloop/bench/internal/link"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/bench/internal/nulldev"
 	"github.com/rdmaloop/rdmaloop/bench/internal/pair"
@@ -41,6 +42,9 @@ func (s *settings) allParts() []part {
 	shared.Carrier = verbs.CarrierSharedMemory
 	tcp := shared
 	tcp.Carrier = verbs.CarrierTCPOff
+	links := tcp
+	links.Host = link.ServerAddr
+	links.Carrier = verbs.CarrierTCPRemote
 	device := pair.Options{Provider: verbs.RDMACore, Host: s.host, Polling: s.polling}
 	return []part{
 		{name: "a", title: "The null device: time for an echo", rows: null.Rows(), prepare: buildNull},
@@ -65,6 +69,7 @@ func (s *settings) allParts() []part {
 		},
 		{name: "ucx", title: "Shared memory: against UCX's", rows: shared.SpinningRows()},
 		{name: "tcp", title: "The embedded provider over TCP", rows: tcp.TCPRows()},
+		{name: "links", title: "The embedded provider over emulated links", rows: links.LinkRows()},
 		{
 			name: "scale", title: "The kernel's stack: many connections",
 			rows: scale.Rows(device.Provider, device.Host, s.many), needsDevice: true, once: true,

@@ -17,6 +17,8 @@ func serverMetrics(s rpc.ServerStats) []sample {
 		gauge("clients", s.Clients, "Sessions that have not ended."),
 		counter("sessions", s.Sessions, "Sessions that opened."),
 		counter("fallback_sessions", s.Fallbacks, "Sessions that opened on the fallback loop."),
+		counter("sessions_refused", s.RefusedSessions, "Sessions that were refused, or not admitted in time."),
+		counter("slices_resent", s.SlicesResent, "Slices of offers that went by another rail, after theirs was lost."),
 		counter("calls", s.Calls, "Requests that started."),
 		counter("calls_refused", s.Refused, "Requests turned away unstarted, by a limit or a shutdown."),
 		counter("calls_expired", s.Expired, "Requests not started because their deadline had passed on the way."),
@@ -32,6 +34,9 @@ func serverMetrics(s rpc.ServerStats) []sample {
 func clientMetrics(s rpc.ClientStats) []sample {
 	return []sample{
 		gauge("connections", s.Conns, "Connections that new calls use; 0 while there is no server."),
+		gauge("rails", s.Rails, "Those connections that are rails."),
+		counter("connections_lost", s.ConnsLost, "Connections that failed while their session went on by its rails."),
+		counter("offer_copied_bytes", s.CopiedBytes, "Bytes of offers that were copied because no key could be had."),
 		counter("sessions", s.Sessions, "Times that the client got a server."),
 		counter("fallback_sessions", s.Fallbacks, "Times that it got one on the fallback loop."),
 		counter("dials_failed", s.FailedDials, "Dials that gave an error."),

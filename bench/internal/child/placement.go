@@ -20,16 +20,25 @@ type Placement struct {
 	// Spins puts both in the guest's idle scheduling class, so that their polling does not starve
 	// the emulated device.
 	Spins bool
+	// ServerNet and ClientNet, if set, are the paths of the network namespaces in which they run.
+	ServerNet, ClientNet string
 }
 
 // InGuest reports whether this process runs under scripts/rdma-guest.
 func InGuest() bool { return os.Getenv("RDMA_GUEST_ADDR") != "" }
 
 // Server returns the command under which the server is to run.
-func (p Placement) Server() []string { return p.command(0) }
+func (p Placement) Server() []string { return append(inNamespace(p.ServerNet), p.command(0)...) }
 
 // Client returns the command under which the client is to run.
-func (p Placement) Client() []string { return p.command(1) }
+func (p Placement) Client() []string { return append(inNamespace(p.ClientNet), p.command(1)...) }
+
+func inNamespace(path string) []string {
+	if path == "" {
+		return nil
+	}
+	return []string{"nsenter", "--net=" + path}
+}
 
 func onCPU(cpu int) []string {
 	return []string{"env", "GOMAXPROCS=2", "taskset", "-c", strconv.Itoa(cpu)}

@@ -171,6 +171,33 @@ func (o oneSided) dial(address string, callers []*caller) {
 	}
 }
 
+// largeBatchReads fetches Size bytes with each ReadBatch, in blocks that are no neighbours at the
+// server. The callers share a connection.
+type largeBatchReads struct{ job }
+
+func (b largeBatchReads) listen(on string) string {
+	joined := newBlock(b.Size, serversStamp)
+	table := make([]byte, 2*b.Size)
+	for offset := 0; offset < b.Size; offset += b.Block {
+		copy(table[2*offset:], joined[offset:][:b.Block])
+	}
+	return b.share(on, table, qpactor.AllowRead)
+}
+
+func (b largeBatchReads) dial(address string, callers []*caller) {
+	c, remote := b.dialShared(address)
+	for _, caller := range callers {
+		data := newBlock(b.Size, 0)
+		local := child.Must(c.Memory().Register(data, qpactor.AllowWrite))
+		var segments []qpactor.Segment
+		for offset := 0; offset < b.Size; offset += b.Block {
+			segment := qpactor.Segment{Local: local.Buffer(offset, b.Block), Remote: remote, Offset: uint64(2 * offset)}
+			segments = append(segments, segment)
+		}
+		go caller.keepFetching(data, func() error { return c.ReadBatch(context.Background(), segments) })
+	}
+}
+
 // share starts a server that gives its client the rights to memory.
 func (j job) share(on string, memory []byte, rights qpactor.Rights) (address string) {
 	return j.listenWith(on, qpactor.Handler{OnRequest: func(r *qpactor.Request) {

@@ -7,9 +7,11 @@ package pair
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
+	"github.com/rdmaloop/rdmaloop/bench/internal/link"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/bench/internal/ucx"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -194,6 +196,10 @@ func (o Options) CallRows() []measure.Row {
 	oneCPU := lone.placed(child.Placement{OneCPU: true})
 	crowd := o.load(64, 1, echo.MessageSize)
 	large := o.load(1, 1, mib)
+	trusting := large
+	trusting.TrustsKeys = true
+	bareRead := large.baseline("read", "a bare READ", reads)
+	medium := o.load(1, 1, 128<<10)
 	socketRow := lone.againstSockets("")
 	oneCPURow := oneCPU.againstSockets("-1cpu")
 	return []measure.Row{
@@ -204,7 +210,38 @@ func (o Options) CallRows() []measure.Row {
 		measure.RateRow("rpc calls from 64 goroutines",
 			crowd.side("rate", calls), crowd.baseline("grpc-rate", "grpc-go over TCP", grpcOverTCP)),
 		measure.BandwidthRow("An rpc fetch of 1 MiB into the caller's region",
-			large.side("fetch", fetches), large.baseline("read", "a bare READ", reads)),
+			large.side("fetch", fetches), bareRead),
+		measure.BandwidthRow("The same with `ShareRegionKeys`", trusting.side("fetch-trusted", fetches), bareRead),
+		measure.NewRow("An rpc fetch of 128 KiB, while its client fetches 256 MiB",
+			medium.side("fetch-beside", fetchesBesideLarge),
+			medium.baseline("fetch-apart", "while a second client does", fetchesBesideLargeApart),
+			measure.Median, measure.Tail),
+	}
+}
+
+// LinkRows measures over emulated links, which are long or slow.
+func (o Options) LinkRows() []measure.Row {
+	const batch, batches = 16 * mib, 2
+	long := link.Shape{Count: 1, RoundTrip: 10 * time.Millisecond}
+	stream := o.load(1, batches, batch)
+	stream.Links = long
+	tcp := stream.baseline("tcp-long", "a TCP stream", blocksOverTCP)
+	longRow := func(what, name string, s stack, block int) measure.Row {
+		j := o.load(batches, 1, batch)
+		j.Links = long
+		j.Block = block
+		return measure.BandwidthRow(what+", over a round trip of 10 ms", j.side(name, s), tcp)
+	}
+	oneRail := o.load(1, 1, batch)
+	oneRail.Links = link.Shape{Count: 2, Rate: 125e6}
+	twoRails := oneRail
+	twoRails.Rails = 2
+	return []measure.Row{
+		longRow("READs of 2 MiB", "long-2m", largeBatches, 2*mib),
+		longRow("READs of 16 KiB", "long-16k", largeBatches, 16<<10),
+		longRow("rpc fetches of 16 MiB", "long-fetch", fetches, 0),
+		measure.BandwidthRow("An rpc fetch of 16 MiB over two rails of 1 Gb/s",
+			twoRails.side("rails", fetches), oneRail.baseline("one-rail", "over one", fetches)),
 	}
 }
 

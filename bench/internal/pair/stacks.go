@@ -33,6 +33,7 @@ const (
 	sends             stack = "sends"
 	reads             stack = "reads"
 	writes            stack = "writes"
+	largeBatches      stack = "large batches"
 
 	// These write large blocks as net.Buffers.
 	piecesOverTCP     stack = "pieces over net"
@@ -50,6 +51,9 @@ const (
 	calls       stack = "calls"
 	inlineCalls stack = "inline calls"
 	fetches     stack = "fetches"
+	// These fetch beside a far larger fetch, which shares their client or has another.
+	fetchesBesideLarge      stack = "fetches beside large"
+	fetchesBesideLargeApart stack = "fetches beside large, apart"
 )
 
 func (j job) contender() contender {
@@ -102,8 +106,12 @@ func (j job) contender() contender {
 		return managedConnects{job: j}
 	case connectsOverTCP:
 		return tcpConnects{}
-	case calls, inlineCalls, fetches:
+	case calls, inlineCalls:
 		return rpcCalls{job: j}
+	case fetches, fetchesBesideLarge, fetchesBesideLargeApart:
+		return rpcFetches{job: j}
+	case largeBatches:
+		return largeBatchReads{job: j}
 	default:
 		panic("there is no stack " + j.Stack)
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/bench/internal/child"
 	"github.com/rdmaloop/rdmaloop/bench/internal/echo"
+	"github.com/rdmaloop/rdmaloop/bench/internal/link"
 	"github.com/rdmaloop/rdmaloop/bench/internal/measure"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -24,6 +25,13 @@ type job struct {
 	Callers, InFlight, Size int
 	// Idle is how many more connections the client opens, and leaves idle.
 	Idle int
+	// Links, if there are any, lie between the two ends.
+	Links link.Shape
+	// Block is the size of each READ in a batch of Size bytes.
+	Block int
+	// Rails and TrustsKeys are for an rpc client's config.
+	Rails      int
+	TrustsKeys bool
 }
 
 // Roles are the children in which a turn runs.
@@ -49,6 +57,14 @@ type report struct {
 
 func (j job) turn(ctx context.Context, w measure.Window) (sample measure.Sample, err error) {
 	j.Window = w
+	if j.Links.Count > 0 {
+		network, err := link.New(ctx, j.Links)
+		if err != nil {
+			return nil, err
+		}
+		defer network.Close()
+		j.ServerNet, j.ClientNet = network.Namespaces()
+	}
 	use := func(server, client *child.Process) (err error) {
 		sample, err = j.measureWindow(server, client)
 		return err
