@@ -18,7 +18,7 @@ func (c *Conn) SendBuffer(b Buffer) error { return c.sendParts(dontWait, []Buffe
 //
 // Parts that are registered with the connection's device are not copied, unless the message is
 // small enough to be sent inline or to share a frame with others. Device memory is never copied,
-// and [RegisterDevice] says what follows from that.
+// so a send fails with [errors.ErrUnsupported] where it would have to be.
 func (c *Conn) SendParts(parts ...Buffer) error { return c.sendParts(dontWait, parts) }
 
 // SendPartsContext sends a message as [Conn.SendParts] does, but waits for room until ctx ends.

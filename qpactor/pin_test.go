@@ -253,7 +253,8 @@ func TestAGrantWithNoRightsIsUsedInPlace(t *testing.T) {
 			exposed := rig.Expose(t, h.conn.Memory(), pinnedSize, readAndWrite)
 			unpinned := h.register(t, make([]byte, pinnedSize))
 			var grants []*qpactor.Region
-			for i, source := range []qpactor.Buffer{pooled, exposed.Buffer(0, pinnedSize), unpinned.Buffer(0, pinnedSize)} {
+			sources := []qpactor.Buffer{pooled, exposed.Buffer(0, pinnedSize), unpinned.Buffer(0, pinnedSize)}
+			for i, source := range sources {
 				copy(source.Bytes(), testenv.Pattern(i, pinnedSize))
 				outer := grantOf(t, qpactor.Memory{}, source.Slice(100, pinnedSize), 0)
 				grants = append(grants, grantOf(t, qpactor.Memory{}, outer.Buffer(20, 200_000), 0))

@@ -69,7 +69,8 @@ func TestANICIsFartherFromTheMemoryOfAnotherNode(t *testing.T) {
 	assert.Equal(t, 1, nic.DistanceToNode(0))
 	assert.Zero(t, nic.DistanceToNode(1))
 	assert.Zero(t, nic.DistanceToNode(-2))
-	for _, unknown := range []topology.Place{host.NIC("no-node"), host.NIC("missing"), newHost(t, "0").NIC("same-node")} {
+	onlyNode := newHost(t, "0").NIC("same-node")
+	for _, unknown := range []topology.Place{host.NIC("no-node"), host.NIC("missing"), onlyNode} {
 		assert.False(t, unknown.HasNode())
 		assert.Zero(t, unknown.DistanceToNode(1))
 	}

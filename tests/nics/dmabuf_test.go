@@ -52,14 +52,15 @@ func TestADmabufIsUsedInPlaceAtEverySize(t *testing.T) {
 			// mlx5 can put up to 32 bytes in a completion, which the CPU would then copy.
 			for _, size := range []int{1, 8, 32, 33, 80, 81, 5000, 300_000} {
 				part := region.Buffer(7, size)
-				want := inGPU[7:][:size]
+				inPart := inGPU[7:][:size]
+				want := slices.Clone(inPart)
 				require.NoError(t, c.SendParts(qpactor.Bytes([]byte("header")), part))
 				c.expect(t, slices.Concat([]byte("header"), want))
 				require.NoError(t, c.Write(patient(t), far.Remote(), 0, part))
 				require.Equal(t, want, far.Bytes()[:size])
-				clear(want)
+				clear(inPart)
 				require.NoError(t, c.Read(patient(t), part, far.Remote(), 0))
-				require.Equal(t, far.Bytes()[:size], want)
+				require.Equal(t, want, inPart)
 			}
 		}
 		require.Zero(t, l.Stats().UnexpectedCopyBytes)

@@ -70,6 +70,24 @@ func TestALargeMessageGoesAsFarAsItIsAllowed(t *testing.T) {
 	require.Equal(t, 16*kib, l.send(100*kib))
 }
 
+func TestAMessageThatIsCutShortObeysTheMark(t *testing.T) {
+	const first = 16 * kib
+	for _, total := range []uint32{100 * kib, 300 * kib} {
+		l := newLink(t, wire.KnownFeatures)
+		roomy := managed.Limits{Window: 4, FrameSize: 256 * kib, MaxMessage: 1 << 30}
+		l.from = managed.NewSession(roomy, managed.Agreement{Features: wire.KnownFeatures, Peer: roomy})
+		l.to = l.from
+		f := make([]byte, wire.HeaderSize+first)
+		l.from.StampShortStart(f, total)
+		require.Equal(t, managed.First, receive(t, &l.to, f))
+		l.exchangeControl()
+		require.False(t, l.from.MaySend(total, first))
+		l.to.Allow(l.to.Missing())
+		l.exchangeControl()
+		require.True(t, l.from.MaySend(total, total-1))
+	}
+}
+
 func TestMarksWrapAround(t *testing.T) {
 	l := newLink(t, wire.KnownFeatures)
 	huge := managed.Limits{Window: 4, FrameSize: 1 << 26, MaxMessage: 1 << 30}

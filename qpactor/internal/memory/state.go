@@ -19,7 +19,8 @@ type State[R comparable] struct {
 	holds         int
 	closed        bool
 	// revoked means that the region gets no further registration.
-	revoked  bool
+	revoked bool
+	// promised is set from Promise until the region is revoked.
 	promised bool
 	freed    bool
 }
