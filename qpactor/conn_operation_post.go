@@ -2,11 +2,13 @@ package qpactor
 
 import (
 	"encoding/binary"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/bufpool"
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/provider"
 	"github.com/rdmaloop/rdmaloop/internal/queues"
+	"github.com/rdmaloop/rdmaloop/internal/window"
 )
 
 // This file turns operations into work requests, and takes their completions. All of it runs on the
@@ -15,8 +17,8 @@ import (
 // A long READ or WRITE is posted in slices, with a limit on the bytes in flight. The slices'
 // completions show this side that the transfer is moving, and pings can pass between them.
 const (
-	sliceSize     = 256 << 10
-	transferLimit = 2 << 20
+	// leastWindow is where that limit starts, unless Config.TransferWindow sets it.
+	leastWindow = 2 << 20
 	// A slice that must be copied is smaller, so that it fits a tight limit on registered memory.
 	copiedSliceSize = 64 << 10
 )
@@ -24,7 +26,7 @@ const (
 // transfers is the one-sided requests that the device has. They finish in order.
 type transfers struct {
 	slices fifo.Queue[slice]
-	bytes  int
+	window window.Window
 }
 
 // slice is one work request of an operation.
@@ -78,7 +80,7 @@ func (c *Conn) postSegmentsLocked(op *operation) progress {
 	if opcode.AwaitsAnswer() && c.outbox.reads >= c.outbox.readDepth {
 		return mustWait
 	}
-	if c.outbox.transfers.bytes >= transferLimit {
+	if !c.outbox.transfers.window.HasRoom() {
 		return mustWait
 	}
 	if opcode.IsAtomic() {
@@ -180,7 +182,7 @@ func (c *Conn) nextSliceOf(op *operation) (piece Buffer, span queues.Span, inPla
 	switch {
 	case !c.canSlice(op.kind):
 	case inPlace:
-		size = min(size, sliceSize)
+		size = min(size, c.outbox.transfers.window.SliceSize())
 	default:
 		size = min(size, copiedSliceSize)
 	}
@@ -280,7 +282,7 @@ func (c *Conn) trackSliceLocked(wr *provider.SendWR, s slice) {
 	wr.RemoteKey = segment.Remote.Key
 	c.link.Track(wr, queues.Resources{Own: s.staging, Work: (*oldestSlice)(c)})
 	c.outbox.transfers.slices.Push(s)
-	c.outbox.transfers.bytes += s.size
+	c.outbox.transfers.window.Start(s.size, time.Now)
 	op.unfinished++
 	if wr.Opcode.AwaitsAnswer() {
 		c.outbox.reads++
@@ -298,7 +300,7 @@ func (v *oldestSlice) Finish(err error) {
 	defer c.actor.Unlock()
 	transfers := &c.outbox.transfers
 	s := transfers.slices.Pop()
-	transfers.bytes -= s.size
+	transfers.window.Finish(s.size, time.Now)
 	opcode := s.op.kind.opcode()
 	if opcode.AwaitsAnswer() {
 		c.outbox.reads--

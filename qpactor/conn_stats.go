@@ -19,8 +19,8 @@ const (
 	// handler is slow, paused or held back by its own replies, or a large message is waiting for
 	// memory at the peer.
 	WaitCredits
-	// WaitDevice means that Config.SendDepth requests, or 2 MiB of READs and WRITEs, have not
-	// completed. The link is slow or down, or a raw peer has no receive posted.
+	// WaitDevice means that Config.SendDepth requests, or Config.TransferWindow bytes of READs and
+	// WRITEs, have not completed. The link is slow or down, or a raw peer has no receive posted.
 	WaitDevice
 	// WaitReadDepth means that Config.ReadDepth READs and atomics are under way.
 	WaitReadDepth
@@ -77,6 +77,8 @@ type ConnStats struct {
 	// InFlight counts the requests that the device has not completed. Reads counts the READs and
 	// atomics that those requests belong to.
 	InFlight, Reads int
+	// TransferWindow is how many bytes of READs and WRITEs may be in flight at present.
+	TransferWindow int
 	// Undelivered counts the messages that wait for OnMessage. Callbacks counts the timers, funcs
 	// and results that wait to run.
 	Undelivered, Callbacks int
@@ -113,6 +115,7 @@ func (c *Conn) Stats() ConnStats {
 		QueuedBytes:      c.room.Queued(),
 		InFlight:         inFlight,
 		Reads:            c.outbox.transfers.readOperations(),
+		TransferWindow:   c.outbox.transfers.window.Size(),
 		Undelivered:      c.inbox.waiting(),
 		Callbacks:        c.actor.Tasks(),
 		SendCredits:      c.session.Credits(),
