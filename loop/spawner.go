@@ -1,9 +1,23 @@
 package loop
 
-import "github.com/rdmaloop/rdmaloop/internal/actor"
+import (
+	"time"
+
+	"github.com/rdmaloop/rdmaloop/internal/actor"
+)
 
 // Job is work that a [Spawner] starts.
 type Job interface{ Run() }
+
+// WaitingJob is a [Job] that waits for READs, WRITEs, atomics or flushes of its own loop. On the
+// goroutine that polls, such a wait polls too, and lets another goroutine take over as soon as the
+// loop has other work. So those waits need not make the job count as slow.
+type WaitingJob interface {
+	Job
+	// Waited returns how long the job has spent in them. It is called after Run, on the same
+	// goroutine, and must only read a value.
+	Waited() time.Duration
+}
 
 // Spawner takes the place of the go statement in a callback that hands on work which is mostly
 // quick, but may block. Make one for each kind of job.

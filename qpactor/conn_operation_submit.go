@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/rdmaloop/rdmaloop/internal/provider"
+	"github.com/rdmaloop/rdmaloop/internal/reactor"
 	"github.com/rdmaloop/rdmaloop/qpactor/internal/flow"
 )
 
@@ -15,7 +16,7 @@ import (
 // await submits an operation, and waits for its result.
 func (c *Conn) await(ctx context.Context, op *operation) (uint64, error) {
 	op.conn = c
-	if err := errors.Join(c.reactor.MayWait(), context.Cause(ctx)); err != nil {
+	if err := errors.Join(reactor.CheckWait(), context.Cause(ctx)); err != nil {
 		return 0, op.errorOf(err)
 	}
 	if err := c.submit(ctx, op); err != nil {

@@ -38,6 +38,8 @@ type Call struct {
 	offered   int
 	// keys describes the offer for each device of the client. The scheduler's lock guards it.
 	keys []offerKeys
+	// waited is the nanoseconds spent in transfers that could poll for their own results.
+	waited atomic.Int64
 	// isFreeingOffer is set while freeOffer has a goroutine.
 	isFreeingOffer atomic.Bool
 	// transfers is held for reading by each ReadOffer and WriteOffer under way.

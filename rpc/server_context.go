@@ -81,6 +81,13 @@ func (c *callContext) end(cause error) (earlier error) {
 	return earlier
 }
 
+// hasEnded reports whether the context has ended or is about to, without making an inner context.
+func (c *callContext) hasEnded() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.cause != nil || c.isOverdue()
+}
+
 func (c *callContext) isOverdue() bool { return !c.deadline.IsZero() && time.Until(c.deadline) <= 0 }
 
 // afterEnd runs onEnd on a goroutine of its own if c or handlerCtx ends before the call is

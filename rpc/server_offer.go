@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
@@ -82,29 +83,46 @@ func (c *Call) checkBounds(offset, size int) error {
 // carryOut gives a transfer to the session's scheduler, waits for it, and recycles it.
 func (c *Call) carryOut(t *transfer) error {
 	defer t.recycle()
-	// This check comes before the lock, because taking the lock can also mean waiting for the loop:
-	// awaitTransfers may already be waiting for the lock, behind the transfers under way.
+	if !c.transfers.TryRLock() {
+		// Only awaitTransfers takes the lock for writing, once no transfer may begin.
+		return c.whyNoTransfer()
+	}
+	defer c.transfers.RUnlock()
+	if err := c.whyNoTransfer(); err != nil {
+		return err
+	}
+	scheduler := &c.conn.session.scheduler
+	if whole := scheduler.takeWhole(t); whole != nil {
+		began := time.Now()
+		whole.moveWaiting()
+		<-t.done
+		c.waited.Add(int64(time.Since(began)))
+		return t.err
+	}
 	if err := c.conn.actor.Loop().MayWait(); err != nil {
 		return fmt.Errorf("use an offer: %w", err)
 	}
-	c.transfers.RLock()
-	defer c.transfers.RUnlock()
-	switch c.answeredBy.Load() {
-	case byUser:
-		return ErrAnswered
-	case byLibrary:
-		return c.ctx.end(errCallAnswered)
-	}
-	if c.ctx.Err() != nil {
-		return whyEnded(&c.ctx)
-	}
-	scheduler := &c.conn.session.scheduler
 	scheduler.begin(t)
 	if !await(&c.ctx, t.done) {
 		scheduler.stop(t, whyEnded(&c.ctx))
 		<-t.done
 	}
 	return t.err
+}
+
+// whyNoTransfer returns an error if the call has been answered, or its context has ended.
+func (c *Call) whyNoTransfer() error {
+	switch c.answeredBy.Load() {
+	case byUser:
+		return ErrAnswered
+	case byLibrary:
+		return c.ctx.end(errCallAnswered)
+	}
+	if c.ctx.hasEnded() {
+		<-c.ctx.Done()
+		return whyEnded(&c.ctx)
+	}
+	return nil
 }
 
 // isTransferring reports whether a ReadOffer or a WriteOffer has begun and has not returned.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"sync"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -41,9 +42,9 @@ func (s *Server) HandleInline(method Method, handler Handler) {
 type route struct {
 	handler Handler
 	inline  bool
-	// spawners maps each *loop.Loop to a *loop.Spawner. Every route has spawners of its own, so
-	// that a method that blocks does not push the other methods off the polling goroutine.
-	spawners sync.Map
+	// Every route has spawners of its own, so that a method that blocks does not push the other
+	// methods off the polling goroutine. Requests with offers take longer, and so have theirs too.
+	withoutOffer, withOffer spawners
 }
 
 func (s *Server) setRoute(method Method, r *route) {
@@ -69,11 +70,13 @@ func (r *route) start(call *Call) {
 	switch {
 	case r.inline && !needsReceipts:
 		call.runInline()
-	case call.bulkBytes > 0 || call.hasOffer:
-		// A bulk request takes long, however quick the method's small requests are.
+	case call.bulkBytes > 0 || call.offered > largestLoneTransfer || needsReceipts:
+		// Such a request takes long, however quick the method's others are.
 		go call.run()
+	case call.hasOffer:
+		r.withOffer.on(call.conn.actor.Loop()).Go((*callJob)(call))
 	default:
-		r.spawnerOn(call.conn.actor.Loop()).Go((*callJob)(call))
+		r.withoutOffer.on(call.conn.actor.Loop()).Go((*callJob)(call))
 	}
 }
 
@@ -85,15 +88,20 @@ func (c *Call) runInline() {
 	c.run()
 }
 
-func (r *route) spawnerOn(l *loop.Loop) *loop.Spawner {
-	spawner, known := r.spawners.Load(l)
+// spawners maps each *loop.Loop to a *loop.Spawner.
+type spawners struct{ sync.Map }
+
+func (s *spawners) on(l *loop.Loop) *loop.Spawner {
+	spawner, known := s.Load(l)
 	if !known {
-		spawner, _ = r.spawners.LoadOrStore(l, l.NewSpawner())
+		spawner, _ = s.LoadOrStore(l, l.NewSpawner())
 	}
 	return spawner.(*loop.Spawner)
 }
 
-// callJob gives a Call the Run method that a spawner needs, without adding it to the public API.
+// callJob gives a Call the methods of a loop.WaitingJob, without adding them to the public API.
 type callJob Call
 
 func (j *callJob) Run() { (*Call)(j).run() }
+
+func (j *callJob) Waited() time.Duration { return time.Duration(j.waited.Load()) }

@@ -17,6 +17,9 @@ import (
 // moves, and one that waits to follow it.
 const leastWindow = 512 << 10
 
+// largestLoneTransfer is the most bytes that go as one slice, on a connection that has no other.
+const largestLoneTransfer = 2 << 20
+
 var errInlineWithRails = errors.New("use an offer: a handler from HandleInline cannot wait for a client with rails " +
 	"while it serves that client; use Handle, or a goroutine")
 
@@ -73,6 +76,26 @@ func (c *Call) keysFor(device deviceNumber) *offerKeys {
 		}
 	}
 	return nil
+}
+
+// takeWhole returns all of a short transfer as one slice, if the session has no other. The caller
+// must move that itself, and may then poll for the result, so that no other thread has to wake.
+func (s *scheduler) takeWhole(t *transfer) *slice {
+	call := t.call
+	conn := call.conn
+	if t.size == 0 || t.size > largestLoneTransfer || conn.session.hasRails() {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	keys := call.keysFor(conn.device)
+	mostSegments := t.rest.Len() + len(keys.parts)
+	if conn.window.InFlight() > 0 || mostSegments > maxSliceSegments {
+		return nil
+	}
+	whole := t.cut(conn, keys, t.size)
+	conn.window.Start(whole.size, time.Now)
+	return whole
 }
 
 // begin starts a transfer, whose done is signalled when it is over.

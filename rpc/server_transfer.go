@@ -38,6 +38,7 @@ type transfer struct {
 	// holdsUpCallbacks is set if the transfer's goroutine is in a callback of its connection. Its
 	// results must then come another way.
 	holdsUpCallbacks bool
+	size             int
 	// rest is what has yet to be cut into slices.
 	rest fifo.Queue[piece]
 	// out counts the slices that have not ended.
@@ -66,6 +67,7 @@ func newTransfer(call *Call, way direction) *transfer {
 func (t *transfer) add(place Place) {
 	if place.Buffer.Len() > 0 {
 		t.rest.Push(piece{Place: place})
+		t.size += place.Buffer.Len()
 	}
 }
 
@@ -188,13 +190,14 @@ func (s *slice) start() {
 		start = conn.actor.WriteBatchFunc
 	}
 	if s.transfer.holdsUpCallbacks || start(s.segments, s.onResult) != nil {
-		go s.startBlocked()
+		go s.moveWaiting()
 	} else if needsReceipt {
 		conn.receipts.expect(conn.actor, s)
 	}
 }
 
-func (s *slice) startBlocked() {
+// moveWaiting gives the slice to its connection, and waits for the result without a callback.
+func (s *slice) moveWaiting() {
 	move := s.conn.actor.ReadBatch
 	if s.transfer.way == writing {
 		move = s.conn.actor.WriteBatch

@@ -45,6 +45,11 @@ func (s *Scheduler) EndPass() (hasTurn bool) {
 	if s.Pending() && !s.runWoken() {
 		return false
 	}
+	s.closePass()
+	return true
+}
+
+func (s *Scheduler) closePass() {
 	s.inPass = false
 	s.routine = false
 	s.holder.running = nil
@@ -52,7 +57,6 @@ func (s *Scheduler) EndPass() (hasTurn bool) {
 		s.reservedWorker = false
 		s.releaseWorker()
 	}
-	return true
 }
 
 // InPass reports whether a pass is under way, so that EndPass will follow. Reactor only.

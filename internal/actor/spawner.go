@@ -2,12 +2,21 @@ package actor
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 )
 
 // Job is work that a Spawner starts.
 type Job interface{ Run() }
+
+// waitedBy returns the time that a loop.WaitingJob has spent waiting for its loop, or else 0.
+func waitedBy(job Job) time.Duration {
+	if waiting, ok := job.(interface{ Waited() time.Duration }); ok {
+		return waiting.Waited()
+	}
+	return 0
+}
 
 // Spawner starts jobs that may block, and that must not wait for one another. While the jobs have
 // been quick, the reactor runs them as the callbacks of one actor. As soon as that is in doubt,
@@ -74,6 +83,10 @@ func (sp *Spawner) Deliver() (more bool) {
 		a.BeginCallback()
 		job.Run()
 		a.EndCallback()
+		if !a.hasTurn && a.timedFrom != 0 {
+			// The job has given the turn up, or lost it, and its waits have held up nobody since.
+			a.timedFrom += waitedBy(job)
+		}
 	}
 	sp.spawnQueuedLocked()
 	if sp.detached {
@@ -81,6 +94,33 @@ func (sp *Spawner) Deliver() (more bool) {
 		a.scheduler.detachedJobs.Add(-1)
 	}
 	return false
+}
+
+// BetweenPasses calls f as the reactor, outside any pass, if the caller is a job that the reactor
+// runs and nothing else is due in its pass. f may then make passes of its own, as a waiter that runs
+// no callbacks. Any goroutine may call it, but must hold no actor's lock.
+//
+// Only a job qualifies, because it runs once its pass has routed all completions.
+func (s *Scheduler) BetweenPasses(f func()) {
+	a := s.lockCallersActor()
+	if a == nil {
+		return
+	}
+	defer a.Unlock()
+	spawner, isJob := a.behaviour.(*Spawner)
+	if !isJob || spawner.jobs.Len() > 0 || s.Pending() {
+		return
+	}
+	a.WithTurnLocked(func() {
+		holder := s.holder
+		completions := s.completions
+		s.closePass()
+		f()
+		s.BeginPass(holder, completions)
+		holder.running = a
+		// The watchdog may have stopped meanwhile, since it found no callback running.
+		s.watchdog.watch()
+	})
 }
 
 // lostTurnLocked is called when the turn is taken from a job. It keeps that job from holding up the
@@ -129,7 +169,7 @@ func (sp *Spawner) runSpawned(job Job) {
 	s := a.scheduler
 	began := s.now()
 	job.Run()
-	took := max(s.now()-began, 0)
+	took := max(s.now()-began-waitedBy(job), 0)
 	a.Lock()
 	defer a.Unlock()
 	a.history.debt--

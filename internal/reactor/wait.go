@@ -67,8 +67,18 @@ func (r *Reactor) MayWait() error {
 	return nil
 }
 
+// CheckWait returns the error that MayWait would, and does nothing else. It is for a caller that
+// goes on to Await.
+func CheckWait() error {
+	if entry, isWorker := reactorOfWorker.Load(goroutine.Current()); isWorker && entry.(*Reactor).inline {
+		return errInlineWait
+	}
+	return nil
+}
+
 // Await polls for a goroutine that has just sent, and is about to wait for the answer. That spares
-// both the caller and the worker a wake-up. It does nothing unless the turn is free.
+// both the caller and the worker a wake-up. It does nothing unless the turn is free, or the caller
+// is a spawner's job that holds the turn. Unless the answer has come, it ends as MayWait does.
 //
 // Await returns as soon as one of these is so:
 //
@@ -80,6 +90,9 @@ func (r *Reactor) MayWait() error {
 //
 // So the caller must still wait in its usual way afterwards. The caller must hold no actor's lock.
 func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
+	if own == nil && r.spinWithinJob(answered) {
+		return
+	}
 	if err := r.MayWait(); err != nil {
 		return
 	}
@@ -97,8 +110,28 @@ func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
 		if !hasTurn {
 			return
 		}
+		r.idle.noteWaiterPasses(&r.Traffic)
 	}
 	r.release()
+}
+
+// spinWithinJob lets a job that runs on the worker poll for its own answer, and reports whether that
+// came. The job then keeps the turn, so the loop needs no new worker and no thread has to wake.
+func (r *Reactor) spinWithinJob(answered func() bool) (isAnswered bool) {
+	r.Scheduler.BetweenPasses(func() {
+		w := &r.waiters
+		w.awaits++
+		if !w.spin.allows(w.awaits) {
+			return
+		}
+		w.began = r.now()
+		w.spin.begin(w.began)
+		r.pollAsWaiter(nil, answered) // With no callbacks to run, it cannot lose the turn.
+		isAnswered = answered()
+		// The wait can be long, so the periodic work is looked at after this pass.
+		r.periodic.sinceClock += clockEvery
+	})
+	return isAnswered
 }
 
 // beginWait begins each way of waiting that has been paying, and reports whether there is any.
@@ -164,7 +197,6 @@ func (r *Reactor) makeWaiterPasses(holder *actor.Holder, answered func() bool) (
 			r.blockAsWaiter()
 		}
 	}
-	r.idle.noteWaiterPasses(&r.Traffic)
 	return true
 }
 

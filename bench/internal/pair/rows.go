@@ -199,6 +199,7 @@ func (o Options) CallRows() []measure.Row {
 	trusting := large
 	trusting.TrustsKeys = true
 	bareRead := large.baseline("read", "a bare READ", reads)
+	huge := o.load(1, 1, 64*mib)
 	medium := o.load(1, 1, 128<<10)
 	socketRow := lone.againstSockets("")
 	oneCPURow := oneCPU.againstSockets("-1cpu")
@@ -212,6 +213,8 @@ func (o Options) CallRows() []measure.Row {
 		measure.BandwidthRow("An rpc fetch of 1 MiB into the caller's region",
 			large.side("fetch", fetches), bareRead),
 		measure.BandwidthRow("The same with `ShareRegionKeys`", trusting.side("fetch-trusted", fetches), bareRead),
+		measure.BandwidthRow("An rpc fetch of 64 MiB",
+			huge.side("fetch-64m", fetches), huge.baseline("read-64m", "a bare READ", reads)),
 		measure.NewRow("An rpc fetch of 128 KiB, while its client fetches 256 MiB",
 			medium.side("fetch-beside", fetchesBesideLarge),
 			medium.baseline("fetch-apart", "while a second client does", fetchesBesideLargeApart),
