@@ -15,13 +15,13 @@ import (
 // reactor.
 
 // A long READ or WRITE is posted in slices, with a limit on the bytes in flight. The slices'
-// completions show this side that the transfer is moving, and pings can pass between them.
-const (
-	// leastWindow is where that limit starts, unless Config.TransferWindow sets it.
-	leastWindow = 2 << 20
-	// A slice that must be copied is smaller, so that it fits a tight limit on registered memory.
-	copiedSliceSize = 64 << 10
-)
+// completions show this side that the transfer is moving, and pings can pass between them. The
+// limit follows windowRule unless Config.TransferWindow sets it. The slack outlasts a pass in which
+// the reactor runs other callbacks.
+var windowRule = window.Rule{Least: 2 << 20, Slack: 200 * time.Microsecond}
+
+// A slice that must be copied is smaller, so that it fits a tight limit on registered memory.
+const copiedSliceSize = 64 << 10
 
 // transfers is the one-sided requests that the device has. They finish in order.
 type transfers struct {

@@ -110,6 +110,8 @@ func (c *Client) newAttempt(request *Request) *attempt {
 	return a
 }
 
+func (a *attempt) isLong() bool { return a.offered+a.bulkBytes > longTransfer }
+
 func (a *attempt) recycle() {
 	a.largeReply.Release()
 	if len(a.newDevices) > 0 {

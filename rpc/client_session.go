@@ -62,6 +62,10 @@ type clientSession struct {
 	// calls holds the attempts that have a slot, by id.
 	calls  map[uint32]*attempt
 	lastID uint32
+	// longCalls counts those above longTransfer, and overtaker is the one that has taken the main
+	// connection to get past them.
+	longCalls int
+	overtaker *attempt
 	// served is set by the first reply or failure, which shows dialer.useServer that the server is
 	// useful.
 	served bool
@@ -105,20 +109,37 @@ func (s *clientSession) takeSlotLocked(a *attempt) bool {
 	s.calls[s.lastID] = a
 	a.session = s
 	a.id = s.lastID
-	as := roleMain
-	// Without rails, an offer's bytes take the connection of its request.
-	if a.bulkBytes > 0 || (a.offered > bulkSize && !s.hasRails()) {
-		s.dialBulkLocked()
-		as = roleBulk
-	}
-	a.conn = s.connLocked(as)
+	a.conn = s.connLocked(s.roleForLocked(a))
 	a.via = a.conn
+	if a.isLong() {
+		s.longCalls++
+	}
 	return true
+}
+
+// roleForLocked chooses the kind of connection for a request.
+func (s *clientSession) roleForLocked(a *attempt) role {
+	// Without rails, an offer's bytes take the connection of its request.
+	if a.bulkBytes == 0 && (a.offered <= bulkSize || s.hasRails()) {
+		return roleMain
+	}
+	if a.bulkBytes == 0 && a.offered <= shortOffer && s.longCalls > 0 && s.overtaker == nil {
+		s.overtaker = a
+		return roleMain
+	}
+	s.dialBulkLocked()
+	return roleBulk
 }
 
 func (s *clientSession) freeSlotLocked(a *attempt) {
 	delete(s.calls, a.id)
 	s.bulkBytes.giveBack(a.bulkBytes)
+	if a.isLong() {
+		s.longCalls--
+	}
+	if s.overtaker == a {
+		s.overtaker = nil
+	}
 	if s.isActive {
 		s.client.admitWaitingLocked()
 	} else {

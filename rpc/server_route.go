@@ -70,7 +70,7 @@ func (r *route) start(call *Call) {
 	switch {
 	case r.inline && !needsReceipts:
 		call.runInline()
-	case call.bulkBytes > 0 || call.offered > largestLoneTransfer || needsReceipts:
+	case call.bulkBytes > 0 || call.offered > longTransfer || needsReceipts:
 		// Such a request takes long, however quick the method's others are.
 		go call.run()
 	case call.hasOffer:

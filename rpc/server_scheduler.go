@@ -10,15 +10,14 @@ import (
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/goroutine"
+	"github.com/rdmaloop/rdmaloop/internal/window"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// leastWindow is the fewest bytes that a connection may have under way for transfers: a slice that
-// moves, and one that waits to follow it.
-const leastWindow = 512 << 10
-
-// largestLoneTransfer is the most bytes that go as one slice, on a connection that has no other.
-const largestLoneTransfer = 2 << 20
+// windowRule is tighter than a connection's own, because a call that joins waits behind the window
+// twice: with its slices, and with its answer. The least is a slice that moves, and one that waits
+// to follow it.
+var windowRule = window.Rule{Least: 2 * shortOffer, Slack: 30 * time.Microsecond}
 
 var errInlineWithRails = errors.New("use an offer: a handler from HandleInline cannot wait for a client with rails " +
 	"while it serves that client; use Handle, or a goroutine")
@@ -78,19 +77,20 @@ func (c *Call) keysFor(device deviceNumber) *offerKeys {
 	return nil
 }
 
-// takeWhole returns all of a short transfer as one slice, if the session has no other. The caller
-// must move that itself, and may then poll for the result, so that no other thread has to wake.
+// takeWhole returns all of a transfer as one slice, if it is short enough, and otherwise nil. The
+// caller must move that itself, and so polls for the result, which spares other threads a wake-up.
 func (s *scheduler) takeWhole(t *transfer) *slice {
 	call := t.call
 	conn := call.conn
-	if t.size == 0 || t.size > largestLoneTransfer || conn.session.hasRails() {
+	if t.size == 0 || t.size > longTransfer || conn.session.hasRails() {
 		return nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	keys := call.keysFor(conn.device)
 	mostSegments := t.rest.Len() + len(keys.parts)
-	if conn.window.InFlight() > 0 || mostSegments > maxSliceSegments {
+	isOneSlice := conn.window.InFlight() == 0 || t.size <= conn.window.SliceSize()
+	if !isOneSlice || mostSegments > maxSliceSegments {
 		return nil
 	}
 	whole := t.cut(conn, keys, t.size)
@@ -214,7 +214,7 @@ func (s *scheduler) pickConnLocked(t *transfer) (best *serverConn) {
 }
 
 // mayCarryLocked reports whether a call's slices may go on a connection. Bulk data keeps off the
-// main connection, unless no rail can take it.
+// main connection, except for one short offer at a time, or if no rail can take it.
 func (s *scheduler) mayCarryLocked(conn *serverConn, call *Call) bool {
 	if !call.conn.session.hasRails() {
 		return conn == call.conn
@@ -223,6 +223,9 @@ func (s *scheduler) mayCarryLocked(conn *serverConn, call *Call) bool {
 		return false
 	}
 	if conn.role == roleBulk || call.offered <= bulkSize {
+		return true
+	}
+	if call.offered <= shortOffer && conn.window.InFlight() == 0 {
 		return true
 	}
 	canTakeIt := func(other *serverConn) bool { return other.role == roleBulk && call.keysFor(other.device) != nil }
@@ -234,6 +237,9 @@ func (s *scheduler) mayCarryLocked(conn *serverConn, call *Call) bool {
 func (t *transfer) prefers(a, b *serverConn) bool {
 	if a.window.HasRoom() != b.window.HasRoom() {
 		return a.window.HasRoom()
+	}
+	if a.role != b.role && a.window.InFlight() == b.window.InFlight() && t.call.offered > bulkSize {
+		return a.role == roleBulk
 	}
 	buffer := t.rest.At(0).Buffer
 	return cmp.Or(

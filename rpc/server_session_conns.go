@@ -44,7 +44,7 @@ func (s *Session) accept(r *qpactor.Request, client hello, answer []byte, loops 
 	conn.number = client.number
 	conn.isFirst = isFirst
 	conn.closed = make(chan struct{})
-	conn.window = window.New(leastWindow, s.server.config.Conn.TransferWindow)
+	conn.window = window.New(windowRule, s.server.config.Conn.TransferWindow)
 	s.conns = append(s.conns, conn)
 	if isFirst {
 		s.loop = l

@@ -39,6 +39,14 @@ func closeOrAbort(conn *qpactor.Conn, cause error) {
 // bulkSize is the size above which a message or an offer counts as bulk data.
 const bulkSize = 64 << 10
 
+// An offer of up to shortOffer bytes is one slice. A request or an offer above longTransfer keeps
+// its connection's window full for a while, so one short offer at a time takes the main connection
+// instead of waiting behind that.
+const (
+	shortOffer   = 256 << 10
+	longTransfer = 2 << 20
+)
+
 // bulkBytesOf returns what a request of the given size counts against a budget. A small request
 // counts nothing, because the limit on the number of requests already bounds those.
 func bulkBytesOf(size int) int {

@@ -44,7 +44,8 @@ func moveForEver(t *testing.T, call held, move batchFunc, buffer qpactor.Buffer)
 }
 
 func TestASmallTransferPassesALargeOne(t *testing.T) {
-	const large, small = 4 << 20, 128 << 10
+	// The second transfer is too long to take the main connection.
+	const large, small = 4 << 20, 300 << 10
 	eachWay(t, func(t *testing.T, config rpc.ClientConfig, move batchFunc) {
 		l := rig.NewLoop(t, loop.Config{})
 		server := serve(t, l, rpc.ServerConfig{})

@@ -14,8 +14,6 @@ const (
 	// Largest is the size beyond which no window grows by itself.
 	Largest = 256 << 20
 
-	// slack is how long the host may take to post more without the link falling idle.
-	slack = 150 * time.Microsecond
 	// A round trip that has not been matched for staleAfter may belong to an earlier path.
 	staleAfter = 10 * time.Second
 	// A request under smallestTimed is not worth two readings of the clock.
@@ -34,6 +32,7 @@ type Clock func() time.Time
 // Window counts the bytes in flight on a connection, and limits them. Make one with [New].
 type Window struct {
 	least, most int
+	slack       time.Duration
 	size        int
 	inFlight    int
 	// shortest is the shortest round trip, which was seen at shortestAt. It is 0 if none has been.
@@ -49,12 +48,21 @@ type timing struct {
 	bytes, left int
 }
 
-// New returns a window of fixed bytes or, if fixed is 0, one that follows the path from least up.
-func New(least, fixed int) Window {
+// Rule says how a window follows its path.
+type Rule struct {
+	// Least is the size at which it starts, and below which it never falls.
+	Least int
+	// Slack is how long the host may take to post more without the link falling idle. Whatever
+	// follows the requests waits that much longer.
+	Slack time.Duration
+}
+
+// New returns a window of fixed bytes or, if fixed is 0, one that follows the rule.
+func New(rule Rule, fixed int) Window {
 	if fixed > 0 {
 		return Window{least: fixed, most: fixed, size: fixed}
 	}
-	return Window{least: least, most: Largest, size: least}
+	return Window{least: rule.Least, most: Largest, slack: rule.Slack, size: rule.Least}
 }
 
 // Size returns the present limit.
@@ -109,7 +117,7 @@ func (w *Window) resize(at time.Time) {
 		w.shortestAt = at
 	}
 	rate := float64(w.timed.bytes) / float64(took)
-	wanted := int(min(rate*float64(2*w.shortest+slack), float64(w.most)))
+	wanted := int(min(rate*float64(2*w.shortest+w.slack), float64(w.most)))
 	// A sender that leaves the window half empty says nothing of what the path could take.
 	wasFilled := w.timed.bytes >= w.size/2
 	if wanted > w.size || wasFilled {

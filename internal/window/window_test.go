@@ -7,7 +7,9 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-const least = 2 << 20
+const least, slack = 2 << 20, 150 * time.Microsecond
+
+var rule = Rule{Least: least, Slack: slack}
 
 // path is a link on a fake clock. It takes one request after another, and then has a delay.
 type path struct {
@@ -60,7 +62,7 @@ func TestAWindowFillsItsPathAndKeepsTheQueueShort(t *testing.T) {
 		"100 Mb/s":                   {rate: 12.5e6, delay: time.Millisecond},
 	} {
 		p.now = time.Unix(1000, 0)
-		w := New(least, 0)
+		w := New(rule, 0)
 		share, wait := p.move(&w, int(4*p.rate))
 		assert.Greater(t, share, 0.95, name)
 		assert.Less(t, wait, 2*p.delay+2*slack+p.timeFor(least), name)
@@ -69,7 +71,7 @@ func TestAWindowFillsItsPathAndKeepsTheQueueShort(t *testing.T) {
 
 func TestAWindowShrinksWhenThePathSlowsDown(t *testing.T) {
 	p := &path{rate: 1e9, delay: 10 * time.Millisecond, now: time.Unix(1000, 0)}
-	w := New(least, 0)
+	w := New(rule, 0)
 	p.move(&w, 1<<30)
 	assert.Greater(t, w.Size(), 16<<20)
 	p.rate = 10e6
@@ -79,7 +81,7 @@ func TestAWindowShrinksWhenThePathSlowsDown(t *testing.T) {
 
 func TestAWindowFollowsAPathThatHasBecomeLonger(t *testing.T) {
 	p := &path{rate: 1e9, delay: 10 * time.Microsecond, now: time.Unix(1000, 0)}
-	w := New(least, 0)
+	w := New(rule, 0)
 	p.move(&w, 1<<30)
 	p.delay = 20 * time.Millisecond
 	p.now = p.now.Add(staleAfter)
@@ -89,7 +91,7 @@ func TestAWindowFollowsAPathThatHasBecomeLonger(t *testing.T) {
 
 func TestLoneSmallRequestsLeaveAWindowAsItIs(t *testing.T) {
 	p := &path{rate: 1e9, delay: 10 * time.Millisecond, now: time.Unix(1000, 0)}
-	w := New(least, 0)
+	w := New(rule, 0)
 	p.move(&w, 1<<30)
 	grown := w.Size()
 	for range 100 {
@@ -104,7 +106,7 @@ func TestLoneSmallRequestsLeaveAWindowAsItIs(t *testing.T) {
 func TestAWindowKeepsToItsLimits(t *testing.T) {
 	for fixed, want := range map[int]int{0: Largest, 1: 1, 8 << 20: 8 << 20} {
 		p := &path{rate: 50e9, delay: 100 * time.Millisecond, now: time.Unix(1000, 0)}
-		w := New(least, fixed)
+		w := New(rule, fixed)
 		p.move(&w, 32*want)
 		assert.Equal(t, want, w.Size())
 	}
