@@ -14,6 +14,7 @@ import (
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
 	"github.com/rdmaloop/rdmaloop/loop"
+	"github.com/rdmaloop/rdmaloop/qpactor"
 	"github.com/rdmaloop/rdmaloop/rpc"
 )
 
@@ -79,4 +80,33 @@ func TestAStuckHandlerHasHadItsReplyLeaveAndDoesNotHoldUpItsLoopsEnd(t *testing.
 	must(client.Do(testenv.Context(t), unusual))
 	require.NoError(t, server.Close())
 	assert.NoError(t, l.Close())
+}
+
+func TestAQuickHandlerThatMovesItsOfferHoldsUpNoOtherCall(t *testing.T) {
+	client, server, _ := pair(t, rpc.ServerConfig{})
+	other := connect(t, rig.NewLoop(t, loop.Config{}), rpc.ClientConfig{}, server.address)
+	given := testenv.Pattern(1, 4096)
+	blocked, resume := make(chan bool), make(chan bool)
+	server.Handle(opOther, func(ctx context.Context, call *rpc.Call) {
+		assert.NoError(t, call.WriteOffer(0, qpactor.Bytes(given)))
+		if len(call.Body) > 0 {
+			// The handler may have kept the turn through its wait, and now blocks without warning.
+			blocked <- true
+			<-resume
+		}
+		echo(ctx, call)
+	})
+	mem := make([]byte, len(given))
+	request := rpc.Request{Method: opOther, Offer: []qpactor.Buffer{qpactor.Bytes(mem)}}
+	for range testenv.Scale(300, 30) {
+		clear(mem)
+		must(other.Do(testenv.Context(t), request))
+		require.Equal(t, given, mem)
+	}
+	request.Body = unusual.Body
+	result := start(testenv.Context(t), t, other, request)
+	testenv.Receive(t, blocked)
+	requireEcho(t, client, 1)
+	close(resume)
+	assert.NoError(t, testenv.Receive(t, result).err)
 }

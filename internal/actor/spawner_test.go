@@ -171,3 +171,64 @@ func TestTheReactorHearsOnceOfJobsThatGotGoroutines(t *testing.T) {
 		assert.False(t, s.HasSpawned())
 	})
 }
+
+func TestAJobMayMakePassesOfItsOwnAndIsWatchedAgainAfterwards(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p := trustedSpawner(t, s)
+		var blockedAt time.Time
+		lostTurn := make(chan time.Duration, 1)
+		require.True(t, spawn(s, p, func() {
+			s.BetweenPasses(func() {
+				assert.False(t, s.InPass())
+				// That is long enough for the watchdog to find nothing running, and to stop.
+				time.Sleep(time.Second)
+				blockedAt = time.Now()
+			})
+			assert.True(t, s.WithTurn(quick))
+			for s.WithTurn(quick) && time.Since(blockedAt) < time.Second {
+				time.Sleep(100 * time.Microsecond)
+			}
+			lostTurn <- time.Since(blockedAt)
+		}))
+		assert.LessOrEqual(t, <-lostTurn, 6*time.Millisecond)
+		time.Sleep(time.Minute)
+	})
+}
+
+func TestOnlyTheLastJobOfAPassMayMakePassesOfItsOwn(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p := trustedSpawner(t, s)
+		var allowed []string
+		try := func(who string) job {
+			return func() { s.BetweenPasses(func() { allowed = append(allowed, who) }) }
+		}
+		try("a goroutine")()
+		require.True(t, arrive(s, newInlineTasker(s), 1, try("a callback")))
+		require.True(t, spawn(s, p, try("the first job"), try("the last job")))
+		assert.Equal(t, []string{"the last job"}, allowed)
+	})
+}
+
+// waitingJob spends its time waiting for its loop.
+type waitingJob struct{ ranOn chan goroutine.ID }
+
+func (j waitingJob) Run() {
+	j.ranOn <- goroutine.Current()
+	time.Sleep(j.Waited())
+}
+
+func (waitingJob) Waited() time.Duration { return 500 * time.Microsecond }
+
+func TestAJobsWaitsForItsLoopDoNotKeepItOffTheLoop(t *testing.T) {
+	withWorkers(t, 1, func(t *testing.T, s *actor.Scheduler) {
+		p, j := actor.NewSpawner(s), waitingJob{ranOn: make(chan goroutine.ID, 1)}
+		onLoop := false
+		for i := 0; i < 100 && !onLoop; i++ {
+			arrive(s, newInlineTasker(s), 1, func() { p.Go(j) })
+			makePass(s, 0, quick)
+			onLoop = <-j.ranOn == goroutine.Current()
+			time.Sleep(time.Millisecond)
+		}
+		assert.True(t, onLoop)
+	})
+}

@@ -36,34 +36,77 @@ restart() {
   kill "$SERVER" && served
 }
 
-# add_device NUMBER: adds the Soft-RoCE device of that number. rxe0 is on eth0, and rxe1 on eth1.
-add_device() { rdma link add "rxe$1" type rxe netdev "eth$1"; }
+# The rails run between two guests, which each have rxe0 on the interface rail0 and rxe1 on rail1. The
+# far one serves, and runs the commands that the near one leaves in $WORK/order.
+FAR=10.0.0.2
+RAIL_SIZES=(32768 262144 1048576)
 
-# carries DEVICE: waits until DEVICE has received 2 MiB more, which only blocks amount to.
+add_device() { rdma link add "rxe$1" type rxe netdev "rail$1"; }
+delete_device() { rdma link delete "rxe$1"; }
+
+# add_rails: makes both interfaces on the guests' one link. A device on that link itself would claim
+# their addresses, and so is deleted.
+add_rails() {
+  local number
+  modprobe macvlan && delete_device 0 || return
+  # The interfaces share a wire, and must not answer ARP for each other.
+  echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
+  for number in 0 1; do
+    ip link add "rail$number" link eth0 up type macvlan &&
+      ip address add "10.0.$number.${HOST##*.}/24" dev "rail$number" && add_device $number || return
+  done
+}
+
+far_side() {
+  local order
+  add_rails
+  "$BIN/blobstore" -listen :7492 -capacity $((16 << 20)) >"$WORK/far" 2>&1 &
+  until [[ -e $WORK/done ]]; do
+    if [[ -e $WORK/order ]]; then
+      read -ra order <"$WORK/order" && "${order[@]}" && rm "$WORK/order"
+    fi
+    sleep 0.1
+  done
+}
+
+# afar COMMAND...: runs COMMAND in the far guest, and waits until it has succeeded.
+afar() { echo "$*" >"$WORK/next" && mv "$WORK/next" "$WORK/order" && await test ! -e "$WORK/order"; }
+
+# carries DEVICE: waits until DEVICE has received 1,024 more packets, which only blocks amount to.
 carries() {
   local counter=/sys/class/infiniband/$1/ports/1/hw_counters/rcvd_pkts before
   before=$(<"$counter") || return
-  until (($(<"$counter") > before + 2048)); do sleep 0.1; done
+  until (($(<"$counter") > before + 1024)); do sleep 0.1; done
 }
 
-# loses_device NUMBER: deletes that device while a client stripes over both, and adds it again. The
-# client dials rxe0's address, so its main connection begins there. No call may be cut short.
-loses_device() {
-  serve "$BIN/blobstore" -listen :7492 -capacity $((8 << 20)) && await grep -q listening "$OUT/server"
-  "$BIN/blobstore" -dial "$HOST:7492" -rails 2 -size 1048576 -for 12s >"$OUT/client" 2>"$OUT/client.err" &
-  local client_pid=$!
-  await grep -qs stored "$OUT/client"
-  carries rxe0 && carries rxe1 && rdma link delete "rxe$1" || return
-  carries "rxe$((1 - $1))" && add_device "$1" && carries "rxe$1" || return
-  wait $client_pid || fail "the client exited with status $?" || return
-  says client "2 rails at the end; $((2 - $1)) connections lost" && says client " 0 calls cut short, 0 lost" || return
-  kill "$SERVER" && served
+# connected DEVICE COUNT: succeeds if each client has COUNT connections on DEVICE.
+connected() { (($(rdma resource show qp link "$1/1" | grep -c 'type RC.*state RTS') == $2 * ${#RAIL_SIZES[@]})); }
+
+# rails: deletes first the server's second device, and then the clients' first, on which their main
+# connections are. Each comes back. The clients' blocks are copied, have one key, or have two.
+rails() {
+  local size pid pids=()
+  await grep -qs listening "$WORK/far"
+  for size in "${RAIL_SIZES[@]}"; do
+    "$BIN/blobstore" -dial $FAR:7492 -rails 2 -size "$size" -for 40s >"$OUT/$size" 2>&1 &
+    pids+=($!)
+  done
+  await connected rxe1 1 && carries rxe0 && carries rxe1 || return
+  afar delete_device 1 && await connected rxe1 0 && carries rxe0 || return
+  afar add_device 1 && await connected rxe1 1 && carries rxe1 || return
+  delete_device 0 && await connected rxe1 2 && carries rxe1 || return
+  add_device 0 && await connected rxe0 1 && carries rxe0 || return
+  echo "the devices were back after $SECONDS s"
+  for pid in "${pids[@]}"; do wait "$pid" || fail "a client exited with status $?" || return; done
+  for size in "${RAIL_SIZES[@]}"; do
+    says "$size" "2 rails at the end; 3 connections lost" && says "$size" " 0 calls cut short, 0 lost" || return
+  done
 }
 
-two_devices() {
-  ip link add eth1 up type dummy && ip address add 198.51.100.1/24 dev eth1 && add_device 1
-  LIMIT=60 check "Soft-RoCE: two rails, and the second device is deleted and comes back" loses_device 1
-  LIMIT=60 check "Soft-RoCE: two rails, and the first device is deleted and comes back" loses_device 0
+near_side() {
+  add_rails
+  LIMIT=100 check "Soft-RoCE: two rails, while a device at each end is deleted and comes back" rails
+  touch "$WORK/done"
 }
 
 # checks STACK MIB: runs all checks, with blocks of up to MIB MiB. A guest is slow, and gets smaller
@@ -75,13 +118,14 @@ checks() {
   LIMIT=60 check "$1: a crash and a restart" restart KILL
 }
 
-on_rxe() { checks Soft-RoCE 4; two_devices; }
+on_rxe() { checks Soft-RoCE 4; }
 on_siw() { checks siw 4; }
 
 outside() {
   build blobstore
   RDMALOOP_PROVIDER=soft checks embedded 16
   guest on_rxe
+  guest --peer far_side near_side
   guest --siw on_siw
 }
 
