@@ -162,7 +162,6 @@ linters:
             - github.com/rdmaloop/rdmaloop/internal/errs
             - github.com/rdmaloop/rdmaloop/internal/fallback
             - github.com/rdmaloop/rdmaloop/internal/fifo
-            - github.com/rdmaloop/rdmaloop/internal/goroutine
             - github.com/rdmaloop/rdmaloop/internal/netns
             - github.com/rdmaloop/rdmaloop/internal/window
           deny:

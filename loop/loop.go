@@ -70,6 +70,9 @@ func (l *Loop) Provider() *verbs.Provider { return l.reactor.Provider }
 // end.
 func (l *Loop) NewChannel() (*cmevents.Channel, error) { return l.reactor.NewChannel() }
 
+// Inline reports whether the loop was made with Config.Inline. Any goroutine may call it.
+func (l *Loop) Inline() bool { return l.reactor.IsInline() }
+
 // MayWait prepares for a wait that only a callback of the loop can end. Call it just before
 // blocking. What it does depends on where it is called:
 //

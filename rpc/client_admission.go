@@ -3,6 +3,7 @@ package rpc
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 
@@ -10,6 +11,8 @@ import (
 )
 
 var errNoAdmission = fmt.Errorf("the session was not admitted within Conn.HandshakeTimeout: %w", os.ErrDeadlineExceeded)
+
+var errLeftEarly = errors.New("the server shut down before it had admitted the session")
 
 // presentCredential sends the credential, if the server has asked for one, and waits for the
 // server's decision.
@@ -35,7 +38,7 @@ func (s *clientSession) presentCredential(ctx context.Context, conn *qpactor.Con
 	case <-s.retired:
 		s.client.mu.Lock()
 		defer s.client.mu.Unlock()
-		return cmp.Or(s.cause, errServerClosed)
+		return cmp.Or(s.cause, errLeftEarly)
 	}
 }
 

@@ -51,7 +51,7 @@ type dialer struct {
 	refusal, newRefusal error
 }
 
-// newDialer returns a dialer, on which the caller must call stayConnected.
+// newDialer returns a dialer, on which the caller must call stayConnected or leave.
 func (c *Client) newDialer(ctx context.Context) *dialer {
 	d := &dialer{client: c, ctx: ctx}
 	c.mu.Lock()
@@ -91,6 +91,7 @@ func (d *dialer) leave() {
 	d.client.mu.Lock()
 	defer d.client.mu.Unlock()
 	delete(d.client.dialers, d)
+	d.client.dismissIfRefusedLocked()
 }
 
 // endFailedRound lets calls fail if a server has refused the client, and no other is left to try.
@@ -100,8 +101,12 @@ func (d *dialer) endFailedRound() {
 	d.hasFailed = true
 	d.refusal = d.newRefusal
 	d.newRefusal = nil
-	if d.client.refusalLocked() != nil {
-		d.client.dismissWaitingLocked()
+	d.client.dismissIfRefusedLocked()
+}
+
+func (c *Client) dismissIfRefusedLocked() {
+	if len(c.active) == 0 && c.refusalLocked() != nil {
+		c.dismissWaitingLocked()
 	}
 }
 

@@ -73,8 +73,9 @@ func (s *clientSession) connsFrameLocked() frame {
 // announceLocked lets the server use a connection that has opened, and the offers under way too.
 func (s *clientSession) announceLocked(conn *clientConn) {
 	go sendInOrder(conn.actor, s.connsFrameLocked())
-	for _, a := range s.calls {
-		a.noteNewDevices()
+	s.noteNewDevicesLocked()
+	if addr := conn.actor.RemoteAddr(); !slices.Contains(s.rails.reached, addr) && len(s.rails.reached) < maxAddresses {
+		s.rails.reached = append(s.rails.reached, addr)
 	}
 }
 
@@ -106,11 +107,22 @@ func (s *clientSession) recoverLocked(lost, via *clientConn) {
 				frames = append(frames, frame{kind: a.cancelKind, id: id})
 			}
 		}
-		if lost.actor != nil {
-			a.noteNewDevices()
-		}
 	}
-	go sendInOrder(via.actor, frames...)
+	go func() {
+		sendInOrder(via.actor, frames...)
+		// New keys must follow the fence, or they could reach the server before their request.
+		if lost.actor != nil {
+			s.client.mu.Lock()
+			defer s.client.mu.Unlock()
+			s.noteNewDevicesLocked()
+		}
+	}()
+}
+
+func (s *clientSession) noteNewDevicesLocked() {
+	for _, a := range s.calls {
+		a.noteNewDevices()
+	}
 }
 
 // sendInOrder sends frames, and waits for room. If the connection ends meanwhile, its own recovery

@@ -16,6 +16,9 @@ const spareRailsFactor = 10
 type railState struct {
 	// addresses is the server's latest list.
 	addresses []portAddress
+	// reached has the addresses at which a later connection has opened. Only those are known to
+	// lead to this server: another, such as that of a container bridge, may lead elsewhere from here.
+	reached []netip.AddrPort
 	// changed is signalled when that list has changed, or a connection has been lost.
 	changed chan struct{}
 	// devices has every device that a connection has been on.
@@ -153,9 +156,8 @@ func (s *clientSession) serverAddresses() []portAddress {
 }
 
 // otherAddresses returns where else a later session may find the server.
-func (s *clientSession) otherAddresses() (addrs []netip.AddrPort) {
-	for _, address := range s.serverAddresses() {
-		addrs = append(addrs, address.AddrPort)
-	}
-	return addrs
+func (s *clientSession) otherAddresses() []netip.AddrPort {
+	s.client.mu.Lock()
+	defer s.client.mu.Unlock()
+	return slices.Clone(s.rails.reached)
 }

@@ -22,7 +22,8 @@ func (s *clientSession) onMessage(from *qpactor.Conn, m qpactor.Message) error {
 	case kindReply, kindFailure, kindBusy, kindLeaving:
 		return s.onAnswer(&f, m)
 	case kindProbe:
-		signal(from, kindEcho, f.id)
+		// A reply from OnMessage never lacks room, so this fails only if the connection has ended.
+		_ = sender{conn: from}.send(&frame{kind: kindEcho, id: f.id})
 		return nil
 	case kindNotice:
 		return s.onNotice(&f)
@@ -40,10 +41,7 @@ func (s *clientSession) onSignal(f *frame) error {
 	switch f.kind {
 	case kindGoodbye:
 		s.goodbyesDue--
-		if s.hasRails() {
-			// The server has had receipts for all its answers, so one goodbye speaks for all.
-			s.goodbyesDue = 0
-		}
+		s.hasGoodbye = true
 		s.retireLocked()
 	case kindAdmitted:
 		if !isClosed(s.admitted) {

@@ -21,7 +21,7 @@ type serverName struct {
 	address string
 	// known is the answer of the last look-up that succeeded.
 	known []netip.AddrPort
-	// alternates is where else the last session's server listened, if that session had rails.
+	// alternates is where the last session's rails reached its server.
 	alternates []netip.AddrPort
 	// lastUsed is the address of the last session. Dials begin with it if lastWasUseful is set, and
 	// otherwise with the address after it.

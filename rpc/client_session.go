@@ -54,6 +54,7 @@ type clientSession struct {
 	// goodbyesDue counts the connections that have opened and have not had a kindGoodbye. A server
 	// that shuts down sends that message after its last answer on each connection.
 	goodbyesDue int
+	hasGoodbye  bool
 	// nextBulkDial is the earliest time for another dial of the bulk connection, after one failed.
 	nextBulkDial time.Time
 	rails        railState
@@ -284,8 +285,9 @@ func (s *clientSession) finishLocked() {
 	c := s.client
 	s.endLocked(nil)
 	r := result{outcome: failedMayHaveRun, err: cmp.Or(s.cause, errServerClosed)}
-	if s.goodbyesDue == 0 {
-		// A goodbye on every connection promises that no unanswered request has started.
+	if s.goodbyesDue == 0 || (s.hasGoodbye && s.hasRails()) {
+		// A goodbye on every connection promises that no unanswered request has started. With rails
+		// the server has had receipts for all its answers, so one goodbye speaks for all.
 		r = result{outcome: sessionEnding}
 	}
 	for _, a := range s.calls {

@@ -35,15 +35,20 @@ type member struct {
 // spreadOverAll follows all the client's names until the client is closed.
 func (c *Client) spreadOverAll() {
 	s := &spread{client: c, members: map[netip.AddrPort]*member{}}
-	for _, address := range c.addresses {
-		s.running.Go(func() { s.follow(&serverName{address: address}) })
+	// Until a name has been looked up, a dialer stands in for its servers, which are yet to be tried.
+	standIns := make([]*dialer, len(c.addresses))
+	for i := range standIns {
+		standIns[i] = c.newDialer(c.lifetime)
+	}
+	for i, address := range c.addresses {
+		s.running.Go(func() { s.follow(&serverName{address: address}, sync.OnceFunc(standIns[i].leave)) })
 	}
 	s.running.Wait()
 }
 
 // follow keeps the members in step with one name. It looks the name up more often while a server is
-// missing, since that may have come back at another address.
-func (s *spread) follow(name *serverName) {
+// missing, since that may have come back at another address. afterLookup runs after each.
+func (s *spread) follow(name *serverName, afterLookup func()) {
 	c := s.client
 	defer name.awaitLookup()
 	var current []netip.AddrPort
@@ -57,6 +62,7 @@ func (s *spread) follow(name *serverName) {
 			lookedUp = time.Now()
 			s.replace(current, addrs)
 			current = addrs
+			afterLookup()
 		}
 		sleepWithJitter(c.lifetime, c.config.MaxBackoff)
 	}

@@ -57,7 +57,8 @@ type ServerConfig struct {
 	// ClientConfig.Credential gave, or is empty, and is Admit's to keep. An error refuses the
 	// session, and reaches the client as that of [Call.Fail] would. So does a panic, as CodePanic.
 	//
-	// A session that has not been admitted within Conn.HandshakeTimeout is refused.
+	// A session that has not been admitted within Conn.HandshakeTimeout is refused. Admit should
+	// return when the session's context ends, since the server keeps the session until it does.
 	Admit func(session *Session, credential []byte) error
 	// Hook, if set, runs before each handler, on the handler's goroutine, and returns the handler's
 	// context. If the hook answers the call, the handler does not run.

@@ -334,3 +334,107 @@ func TestAClientThatMisusesTheNewerMessagesLosesOnlyItsSession(t *testing.T) {
 	requireEcho(t, client, 1)
 	testenv.Eventually(t, func() bool { return server.Stats().Clients == 1 })
 }
+
+func TestACallOfAnEndedSessionDoesNotRunAgainAfterAShutdown(t *testing.T) {
+	testenv.Require(t, verbs.CapLoopbackAddress)
+	l := rig.NewLoop(t, loop.Config{})
+	first, second := serveAt(t, l, rpc.ServerConfig{}, "127.0.0.2:0"), serve(t, l, rpc.ServerConfig{})
+	relay := testenv.NewRelay(t, first.address)
+	client := connect(t, l, withRails, relay.Addr, second.address)
+	call, result := hold(testenv.Context(t), t, client, first, rpc.Request{})
+	testenv.Eventually(t, func() bool { return len(rpc.ServerConnsOf(call.Session())) == 3 })
+
+	// Word of the end is held up, so a goodbye on a rail would overtake it.
+	release := relay.Hold(0)
+	defer release()
+	call.Session().End(nil)
+	shutdown := make(chan error, 1)
+	go func() { shutdown <- first.Shutdown(testenv.Context(t)) }()
+	testenv.Eventually(t, func() bool { return len(rpc.ServerConnsOf(call.Session())) < 3 })
+	release()
+	testenv.Eventually(t, func() bool { return len(result)+len(second.held) > 0 })
+	require.Empty(t, second.held, "the request ran twice")
+	assert.True(t, rpc.MayHaveRun(testenv.Receive(t, result).err))
+	assert.NoError(t, testenv.Receive(t, shutdown))
+}
+
+func TestWordOfASessionsEndOutlivesItsConnection(t *testing.T) {
+	r, relay := throughRelay(t, withRails)
+	_, result := hold(testenv.Context(t), t, r.client, r.server, rpc.Request{})
+	main := rpc.ServerConnsOf(r.session)[0]
+	sent := main.Stats().MessagesSent
+	defer relay.Hold(0)()
+	r.session.End(code(9))
+	testenv.Eventually(t, func() bool { return main.Stats().MessagesSent > sent })
+	rpc.ConnsOf(r.client)[0].Abort(errCableCut)
+	assert.ErrorIs(t, testenv.Receive(t, result).err, code(9))
+}
+
+func TestARecallOutlivesItsConnection(t *testing.T) {
+	r, relay := throughRelay(t, withRails)
+	r.server.Handle(opHold, func(ctx context.Context, call *rpc.Call) {
+		r.server.held <- held{call, ctx}
+		<-t.Context().Done()
+	})
+	ctx, cancel := context.WithCancel(testenv.Context(t))
+	defer cancel()
+	request, returned := lend(qpactor.Bytes(make([]byte, 2<<20)))
+	request.ReturnWithin = time.Hour
+	call, _ := hold(ctx, t, r.client, r.server, request)
+
+	// A slice stays under way until the recall has come on two connections.
+	release := relay.Hold(1)
+	defer release()
+	written := make(chan error, 1)
+	go func() { written <- call.WriteOffer(0, qpactor.Bytes(make([]byte, 2<<20))) }()
+	testenv.Eventually(t, func() bool { return r.session.Rails()[1].Bytes >= 1<<20 })
+	cancel()
+	testenv.Receive(t, call.ctx.Done())
+	rpc.ConnsOf(r.client)[0].Abort(errCableCut)
+	testenv.Eventually(t, func() bool { return r.client.Stats().ConnsLost == 1 })
+	release()
+	testenv.Receive(t, written)
+	testenv.Receive(t, returned)
+}
+
+func TestALaterSessionTriesOnlyAddressesAtWhichTheServerWasFound(t *testing.T) {
+	testenv.Require(t, verbs.CapLoopbackAddress)
+	l := rig.NewLoop(t, loop.Config{})
+	server := serve(t, l, rpc.ServerConfig{})
+	listenOnMorePorts(t, server, l)
+	// Two rails leave this address unused, so nothing shows that it leads to the same server.
+	unproven := must(server.Listen(l, "127.0.0.3:0")).Addr().String()
+	client := connect(t, l, withRails, server.address)
+	testenv.Eventually(t, func() bool { return client.Stats().Rails == 2 })
+
+	require.NoError(t, server.Close())
+	stranger := serveAgain(t, l, unproven)
+	failed := client.Stats().FailedDials
+	testenv.Eventually(t, func() bool { return client.Stats().FailedDials > failed+12 || stranger.Stats().Sessions > 0 })
+	assert.Zero(t, stranger.Stats().Sessions)
+}
+
+func TestLaterKeysCountAgainstTheClientsBytes(t *testing.T) {
+	const parts, flagKeys = 2000, 64
+	l := rig.NewLoop(t, loop.Config{})
+	server := serve(t, l, rpc.ServerConfig{MaxClientBytes: 100 << 10})
+	hello := greeting(1, "many keys")
+	hello[7] = 2 | 16
+	clear(hello[24:])
+	conn := rig.Dial(t, l, server.address, qpactor.Config{PrivateData: hello}, qpactor.Handler{})
+	withKeys := func(kind byte, method rpc.Method, device uint32) []byte {
+		m := message(kind, method, 1, 0)
+		m[1] = flagKeys
+		m = binary.BigEndian.AppendUint32(append(m, 0, 1), device)
+		m = binary.BigEndian.AppendUint16(m, parts)
+		return append(m, bytes.Repeat(must(qpactor.Remote{Length: 1}.MarshalBinary()), parts)...)
+	}
+	require.NoError(t, conn.Send(withKeys(1, opHold, 0)))
+	call := testenv.Receive(t, server.held)
+	for device := range uint32(4) {
+		require.NoError(t, conn.Send(withKeys(19, 0, 1+device)))
+	}
+	testenv.Receive(t, call.ctx.Done())
+	assert.ErrorContains(t, context.Cause(call.ctx), "MaxClientBytes")
+	testenv.Eventually(t, func() bool { return server.Stats().InFlight == 0 && server.Stats().RequestBytes == 0 })
+}

@@ -26,9 +26,9 @@ type Call struct {
 	// valid until you answer too, or drop your last reference to the Call.
 	Body, Meta []byte
 
-	conn    *serverConn
-	handler Handler
-	id      uint32
+	conn  *serverConn
+	route *route
+	id    uint32
 	// hasSendTime is set if ctx's deadline depends on what the server knows of the client's clock.
 	hasSendTime bool
 	// bulkBytes is what the request counts against the byte limits.
@@ -38,10 +38,13 @@ type Call struct {
 	offered   int
 	// keys describes the offer for each device of the client. The scheduler's lock guards it.
 	keys []offerKeys
+	// keyBytes is what the sets that came after the request count against the byte limits. The
+	// session's lock guards it.
+	keyBytes int
 	// waited is the nanoseconds spent in transfers that could poll for their own results.
 	waited atomic.Int64
-	// isFreeingOffer is set while freeOffer has a goroutine.
-	isFreeingOffer atomic.Bool
+	// recalledOn is the connection of the latest kindRecall, while freeOffer has a goroutine.
+	recalledOn atomic.Pointer[serverConn]
 	// transfers is held for reading by each ReadOffer and WriteOffer under way.
 	transfers sync.RWMutex
 
@@ -159,15 +162,16 @@ func (c *Call) serve() {
 	}
 	// started is set before answeredBy is read. Otherwise an answer from another goroutine could
 	// tell the client "not run" just before the handler runs.
-	c.started.Store(c.handler != nil)
+	handler := c.route.handler
+	c.started.Store(handler != nil)
 	switch {
 	case c.answeredBy.Load() != byNobody:
 		// The hook has answered.
-	case c.handler == nil:
+	case handler == nil:
 		message := fmt.Sprintf("the server has no handler for method %d", c.Method)
 		_ = c.Fail(&StatusError{Code: CodeNoMethod, Message: message})
 	default:
-		c.handler(ctx, c)
+		handler(ctx, c)
 	}
 	if c.answeredBy.Load() == byNobody {
 		c.answerWhenContextEnds(ctx)

@@ -25,8 +25,9 @@ type serverConn struct {
 	// blockedAnswers counts the answers that wait for room in the send queue.
 	blockedAnswers atomic.Int32
 	receipts       receipts
-	// inlineHandler is the goroutine on which a handler runs within OnMessage, or 0.
-	inlineHandler atomic.Uint64
+	line           line
+	// hasHadOffer belongs to OnMessage.
+	hasHadOffer bool
 
 	// The session's lock guards these three. used is set once the session may send on the
 	// connection, and server_session_conns.go explains the other two.
@@ -86,24 +87,12 @@ func (c *serverConn) onMessage(m qpactor.Message) error {
 	case kindQuery:
 		return c.onQuery(f.id)
 	case kindKeys:
-		return c.onKeys(&f)
+		return s.onKeys(&f)
 	case kindEcho:
 		return c.receipts.onEcho(f.id)
 	default:
 		return violation("a client sent a message of kind %d", f.kind)
 	}
-	return nil
-}
-
-func (c *serverConn) onKeys(f *frame) error {
-	call := c.session.callWith(f.id)
-	if call == nil {
-		return nil
-	}
-	if f.keys[0].size() != call.offered {
-		return errUnequalKeys
-	}
-	c.session.scheduler.addKeys(call, f.keys)
 	return nil
 }
 
@@ -116,7 +105,7 @@ func (c *serverConn) receiveRequest(m qpactor.Message) error {
 	verdict, err := c.session.admit(call, &request)
 	switch verdict {
 	case verdictStart:
-		c.session.server.routeOf(call.Method).start(call)
+		c.dispatch(call)
 		return nil
 	case verdictBusy:
 		c.refuse(kindBusy, call.id)

@@ -23,10 +23,7 @@ var errNoticesFull = fmt.Errorf("the client has yet to handle its earlier notice
 // connection, which keeps them in order. If that is lost they go again on another, and the client
 // skips those that it has had.
 type noticeQueue struct {
-	// sending is held by the goroutine that sends. It is taken before mu, and mu before the
-	// session's lock.
-	sending sync.Mutex
-
+	// mu is taken before the session's lock.
 	mu      sync.Mutex
 	waiting fifo.Queue[[]byte]
 	bytes   int
@@ -35,6 +32,9 @@ type noticeQueue struct {
 	handled uint32
 	sent    int
 	conn    *serverConn
+	// end is the kindEnd that follows the last notice, or nil. endIsSent says that conn has it.
+	end       *frame
+	endIsSent bool
 	// hasSender is set while a goroutine is sure to send all that waits.
 	hasSender bool
 	// shrunk is closed when notices leave the queue. It is nil while nobody waits for that.
@@ -116,23 +116,22 @@ func (s *Session) startNoticeSenderLocked() {
 	s.addWork()
 	go func() {
 		defer s.finishWork()
-		s.sendAfterNotices(nil)
+		s.sendNotices()
 	}()
 }
 
-// sendAfterNotices sends the notices that wait, and then last, unless that is nil.
-func (s *Session) sendAfterNotices(last *frame) {
-	s.notices.sending.Lock()
-	defer s.notices.sending.Unlock()
+// queueEnd has a kindEnd sent after the notices that wait.
+func (s *Session) queueEnd(end *frame) {
+	s.notices.mu.Lock()
+	defer s.notices.mu.Unlock()
+	s.notices.end = end
+	s.startNoticeSenderLocked()
+}
+
+func (s *Session) sendNotices() {
 	for {
 		f, conn := s.nextNotice()
 		if conn == nil {
-			return
-		}
-		if f.kind != kindNotice {
-			if last != nil {
-				_ = waitingSender(conn.actor).send(last) // If the connection has ended, the client knows.
-			}
 			return
 		}
 		if err := waitingSender(conn.actor).send(&f); isMessagesFault(err) {
@@ -142,8 +141,8 @@ func (s *Session) sendAfterNotices(last *frame) {
 	}
 }
 
-// nextNotice returns the next notice to send, or the zero frame if none waits. It also returns the
-// connection that notices take, or nil if the session has ended.
+// nextNotice returns the next frame to send, and its connection. That is nil if nothing waits, or
+// if the session has ended.
 func (s *Session) nextNotice() (frame, *serverConn) {
 	q := &s.notices
 	q.mu.Lock()
@@ -151,13 +150,18 @@ func (s *Session) nextNotice() (frame, *serverConn) {
 	if q.conn == nil {
 		q.conn = s.mainConn()
 	}
-	if q.conn == nil || q.sent == q.waiting.Len() {
-		q.hasSender = false
-		return frame{}, q.conn
+	switch {
+	case q.conn == nil:
+	case q.sent < q.waiting.Len():
+		notice := *q.waiting.At(q.sent)
+		q.sent++
+		return frame{kind: kindNotice, id: q.handled + uint32(q.sent), body: notice}, q.conn
+	case q.end != nil && !q.endIsSent:
+		q.endIsSent = true
+		return *q.end, q.conn
 	}
-	notice := *q.waiting.At(q.sent)
-	q.sent++
-	return frame{kind: kindNotice, id: q.handled + uint32(q.sent), body: notice}, q.conn
+	q.hasSender = false
+	return frame{}, nil
 }
 
 // resendNotices starts again from the oldest notice, if notices went on a connection that is lost.
@@ -170,7 +174,8 @@ func (s *Session) resendNotices(lost *serverConn) {
 	}
 	q.conn = nil
 	q.sent = 0
-	if q.waiting.Len() > 0 {
+	q.endIsSent = false
+	if q.waiting.Len() > 0 || q.end != nil {
 		s.startNoticeSenderLocked()
 	}
 }

@@ -145,13 +145,18 @@ func (c *Call) awaitTransfers() {
 // not wait for a handler that is slow to answer. via is the connection on which the client asked,
 // which without rails is also the one that the message must follow the call's WRITEs on.
 func (c *Call) freeOffer(via *serverConn) {
-	if c.isFreeingOffer.Swap(true) {
+	if c.recalledOn.Swap(via) != nil {
 		return
 	}
 	go func() {
-		defer c.isFreeingOffer.Store(false)
 		c.awaitTransfers()
-		// If the connection has ended, the client has its offer back, or asks again.
-		_ = waitingSender(via.actor).send(&frame{kind: kindOfferFree, id: c.id})
+		for {
+			// If the connection has ended, the client has its offer back, or asks on another.
+			latest := c.recalledOn.Load()
+			_ = waitingSender(latest.actor).send(&frame{kind: kindOfferFree, id: c.id})
+			if c.recalledOn.CompareAndSwap(latest, nil) {
+				return
+			}
+		}
 	}()
 }

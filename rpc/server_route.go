@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 	"github.com/rdmaloop/rdmaloop/loop"
 )
 
@@ -28,8 +27,7 @@ func (s *Server) Handle(method Method, handler Handler) { s.setRoute(method, &ro
 // HandleInline makes handler serve method from now on, as a callback of the client's connection.
 // The handler must never block, because that client's other requests wait until it returns. It may
 // still answer later, from another goroutine. It takes none of the loop's Workers, so their number
-// does not limit how many clients it serves at once. If the client has rails, a request with an
-// offer gets a goroutine all the same, because its transfers need the connection's callbacks.
+// does not limit how many clients it serves at once.
 //
 // HandleInline neither needs nor sets loop.Config.Inline or qpactor.Config.Inline. It matters most
 // on an Inline loop, where [Server.Handle] starts a goroutine for every request. On other loops
@@ -62,30 +60,38 @@ func (s *Server) routeOf(method Method) *route {
 	return &s.noRoute
 }
 
-// start runs the call's handler, or arranges for it to run. It is called from OnMessage of the
-// call's connection.
-func (r *route) start(call *Call) {
-	call.handler = r.handler
-	needsReceipts := call.hasOffer && call.conn.session.hasRails()
+// dispatch finds an admitted call's handler, and starts the call or puts it in line. It is called
+// from OnMessage.
+func (c *serverConn) dispatch(call *Call) {
+	call.route = c.session.server.routeOf(call.Method)
+	c.hasHadOffer = c.hasHadOffer || call.hasOffer
+	mayCarryTransfers := c.hasHadOffer || c.session.hasRails()
+	// On an Inline loop the user counts on such handlers never overlapping, and they cannot wait.
+	if mayCarryTransfers && !c.actor.Loop().Inline() && c.line.add(call) {
+		return
+	}
+	call.start()
+}
+
+// start runs the call's handler, or arranges for it to run.
+func (c *Call) start() {
+	needsReceipts := c.hasOffer && c.conn.session.hasRails()
 	switch {
-	case r.inline && !needsReceipts:
-		call.runInline()
-	case call.bulkBytes > 0 || call.offered > longTransfer || needsReceipts:
+	case c.route.inline:
+		c.run()
+	case c.bulkBytes > 0 || c.offered > longTransfer || needsReceipts:
 		// Such a request takes long, however quick the method's others are.
-		go call.run()
-	case call.hasOffer:
-		r.withOffer.on(call.conn.actor.Loop()).Go((*callJob)(call))
+		go c.run()
 	default:
-		r.withoutOffer.on(call.conn.actor.Loop()).Go((*callJob)(call))
+		c.spawner().Go((*callJob)(c))
 	}
 }
 
-// runInline runs the handler within OnMessage, and so in the way of the connection's other
-// callbacks. It notes that, in case the handler begins a transfer.
-func (c *Call) runInline() {
-	c.conn.inlineHandler.Store(uint64(goroutine.Current()))
-	defer c.conn.inlineHandler.Store(0)
-	c.run()
+func (c *Call) spawner() *loop.Spawner {
+	if c.hasOffer {
+		return c.route.withOffer.on(c.conn.actor.Loop())
+	}
+	return c.route.withoutOffer.on(c.conn.actor.Loop())
 }
 
 // spawners maps each *loop.Loop to a *loop.Spawner.

@@ -2,14 +2,12 @@ package rpc
 
 import (
 	"cmp"
-	"errors"
 	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
-	"github.com/rdmaloop/rdmaloop/internal/goroutine"
 	"github.com/rdmaloop/rdmaloop/internal/window"
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
@@ -18,9 +16,6 @@ import (
 // twice: with its slices, and with its answer. The least is a slice that moves, and one that waits
 // to follow it.
 var windowRule = window.Rule{Least: 2 * shortOffer, Slack: 30 * time.Microsecond}
-
-var errInlineWithRails = errors.New("use an offer: a handler from HandleInline cannot wait for a client with rails " +
-	"while it serves that client; use Handle, or a goroutine")
 
 // scheduler deals the slices of a session's transfers to its connections. That one mechanism gives
 // fairness, cancelling, striping and failover. It has two rules:
@@ -53,17 +48,20 @@ func (s *scheduler) remove(conn *serverConn) {
 	s.conns = slices.DeleteFunc(s.conns, func(other *serverConn) bool { return other == conn })
 }
 
-// addKeys lets a call's transfers use more of the client's devices.
-func (s *scheduler) addKeys(call *Call, sets []keySet) {
+// addKeys lets a call's transfers use more of the client's devices. It returns how many descriptors
+// it has added.
+func (s *scheduler) addKeys(call *Call, sets []keySet) (added int) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	for _, set := range sets {
 		if call.keysFor(set.device) == nil {
 			call.keys = append(call.keys, newOfferKeys(set))
+			added += len(set.parts)
 		}
 	}
 	// The oldest sets are for devices that have gone.
 	call.keys = slices.Delete(call.keys, 0, max(len(call.keys)-2*maxKeySets, 0))
-	s.runAndUnlock()
+	return added
 }
 
 // keysFor returns the call's keys for a device of the client, or nil. It needs the scheduler's
@@ -104,15 +102,8 @@ func (s *scheduler) begin(t *transfer) {
 		t.done <- struct{}{}
 		return
 	}
-	caller := uint64(goroutine.Current())
 	s.mu.Lock()
-	t.holdsUpCallbacks = slices.ContainsFunc(s.conns, func(c *serverConn) bool { return c.inlineHandler.Load() == caller })
-	if t.holdsUpCallbacks && t.call.conn.session.hasRails() {
-		t.fail(errInlineWithRails)
-		t.signalIfOver()
-	} else {
-		*s.waiting.AddFront() = t
-	}
+	*s.waiting.AddFront() = t
 	s.runAndUnlock()
 }
 

@@ -50,8 +50,10 @@ type Session struct {
 	// unconfirmed has the ids of the answers that the session keeps: see server_kept_answer.go.
 	unconfirmed map[uint32]struct{}
 	bulkBytes   budget
-	clock       clientClock
-	admission   admission
+	// keyBytes is the sum of those of the calls.
+	keyBytes  int
+	clock     clientClock
+	admission admission
 	// dismissal is why the session was refused, or what End was given. Requests then fail with it.
 	dismissal error
 	// timeLimit ends a session that has not been admitted in time, or that stays after a dismissal.
@@ -180,7 +182,8 @@ func (s *Session) advanceAndUnlock() {
 		s.mu.Unlock()
 		return
 	}
-	if s.shuttingDown && !s.ignoresRequests {
+	// A goodbye would be a false promise after End, whose calls have started and get no answers.
+	if s.shuttingDown && !s.ignoresRequests && !s.sendsEndLocked() {
 		s.ignoresRequests = true
 		go s.sayGoodbye(slices.Clone(s.conns))
 	}

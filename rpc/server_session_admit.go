@@ -124,7 +124,7 @@ func (s *Session) dismissLocked(cause error) {
 		defer s.finishWork()
 		f := failureOf(cause)
 		f.kind = kindEnd
-		s.sendAfterNotices(&f)
+		s.queueEnd(&f)
 	}()
 }
 

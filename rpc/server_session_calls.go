@@ -2,7 +2,10 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"time"
+
+	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
 // This file admits a session's requests, and finds them again for the client's later messages.
@@ -84,6 +87,7 @@ func (s *Session) freeSlot(call *Call) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.calls, call.id)
+	s.chargeKeysLocked(call, -call.keyBytes)
 	s.bulkBytes.giveBack(call.bulkBytes)
 	if s.hasRails() {
 		s.unconfirmed[call.id] = struct{}{}
@@ -108,6 +112,43 @@ func (c *serverConn) onCancel(f *frame) {
 	if f.kind == kindRecall {
 		call.freeOffer(c)
 	}
+}
+
+// onKeys opens a call's offer on more of the client's devices.
+func (s *Session) onKeys(f *frame) error {
+	s.mu.Lock()
+	call := s.calls[f.id]
+	if call == nil {
+		s.mu.Unlock()
+		return nil
+	}
+	if f.keys[0].size() != call.offered {
+		s.mu.Unlock()
+		return errUnequalKeys
+	}
+	config := &s.server.config
+	// Requests can fill MaxBytes by themselves, and must not keep a call from changing its rail.
+	isServerFull := s.server.counts.requestBytes.Load()/2 > int64(config.MaxBytes)
+	if s.keyBytes >= config.MaxClientBytes || isServerFull {
+		_ = call.ctx.end(errTooManyKeys)
+	} else {
+		s.chargeKeysLocked(call, s.scheduler.addKeys(call, f.keys)*qpactor.RemoteSize)
+	}
+	s.mu.Unlock()
+	s.scheduler.run()
+	return nil
+}
+
+var errTooManyKeys = errors.New("the server has no room for the offer's keys on another rail; " +
+	"offer fewer parts, or raise ServerConfig.MaxClientBytes and MaxBytes")
+
+func (s *Session) chargeKeysLocked(call *Call, size int) {
+	if size == 0 {
+		return
+	}
+	call.keyBytes += size
+	s.keyBytes += size
+	s.server.counts.requestBytes.Add(int64(size))
 }
 
 // onQuery refuses a request that went on a connection which has since been fenced, unless it had

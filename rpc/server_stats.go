@@ -26,7 +26,8 @@ type ServerStats struct {
 
 	// InFlight is the number of unanswered requests.
 	InFlight int
-	// RequestBytes is the total size of the unanswered requests that exceed 64 KiB.
+	// RequestBytes is the total size of the unanswered requests that exceed 64 KiB, and of the keys
+	// that came after their requests.
 	RequestBytes int64
 	// ReplyBytes is the total size of the answers that wait for their clients to receive earlier
 	// answers or, with rails, to confirm them.

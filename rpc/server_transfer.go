@@ -35,10 +35,7 @@ type transfer struct {
 	call *Call
 	way  direction
 	done chan struct{}
-	// holdsUpCallbacks is set if the transfer's goroutine is in a callback of its connection. Its
-	// results must then come another way.
-	holdsUpCallbacks bool
-	size             int
+	size int
 	// rest is what has yet to be cut into slices.
 	rest fifo.Queue[piece]
 	// out counts the slices that have not ended.
@@ -189,7 +186,7 @@ func (s *slice) start() {
 	if s.transfer.way == writing {
 		start = conn.actor.WriteBatchFunc
 	}
-	if s.transfer.holdsUpCallbacks || start(s.segments, s.onResult) != nil {
+	if start(s.segments, s.onResult) != nil {
 		go s.moveWaiting()
 	} else if needsReceipt {
 		conn.receipts.expect(conn.actor, s)

@@ -4,12 +4,15 @@ import (
 	"bytes"
 	"context"
 	"math/rand/v2"
+	"runtime"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
 
 	"github.com/rdmaloop/rdmaloop/internal/testenv"
 	"github.com/rdmaloop/rdmaloop/internal/testenv/rig"
@@ -169,7 +172,7 @@ func TestAnInlineHandlerThatMovesAnOfferNeverHangs(t *testing.T) {
 		l := rig.NewLoop(t, loop.Config{})
 		server := serve(t, l, rpc.ServerConfig{})
 		client := connect(t, l, config, server.address)
-		given := testenv.Pattern(1, 2<<20)
+		given := testenv.Pattern(1, 3<<20)
 		mem := make([]byte, len(given))
 		parked, result := hold(testenv.Context(t), t, client, server, rpc.Request{Offer: []qpactor.Buffer{qpactor.Bytes(mem[:8])}})
 		server.HandleInline(opOther, func(_ context.Context, call *rpc.Call) {
@@ -184,17 +187,79 @@ func TestAnInlineHandlerThatMovesAnOfferNeverHangs(t *testing.T) {
 			_ = call.Reply(nil)
 		})
 
-		_, err := client.Call(testenv.Context(t), opOther, nil)
-		if config.Rails > 1 {
-			require.ErrorContains(t, err, "HandleInline")
-		} else {
-			require.NoError(t, err)
-		}
+		must(client.Call(testenv.Context(t), opOther, nil))
 		require.NoError(t, parked.Reply(nil))
 		require.NoError(t, testenv.Receive(t, result).err)
 
 		must(client.Do(testenv.Context(t), rpc.Request{Method: opOther, Offer: []qpactor.Buffer{qpactor.Bytes(mem)}}))
 		assert.True(t, bytes.Equal(given, mem))
+	})
+}
+
+func TestATransferEndsThoughAnInlineHandlerOfItsClientWaitsForIt(t *testing.T) {
+	const size = 3 << 20
+	withAndWithoutRails(t, func(t *testing.T, config rpc.ClientConfig) {
+		l := rig.NewLoop(t, loop.Config{})
+		server := serve(t, l, rpc.ServerConfig{})
+		client := connect(t, l, config, server.address)
+		withBulkConn(t, client)
+		// These stand for a lock that the writer holds, and that the inline handlers take.
+		entered, written := make(chan bool, 2), make(chan struct{})
+		server.HandleInline(opOther, func(ctx context.Context, call *rpc.Call) {
+			entered <- true
+			select {
+			case <-written:
+			case <-t.Context().Done():
+			}
+			echo(ctx, call)
+		})
+		call, result := hold(testenv.Context(t), t, client, server, rpc.Request{Offer: []qpactor.Buffer{qpactor.Bytes(make([]byte, size))}})
+		for _, onEachConnection := range []int{0, 100 << 10} {
+			start(testenv.Context(t), t, client, rpc.Request{Method: opOther, Body: make([]byte, onEachConnection)})
+			testenv.Receive(t, entered)
+		}
+		go func() {
+			assert.NoError(t, call.WriteOffer(0, qpactor.Bytes(make([]byte, size))))
+			close(written)
+		}()
+		testenv.Receive(t, written)
+		require.NoError(t, call.Reply(nil))
+		require.NoError(t, testenv.Receive(t, result).err)
+	})
+}
+
+func TestRequestsWaitForAnEarlierInlineHandler(t *testing.T) {
+	const calls = 60
+	rig.EachDispatch(t, func(t *testing.T, dispatch loop.Config) {
+		withAndWithoutRails(t, func(t *testing.T, config rpc.ClientConfig) {
+			l := rig.NewLoop(t, dispatch)
+			server := serve(t, l, rpc.ServerConfig{Logger: zap.NewNop()})
+			client := connect(t, l, config, server.address)
+			requireEcho(t, client, 1)
+			var finished atomic.Int32
+			server.HandleInline(opOther, func(ctx context.Context, call *rpc.Call) {
+				runtime.Gosched()
+				assert.EqualValues(t, call.Body[0], finished.Add(1)-1)
+				if call.Body[0]%7 == 0 {
+					panic("on purpose")
+				}
+				echo(ctx, call)
+			})
+			server.Handle(opEcho, func(ctx context.Context, call *rpc.Call) {
+				assert.Greater(t, finished.Load(), int32(call.Body[0]))
+				echo(ctx, call)
+			})
+			var results []<-chan outcome
+			for i := range byte(calls) {
+				for _, method := range []rpc.Method{opOther, opEcho} {
+					results = append(results, start(testenv.Context(t), t, client, rpc.Request{Method: method, Body: []byte{i}}))
+				}
+			}
+			for _, result := range results {
+				testenv.Receive(t, result)
+			}
+			assert.EqualValues(t, calls, finished.Load())
+		})
 	})
 }
 

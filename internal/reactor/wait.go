@@ -67,6 +67,9 @@ func (r *Reactor) MayWait() error {
 	return nil
 }
 
+// IsInline reports whether the loop has no workers, and so runs every callback itself.
+func (r *Reactor) IsInline() bool { return r.inline }
+
 // CheckWait returns the error that MayWait would, and does nothing else. It is for a caller that
 // goes on to Await.
 func CheckWait() error {
