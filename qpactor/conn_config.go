@@ -98,9 +98,9 @@ type Config struct {
 	// peer serves fewer. Further READs and atomics wait in the send queue.
 	ReadDepth int
 	// TransferWindow is how many bytes of READs and WRITEs the device has at once. Pings and later
-	// messages wait behind those. By default it follows the path: it is what the path delivers in two
-	// round trips, from 2 MiB to 256 MiB. SendDepth and ReadDepth apply too, so raise those for small
-	// blocks on a long path.
+	// messages wait behind those. By default it follows the path: it is what the path delivers in
+	// two round trips, from 2 MiB to 256 MiB. SendDepth and ReadDepth apply too, so raise those for
+	// small blocks on a long path.
 	TransferWindow int
 	// HighWater is the number of bytes in the send queue at which Send gives [ErrWouldBlock]. The
 	// default is 1 MiB. A message counts as its bytes and 64 more. An operation counts as 64 for

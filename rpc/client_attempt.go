@@ -228,7 +228,8 @@ func (a *attempt) sendKeys(ctx context.Context, offer *heldOffer) error {
 		return fmt.Errorf("move the offer to another rail: %w", err)
 	}
 	if err == nil {
-		// If the connection has ended, newDevices is signalled again. If ctx has, the caller sees it.
+		// If the connection has ended, newDevices is signalled again. If ctx has, the caller sees
+		// it.
 		_ = sender{conn: via.actor, wait: ctx}.send(&frame{kind: kindKeys, id: a.id, keys: keys})
 	}
 	return nil

@@ -47,9 +47,9 @@ type Request struct {
 	Returned func()
 	// ReturnWithin, if set, bounds how long the server keeps the offer once the context has ended
 	// the call. A server that runs gives it back as soon as its slices under way are done, even if
-	// the handler has yet to answer. If it has not done so in time, the client ends the session, and
-	// that session's other calls fail with [ErrOfferOverdue]. Without it, a frozen server keeps the
-	// offer for up to Conn.PeerTimeout.
+	// the handler has yet to answer. If it has not done so in time, the client ends the session,
+	// and that session's other calls fail with [ErrOfferOverdue]. Without it, a frozen server keeps
+	// the offer for up to Conn.PeerTimeout.
 	ReturnWithin time.Duration
 
 	// FailFast makes the call fail with [ErrNotConnected] while no server is connected, instead of

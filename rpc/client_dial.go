@@ -12,8 +12,8 @@ import (
 	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
-// This file is a dialer, the goroutine that keeps a session open. It picks the server, backs off after
-// failures, and moves between RDMA and the loop in ClientConfig.Fallback. A session is called
+// This file is a dialer, the goroutine that keeps a session open. It picks the server, backs off
+// after failures, and moves between RDMA and the loop in ClientConfig.Fallback. A session is called
 // retired once it takes no new calls, because it has failed, its server is leaving, or another
 // session has replaced it.
 
@@ -44,9 +44,9 @@ type dialer struct {
 	// ctx ends when the session is no longer wanted.
 	ctx context.Context
 
-	// The client's lock guards the remaining fields. hasFailed is set once all the servers have been
-	// tried in vain since the last session. refusal is then the error of one that gave ErrRefused in
-	// the latest round, if any did, and newRefusal is that of the present round.
+	// The client's lock guards the remaining fields. hasFailed is set once all the servers have
+	// been tried in vain since the last session. refusal is then the error of one that gave
+	// ErrRefused in the latest round, if any did, and newRefusal is that of the present round.
 	hasFailed           bool
 	refusal, newRefusal error
 }

@@ -25,7 +25,7 @@ func (s *clientSession) deviceForLocked(conn *clientConn, memory qpactor.Memory)
 		return known[i]
 	}
 	d := device{number: deviceNumber(conn.number), memory: memory}
-	s.rails.devices = append(known, d)
+	s.rails.devices = append(s.rails.devices, d)
 	return d
 }
 

@@ -42,8 +42,8 @@ type offerPart struct {
 	held   *qpactor.Region
 	rights qpactor.Rights
 
-	// While the offer is exposed, a part is either reached in place under a key, or is copied into a
-	// bounce buffer at bounceOffset. That choice holds for all devices.
+	// While the offer is exposed, a part is either reached in place under a key, or is copied into
+	// a bounce buffer at bounceOffset. That choice holds for all devices.
 	bounced      bool
 	bounceOffset int
 }

@@ -17,7 +17,8 @@ type railState struct {
 	// addresses is the server's latest list.
 	addresses []portAddress
 	// reached has the addresses at which a later connection has opened. Only those are known to
-	// lead to this server: another, such as that of a container bridge, may lead elsewhere from here.
+	// lead to this server: another, such as that of a container bridge, may lead elsewhere from
+	// here.
 	reached []netip.AddrPort
 	// changed is signalled when that list has changed, or a connection has been lost.
 	changed chan struct{}

@@ -35,7 +35,8 @@ type member struct {
 // spreadOverAll follows all the client's names until the client is closed.
 func (c *Client) spreadOverAll() {
 	s := &spread{client: c, members: map[netip.AddrPort]*member{}}
-	// Until a name has been looked up, a dialer stands in for its servers, which are yet to be tried.
+	// Until a name has been looked up, a dialer stands in for its servers, which are yet to be
+	// tried.
 	standIns := make([]*dialer, len(c.addresses))
 	for i := range standIns {
 		standIns[i] = c.newDialer(c.lifetime)

@@ -393,7 +393,7 @@ func TestARecallOutlivesItsConnection(t *testing.T) {
 	rpc.ConnsOf(r.client)[0].Abort(errCableCut)
 	testenv.Eventually(t, func() bool { return r.client.Stats().ConnsLost == 1 })
 	release()
-	testenv.Receive(t, written)
+	_ = testenv.Receive(t, written) // Its last slice may have started before the cancel.
 	testenv.Receive(t, returned)
 }
 

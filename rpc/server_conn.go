@@ -60,7 +60,8 @@ func (s *Server) connHandler(loops *roundRobin) qpactor.Handler {
 	}
 }
 
-// onMessage takes a message from the client. It returns an error if the client has broken the protocol.
+// onMessage takes a message from the client. It returns an error if the client has broken the
+// protocol.
 func (c *serverConn) onMessage(m qpactor.Message) error {
 	if len(m.Data) > 0 && kind(m.Data[0]) == kindRequest {
 		return c.receiveRequest(m)

@@ -9,9 +9,10 @@ import (
 // line keeps a connection's requests in order behind a handler from HandleInline, when that handler
 // does not run within OnMessage.
 //
-// The results of slices, and with rails the receipts, are callbacks of the connection too. A handler
-// within OnMessage would hold them up, and so would wait for ever for a transfer, or for a lock that
-// is held across one. So a connection that may carry transfers runs such handlers as jobs.
+// The results of slices, and with rails the receipts, are callbacks of the connection too. A
+// handler within OnMessage would hold them up, and so would wait for ever for a transfer, or for a
+// lock that is held across one. So a connection that may carry transfers runs such handlers as
+// jobs.
 type line struct {
 	mu sync.Mutex
 	// waiting holds the running handler's call in front, and those that arrived since.

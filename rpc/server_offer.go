@@ -25,8 +25,8 @@ func (c *Call) Offered() int { return c.offered }
 //
 // The bytes move in slices, which take turns with those of the session's other calls. If the call's
 // context ends, ReadOffer starts no further slice, and returns the context's error once the device
-// is done with dst. A callback of an Inline loop cannot wait, so there ReadOffer returns an error at
-// once.
+// is done with dst. A callback of an Inline loop cannot wait, so there ReadOffer returns an error
+// at once.
 func (c *Call) ReadOffer(offset int, dst ...qpactor.Buffer) error {
 	return c.transferInRow(reading, offset, dst)
 }

@@ -9,7 +9,8 @@ type ServerStats struct {
 	// Sessions counts the sessions that ever opened, and Fallbacks counts the sessions that opened
 	// on ServerConfig.Fallback.
 	Sessions, Fallbacks uint64
-	// RefusedSessions counts the sessions that ServerConfig.Admit refused, or did not admit in time.
+	// RefusedSessions counts the sessions that ServerConfig.Admit refused, or did not admit in
+	// time.
 	RefusedSessions uint64
 	// SlicesResent counts the slices of offers that went by another rail, after theirs was lost.
 	SlicesResent uint64

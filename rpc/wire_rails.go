@@ -12,7 +12,8 @@ import (
 const (
 	// maxAddresses is the most addresses that a server lists.
 	maxAddresses = 128
-	// An encoded address is a port's number (2 bytes), a listener's port (2) and an IP address (16).
+	// An encoded address is a port's number (2 bytes), a listener's port (2) and an IP address
+	// (16).
 	addressSize = 20
 	// An encoded connection is its number and its device's.
 	connSize = 2 * numberSize

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/prometheus/common v0.72.0
-	github.com/rdmaloop/rdmaloop v0.0.0-20270104105816-5512507353d5
+	github.com/rdmaloop/rdmaloop v0.0.0-20270104135617-9f7a3a2280c2
 	github.com/stretchr/testify v1.12.1
 )
 

@@ -97,8 +97,8 @@ func (sp *Spawner) Deliver() (more bool) {
 }
 
 // BetweenPasses calls f as the reactor, outside any pass, if the caller is a job that the reactor
-// runs and nothing else is due in its pass. f may then make passes of its own, as a waiter that runs
-// no callbacks. Any goroutine may call it, but must hold no actor's lock.
+// runs and nothing else is due in its pass. f may then make passes of its own, as a waiter that
+// runs no callbacks. Any goroutine may call it, but must hold no actor's lock.
 //
 // Only a job qualifies, because it runs once its pass has routed all completions.
 func (s *Scheduler) BetweenPasses(f func()) {

@@ -118,8 +118,9 @@ func (r *Reactor) Await(own *actor.Actor, answered func() bool) {
 	r.release()
 }
 
-// spinWithinJob lets a job that runs on the worker poll for its own answer, and reports whether that
-// came. The job then keeps the turn, so the loop needs no new worker and no thread has to wake.
+// spinWithinJob lets a job that runs on the worker poll for its own answer, and reports whether
+// that came. The job then keeps the turn, so the loop needs no new worker and no thread has to
+// wake.
 func (r *Reactor) spinWithinJob(answered func() bool) (isAnswered bool) {
 	r.Scheduler.BetweenPasses(func() {
 		w := &r.waiters

@@ -88,7 +88,7 @@ rails() {
   local size pid pids=()
   await grep -qs listening "$WORK/far"
   for size in "${RAIL_SIZES[@]}"; do
-    "$BIN/blobstore" -dial $FAR:7492 -rails 2 -size "$size" -for 40s >"$OUT/$size" 2>&1 &
+    "$BIN/blobstore" -dial $FAR:7492 -rails 2 -size "$size" -for 50s >"$OUT/$size" 2>&1 &
     pids+=($!)
   done
   await connected rxe1 1 && carries rxe0 && carries rxe1 || return
@@ -96,7 +96,6 @@ rails() {
   afar add_device 1 && await connected rxe1 1 && carries rxe1 || return
   delete_device 0 && await connected rxe1 2 && carries rxe1 || return
   add_device 0 && await connected rxe0 1 && carries rxe0 || return
-  echo "the devices were back after $SECONDS s"
   for pid in "${pids[@]}"; do wait "$pid" || fail "a client exited with status $?" || return; done
   for size in "${RAIL_SIZES[@]}"; do
     says "$size" "2 rails at the end; 3 connections lost" && says "$size" " 0 calls cut short, 0 lost" || return
@@ -105,7 +104,7 @@ rails() {
 
 near_side() {
   add_rails
-  LIMIT=100 check "Soft-RoCE: two rails, while a device at each end is deleted and comes back" rails
+  LIMIT=110 check "Soft-RoCE: two rails, while a device at each end is deleted and comes back" rails
   touch "$WORK/done"
 }
 

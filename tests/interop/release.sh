@@ -43,7 +43,7 @@ both_roles() {
   check "$stack: present raw client, released server" pair released-echo echo -raw 4096
   check "$stack: released rpc client, present server" store blobstore released-blobstore 4096 32768 1048576
   check "$stack: present rpc client, released server" store released-blobstore blobstore 4096 32768 1048576
-  RAILS=2 check "$stack: present rpc client that wants rails, released server" store released-blobstore blobstore 1048576
+  RAILS=2 check "$stack: present rpc client with -rails, released server" store released-blobstore blobstore 1048576
 }
 
 on_rxe() { both_roles Soft-RoCE 20000; }
