@@ -83,9 +83,12 @@ func (c *Call) checkBounds(offset, size int) error {
 // carryOut gives a transfer to the session's scheduler, waits for it, and recycles it.
 func (c *Call) carryOut(t *transfer) error {
 	defer t.recycle()
-	if !c.transfers.TryRLock() {
-		// Only awaitTransfers takes the lock for writing, once no transfer may begin.
-		return c.whyNoTransfer()
+	// Waiting for the lock could mean waiting for the loop, which the caller may be holding up. The
+	// lock is held for long only by awaitTransfers, and then no transfer may begin anyway.
+	for !c.transfers.TryRLock() {
+		if err := c.whyNoTransfer(); err != nil {
+			return err
+		}
 	}
 	defer c.transfers.RUnlock()
 	if err := c.whyNoTransfer(); err != nil {
