@@ -197,6 +197,8 @@ func TestBytesThatLingerOnALostRailNeverLand(t *testing.T) {
 	oldRail := rpc.ConnsOf(r.client)[1]
 	call, result := hold(testenv.Context(t), t, r.client, r.server, rpc.Request{Offer: []qpactor.Buffer{ours.Buffer(0, size)}})
 
+	other, _ := hold(t.Context(), t, r.client, r.server, rpc.Request{Offer: []qpactor.Buffer{qpactor.Bytes(make([]byte, size))}})
+
 	release := relay.Hold(1)
 	defer release()
 	given := testenv.Pattern(1, size)
@@ -206,8 +208,16 @@ func TestBytesThatLingerOnALostRailNeverLand(t *testing.T) {
 	}()
 	testenv.Eventually(t, func() bool { return r.session.Rails()[1].Bytes >= size/2 })
 	assert.Empty(t, result, "the call was answered before its bytes had arrived")
-	// Only the server's end fails. The client's would still take what the relay holds.
+
+	// Only the server's end fails, and word of that is held up. The client's end would still take
+	// what the relay holds, so no slice may go again yet, however much else the other rail moves.
+	releaseMain := relay.Hold(0)
+	defer releaseMain()
 	rpc.ServerConnsOf(r.session)[1].Abort(errCableCut)
+	testenv.Eventually(t, func() bool { return len(r.session.Rails()) == 1 })
+	require.NoError(t, other.WriteOffer(0, qpactor.Bytes(given)))
+	require.Zero(t, r.server.Stats().SlicesResent)
+	releaseMain()
 	require.NoError(t, testenv.Receive(t, result).err)
 	require.True(t, bytes.Equal(given, mem))
 	require.Error(t, oldRail.Flush(testenv.Context(t)), "the client's end of the lost rail still works")

@@ -2,14 +2,12 @@ package rpc
 
 import (
 	"cmp"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/fifo"
 	"github.com/rdmaloop/rdmaloop/internal/window"
-	"github.com/rdmaloop/rdmaloop/verbs"
 )
 
 // windowRule is tighter than a connection's own, because a call that joins waits behind the window
@@ -237,30 +235,4 @@ func (t *transfer) prefers(a, b *serverConn) bool {
 		cmp.Compare(a.actor.Memory().DistanceTo(buffer), b.actor.Memory().DistanceTo(buffer)),
 		cmp.Compare(a.window.InFlight(), b.window.InFlight()),
 	) < 0
-}
-
-// Rail describes one of a session's connections for bulk data.
-type Rail struct {
-	// Local is the server's end, and Remote the client's.
-	Local, Remote netip.AddrPort
-	// Device is the server's device.
-	Device *verbs.Device
-	// Bytes counts what has been read from offers and written to them over this connection.
-	Bytes uint64
-}
-
-// Rails lists the session's connections for bulk data, oldest first. The slice is the caller's.
-func (s *Session) Rails() (rails []Rail) {
-	s.scheduler.mu.Lock()
-	defer s.scheduler.mu.Unlock()
-	for _, conn := range s.scheduler.conns {
-		if conn.role != roleBulk {
-			continue
-		}
-		actor := conn.actor
-		rails = append(rails, Rail{
-			Local: actor.LocalAddr(), Remote: actor.RemoteAddr(), Device: actor.Memory().Device(), Bytes: conn.bytesMoved,
-		})
-	}
-	return rails
 }

@@ -1,6 +1,11 @@
 package rpc
 
-import "sync/atomic"
+import (
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/rdmaloop/rdmaloop/verbs"
+)
 
 // ServerStats holds a server's counters, which only rise, and its present levels.
 type ServerStats struct {
@@ -61,4 +66,30 @@ func (s *Server) Stats() ServerStats {
 		RequestBytes:    s.counts.requestBytes.Load(),
 		ReplyBytes:      s.counts.replyBytes.Load(),
 	}
+}
+
+// Rail describes one of a session's connections for bulk data.
+type Rail struct {
+	// Local is the server's end, and Remote the client's.
+	Local, Remote netip.AddrPort
+	// Device is the server's device.
+	Device *verbs.Device
+	// Bytes counts what has been read from offers and written to them over this connection.
+	Bytes uint64
+}
+
+// Rails lists the session's connections for bulk data, oldest first. The slice is the caller's.
+func (s *Session) Rails() (rails []Rail) {
+	s.scheduler.mu.Lock()
+	defer s.scheduler.mu.Unlock()
+	for _, conn := range s.scheduler.conns {
+		if conn.role != roleBulk {
+			continue
+		}
+		actor := conn.actor
+		rails = append(rails, Rail{
+			Local: actor.LocalAddr(), Remote: actor.RemoteAddr(), Device: actor.Memory().Device(), Bytes: conn.bytesMoved,
+		})
+	}
+	return rails
 }
