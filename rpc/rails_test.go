@@ -424,6 +424,24 @@ func TestALaterSessionTriesOnlyAddressesAtWhichTheServerWasFound(t *testing.T) {
 	assert.Zero(t, stranger.Stats().Sessions)
 }
 
+func TestMessagesAboutAnOfferThatACallLacksDoNoHarm(t *testing.T) {
+	client, server, l := pair(t, rpc.ServerConfig{})
+	hello := greeting(1, "no offer")
+	hello[7] = 2 | 16
+	clear(hello[24:])
+	seen := rig.NewRecorder()
+	conn := rig.Dial(t, l, server.address, qpactor.Config{PrivateData: hello}, seen.Handler())
+	server.Handle(opOther, func(context.Context, *rpc.Call) { <-t.Context().Done() })
+	keys := append(message(19, 0, 1, 0), 0, 1, 0, 0, 0, 1, 0, 1)
+	keys[1] = 64
+	keys = append(keys, must(qpactor.Remote{}.MarshalBinary())...)
+	for _, m := range [][]byte{message(1, opOther, 1, 0), message(13, 0, 1, 0), keys} {
+		require.NoError(t, conn.Send(m))
+	}
+	require.Error(t, testenv.Receive(t, seen.Closed))
+	requireEcho(t, client, 1)
+}
+
 func TestLaterKeysCountAgainstTheClientsBytes(t *testing.T) {
 	const parts, flagKeys = 2000, 64
 	l := rig.NewLoop(t, loop.Config{})

@@ -85,7 +85,7 @@ func (c *Call) answer(f *frame, parts replyParts, failure error) error {
 // have begun, because the client takes its offer back when the answer arrives. It never waits: if a
 // transfer is under way, a goroutine waits in its place.
 func (c *Call) sendAfterTransfers(f *frame, parts replyParts, failure error) error {
-	if !c.hasOffer || !c.isTransferring() {
+	if c.offer == nil || !c.isTransferring() {
 		return c.sendAnswer(f, parts, failure)
 	}
 	later := f.cloneAnswer()
@@ -158,7 +158,7 @@ func (c *Call) send(f *frame, parts replyParts) error {
 		return c.sendKept(f, parts)
 	}
 	size := len(f.body) + lengthOf(parts.buffers)
-	if size <= bulkSize || c.hasOffer {
+	if size <= bulkSize || c.offer != nil {
 		return c.conn.send(f, parts)
 	}
 	return session.connForAnswer(c.conn, size).send(f, parts)

@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"fmt"
-	"sync"
 	"sync/atomic"
 
 	"go.uber.org/zap"
@@ -34,19 +33,8 @@ type Call struct {
 	// bulkBytes is what the request counts against the byte limits.
 	bulkBytes int
 	ctx       callContext
-	hasOffer  bool
-	offered   int
-	// keys describes the offer for each device of the client. The scheduler's lock guards it.
-	keys []offerKeys
-	// keyBytes is what the sets that came after the request count against the byte limits. The
-	// session's lock guards it.
-	keyBytes int
-	// waited is the nanoseconds spent in transfers that could poll for their own results.
-	waited atomic.Int64
-	// recalledOn is the connection of the latest kindRecall, while freeOffer has a goroutine.
-	recalledOn atomic.Pointer[serverConn]
-	// transfers is held for reading by each ReadOffer and WriteOffer under way.
-	transfers sync.RWMutex
+	// offer is nil if the request has none.
+	offer *callOffer
 
 	// started is set once the handler may have been called.
 	started atomic.Bool
@@ -97,14 +85,9 @@ func newCall(conn *serverConn, m qpactor.Message, f *frame) (*Call, error) {
 	c.id = f.id
 	c.hasSendTime = f.sendTime > 0
 	if f.offer != nil {
-		c.keys = []offerKeys{newOfferKeys(keySet{parts: f.offer})}
-	}
-	for _, set := range f.keys {
-		c.keys = append(c.keys, newOfferKeys(set))
-	}
-	c.hasOffer = c.keys != nil
-	if c.hasOffer {
-		c.offered = c.keys[0].size()
+		c.offer = newCallOffer(keySet{parts: f.offer})
+	} else if f.keys != nil {
+		c.offer = newCallOffer(f.keys...)
 	}
 	return c, nil
 }

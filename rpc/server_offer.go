@@ -2,12 +2,41 @@ package rpc
 
 import (
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
 )
 
 // This file is the handler's view of an offer. server_scheduler.go moves the bytes.
+
+// callOffer is what a server knows of a request's offer.
+type callOffer struct {
+	size int
+	// keys describes the offer for each device of the client. The scheduler's lock guards it. It
+	// begins in firstKeys, which spares an allocation.
+	keys      []offerKeys
+	firstKeys [1]offerKeys
+	// keyBytes is what the sets that came after the request count against the byte limits. The
+	// session's lock guards it.
+	keyBytes int
+	// waited is the nanoseconds spent in transfers that could poll for their own results.
+	waited atomic.Int64
+	// recalledOn is the connection of the latest kindRecall, while freeOffer has a goroutine.
+	recalledOn atomic.Pointer[serverConn]
+	// transfers is held for reading by each ReadOffer and WriteOffer under way.
+	transfers sync.RWMutex
+}
+
+func newCallOffer(sets ...keySet) *callOffer {
+	o := &callOffer{size: sets[0].size()}
+	o.keys = o.firstKeys[:0]
+	for _, set := range sets {
+		o.keys = append(o.keys, newOfferKeys(set))
+	}
+	return o
+}
 
 // Place pairs all of Buffer with as many bytes of an offer, from Offset.
 type Place struct {
@@ -16,7 +45,12 @@ type Place struct {
 }
 
 // Offered returns how many bytes the client has offered, in all the parts of [Request.Offer].
-func (c *Call) Offered() int { return c.offered }
+func (c *Call) Offered() int {
+	if c.offer == nil {
+		return 0
+	}
+	return c.offer.size
+}
 
 // ReadOffer fills dst, one buffer after another, from the client's offer. The parts of the offer
 // count as one range, and reading begins offset bytes into it. dst may hold any buffers that
@@ -73,9 +107,9 @@ func (c *Call) transferPlaces(way direction, places []Place) error {
 }
 
 func (c *Call) checkBounds(offset, size int) error {
-	if offset < 0 || size > c.offered-offset {
+	if offset < 0 || size > c.Offered()-offset {
 		return fmt.Errorf("%w: %d bytes at offset %d, and the caller has offered %d",
-			qpactor.ErrOutOfBounds, size, offset, c.offered)
+			qpactor.ErrOutOfBounds, size, offset, c.Offered())
 	}
 	return nil
 }
@@ -83,14 +117,17 @@ func (c *Call) checkBounds(offset, size int) error {
 // carryOut gives a transfer to the session's scheduler, waits for it, and recycles it.
 func (c *Call) carryOut(t *transfer) error {
 	defer t.recycle()
+	if t.size == 0 {
+		return c.whyNoTransfer()
+	}
 	// Waiting for the lock could mean waiting for the loop, which the caller may be holding up. The
 	// lock is held for long only by awaitTransfers, and then no transfer may begin anyway.
-	for !c.transfers.TryRLock() {
+	for !c.offer.transfers.TryRLock() {
 		if err := c.whyNoTransfer(); err != nil {
 			return err
 		}
 	}
-	defer c.transfers.RUnlock()
+	defer c.offer.transfers.RUnlock()
 	if err := c.whyNoTransfer(); err != nil {
 		return err
 	}
@@ -99,7 +136,7 @@ func (c *Call) carryOut(t *transfer) error {
 		began := time.Now()
 		whole.moveWaiting()
 		<-t.done
-		c.waited.Add(int64(time.Since(began)))
+		c.offer.waited.Add(int64(time.Since(began)))
 		return t.err
 	}
 	if err := c.conn.actor.Loop().MayWait(); err != nil {
@@ -130,34 +167,34 @@ func (c *Call) whyNoTransfer() error {
 
 // isTransferring reports whether a ReadOffer or a WriteOffer has begun and has not returned.
 func (c *Call) isTransferring() bool {
-	if !c.transfers.TryLock() {
+	if !c.offer.transfers.TryLock() {
 		return true
 	}
-	c.transfers.Unlock()
+	c.offer.transfers.Unlock()
 	return false
 }
 
 // awaitTransfers waits for the transfers under way. The call must have been answered, or its
 // context must have ended, so that no other transfer can begin.
 func (c *Call) awaitTransfers() {
-	c.transfers.Lock()
-	c.transfers.Unlock() //nolint:staticcheck // The lock is taken only to wait for its readers.
+	c.offer.transfers.Lock()
+	c.offer.transfers.Unlock() //nolint:staticcheck // The lock is taken only to wait for its readers.
 }
 
 // freeOffer tells the client when the offer of a cancelled call is no longer used, so that it need
 // not wait for a handler that is slow to answer. via is the connection on which the client asked,
 // which without rails is also the one that the message must follow the call's WRITEs on.
 func (c *Call) freeOffer(via *serverConn) {
-	if c.recalledOn.Swap(via) != nil {
+	if c.offer.recalledOn.Swap(via) != nil {
 		return
 	}
 	go func() {
 		c.awaitTransfers()
 		for {
 			// If the connection has ended, the client has its offer back, or asks on another.
-			latest := c.recalledOn.Load()
+			latest := c.offer.recalledOn.Load()
 			_ = waitingSender(latest.actor).send(&frame{kind: kindOfferFree, id: c.id})
-			if c.recalledOn.CompareAndSwap(latest, nil) {
+			if c.offer.recalledOn.CompareAndSwap(latest, nil) {
 				return
 			}
 		}

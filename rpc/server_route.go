@@ -64,7 +64,7 @@ func (s *Server) routeOf(method Method) *route {
 // from OnMessage.
 func (c *serverConn) dispatch(call *Call) {
 	call.route = c.session.server.routeOf(call.Method)
-	c.hasHadOffer = c.hasHadOffer || call.hasOffer
+	c.hasHadOffer = c.hasHadOffer || call.offer != nil
 	mayCarryTransfers := c.hasHadOffer || c.session.hasRails()
 	// On an Inline loop the user counts on such handlers never overlapping, and they cannot wait.
 	if mayCarryTransfers && !c.actor.Loop().Inline() && c.line.add(call) {
@@ -75,11 +75,11 @@ func (c *serverConn) dispatch(call *Call) {
 
 // start runs the call's handler, or arranges for it to run.
 func (c *Call) start() {
-	needsReceipts := c.hasOffer && c.conn.session.hasRails()
+	needsReceipts := c.offer != nil && c.conn.session.hasRails()
 	switch {
 	case c.route.inline:
 		c.run()
-	case c.bulkBytes > 0 || c.offered > longTransfer || needsReceipts:
+	case c.bulkBytes > 0 || c.Offered() > longTransfer || needsReceipts:
 		// Such a request takes long, however quick the method's others are.
 		go c.run()
 	default:
@@ -88,7 +88,7 @@ func (c *Call) start() {
 }
 
 func (c *Call) spawner() *loop.Spawner {
-	if c.hasOffer {
+	if c.offer != nil {
 		return c.route.withOffer.on(c.conn.actor.Loop())
 	}
 	return c.route.withoutOffer.on(c.conn.actor.Loop())
@@ -110,4 +110,9 @@ type callJob Call
 
 func (j *callJob) Run() { (*Call)(j).run() }
 
-func (j *callJob) Waited() time.Duration { return time.Duration(j.waited.Load()) }
+func (j *callJob) Waited() time.Duration {
+	if j.offer == nil {
+		return 0
+	}
+	return time.Duration(j.offer.waited.Load())
+}

@@ -53,21 +53,21 @@ func (s *scheduler) addKeys(call *Call, sets []keySet) (added int) {
 	defer s.mu.Unlock()
 	for _, set := range sets {
 		if call.keysFor(set.device) == nil {
-			call.keys = append(call.keys, newOfferKeys(set))
+			call.offer.keys = append(call.offer.keys, newOfferKeys(set))
 			added += len(set.parts)
 		}
 	}
 	// The oldest sets are for devices that have gone.
-	call.keys = slices.Delete(call.keys, 0, max(len(call.keys)-2*maxKeySets, 0))
+	call.offer.keys = slices.Delete(call.offer.keys, 0, max(len(call.offer.keys)-2*maxKeySets, 0))
 	return added
 }
 
 // keysFor returns the call's keys for a device of the client, or nil. It needs the scheduler's
 // lock.
 func (c *Call) keysFor(device deviceNumber) *offerKeys {
-	for i := range c.keys {
-		if c.keys[i].device == device {
-			return &c.keys[i]
+	for i := range c.offer.keys {
+		if c.offer.keys[i].device == device {
+			return &c.offer.keys[i]
 		}
 	}
 	return nil
@@ -78,7 +78,7 @@ func (c *Call) keysFor(device deviceNumber) *offerKeys {
 func (s *scheduler) takeWhole(t *transfer) *slice {
 	call := t.call
 	conn := call.conn
-	if t.size == 0 || t.size > longTransfer || conn.session.hasRails() {
+	if t.size > longTransfer || conn.session.hasRails() {
 		return nil
 	}
 	s.mu.Lock()
@@ -96,10 +96,6 @@ func (s *scheduler) takeWhole(t *transfer) *slice {
 
 // begin starts a transfer, whose done is signalled when it is over.
 func (s *scheduler) begin(t *transfer) {
-	if t.rest.Len() == 0 {
-		t.done <- struct{}{}
-		return
-	}
 	s.mu.Lock()
 	*s.waiting.AddFront() = t
 	s.runAndUnlock()
@@ -211,10 +207,10 @@ func (s *scheduler) mayCarryLocked(conn *serverConn, call *Call) bool {
 	if call.keysFor(conn.device) == nil {
 		return false
 	}
-	if conn.role == roleBulk || call.offered <= bulkSize {
+	if conn.role == roleBulk || call.Offered() <= bulkSize {
 		return true
 	}
-	if call.offered <= shortOffer && conn.window.InFlight() == 0 {
+	if call.Offered() <= shortOffer && conn.window.InFlight() == 0 {
 		return true
 	}
 	canTakeIt := func(other *serverConn) bool { return other.role == roleBulk && call.keysFor(other.device) != nil }
@@ -227,7 +223,7 @@ func (t *transfer) prefers(a, b *serverConn) bool {
 	if a.window.HasRoom() != b.window.HasRoom() {
 		return a.window.HasRoom()
 	}
-	if a.role != b.role && a.window.InFlight() == b.window.InFlight() && t.call.offered > bulkSize {
+	if a.role != b.role && a.window.InFlight() == b.window.InFlight() && t.call.Offered() > bulkSize {
 		return a.role == roleBulk
 	}
 	buffer := t.rest.At(0).Buffer

@@ -87,7 +87,9 @@ func (s *Session) freeSlot(call *Call) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.calls, call.id)
-	s.chargeKeysLocked(call, -call.keyBytes)
+	if call.offer != nil {
+		s.chargeKeysLocked(call, -call.offer.keyBytes)
+	}
 	s.bulkBytes.giveBack(call.bulkBytes)
 	if s.hasRails() {
 		s.unconfirmed[call.id] = struct{}{}
@@ -109,7 +111,7 @@ func (c *serverConn) onCancel(f *frame) {
 		return
 	}
 	_ = call.ctx.end(context.Canceled)
-	if f.kind == kindRecall {
+	if f.kind == kindRecall && call.offer != nil {
 		call.freeOffer(c)
 	}
 }
@@ -122,7 +124,7 @@ func (s *Session) onKeys(f *frame) error {
 		s.mu.Unlock()
 		return nil
 	}
-	if f.keys[0].size() != call.offered {
+	if call.offer == nil || f.keys[0].size() != call.offer.size {
 		s.mu.Unlock()
 		return errUnequalKeys
 	}
@@ -146,7 +148,7 @@ func (s *Session) chargeKeysLocked(call *Call, size int) {
 	if size == 0 {
 		return
 	}
-	call.keyBytes += size
+	call.offer.keyBytes += size
 	s.keyBytes += size
 	s.server.counts.requestBytes.Add(int64(size))
 }
