@@ -188,7 +188,7 @@ func throughRelay(t *testing.T, config rpc.ClientConfig) (*railed, *testenv.Rela
 }
 
 func TestBytesThatLingerOnALostRailNeverLand(t *testing.T) {
-	const size = 2 << 20
+	const size = 4 << 20
 	config := withRails
 	// The key then outlives the call, so that only the fence protects the memory.
 	config.ShareRegionKeys = true
@@ -388,7 +388,7 @@ func TestARecallOutlivesItsConnection(t *testing.T) {
 	})
 	ctx, cancel := context.WithCancel(testenv.Context(t))
 	defer cancel()
-	request, returned := lend(qpactor.Bytes(make([]byte, 2<<20)))
+	request, returned := lend(qpactor.Bytes(make([]byte, 4<<20)))
 	request.ReturnWithin = time.Hour
 	call, _ := hold(ctx, t, r.client, r.server, request)
 
@@ -396,7 +396,7 @@ func TestARecallOutlivesItsConnection(t *testing.T) {
 	release := relay.Hold(1)
 	defer release()
 	written := make(chan error, 1)
-	go func() { written <- call.WriteOffer(0, qpactor.Bytes(make([]byte, 2<<20))) }()
+	go func() { written <- call.WriteOffer(0, qpactor.Bytes(make([]byte, 4<<20))) }()
 	testenv.Eventually(t, func() bool { return r.session.Rails()[1].Bytes >= 1<<20 })
 	cancel()
 	testenv.Receive(t, call.ctx.Done())

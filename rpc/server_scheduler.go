@@ -11,9 +11,8 @@ import (
 )
 
 // windowRule is tighter than a connection's own, because a call that joins waits behind the window
-// twice: with its slices, and with its answer. The least is a slice that moves, and one that waits
-// to follow it.
-var windowRule = window.Rule{Least: 2 * shortOffer, Slack: 30 * time.Microsecond}
+// twice: with its slices, and with its answer.
+var windowRule = window.Rule{Least: 1 << 20, Slack: 30 * time.Microsecond}
 
 // scheduler deals the slices of a session's transfers to its connections. That one mechanism gives
 // fairness, cancelling, striping and failover. It has two rules:
