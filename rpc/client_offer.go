@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/qpactor"
@@ -32,6 +33,11 @@ type heldOffer struct {
 	keys []*qpactor.Region
 	// bounceBuffers are indexed by rights, because a key has only one set of them.
 	bounceBuffers [readAndWrite + 1]*bounceBuffer
+
+	// The lists begin in these arrays, so that the usual offer of one part allocates none of them.
+	firstPart [1]offerPart
+	firstSet  [1]keySet
+	firstKey  [1]*qpactor.Region
 }
 
 // offerPart is one of an offer's buffers.
@@ -63,7 +69,9 @@ func (o *heldOffer) hold(buffers []qpactor.Buffer) error {
 	if len(buffers) > MaxOffer {
 		return fmt.Errorf("%w: it offers %d parts, and the limit is %d", qpactor.ErrTooLarge, len(buffers), MaxOffer)
 	}
-	o.parts = make([]offerPart, 0, len(buffers))
+	o.parts = slices.Grow(o.firstPart[:0], len(buffers))
+	o.sets = o.firstSet[:0]
+	o.keys = o.firstKey[:0]
 	for i, buffer := range buffers {
 		if uint64(buffer.Len()) > maxPartSize {
 			return fmt.Errorf("offer part %d: %w: a part has under 4 GiB; offer it in several", i, qpactor.ErrTooLarge)

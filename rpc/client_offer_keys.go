@@ -288,7 +288,7 @@ func (o *heldOffer) revoke() error {
 		failure = errors.Join(failure, err)
 		return err == nil
 	})
-	o.sets = nil
+	o.sets = o.sets[:0]
 	o.returnBounceBuffers()
 	if failure != nil {
 		return failure
