@@ -466,3 +466,24 @@ func TestLaterKeysCountAgainstTheClientsBytes(t *testing.T) {
 	assert.ErrorContains(t, context.Cause(call.ctx), "MaxClientBytes")
 	testenv.Eventually(t, func() bool { return server.Stats().InFlight == 0 && server.Stats().RequestBytes == 0 })
 }
+
+func TestASliceTakesTheRailThatIsNearestToItsMemory(t *testing.T) {
+	const size = 512 << 10
+	testenv.Require(t, verbs.CapLoopbackAddress)
+	// Each rail is on a loop of its own, so a loop's buffers are far from the other rail.
+	loops := []*loop.Loop{rig.NewLoop(t, loop.Config{}), rig.NewLoop(t, loop.Config{})}
+	r := &railed{t: t, server: serve(t, loops[0], rpc.ServerConfig{})}
+	r.rails = listenOnMorePorts(t, r.server, loops[1])
+	r.client = connect(t, loops[0], withRails, r.server.address)
+	r.session = sessionOf(t, r.client, r.server)
+	r.awaitRails()
+	offer := []qpactor.Buffer{qpactor.Bytes(make([]byte, size))}
+	call, _ := hold(testenv.Context(t), t, r.client, r.server, rpc.Request{Offer: offer})
+	for i, l := range loops {
+		buffer := must(rig.MemoryOn(t, l).NewBuffer(size))
+		require.NoError(t, call.WriteOffer(0, buffer))
+		buffer.Release()
+		assert.EqualValues(t, size, r.session.Rails()[i].Bytes)
+		assert.Zero(t, loops[0].Stats().UnexpectedCopyBytes+loops[1].Stats().UnexpectedCopyBytes)
+	}
+}

@@ -101,6 +101,7 @@ func connMetrics(s qpactor.ConnStats) []sample {
 		gauge("queued_bytes", s.QueuedBytes, "What the send queue counts against its high-water mark."),
 		gauge("in_flight_requests", s.InFlight, "Requests that the device has not completed."),
 		gauge("in_flight_reads", s.Reads, "READs and atomics that have not completed."),
+		gauge("transfer_window_bytes", s.TransferWindow, "Bytes of READs and WRITEs that may be in flight."),
 		gauge("undelivered_messages", s.Undelivered, "Messages that wait for the handler."),
 		gauge("waiting_callbacks", s.Callbacks, "Timers, funcs and results that wait to run."),
 		gauge("send_credits", s.SendCredits, "Frames that the peer will take."),

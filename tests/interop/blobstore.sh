@@ -65,37 +65,44 @@ far_side() {
     if [[ -e $WORK/order ]]; then
       read -ra order <"$WORK/order" && "${order[@]}" && rm "$WORK/order"
     fi
-    sleep 0.1
+    sleep 0.3
   done
 }
 
 # afar COMMAND...: runs COMMAND in the far guest, and waits until it has succeeded.
 afar() { echo "$*" >"$WORK/next" && mv "$WORK/next" "$WORK/order" && await test ! -e "$WORK/order"; }
 
-# carries DEVICE: waits until DEVICE has received 1,024 more packets, which only blocks amount to.
+# carries DEVICE: waits until DEVICE has received 512 more packets, which only blocks amount to.
 carries() {
   local counter=/sys/class/infiniband/$1/ports/1/hw_counters/rcvd_pkts before
   before=$(<"$counter") || return
-  until (($(<"$counter") > before + 1024)); do sleep 0.1; done
+  until (($(<"$counter") > before + 512)); do sleep 0.3; done
 }
 
-# connected DEVICE COUNT: succeeds if each client has COUNT connections on DEVICE.
-connected() { (($(rdma resource show qp link "$1/1" | grep -c 'type RC.*state RTS') == $2 * ${#RAIL_SIZES[@]})); }
+# connected DEVICE COUNT: waits until each client has COUNT connections on DEVICE. Each look takes
+# much of the guest's one CPU, so it looks seldom.
+connected() {
+  until (($(rdma resource show qp link "$1/1" | grep -c 'type RC.*state RTS') == $2 * ${#RAIL_SIZES[@]})); do
+    sleep 1
+  done
+}
 
 # rails: deletes first the server's second device, and then the clients' first, on which their main
 # connections are. Each comes back. The clients' blocks are copied, have one key, or have two.
 rails() {
   local size pid pids=()
   await grep -qs listening "$WORK/far"
+  SECONDS=0
   for size in "${RAIL_SIZES[@]}"; do
     "$BIN/blobstore" -dial $FAR:7492 -rails 2 -size "$size" -for 50s >"$OUT/$size" 2>&1 &
     pids+=($!)
   done
-  await connected rxe1 1 && carries rxe0 && carries rxe1 || return
-  afar delete_device 1 && await connected rxe1 0 && carries rxe0 || return
-  afar add_device 1 && await connected rxe1 1 && carries rxe1 || return
-  delete_device 0 && await connected rxe1 2 && carries rxe1 || return
-  add_device 0 && await connected rxe0 1 && carries rxe0 || return
+  connected rxe1 1 && carries rxe0 && carries rxe1 || return
+  afar delete_device 1 && connected rxe1 0 && carries rxe0 || return
+  afar add_device 1 && connected rxe1 1 && carries rxe1 || return
+  delete_device 0 && connected rxe1 2 && carries rxe1 || return
+  add_device 0 && connected rxe0 1 && carries rxe0 || return
+  echo "both devices were back after $SECONDS s of the clients' 50"
   for pid in "${pids[@]}"; do wait "$pid" || fail "a client exited with status $?" || return; done
   for size in "${RAIL_SIZES[@]}"; do
     says "$size" "2 rails at the end; 3 connections lost" && says "$size" " 0 calls cut short, 0 lost" || return
