@@ -117,8 +117,14 @@ func TestAtLightLoadAWriteLeavesBeforeItsCallbackReturns(t *testing.T) {
 				own := managed.open(t, near, far, on.call, onPeerData)
 				target := rig.Expose(t, own.peer.Memory(), size, qpactor.AllowWrite).Remote()
 				source := rig.ReadBuffer(t, own.conn, size)
+				// The previous WRITE's result would be load if it came together with the next trigger.
+				trigger := *own
+				trigger.feed = func(data []byte) error {
+					require.NoError(t, own.conn.Flush(testenv.Context(t)))
+					return own.feed(data)
+				}
 				// The message cannot pass the WRITE, so it shows that the peer has both.
-				requireLeavesAtOnce(t, own, &on, func() error {
+				requireLeavesAtOnce(t, &trigger, &on, func() error {
 					assert.NoError(t, own.conn.WriteFunc(target, 0, source, func(error) {}))
 					return own.send([]byte("written"))
 				}, arrived)
