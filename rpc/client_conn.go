@@ -82,6 +82,17 @@ func (s *clientSession) connLocked(as role) (found *clientConn) {
 	return found
 }
 
+// sendOnMain sends one of the session's own messages, and waits for room. The message is lost if
+// its connection ends.
+func (s *clientSession) sendOnMain(f *frame) {
+	s.client.mu.Lock()
+	conn := s.connLocked(roleMain)
+	s.client.mu.Unlock()
+	if conn != nil {
+		_ = waitingSender(conn.actor).send(f)
+	}
+}
+
 // usableLocked returns all the usable connections that have a role.
 func (s *clientSession) usableLocked(as role) (conns []*clientConn) {
 	for _, conn := range s.conns {

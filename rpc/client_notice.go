@@ -60,7 +60,8 @@ func (s *clientSession) deliverNotices() {
 		c.config.OnNotice(s.peer, notice)
 		handled := inbox.handled.Add(1)
 		if len(inbox.waiting) == 0 || handled%(maxNotices/4) == 0 {
-			s.reportNoticed(handled)
+			// If the connection has ended, the session either ends too or reports the count again.
+			s.sendOnMain(&frame{kind: kindNoticed, id: handled})
 		}
 	}
 	if c.config.OnSessionEnd != nil {
@@ -68,15 +69,5 @@ func (s *clientSession) deliverNotices() {
 		cause := s.cause
 		c.mu.Unlock()
 		c.config.OnSessionEnd(s.peer, cause)
-	}
-}
-
-func (s *clientSession) reportNoticed(handled uint32) {
-	s.client.mu.Lock()
-	conn := s.connLocked(roleMain)
-	s.client.mu.Unlock()
-	if conn != nil {
-		// If the connection has ended, the session either ends too or reports the count again.
-		_ = waitingSender(conn.actor).send(&frame{kind: kindNoticed, id: handled})
 	}
 }

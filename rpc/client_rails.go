@@ -124,15 +124,8 @@ func (s *clientSession) dialRoute(as role, r railRoute) {
 	}
 }
 
-func (s *clientSession) askForAddresses() {
-	s.client.mu.Lock()
-	conn := s.connLocked(roleMain)
-	s.client.mu.Unlock()
-	if conn != nil {
-		// If the connection has ended, keepRails asks again.
-		_ = waitingSender(conn.actor).send(&frame{kind: kindAddresses})
-	}
-}
+// askForAddresses may be lost with its connection, in which case keepRails asks again.
+func (s *clientSession) askForAddresses() { s.sendOnMain(&frame{kind: kindAddresses}) }
 
 func (s *clientSession) onAddresses(f *frame) error {
 	addresses, err := parseAddresses(f.body)

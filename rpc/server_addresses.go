@@ -39,10 +39,8 @@ func (ln *listener) Close() error {
 
 // addresses returns the addresses at which the listener can be reached now.
 func (ln *listener) addresses() (found []portAddress) {
-	select {
-	case <-ln.Done():
+	if isClosed(ln.Done()) {
 		return nil
-	default:
 	}
 	bound := ln.Addr()
 	for _, address := range ln.currentPorts() {
