@@ -81,10 +81,21 @@ func (e *Event) handshakeFailure(cause error, detailed bool) error {
 		err := e.ID.connectFailure(cause)
 		return explain(err.Error(), err, ErrUnreachable)
 	case !detailed && isAny(cause, syscall.EINVAL, syscall.EPROTO):
-		return fmt.Errorf("the handshake failed: %w; is the peer an RDMA program of the same transport?", cause)
+		return e.ID.malformedReply(cause)
 	default:
 		return e.ID.connectFailure(cause)
 	}
+}
+
+// malformedReply explains a handshake that the device could not make sense of.
+func (id *ID) malformedReply(cause error) error {
+	err := fmt.Errorf("the handshake failed: %w; is the peer an RDMA program of the same transport?", cause)
+	if !id.deviceHas(provider.QuirkSendsNoRTR) {
+		return err
+	}
+	// Without that message, the server cannot know when the dialler is ready for its first one.
+	return fmt.Errorf("%w If so, it sent before this driver had read its acceptance; "+
+		"dial again, or use the embedded provider", err)
 }
 
 // rejectedFailure decodes EventRejected. Its status is a reject reason on InfiniBand and RoCE, and
@@ -120,12 +131,20 @@ func (e *Event) rejection(reason RejectReason, cause error) error {
 // port. NICs give ECONNRESET for a closed port, and ECONNREFUSED for an application's refusal.
 // Devices that use the host's TCP have it the other way round.
 func (id *ID) closedPortErrno() syscall.Errno {
-	if device := id.inner.Route().Device; device != nil {
-		if info := device.Info(); !info.Quirks().Has(provider.QuirkHostTCP) {
-			return syscall.ECONNRESET
-		}
+	if id.inner.Route().Device == nil || id.deviceHas(provider.QuirkHostTCP) {
+		return syscall.ECONNREFUSED
 	}
-	return syscall.ECONNREFUSED
+	return syscall.ECONNRESET
+}
+
+// deviceHas reports whether the id has a device, and that device has the quirk.
+func (id *ID) deviceHas(quirk provider.Quirks) bool {
+	device := id.inner.Route().Device
+	if device == nil {
+		return false
+	}
+	info := device.Info()
+	return info.Quirks().Has(quirk)
 }
 
 // connectFailure explains an errno of the handshake, whether an event or the call itself reported

@@ -100,6 +100,7 @@ func TestEachFailureIsToldApart(t *testing.T) {
 		"silence":               {nic, provider.EventUnreachable, minus(syscall.ETIMEDOUT), timedOut, "no answer on nic0"},
 		"no host":               {nic, provider.EventConnectError, minus(syscall.EHOSTUNREACH), timedOut[:1], "is the peer up"},
 		"not iWARP":             {siw, provider.EventConnectError, minus(syscall.EINVAL), nil, "same transport"},
+		"server sends at once":  {siw, provider.EventConnectError, minus(syscall.EINVAL), nil, "dial again"},
 		"unanswered disconnect": {nic, provider.EventDisconnected, minus(syscall.ETIMEDOUT), timedOut, "disconnect from"},
 		"no neighbour":          {nic, provider.EventAddrError, minus(syscall.ETIMEDOUT), append(timedOut, cmevents.ErrAddrNotResolved), "on this subnet"},
 		"no device on route":    {nic, provider.EventAddrError, minus(syscall.ENODEV), []error{cmevents.ErrAddrNotResolved}, "rdma link"},

@@ -74,15 +74,15 @@ record() { printf '%-5s %s\n' "$1" "$2" | tee -a "$WORK/results/$HOST"; }
 # empty folder, $OUT, whose files are shown if it fails. COMMAND and all that it started are ended
 # after $LIMIT seconds. Write `LIMIT=60 check ...` to give it longer.
 #
-# A siw server can overlook a client's first message, and C clients do not make up for that (see
-# docs/drivers.md). So a check that fails is repeated once if, and only if, that was seen to happen.
+# siw's handshake has races that the C tools do not make up for (see docs/drivers.md). So a check that
+# fails is repeated once if, and only if, one of them was seen, and named in $OUT/siw-race.
 check() {
   local name=$1 start=$SECONDS verdict=ok file
   shift
   [[ $name =~ ${ONLY:-.} ]] || return 0
   attempt "$@" || verdict=FAIL
-  if [[ $verdict == FAIL && -e $OUT/overlooked ]]; then
-    echo "      $name: repeated, because siw left bytes unread: $(<"$OUT/overlooked")"
+  if [[ $verdict == FAIL && -e $OUT/siw-race ]]; then
+    echo "      $name: repeated, because $(<"$OUT/siw-race")"
     rm -rf "$OUT"
     attempt "$@" && verdict=ok
   fi
@@ -110,7 +110,7 @@ attempt() {
   return $status
 }
 
-# watch_siw: writes $OUT/overlooked once a socket that belongs to no process has held the same unread
+# watch_siw: writes $OUT/siw-race once a socket that belongs to no process has held the same unread
 # bytes for two seconds. Such a socket is siw's, which otherwise reads bytes as they arrive.
 watch_siw() {
   [[ -d /sys/class/infiniband/siw0 ]] || return 0
@@ -120,7 +120,7 @@ watch_siw() {
     [[ -n $now && $now == "$before" ]] && break
     before=$now
   done
-  echo "$now" >"$OUT/overlooked"
+  echo "siw left bytes unread: $now" >"$OUT/siw-race"
 }
 
 # fail TEXT: prints TEXT and returns 1, as in `COMMAND || fail "why" || return`.

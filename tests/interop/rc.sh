@@ -29,6 +29,17 @@ cmatose_roles() {
   both_roles 7471 "$(ours cmatose)" ucmatose "$bind $*" "-s $host $*" && says client "data transfers complete"
 }
 
+# cmatose_roles_on_siw: ucmatose's server sends right behind its acceptance, and now and then that
+# fails a siw client's dial, even ucmatose's own. Our server must never cause that, so the race is
+# named only if our server has had its turn and passed.
+cmatose_roles_on_siw() {
+  cmatose_roles "$HOST" && return
+  if [[ -e $OUT/our-server ]] && grep -q "CONNECT_ERROR, error: -22" "$OUT/client"; then
+    echo "ucmatose sent before siw had read its acceptance" >"$OUT/siw-race"
+  fi
+  return 1
+}
+
 # cmatose_ends_alike OPTION...: a run that fails must give the C tool's output and exit status.
 cmatose_ends_alike() {
   ucmatose "$@" >"$OUT/theirs"
@@ -108,7 +119,7 @@ on_preemptible_rxe() {
 
 on_siw() {
   check "siw: echo with no arguments takes the embedded provider" echo_alone soft
-  check "siw: cmatose and ucmatose, both roles" cmatose_roles "$HOST"
+  check "siw: cmatose and ucmatose, both roles" cmatose_roles_on_siw
   check "siw: cmatose ends as ucmatose does at a closed port" cmatose_ends_alike -s "$HOST" -p 7999
   check "siw: rping -V, both roles" rping_roles 60 200
   check "siw: hello, rdma_client and rdma_server" hello_roles
