@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/internal/netns"
@@ -86,9 +85,6 @@ func (s *Server) addressesFor(session *Session) (found []portAddress) {
 	return found[:min(len(found), maxAddresses)]
 }
 
-// addressLister answers one kindAddresses of a session at a time.
-type addressLister struct{ busy atomic.Bool }
-
 // onAddresses sends the list, unless one is already being made. The client asks until it has its
 // rails.
 func (c *serverConn) onAddresses() {
@@ -96,11 +92,11 @@ func (c *serverConn) onAddresses() {
 	s.mu.Lock()
 	isAdmitted := s.admission == admitted
 	s.mu.Unlock()
-	if !isAdmitted || s.addresses.busy.Swap(true) {
+	if !isAdmitted || s.isListing.Swap(true) {
 		return
 	}
 	go func() {
-		defer s.addresses.busy.Store(false)
+		defer s.isListing.Store(false)
 		f := frame{kind: kindAddresses, body: encodeAddresses(s.server.addressesFor(s))}
 		_ = waitingSender(c.actor).send(&f) // If the connection has ended, the client asks again.
 	}()

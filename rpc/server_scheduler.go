@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"slices"
 	"sync"
 	"time"
@@ -225,9 +224,14 @@ func (t *transfer) prefers(a, b *serverConn) bool {
 	if a.role != b.role && a.window.InFlight() == b.window.InFlight() && t.call.Offered() > bulkSize {
 		return a.role == roleBulk
 	}
-	buffer := t.rest.At(0).Buffer
-	return cmp.Or(
-		cmp.Compare(a.actor.Memory().DistanceTo(buffer), b.actor.Memory().DistanceTo(buffer)),
-		cmp.Compare(a.window.InFlight(), b.window.InFlight()),
-	) < 0
+	// A distance can cost a system call, and two connections on one device are equally far.
+	if a.actor.Memory() != b.actor.Memory() {
+		buffer := t.rest.At(0).Buffer
+		distanceOfA := a.actor.Memory().DistanceTo(buffer)
+		distanceOfB := b.actor.Memory().DistanceTo(buffer)
+		if distanceOfA != distanceOfB {
+			return distanceOfA < distanceOfB
+		}
+	}
+	return a.window.InFlight() < b.window.InFlight()
 }

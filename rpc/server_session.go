@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rdmaloop/rdmaloop/loop"
@@ -39,7 +40,8 @@ type Session struct {
 	backlog   backlog
 	scheduler scheduler
 	notices   noticeQueue
-	addresses addressLister
+	// isListing is set while the answer to a kindAddresses is being made.
+	isListing atomic.Bool
 
 	mu sync.Mutex
 	// conns holds the connections until they are settled: see serverConn.

@@ -53,8 +53,7 @@ func (w *waiters) init(spin time.Duration) {
 // and two such loops that waited for each other would deadlock.
 func (r *Reactor) MayWait() error {
 	// A callback on a loop's worker holds that loop's turn, whichever loop it is about to wait for.
-	if entry, isWorker := reactorOfWorker.Load(goroutine.Current()); isWorker {
-		own := entry.(*Reactor)
+	if own := ofCallingWorker(); own != nil {
 		own.SendNow()
 		if own.inline {
 			return errInlineWait
@@ -73,10 +72,17 @@ func (r *Reactor) IsInline() bool { return r.inline }
 // CheckWait returns the error that MayWait would, and does nothing else. It is for a caller that
 // goes on to Await.
 func CheckWait() error {
-	if entry, isWorker := reactorOfWorker.Load(goroutine.Current()); isWorker && entry.(*Reactor).inline {
+	if own := ofCallingWorker(); own != nil && own.inline {
 		return errInlineWait
 	}
 	return nil
+}
+
+// ofCallingWorker returns the reactor whose worker the calling goroutine is, or nil.
+func ofCallingWorker() *Reactor {
+	entry, _ := reactorOfWorker.Load(goroutine.Current())
+	own, _ := entry.(*Reactor)
+	return own
 }
 
 // Await polls for a goroutine that has just sent, and is about to wait for the answer. That spares
