@@ -235,13 +235,6 @@ func (a *attempt) sendKeys(ctx context.Context, offer *heldOffer) error {
 	return nil
 }
 
-func (a *attempt) noteNewDevices() {
-	select {
-	case a.newDevices <- struct{}{}:
-	default:
-	}
-}
-
 // sendCancel tells the server that the attempt has been abandoned. It never waits.
 func (a *attempt) sendCancel() {
 	if via := a.session.connOf(a); via != nil {

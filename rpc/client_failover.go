@@ -50,12 +50,23 @@ func (s *clientSession) devicesFor(a *attempt, first qpactor.Buffer) (devices []
 		front = int(a.id % uint32(len(devices)))
 	}
 	devices = slices.Concat(devices[front:], devices[:front])
-	slices.SortStableFunc(devices, func(x, y device) int {
-		return cmp.Compare(x.memory.DistanceTo(first), y.memory.DistanceTo(first))
-	})
+	sortByDistance(devices, first)
 	// A further key pays only if it gets enough of the bytes.
 	const bytesPerKey = 256 << 10
 	return devices, min(max(a.offered/bytesPerKey, 1), s.client.config.Rails, len(devices))
+}
+
+// sortByDistance puts the devices that are nearest to b first, and keeps the order of the equally
+// near. A distance can cost a system call, so each is found once.
+func sortByDistance(devices []device, b qpactor.Buffer) {
+	if len(devices) == 1 {
+		return
+	}
+	distances := make(map[deviceNumber]int, len(devices))
+	for _, d := range devices {
+		distances[d.number] = d.memory.DistanceTo(b)
+	}
+	slices.SortStableFunc(devices, func(x, y device) int { return cmp.Compare(distances[x.number], distances[y.number]) })
 }
 
 // connsFrameLocked returns the message that lists the session's connections.
@@ -96,7 +107,7 @@ func (s *clientSession) recoverLocked(lost, via *clientConn) {
 	frames := []frame{s.connsFrameLocked()}
 	if lost.actor != nil {
 		s.client.counts.connsLost.Add(1)
-		s.rails.noteChange()
+		nudge(s.rails.changed)
 		frames = append(frames, frame{kind: kindNoticed, id: s.notices.handled.Load()})
 	}
 	for id, a := range s.calls {
@@ -121,7 +132,7 @@ func (s *clientSession) recoverLocked(lost, via *clientConn) {
 
 func (s *clientSession) noteNewDevicesLocked() {
 	for _, a := range s.calls {
-		a.noteNewDevices()
+		nudge(a.newDevices)
 	}
 }
 

@@ -26,13 +26,6 @@ type railState struct {
 	devices []device
 }
 
-func (r *railState) noteChange() {
-	select {
-	case r.changed <- struct{}{}:
-	default:
-	}
-}
-
 // keepRails runs until the session retires.
 func (s *clientSession) keepRails() {
 	config := &s.client.config
@@ -137,7 +130,7 @@ func (s *clientSession) onAddresses(f *frame) error {
 	defer s.client.mu.Unlock()
 	if !slices.Equal(addresses, s.rails.addresses) {
 		s.rails.addresses = addresses
-		s.rails.noteChange()
+		nudge(s.rails.changed)
 	}
 	return nil
 }

@@ -227,15 +227,6 @@ func (s *clientSession) hasServed() bool {
 
 func (s *clientSession) isRetired() bool { return isClosed(s.retired) }
 
-func isClosed(channel <-chan struct{}) bool {
-	select {
-	case <-channel:
-		return true
-	default:
-		return false
-	}
-}
-
 func (s *clientSession) retire() {
 	s.client.mu.Lock()
 	defer s.client.mu.Unlock()

@@ -29,10 +29,9 @@ type Server struct {
 	// closing is closed when a shutdown begins, and done once it has ended every session.
 	closing, done chan struct{}
 
-	mu           sync.Mutex
-	listeners    []*listener
-	sessions     map[token]*Session
-	shuttingDown bool
+	mu        sync.Mutex
+	listeners []*listener
+	sessions  map[token]*Session
 }
 
 // NewServer returns a server with no handlers and no listeners.
@@ -101,16 +100,18 @@ func (s *Server) abort() (aborted int) {
 	return len(sessions)
 }
 
+// isShuttingDown reports whether a shutdown has begun. That changes only under the server's lock.
+func (s *Server) isShuttingDown() bool { return isClosed(s.closing) }
+
 // stopListening closes the listeners, and returns the sessions that are left. It may be repeated.
 func (s *Server) stopListening() []*Session {
 	s.mu.Lock()
-	if !s.shuttingDown {
+	if !s.isShuttingDown() {
 		close(s.closing)
 		if len(s.sessions) == 0 {
 			close(s.done)
 		}
 	}
-	s.shuttingDown = true
 	listeners := s.listeners
 	sessions := slices.Collect(maps.Values(s.sessions))
 	s.mu.Unlock()
@@ -127,7 +128,7 @@ func (s *Server) removeSession(session *Session) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.sessions, session.token)
-	if s.shuttingDown && len(s.sessions) == 0 {
+	if s.isShuttingDown() && len(s.sessions) == 0 {
 		close(s.done)
 	}
 }

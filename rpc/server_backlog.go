@@ -41,10 +41,7 @@ type backlog struct {
 
 func (b *backlog) noteDeparture() {
 	b.departures.Add(1)
-	select {
-	case b.shrunk <- struct{}{}:
-	default:
-	}
+	nudge(b.shrunk)
 }
 
 func (s *Session) growBacklog(size int) {

@@ -31,7 +31,7 @@ func (s *Server) listen(address string, loops ...*loop.Loop) (*qpactor.Listener,
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.shuttingDown {
+	if s.isShuttingDown() {
 		for _, ln := range listeners {
 			_ = ln.Close() // It cannot fail.
 		}
@@ -125,7 +125,7 @@ func (s *Server) onRequest(r *qpactor.Request, loops *roundRobin) {
 
 // acceptLocked accepts a request that came with the client's hello, and reports whether it did.
 func (s *Server) acceptLocked(r *qpactor.Request, client hello, answer []byte, loops *roundRobin) bool {
-	if s.shuttingDown {
+	if s.isShuttingDown() {
 		return false
 	}
 	session := s.sessions[client.token]

@@ -71,3 +71,20 @@ func (b *budget) take(size int) bool {
 }
 
 func (b *budget) giveBack(size int) { b.used -= size }
+
+func isClosed(channel <-chan struct{}) bool {
+	select {
+	case <-channel:
+		return true
+	default:
+		return false
+	}
+}
+
+// nudge signals a channel that has room for one signal, unless one waits there already.
+func nudge(channel chan<- struct{}) {
+	select {
+	case channel <- struct{}{}:
+	default:
+	}
+}
