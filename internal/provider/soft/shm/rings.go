@@ -33,6 +33,9 @@ const (
 )
 
 // control holds the words that one end writes, and the other reads.
+//
+// An end sets its counts and its wants with Swap, because that must take effect before its next
+// look at the peer's words. With the race detector, a Store to mapped memory can take effect later.
 type control struct {
 	// written and read count the bytes that this end has put in its ring, and has taken from the
 	// other's.
@@ -125,7 +128,7 @@ func (r *Rings) Take(buffer []byte) int {
 
 // Acknowledge gives the peer the room that Take has freed.
 func (r *Rings) Acknowledge() {
-	r.own.read.Store(r.read)
+	r.own.read.Swap(r.read)
 	if r.peerWants(WantsRoom) && r.peer.written.Load()-r.read <= RingSize-ampleRoom {
 		r.wakePeer()
 	}
@@ -172,7 +175,7 @@ func (r *Rings) Put(data []byte) int {
 
 // Publish shows the peer all that Put has copied.
 func (r *Rings) Publish() {
-	r.own.written.Store(r.written)
+	r.own.written.Swap(r.written)
 	if r.peerWants(WantsBytes) {
 		r.wakePeer()
 	}
@@ -195,7 +198,7 @@ func (r *Rings) SetWants(wants Wants) {
 	// The store comes before the look at the peer's counts, and the peer stores its counts before
 	// it looks at this word. So at least one of the two ends sees what the other has done.
 	if Wants(r.own.wants.Load()) != wants {
-		r.own.wants.Store(uint32(wants))
+		r.own.wants.Swap(uint32(wants))
 	}
 	if r.CanHave(wants) {
 		r.Doorbell.Ring()
