@@ -320,20 +320,19 @@ func playRound(t *testing.T, stop sys.EventFD, sides ...*side) {
 	r := &round{stop: stop}
 	stop.Clear()
 	r.unfinished.Store(int32(len(sides)))
-	results := make(chan error, len(sides))
-	for _, s := range sides {
-		go func() {
+	results := make([]error, len(sides))
+	var running sync.WaitGroup
+	for i, s := range sides {
+		running.Go(func() {
 			defer r.end()
-			results <- s.run(r)
-		}()
+			results[i] = s.run(r)
+		})
 	}
 	timeout := time.AfterFunc(softtest.Timeout, r.end)
 	defer timeout.Stop()
-	var err error
-	for range sides {
-		err = errors.Join(err, <-results)
-	}
-	require.NoError(t, err)
+	// A side that raised stop after the test had closed it would write to another test's socket.
+	running.Wait()
+	require.NoError(t, errors.Join(results...))
 	require.Zero(t, r.unfinished.Load(), "sides that hang")
 }
 
